@@ -1,0 +1,6 @@
+"""`python -m knobs`."""
+
+from knobs.cli.main import main
+
+if __name__ == "__main__":
+    main()
