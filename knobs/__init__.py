@@ -1,0 +1,204 @@
+"""Typed settings, a safe compile cache and a backend builder for unmodified Triton."""
+
+from __future__ import annotations
+
+from knobs.core import environ as _environ
+from knobs.core import state as _state
+from knobs.core.blocks import local, refresh_knobs, scope
+from knobs.core.descriptor import env_base, env_opt_base
+from knobs.core.environ import getenv, setenv, toenv
+from knobs.core.errors import KnobError, KnobWarning
+from knobs.core.hooks import HookChain, env_hook
+from knobs.core.kinds import (
+    env_bool,
+    env_choice,
+    env_class,
+    env_float,
+    env_int,
+    env_list,
+    env_opt_bool,
+    env_opt_int,
+    env_opt_str,
+    env_secret,
+    env_str,
+    env_str_callable_default,
+    getenv_bool,
+)
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.namespace import base_knobs
+from knobs.core.paths import env_opt_path, env_path, env_path_list
+from knobs.core.quantities import env_duration, env_opt_duration, env_opt_size, env_size
+from knobs.core.registry import register
+from knobs.core.slots import Env, env
+from knobs.namespaces import (
+    amd,
+    amd_knobs,
+    autotuning,
+    autotuning_knobs,
+    build,
+    build_knobs,
+    cache,
+    cache_knobs,
+    compilation,
+    compilation_knobs,
+    cpu,
+    cpu_knobs,
+    language,
+    language_knobs,
+    nvidia,
+    nvidia_knobs,
+    proton,
+    proton_knobs,
+    redis,
+    redis_knobs,
+    runtime,
+    runtime_knobs,
+)
+from knobs.namespaces.inputs import env_nvidia_tool
+
+# The names that load on first use, by module. Type checkers read the imports below instead.
+_LAZY = {
+    "knobs.backends.bridge": ("install", "uninstall"),
+    "knobs.core.explaining": ("explain",),
+    "knobs.core.keys": ("fingerprint",),
+    "knobs.namespaces.protocols": (
+        "AutotuneListener",
+        "BuildImpl",
+        "CompilationListener",
+        "CompileTimes",
+        "InitHandleHook",
+        "JITHook",
+        "JITHookCompileInfo",
+        "KernelAttr",
+        "LaunchHook",
+        "PipelineStagesHook",
+    ),
+    "knobs.namespaces.tools": ("NvidiaTool",),
+}
+
+if TYPE_CHECKING:
+    from knobs.backends.bridge import install, uninstall
+    from knobs.core.explaining import explain
+    from knobs.core.keys import fingerprint
+    from knobs.namespaces.protocols import (
+        AutotuneListener,
+        BuildImpl,
+        CompilationListener,
+        CompileTimes,
+        InitHandleHook,
+        JITHook,
+        JITHookCompileInfo,
+        KernelAttr,
+        LaunchHook,
+        PipelineStagesHook,
+    )
+    from knobs.namespaces.tools import NvidiaTool
+else:
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name == "backends":
+            return import_module("knobs.backends")
+        for module, names in _LAZY.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(module), name))
+        raise AttributeError(f"module 'knobs' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+propagate_env: bool = True
+"""Assign `False` to stop mirroring writes into the environment."""
+
+
+def _attach() -> None:
+    from knobs.backends import bridge
+
+    bridge.attach()
+    with _state.lock:
+        if _attach in _state.before_use:
+            _state.before_use.remove(_attach)
+
+
+_environ.propagating = lambda: propagate_env
+_state.before_use.append(_attach)
+
+__all__ = [
+    "AutotuneListener",
+    "BuildImpl",
+    "CompilationListener",
+    "CompileTimes",
+    "Env",
+    "HookChain",
+    "InitHandleHook",
+    "JITHook",
+    "JITHookCompileInfo",
+    "KernelAttr",
+    "KnobError",
+    "KnobWarning",
+    "LaunchHook",
+    "NvidiaTool",
+    "PipelineStagesHook",
+    "amd",
+    "amd_knobs",
+    "autotuning",
+    "autotuning_knobs",
+    "base_knobs",
+    "build",
+    "build_knobs",
+    "cache",
+    "cache_knobs",
+    "compilation",
+    "compilation_knobs",
+    "cpu",
+    "cpu_knobs",
+    "env",
+    "env_base",
+    "env_bool",
+    "env_choice",
+    "env_class",
+    "env_duration",
+    "env_float",
+    "env_hook",
+    "env_int",
+    "env_list",
+    "env_nvidia_tool",
+    "env_opt_base",
+    "env_opt_bool",
+    "env_opt_duration",
+    "env_opt_int",
+    "env_opt_path",
+    "env_opt_size",
+    "env_opt_str",
+    "env_path",
+    "env_path_list",
+    "env_secret",
+    "env_size",
+    "env_str",
+    "env_str_callable_default",
+    "explain",
+    "fingerprint",
+    "getenv",
+    "getenv_bool",
+    "install",
+    "language",
+    "language_knobs",
+    "local",
+    "nvidia",
+    "nvidia_knobs",
+    "propagate_env",
+    "proton",
+    "proton_knobs",
+    "redis",
+    "redis_knobs",
+    "refresh_knobs",
+    "register",
+    "runtime",
+    "runtime_knobs",
+    "scope",
+    "setenv",
+    "toenv",
+    "uninstall",
+]

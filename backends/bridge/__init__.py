@@ -1,0 +1,101 @@
+"""The one door to Triton's insides.
+
+The bridge never imports Triton. It waits until the program has, and then applies the parts that `parts` lists.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+
+from knobs.backends.bridge import children, parts
+from knobs.backends.bridge.importing import when_imported
+from knobs.core import state
+from knobs.core.errors import warn_once
+from knobs.core.lean import TYPE_CHECKING
+from knobs.namespaces import release
+
+if TYPE_CHECKING:
+    from knobs.backends.bridge.patching import Patches
+
+__all__ = ["attach", "install", "installed", "uninstall"]
+
+_lock = _thread.RLock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+_waiting = False  # attach() has been called
+_wanted = False  # install() is in force
+_attached: list[Patches] | None = None
+_installed: list[Patches] | None = None
+
+
+def attach() -> None:
+    """Make Triton obey the knobs: now, or as soon as it is imported."""
+    global _waiting
+    with _lock:
+        if not _waiting:
+            _waiting = True
+            when_imported("triton", _imported)
+
+
+def install() -> None:
+    """Make Triton use our cache and builder, in this process and in the Python processes that it starts."""
+    global _wanted
+    state.using()
+    with _lock:
+        _wanted = True
+        children.include()
+        _settle()
+
+
+def uninstall() -> None:
+    """Give Triton its own cache and builder back. It still obeys the knobs."""
+    global _wanted
+    with _lock:
+        _wanted = False
+        children.exclude()
+        _settle()
+
+
+def installed() -> bool:
+    return _wanted
+
+
+def _imported() -> None:
+    global _attached
+    with _lock:
+        _attached = []
+        _attached += _apply(parts.ATTACHED)
+        _settle()
+        if release.version() not in release.KNOWN:
+            warn_once(
+                "unknown release",
+                f"Triton {getattr(sys.modules['triton'], '__version__', '?')} is not one of the releases that knobs "
+                "was tested with (3.4 to 3.9). It drives only what it could verify.",
+            )
+
+
+def _settle() -> None:
+    global _installed
+    if _wanted and _installed is None and _attached is not None:
+        _installed = []
+        _installed += _apply(parts.INSTALLED)
+    elif not _wanted and _installed is not None:
+        applied, _installed = _installed, None
+        for patches in reversed(applied):
+            patches.undo()
+
+
+def _apply(table: dict[str, str]) -> list[Patches]:
+    """Apply each part whole or not at all."""
+    from importlib import import_module
+
+    from knobs.backends.bridge.patching import Patches
+
+    applied = []
+    for name, loss in table.items():
+        patches = Patches(loss)
+        patches.attempt(lambda patches, name=name: import_module(f"{__name__}.{name}").apply(patches))  # type: ignore[misc]
+        applied.append(patches)
+    return applied

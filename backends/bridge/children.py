@@ -1,0 +1,36 @@
+"""Carries `install()` into child processes, through a `sitecustomize` on their path."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from knobs.core import environ
+
+VARIABLE = "KNOBS_INSTALL"
+FOLDER = os.path.join(os.path.dirname(__file__), "startup")
+
+
+def _other_paths() -> list[str]:
+    paths = environ.getenv("PYTHONPATH")
+    return [path for path in paths.split(os.pathsep) if path != FOLDER] if paths else []
+
+
+def variables() -> dict[str, str]:
+    """What a Python process needs in its environment to install us when it imports Triton."""
+    return {VARIABLE: "1", "PYTHONPATH": os.pathsep.join([FOLDER, *_other_paths()])}
+
+
+def include() -> None:
+    for name, text in variables().items():
+        environ.setenv(name, text)
+    if FOLDER not in sys.path:
+        sys.path.insert(1, FOLDER)  # Inductor makes its workers' PYTHONPATH from ours.
+
+
+def exclude() -> None:
+    if environ.getenv(VARIABLE) is not None:
+        environ.setenv(VARIABLE, None)
+        environ.setenv("PYTHONPATH", os.pathsep.join(_other_paths()) or None)
+    if FOLDER in sys.path:
+        sys.path.remove(FOLDER)

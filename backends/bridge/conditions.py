@@ -1,0 +1,56 @@
+"""All that the knobs contribute to a compile, as it stands at one moment."""
+
+from __future__ import annotations
+
+import sys
+from contextvars import ContextVar
+
+from knobs.backends.bridge import native
+from knobs.core import environ, keys, registry, state
+from knobs.core.slots import Slot
+from knobs.namespaces import cache, compilation
+
+_watched: tuple[list[object], list[Slot], list[bytes]] = ([], [], [])
+
+
+def watched() -> list[Slot]:
+    """The knobs that a compile depends on."""
+    global _watched
+    holders = list[object](registry.holders())
+    if holders != _watched[0]:
+        slots = [slot for slot in registry.slots() if slot.in_key or slot.knob.recompiles]
+        _watched = (holders, slots, [slot.key for slot in slots])
+    return _watched[1]
+
+
+def _moment() -> object:
+    return state.generation, list(map(environ.data.get, _watched[2]))
+
+
+class Conditions:
+    """`backend` is the one that compiles ("cuda", "hip", "cpu"), or `None` for any."""
+
+    def __init__(self, backend: str | None = None) -> None:
+        slots = watched()
+        self._moment = _moment()
+        unreached = native.align()
+        found = keys.departures(slots)
+        for slot, text in unreached.items():
+            if slot.in_key:
+                found[slot] = f"{found.get(slot, '')} (C++ sees {text!r})"
+        own = [slot for slot in found if keys.serves(slot, backend)]
+        # What enters the key on disk.
+        self.ingredients = {slot: found[slot] for slot in own if slot.in_key}
+        # Whether a knob is on that acts only during a compile, so that the cache must not answer.
+        self.forced = any(slot.knob.recompiles for slot in own)
+        # Equal for two moments exactly if a kernel in memory may serve both.
+        named = sorted((slot.name, text) for slot, text in found.items())
+        self.identity = sys.intern(repr((named, cache.dump_dir) if compilation.dump_ir else named))
+        self.salt = ""
+
+    def still_hold(self) -> bool:
+        return self._moment == _moment()
+
+
+# The conditions of the compile that this thread is in.
+compiling: ContextVar[Conditions | None] = ContextVar("knobs.compiling", default=None)

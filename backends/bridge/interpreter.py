@@ -1,0 +1,64 @@
+"""Lets `runtime.interpret` be set after `import triton`, and says so when a write comes too late for some kernels."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from knobs.backends.bridge.patching import Patches
+from knobs.core.errors import KnobError
+from knobs.namespaces import runtime
+from knobs.namespaces.base import too_late
+
+_INTERPRETER = "triton.runtime.interpreter"
+
+
+def apply(patches: Patches) -> None:
+    patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "__call__", _callable_when_interpreted)
+    patches.set_item(too_late, "runtime.interpret", _too_late)
+
+
+def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`tl.sum` and its kin were decorated for the compiler when Triton was imported; interpreted kernels call them."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_globals.get("__name__") != _INTERPRETER:
+            frame = frame.f_back
+        if frame is None:
+            return stock(self, *args, **kwargs)
+        return sys.modules[_INTERPRETER].InterpretedFunction(self.fn)(*args, **kwargs)
+
+    return call
+
+
+def _defined(module: str, name: str) -> list[Any]:
+    """The Python functions behind every living instance of a class."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return [each.fn for each in gc.get_referrers(cls) if type(each) is cls and hasattr(each, "fn")] if cls else []
+
+
+def _too_late(interpret: bool) -> str | None:
+    try:
+        if interpret == runtime.interpret:
+            return None
+    except KnobError:
+        pass
+    if interpret:
+        found = _defined("triton.runtime.jit", "JITFunction")
+        stuck = [
+            fn for fn in found if not (getattr(fn, "__module__", None) or "triton.").startswith(("triton.", "torch."))
+        ]
+    else:
+        stuck = _defined(_INTERPRETER, "InterpretedFunction")
+    if not stuck:
+        return None
+    names = sorted({f"{fn.__module__}.{fn.__name__}" for fn in stuck})
+    return (
+        f"runtime.interpret = {interpret} does not reach the kernels that are already defined "
+        f"({', '.join(names[:3])}{', ...' if len(names) > 3 else ''}): `@triton.jit` reads it when it decorates. "
+        "Set it before they are defined, or start the program with TRITON_INTERPRET set as you want it."
+    )

@@ -1,0 +1,19 @@
+"""The parts of the bridge, in the order in which they are applied.
+
+Each is a module of this package with `apply(patches)`. Beside its name stands what is lost if it does not fit the
+installed Triton, for the warning.
+"""
+
+# From the first write, `scope`, `local`, `load` or `install()`.
+ATTACHED = {
+    "views": "Triton sees only the knobs that reach it through the environment",
+    "native": "Triton's C++ may read a variable differently from its knob",
+    "compiling": "a changed knob may return a binary that was compiled before the change",
+    "memory": "kernels in memory do not follow a changed knob",
+    "tools": "a change of ptxas or its options may be ignored",
+    "interpreter": "runtime.interpret works only when set before `import triton`",
+    "cpu": "the CPU backend cannot be selected",
+}
+
+# From `install()` until `uninstall()`.
+INSTALLED: dict[str, str] = {}

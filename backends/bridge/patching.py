@@ -1,0 +1,139 @@
+"""Replaces things of Triton's: each is checked first, and each can be put back."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+from knobs.backends.bridge.importing import when_imported
+from knobs.core import registry, state
+from knobs.core.errors import KnobError, KnobWarning, warn_once
+from knobs.core.slots import Slot
+from knobs.namespaces import release
+
+_ABSENT = object()
+
+
+class Unverified(KnobError):
+    """Something that a part replaces is not as expected."""
+
+
+def _redirect(*args: Any, _knobs_target: Callable[..., Any], **kwargs: Any) -> Any:
+    return _knobs_target(*args, **kwargs)
+
+
+class Patches:
+    """The replacements of one part of the bridge."""
+
+    def __init__(self, loss: str = "") -> None:
+        self._loss = loss
+        self._undo: list[Callable[[], object]] = []
+
+    def attempt(self, apply: Callable[[Patches], None]) -> None:
+        """Run `apply`; if it fails, put everything back and warn of what is lost."""
+        try:
+            apply(self)
+        except KnobWarning:
+            raise  # the program treats warnings as errors
+        except Exception as error:
+            self.undo()
+            warn_once(
+                ("unverified", self._loss),
+                f"A part of knobs does not fit Triton {release.full_version()}, so {self._loss} "
+                f"({type(error).__name__}: {error}).",
+            )
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        self._undo.append(callback)
+
+    def set(self, owner: Any, name: str, value: Any, *, new: bool = False) -> None:
+        """Replace an attribute. It must exist, unless it is `new`."""
+        if not new and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
+            raise Unverified(f"{getattr(owner, '__name__', owner)} has no {name}")
+        before = getattr(owner, "__dict__", {}).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self.on_undo(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        before = mapping.get(key, _ABSENT)
+        mapping[key] = value
+        self.on_undo(lambda: mapping.pop(key, None) if before is _ABSENT else mapping.update({key: before}))
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any], *, params: Sequence[str] | None = None) -> None:
+        """Replace a function or method by `make(original)`, if its parameters (after `self`) begin with `params`.
+
+        Code that imported a module's function by name follows too.
+        """
+        original = getattr(owner, name, None)
+        label = f"{getattr(owner, '__name__', owner)}.{name}"
+        if not callable(original):
+            raise Unverified(f"there is no function {label}")
+        if params:
+            found = [each for each in inspect.signature(original).parameters if each != "self"]
+            expected = [each for each in params if each != "self"]
+            if found[: len(expected)] != expected:
+                raise Unverified(f"{label} takes ({', '.join(found)}), not ({', '.join(expected)})")
+        if not isinstance(owner, types.ModuleType):
+            replacement = _like(original, make(original))
+            static = isinstance(inspect.getattr_static(owner, name), staticmethod) and isinstance(owner, type)
+            self.set(owner, name, staticmethod(replacement) if static else replacement)
+        elif isinstance(original, types.FunctionType) and original.__closure__ is None:
+            self._swap_body(original, make)
+        else:
+            replacement = _like(original, make(original))
+            _rebind(owner, name, original, replacement)
+            self.on_undo(lambda: _rebind(owner, name, replacement, original))
+
+    def _swap_body(self, function: types.FunctionType, make: Callable[[Any], Any]) -> None:
+        """Make the function object itself call the replacement, whoever holds it."""
+        twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        twin.__dict__.update(function.__dict__)
+        self.set(function, "__wrapped__", twin, new=True)
+        function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_knobs_target": make(twin)}
+        function.__code__ = _redirect.__code__
+
+        def restore() -> None:
+            function.__code__, function.__kwdefaults__ = twin.__code__, twin.__kwdefaults__
+
+        self.on_undo(restore)
+
+    def observe(self, observer: Callable[[Slot | None], None]) -> None:
+        """Call `observer` with each knob that may have changed; with `None` when any may have."""
+        state.observers.append(observer)
+        self.on_undo(lambda: state.observers.remove(observer))
+
+    def follow(self, knob: str, callback: Callable[[], None]) -> None:
+        """Call `callback` now, and whenever the knob may have changed."""
+        followed = registry.find(knob)
+        self.observe(lambda slot: callback() if slot is None or slot is followed else None)
+        callback()
+
+    def when_imported(self, module: str, apply: Callable[[Patches], None]) -> None:
+        """Apply further patches once the program has imported `module`."""
+        later = Patches(self._loss)
+        self.on_undo(later.undo)
+        self.on_undo(when_imported(module, lambda: later.attempt(apply)))
+
+
+def _like(original: Any, replacement: Any) -> Any:
+    """Give a replacement the original's name and signature, so that a later part can verify it too."""
+    if isinstance(replacement, types.FunctionType) and not hasattr(replacement, "__wrapped__"):
+        functools.update_wrapper(replacement, original, updated=())
+    return replacement
+
+
+def _rebind(owner: types.ModuleType, name: str, old: Any, new: Any) -> None:
+    setattr(owner, name, new)
+    for label, module in list(sys.modules.items()):
+        importer = label.startswith(("triton", "torch._inductor", "torch.utils")) and not label.startswith("triton._C")
+        if importer and type(module) is types.ModuleType and vars(module).get(name) is old:
+            setattr(module, name, new)

@@ -1,0 +1,1 @@
+"""Descriptors, layers and scopes. Nothing here knows of Triton."""

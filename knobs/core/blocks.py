@@ -1,0 +1,223 @@
+"""`scope` and `local`: blocks of code whose writes end with them."""
+
+from __future__ import annotations
+
+from knobs.core import environ, registry, state
+from knobs.core.errors import KnobError
+from knobs.core.lean import TYPE_CHECKING, TypeVar
+from knobs.core.slots import caller
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+    from knobs.core.namespace import base_knobs
+    from knobs.core.slots import Slot, Write
+
+F = TypeVar("F", bound="Callable[..., Any]")
+
+
+class Override:
+    """A context manager, and a decorator for functions and generators, sync or async. It may be used many times."""
+
+    __slots__ = ("_entered", "_holder", "_values", "_where")
+
+    def __init__(self, holder: base_knobs | None, values: Mapping[str, Any] | None, where: str = "") -> None:
+        self._holder = holder
+        self._values = values
+        self._where = where
+        self._entered: list[state.Block] = []
+
+    def _prepare(self, local: bool) -> list[tuple[Slot, Write]]:
+        """Check every value before any is written."""
+        find = registry.find if self._holder is None else self._holder._slot
+        where = self._where or caller()
+        prepared = []
+        for name, value in (self._values or {}).items():
+            slot = find(name)
+            if local:
+                slot.knob.require_local(slot.name)
+            prepared.append((slot, slot.prepare(value, where, local)))
+        return prepared
+
+    def _begin(self, block: state.Block) -> None:
+        self._entered.append(block)
+        state.blocks.set((*state.blocks.get(), block))
+
+    def _announce(self, prepared: list[tuple[Slot, Write]]) -> None:
+        try:
+            for slot, _ in prepared:
+                state.notify(slot)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _end(self) -> state.Block:
+        """Close the block that this thread or task opened, and drop the local writes that it owns."""
+        mine = state.blocks.get()
+        block = self._entered[-1]
+        if len(self._entered) > 1:
+            block = next((each for each in reversed(mine) if each in self._entered), block)
+        self._entered.remove(block)
+        block.open = False
+        if mine and mine[-1] is block:
+            state.blocks.set(mine[:-1])
+        else:
+            state.blocks.set(tuple([each for each in mine if each is not block]))
+        if (local := state.local_writes.get()) is not None:
+            logs = {slot: tuple([write for write in log if write.owner is not block]) for slot, log in local.items()}
+            naming = any(each.named is not None for each in state.blocks.get())
+            kept = state.Locals({slot: log for slot, log in logs.items() if log})
+            state.local_writes.set(kept if kept or naming else None)
+        return block
+
+    def __enter__(self) -> None:
+        raise NotImplementedError
+
+    def __exit__(self, *_: object) -> None:
+        raise NotImplementedError
+
+    def __call__(self, function: F) -> F:
+        from knobs.core.decorating import decorate
+
+        where = caller()
+        return decorate(function, lambda: type(self)(self._holder, self._values, where))
+
+
+class Scope(Override):
+    """Undoes, process-wide, the writes to one namespace or to all, and direct changes to their variables."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        if state.before_use:
+            state.using()
+        holder = self._holder
+        prepared = self._prepare(False) if self._values else []
+        block = state.Block(holder)
+        for each in registry.holders() if holder is None else (holder,):
+            block.attributes.append((each, each.__dict__.copy()))
+        with state.lock:
+            block.before = environ.state()
+            state.scopes.append(block)
+            self._begin(block)
+            for slot, write in prepared:
+                if state.local_writes.get() is not None and state.owning_local(slot) and slot.knob.local:
+                    slot.commit_local(write, block)
+                else:
+                    slot.commit(write, block)
+        if prepared:
+            self._announce(prepared)
+
+    def __exit__(self, *_: object) -> None:
+        with state.lock:
+            block = self._end()
+            changed = [written.drop(block) for written in block.written]
+            position = state.scopes.index(block)
+            del state.scopes[position]
+            now = environ.state()
+            direct = (now != block.before or len(state.scopes) > position) and _undo_direct(block, now, position)
+        for holder, attributes in block.attributes:
+            if attributes or holder.__dict__:
+                holder.__dict__.clear()
+                holder.__dict__.update(attributes)
+        if direct:
+            refresh_knobs()
+        for slot in changed:
+            state.notify(slot)
+
+
+def _undo_direct(block: state.Block, now: environ.State, position: int) -> bool:
+    """Undo the direct changes to the environment that a scope owns; say whether there were any.
+
+    Nothing tells who made such a change, so it belongs to the scope that was the newest at the time. Scopes that began
+    later and are still open take over the earlier text, which lets scopes end in any order.
+    """
+    later = [(each, registry.variables(each.holder)) for each in state.scopes[position:]]
+    keys = registry.variables(block.holder)
+    candidates = {
+        key
+        for seen in (now, *(each.before for each, _ in later))
+        for key in environ.differences(block.before, seen, keys)
+    }
+    undone = False
+    for key in candidates:
+        states = [each.before for each, covered in later if key in covered] + [now]
+        left: environ.State = ({}, {})
+        environ.carry(key, states[0], left)  # the variable as this scope left it
+        for seen in states:
+            if not environ.agree(seen, left, key):
+                break
+            if seen is now:
+                environ.restore(key, block.before)
+                undone = True
+            else:
+                environ.carry(key, block.before, seen)
+    return undone
+
+
+class _Everything:
+    """What a `local` without values names: every knob of its namespace."""
+
+    def __init__(self, holder: base_knobs | None) -> None:
+        self.holder = holder
+
+    def __contains__(self, slot: Any) -> bool:
+        return self.holder is None or slot.holder is self.holder
+
+
+class Local(Override):
+    """Gives knobs values for this thread or task alone. The environment is not touched."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        state.using()
+        prepared = self._prepare(True)
+        block = state.Block(self._holder, {slot for slot, _ in prepared} or _Everything(self._holder))
+        self._begin(block)
+        if state.local_writes.get() is None:
+            state.local_writes.set(state.Locals())
+        for slot, write in prepared:
+            slot.commit_local(write, block)
+        self._announce(prepared)
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+
+def _named(values: Mapping[str, Any] | None, verb: str) -> dict[str, Any]:
+    if values is not None and not hasattr(values, "items"):
+        raise KnobError(
+            f"knobs.{verb}() takes a dict such as {{'runtime.debug': True}}, not a {type(values).__name__}."
+        )
+    return dict(values or ())
+
+
+def scope(values: Mapping[str, Any] | None = None) -> Scope:
+    """Undo, when the block ends, every change to every knob. `values` are assigned first: `{"cache.dir": path}`."""
+    return Scope(None, _named(values, "scope"))
+
+
+def local(values: Mapping[str, Any] | None = None) -> Local:
+    """Give knobs values for this thread or task alone: `{"runtime.debug": True}`."""
+    return Local(None, _named(values, "local"))
+
+
+def refresh_knobs() -> None:
+    """Make all that remembers a value, such as the kernels in memory, see direct changes to `os.environ`."""
+    state.using()
+    with state.lock:
+        for slot in registry.slots():
+            if slot.files:
+                slot.changed()
+    state.notify(None)
+
+
+def commit_file(prepared: list[tuple[Slot, Write]]) -> None:
+    """Put the results of `Slot.prepare_file` in the file layer, all at once. Open scopes undo this too."""
+    state.using()
+    with state.lock:
+        for slot, write in prepared:
+            slot.commit(write, state.owning_scope(slot), file=True)
+    state.notify(None)

@@ -1,0 +1,265 @@
+"""`env_base`: the declaration of a knob, and the descriptor through which it is read and written."""
+
+from __future__ import annotations
+
+import os
+
+from knobs.core import environ, state
+from knobs.core.errors import Invalid, KnobError, KnobValueError
+from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar, overload
+from knobs.core.slots import ANY_TEXT, Env, Slot, env
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any, TypedDict
+
+    from typing_extensions import Self, Unpack
+
+    class Options(TypedDict, total=False):
+        """What any knob may declare; `env_base` explains each."""
+
+        help: str
+        aliases: Sequence[str]
+        releases: str
+        in_key: bool | str
+        recompiles: bool
+        secret: bool
+        native: bool
+        local: bool
+
+    _Descriptor = object
+else:
+    _Descriptor = property  # Its C implementation reaches our reader faster than a `__get__` in Python would.
+
+SetType = TypeVar("SetType")
+GetType = TypeVar("GetType")
+
+MASK = "********"
+_MAX_TEXT = 100_000  # Linux refuses to start a child with a variable of more than 128 KiB.
+
+
+def slot_of(holder: Any, knob: env_base[Any, Any]) -> Slot:
+    """The state of `knob` in `holder`, made on first use."""
+    with state.lock:
+        if not hasattr(holder, "_slots"):
+            holder._slots = {}
+        slots: dict[str, Slot] = holder._slots
+        if knob.name not in slots:
+            slots[knob.name] = Slot(holder, knob)
+        return slots[knob.name]
+
+
+def reader(knob: env_base[Any, Any]) -> Callable[[Any], Any]:
+    """The read path: reuse the last value while the variable holds the very same text and no `local` names the knob."""
+    name, key, text_of, local_writes, any_text = (
+        knob.name,
+        knob.raw_key,
+        environ.data.get,
+        state.local_writes.get,
+        ANY_TEXT,
+    )
+
+    def read(holder: Any) -> Any:
+        try:
+            slot = holder._slots[name]
+        except (AttributeError, KeyError):
+            slot = slot_of(holder, knob)
+        text, value, derive = slot.memo
+        if (text is text_of(key) or text is any_text) and (local_writes() is None or slot not in local_writes()):  # type: ignore[operator]
+            return value if derive is None else derive(slot.holder)
+        return slot.read()
+
+    return read
+
+
+def _deriver(default: Any) -> Callable[[Any], Any] | None:
+    """A callable default as a function of the namespace, whether or not it takes that argument."""
+    if not callable(default):
+        return None
+    code = getattr(default, "__code__", None)
+    if code is not None and code.co_argcount - len(default.__defaults__ or ()) - hasattr(default, "__self__") == 1:
+        return default  # type: ignore[no-any-return]
+    return lambda _: default()
+
+
+class env_base(_Descriptor, Generic[SetType, GetType]):
+    """A setting that is read from the variable `key`. `SetType` is what it is set as, `GetType` what it reads as.
+
+    `default` may be a function, of nothing or of the namespace; it is asked at each read. The options:
+
+    - `help`: what the knob does.
+    - `aliases`: former names (lower case) and former variables (upper case). They work, with a warning.
+    - `in_key`: whether the knob changes generated code. A string says why it does not.
+    - `recompiles`: it acts only during a compile, so while it is set a cached kernel is compiled again.
+    - `secret`: its value is masked wherever it would be shown.
+    - `native`: code outside Python reads the variable itself, so the knob cannot be `local`.
+    - `local`: false if it cannot be `local` for another reason.
+    - `releases`: the Triton releases that have it, such as "3.6+" or "3.4-3.5".
+
+    A new kind overrides `from_env` (text to `SetType`) and, if the two types differ, `transform`; or it overrides `get`
+    and reads the variable itself. `check` and `to_env` let it refuse assignments and mirror its own types.
+    """
+
+    kind = "value"  # how the docs and the command line name the type
+    optional = False
+    stable = True  # `transform` gives one immutable value for one setting
+    plain = True  # so does `from_env`
+    reads_itself = False
+    _foreign = False
+
+    name: str
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.__module__.startswith("knobs."):
+            cls._foreign = True
+            cls.stable = cls.plain = False
+            cls.reads_itself = cls.get is not env_base.get or cls.env_val is not env_base.env_val
+
+    def __init__(
+        self, key: str, default: SetType | Callable[..., SetType] | None = None, **options: Unpack[Options]
+    ) -> None:
+        self.key = key
+        self.raw_key = os.fsencode(key)
+        self._default = default
+        self.derive = _deriver(default)
+        # Descriptors in Triton 3.4's form call `self.default()`; later ones, which define `get`, use it as a value.
+        calls_default = self._foreign and type(self).get is env_base.get
+        self.default: Any = (lambda: self.default_for(None)) if calls_default else default
+        self.help = options.pop("help", "")
+        aliases = options.pop("aliases", ())
+        aliases = (aliases,) if isinstance(aliases, str) else aliases
+        self.aliases = tuple([alias for alias in aliases if not alias.isupper()])
+        self.old_keys = tuple([alias for alias in aliases if alias.isupper()])
+        self.releases = options.pop("releases", None)
+        self.in_key = options.pop("in_key", None)
+        self.recompiles = options.pop("recompiles", False)
+        self.secret = options.pop("secret", False)
+        self.native = options.pop("native", False)
+        self.local = options.pop("local", True) and not self.native
+        if options:
+            raise TypeError(f"{type(self).__name__}({key!r}) has no option {next(iter(options))!r}")
+        if "=" in key or "\0" in key:
+            raise KnobValueError(f"{key!r} cannot be the name of a variable. Leave out '=' and NUL.")
+        if self.secret and self.in_key is True:
+            raise KnobValueError(f"{key} is secret, so it cannot be part of a key. Drop in_key=True.")
+
+    def __set_name__(self, objclass: type[object], name: str) -> None:
+        self.name = name
+
+        def write(holder: Any, value: Any = env) -> None:
+            try:
+                slot = holder._slots[name]
+            except (AttributeError, KeyError):
+                slot = slot_of(holder, self)
+            slot.assign(value)
+
+        property.__init__(self, reader(self), write, write, self.help)  # type: ignore[arg-type]
+        self.__doc__ = self.help
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __get__(self, obj: None, objclass: type[object] | None = None) -> Self: ...
+        @overload
+        def __get__(self, obj: object, objclass: type[object] | None = None) -> GetType: ...
+        def __get__(self, obj: object, objclass: type[object] | None = None) -> Self | GetType: ...
+        def __set__(self, obj: object, value: SetType | Env) -> None: ...
+        def __delete__(self, obj: object) -> None: ...
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.key!r})"
+
+    # What a kind of knob defines
+
+    def from_env(self, val: str) -> SetType:
+        """Parse text that is not blank. Raise `ValueError` for text that is no value."""
+        return val  # type: ignore[return-value]
+
+    def check(self, val: Any) -> SetType:
+        """Return an assigned value as it is to be kept. Raise `ValueError` to refuse it."""
+        return val  # type: ignore[no-any-return]
+
+    def transform(self, val: SetType) -> GetType:
+        """Turn a setting into the value that is read."""
+        return val  # type: ignore[return-value]
+
+    def to_env(self, val: SetType) -> tuple[str | None] | None:
+        """The variable's text for a setting, in the form of `toenv`."""
+        return environ.toenv(val)
+
+    def key_text(self, val: SetType, holder: Any) -> str | None:
+        """What a setting adds to a cache key; nothing if it is the default."""
+        if val == self.default_for(holder) and not self.reads_itself:
+            return None
+        if isinstance(val, bool):
+            return "true" if val else "false"
+        text = self.to_env(val)
+        return repr(val) if text is None or text[0] is None else text[0]
+
+    @property
+    def env_val(self) -> str | None:
+        """The variable's text, or `None` if it is unset or blank."""
+        return environ.getenv(self.key) or None
+
+    def get(self) -> GetType:
+        """The value that the variable and the default give, whatever is assigned."""
+        text = self.env_val
+        return self.transform(self.default_for(None) if text is None else self.parse(text))
+
+    # What is the same for all kinds
+
+    def default_for(self, holder: Any) -> SetType:
+        return self._default if self.derive is None else self.derive(holder)  # type: ignore[return-value]
+
+    def enters_key(self, holder: Any) -> bool:
+        if self.in_key is None:
+            return bool(self.key and not self.secret and getattr(holder, "_in_key", False))
+        return self.in_key is True
+
+    def shown(self, value: Any) -> str:
+        """A value as a message may quote it."""
+        text = repr(MASK if self.secret and value is not None else value)
+        return text if len(text) <= 200 else f"{text[:200]}..."
+
+    def parse(self, text: str, *, name: str = "", source: str = "the environment", variable: str = "") -> SetType:
+        """`from_env`, with an error that names the variable, the text, the knob and where the text came from."""
+        text = text.strip()
+        try:
+            return self.from_env(text)
+        except KnobError:
+            raise
+        except ValueError as error:
+            context = f"{name}, from {source}" if name else f"from {source}"
+            raise self._refusal(f"{variable or self.key}={self.shown(text)}", error, f" ({context})") from None
+
+    def accept(self, value: Any, slot: Slot) -> SetType:
+        """`check`, with an error that names the knob and the value."""
+        if value is None and self.optional:
+            return None  # type: ignore[return-value]
+        try:
+            checked = self.check(value)
+            for text in checked if isinstance(checked, list) else (checked,):
+                if isinstance(text, str) and ("\0" in text or len(text) > _MAX_TEXT):
+                    raise Invalid("does not fit in a variable", f"Use no NUL and at most {_MAX_TEXT} characters.")
+            return checked
+        except KnobError:
+            raise
+        except ValueError as error:
+            raise self._refusal(f"{slot.name} = {self.shown(value)}", error, "") from None
+
+    def _refusal(self, subject: str, error: ValueError, context: str) -> KnobValueError:
+        if not isinstance(error, Invalid):
+            error = Invalid("is not valid" if self.secret else f"is not valid: {error}")
+        return KnobValueError(f"{subject} {error.cause}{context}. {error.fix}".strip())
+
+    def require_local(self, name: str) -> None:
+        if not self.local:
+            reason = f"{self.key} is read from the environment, outside Python" if self.native else "it is process-wide"
+            raise KnobError(f"{name} cannot be local to a thread or task: {reason}. Use scope() instead.")
+
+
+class env_opt_base(env_base["SetType | None", "GetType | None"]):
+    """A knob that is `None` unless it is set. Assigning `None` removes its variable."""
+
+    optional = True

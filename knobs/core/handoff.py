@@ -1,0 +1,63 @@
+"""Tells child processes which of their variables hold a settings file's value, and from which line.
+
+`KNOBS_FROM_FILES` is JSON: `{"version": 1, "variables": {NAME: [CRC-32 of its text, "file:line"]}}`. A variable whose
+text has changed since, or a newer version of the note, counts as plain environment.
+"""
+
+from __future__ import annotations
+
+import os
+
+from knobs.core import environ
+
+VARIABLE = "KNOBS_FROM_FILES"
+_KEY = VARIABLE.encode()
+
+# The variables that show a file's value now: their text, and where it was written.
+shown: dict[bytes, tuple[bytes, str]] = {}
+_INHERITED = object()
+
+
+def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
+    """Record that a variable shows a file's value, or with `None` that it no longer does."""
+    if shown.get(key) == entry:
+        return
+    import json
+    import zlib
+
+    if entry is None:
+        del shown[key]
+    else:
+        shown[key] = entry
+    variables = {os.fsdecode(name): [zlib.crc32(text), where] for name, (text, where) in sorted(shown.items())}
+    environ.put(_KEY, json.dumps({"version": 1, "variables": variables}).encode() if variables else None)
+
+
+def claim(key: bytes, writer: object) -> tuple[bytes, str] | None:
+    """Hand the file value that the parent left in a variable to its knob."""
+    mirror = environ.mirrors.get(key)
+    if mirror is None or _INHERITED not in mirror.writers:
+        return None
+    mirror.writers[writer] = mirror.writers.pop(_INHERITED)
+    return shown.get(key)
+
+
+def _inherit(text: bytes) -> None:
+    import json
+    import zlib
+
+    try:
+        received = json.loads(text)
+        for name, (checksum, where) in received["variables"].items() if received["version"] == 1 else ():
+            key = os.fsencode(name)
+            raw = environ.data.get(key)
+            if raw is not None and zlib.crc32(raw) == checksum:
+                mirror = environ.mirrors[key] = environ.Mirror(None)
+                mirror.text = mirror.writers[_INHERITED] = raw
+                shown[key] = (raw, str(where))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        pass  # The values still arrive; they only explain themselves as environment.
+
+
+if _KEY in environ.data:
+    _inherit(environ.data[_KEY])

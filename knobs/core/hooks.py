@@ -1,0 +1,120 @@
+"""Knobs that hold functions. They have no variable, and scopes undo them like any other knob."""
+
+from __future__ import annotations
+
+from knobs.core import state
+from knobs.core.descriptor import env_base, slot_of
+from knobs.core.errors import Invalid, KnobValueError
+from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from typing_extensions import Unpack
+
+    from knobs.core.descriptor import Options
+    from knobs.core.slots import Slot
+
+F = TypeVar("F", bound="Callable[..., Any]")
+SetType = TypeVar("SetType")
+GetType = TypeVar("GetType")
+
+
+class HookChain(Generic[F]):
+    """Functions that are called one after the other; last first if `reversed`."""
+
+    def __init__(self, reversed: bool = False) -> None:
+        self.calls: list[F] = []
+        self.reversed = reversed
+        self._slot: Slot | None = None  # the knob whose scopes own the changes
+        self._base: list[F] = []
+        self._log: list[tuple[state.Block, F, bool]] = []
+
+    def add(self, func: F) -> None:
+        if not callable(func):
+            raise KnobValueError(f"{func!r} cannot be added to a hook chain: it is not callable. Add a function.")
+        self._change(func, True)
+
+    def remove(self, func: F) -> None:
+        self._change(func, False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        for call in self.calls[:: -1 if self.reversed else 1]:
+            call(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"HookChain({self.calls})"
+
+    def _change(self, func: F, present: bool) -> None:
+        slot = self._slot
+        if slot is not None and slot.source is slot:
+            state.using()
+        with state.lock:
+            if slot is not None and (owner := state.owning_scope(slot)) is not None:
+                if not self._log:
+                    self._base = list(self.calls)
+                self._log.append((owner, func, present))
+                owner.written[self] = None
+            _apply(self.calls, func, present)
+        if slot is not None:
+            state.notify(slot)
+
+    def drop(self, owner: state.Block) -> Slot | None:
+        self._log = [entry for entry in self._log if entry[0] is not owner]
+        calls = list(self._base)
+        for _, func, present in self._log:
+            _apply(calls, func, present)
+        self.calls[:] = calls
+        return self._slot
+
+    def _copy(self, slot: Slot) -> HookChain[F]:
+        twin: HookChain[F] = HookChain(self.reversed)
+        twin.calls, twin._slot = list(self.calls), slot
+        return twin
+
+
+def _apply(calls: list[F], func: F, present: bool) -> None:
+    if present and func not in calls:
+        calls.append(func)
+    elif not present and func in calls:
+        calls.remove(func)
+
+
+class _hook(env_base[SetType, GetType]):
+    kind = "hook"
+    optional = True
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__("", **options)
+
+    def check(self, val: Any) -> Any:
+        if not callable(val):
+            raise Invalid("is not callable", "Assign a function, or None.")
+        return val
+
+
+class env_hook(_hook["F | None", "F | None"]):
+    """A function, or `None`."""
+
+
+class env_hook_chain(_hook["F | HookChain[F] | None", "HookChain[F]"]):
+    """A `HookChain` to `add` functions to. Assigning a function or `None` replaces the chain."""
+
+    kind = "hook chain"
+
+    def __init__(self, reversed: bool = False, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
+        self.reversed = reversed
+
+    def default_for(self, holder: Any) -> Any:
+        slot = slot_of(holder, self)
+        with state.lock:
+            if slot.chain is None:
+                slot.chain = HookChain(self.reversed)._copy(slot)
+        return slot.chain
+
+    def accept(self, value: Any, slot: Slot) -> Any:
+        if isinstance(value, HookChain) and value._slot is None:
+            value._slot = slot
+        return super().accept(value, slot)

@@ -1,0 +1,134 @@
+"""`base_knobs`: a group of knobs."""
+
+from __future__ import annotations
+
+import sys
+
+from knobs.core.blocks import Local, Scope
+from knobs.core.descriptor import env_base, slot_of
+from knobs.core.errors import KnobNameError, did_you_mean, warn
+from knobs.core.hooks import HookChain
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.slots import Slot, Write, env
+
+if TYPE_CHECKING:
+    from typing import Any, ClassVar
+
+    from typing_extensions import Self
+
+
+def _alias(alias: str) -> property:
+    return property(
+        lambda self: getattr(self, self._slot(alias).knob.name),
+        lambda self, value: self._slot(alias).assign(value),
+        lambda self: self._slot(alias).assign(env),
+    )
+
+
+class base_knobs:
+    """A namespace. Declare knobs as class attributes; a subclass inherits them.
+
+    `class mine(base_knobs, in_key=True)` puts each of its knobs in the fingerprint unless the knob says otherwise.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_name", "_slots")
+
+    _declared: ClassVar[dict[str, env_base[Any, Any]]] = {}
+    _aliases: ClassVar[dict[str, str]] = {}
+    _in_key: ClassVar[bool] = False
+    _backend: ClassVar[str | None] = None  # the one backend whose keys these knobs enter
+
+    _name: str
+    _slots: dict[str, Slot]
+
+    def __init_subclass__(cls, in_key: bool | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if in_key is not None:
+            cls._in_key = in_key
+        members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
+        cls._declared = {name: member for name, member in members.items() if isinstance(member, env_base)}
+        cls._aliases = {alias: name for name, knob in cls._declared.items() for alias in knob.aliases}
+        for alias in cls._aliases:
+            setattr(cls, alias, _alias(alias))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_slots", {})
+        object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
+        return self
+
+    if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.
+
+        def __setattr__(self, name, value):
+            cls = type(self)
+            if name not in cls._declared and not (name[0] == "_" or hasattr(cls, name) or name in self.__dict__):
+                frame = sys._getframe(1)
+                if frame.f_locals.get("self") is not self:  # its own methods may keep what they like
+                    self._slot(name)
+            object.__setattr__(self, name, value)
+
+    def _slot(self, name: str) -> Slot:
+        """The state of the knob called `name`, now or formerly."""
+        if slot := self._slots.get(name):
+            return slot
+        if name in self._aliases:
+            old, name = name, self._aliases[name]
+            if self._declared[name].releases is None:  # Triton's own old name is right for some of its releases
+                warn(f"{self._name}.{old} has been renamed: use {self._name}.{name}.", DeprecationWarning)
+        if name not in self._declared:
+            hint = did_you_mean(name, self._declared, f"Its knobs are: {', '.join(self._declared)}.")
+            raise KnobNameError(f"{self._name} has no knob {name!r}. {hint}")
+        return slot_of(self, self._declared[name])
+
+    def __repr__(self) -> str:
+        return f"<knobs namespace {self._name!r}>"
+
+    @property
+    def knob_descriptors(self) -> dict[str, env_base[Any, Any]]:
+        """Each knob's declaration, by name. A hook's `key` is empty."""
+        return dict(self._declared)
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        """Each knob's value, by name."""
+        return {name: getattr(self, name) for name in self._declared}
+
+    def copy(self) -> Self:
+        """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
+        twin = base_knobs.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin._name = self._name
+        for name, knob in self._declared.items():
+            original = self._slot(name)
+            slot = twin._slots[name] = Slot(twin, knob, original.source)
+            slot.files = tuple([Write(None, write.where, write.text) for write in original.files[-1:]])
+            if original.chain is not None:
+                slot.chain = original.chain._copy(slot)
+            origin, write = original.top()
+            if write is not None and origin in ("local", "assigned"):
+                value = write.value._copy(slot) if isinstance(write.value, HookChain) else write.value
+                slot.writes = (Write(value, write.where),)
+        return twin  # type: ignore[return-value]
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.copy()
+
+    def reset(self) -> Self:
+        """Withdraw every assignment and hook, so that the environment, files and defaults decide again."""
+        for slot in list(self._slots.values()):
+            if any(origin in ("local", "assigned") for origin, _ in slot.layers()):
+                slot.assign(env)
+            for hook in list(slot.chain.calls) if slot.chain is not None else ():
+                slot.chain.remove(hook)
+        return self
+
+    def scope(self, /, **values: Any) -> Scope:
+        """Undo, when the block ends, every change to this namespace and its variables. `values` are assigned first."""
+        return Scope(self, values)
+
+    def local(self, /, **values: Any) -> Local:
+        """Give knobs values for this thread or task alone. Without values, every write to this namespace is local."""
+        return Local(self, values)

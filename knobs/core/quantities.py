@@ -1,0 +1,105 @@
+"""Knobs for sizes (`10GB`, `512 MiB`) and durations (`30s`, `7d`)."""
+
+from __future__ import annotations
+
+from knobs.core.descriptor import env_opt_base
+from knobs.core.errors import Invalid
+from knobs.core.kinds import number
+from knobs.core.lean import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from datetime import timedelta  # noqa: F401
+    from typing import Any
+
+SetType = TypeVar("SetType")
+GetType = TypeVar("GetType")
+
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def _terms(text: str) -> list[tuple[int | float, str]]:
+    """Split "1h 30m" into [(1, "h"), (30, "m")]; empty if the text has another shape."""
+    terms: list[tuple[int | float, str]] = []
+    rest = text.strip().lower()
+    while rest and len(terms) < 8:
+        after = rest.lstrip("0123456789._e+")
+        digits, after = rest[: len(rest) - len(after)], after.lstrip()
+        rest = after.lstrip("abcdefghijklmnopqrstuvwxyz")
+        try:
+            terms.append((int(digits) if digits.isdigit() else float(digits), after[: len(after) - len(rest)]))
+        except ValueError:
+            return []
+        rest = rest.lstrip()
+    return [] if rest else terms
+
+
+def parse_size(text: str) -> int:
+    """Bytes. `kB`, `MB`, `GB` (or `k`, `M`, `G`) count in thousands; `KiB`, `MiB`, `GiB` in 1024s."""
+    terms = _terms(text)
+    if len(terms) != 1 or terms[0][1] not in _BYTES or terms[0][0] > 2**63:
+        raise Invalid("is not a size", "Write it like 10GB, 512 MiB or a number of bytes.")
+    return round(terms[0][0] * _BYTES[terms[0][1]])
+
+
+def parse_duration(text: str) -> float:
+    """Seconds. The units are `ms`, `s`, `m`, `h`, `d` and `w`, and add up: `1h30m`."""
+    terms = _terms(text)
+    if not terms or any(unit not in _SECONDS or n > 2**63 or (not unit and len(terms) > 1) for n, unit in terms):
+        raise Invalid("is not a duration", "Write it like 500ms, 30s, 10m, 7d or a number of seconds.")
+    return float(sum(amount * _SECONDS[unit] for amount, unit in terms))
+
+
+class _size(number[SetType, GetType]):
+    kind = "size"
+
+    def from_env(self, val: str) -> Any:
+        return self.bounded(parse_size(val))
+
+    def check(self, val: Any) -> Any:
+        if isinstance(val, str):
+            return self.from_env(val)
+        if isinstance(val, bool) or not isinstance(val, int) or val < 0:
+            raise Invalid("is not a size", "Assign a number of bytes, or text such as '10GB'.")
+        return self.bounded(val)
+
+
+class env_size(_size[int | str, int]):
+    """Reads as a number of bytes."""
+
+
+class env_opt_size(_size[int | str | None, int | None], env_opt_base[int | str, int]):
+    pass
+
+
+class _duration(number[SetType, GetType]):
+    kind = "duration"
+
+    def from_env(self, val: str) -> Any:
+        return self.bounded(parse_duration(val))
+
+    def check(self, val: Any) -> Any:
+        if isinstance(val, str):
+            return self.from_env(val)
+        if hasattr(val, "total_seconds"):
+            val = val.total_seconds()
+        if isinstance(val, bool) or not isinstance(val, int | float) or val < 0:
+            raise Invalid("is not a duration", "Assign seconds, a timedelta, or text such as '30s'.")
+        return float(self.bounded(val))
+
+    def to_env(self, val: Any) -> tuple[str | None]:
+        return (None if val is None else f"{val:.9f}".rstrip("0").rstrip("."),)
+
+
+class env_duration(_duration["float | str | timedelta", float]):
+    """Reads as seconds."""
+
+
+class env_opt_duration(
+    _duration["float | str | timedelta | None", float | None], env_opt_base["float | str | timedelta", float]
+):
+    pass

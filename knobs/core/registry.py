@@ -1,0 +1,94 @@
+"""The namespaces that are known by name, and the look-up of a knob by its name or variable."""
+
+from __future__ import annotations
+
+import os
+
+from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
+from knobs.core.lean import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from knobs.core.namespace import base_knobs
+    from knobs.core.slots import Slot
+
+N = TypeVar("N", bound="base_knobs")
+
+ENTRY_POINTS = "knobs.namespaces"
+
+registered: dict[str, base_knobs] = {}
+_discovered = False
+
+
+def register(name: str, namespace: N) -> N:
+    """Make a namespace known as `name` to `scope`, `explain`, settings files and the command line, and return it."""
+    if not hasattr(namespace, "_declared") or isinstance(namespace, type):
+        raise KnobError(f"register({name!r}, ...) got {namespace!r}. Pass an instance of a base_knobs subclass.")
+    if not isinstance(name, str) or not name.isidentifier() or name == "profiles":
+        raise KnobError(f"{name!r} cannot name a namespace. Use a Python identifier other than 'profiles'.")
+    taken, cls = type(registered.get(name, namespace)), type(namespace)
+    if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):  # a reloaded module may repeat
+        raise KnobError(f"The namespace {name!r} belongs to {taken.__module__}.{taken.__name__}. Choose another name.")
+    namespace._name = name
+    registered[name] = namespace
+    return namespace
+
+
+def discover() -> None:
+    """Register, once, the namespaces that installed packages declare as entry points."""
+    global _discovered
+    if _discovered:
+        return
+    _discovered = True
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            found = entry.load()
+            if entry.name not in registered or type(registered[entry.name]) is not found:
+                register(entry.name, found() if isinstance(found, type) else found)
+        except Exception as error:
+            warn(f"The namespace {entry.name!r} ({entry.value}) is left out: {type(error).__name__}: {error}")
+
+
+def holders() -> list[base_knobs]:
+    return list(registered.values())
+
+
+def namespace(name: str) -> base_knobs:
+    if name not in registered:
+        discover()
+    if name not in registered:
+        hint = did_you_mean(name, registered, f"The namespaces are: {', '.join(registered)}.")
+        raise KnobNameError(f"There is no namespace {name!r}. {hint}")
+    return registered[name]
+
+
+def slots(holder: base_knobs | None = None) -> Iterator[Slot]:
+    """Every knob of one namespace, or of all that are registered so far."""
+    for each in holders() if holder is None else (holder,):
+        for name in each._declared:
+            yield each._slot(name)
+
+
+def variables(holder: Any) -> set[bytes]:
+    """The variables of one namespace, or with `None` of all."""
+    return {os.fsencode(key) for slot in slots(holder) for key in (slot.knob.key, *slot.knob.old_keys) if key}
+
+
+def find(name: str) -> Slot:
+    """The knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`."""
+    prefix, dot, rest = str(name).partition(".")
+    if dot:
+        return namespace(prefix)._slot(rest)
+    for _ in range(2):
+        for slot in slots():
+            if name and (name == slot.knob.key or name in slot.knob.old_keys):
+                return slot
+        discover()
+    same = [slot.name for slot in slots() if slot.knob.name == name]
+    known = [known for slot in slots() for known in (slot.name, slot.knob.key) if known]
+    hint = f"Did you mean {same[0]!r}?" if same else did_you_mean(prefix, known, "`knobs show` lists them all.")
+    raise KnobNameError(f"{name!r} is neither a knob nor the variable of one. {hint}")

@@ -1,0 +1,93 @@
+"""What all knobs of a process share: the lock, the open blocks, the local values and the observers."""
+
+from __future__ import annotations
+
+import _thread
+import os
+from contextvars import ContextVar
+
+from knobs.core.lean import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Container
+    from typing import Any, Protocol
+
+    from knobs.core.environ import State
+    from knobs.core.slots import Slot, Write
+
+    class Undoable(Protocol):
+        def drop(self, owner: Block, /) -> Slot | None:
+            """Forget what `owner` wrote; return the knob whose value that changes."""
+
+
+lock = _thread.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class Block:
+    """One open `scope` or `local`: the owner of the writes made in it."""
+
+    __slots__ = ("attributes", "before", "holder", "named", "open", "written")
+
+    before: State
+
+    def __init__(self, holder: object | None, named: Container[Slot] | None = None) -> None:
+        self.holder = holder  # the namespace, or None for all of them
+        self.named = named  # the knobs of a `local`; None for a `scope`
+        self.open = True
+        self.written: dict[Undoable, None] = {}
+        self.attributes: list[tuple[object, dict[str, Any]]] = []
+
+
+class Locals(dict["Slot", "tuple[Write, ...]"]):
+    """The local writes of one thread or task. Never changed once set, so `memo` may hold what derives from it."""
+
+    memo: Any = None
+
+
+scopes: list[Block] = []
+blocks: ContextVar[tuple[Block, ...]] = ContextVar("knobs.blocks", default=())
+local_writes: ContextVar[Locals | None] = ContextVar("knobs.locals", default=None)
+
+# Counts the process-wide writes to knobs that a compile depends on.
+generation = 0
+
+# Called before every write, `scope` and `local`; one that has done its job removes itself.
+before_use: list[Callable[[], None]] = []
+# Called after a knob's value may have changed; with None, any knob's.
+observers: list[Callable[[Slot | None], None]] = []
+
+
+def using() -> None:
+    for callback in tuple(before_use):
+        callback()
+
+
+def notify(slot: Slot | None) -> None:
+    if slot is None or slot.source is slot:
+        for observer in observers:
+            observer(slot)
+
+
+def owning_scope(slot: Slot) -> Block | None:
+    """The writer's innermost open scope that covers the knob, or else the newest such scope in the process."""
+    if scopes:
+        holder = slot.holder
+        everything = None if slot.source is slot else holder  # a copy belongs to no scope but its own
+        for candidates in (blocks.get(), scopes):
+            for block in reversed(candidates):
+                if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
+                    return block
+    return None
+
+
+def owning_local(slot: Slot) -> Block | None:
+    """If a `local` of the writer names the knob: that block, or an open scope inside it that covers the knob."""
+    inner = None
+    for block in reversed(blocks.get()):
+        if block.named is not None:
+            if slot in block.named:
+                return inner or block
+        elif inner is None and block.open and (block.holder is None or block.holder is slot.holder):
+            inner = block
+    return None

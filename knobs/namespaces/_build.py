@@ -1,0 +1,36 @@
+"""How C and C++ modules are built."""
+
+from __future__ import annotations
+
+from knobs.core.hooks import env_hook
+from knobs.core.kinds import env_opt_str
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.paths import env_opt_path
+from knobs.namespaces.base import triton_namespace
+
+if TYPE_CHECKING:
+    from knobs.namespaces.protocols import BuildImpl
+
+
+class build_knobs(triton_namespace):
+    """How C and C++ modules, such as Triton's launchers, are built."""
+
+    cc = env_opt_str("CC", releases="3.4+", help="The C compiler. Unset, the first of gcc, clang and cc on the PATH.")
+    cudacrt_path = env_opt_path(
+        "TRITON_CUDACRT_PATH",
+        releases="3.4+",
+        help="A folder with CUDA's crt headers, added to the include path of each build.",
+    )
+    cudart_path = env_opt_path(
+        "TRITON_CUDART_PATH",
+        releases="3.4+",
+        help="A folder with the CUDA runtime's headers, added to the include path of each build.",
+    )
+    impl: env_hook[BuildImpl] = env_hook(
+        releases="3.4+", help="A function that builds a module in place of the compiler command, and returns its path."
+    )
+
+    @property
+    def backend_dirs(self) -> set[str]:
+        """The extra include folders that are set."""
+        return {path for path in (self.cudacrt_path, self.cudart_path) if path}

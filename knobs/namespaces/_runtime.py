@@ -1,0 +1,79 @@
+"""How kernels are launched."""
+
+from __future__ import annotations
+
+from knobs.core.hooks import env_hook, env_hook_chain
+from knobs.core.kinds import env_bool, env_choice, env_opt_str
+from knobs.core.lean import TYPE_CHECKING
+from knobs.namespaces.base import triton_namespace
+
+if TYPE_CHECKING:
+    from knobs.namespaces.protocols import InitHandleHook, JITHook, LaunchHook, PipelineStagesHook
+
+
+class runtime_knobs(triton_namespace):
+    """How kernels are launched, and the hooks around that."""
+
+    _at_import = ("backends_in_tree",)
+
+    debug = env_bool(
+        "TRITON_DEBUG",
+        releases="3.4+",
+        in_key=True,
+        help="Compile `tl.device_assert` and overflow checks into kernels.",
+    )
+    interpret = env_bool(
+        "TRITON_INTERPRET",
+        releases="3.4+",
+        help="Run kernels in Triton's interpreter. It is read when `@triton.jit` decorates a function.",
+    )
+    override_arch = env_opt_str(
+        "TRITON_OVERRIDE_ARCH",
+        releases="3.4+",
+        in_key=True,
+        help="Compile for this architecture, such as sm80 or gfx942, in place of the device's.",
+    )
+    backend = env_choice(
+        "KNOBS_RUNTIME_BACKEND",
+        "auto",
+        ("auto", "cpu"),
+        local=False,
+        help="Where kernels run: auto leaves it to Triton, cpu selects our CPU backend.",
+    )
+    default_backend = env_opt_str(
+        "TRITON_DEFAULT_BACKEND",
+        releases="3.7+",
+        native=True,
+        help="The driver that Triton takes when several could run, such as nvidia. It is read at the first launch.",
+    )
+    backends_in_tree = env_bool(
+        "TRITON_BACKENDS_IN_TREE",
+        releases="3.6+",
+        native=True,
+        help="Look for backends in Triton's own folder, not among entry points. Read by `import triton`.",
+    )
+
+    launch_enter_hook: env_hook_chain[LaunchHook] = env_hook_chain(releases="3.4+", help="Called before each launch.")
+    launch_exit_hook: env_hook_chain[LaunchHook] = env_hook_chain(
+        True, releases="3.4+", help="Called after each launch, last added first."
+    )
+    kernel_load_start_hook: env_hook_chain[InitHandleHook] = env_hook_chain(
+        releases="3.5+", help="Called before a binary is loaded onto the device."
+    )
+    kernel_load_end_hook: env_hook_chain[InitHandleHook] = env_hook_chain(
+        True, releases="3.5+", help="Called after a binary is loaded, last added first."
+    )
+    kernel_unload_hook: env_hook_chain[InitHandleHook] = env_hook_chain(
+        releases="3.8+", help="Called before a binary is unloaded."
+    )
+    jit_cache_hook: env_hook[JITHook] = env_hook(
+        releases="3.4+",
+        help="Called when a kernel needs a variant that is not in memory. Returning true skips the compile and the "
+        "launch.",
+    )
+    jit_post_compile_hook: env_hook[JITHook] = env_hook(
+        releases="3.4+", help="Called once that variant has been compiled or read from the cache."
+    )
+    add_stages_inspection_hook: env_hook[PipelineStagesHook] = env_hook(
+        releases="3.6+", help="Called with a backend's stages, which it may change."
+    )

@@ -1,0 +1,68 @@
+"""What our own namespaces have in common: mandatory help, and a warning for a write that cannot take effect."""
+
+from __future__ import annotations
+
+import sys
+
+from knobs.core.errors import KnobError, warn
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.namespace import base_knobs
+from knobs.namespaces import release
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, ClassVar, TypedDict
+
+    from knobs.core.descriptor import env_base
+    from knobs.core.slots import Slot
+
+    class _Prints(TypedDict):
+        in_key: str
+        recompiles: bool
+
+
+# The options of a knob that makes a compile print or write something, and changes nothing else.
+PRINTS: _Prints = {"in_key": "it only reports on a compile", "recompiles": True}
+
+# By knob name: a function of the new value that says why it comes too late, if it does. The bridge adds to it.
+too_late: dict[str, Callable[[Any], str | None]] = {}
+
+
+def lacking(slot: Slot) -> str | None:
+    """Say so if the installed Triton does not have this knob."""
+    releases = slot.knob.releases
+    if releases is None or release.has(releases) or release.version() is None:
+        return None
+    return (
+        f"{slot.name} ({slot.knob.key or 'a hook'}) has no effect in Triton {release.full_version()}: it exists in "
+        f"Triton {release.in_words(releases)}. The value is kept."
+    )
+
+
+class triton_namespace(base_knobs):
+    _at_import: ClassVar[tuple[str, ...]] = ()  # the knobs that `import triton` reads once and for all
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, knob in cls._declared.items() if cls.__module__.startswith("knobs.") else ():
+            if not knob.help or (cls._in_key and knob.in_key is False):
+                raise KnobError(f"{cls.__name__}.{name} needs help, and in_key='why not' if it stays out of the key.")
+
+    def _applies(self, knob: env_base[Any, Any]) -> bool:
+        return release.has(knob.releases)
+
+    def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
+        knob = slot.knob
+        if message := lacking(slot):
+            warn(message)
+        elif knob.native and not mirrored:
+            warn(
+                f"{slot.name} = {knob.shown(value)} does not reach Triton's C++, which reads only {knob.key}, while "
+                "propagate_env is False. Set the variable, or knobs.propagate_env = True."
+            )
+        elif knob.name in self._at_import and "triton" in sys.modules:
+            warn(
+                f"{slot.name} is read once, by `import triton`, so it now affects only child processes. Set it earlier."
+            )
+        elif (late := too_late.get(slot.name)) and (message := late(value)):
+            warn(message)

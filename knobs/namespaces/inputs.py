@@ -1,0 +1,107 @@
+"""Knobs that name a file which goes into a compile. Its content enters the key, wherever the file lies."""
+
+from __future__ import annotations
+
+import os
+
+from knobs.core.errors import Invalid, KnobError, warn_once
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.paths import as_path, env_opt_path, env_path_list, path_base
+from knobs.namespaces import release
+
+if TYPE_CHECKING:
+    from typing import Any
+
+    from typing_extensions import Unpack
+
+    from knobs.core.descriptor import Options
+    from knobs.namespaces.tools import NvidiaTool
+
+
+def content(path: str) -> str:
+    from knobs.core.digests import content_digest
+
+    return content_digest(path)
+
+
+def _same(one: str, other: str) -> bool:
+    return one == other or os.path.realpath(one) == os.path.realpath(other)
+
+
+class env_input(env_opt_path):
+    """`bundled` is the file in Triton's package that is used while the knob is unset."""
+
+    def __init__(self, key: str, bundled: str | None = None, **options: Unpack[Options]) -> None:
+        super().__init__(key, **options)
+        self.bundled = bundled
+
+    def key_text(self, val: Any, holder: Any) -> str | None:
+        return None if val is None or (self.bundled and _same(val, release.bundled(self.bundled))) else content(val)
+
+
+class env_inputs(env_path_list):
+    def key_text(self, val: Any, holder: Any) -> str | None:
+        return ",".join(map(content, val)) or None
+
+    def to_env(self, val: Any) -> tuple[str]:
+        return (":".join(val),)  # the one form that Triton's C++ reads
+
+
+class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTool"]):
+    """One of NVIDIA's programs: set as a path, read as an `NvidiaTool`. The default is the one that Triton bundles.
+
+    `follows` names another tool knob of the namespace: once that is set, it is this one's default too.
+    """
+
+    kind = "tool"
+    stable = False  # the file may be replaced
+
+    def __init__(self, binary: str, *, follows: str | None = None, **options: Unpack[Options]) -> None:
+        super().__init__(f"TRITON_{binary.upper().replace('-', '_')}_PATH", self._inherited, **options)
+        self.binary = binary
+        self.follows = follows
+
+    @property
+    def default_path(self) -> str:
+        return release.bundled("backends", "nvidia", "bin", self.binary)
+
+    def _inherited(self, holder: Any) -> str:
+        if self.follows is not None and holder is not None:
+            leader = holder._slot(self.follows)
+            chosen = leader.knob.chosen(leader.setting(*leader.top()))
+            if chosen is not None or not release.has(self.releases):
+                return str(chosen or leader.knob.default_path)
+        return self.default_path
+
+    def _probe(self, path: str) -> NvidiaTool:
+        from knobs.namespaces.tools import probe
+
+        return probe(path, self.binary.partition("-")[0])[0]
+
+    def chosen(self, path: str) -> str | None:
+        """The path of a working tool other than the bundled one, if that is what `path` names."""
+        if _same(path, self.default_path):
+            return None
+        try:
+            return self._probe(path).path
+        except Invalid as error:
+            warn_once(
+                (self.key, path),
+                f"{self.key}={path!r} {error.cause}, so Triton's own {self.binary} is used instead. {error.fix}",
+            )
+            return None
+
+    def check(self, val: Any) -> str:
+        path = as_path(val.path if hasattr(val, "version") else val)
+        return path if path == self.default_path else self._probe(path).path
+
+    def transform(self, val: Any) -> NvidiaTool:
+        path = self.chosen(val) or self.default_path
+        try:
+            return self._probe(path)
+        except Invalid as error:
+            why = f"{path} {error.cause}" if release.folder() else "Triton is not installed"
+            raise KnobError(f"Cannot find {self.binary}: {why}. Set {self.key} to its path.") from None
+
+    def key_text(self, val: Any, holder: Any) -> str | None:
+        return content(chosen) if (chosen := self.chosen(val)) else None

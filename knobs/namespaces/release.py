@@ -1,0 +1,65 @@
+"""Which Triton is installed, found without importing it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+KNOWN = ((3, 4), (3, 5), (3, 6), (3, 7), (3, 8), (3, 9))
+
+_found: tuple[str, str, tuple[int, int]] | None = None
+
+
+def _find() -> tuple[str, str, tuple[int, int]] | None:
+    global _found
+    origin = getattr(sys.modules.get("triton"), "__file__", None)
+    if _found is not None and (origin is None or origin.startswith(_found[0])):
+        return _found
+    try:
+        if origin is None:
+            from importlib.util import find_spec
+
+            origin = getattr(find_spec("triton"), "origin", None)
+        with open(origin or "", encoding="utf-8") as file:
+            line = next(line for line in file if line.startswith("__version__"))
+        text = line.partition("=")[2].strip().strip("'\"")
+        major, minor = text.split(".")[:2]
+        _found = (os.path.dirname(file.name), text, (int(major), int(minor)))
+    except (OSError, ImportError, ValueError, StopIteration):
+        return None
+    return _found
+
+
+def folder() -> str | None:
+    """The folder of the `triton` package."""
+    return found[0] if (found := _find()) else None
+
+
+def full_version() -> str | None:
+    """Such as "3.7.1"."""
+    return found[1] if (found := _find()) else None
+
+
+def version() -> tuple[int, int] | None:
+    """Such as (3, 7); `None` without Triton."""
+    return found[2] if (found := _find()) else None
+
+
+def bundled(*parts: str) -> str:
+    """The path of a file that comes with Triton."""
+    return os.path.join(folder() or "triton", *parts)
+
+
+def includes(releases: str, release: tuple[int, int]) -> bool:
+    """Whether `release` is among `releases`, written "3.5", "3.4-3.5" or "3.6+"."""
+    bounds = [tuple(map(int, bound.split("."))) for bound in releases.rstrip("+").split("-")]
+    return bounds[0] <= release and (releases.endswith("+") or release <= bounds[-1])
+
+
+def has(releases: str | None) -> bool:
+    """Whether the installed Triton is among `releases`. Without Triton, the newest known release stands in."""
+    return releases is None or releases == "3.4+" or includes(releases, version() or KNOWN[-1])
+
+
+def in_words(releases: str) -> str:
+    return releases.replace("+", " and later").replace("-", " to ")

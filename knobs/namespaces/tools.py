@@ -1,0 +1,79 @@
+"""Asks one of NVIDIA's programs what it is, once for each state of its file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+from dataclasses import dataclass
+
+from knobs.core.digests import stamp
+from knobs.core.errors import Invalid
+
+TIME_LIMIT = 5.0  # seconds for `--version`
+_FAMILY = ("ptxas", "cuobjdump", "nvdisasm", "nvcc", "nvlink", "fatbinary")
+
+_answers: dict[str, tuple[tuple[int, ...], tuple[str, str] | Invalid]] = {}
+
+
+@dataclass(frozen=True)
+class NvidiaTool:
+    """A program of the CUDA toolkit, and its release, such as "12.8"."""
+
+    path: str
+    version: str
+
+    @staticmethod
+    def from_path(path: str | os.PathLike[str]) -> NvidiaTool | None:
+        """The tool at `path`, or `None` if there is no working one."""
+        try:
+            return probe(os.fspath(path))[0]
+        except Invalid:
+            return None
+
+
+def _ask(path: str) -> tuple[str, str] | Invalid:
+    pipe = subprocess.PIPE
+    try:
+        process = subprocess.Popen(
+            [path, "--version"], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+    except OSError as error:
+        return Invalid(f"cannot be run: {error.strerror}", "Name an executable file.")
+    with process:
+        try:
+            out, err = (text.decode(errors="replace") for text in process.communicate(timeout=TIME_LIMIT))
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            return Invalid(f"did not answer --version within {TIME_LIMIT:g} s", "Check that it runs in a shell.")
+    if process.returncode:
+        return Invalid(f"failed on --version with status {process.returncode}", "Check that it runs in a shell.")
+    return out, err
+
+
+def probe(path: str, expected: str | None = None) -> tuple[NvidiaTool, str]:
+    """The tool at `path` and what it prints for `--version`. Raises `Invalid` unless it is a working `expected`."""
+    path = os.path.abspath(path if os.sep in path else shutil.which(path) or path)
+    fix = f"Give the path of the CUDA toolkit's {expected or 'program'}."
+    try:
+        current = stamp(path)
+    except (OSError, ValueError):
+        raise Invalid("does not exist", fix) from None
+    known = _answers.get(path)
+    if known is None or known[0] != current:
+        known = _answers[path] = (current, _ask(path))
+    answer = known[1]
+    if isinstance(answer, Invalid):
+        raise Invalid(answer.cause, answer.fix)
+    text = "".join(answer)
+    found = re.search(r"release (\d+\.\d+)", text)
+    if found is None:
+        raise Invalid(f"is not {expected or 'a CUDA tool'}: its --version names no CUDA release", fix)
+    speaker = text.lstrip().partition(":")[0]
+    if expected and speaker in _FAMILY and speaker != expected:
+        raise Invalid(f"is {speaker}, not {expected}", fix)
+    return NvidiaTool(path, found[1]), answer[0]

@@ -1,0 +1,48 @@
+"""Each test starts with every knob at its default and an empty home for Triton, and leaves nothing behind."""
+
+import os
+
+import pytest
+
+import knobs
+from knobs.core import errors, registry
+
+pytest_plugins = ["pytester"]
+
+for slot in registry.slots():
+    os.environ.pop(slot.knob.key, None)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory):
+    environment, namespaces = dict(os.environ), dict(registry.registered)
+    errors._warned.clear()
+    with knobs.scope():
+        os.environ["TRITON_HOME"] = str(tmp_path_factory.mktemp("home"))
+        try:
+            yield
+        finally:
+            knobs.propagate_env = True
+            knobs.uninstall()
+    registry.registered.clear()
+    registry.registered.update(namespaces)
+    for name in os.environ.keys() - environment.keys() - {"PYTEST_CURRENT_TEST"}:
+        del os.environ[name]
+
+
+@pytest.fixture
+def absent_gpu():
+    """Call it with a target's name: the JIT then compiles for that target, with nothing in memory."""
+    from triton.runtime.driver import driver
+
+    from tests import kernels
+
+    def choose(target="sm80"):
+        driver.set_active(kernels.AbsentGPU(target))
+        for kernel in (kernels.add, kernels.softmax, kernels.matmul):
+            kernel.device_caches = {}
+
+    before = dict(vars(driver))
+    yield choose
+    vars(driver).clear()
+    vars(driver).update(before)
