@@ -16,4 +16,6 @@ ATTACHED = {
 }
 
 # From `install()` until `uninstall()`.
-INSTALLED: dict[str, str] = {}
+INSTALLED: dict[str, str] = {
+    "cache": "Triton keeps its own cache manager",
+}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
-from knobs.core.kinds import env_class
+from knobs.core.kinds import env_bool, env_class, env_opt_int, env_secret
 from knobs.core.lean import TYPE_CHECKING
-from knobs.core.paths import env_path
+from knobs.core.paths import env_path, env_path_list
+from knobs.core.quantities import env_duration, env_opt_size, env_size
 from knobs.namespaces.base import triton_namespace
 
 if TYPE_CHECKING:
@@ -54,6 +55,34 @@ class cache_knobs(triton_namespace):
         "RemoteCacheBackend",
         releases="3.4+",
         help="The class that stores entries on another machine, as MODULE:CLASS.",
+    )
+    layers = env_path_list(
+        "KNOBS_CACHE_LAYERS", help="Read-only cache folders, searched in order after `dir`. Nothing is written to them."
+    )
+    max_size = env_opt_size(
+        "KNOBS_CACHE_MAX_SIZE",
+        help="Past this size, the least recently used entries of `dir` are evicted. Unset, there is no limit.",
+    )
+    max_entries = env_opt_int(
+        "KNOBS_CACHE_MAX_ENTRIES",
+        min=0,
+        help="Past this number of entries in `dir`, the least recently used are evicted. Unset, there is no limit.",
+    )
+    lock_timeout = env_duration(
+        "KNOBS_CACHE_LOCK_TIMEOUT",
+        "5m",
+        help="The longest wait for another process or machine that is compiling the same kernel. 0 never waits.",
+    )
+    per_process = env_bool(
+        "KNOBS_CACHE_PER_PROCESS",
+        help="Give each process its own folder, `{dir}_{pid}`, for file systems on which sharing is unsafe.",
+    )
+    signing_key = env_secret(
+        "KNOBS_CACHE_SIGNING_KEY",
+        help="Signs what goes to the remote tier and into bundles. What comes from them must then carry its signature.",
+    )
+    max_bundle_size = env_size(
+        "KNOBS_CACHE_MAX_BUNDLE_SIZE", "20GB", help="`knobs cache import` refuses a bundle that unpacks to more."
     )
 
     def get_triton_dir(self, dirname: str) -> str:

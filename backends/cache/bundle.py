@@ -1,0 +1,242 @@
+"""Bundles: a cache as one tar file.
+
+knobs-bundle.json       the format's version
+entries/KEY/FILE        as in a cache folder
+SECTION/PATH            whatever else travels with a cache
+knobs-seal.json         a digest of all the above, and its signature
+"""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import importlib
+import io
+import json
+import os
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import IO
+
+from knobs.backends.cache import archive, files, inventory, limits, signing
+from knobs.backends.cache.entry import VERSION, Damaged, NewerFormat, check_version, is_key, parse_json
+from knobs.backends.cache.slot import Slot
+from knobs.backends.cache.store import Store
+from knobs.core.errors import KnobError
+from knobs.namespaces import cache
+
+SECTIONS: dict[str, str] = {}
+"""A folder in the bundle, and the module that fills and reads it.
+
+The module defines `export_files() -> Iterable[tuple[str, bytes]]` and `import_file(path: str, data: bytes)`.
+"""
+
+HEADER = "knobs-bundle.json"
+SEAL = "knobs-seal.json"
+ENTRIES = "entries"
+
+Progress = Callable[[int, int], None]
+"""Gets the work done so far, and all the work."""
+
+
+@dataclass
+class Summary:
+    entries: int = 0
+    present: int = 0
+    """Entries that an import left alone because the cache had them whole."""
+    other_files: int = 0
+    signed: bool = False
+    """Export: the bundle is signed. Import: its signature was checked."""
+    skipped: list[str] = field(default_factory=list)
+
+
+class _Digest:
+    """A digest of a set of files. Their order does not count, so a bundle survives being packed again."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def add(self, path: str, data: bytes) -> None:
+        self._parts.append(hashlib.sha256(path.encode() + b"\0" + data).digest())
+
+    def value(self) -> bytes:
+        self._parts.sort()
+        total = hashlib.sha256()
+        for part in self._parts:
+            total.update(part)
+        return total.digest()
+
+
+def export_bundle(store: Store, keys: list[str], path: str, progress: Progress = lambda *_: None) -> Summary:
+    """Write the whole entries among `keys` and every section to `path`; gzipped unless it ends in `.tar`."""
+    summary, digest = Summary(), _Digest()
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise KnobError(f"Cannot write the bundle {path}: it is not a regular file. Name a file, such as cache.tar.gz.")
+    _refuse_to_replace_newer(path)
+    temporary = os.path.join(os.path.dirname(target), f".bundle-{files.unique_name()}")
+    try:
+        with ExitStack() as stack:
+            file: IO[bytes] | gzip.GzipFile = stack.enter_context(open(temporary, "xb"))
+            if not path.endswith(".tar"):
+                file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
+            tar = stack.enter_context(tarfile.open(fileobj=file, mode="w"))
+            for name, data in _contents(store, keys, summary, progress):
+                digest.add(name, data)
+                _add(tar, name, data)
+            value = digest.value()
+            signature = signing.sign("bundle", value)
+            summary.signed = signature is not None
+            _add(tar, SEAL, json.dumps({"sha256": value.hex(), "signature": signature and signature.hex()}).encode())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise KnobError(f"Cannot write the bundle {path}: {error.strerror or error}.") from error
+    finally:
+        files.delete(temporary)
+    return summary
+
+
+def _refuse_to_replace_newer(path: str) -> None:
+    with suppress(OSError, Damaged), open(path, "rb") as file:
+        name, data = next(archive.members(file, cache.max_bundle_size, lambda _: None), ("", b""))
+        try:
+            if name == HEADER:
+                check_version(parse_json(data, HEADER), "it")
+        except NewerFormat as error:
+            raise KnobError(f"Will not replace the bundle {path}: {error}, or name another file.") from None
+
+
+def _contents(store: Store, keys: list[str], summary: Summary, progress: Progress) -> Iterator[tuple[str, bytes]]:
+    yield HEADER, json.dumps({"format": "triton-knobs bundle", "version": VERSION}).encode()
+    for done, key in enumerate(sorted(keys), 1):
+        try:
+            entries = inventory.load_all(store, key)
+        except (Damaged, OSError) as error:
+            summary.skipped.append(f"{key}: {error}")
+            entries = []
+        summary.entries += bool(entries)
+        for name, data in {name: data for entry in entries for name, data in entry.contents().items()}.items():
+            yield f"{ENTRIES}/{key}/{name}", data
+        progress(done, len(keys))
+    for section, module in SECTIONS.items():
+        for name, data in importlib.import_module(module).export_files():
+            if archive.is_plain_path(f"{section}/{name}"):
+                summary.other_files += 1
+                yield f"{section}/{name}", data
+            else:
+                summary.skipped.append(f"{section}/{name}: a bundle cannot hold this path")
+
+
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
+    tar.members.clear()  # type: ignore[attr-defined]
+
+
+def import_bundle(store: Store, path: str, progress: Progress = lambda *_: None) -> Summary:
+    """Add a bundle's entries to `store`. Nothing is written before all of it has passed its checks."""
+    summary = Summary(signed=bool(cache.signing_key))
+    staging = Store(store.state(f"tmp/{files.unique_name()}"))
+    if not os.path.isfile(path):
+        raise KnobError(f"Cannot read the bundle {path}: there is no such regular file.")
+    try:
+        with open(path, "rb") as file:
+            size, limit = os.fstat(file.fileno()).st_size, cache.max_bundle_size
+            _check(archive.members(file, limit, lambda at: progress(at, 3 * size)))
+            # Checked once more as it is unpacked, in case the file has changed since.
+            _check(_unpacked(archive.members(file, limit, lambda at: progress(size + at, 3 * size)), staging.root))
+        unpacked = Store(os.path.join(staging.root, ENTRIES))
+        keys = sorted(inventory.keys(unpacked.root))
+        for done, key in enumerate(keys, 1):
+            _import_entry(unpacked, store, key, summary)
+            progress(2 * size + size * done // len(keys), 3 * size)
+        _import_sections(staging.root, summary)
+    except (Damaged, NewerFormat) as error:
+        raise KnobError(f"Refusing the bundle {path}: {error}. Nothing was imported.") from None
+    except OSError as error:
+        raise KnobError(f"Cannot import {path} into {store.root} (cache.dir): {error}.") from error
+    finally:
+        files.delete(staging.root)
+    limits.enforce(store)
+    return summary
+
+
+def _check(members: Iterable[tuple[str, bytes]]) -> None:
+    digest, special = _Digest(), {}
+    for name, data in members:
+        parts = name.split("/")
+        if name in (HEADER, SEAL):
+            special[name] = parse_json(data, name)
+        if name == HEADER:
+            check_version(special[name], "it")
+        if parts[0] == ENTRIES and (len(parts) != 3 or not is_key(parts[1])):
+            raise Damaged(f"{name!r} is not a file of a cache entry")
+        if name != SEAL:
+            digest.add(name, data)
+    if HEADER not in special:
+        raise Damaged(f"it has no {HEADER}; bundles are made by `knobs cache export`")
+    seal, value = special.get(SEAL, {}), digest.value()
+    if seal.get("sha256") != value.hex():
+        raise Damaged("it was cut or changed after it was exported")
+    try:
+        signature = bytes.fromhex(seal["signature"])
+    except (KeyError, TypeError, ValueError):
+        signature = None
+    signing.check_signature("bundle", value, signature)
+
+
+def _unpacked(members: Iterable[tuple[str, bytes]], folder: str) -> Iterator[tuple[str, bytes]]:
+    for name, data in members:
+        try:
+            with open(files.create(os.path.join(folder, name), os.O_WRONLY | os.O_EXCL), "wb") as file:
+                file.write(data)
+        except (FileExistsError, NotADirectoryError):
+            raise Damaged(f"it has the path {name!r} twice") from None
+        yield name, data
+
+
+def _import_entry(source: Store, store: Store, key: str, summary: Summary) -> None:
+    try:
+        entries = inventory.load_all(source, key)
+    except (Damaged, NewerFormat) as error:
+        summary.skipped.append(f"{key}: {error}")
+        return
+    slot = Slot(key, store)
+    try:
+        with slot.locked():
+            missing = [entry for entry in entries if not _has(store, key, entry.record)]
+            pin = store.open_folder(key) if missing else None
+            for entry in missing:
+                store.save(entry)
+            del pin
+    except NewerFormat as error:
+        summary.skipped.append(f"{key}: in the cache, {error}")
+        return
+    summary.entries += bool(missing)
+    summary.present += bool(entries) and not missing
+    files.delete(source.folder(key))
+
+
+def _has(store: Store, key: str, record: str) -> bool:
+    try:
+        return store.load(key, record) is not None
+    except Damaged:
+        return False
+
+
+def _import_sections(folder: str, summary: Summary) -> None:
+    for section in sorted(set(files.names_in(folder)) - {HEADER, SEAL, ENTRIES}):
+        if section not in SECTIONS:
+            summary.skipped.append(f"{section}: this triton-knobs does not know the section")
+            continue
+        top = os.path.join(folder, section)
+        for path in sorted(os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names):
+            name = os.path.relpath(path, top)
+            try:
+                importlib.import_module(SECTIONS[section]).import_file(name, files.read_file(path))
+                summary.other_files += 1
+            except KnobError as error:
+                summary.skipped.append(f"{section}/{name}: {error}")

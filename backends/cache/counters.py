@@ -1,0 +1,84 @@
+"""Hits, misses and time saved, counted across processes.
+
+Each event is one appended line, which needs no lock and survives `kill -9`. A log that has grown is folded into
+a file of totals. The format's version is in the file names, so that releases never write to each other's.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from contextlib import suppress
+
+from knobs.backends.cache import files
+from knobs.backends.cache.entry import Damaged, parse_json
+from knobs.backends.cache.store import Store
+
+LOG = "counts-v1.log"
+TOTALS = "counts-v1.json"
+FOLD_AT = 64 << 10
+_MAX_NAMES = 256
+_SAVED = "seconds saved"
+
+
+def count(store: Store, kind: str, label: str, seconds: float = 0.0) -> None:
+    """Count a "hit" by its tier or a "miss" by its reason. Counting never fails."""
+    line = f"{kind} {' '.join(label.split())[:60]}\t{seconds:.4f}\n".encode(errors="replace")
+    try:
+        fd = files.create(store.state(LOG), os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(fd, line)
+            size = os.lseek(fd, 0, os.SEEK_CUR)
+        finally:
+            os.close(fd)
+        if size > FOLD_AT:
+            _fold(store)
+    except OSError:
+        pass
+
+
+def _fold(store: Store) -> None:
+    taken = store.state(f"tmp/{files.unique_name()}")
+    os.makedirs(os.path.dirname(taken), exist_ok=True)
+    os.rename(store.state(LOG), taken)  # only one process wins this
+    try:
+        store.write_state(TOTALS, json.dumps(dict(_totals(store, taken).most_common(_MAX_NAMES))).encode())
+    finally:
+        files.delete(taken)
+
+
+def _totals(store: Store, log: str) -> Counter[str]:
+    totals: dict[str, float] = {}
+
+    def add(name: str, amount: float) -> None:
+        if math.isfinite(amount) and amount >= 0:
+            totals[name] = totals.get(name, 0) + amount
+
+    with suppress(OSError, Damaged, TypeError, OverflowError):
+        for name, amount in parse_json(files.read_file(store.state(TOTALS)), TOTALS).items():
+            add(name, amount)
+    with suppress(OSError):
+        for line in files.read_file(log).decode(errors="replace").splitlines():
+            with suppress(ValueError):
+                name, seconds = line.split("\t")
+                add(_SAVED, float(seconds))
+                add(name, 1)
+    return Counter(totals)
+
+
+def read(store: Store) -> tuple[dict[str, int], dict[str, int], float]:
+    """Hits by tier, misses by reason, and the seconds that the hits once took to compile."""
+    totals = _totals(store, store.state(LOG))
+    hits, misses = (
+        {name.removeprefix(kind): int(amount) for name, amount in totals.most_common() if name.startswith(kind)}
+        for kind in ("hit ", "miss ")
+    )
+    return hits, misses, float(totals[_SAVED])
+
+
+def reset(store: Store) -> None:
+    for name in (LOG, TOTALS):
+        with suppress(FileNotFoundError):
+            os.unlink(store.state(name))

@@ -1,0 +1,199 @@
+"""An entry in memory, and the record that vouches for its files.
+
+The record of a group is stock Triton's `__grp__NAME` file with one more member, so that a single rename publishes
+both, and a stock process that rewrites the group drops our digests along with it. A file outside any group has a
+record of the same shape in `__sum-NAME`.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from knobs.backends.cache.files import MAX_FILE_SIZE, NotPlainFile
+from knobs.core.errors import KnobValueError
+
+VERSION = 1
+GROUP = "__grp__"
+SINGLE = "__sum-"
+NOTE = "__note-"
+RECORDS = (GROUP, SINGLE)
+RESERVED = (GROUP, SINGLE, NOTE)
+MAX_RECORD_SIZE = 1 << 20
+MAX_NAME_BYTES = 255 - len(NOTE)
+
+is_key = re.compile(r"[A-Z2-7]{52}").fullmatch
+
+Reader = Callable[[str, int], bytes]
+"""Gives the bytes of one of an entry's files, from its name and the most bytes that it may have."""
+
+
+class Damaged(Exception):
+    """The entry is not what was written. The text says what is wrong."""
+
+
+class NewerFormat(OSError):
+    """A later release of this package wrote this. Like an unreadable folder, it is left alone."""
+
+    def __init__(self, what: str, version: int) -> None:
+        super().__init__(f"{what} has format {version}, and this triton-knobs reads format {VERSION}; upgrade it")
+
+
+def key_of(hex_digest: str) -> str:
+    """The folder name that Triton gives to a hash."""
+    return base64.b32encode(bytes.fromhex(hex_digest)).decode().rstrip("=")
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether `name` can only mean one thing directly inside a folder."""
+    if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or "\0" in name:
+        return False
+    try:
+        return len(name.encode()) <= 255
+    except UnicodeEncodeError:
+        return False
+
+
+def check_key(key: str) -> str:
+    if not is_plain_name(key) or key.startswith("."):
+        raise KnobValueError(
+            f"{key!r} cannot be a cache key, because it names a folder inside cache.dir. "
+            "Use at most 255 bytes, no '/' and no leading '.'."
+        )
+    return key
+
+
+def check_name(name: str) -> str:
+    if not is_plain_name(name) or name.startswith(RESERVED) or len(name.encode()) > MAX_NAME_BYTES:
+        raise KnobValueError(
+            f"{name!r} cannot be the name of a cached file. Use at most {MAX_NAME_BYTES} bytes, "
+            f"no '/', and none of the prefixes {', '.join(RESERVED)}."
+        )
+    return name
+
+
+def parse_json(data: bytes, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
+        raise Damaged(f"{what} is {'not valid JSON' if data else 'empty'}") from None
+    if not isinstance(value, dict):
+        raise Damaged(f"{what} is not a JSON object")
+    return value
+
+
+def check_version(document: dict[str, Any], what: str) -> None:
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise NewerFormat(what, version)
+    if version != VERSION:
+        raise Damaged(f"{what} has no valid format version")
+
+
+class Entry:
+    """The files of one group, or one single file, held in memory."""
+
+    __slots__ = ("files", "key", "notes", "record", "seconds", "vouched")
+
+    def __init__(
+        self, key: str, record: str, files: dict[str, bytes], notes: dict[str, bytes] | None = None, seconds: float = 0
+    ) -> None:
+        self.key = key
+        self.record = record
+        """The name of the record file."""
+        self.files = files
+        self.notes = notes or {}
+        self.seconds = seconds
+        """How long it took to make."""
+        self.vouched = True
+        """False when it came without digests."""
+
+    def contents(self, folder: str = "") -> dict[str, bytes]:
+        """Every file of the entry as it lies in `folder`, the record last."""
+        document: dict[str, Any] = {}
+        if self.record.startswith(GROUP):
+            document["child_paths"] = {name: os.path.join(folder, name) for name in self.files}
+        document["knobs"] = {
+            "version": VERSION,
+            "key": self.key,
+            "seconds": round(self.seconds, 4),
+            "files": _digests(self.files),
+            "notes": _digests(self.notes),
+        }
+        notes = {NOTE + name: data for name, data in self.notes.items()}
+        return {**self.files, **notes, self.record: json.dumps(document).encode()}
+
+
+def is_kernel(record: str) -> bool:
+    """Triton names a kernel's group after its metadata file."""
+    return record.startswith(GROUP) and record.endswith(".json")
+
+
+def _digests(files: dict[str, bytes]) -> dict[str, tuple[int, str]]:
+    return {name: (len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()}
+
+
+class Record:
+    """A parsed record file. `digests` maps a name to its size and SHA-256, or to None if stock Triton wrote it."""
+
+    __slots__ = ("digests", "key", "name", "notes", "seconds", "vouched")
+
+    def __init__(self, key: str, name: str, data: bytes) -> None:
+        self.key, self.name = key, name
+        document = parse_json(data, name)
+        self.vouched = "knobs" in document
+        self.digests: dict[str, Any]
+        self.notes: dict[str, Any] = {}
+        self.seconds = 0.0
+        try:
+            if self.vouched:
+                ours = document["knobs"]
+                check_version(ours, name)
+                if ours["key"] != key:
+                    raise Damaged(f"{name} belongs to another key")
+                self.digests, self.notes = dict(ours["files"]), dict(ours["notes"])
+                self.seconds = ours["seconds"] if 0 <= ours["seconds"] < 1e9 else 0.0
+                if name.startswith(SINGLE) and list(self.digests) != [name.removeprefix(SINGLE)]:
+                    raise Damaged(f"{name} belongs to another file")
+            else:
+                # The paths are ignored: they name the place where the cache first was.
+                self.digests = dict.fromkeys(document["child_paths"])
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise Damaged(f"{name} does not list the entry's files") from None
+        if not all(is_plain_name(file) and not file.startswith(RESERVED) for file in (*self.digests, *self.notes)):
+            raise Damaged(f"{name} lists a file outside the entry")
+
+    def load(self, read: Reader, *, notes: bool = False) -> Entry:
+        """Read and check the files. Notes only explain an entry, so a bad one is dropped."""
+        files = {name: self._checked(read, name, digest) for name, digest in self.digests.items()}
+        entry = Entry(self.key, self.name, files, self.read_notes(read) if notes else None, self.seconds)
+        if not self.vouched:
+            from knobs.backends.cache.adopt import check_unvouched
+
+            check_unvouched(entry)
+        return entry
+
+    def read_notes(self, read: Reader) -> dict[str, bytes]:
+        notes = {}
+        for name, digest in self.notes.items():
+            try:
+                notes[name] = self._checked(read, NOTE + name, digest)
+            except (Damaged, OSError):
+                continue
+        return notes
+
+    def _checked(self, read: Reader, name: str, digest: Any) -> bytes:
+        try:
+            data = read(name, MAX_FILE_SIZE)
+        except (FileNotFoundError, KeyError):
+            raise Damaged(f"{name} is missing") from None
+        except NotPlainFile as error:
+            raise Damaged(str(error)) from None
+        if self.vouched and digest != [len(data), hashlib.sha256(data).hexdigest()]:
+            raise Damaged(f"{name} {'does not match its digest' if data else 'is empty'}")
+        return data

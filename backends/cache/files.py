@@ -1,0 +1,126 @@
+"""Reading and writing single files so that no fault leaves half of one, and telling whose leftovers are whose."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import stat
+import time
+from contextlib import suppress
+
+MAX_FILE_SIZE = 256 << 20
+ABANDONED_AFTER = 3600.0
+"""Seconds after which a leftover goes even though nobody can tell whether its writer lives."""
+
+_OWNER = re.compile(r"([0-9a-f]{12})-(\d{1,9})\b")
+
+
+class NotPlainFile(OSError):
+    """The path holds a folder, a pipe or a device, or more bytes than allowed."""
+
+
+def read_file(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
+    """Read a regular file of at most `limit` bytes. A pipe in its place does not block."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            raise NotPlainFile(f"{os.path.basename(path)} is not a regular file")
+        if status.st_size > limit:
+            raise NotPlainFile(f"{os.path.basename(path)} is longer than {limit} bytes")
+        data = os.read(fd, status.st_size)
+        while len(data) < status.st_size and (more := os.read(fd, status.st_size - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(fd)
+
+
+def create(path: str, flags: int) -> int:
+    """Open `path`, making it and its folders if need be."""
+    flags |= os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, flags, 0o666)
+
+
+def write_file(path: str, data: bytes, scratch: str) -> None:
+    """Replace `path` in one step, by way of a file in the folder `scratch` on the same file system."""
+    temporary = os.path.join(scratch, unique_name())
+    try:
+        with open(create(temporary, os.O_WRONLY | os.O_EXCL), "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def delete(path: str) -> None:
+    """Delete a file, link or tree as far as the file system allows; what is busy stays for a later sweep."""
+    try:
+        os.unlink(path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def names_in(folder: str) -> list[str]:
+    """The names in a folder; none if it is missing or cannot be read."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def age(path: str) -> float:
+    """Seconds since `path` was changed; 0 if it is gone."""
+    try:
+        return time.time() - os.lstat(path).st_mtime
+    except OSError:
+        return 0.0
+
+
+def keep_newest(folder: str, count: int) -> None:
+    """Delete all but the `count` newest things in one of our own folders."""
+    paths = [os.path.join(folder, name) for name in names_in(folder)]
+    if len(paths) > count:
+        for path in sorted(paths, key=age)[count:]:
+            delete(path)
+
+
+@functools.cache
+def _pid_space() -> str:
+    """Names the set of processes whose ids mean something here: one boot of one machine, one container."""
+    parts = [os.uname().nodename]
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        parts += [file.read(), os.readlink("/proc/self/ns/pid")]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def owner() -> str:
+    """This process, in a form that `is_abandoned` can judge later."""
+    return f"{_pid_space()}-{os.getpid()}"
+
+
+def unique_name() -> str:
+    return f"{owner()}-{os.urandom(6).hex()}"
+
+
+def is_abandoned(owner_text: str, idle: float, patience: float = ABANDONED_AFTER) -> bool:
+    """Whether the process named by `owner_text` is dead. One on another machine counts so after `patience` idle."""
+    match = _OWNER.match(owner_text)
+    if match is None or match[1] != _pid_space():
+        return idle > patience
+    try:
+        os.kill(int(match[2]), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False

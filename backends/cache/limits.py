@@ -1,0 +1,85 @@
+"""Keeping a folder within `cache.max_size` and `cache.max_entries` at a cost per store that does not grow with it.
+
+A store adds to a running tally. Only when the tally passes a limit is the folder listed, and then a tenth of the
+limit is cleared, which pays for the listing. The tally is also redone hourly, since stock Triton does not keep it.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from knobs.backends.cache import files, inventory, prune
+from knobs.backends.cache.entry import Entry
+from knobs.backends.cache.locks import LocksUnsupported
+from knobs.backends.cache.store import Store
+from knobs.namespaces import cache
+
+_TALLY = "tally-v1"
+_RECOUNT_AFTER = 3600
+_SWEEP_EVERY = 600
+
+_swept: dict[str, float] = {}
+os.register_at_fork(after_in_child=_swept.clear)
+
+
+def after_store(store: Store, entry: Entry) -> None:
+    """The housekeeping that follows a write. A fault in it is no reason to stop a job."""
+    max_size, max_entries = cache.max_size, cache.max_entries
+    with suppress(OSError):
+        if time.monotonic() >= _swept.get(store.root, 0):
+            _swept[store.root] = time.monotonic() + _SWEEP_EVERY
+            if cache.per_process:
+                store.write_state(prune.OWNER, files.owner().encode())
+            prune.sweep(store)
+        if max_size is None and max_entries is None:
+            forget_tally(store)
+        elif (item := inventory.inspect(store.root, entry.key)) is not None:
+            _account(store, item.size, max_size, max_entries)
+
+
+def enforce(store: Store) -> None:
+    """Apply the limits now, after a change that the tally has not seen."""
+    forget_tally(store)
+    if cache.max_size is not None or cache.max_entries is not None:
+        _account(store, 0, cache.max_size, cache.max_entries)
+
+
+def forget_tally(store: Store) -> None:
+    """Make the next store under a limit count the folder afresh."""
+    with suppress(OSError):
+        os.unlink(store.state(_TALLY))
+
+
+def _account(store: Store, added: int, max_size: int | None, max_entries: int | None) -> None:
+    lock = store.lock(".tally")
+    try:
+        with suppress(LocksUnsupported):
+            if not lock.acquire(time.monotonic() + 0.25):
+                return  # someone is evicting; the hourly recount makes up for this entry
+        try:
+            size, count, counted_at = map(int, files.read_file(store.state(_TALLY), 100).split())
+        except (OSError, ValueError):
+            size = count = counted_at = 0
+        size, count = size + added, count + 1
+        if _over(size, count, max_size, max_entries) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
+            size, count = _recount(store, max_size, max_entries)
+            counted_at = int(time.time())
+        store.write_state(_TALLY, f"{size} {count} {counted_at}\n".encode())
+    finally:
+        lock.release()
+
+
+def _over(size: int, count: int, max_size: int | None, max_entries: int | None) -> bool:
+    return (max_size is not None and size > max_size) or (max_entries is not None and count > max_entries)
+
+
+def _recount(store: Store, max_size: int | None, max_entries: int | None) -> tuple[int, int]:
+    items = list(inventory.scan(store.root))
+    size, count = sum(item.size for item in items), len(items)
+    if _over(size, count, max_size, max_entries):
+        size_goal, count_goal = (None if limit is None else limit - limit // 10 for limit in (max_size, max_entries))
+        for item in prune.evict(store, items, max_size=size_goal, max_entries=count_goal):
+            size, count = size - item.size, count - 1
+    return size, count

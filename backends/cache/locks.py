@@ -1,0 +1,158 @@
+"""`flock` locks that die with their process, stay out of forked children and leave no file behind."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from knobs.backends.cache.files import create
+
+_open: set[_Descriptor] = set()
+_holders: dict[str, int] = {}
+# Keeps a fork from falling between opening a descriptor and listing it. Re-entrant, since __del__ closes them.
+_listing = threading.RLock()
+
+
+class LocksUnsupported(OSError):
+    """The file system refuses `flock`."""
+
+
+class _Descriptor:
+    """A descriptor that a forked child closes, since it would otherwise keep its parent's lock alive."""
+
+    __slots__ = ("fd",)
+
+    def __init__(self, opener: Callable[[], int]) -> None:
+        with _listing:
+            self.fd = opener()
+            _open.add(self)
+
+    def try_lock(self, mode: int) -> bool:
+        try:
+            fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise LocksUnsupported(error.errno, error.strerror) from None
+        return True
+
+    def is_at(self, path: str) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self.fd), os.stat(path))
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        with _listing:
+            if self.fd >= 0:
+                fd, self.fd = self.fd, -1
+                _open.discard(self)
+                with suppress(OSError):
+                    os.close(fd)
+
+
+def _forget_in_child() -> None:
+    global _listing
+    _listing = threading.RLock()
+    for descriptor in list(_open):
+        descriptor.close()
+    _holders.clear()
+
+
+os.register_at_fork(
+    before=lambda: _listing.acquire(), after_in_parent=lambda: _listing.release(), after_in_child=_forget_in_child
+)
+
+
+def attempts(deadline: float, longest_pause: float = 0.05) -> Iterator[None]:
+    """Yield at once, then after ever longer pauses until `time.monotonic()` reaches `deadline`."""
+    start = time.monotonic()
+    yield
+    while (now := time.monotonic()) < deadline:
+        time.sleep(min(max((now - start) / 8, longest_pause / 16), longest_pause, deadline - now))
+        yield
+
+
+class Lock:
+    """An exclusive lock on a file that exists only while it is held. A thread that holds it may take it again."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: _Descriptor | None = None
+
+    def acquire(self, deadline: float = 0.0, give_up: Callable[[], bool] | None = None) -> bool:
+        """Wait for the lock until `deadline`, or until `give_up()` says that it is no longer wanted."""
+        if self.held_by_this_thread():
+            return True
+        for _ in attempts(deadline):
+            if self._try():
+                return True
+            if give_up is not None and give_up():
+                break
+        return False
+
+    def held_by_this_thread(self) -> bool:
+        return _holders.get(self._path) == threading.get_ident()
+
+    def _open(self) -> int:
+        try:
+            return create(self._path, os.O_RDWR)
+        except PermissionError:
+            if not os.path.exists(self._path):
+                raise
+            return os.open(self._path, os.O_RDONLY)  # another user's
+
+    def _try(self) -> bool:
+        for _ in range(8):
+            descriptor = _Descriptor(self._open)
+            try:
+                if not descriptor.try_lock(fcntl.LOCK_EX):
+                    return False
+                if descriptor.is_at(self._path):  # otherwise its last holder unlinked it after we opened it
+                    self._descriptor = descriptor
+                    _holders[self._path] = threading.get_ident()
+                    return True
+            except LocksUnsupported:
+                with suppress(OSError):
+                    os.unlink(self._path)
+                raise
+            finally:
+                if self._descriptor is not descriptor:
+                    descriptor.close()
+        return False
+
+    def release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None and descriptor.fd >= 0:
+            _holders.pop(self._path, None)
+            with suppress(OSError):
+                if descriptor.is_at(self._path):
+                    os.unlink(self._path)
+            descriptor.close()
+
+
+class Pin:
+    """A lock on an entry's folder: shared by those who use the entry, exclusive for the one who evicts it.
+
+    Where folders cannot be locked, every pin succeeds.
+    """
+
+    __slots__ = ("_descriptor", "held")
+
+    def __init__(self, folder: str, *, exclusive: bool = False) -> None:
+        self._descriptor = _Descriptor(lambda: os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        try:
+            locked = self._descriptor.try_lock(fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            self.held = locked and self._descriptor.is_at(folder)
+        except LocksUnsupported:
+            self.held = True
+
+    def release(self) -> None:
+        if hasattr(self, "_descriptor"):
+            self._descriptor.close()
+
+    __del__ = release

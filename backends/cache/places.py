@@ -1,0 +1,90 @@
+"""Which folders this process uses: `cache.dir`, the layers, and a private one for when `cache.dir` fails."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+
+from knobs.backends.cache import files
+from knobs.backends.cache.store import STATE, Store
+from knobs.core.errors import warn_once
+from knobs.namespaces import cache
+
+_PRIVATE_PREFIX = "triton-knobs-private-"
+_SPARE_PARENTS = ("/dev/shm", "/var/tmp")
+
+_private: dict[str, Store] = {}
+os.register_at_fork(after_in_child=_private.clear)
+
+
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except OSError:  # the working directory was deleted; using the path will say so
+        return path
+
+
+def shared_store() -> Store:
+    return Store(absolute(cache.dir))
+
+
+def own_store() -> Store:
+    """Where this process writes."""
+    root = absolute(cache.dir)
+    return Store(f"{root}_{os.getpid()}" if cache.per_process else root)
+
+
+def state_dir() -> str:
+    """The folder for what is kept beside the entries. It may not exist yet."""
+    return os.path.join(own_store().root, STATE)
+
+
+def layers() -> list[Store]:
+    return [Store(absolute(layer)) for layer in cache.layers]
+
+
+def private_stores() -> list[Store]:
+    """The private folders that this process has had to make."""
+    return list(_private.values())
+
+
+def spare_stores() -> Iterator[Store]:
+    """Private folders to try in turn, each made on first need and deleted at exit."""
+    parents = list(_SPARE_PARENTS)
+    with suppress(OSError):
+        parents.insert(0, tempfile.gettempdir())
+    for parent in dict.fromkeys(parents):
+        if parent not in _private or not os.path.isdir(_private[parent].root):
+            _collect_private(parent)
+            try:
+                root = tempfile.mkdtemp(prefix=f"{_PRIVATE_PREFIX}{files.owner()}-", dir=parent)
+            except OSError:
+                continue
+            atexit.register(_delete_private, root, os.getpid())
+            _private[parent] = Store(root)
+        yield _private[parent]
+
+
+def _delete_private(root: str, pid: int) -> None:
+    if pid == os.getpid():
+        files.delete(root)
+
+
+def _collect_private(parent: str) -> None:
+    """Delete the private folders of processes that died without cleaning up."""
+    for name in files.names_in(parent):
+        if name.startswith(_PRIVATE_PREFIX) and files.is_abandoned(name.removeprefix(_PRIVATE_PREFIX), idle=0):
+            with suppress(OSError):
+                if os.lstat(path := os.path.join(parent, name)).st_uid == os.getuid():
+                    files.delete(path)
+
+
+def warn_unusable(knob: str, root: str, error: OSError) -> None:
+    warn_once(
+        f"cache-unusable:{root}",
+        f"Cannot use {root} ({knob}): {error.strerror or error}. What does not fit there goes to a private "
+        f"temporary folder and is lost at exit. Mend the folder, or point {knob} at another.",
+    )

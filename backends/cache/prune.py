@@ -1,0 +1,117 @@
+"""Choosing entries to evict, and clearing away what dead processes left."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from knobs.backends.cache import counters, files, inventory, misses
+from knobs.backends.cache.entry import is_key
+from knobs.backends.cache.inventory import Item
+from knobs.backends.cache.store import STATE, Store
+
+OWNER = "owner"
+_FOREIGN_PATIENCE = 86400.0
+
+
+def evict(
+    store: Store,
+    items: Iterable[Item],
+    *,
+    max_size: int | None = None,
+    max_entries: int | None = None,
+    older_than: float | None = None,
+    dry_run: bool = False,
+) -> Iterator[Item]:
+    """Evict the least recently used of `items` until the rest meet the limits, and yield each one that goes.
+
+    Entries in use are passed over. So is an unfinished one, until it is too old for anyone to be writing it.
+    """
+    queue = sorted(items)
+    size, count, now = sum(item.size for item in queue), len(queue), time.time()
+    for item in queue:
+        idle = now - item.last_use
+        if item.record:
+            wanted = (
+                (max_size is not None and size > max_size)
+                or (max_entries is not None and count > max_entries)
+                or (older_than is not None and idle > older_than)
+            )
+        else:
+            wanted = idle > files.ABANDONED_AFTER
+        if wanted and (dry_run or _evict_unless_used(store, item)):
+            size, count = size - item.size, count - 1
+            yield item
+
+
+def _evict_unless_used(store: Store, item: Item) -> bool:
+    try:
+        if os.lstat(store.folder(item.key)).st_mtime != item.last_use:
+            return False
+    except OSError:
+        return True  # another prune took it
+    if not store.evict(item.key):
+        return False
+    if item.record:
+        misses.note_removal(store, item.key, misses.EVICTED)
+    return True
+
+
+def sweep(store: Store) -> None:
+    """Remove the temporary files, locks and half-written entries of dead processes. Never lists the entries."""
+    for name in files.names_in(store.state("tmp")):
+        path = store.state(f"tmp/{name}")
+        if files.is_abandoned(name, files.age(path)):
+            files.delete(path)
+    for name in files.names_in(store.state("locks")):
+        lock = store.lock(name)
+        try:
+            with suppress(OSError):
+                # A lock file that nobody holds marks the key that its holder died on.
+                if not lock.held_by_this_thread() and lock.acquire() and is_key(name):
+                    store.drop_unfinished(name)
+        finally:
+            lock.release()
+
+
+def sweep_everything(store: Store) -> None:
+    """`sweep`, and also the entries that were set aside, and the temporary folders of stock Triton's dead writers."""
+    sweep(store)
+    files.keep_newest(store.state("damaged"), 0)
+    for name in files.names_in(store.state("tmp")):  # ours too, if it was busy when we tried to delete it
+        if files.age(path := store.state(f"tmp/{name}")) > _FOREIGN_PATIENCE:
+            files.delete(path)
+    for key in inventory.keys(store.root):
+        for name in files.names_in(store.folder(key)):
+            if name.startswith(inventory.STOCK_SCRATCH) and files.age(store.path(key, name)) > files.ABANDONED_AFTER:
+                with suppress(OSError):
+                    before = os.stat(store.folder(key))
+                    files.delete(store.path(key, name))
+                    os.utime(store.folder(key), ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def dead_process_stores(store: Store) -> list[Store]:
+    """The `cache.per_process` folders beside `store` whose process has ended."""
+    parent, base = os.path.split(store.root)
+    found = []
+    for name in sorted(files.names_in(parent)):
+        other = Store(os.path.join(parent, name))
+        if re.fullmatch(rf"{re.escape(base)}_\d+", name) and not os.path.islink(other.root):
+            with suppress(OSError):
+                owner = files.read_file(other.state(OWNER), 100).decode(errors="replace")
+                idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or _FOREIGN_PATIENCE * 2)
+                if files.is_abandoned(owner, idle, _FOREIGN_PATIENCE):
+                    found.append(other)
+    return found
+
+
+def remove_store(store: Store) -> None:
+    """Delete a folder's entries and our state, and the folder itself if nothing else is in it."""
+    for item in list(inventory.scan(store.root)):
+        store.evict(item.key)
+    files.delete(os.path.join(store.root, STATE))
+    with suppress(OSError):
+        os.rmdir(store.root)

@@ -1,0 +1,206 @@
+"""One cache folder: stock Triton's key folders, and our own state beside them in `.knobs`."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import time
+from contextlib import suppress
+
+from knobs.backends.cache import files
+from knobs.backends.cache.entry import (
+    GROUP,
+    MAX_RECORD_SIZE,
+    RECORDS,
+    SINGLE,
+    Damaged,
+    Entry,
+    Reader,
+    Record,
+)
+from knobs.backends.cache.locks import Lock, Pin, attempts
+
+STATE = ".knobs"
+KEPT_DAMAGED = 16
+
+
+class Store:
+    """Reads and writes entries under `root`. Faults of the file system come out as `OSError`."""
+
+    __slots__ = ("root",)
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def folder(self, key: str) -> str:
+        return f"{self.root}/{key}"
+
+    def path(self, key: str, name: str) -> str:
+        return f"{self.root}/{key}/{name}"
+
+    def state(self, name: str) -> str:
+        return f"{self.root}/{STATE}/{name}"
+
+    def lock(self, name: str) -> Lock:
+        return Lock(self.state(f"locks/{name}"))
+
+    def write_state(self, name: str, data: bytes) -> None:
+        os.makedirs(os.path.dirname(self.state(name)), exist_ok=True)
+        files.write_file(self.state(name), data, self.state("tmp"))
+
+    # Reading
+
+    def pin(self, key: str) -> Pin | None:
+        """Keep the key's folder from being evicted while the result lives. None if there is no such folder."""
+        for _ in attempts(time.monotonic() + 1):
+            try:
+                pin = Pin(self.folder(key))
+            except FileNotFoundError:
+                return None
+            if pin.held:
+                break
+        return pin
+
+    def reader(self, key: str) -> Reader:
+        return lambda name, limit: files.read_file(self.path(key, name), limit)
+
+    def record_names(self, key: str) -> list[str]:
+        return sorted(name for name in files.names_in(self.folder(key)) if name.startswith(RECORDS))
+
+    def record(self, key: str, name: str) -> Record | None:
+        try:
+            return Record(key, name, files.read_file(self.path(key, name), MAX_RECORD_SIZE))
+        except FileNotFoundError:
+            return None
+        except files.NotPlainFile as error:
+            raise Damaged(str(error)) from None
+
+    def load(self, key: str, record_name: str, *, notes: bool = False) -> Entry | None:
+        """The checked entry, or None if there is none. Raises `Damaged`."""
+        record = self.record(key, record_name)
+        if record is None:
+            return self._load_unrecorded(key, record_name) if record_name.startswith(SINGLE) else None
+        try:
+            return record.load(self.reader(key), notes=notes)
+        except Damaged:
+            if not os.path.lexists(self.path(key, record_name)):  # withdrawn or evicted while we read
+                return None
+            raise
+
+    def _load_unrecorded(self, key: str, record_name: str) -> Entry | None:
+        """A file that has no record of its own is a member of a group, or stock Triton's."""
+        from knobs.backends.cache.adopt import check_unvouched
+
+        name = record_name.removeprefix(SINGLE)
+        for other in self.record_names(key):
+            if other.startswith(GROUP) and (group := self.record(key, other)) and name in group.digests:
+                return self.load(key, other)
+        try:
+            entry = Entry(key, record_name, {name: files.read_file(self.path(key, name))})
+        except FileNotFoundError:
+            return None
+        except files.NotPlainFile as error:
+            raise Damaged(str(error)) from None
+        check_unvouched(entry)
+        return entry
+
+    def holds(self, key: str, name: str, data: bytes) -> bool:
+        try:
+            return files.read_file(self.path(key, name), len(data)) == data
+        except OSError:
+            return False
+
+    # Writing
+
+    def open_folder(self, key: str) -> Pin:
+        """Make the key's folder and pin it."""
+        folder = self.folder(key)
+        if os.path.islink(folder):  # writing through it would leave the cache
+            os.unlink(folder)
+        for _ in range(8):
+            with suppress(FileExistsError, FileNotFoundError):  # a prune came in between
+                os.makedirs(folder, exist_ok=True)
+            if (pin := self.pin(key)) is not None:
+                return pin
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
+
+    def write(self, key: str, name: str, data: bytes) -> None:
+        """Write one file. A record that vouched for other bytes goes first, so a crash leaves no false record."""
+        if self.holds(key, name, data):
+            return
+        path = self.path(key, name)
+        if os.path.lexists(path) and not name.startswith(RECORDS):
+            for record_name in self.record_names(key):
+                with suppress(Damaged, FileNotFoundError):
+                    if (record := self.record(key, record_name)) and name in record.digests:
+                        os.unlink(self.path(key, record_name))
+        write = functools.partial(files.write_file, path, data, self.state("tmp"))
+        try:
+            write()
+        except FileNotFoundError:  # someone deleted the folder under us
+            self.open_folder(key)
+            write()
+
+    def save(self, entry: Entry) -> None:
+        """Publish an entry, writing whatever of it the folder does not hold yet. The record comes last."""
+        with suppress(Damaged):
+            self.record(entry.key, entry.record)  # refuses a newer format
+        for name, data in entry.contents(self.folder(entry.key)).items():
+            self.write(entry.key, name, data)
+        if entry.record.startswith(GROUP):
+            for name in entry.files:
+                with suppress(OSError):
+                    os.unlink(self.path(entry.key, SINGLE + name))
+
+    def touch(self, key: str) -> None:
+        """An entry's last use is its folder's modification time."""
+        with suppress(OSError):
+            os.utime(self.folder(key))
+
+    # Removing
+
+    def evict(self, key: str) -> bool:
+        """Remove the key's folder in one step, unless it is in use."""
+        try:
+            pin = Pin(self.folder(key), exclusive=True)
+            if not pin.held:
+                return False
+            try:
+                doomed = self._move(key, "tmp", files.unique_name())
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EXDEV):
+                    raise
+                doomed = self._withdraw(key)
+        except OSError:
+            return False
+        files.delete(doomed)
+        return True
+
+    def set_aside(self, key: str) -> None:
+        """Move a damaged folder to where someone can look at it."""
+        try:
+            os.utime(self._move(key, "damaged", f"{key[:200]}.{os.urandom(4).hex()}"), follow_symlinks=False)
+        except FileNotFoundError:
+            return
+        except OSError:
+            files.delete(self._withdraw(key))
+        files.keep_newest(self.state("damaged"), KEPT_DAMAGED)
+
+    def drop_unfinished(self, key: str) -> None:
+        """Remove what a compile wrote before it failed or died."""
+        if not self.record_names(key) and not os.path.islink(self.folder(key)):
+            self.evict(key)
+
+    def _move(self, key: str, place: str, name: str) -> str:
+        os.makedirs(self.state(place), exist_ok=True)
+        target = self.state(f"{place}/{name}")
+        os.rename(self.folder(key), target)
+        return target
+
+    def _withdraw(self, key: str) -> str:
+        """End an entry in place, for when its folder cannot move: a full disk, a lower layer of an overlay."""
+        if not os.path.islink(self.folder(key)):
+            for name in self.record_names(key):
+                os.unlink(self.path(key, name))
+        return self.folder(key)

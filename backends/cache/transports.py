@@ -1,0 +1,150 @@
+"""Moving bytes to and from a server. These raise freely; `remote.Tier` checks, times and forgives them."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from knobs.core.errors import KnobError
+from knobs.namespaces import redis as settings
+
+
+class Transport:
+    name: str
+    """For messages. Holds no secret."""
+
+    def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
+        raise NotImplementedError
+
+    def put(self, key: str, name: str, data: bytes) -> None:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Do slow local work, which should not count against the server's time."""
+
+    def after_fork(self) -> None:
+        """Let go of what belongs to the parent."""
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether a failed write shows a server that is up, and so can still be read."""
+        return not isinstance(error, TimeoutError | ConnectionError)
+
+    def explain(self, error: Exception) -> str:
+        return f"{type(error).__name__}: {str(error)[:300]}"
+
+
+class ClassTransport(Transport):
+    """Any class with the interface of Triton's `RemoteCacheBackend`."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self.name = f"{backend.__module__}:{backend.__qualname__} (cache.remote_manager_class)"
+
+    def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
+        return dict(self._backend(key).get(list(names)))
+
+    def put(self, key: str, name: str, data: bytes) -> None:
+        self._backend(key).put(name, data)
+
+
+class RedisTransport(Transport):
+    """One Redis server, or the cluster that it turns out to belong to."""
+
+    def __init__(self, url: str | None, host: str, port: int, timeout: float) -> None:
+        self._url = url or f"redis://{f'[{host}]' if ':' in host else quote(host)}:{port}"
+        self._timeout = timeout
+        parts = urlsplit(self._url)
+        place = parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
+        self.name = f"at {place} ({'redis.url' if url else 'redis.host'})"
+        passwords = [parts.password, unquote(parts.password or ""), *parse_qs(parts.query).get("password", [])]
+        self._secrets = [password for password in passwords if password]
+        self._is_cluster = False
+        self._library: Any = None
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._client: Any = None
+        self._connecting = threading.Lock()
+
+    def prepare(self) -> None:
+        if self._library is None:
+            try:
+                self._library = importlib.import_module("redis")
+            except ImportError:
+                raise KnobError("the redis package is missing; pip install 'triton-knobs[redis]'") from None
+
+    def _connect(self) -> Any:
+        with self._connecting:
+            if self._client is None:
+                self.prepare()
+                library = self._library
+                # One more try mends a connection that the server dropped while it was idle. redis-py's default
+                # also retries timeouts, with pauses, which would multiply redis.timeout.
+                retry = library.retry.Retry(library.backoff.NoBackoff(), 1, (library.ConnectionError,))
+                self._client = (library.RedisCluster if self._is_cluster else library.Redis).from_url(
+                    self._url, socket_timeout=self._timeout, socket_connect_timeout=self._timeout, retry=retry
+                )
+            return self._client
+
+    def _run(self, command: Callable[[Any], Any]) -> Any:
+        client = self._connect()
+        errors = self._library.exceptions
+        try:
+            return command(client)
+        except (errors.MovedError, errors.AskError, errors.ClusterCrossSlotError):
+            if isinstance(client, self._library.RedisCluster):
+                raise
+            with self._connecting:
+                if self._client is client:
+                    self._is_cluster, self._client = True, None
+            return command(self._connect())
+
+    @staticmethod
+    def _address(key: str, name: str) -> str:
+        try:
+            return settings.key_format.format(key=key, filename=name)
+        except (LookupError, ValueError, AttributeError):
+            raise KnobError(
+                f"redis.key_format={settings.key_format!r} may hold only {{key}} and {{filename}}; double other braces"
+            ) from None
+
+    def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
+        addresses = [self._address(key, name) for name in names]
+        if not addresses:
+            return {}
+        # MGET answers nil for a value of another type, where GET fails. A cluster needs one MGET a slot.
+        values = self._run(lambda client: getattr(client, "mget_nonatomic", client.mget)(addresses))
+        return dict(zip(names, values, strict=True))
+
+    def put(self, key: str, name: str, data: bytes) -> None:
+        ttl = settings.ttl
+        self._run(lambda client: client.set(self._address(key, name), data, px=_milliseconds(ttl) if ttl else None))
+
+    def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
+        address = self._address(key, name)
+        return bool(self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))))
+
+    def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
+        """Make our lease last `seconds` from now; 0 ends it.
+
+        Two commands and no script, which managed servers may forbid. Losing the race between them costs one compile.
+        """
+        address = self._address(key, name)
+        if self._run(lambda client: client.get(address)) == token:
+            self._run(lambda client: client.pexpire(address, _milliseconds(seconds) if seconds else 0))
+
+    def is_refusal(self, error: Exception) -> bool:
+        return self._library is not None and isinstance(error, self._library.ResponseError)
+
+    def explain(self, error: Exception) -> str:
+        text = str(error)
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text[:300] if isinstance(error, KnobError) else f"{type(error).__name__}: {text[:300]}"
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1000))

@@ -1,0 +1,313 @@
+"""`knobs cache`: look into the compile cache, check it, trim it and move it."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from knobs.cli import output
+from knobs.cli.output import Styled
+
+if TYPE_CHECKING:
+    from knobs.backends.cache.bundle import Summary
+    from knobs.backends.cache.inventory import Item
+    from knobs.backends.cache.store import Store
+
+_target_option = click.option("--target", "targets", multiple=True, help="Only kernels for this target, such as sm90.")
+
+
+@click.group(name="cache")
+def command() -> None:
+    """Inspect, check, trim, export and import the compile cache in cache.dir."""
+
+
+def _store() -> Store:
+    from knobs.backends.cache.places import shared_store
+
+    return shared_store()
+
+
+def _each_key(store: Store, description: str) -> Iterator[str]:
+    from knobs.backends.cache.inventory import keys
+
+    names = list(keys(store.root))
+    with output.progress(description, len(names)) as advance:
+        for key in names:
+            yield key
+            advance()
+
+
+def _items(store: Store) -> Iterator[Item]:
+    from knobs.backends.cache.inventory import inspect
+
+    return (item for key in _each_key(store, "Reading") if (item := inspect(store.root, key)))
+
+
+def _matching(store: Store, pattern: str | None, targets: tuple[str, ...]) -> Iterator[tuple[Item, str, str, str]]:
+    from knobs.backends.cache.inventory import describe
+
+    for item in _items(store):
+        kind, name, target = describe(store, item)
+        if (pattern is None or fnmatch.fnmatchcase(name, pattern)) and (not targets or target in targets):
+            yield item, kind, name, target
+
+
+def _entries(count: int) -> str:
+    return f"{count} {'entry' if count == 1 else 'entries'}"
+
+
+def _print_json_list(rows: Iterable[dict[str, object]]) -> None:
+    """A row at a time, so that a large cache is never one string in memory."""
+    separator = "["
+    for row in rows:
+        print(separator, json.dumps(row), sep="\n  ", end="")
+        separator = ","
+    print("[]" if separator == "[" else "\n]")
+
+
+@command.command()
+@click.argument("pattern", required=False)
+@_target_option
+@click.option("--sort", type=click.Choice(["used", "size", "name"]), default="used", show_default=True)
+@output.json_option
+def ls(pattern: str | None, targets: tuple[str, ...], sort: str, as_json: bool) -> None:
+    """List entries, or those whose name matches PATTERN, such as 'matmul*'."""
+    store = _store()
+    orders: dict[str, Callable[[tuple[Item, str, str, str]], Any]] = {
+        "used": lambda row: -row[0].last_use,
+        "size": lambda row: -row[0].size,
+        "name": lambda row: row[2:],
+    }
+    rows, now = sorted(_matching(store, pattern, targets), key=orders[sort]), time.time()
+    if as_json:
+        _print_json_list(
+            {
+                "key": item.key,
+                "kind": kind,
+                "name": name,
+                "target": target,
+                "size": item.size,
+                "last_use": item.last_use,
+            }
+            for item, kind, name, target in rows
+        )
+    elif rows:
+        output.table(
+            ("name", "target", "size", "last use", "key"),
+            (
+                (name or f"({kind})", target, output.size(item.size), _ago(now - item.last_use), item.key)
+                for item, kind, name, target in rows
+            ),
+            right=("size", "last use"),
+        )
+    else:
+        output.echo(f"No {'matching ' if pattern or targets else ''}entries in {store.root}.")
+
+
+def _ago(seconds: float) -> str:
+    return "just now" if seconds < 1 else f"{output.duration(seconds)} ago"
+
+
+@command.command()
+@click.option("--zero", is_flag=True, help="Set the counters to zero after showing them.")
+@output.json_option
+def stats(zero: bool, as_json: bool) -> None:
+    """Show the cache's size, and its kernel hits, misses and time saved."""
+    from knobs.backends.cache import counters
+    from knobs.namespaces import cache
+
+    store = _store()
+    sizes = [item.size for item in _items(store)]
+    by_tier, by_reason, saved = counters.read(store)
+    hits, misses = sum(by_tier.values()), sum(by_reason.values())
+    if zero:
+        counters.reset(store)
+    if as_json:
+        output.print_json(
+            {
+                "dir": store.root,
+                "entries": len(sizes),
+                "size": sum(sizes),
+                "max_entries": cache.max_entries,
+                "max_size": cache.max_size,
+                "hits": hits,
+                "hits_by_tier": by_tier,
+                "misses": misses,
+                "misses_by_reason": by_reason,
+                "seconds_saved": round(saved, 3),
+            }
+        )
+        return
+    output.table(
+        (),
+        [
+            ("folder", store.root),
+            ("entries", f"{len(sizes)}" + ("" if cache.max_entries is None else f" of {cache.max_entries}")),
+            (
+                "size",
+                output.size(sum(sizes)) + ("" if cache.max_size is None else f" of {output.size(cache.max_size)}"),
+            ),
+            ("hits", f"{hits} ({hits / (hits + misses):.0%})" if hits else "0"),
+            *((f"  {tier}", count) for tier, count in by_tier.items()),
+            ("misses", misses),
+            *((f"  {reason}", count) for reason, count in by_reason.items()),
+            ("time saved", output.duration(saved)),
+        ],
+    )
+
+
+@command.command()
+@click.option("--repair", is_flag=True, help="Set damaged entries aside, and add digests where they are missing.")
+@output.json_option
+def verify(repair: bool, as_json: bool) -> None:
+    """Check every file against its digest. Exits with 1 if an entry is still damaged or unreadable."""
+    from knobs.backends.cache import verify as checks
+
+    store = _store()
+    states: Counter[str] = Counter()
+    problems = []
+    for key in _each_key(store, "Verifying"):
+        verdict = checks.verify(store, key, repair=repair)
+        states[verdict.state] += 1
+        if verdict.detail:
+            problems.append(verdict)
+    failed = bool(states["damaged"] or states["unreadable"])
+    if as_json:
+        output.print_json({"ok": not failed, "counts": states, "problems": [each._asdict() for each in problems]})
+    else:
+        output.table((), ((Styled(each.state, "bad"), each.key, each.detail) for each in problems))
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        output.echo(f"{_entries(states.total())} in {store.root}" + (f": {counts}." if counts else "."))
+        if states["damaged"] and not repair:
+            output.echo("Run `knobs cache verify --repair` to set the damaged ones aside.")
+    if failed:
+        raise SystemExit(1)
+
+
+def _amount(kind: str) -> Callable[[click.Context, click.Parameter, str | None], float | None]:
+    def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+        from knobs.core import quantities
+
+        try:
+            return None if text is None else float(getattr(quantities, f"parse_{kind}")(text))
+        except ValueError as error:
+            raise click.BadParameter(f"{text!r} {error}") from None
+
+    return parse
+
+
+@command.command()
+@click.option("--max-size", metavar="SIZE", callback=_amount("size"), help="Such as 10GB. Default: cache.max_size.")
+@click.option("--max-entries", metavar="N", type=click.IntRange(min=0), help="Default: cache.max_entries.")
+@click.option("--older-than", metavar="TIME", callback=_amount("duration"), help="Also evict all unused for, say, 30d.")
+@click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
+@output.json_option
+def prune(
+    max_size: float | None, max_entries: int | None, older_than: float | None, dry_run: bool, as_json: bool
+) -> None:
+    """Evict the least recently used entries down to the limits, and clear what dead processes left.
+
+    Safe while jobs run. With no limit, no entry is evicted.
+    """
+    from knobs.backends.cache import limits
+    from knobs.backends.cache import prune as pruning
+    from knobs.namespaces import cache
+
+    store = _store()
+    items = list(_items(store))
+    dead = pruning.dead_process_stores(store)
+    evicted = []
+    with output.progress("Pruning") as advance:
+        for item in pruning.evict(
+            store,
+            items,
+            max_size=cache.max_size if max_size is None else int(max_size),
+            max_entries=cache.max_entries if max_entries is None else max_entries,
+            older_than=older_than,
+            dry_run=dry_run,
+        ):
+            evicted.append(item)
+            advance()
+        if not dry_run:
+            pruning.sweep_everything(store)
+            limits.forget_tally(store)
+            for other in dead:
+                pruning.remove_store(other)
+    freed = sum(item.size for item in evicted)
+    left, size = len(items) - len(evicted), sum(item.size for item in items) - freed
+    if as_json:
+        keys, folders = [item.key for item in evicted], [other.root for other in dead]
+        output.print_json(
+            {"dry_run": dry_run, "evicted": keys, "freed": freed, "entries": left, "size": size, "folders": folders}
+        )
+        return
+    verb = "Would remove" if dry_run else "Removed"
+    for item in evicted if dry_run else ():
+        output.echo(f"{item.key}  {output.size(item.size):>9}  {_ago(time.time() - item.last_use)}")
+    for other in dead:
+        output.echo(f"{verb} {other.root}, the folder of a process that has ended.")
+    output.echo(f"{verb} {_entries(len(evicted))} ({output.size(freed)}), leaving {left} ({output.size(size)}).")
+
+
+@contextlib.contextmanager
+def _percent(description: str) -> Iterator[Callable[[int, int], None]]:
+    shown = 0
+    with output.progress(description, 100) as advance:
+
+        def report(done: int, total: int) -> None:
+            nonlocal shown
+            if step := 100 * done // total - shown:
+                shown += step
+                advance(step)
+
+        yield report
+
+
+def _report(summary: Summary, as_json: bool, sentence: str) -> None:
+    if as_json:
+        output.print_json(vars(summary))
+        return
+    for problem in summary.skipped:
+        output.warning(f"skipped {problem}")
+    others = f" and {summary.other_files} other file(s)" if summary.other_files else ""
+    output.echo(sentence.replace("{}", _entries(summary.entries) + others, 1))
+
+
+@command.command()
+@click.argument("file")
+@click.option("--name", "pattern", metavar="PATTERN", help="Only entries whose name matches, such as 'matmul*'.")
+@_target_option
+@output.json_option
+def export(file: str, pattern: str | None, targets: tuple[str, ...], as_json: bool) -> None:
+    """Write the cache to FILE, a tar archive; gzipped unless its name ends in .tar.
+
+    It is signed if cache.signing_key is set. Damaged entries are left out.
+    """
+    from knobs.backends.cache.bundle import export_bundle
+
+    store = _store()
+    keys = [item.key for item, *_ in _matching(store, pattern, targets) if item.record]
+    with _percent("Exporting") as progress:
+        summary = export_bundle(store, keys, file, progress)
+    _report(summary, as_json, f"Exported {{}} to {file}, {'signed' if summary.signed else 'unsigned'}.")
+
+
+@command.command(name="import")
+@click.argument("file")
+@output.json_option
+def import_(file: str, as_json: bool) -> None:
+    """Add the bundle FILE to the cache. Its files are code: import only what you trust, or set cache.signing_key."""
+    from knobs.backends.cache.bundle import import_bundle
+
+    store = _store()
+    with _percent("Importing") as progress:
+        summary = import_bundle(store, file, progress)
+    present = f" ({summary.present} already there)" if summary.present else ""
+    _report(summary, as_json, f"Imported {{}} into {store.root}{present}.")

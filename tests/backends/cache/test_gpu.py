@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from knobs.backends.cache import counters, inventory, places, verify
+
+PROGRAM = """
+import knobs
+
+knobs.install()
+
+import json, os
+import torch
+from torch._inductor.async_compile import AsyncCompile
+
+
+def model(x, weight):
+    hidden = torch.nn.functional.layer_norm(x, x.shape[-1:])
+    hidden = torch.nn.functional.gelu(hidden @ weight) + x
+    return torch.softmax(hidden, -1).sum(0), hidden.amax(1)
+
+
+if __name__ == "__main__":
+    from knobs.backends.cache import misses
+
+    missed_here = []
+    misses.listeners.append(missed_here.append)
+    AsyncCompile.warm_pool()
+    AsyncCompile.process_pool().submit(os.getpid).result()
+    while not AsyncCompile.use_process_pool():
+        pass
+    torch.manual_seed(0)
+    inputs = torch.randn(512, 256, device="cuda"), torch.randn(256, 256, device="cuda")
+    torch.testing.assert_close(torch.compile(model)(*inputs), model(*inputs), atol=1e-2, rtol=1e-2)
+    print(json.dumps(len(missed_here)))
+"""
+
+
+@pytest.mark.gpu
+def test_torch_compile_with_its_workers_compiles_each_kernel_once_and_is_then_warm(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    store = places.shared_store()
+
+    def run(*names):
+        """Each rank gets an empty Inductor folder, so that only our cache can make it warm."""
+        counters.reset(store)
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, tmp_path / "program.py"],
+                env={
+                    **os.environ,
+                    "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name),
+                    "TORCHINDUCTOR_COMPILE_THREADS": "4",
+                },
+                stdout=subprocess.PIPE,
+            )
+            for name in names
+        ]
+        in_parents = sum(json.loads(rank.communicate()[0]) for rank in ranks)
+        hits, misses, _ = counters.read(store)
+        print(f"{names}: hits {hits}, misses {misses}, of which outside the workers {in_parents}")
+        return sum(hits.values()), sum(misses.values()), in_parents
+
+    hits, misses, in_parents = run("cold-0", "cold-1")
+    items = list(inventory.scan(store.root))
+    kernels = sum(inventory.describe(store, item)[0] == "kernel" for item in items)
+    assert misses == kernels > in_parents and hits >= kernels
+    assert {verify.verify(store, item.key).state for item in items} == {"ok"}
+    hits, misses, _ = run("warm")
+    assert misses == 0 and hits >= kernels

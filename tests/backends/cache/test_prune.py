@@ -1,0 +1,149 @@
+import os
+import time
+from pathlib import Path
+
+import knobs
+from knobs.backends.cache import FileCacheManager, inventory, places, prune
+from tests.backends.cache.support import (
+    FORK,
+    contents,
+    fetch,
+    finished,
+    key,
+    key_folders,
+    make_old,
+    read,
+    root,
+    start,
+    store,
+    tree,
+)
+
+
+def evict(**limits):
+    folder = places.shared_store()
+    return [item.key for item in prune.evict(folder, inventory.scan(folder.root), **limits)]
+
+
+def fill(count):
+    for number in range(count):
+        store(number)
+        make_old(root() / key(number), 1000 - number)
+
+
+def test_nothing_is_evicted_by_default():
+    fill(20)
+    assert evict() == [] and len(key_folders()) == 20
+
+
+def test_the_least_recently_used_goes_and_its_next_miss_says_so(missed):
+    knobs.cache.max_entries = 3
+    fill(3)
+    fetch(0)
+    store(3)
+    assert key_folders() == {key(0), key(2), key(3)}
+    assert fetch(1) is None and missed[-1] == "evicted"
+
+
+def test_max_size_holds_after_every_store_and_counts_what_was_there_before():
+    fill(30)
+    knobs.cache.max_size = "10kB"
+    for number in range(30, 60):
+        store(number)
+        assert 7_000 < sum(item.size for item in inventory.scan(str(root()))) <= 10_000
+
+
+def test_an_entry_larger_than_the_limit_still_serves_its_maker():
+    knobs.cache.max_size = 10
+    assert read(store(0)) == contents(0)
+    store(1)
+    assert key_folders() == {key(1)}
+
+
+def test_a_full_cache_is_listed_once_for_every_tenth_of_its_limit(monkeypatch):
+    scans, scan = [], inventory.scan
+    monkeypatch.setattr(inventory, "scan", lambda folder: scans.append(folder) or scan(folder))
+    knobs.cache.max_entries = 100
+    for number in range(150):
+        store(number)
+    assert len(scans) == 1 + 5
+    assert 90 <= len(key_folders()) <= 100
+
+
+def test_entries_in_use_or_being_written_are_passed_over():
+    fill(2)
+    reading, writing = FileCacheManager(key(0)), FileCacheManager(key(2))
+    group = reading.get_group("k.json")
+    writing.get_group("k.json")
+    path = writing.put(b"ir", "k.ttir")
+    make_old(root() / key(2), 10_000)
+    assert evict(max_entries=0) == [key(1)]
+    prune.sweep_everything(places.own_store())
+    assert read(group) == contents(0) and os.path.exists(path)
+
+
+def test_a_dry_run_changes_nothing_and_age_is_a_limit_too():
+    fill(4)
+    before = tree(root())
+    assert evict(older_than=998.5, dry_run=True) == [key(0), key(1)]
+    assert tree(root()) == before
+
+
+def test_only_cache_entries_are_deleted_from_a_home_folder(tmp_path):
+    store(0)
+    mine = ["notes.txt", "src/k.cubin", "autotune/abc/autotune_configs.json", "tmp.pid_1/x", f"{key(1)}/thesis.tex"]
+    mine += [f"{key(2)}/data.json", f"{key(3)}/sub/k.cubin", key(4), f"{key(5).lower()}/__grp__k.json"]
+    for name in mine:
+        (root() / name).parent.mkdir(parents=True, exist_ok=True)
+        (root() / name).write_text("mine")
+        make_old((root() / name).parent, 10**6)
+    with knobs.cache.scope(dir=tmp_path / "other"):
+        store(6)
+    (root() / key(6)).symlink_to(tmp_path / "other" / key(6))
+    assert evict(max_size=0) == [key(0)]
+    prune.sweep_everything(places.own_store())
+    assert all((root() / name).read_text() == "mine" for name in mine)
+    assert fetch(6) == contents(6)
+
+
+def test_what_stock_triton_abandoned_goes_once_it_is_old():
+    for number, names in enumerate([[], ["k.source", "k.ttir"], ["k.source"], ["cuda_utils.so", "tmp.pid_1_a/x"]]):
+        (root() / key(number)).mkdir(parents=True)
+        for name in names:
+            (root() / key(number) / name).parent.mkdir(exist_ok=True)
+            (root() / key(number) / name).write_text("x")
+    for path in (key(0), key(1), f"{key(3)}/tmp.pid_1_a", key(3)):
+        make_old(root() / path, 7200)
+    evict()
+    prune.sweep_everything(places.own_store())
+    assert key_folders() == {key(2), key(3)}
+    assert os.listdir(root() / key(3)) == ["cuda_utils.so"]
+
+
+def test_per_process_folders_are_separate_and_those_of_the_dead_are_collected():
+    knobs.cache.per_process = True
+    stored = FORK.Event()
+    dead, living = start(store), start(lambda: (store(), stored.set(), time.sleep(120)))
+    try:
+        assert finished(dead) == [0] and stored.wait(60)
+        assert fetch() is None
+        assert key_folders(f"{root()}_{dead.pid}") == key_folders(f"{root()}_{living.pid}") == {key()}
+        backup = Path(f"{root()}_20240101")
+        with knobs.cache.scope(dir=backup, per_process=False):
+            store()
+        [found] = prune.dead_process_stores(places.shared_store())
+        prune.remove_store(found)
+        assert found.root == f"{root()}_{dead.pid}" and not os.path.exists(found.root)
+    finally:
+        living.kill()
+
+
+def test_a_per_process_folder_of_another_machine_goes_after_a_day_unused():
+    other = Path(f"{root()}_7")
+    with knobs.cache.scope(dir=other):
+        store()
+    (other / ".knobs/owner").write_text("0123456789ab-7")
+    make_old(other, 90_000)
+    assert prune.dead_process_stores(places.shared_store()) == []
+    make_old(other / ".knobs/counts-v1.log", 90_000)
+    assert [each.root for each in prune.dead_process_stores(places.shared_store())] == [str(other)]

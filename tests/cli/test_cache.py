@@ -1,0 +1,117 @@
+import json
+import os
+
+import pytest
+from click.testing import CliRunner
+
+import knobs
+from knobs.backends.cache import FileCacheManager
+from knobs.cli.main import cli
+from tests.backends.cache.support import contents, fetch, finished, key, key_folders, make_old, root, start, store, tree
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(cli, ["cache", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
+
+
+@pytest.fixture
+def filled():
+    store(0)
+    store(1, name="matmul", arch=80, binary=b"x" * 5000)
+    FileCacheManager(key(2)).put(b"launcher", "launcher.so")
+    for number, age in enumerate([60, 7200, 3 * 86400]):
+        make_old(root() / key(number), age)
+
+
+def test_every_command_copes_with_no_cache(tmp_path):
+    knobs.cache.dir = tmp_path / "none"
+    assert run("ls", "--json") == [] and "No entries" in run("ls")
+    assert run("stats", "--json")["entries"] == 0
+    assert "0 entries" in run("verify") and "0 entries" in run("prune")
+    assert not root().exists()
+
+
+def test_ls(filled):
+    header, *rows = run("ls").splitlines()
+    assert header.split() == ["name", "target", "size", "last", "use", "key"]
+    assert rows[1].split()[:2] + rows[1].split()[4:] == ["matmul", "sm80", "2.0", "h", "ago", key(1)]
+    listed = run("ls", "--json")
+    assert [(row["name"], row["kind"]) for row in listed] == [
+        ("k", "kernel"),
+        ("matmul", "kernel"),
+        ("launcher.so", "file"),
+    ]
+    assert listed[1]["size"] == sum(path.stat().st_size for path in (root() / key(1)).iterdir())
+    for arguments in (["mat*"], ["--target", "sm80"], ["--sort", "size"]):
+        assert run("ls", *arguments, "--json")[0]["key"] == key(1)
+
+
+def test_stats(filled):
+    fetch(0), fetch(0), fetch(0)
+    assert "3 (60%)" in run("stats")
+    stats = run("stats", "--zero", "--json")
+    assert (stats["entries"], stats["hits_by_tier"], stats["misses_by_reason"]) == (3, {"local": 3}, {"absent": 2})
+    assert stats["seconds_saved"] > 0
+    assert run("stats", "--json")["hits"] == 0
+
+
+def test_verify_fails_on_damage_until_it_is_repaired(filled):
+    assert "3 ok" in run("verify")
+    (root() / key(0) / "k.cubin").write_bytes(b"cut")
+    (root() / key(3)).mkdir()
+    (root() / key(3) / "k.autotune.json").write_text("{}")
+    before = tree(root())
+    assert "k.cubin does not match its digest" in run("verify", status=1)
+    assert run("verify", "--json", status=1)["counts"] == {"ok": 2, "damaged": 1, "no digests": 1}
+    assert tree(root()) == before
+    assert run("verify", "--repair", "--json")["counts"] == {"ok": 2, "set aside": 1, "adopted": 1}
+    assert run("verify", "--json") == {"ok": True, "counts": {"ok": 3}, "problems": []}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gone"),
+    [
+        ([], []),
+        (["--max-entries", "2"], [2]),
+        (["--max-size", "2kB"], [2, 1]),
+        (["--older-than", "1d"], [2]),
+        (["--set", "cache.max_entries=1"], [2, 1]),
+        (["--max-size", "0"], [2, 1, 0]),
+    ],
+)
+def test_prune(filled, arguments, gone):
+    before = tree(root())
+    assert run("prune", *arguments, "--dry-run", "--json")["evicted"] == [key(number) for number in gone]
+    assert tree(root()) == before
+    assert f"Removed {len(gone)} entr" in run("prune", *arguments)
+    assert key_folders() == {key(number) for number in range(3) if number not in gone}
+
+
+@pytest.mark.parametrize("option", ["--max-size", "--older-than", "--max-entries"])
+@pytest.mark.parametrize("value", ["lots", "-1", ""])
+def test_prune_refuses_a_bad_limit(filled, option, value):
+    assert option in run("prune", option, value, status=2)
+    assert len(key_folders()) == 3
+
+
+def test_prune_collects_the_folder_of_a_dead_process():
+    knobs.cache.per_process = True
+    process = start(store)
+    assert finished(process) == [0]
+    folder = f"{root()}_{process.pid}"
+    assert f"Would remove {folder}" in run("prune", "--dry-run") and os.path.exists(folder)
+    assert f"Removed {folder}" in run("prune") and not os.path.exists(folder)
+
+
+def test_export_and_import(filled, tmp_path):
+    assert "Exported 3 entries" in run("export", tmp_path / "all.tar.gz")
+    assert run("export", tmp_path / "sm90.tar", "--target", "sm90", "--json")["entries"] == 1
+    knobs.cache.dir = tmp_path / "other"
+    assert run("import", tmp_path / "sm90.tar", "--json")["entries"] == 1
+    assert "Imported 2 entries" in run("import", tmp_path / "all.tar.gz")
+    assert fetch(0) == contents(0)
+    assert "not a tar archive" in run("import", __file__, status=1)
+    assert "No such file or directory" in run("export", tmp_path / "missing/b.tar", status=1)
+    assert "not a regular file" in run("export", tmp_path, status=1)
