@@ -1,0 +1,166 @@
+"""The compiler half of the backend, as Triton sees it: options, and the stages `ttir`, `c` and `so`."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import platform
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import BaseBackend, GPUTarget
+
+from knobs.backends.cpu import toolchain
+from knobs.backends.cpu.errors import UnsupportedError
+from knobs.core.errors import KnobValueError
+from knobs.namespaces import cpu, release
+
+# Triton's own passes, of which each release has most. They leave plain pointers and no helper functions.
+_PASSES = (
+    "common.add_inliner",
+    "ttir.add_rewrite_tensor_pointer",
+    "ttir.add_rewrite_tensor_descriptor_to_pointer",
+    "common.add_canonicalizer",
+    "ttir.add_combine",
+    "ttir.add_reorder_broadcast",
+    "common.add_cse",
+    "common.add_symbol_dce",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class CPUOptions:
+    arch: str = "native"
+    opt_level: int = 2
+    fast_math: bool = False
+    check_bounds: bool = False
+    enable_fp_fusion: bool = True
+    debug: bool = False
+    sanitize_overflow: bool = True
+    ir_override: str | None = None
+
+    # What Triton's front end asks every backend. Every precision of `tl.dot` is computed in full.
+    backend_name: str = "cpu"
+    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5")
+    deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
+    default_dot_input_precision: str = "ieee"
+    allowed_dot_input_precisions: tuple[str, ...] = ("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6")
+    max_num_imprecise_acc_default: int = 0
+
+    # Accepted so that a kernel written for a GPU runs as it is. They change nothing here.
+    num_warps: int = 4
+    num_ctas: int = 1
+    num_stages: int = 3
+    warp_size: int = 1
+    cluster_dims: tuple[int, ...] = (1, 1, 1)
+    maxnreg: int | None = None
+    launch_pdl: bool = False
+    launch_cooperative_grid: bool = False
+    waves_per_eu: int = 0
+    matrix_instr_nonkdim: int = 0
+    kpack: int = 1
+    extern_libs: tuple[tuple[str, str], ...] = ()
+    instrumentation_mode: str = ""
+    fpsan_homomorphic_casts: bool = False
+
+    def hash(self) -> str:
+        return hashlib.sha256(f"{self}-{toolchain.identity(self.arch)}".encode()).hexdigest()
+
+
+def make_target(arch: str | None = None) -> Any:
+    """With the machine's kind as its `arch`, a target leaves the choice of processor to `cpu.arch`."""
+    return GPUTarget("cpu", arch or platform.machine(), 1)
+
+
+class CPUBackend(BaseBackend):  # type: ignore[misc]
+    supports_tensor_descriptors = True
+
+    @staticmethod
+    def supports_target(target: Any) -> bool:
+        return bool(target.backend == "cpu")
+
+    @property
+    def binary_ext(self) -> str:
+        # Told to store only binaries, Triton keeps two extensions. One of them is for ELF shared objects like ours.
+        return "hsaco" if triton.knobs.compilation.store_binary_only else "so"
+
+    @property
+    def arch(self) -> str:
+        return cpu.arch if self.target.arch in ("", None, platform.machine()) else str(self.target.arch)
+
+    def hash(self) -> str:
+        settings = (self.arch, cpu.opt_level, cpu.fast_math, cpu.check_bounds, self.binary_ext)
+        return f"{toolchain.identity(self.arch)}-{settings}"
+
+    def parse_options(self, options: dict[str, Any]) -> CPUOptions:
+        chosen = {
+            "arch": self.arch,
+            "opt_level": cpu.opt_level,
+            "fast_math": cpu.fast_math,
+            "check_bounds": cpu.check_bounds,
+            "enable_fp_fusion": triton.knobs.language.default_fp_fusion,
+        }
+        for field in dataclasses.fields(CPUOptions):
+            if (value := options.get(field.name)) is not None:
+                chosen[field.name] = tuple(value) if isinstance(value, list) else value
+        if getattr(triton.knobs.language, "force_disable_fp_fusion", False):
+            chosen["enable_fp_fusion"] = False
+        chosen["extern_libs"] = ()
+        if chosen.get("launch_cooperative_grid"):
+            raise UnsupportedError(
+                "The CPU backend cannot honour launch_cooperative_grid=True: it runs only as many programs at once "
+                "as it has threads. Split the kernel into two launches where it waits for the whole grid."
+            )
+        if mode := chosen.get("instrumentation_mode"):
+            raise KnobValueError(
+                f"compilation.instrumentation_mode={mode!r} instruments GPU code, and the CPU backend cannot apply it. "
+                "Unset it (TRITON_INSTRUMENTATION_MODE); cpu.check_bounds checks memory accesses here."
+            )
+        return CPUOptions(**chosen)
+
+    def pack_metadata(self, metadata: Any) -> tuple[int, ...]:
+        return (metadata.num_warps, metadata.num_ctas, metadata.shared)
+
+    def get_codegen_implementation(self, options: CPUOptions) -> dict[str, Callable[..., Any]]:
+        return {"min_dot_size": lambda left, right: (1, 1, 1)}
+
+    def get_module_map(self) -> dict[str, ModuleType]:
+        from triton.language.extra.cuda import libdevice
+
+        return {"triton.language.extra.libdevice": libdevice}
+
+    def load_dialects(self, context: Any) -> None:
+        """Triton's own are all that we need."""
+
+    def add_stages(self, stages: dict[str, Any], options: CPUOptions, language: Any = None) -> None:
+        if getattr(language, "name", "TRITON") != "TRITON":
+            raise UnsupportedError("The CPU backend does not compile Gluon, which describes a GPU's own layouts.")
+        stages["ttir"] = lambda module, metadata: make_ttir(module)
+        stages["c"] = lambda module, metadata: make_c(module, metadata, options)
+        stages[self.binary_ext] = lambda source, metadata: toolchain.compile_kernel(source, options)
+        if hook := getattr(triton.knobs.runtime, "add_stages_inspection_hook", None):
+            hook(self, stages, options, language, None)
+
+
+def make_ttir(module: Any) -> Any:
+    manager = ir.pass_manager(module.context)
+    manager.enable_debug()
+    for path in _PASSES:
+        group, name = path.split(".")
+        if add := getattr(getattr(passes, group), name, None):
+            add(manager)
+    manager.run(module, *(("make_ttir",) if (release.version() or (0, 0)) >= (3, 6) else ()))
+    return module
+
+
+def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
+    from knobs.backends.cpu import fuse, parse, simplify
+    from knobs.backends.cpu.emit.kernel import emit
+
+    kernel = simplify.simplify(parse.read(module))
+    metadata["name"] = kernel.text("sym_name")
+    metadata["shared"] = 1  # There is no shared memory, but callers divide by this.
+    return emit(kernel, fuse.Plan(kernel), options.check_bounds)

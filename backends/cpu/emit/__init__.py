@@ -1,0 +1,1 @@
+"""Stage 5: write the kernel as C. `kernel.emit` is the way in."""

@@ -1,0 +1,209 @@
+"""Loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from knobs.backends.cpu.emit import scalar
+from knobs.backends.cpu.emit.writer import Index, Writer, flatten, with_axis
+from knobs.backends.cpu.fuse import MIN_RUN
+from knobs.backends.cpu.ir import Op, Type, Value, size_of
+from knobs.backends.cpu.runs import Run, has_runs
+
+# By the number that Triton gives each kind of read-modify-write: a builtin, or an operation to retry.
+_FETCH = {1: "fetch_and", 2: "fetch_or", 3: "fetch_xor", 4: "fetch_add", 10: "exchange_n"}
+_RETRIED = {5: "arith.addf", 6: "arith.maxsi", 7: "arith.minsi", 8: "arith.maxui", 9: "arith.minui"}
+_ORDER = "__ATOMIC_SEQ_CST"
+
+
+class _Stretch(NamedTuple):
+    """C variables that describe one run of one row."""
+
+    index: Index
+    start: str
+    length: str
+    address: str
+    step: str
+    active: str
+
+
+def _operand(op: Op, slot: int) -> Value | None:
+    return op.operands[slot] if slot < len(op.operands) else None
+
+
+def _by_runs(writer: Writer, op: Op, mask: Value | None) -> bool:
+    pointer = op.operands[0]
+    plain = not writer.check_bounds and not op.flag("isVolatile")
+    return plain and pointer.type.row_length >= MIN_RUN and has_runs(writer, pointer, mask)
+
+
+@contextmanager
+def _runs(writer: Writer, pointer: Value, mask: Value | None, row: Index) -> Iterator[_Stretch]:
+    """A loop over the runs of one row."""
+    total = pointer.type.row_length
+    start, length = writer.fresh("start"), writer.fresh("length")
+    with writer.block(f"for (i64 {start} = 0, {length}; {start} < {total}; {start} += {length})"):
+        writer.line(f"{length} = {total} - {start};")
+        index = with_axis(row, pointer.type.row_axis, start)
+        run = Run(writer, start, length)
+        step = run.step(pointer, index)
+        assert step is not None
+        if mask:
+            run.step(mask, index)
+        active = writer.element(mask, index) if mask else "1"
+        yield _Stretch(index, start, length, writer.element(pointer, index), step, active)
+
+
+def _rows(type: Type) -> tuple[int, ...]:
+    return tuple(1 if axis == type.row_axis else extent for axis, extent in enumerate(type.shape))
+
+
+@contextmanager
+def _access(writer: Writer, op: Op, index: Index, mask: Value | None, verb: str) -> Iterator[str]:
+    """The scope in which one element is accessed, if its mask allows. Gives its address."""
+    pointer = op.operands[0]
+    address = writer.element(pointer, index)
+    with writer.block(f"if ({writer.element(mask, index)})" if mask else ""):
+        if writer.check_bounds:
+            where = scalar.string(op.location.quoted())
+            writer.line(f'CHECK_BOUNDS({address}, {size_of(pointer.type.pointee)}, "{verb}", {where});')
+        yield address
+
+
+def detach(writer: Writer, op: Op) -> None:
+    """Give the borrowed tiles that `op` might overwrite their own copies."""
+    for tile in writer.plan.endangered[op]:
+        if tile in writer.views:
+            writer.line(f"view_detach(&{writer.views[tile]});")
+
+
+def load(writer: Writer, op: Op) -> None:
+    tile, mask, other = op.result, _operand(op, 1), _operand(op, 2)
+    writer.declare(tile)
+    if _by_runs(writer, op, mask):
+        _load_runs(writer, op, mask, other)
+        return
+    qualifier = "volatile " if op.flag("isVolatile") else ""
+    with writer.nest(tile.type.shape) as index:
+        if mask:
+            writer.line(f"{writer.slot(tile, index)} = {writer.element(other, index) if other else 0};")
+        with _access(writer, op, index, mask, "load") as address:
+            writer.line(f"{writer.slot(tile, index)} = *({qualifier}{scalar.c_type(tile.type)} *){address};")
+
+
+def _load_runs(writer: Writer, op: Op, mask: Value | None, other: Value | None) -> None:
+    tile, type = op.result, op.result.type
+    axis, total, size = type.row_axis, type.row_length, size_of(type.element)
+    view = ""
+    if tile in writer.plan.borrowed:
+        count = type.count // total
+        table = writer.allocate("const void *", 8 * count, "rows")
+        view = writer.let("struct view", f"view_of({table}, {writer.names[tile]}, {count}, {total * size})", "view")
+    with writer.nest(_rows(type)) as row:
+        number = flatten(type.shape[:axis], row[:axis])
+        if view:
+            writer.line(f"{view}.rows[{number}] = &{writer.slot(tile, row)};")
+        with _runs(writer, op.operands[0], mask, row) as run:
+            whole = f"{run.active} && {run.length} == {total} && {run.step} == {size}"
+            with writer.block(f"if (LIKELY({whole}))"):
+                copy = f"__builtin_memcpy(&{writer.slot(tile, row)}, (void *){run.address}, {total * size});"
+                writer.line(f"view_borrow(&{view}, {number}, {run.address});" if view else copy)
+            with writer.block(f"else if ({run.active})"):
+                writer.line(f"gather{size}(&{writer.slot(tile, run.index)}, {run.address}, {run.step}, {run.length});")
+            if mask:
+                with writer.block("else"):
+                    _load_other(writer, tile, other, run)
+    if view:
+        writer.views[tile] = view
+
+
+def _load_other(writer: Writer, tile: Value, other: Value | None, run: _Stretch) -> None:
+    with writer.loop(f"{run.start} + {run.length}", run.start, vector=True) as position:
+        index = with_axis(run.index, tile.type.row_axis, position)
+        writer.line(f"{writer.slot(tile, index)} = {writer.element(other, index) if other else 0};")
+
+
+def store(writer: Writer, op: Op) -> None:
+    tile, mask = op.operands[1], _operand(op, 2)
+    if _by_runs(writer, op, mask):
+        _store_runs(writer, op, mask)
+        return
+    detach(writer, op)
+    # The arithmetic is done first, in a loop that can use vectors.
+    ready = writer.buffer(tile.type, "ready") if tile in writer.plan.fused else ""
+    if ready:
+        writer.fill(ready, tile)
+    with writer.nest(tile.type.shape) as index, _access(writer, op, index, mask, "store") as address:
+        element = f"{ready}[{flatten(tile.type.shape, index)}]" if ready else writer.element(tile, index)
+        writer.line(f"*({scalar.c_type(tile.type)} *){address} = {element};")
+
+
+def _store_runs(writer: Writer, op: Op, mask: Value | None) -> None:
+    pointer, tile = op.operands[:2]
+    type = tile.type
+    c_type, size = scalar.c_type(type), size_of(type.element)
+    spare = writer.buffer(Type(type.element, (type.row_length,)), "spare")
+    with writer.nest(_rows(type)) as row, _runs(writer, pointer, mask, row) as run, writer.block(f"if ({run.active})"):
+        for borrowed in writer.plan.endangered[op]:
+            if view := writer.views.get(borrowed):
+                writer.line(f"view_protect(&{view}, {run.address}, {run.step}, {run.length}, {size});")
+        out = writer.let(f"{c_type} *const", f"{run.step} == {size} ? ({c_type} *){run.address} : {spare}", "out")
+        with writer.loop(run.length, vector=True) as offset:
+            index = with_axis(row, type.row_axis, f"({run.start} + {offset})")
+            writer.line(f"{out}[{offset}] = {writer.element(tile, index)};")
+        writer.line(f"if ({run.step} != {size}) scatter{size}({run.address}, {run.step}, {spare}, {run.length});")
+
+
+@contextmanager
+def _atomic(writer: Writer, op: Op, mask: Value | None) -> Iterator[tuple[Index, str]]:
+    """Loops over the elements of an atomic operation. Gives the index, and the address as a typed pointer."""
+    pointer = op.operands[0]
+    for result in op.results:
+        writer.declare(result)
+    with writer.nest(pointer.type.shape) as index:
+        for result in op.results:
+            writer.line(f"{writer.slot(result, index)} = 0;")
+        with _access(writer, op, index, mask, "atomic") as address:
+            yield index, f"({scalar.c_type(Type(pointer.type.pointee))} *){address}"
+
+
+def read_modify_write(writer: Writer, op: Op) -> None:
+    kind, type = op.integer("atomic_rmw_op"), op.result.type
+    is_float = type.element in ("f32", "f64") or type.is_narrow_float
+    if kind not in (5, 10) if is_float else kind not in _FETCH | _RETRIED:
+        raise op.unsupported(f"this atomic operation on {type.element}")
+    with _atomic(writer, op, _operand(op, 2)) as (index, target):
+        c_type, out = scalar.c_type(type), writer.slot(op.result, index)
+        operand = writer.element(op.operands[1], index)
+        if kind in _FETCH and not is_float:
+            writer.line(f"{out} = __atomic_{_FETCH[kind]}({target}, {operand}, {_ORDER});")
+            return
+        old, new = writer.let(c_type, f"*(volatile {c_type} *){target}", "old"), writer.let(c_type, operand, "new")
+        if kind in _RETRIED:
+            update = Op(_RETRIED[kind], [op.operands[1]] * 2, [Value(type)])
+            writer.line(f"do {new} = {scalar.expression(update, [old, operand])};")
+        writer.line(f"while (!__atomic_compare_exchange({target}, &{old}, &{new}, 1, {_ORDER}, {_ORDER}));")
+        writer.line(f"{out} = {old};")
+
+
+def compare_and_swap(writer: Writer, op: Op) -> None:
+    c_type = scalar.c_type(op.result.type)
+    with _atomic(writer, op, None) as (index, target):
+        old, new = (writer.let(c_type, writer.element(operand, index)) for operand in op.operands[1:])
+        writer.line(f"__atomic_compare_exchange({target}, &{old}, &{new}, 0, {_ORDER}, {_ORDER});")
+        writer.line(f"{writer.slot(op.result, index)} = {old};")
+
+
+def atomic_load(writer: Writer, op: Op) -> None:
+    with _atomic(writer, op, _operand(op, 1)) as (index, target):
+        seen = writer.let(scalar.c_type(op.result.type), "0", "seen")
+        writer.line(f"__atomic_load({target}, &{seen}, {_ORDER});")
+        writer.line(f"{writer.slot(op.result, index)} = {seen};")
+
+
+def atomic_store(writer: Writer, op: Op) -> None:
+    with _atomic(writer, op, _operand(op, 2)) as (index, target):
+        new = writer.let(scalar.c_type(op.operands[1].type), writer.element(op.operands[1], index), "new")
+        writer.line(f"__atomic_store({target}, &{new}, {_ORDER});")

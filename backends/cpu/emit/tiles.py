@@ -1,0 +1,192 @@
+"""Operations in which an element of the result depends on other elements than its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from knobs.backends.cpu.emit import scalar
+from knobs.backends.cpu.emit.writer import Index, Writer, flatten, with_axis
+from knobs.backends.cpu.ir import Op, Type, Value, size_of
+
+#: Writes the region of an operation for the given arguments, and returns its results.
+Apply = Callable[[Op, Sequence[str]], list[str]]
+
+_LANES = 32  # Partial results of a reduction: enough vectors to hide the latency of an addition.
+
+
+def _assign(writer: Writer, targets: Sequence[str], values: Sequence[str]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        writer.line(f"{target} = {value};")
+
+
+def _without(items: Index, axis: int) -> Index:
+    return items[:axis] + items[axis + 1 :]
+
+
+def _collapsed(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], 1, *shape[axis + 1 :])
+
+
+def _is_pure(op: Op) -> bool:
+    """Whether the region of `op` is only arithmetic, which may run for several elements at once."""
+    body = op.blocks[0].ops[:-1]
+    return len(op.blocks) == 1 and all(scalar.supports(inner) or inner.name == "arith.constant" for inner in body)
+
+
+def reduce(writer: Writer, op: Op, apply: Apply) -> None:
+    """Like a GPU, this takes the combiner to be associative and commutative."""
+    type, axis = op.operands[0].type, op.integer("axis")
+    for result in op.results:
+        writer.declare(result)
+    if axis == type.row_axis:
+        _reduce_rows(writer, op, apply)
+        return
+
+    def outputs(index: Index) -> list[str]:
+        return [writer.slot(result, _without(index, axis)) for result in op.results]
+
+    rest = _collapsed(type.shape, axis)
+    with writer.nest(rest, vector=True) as index:
+        _assign(writer, outputs(index), writer.operands(op, index))
+    with writer.loop(type.shape[axis], 1) as position, writer.nest(rest, vector=_is_pure(op)) as index:
+        elements = writer.operands(op, with_axis(index, axis, position))
+        _assign(writer, outputs(index), apply(op, outputs(index) + elements))
+
+
+def _reduce_rows(writer: Writer, op: Op, apply: Apply) -> None:
+    type, axis = op.operands[0].type, op.integer("axis")
+    total, pure = type.shape[axis], _is_pure(op)
+    lanes = min(total, _LANES)
+    with writer.nest(_collapsed(type.shape, axis)) as row:
+        arrays = [writer.fresh("partial") for _ in op.results]
+        for array, result in zip(arrays, op.results, strict=True):
+            writer.line(f"{scalar.register_type(result.type)} {array}[{lanes}];")
+
+        def partials(lane: str) -> list[str]:
+            return [f"{array}[{lane}]" for array in arrays]
+
+        with writer.loop(lanes, vector=True) as lane:
+            _assign(writer, partials(lane), writer.operands(op, with_axis(row, axis, lane)))
+        if total > lanes:
+            with writer.loop(total, lanes, lanes) as start, writer.loop(lanes, vector=pure) as lane:
+                elements = writer.operands(op, with_axis(row, axis, f"({start} + {lane})"))
+                _assign(writer, partials(lane), apply(op, partials(lane) + elements))
+        while lanes := lanes // 2:
+            with writer.loop(lanes, vector=pure) as lane:
+                _assign(writer, partials(lane), apply(op, partials(lane) + partials(f"{lane} + {lanes}")))
+        _assign(writer, [writer.slot(result, _without(row, axis)) for result in op.results], partials("0"))
+
+
+def scan(writer: Writer, op: Op, apply: Apply) -> None:
+    type, axis = op.operands[0].type, op.integer("axis")
+    total, reverse = type.shape[axis], op.flag("reverse")
+    for result in op.results:
+        writer.declare(result)
+
+    def at(index: Index, count: str) -> Index:
+        return with_axis(index, axis, f"({total - 1} - {count})" if reverse else count)
+
+    def outputs(index: Index) -> list[str]:
+        return [writer.slot(result, index) for result in op.results]
+
+    with writer.nest(type.shape[:axis]) as outer:
+        with writer.nest(type.shape[axis + 1 :], vector=True) as inner:
+            first = at((*outer, "0", *inner), "0")
+            _assign(writer, outputs(first), writer.operands(op, first))
+        with writer.loop(total, 1) as count, writer.nest(type.shape[axis + 1 :], vector=_is_pure(op)) as inner:
+            previous, current = (at((*outer, "0", *inner), position) for position in (f"({count} - 1)", count))
+            _assign(writer, outputs(current), apply(op, outputs(previous) + writer.operands(op, current)))
+
+
+def map_elementwise(writer: Writer, op: Op, apply: Apply) -> None:
+    type, pack = op.result.type, op.integer("pack")
+    if type.row_length % pack:
+        raise op.unsupported(f"a pack of {pack} elements on rows of {type.row_length}")
+    for result in op.results:
+        writer.declare(result)
+    axis = type.row_axis
+    with writer.nest(_collapsed(type.shape, axis)) as row, writer.loop(type.row_length, 0, pack) as start:
+        group = [with_axis(row, axis, f"({start} + {offset})") for offset in range(pack)]
+        elements = [writer.element(operand, index) for operand in op.operands for index in group]
+        _assign(writer, [writer.slot(result, index) for result in op.results for index in group], apply(op, elements))
+
+
+def dot(writer: Writer, op: Op) -> None:
+    """Lay the operands out as `dot.h` wants them: the left one as a table of rows, the right one in panels."""
+    left, right, addend = op.operands
+    *batches, m, k = left.type.shape
+    n, element = right.type.shape[-1], op.result.type.element
+    writer.preamble['#include "dot.h"'] = None
+    if carried := writer.plan.in_place.get(op.result):
+        writer.names[op.result] = writer.names[carried]
+    else:
+        writer.declare(op.result)
+    out = writer.names[op.result]
+
+    from_zero = addend.op is not None and addend.op.name == "arith.constant" and _is_zero(addend.op)
+    if not from_zero and writer.names.get(addend) != out:
+        writer.fill(out, addend)
+    product = f"dot_{element}_{m}x{n}x{k}_{'set' if from_zero else 'add'}"
+    writer.preamble[f"DEFINE_DOT({product}, {element}, {m}, {n}, {k}, {int(from_zero)})"] = None
+    rows = _row_table(writer, left)
+    panels = writer.buffer(Type(element, (k, n)), "panels")
+    width = f"DOT_PANEL({element}, {n})"
+    with writer.nest(batches) as batch:
+        with writer.loop(k) as row, writer.loop(n, 0, width) as start, writer.loop(width, vector=True) as lane:
+            value = writer.element(right, (*batch, row, f"({start} + {lane})" if n > 1 else "0"))
+            writer.line(f"{panels}[{start} * {k} + {row} * {width} + {lane}] = {value};")
+        first = flatten(batches, batch)
+        target = f"{out} + ({first}) * {m * n}"
+        writer.line(f"{product}({rows} + ({first}) * {m}, {panels}, {target});")
+
+
+def _is_zero(constant: Op) -> bool:
+    return scalar.constant(constant) in ("0", "0.0", "0.0f")
+
+
+def _row_table(writer: Writer, tile: Value) -> str:
+    type = tile.type
+    if tile in writer.views and type.row_axis == len(type.shape) - 1:
+        return f"{writer.views[tile]}.rows"
+    data = writer.names.get(tile) if tile not in writer.views else None
+    if data is None:
+        writer.fill(data := writer.buffer(type, "left"), tile)
+    count = type.count // type.shape[-1]
+    table = writer.allocate("const void *", 8 * count, "rows")
+    with writer.loop(count) as row:
+        writer.line(f"{table}[{row}] = {data} + {row} * {type.shape[-1]};")
+    return table
+
+
+def join(writer: Writer, op: Op) -> None:
+    writer.declare(op.result)
+    with writer.nest(op.operands[0].type.shape, vector=True) as index:
+        _assign(writer, [writer.slot(op.result, (*index, side)) for side in "01"], writer.operands(op, index))
+
+
+def concatenate(writer: Writer, op: Op) -> None:
+    out = writer.declare(op.result)
+    writer.fill(out, op.operands[0])
+    writer.fill(f"({out} + {op.operands[0].type.count})", op.operands[1])
+
+
+def gather(writer: Writer, op: Op) -> None:
+    source, positions = op.operands
+    axis = op.integer("axis")
+    writer.declare(op.result)
+    with writer.nest(op.result.type.shape) as index:
+        position, extent = writer.element(positions, index), source.type.shape[axis]
+        if writer.check_bounds:
+            message = scalar.string(f"tl.gather got an index outside 0 to {extent - 1}, at {op.location.quoted()}")
+            writer.line(f"if ((u64){position} >= {extent}) FAIL(OUT_OF_BOUNDS, {message});")
+        with writer.block():
+            element = writer.element(source, with_axis(index, axis, f"({position} & {extent - 1})"))
+            writer.line(f"{writer.slot(op.result, index)} = {element};")
+
+
+def histogram(writer: Writer, op: Op) -> None:
+    out, bins = writer.declare(op.result), op.result.type.count
+    writer.line(f"__builtin_memset({out}, 0, {bins * size_of(op.result.type.element)});")
+    with writer.nest(op.operands[0].type.shape) as index:
+        value, *mask = writer.operands(op, index)
+        writer.line(f"if ({' && '.join([*mask, f'(u64){value} < {bins}'])}) {out}[{value}]++;")

@@ -1,0 +1,15 @@
+"""What the CPU backend raises."""
+
+from knobs.core.errors import KnobError
+
+
+class UnsupportedError(KnobError):
+    """A kernel uses something that the CPU backend cannot compile."""
+
+
+class KernelAssertionError(KnobError, AssertionError):
+    """A `tl.device_assert` failed."""
+
+
+class OutOfBoundsError(KnobError, IndexError):
+    """A kernel compiled with `cpu.check_bounds` reached outside its argument tensors."""

@@ -1,0 +1,45 @@
+// What every generated kernel includes. It reads no large system header: they would double the time of a compile.
+#pragma once
+#include "abi.h"
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define OUTLINE static __attribute__((noinline, unused))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+
+// The iterations of the next loop do not depend on each other.
+#ifdef __clang__
+#define VECTORIZE _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+#else
+#define VECTORIZE _Pragma("GCC ivdep")
+#endif
+
+#include "processor.h"
+#include "numbers.h"
+#include "functions.h"
+#include "runs.h"
+
+#define KERNEL(...) \
+  __attribute__((visibility("default"))) const struct kernel knobs_kernel = { \
+      .abi = KNOBS_ABI, .features = FEATURES, __VA_ARGS__}
+
+#define FAIL(...) \
+  do { \
+    program->failure = (struct failure){__VA_ARGS__}; \
+    return; \
+  } while (0)
+
+#define STOP_IF_FAILED() \
+  if (__atomic_load_n(program->launch_failed, __ATOMIC_RELAXED)) return
+
+#define CHECK_BOUNDS(address, size, access, where) \
+  if (!LIKELY(in_bounds(program, address, size))) FAIL(OUT_OF_BOUNDS, where, access, address, size)
+
+OUTLINE int in_bounds(const struct program *program, u64 address, u64 size) {
+  for (i64 i = 0; i < program->extent_count; i++) {
+    struct extent extent = program->extents[i];
+    if (address >= extent.start && address < extent.end && extent.end - address >= size) return 1;
+  }
+  return 0;
+}
+
+int dprintf(int descriptor, const char *format, ...);

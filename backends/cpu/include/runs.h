@@ -1,0 +1,81 @@
+// Moving runs of elements between tensors and tiles. runs.py says what a run is.
+#pragma once
+
+// Each of these shortens a run of `length` elements, whose values are first, first + step, and so on.
+
+OUTLINE i64 steps_within(i64 length, i64 first, i64 step, i64 low, i64 high) {
+  if (first < low || first > high) return 1;
+  u64 room = step > 0 ? (u64)high - first : (u64)first - low, stride = step > 0 ? step : -(u64)step;
+  u64 steps = stride == 1 ? room : stride ? room / stride : UINT64_MAX;
+  return steps < (u64)length ? (i64)steps + 1 : length;
+}
+
+INLINE i64 stay_within(i64 length, i64 first, i64 step, i64 low, i64 high) {
+  i64 last;
+  int overflow = __builtin_mul_overflow(step, length - 1, &last) | __builtin_add_overflow(first, last, &last);
+  if (LIKELY(!overflow && first >= low && first <= high && last >= low && last <= high)) return length;
+  return steps_within(length, first, step, low, high);
+}
+
+// All of the values are below `bound`, or none is.
+INLINE i64 stay_below_or_not(i64 length, i64 first, i64 step, i64 bound) {
+  return stay_within(length, first, step, first < bound ? INT64_MIN : bound, first < bound ? bound - 1 : INT64_MAX);
+}
+
+INLINE i64 stay_above_or_not(i64 length, i64 first, i64 step, i64 bound) {
+  return stay_within(length, first, step, first > bound ? bound + 1 : INT64_MIN, first > bound ? INT64_MAX : bound);
+}
+
+// All of the values have the same quotient by `period`.
+INLINE i64 stay_in_period(i64 length, i64 first, i64 step, i64 period) {
+  if (first < 0 || period <= 0) return 1;
+  return stay_within(length, first < period ? first : first % period, step, 0, period - 1);
+}
+
+#define MOVES(size, Bits) \
+  OUTLINE void gather##size(void *tile, i64 address, i64 step, i64 length) { \
+    if (step == size) __builtin_memcpy(tile, (void *)address, length * size); \
+    else for (i64 i = 0; i < length; i++) ((Bits *)tile)[i] = *(Bits *)(address + i * step); \
+  } \
+  OUTLINE void scatter##size(i64 address, i64 step, const void *tile, i64 length) { \
+    for (i64 i = 0; i < length; i++) *(Bits *)(address + i * step) = ((const Bits *)tile)[i]; \
+  }
+MOVES(1, u8)
+MOVES(2, u16)
+MOVES(4, u32)
+MOVES(8, u64)
+
+// A loaded tile that is not copied: each row is read from the tensor if it is whole there, and else from `buffer`.
+struct view {
+  const void **rows;
+  char *buffer;
+  i64 count, row_size;
+  u64 start, end; // the borrowed rows lie between these addresses
+};
+
+INLINE struct view view_of(const void **rows, void *buffer, i64 count, i64 row_size) {
+  return (struct view){rows, buffer, count, row_size, UINT64_MAX, 0};
+}
+
+INLINE void view_borrow(struct view *view, i64 row, u64 address) {
+  view->rows[row] = (const void *)address;
+  view->start = address < view->start ? address : view->start;
+  view->end = address + view->row_size > view->end ? address + view->row_size : view->end;
+}
+
+OUTLINE void copy_rows(const void **rows, char *buffer, i64 count, i64 row_size) {
+  for (i64 row = 0; row < count; row++, buffer += row_size)
+    if (rows[row] != buffer) rows[row] = __builtin_memcpy(buffer, rows[row], row_size);
+}
+
+// Takes a copy of the borrowed rows, because the tensor is about to change.
+INLINE void view_detach(struct view *view) {
+  if (view->end) copy_rows(view->rows, view->buffer, view->count, view->row_size);
+  view->start = UINT64_MAX, view->end = 0;
+}
+
+// The same, if a store to this run could change them.
+INLINE void view_protect(struct view *view, u64 address, i64 step, i64 length, i64 size) {
+  u64 last = address + step * (length - 1);
+  if ((step < 0 ? last : address) < view->end && (step < 0 ? address : last) + size > view->start) view_detach(view);
+}

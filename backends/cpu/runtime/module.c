@@ -1,0 +1,253 @@
+// The Python module that loads kernels and launches them. One launcher serves every signature.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <dlfcn.h>
+#include <stddef.h>
+#include <structmember.h>
+
+#include "pool.h"
+
+#define LEADING 9 // what Triton passes before a kernel's own arguments: see `launch`
+
+static PyObject *data_ptr_name, *is_cpu_name, *threads_name, *calls_name;
+static i64 launch_count;
+
+// A kernel in memory. It is never unloaded: Python keeps one for each distinct binary.
+struct function {
+  const struct kernel *kernel;
+  f64 program_ns;
+};
+
+typedef struct {
+  PyObject_HEAD
+  vectorcallfunc call;
+  PyObject *layout; // bytes, one for each argument: see `Signature.layout` in launch.py
+  PyObject *signature, *settings, *hook_chain;
+  i64 default_threads;
+} Launcher;
+
+// The arguments of one launch, as they are being read.
+struct reader {
+  Launcher *launcher;
+  const char *layout, *kinds;
+  union argument *values;
+  PyObject *tensors; // a list of the pointer arguments, kept only to check bounds
+  Py_ssize_t position;
+};
+
+static int read_pointer(PyObject *object, i64 *address) {
+  if (object == Py_None) return *address = 0, 0;
+  PyObject *number = object;
+  if (PyLong_Check(object)) {
+    Py_INCREF(number);
+  } else {
+    PyObject *is_cpu = PyObject_GetAttr(object, is_cpu_name);
+    Py_XDECREF(is_cpu);
+    if (is_cpu == Py_False) return -1;
+    if (!is_cpu) PyErr_Clear();
+    if (!(number = PyObject_CallMethodNoArgs(object, data_ptr_name))) return -1;
+  }
+  *address = PyLong_AsUnsignedLongLong(number);
+  Py_DECREF(number);
+  return *address == -1 && PyErr_Occurred() ? -1 : 0;
+}
+
+static int read_value(struct reader *reader, PyObject *object) {
+  char kind = *reader->kinds;
+  if (!kind) return -1;
+  union argument *value = reader->values++;
+  reader->kinds++;
+  if (kind == 'f') return (value->real = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred() ? -1 : 0;
+  if (kind == 'i') return (value->integer = PyLong_AsUnsignedLongLongMask(object)) == -1 && PyErr_Occurred() ? -1 : 0;
+  if (read_pointer(object, &value->integer)) return -1;
+  if (!reader->tensors) return 0;
+  PyObject *pair = Py_BuildValue("nO", reader->position, object);
+  int status = pair ? PyList_Append(reader->tensors, pair) : -1;
+  Py_XDECREF(pair);
+  return status;
+}
+
+static int read_argument(struct reader *reader, PyObject *object) {
+  int status = 0;
+  switch (*reader->layout ? *reader->layout++ : 0) {
+  case '-':
+    return 0;
+  case 'v':
+    return read_value(reader, object);
+  case '(':
+    if (!PyTuple_Check(object)) return -1;
+    for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(object); i++)
+      status = read_argument(reader, PyTuple_GET_ITEM(object, i));
+    return status || *reader->layout != ')' ? -1 : (reader->layout++, 0);
+  case 'd': {
+    PyObject *parts = PyObject_CallMethod(reader->launcher->signature, "descriptor_parts", "(O)", object);
+    if (!parts) return -1;
+    for (Py_ssize_t i = 0; !status && i < PyTuple_Size(parts); i++) status = read_value(reader, PyTuple_GET_ITEM(parts, i));
+    Py_DECREF(parts);
+    return status;
+  }
+  default:
+    return -1;
+  }
+}
+
+// Has `Signature` raise the error, in words.
+static int refuse(Launcher *self, const char *method, PyObject *arguments) {
+  PyObject *callable = arguments ? PyObject_GetAttrString(self->signature, method) : NULL;
+  if (callable) Py_XDECREF(PyObject_CallObject(callable, arguments));
+  Py_XDECREF(callable);
+  Py_XDECREF(arguments);
+  return -1;
+}
+
+static int read_arguments(struct reader *reader, PyObject *const *args, Py_ssize_t count) {
+  for (; reader->position < count; reader->position++)
+    if (read_argument(reader, args[reader->position])) {
+      PyErr_Clear();
+      return refuse(reader->launcher, "refuse_argument", Py_BuildValue("nO", reader->position, args[reader->position]));
+    }
+  return *reader->layout || *reader->kinds ? refuse(reader->launcher, "refuse_count", Py_BuildValue("(n)", count)) : 0;
+}
+
+static int read_grid(Launcher *self, PyObject *const *args, struct job *job) {
+  job->total = 1;
+  for (int axis = 0; axis < 3; axis++) {
+    long long extent = PyLong_AsLongLong(args[axis]);
+    if (extent < 0 || extent > INT32_MAX || __builtin_mul_overflow(job->total, extent, &job->total) ||
+        job->total > INT64_MAX / 16) {
+      PyErr_Clear();
+      return refuse(self, "refuse_grid", PyTuple_Pack(3, args[0], args[1], args[2]));
+    }
+    job->first.grid[axis] = extent;
+  }
+  return 0;
+}
+
+static int read_threads(Launcher *self, struct job *job) {
+  if (job->total < 2) return job->threads = 1, 0;
+  PyObject *threads = PyObject_GetAttr(self->settings, threads_name);
+  if (!threads) return -1;
+  job->threads = threads == Py_None ? self->default_threads : PyLong_AsLongLong(threads);
+  Py_DECREF(threads);
+  if (job->threads < 1) job->threads = 1;
+  return PyErr_Occurred() ? -1 : 0;
+}
+
+static int call_hook(Launcher *self, PyObject *hook, PyObject *metadata) {
+  if (hook == Py_None) return 0;
+  if ((PyObject *)Py_TYPE(hook) == self->hook_chain) { // usually empty, and then not worth a call into Python
+    PyObject *calls = PyObject_GetAttr(hook, calls_name);
+    int any = calls ? PyObject_IsTrue(calls) : -1;
+    Py_XDECREF(calls);
+    if (any <= 0) return any;
+  }
+  PyObject *result = PyObject_CallOneArg(hook, metadata);
+  Py_XDECREF(result);
+  return result ? 0 : -1;
+}
+
+static int run(Launcher *self, struct function *function, struct job *job, PyObject *tensors) {
+  PyObject *extents = NULL;
+  if (tensors) {
+    if (!(extents = PyObject_CallMethod(self->signature, "extents", "(O)", tensors))) return -1;
+    job->first.extents = (const struct extent *)PyBytes_AS_STRING(extents);
+    job->first.extent_count = PyBytes_GET_SIZE(extents) / sizeof(struct extent);
+  }
+  launch_count++;
+  if (job->total) {
+    f64 program_ns = function->program_ns;
+    Py_BEGIN_ALLOW_THREADS
+    run_job(job, &program_ns);
+    Py_END_ALLOW_THREADS
+    function->program_ns = program_ns;
+  }
+  Py_XDECREF(extents);
+  if (!job->failed) return 0;
+  const i32 *id = job->culprit.id;
+  struct failure failure = job->culprit.failure;
+  return refuse(self, "report",
+                Py_BuildValue("is(iii)zKKO", failure.kind, failure.message, id[0], id[1], id[2], failure.access,
+                              failure.address, failure.size, tensors ? tensors : Py_None));
+}
+
+// launcher(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments)
+static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+  Launcher *self = (Launcher *)callable;
+  Py_ssize_t count = PyVectorcall_NARGS(flagged_count) - LEADING;
+  if (count < 0 || keywords) return PyErr_Format(PyExc_TypeError, "A launcher takes %d or more positional arguments.", LEADING);
+  struct function *function = PyLong_AsVoidPtr(args[4]);
+  if (!function) return PyErr_Format(PyExc_TypeError, "%R is not a kernel that the CPU backend has loaded.", args[4]);
+
+  const struct kernel *kernel = function->kernel;
+  union argument values[strlen(kernel->arguments) + 1];
+  struct job job = {.kernel = kernel, .first = {.arguments = values, .launch_failed = &job.failed}};
+  struct reader reader = {self, PyBytes_AS_STRING(self->layout), kernel->arguments, values};
+  if (kernel->checks_bounds && !(reader.tensors = PyList_New(0))) return NULL;
+  int failed = read_grid(self, args, &job) || read_threads(self, &job) || read_arguments(&reader, args + LEADING, count) ||
+               call_hook(self, args[7], args[6]) || run(self, function, &job, reader.tensors) ||
+               call_hook(self, args[8], args[6]);
+  Py_XDECREF(reader.tensors);
+  return failed ? NULL : Py_NewRef(Py_None);
+}
+
+// Launcher(layout, signature, settings, hook_chain, default_threads)
+static PyObject *new_launcher(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+  PyObject *layout, *signature, *settings, *hook_chain;
+  long long threads;
+  if (!PyArg_ParseTuple(args, "SOOOL", &layout, &signature, &settings, &hook_chain, &threads)) return NULL;
+  Launcher *self = (Launcher *)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->call = launch, self->default_threads = threads;
+  self->layout = Py_NewRef(layout), self->signature = Py_NewRef(signature);
+  self->settings = Py_NewRef(settings), self->hook_chain = Py_NewRef(hook_chain);
+  return (PyObject *)self;
+}
+
+static void free_launcher(PyObject *object) {
+  Launcher *self = (Launcher *)object;
+  Py_DECREF(self->layout);
+  Py_DECREF(self->signature);
+  Py_DECREF(self->settings);
+  Py_DECREF(self->hook_chain);
+  Py_TYPE(object)->tp_free(object);
+}
+
+static PyTypeObject launcher_type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "knobs_cpu.Launcher",
+    .tp_basicsize = sizeof(Launcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Launcher, call),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = new_launcher,
+    .tp_dealloc = free_launcher,
+};
+
+// load(path) -> (function, the instruction sets that it needs)
+static PyObject *load(PyObject *module, PyObject *path) {
+  if (!PyBytes_Check(path)) return PyErr_Format(PyExc_TypeError, "The path must be bytes.");
+  void *library = dlopen(PyBytes_AS_STRING(path), RTLD_NOW | RTLD_LOCAL);
+  const struct kernel *kernel = library ? dlsym(library, "knobs_kernel") : NULL;
+  if (!kernel) return PyErr_Format(PyExc_OSError, "%s", dlerror());
+  if (kernel->abi != KNOBS_ABI)
+    return PyErr_Format(PyExc_OSError, "it has format %d, and this release runs format %d", kernel->abi, KNOBS_ABI);
+  struct function *function = malloc(sizeof *function);
+  if (!function) return PyErr_NoMemory();
+  *function = (struct function){kernel, WORTH_HELP_NS};
+  return Py_BuildValue("Ns", PyLong_FromVoidPtr(function), kernel->features);
+}
+
+static PyObject *launches(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(launch_count); }
+
+static PyMethodDef methods[] = {{"load", load, METH_O}, {"launches", launches, METH_NOARGS}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "knobs_cpu", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit_knobs_cpu(void) {
+  if (set_up_pool()) return PyErr_NoMemory();
+  if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr")) || !(is_cpu_name = PyUnicode_InternFromString("is_cpu")) ||
+      !(threads_name = PyUnicode_InternFromString("threads")) || !(calls_name = PyUnicode_InternFromString("calls")))
+    return NULL;
+  PyObject *module = PyModule_Create(&definition);
+  if (module && PyModule_AddType(module, &launcher_type)) Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,193 @@
+"""Stage 2: rewrite the module into one function with fewer kinds of operation."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+from knobs.backends.cpu.ir import BITS, INT_BITS, Block, Op, Type, Value, make, unquote
+
+
+def simplify(module: Op) -> Op:
+    """The kernel's function, self-contained."""
+    functions = {op.text("sym_name"): op for op in module.blocks[0].ops if op.name == "tt.func"}
+    kernel = next(op for op in functions.values() if op.attrs.get("sym_visibility", '"public"') == '"public"')
+    _inline_calls(kernel, functions, ())
+    for op in reversed(list(kernel.walk())):
+        _check_types(op)
+        op.regions = [_in_flow_order(region, op) for region in op.regions]
+    for rewrite in (_carry_offsets, _widen_sum, _widen_dot):
+        _rewrite(kernel, rewrite)
+    _hoist_conversions(kernel)
+    return kernel
+
+
+def _rewrite(parent: Op, rewrite: Callable[[Op], list[Op]]) -> None:
+    """Replace every operation, inner ones first, by those that `rewrite` returns for it."""
+    for block in parent.blocks:
+        for op in block.ops:
+            _rewrite(op, rewrite)
+        block.ops = [new for op in block.ops for new in rewrite(op)]
+
+
+def _check_types(op: Op) -> None:
+    for value in (*op.results, *(arg for block in op.blocks for arg in block.args)):
+        for element in (value.type.element, value.type.pointee):
+            if element and element not in BITS:
+                raise op.unsupported(f"the type {element}")
+
+
+def _inline_calls(function: Op, functions: dict[str, Op], callers: tuple[str, ...]) -> None:
+    """Give each call a copy of its callee's body as a region."""
+    for op in list(function.walk()):
+        if op.name == "tt.call":
+            name = op.attrs["callee"].removeprefix("@")
+            name = unquote(name) if name.startswith('"') else name
+            if name in callers:
+                raise op.unsupported("recursion")
+            callee = _clone(functions[name], {}, {})
+            _inline_calls(callee, functions, (*callers, name))
+            op.regions = callee.regions
+
+
+def _clone(op: Op, values: dict[Value, Value], blocks: dict[Block, Block]) -> Op:
+    def twin(value: Value) -> Value:
+        return values.setdefault(value, copy.copy(value))
+
+    for block in op.blocks:
+        blocks[block] = Block([twin(arg) for arg in block.args])
+    for block in op.blocks:
+        blocks[block].ops = [_clone(inner, values, blocks) for inner in block.ops]
+    return replace(
+        op,
+        operands=[twin(operand) for operand in op.operands],
+        results=[twin(result) for result in op.results],
+        regions=[[blocks[block] for block in region] for region in op.regions],
+        successors=[blocks[block] for block in op.successors],
+    )
+
+
+def _in_flow_order(region: list[Block], owner: Op) -> list[Block]:
+    """The reachable blocks, ordered so that every jump goes forward."""
+    order: list[Block] = []
+
+    def visit(block: Block, path: tuple[Block, ...]) -> None:
+        if block in path:
+            raise owner.unsupported("a loop made of jumps")
+        if block not in order:
+            for successor in reversed(block.ops[-1].successors):
+                visit(successor, (*path, block))
+            order.insert(0, block)
+
+    if len(region) < 2:
+        return region
+    visit(region[0], ())
+    return order
+
+
+def _carry_offsets(loop: Op) -> list[Op]:
+    """Turn `tile += scalar` across iterations into `first_tile + offset`, with only the offset carried.
+
+    The addresses in a loop then stay a formula, in which the analysis of runs can see contiguous rows.
+    """
+    if loop.name != "scf.for":
+        return [loop]
+    body = loop.blocks[0]
+    end = body.ops[-1]
+    before: list[Op] = []
+    after: list[Op] = []
+    for slot, tile in enumerate(body.args[1:]):
+        steps = _uniform_steps(end.operands[slot], tile) if tile.type.shape else None
+        if steps is None:
+            continue
+        is_pointer = tile.type.element == "ptr"
+        scalar = Type("i64" if is_pointer else tile.type.element)
+        first, last = loop.operands[3 + slot], loop.results[slot]
+
+        before.append(make("arith.constant", [], Value(scalar), loop, value="0"))
+        loop.operands[3 + slot] = before[-1].result
+        total = body.args[1 + slot] = Value(scalar, "offset")
+        loop.results[slot] = Value(scalar, "offset", loop)
+        body.ops[:0] = _shifted(first, total, tile, loop)
+        after += _shifted(first, loop.results[slot], last, loop)
+        for step in steps:
+            added = [make("tt.unsplat", [step], Value(Type(step.type.element)), loop)]
+            if step.type.element != scalar.element:
+                added.append(make("arith.extsi", [added[-1].result], Value(scalar), loop))
+            added.append(make("arith.addi", [total, added[-1].result], Value(scalar), loop))
+            body.ops[-1:-1] = added
+            total = added[-1].result
+        end.operands[slot] = total
+    return [*before, loop, *after]
+
+
+def _uniform_steps(value: Value, start: Value) -> list[Value] | None:
+    """The tiles of one repeated number whose sum with `start` is `value`, or None if it is no such sum."""
+    steps = []
+    while value is not start:
+        if value.op is None or value.op.name not in ("tt.addptr", "arith.addi"):
+            return None
+        value, step = value.op.operands
+        if step.op is None or step.op.name not in ("tt.splat", "arith.constant"):
+            return None
+        steps.append(step)
+    return steps
+
+
+def _shifted(tile: Value, offset: Value, result: Value, like: Op) -> list[Op]:
+    splat = make("tt.splat", [offset], Value(Type(offset.type.element, tile.type.shape)), like)
+    return [
+        splat,
+        make("tt.addptr" if tile.type.element == "ptr" else "arith.addi", [tile, splat.result], result, like),
+    ]
+
+
+def _computed_in(op: Op, element: str) -> list[Op]:
+    """`op` between conversions of its operands to `element` and of its result back."""
+    before, after = [], []
+    for slot, operand in enumerate(op.operands):
+        if operand.type.element != element:
+            name = "arith.extsi" if element in INT_BITS else "arith.extf"
+            before.append(make(name, [operand], Value(Type(element, operand.type.shape)), op, hoist=""))
+            op.operands[slot] = before[-1].result
+    if op.result.type.element != element:
+        narrow, op.results[0] = op.result, Value(Type(element, op.result.type.shape), op.result.hint, op)
+        after.append(make("arith.truncf", [op.result], narrow, op))
+    return [*before, op, *after]
+
+
+def _widen_sum(op: Op) -> list[Op]:
+    """Add 16-bit floats in 32 bits: our chains of additions are longer than a GPU's, and would lose more."""
+    if op.name not in ("tt.reduce", "tt.scan") or len(op.results) != 1 or not op.result.type.is_narrow_float:
+        return [op]
+    body = op.blocks[0]
+    *arithmetic, end = body.ops
+    plain = all(
+        inner.name in ("arith.addf", "arith.extf", "arith.truncf")
+        and all(value in body.args or value.op in arithmetic for value in inner.operands)
+        for inner in arithmetic
+    )
+    if not plain or [len(set(inner.operands)) for inner in arithmetic if inner.name == "arith.addf"] != [2]:
+        return [op]
+    body.args = [Value(Type("f32")), Value(Type("f32"))]
+    body.ops = [make("arith.addf", body.args, Value(Type("f32")), op), end]
+    end.operands = [body.ops[0].result]
+    return _computed_in(op, "f32")
+
+
+def _widen_dot(op: Op) -> list[Op]:
+    """Leave only the three kinds of product that `dot.h` has."""
+    if op.name != "tt.dot":
+        return [op]
+    return _computed_in(op, "f32" if op.result.type.is_narrow_float else op.result.type.element)
+
+
+def _hoist_conversions(kernel: Op) -> None:
+    """Move the conversions that we added up to their operands' definitions, and so out of loops."""
+    homes = {op: block for parent in kernel.walk() for block in parent.blocks for op in block.ops}
+    for op, block in homes.items():
+        source = op.operands[0].op if "hoist" in op.attrs else None
+        if source is not None and homes[source] is not block:
+            block.ops.remove(op)
+            homes[source].ops.insert(homes[source].ops.index(source) + 1, op)
