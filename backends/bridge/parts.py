@@ -11,6 +11,8 @@ ATTACHED = {
     "compiling": "a changed knob may return a binary that was compiled before the change",
     "memory": "kernels in memory do not follow a changed knob",
     "tools": "a change of ptxas or its options may be ignored",
+    "toolchain": "a change of libcuda, libhip or libdevice may be ignored, and an old ptxas ends the process",
+    "build": "Triton's drivers keep their own builder, and a changed build knob may be ignored",
     "interpreter": "runtime.interpret works only when set before `import triton`",
     "cpu": "the CPU backend cannot be selected",
 }

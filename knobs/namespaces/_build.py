@@ -6,6 +6,7 @@ from knobs.core.hooks import env_hook
 from knobs.core.kinds import env_opt_str
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import env_opt_path
+from knobs.core.quantities import env_duration
 from knobs.namespaces.base import triton_namespace
 
 if TYPE_CHECKING:
@@ -15,7 +16,19 @@ if TYPE_CHECKING:
 class build_knobs(triton_namespace):
     """How C and C++ modules, such as Triton's launchers, are built."""
 
-    cc = env_opt_str("CC", releases="3.4+", help="The C compiler. Unset, the first of gcc, clang and cc on the PATH.")
+    cc = env_opt_str(
+        "CC",
+        releases="3.4+",
+        help="The C compiler, written as for make: `clang`, `ccache gcc -O2`. Unset, the first of gcc, clang and cc.",
+    )
+    cxx = env_opt_str("CXX", help="The C++ compiler, written like `cc`. Unset, the first of g++, clang++ and c++.")
+    cflags = env_opt_str("KNOBS_BUILD_CFLAGS", help="More arguments for every C build, quoted as in a shell.")
+    cxxflags = env_opt_str("KNOBS_BUILD_CXXFLAGS", help="More arguments for every C++ build, quoted as in a shell.")
+    timeout = env_duration("KNOBS_BUILD_TIMEOUT", 600.0, help="How long one run of the compiler may take; 0 for ever.")
+    exec_dir = env_opt_path(
+        "KNOBS_BUILD_EXEC_DIR",
+        help="Where a module is copied to be loaded if the cache is mounted noexec. Unset, a temporary folder.",
+    )
     cudacrt_path = env_opt_path(
         "TRITON_CUDACRT_PATH",
         releases="3.4+",

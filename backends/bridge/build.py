@@ -1,0 +1,48 @@
+"""Triton's drivers and launchers build through our builder: after `install()`, or while a `build` knob is set."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from knobs.backends import bridge
+from knobs.backends.bridge.patching import Patches, Unverified
+from knobs.core import registry
+from knobs.namespaces import build, release
+
+_LISTS = ("library_dirs", "include_dirs", "libraries")
+# Triton's function: its leading parameters, its counterpart in `build.drivers`, and the releases that have it.
+_ENTRY_POINTS = {
+    "_build": (("name", "src", "srcdir", *_LISTS), "uncached", "3.4+"),
+    "compile_module_from_src": (("src", "name", *_LISTS), "module", "3.4+"),
+    "compile_module_from_file": (("src_path", "name", *_LISTS), "module", "3.8+"),
+    "compile_so_from_src": (("src", "name", *_LISTS), "library", "3.8+"),
+    "compile_so_from_file": (("src_path", "name", *_LISTS), "library", "3.8+"),
+}
+
+
+def apply(patches: Patches) -> None:
+    from triton.runtime import build as stock
+
+    for name, (params, counterpart, releases) in _ENTRY_POINTS.items():
+        if release.has(releases):
+            patches.wrap(stock, name, functools.partial(_routed, counterpart, len(params)), params=params)
+    if hasattr(stock, "_find_compiler"):  # it may remember a CC that has been unset since
+        patches.wrap(stock, "_find_compiler", lambda memo: functools.lru_cache(0)(memo.__wrapped__))
+
+
+def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Callable[..., Any]:
+    names = list(inspect.signature(original).parameters)
+    if unknown := set(names[leading:]) - {"ccflags", "language"}:
+        raise Unverified(f"{original.__name__} also takes {', '.join(sorted(unknown))}")
+
+    def route(*args: Any, **kwargs: Any) -> Any:
+        if not bridge.installed() and all(slot.top()[0] == "default" for slot in registry.slots(build)):
+            return original(*args, **kwargs)
+        from knobs.backends.build import drivers
+
+        return getattr(drivers, counterpart)(inspect.signature(original).bind(*args, **kwargs).arguments)
+
+    return route

@@ -1,0 +1,103 @@
+"""Builds C and C++ extension modules, for Triton's drivers and for anyone who writes a backend."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from types import ModuleType
+
+from knobs.backends.build import compilers, impl, loader, store
+from knobs.backends.build.errors import BuildError, LoadError
+from knobs.backends.build.request import StrPath, make_request
+from knobs.core.errors import KnobValueError
+
+__all__ = ["BuildError", "LoadError", "build_for_backend", "build_library", "compiler_identity", "load_module"]
+
+
+def load_module(
+    name: str,
+    source: str,
+    *,
+    include_dirs: Iterable[StrPath] = (),
+    library_dirs: Iterable[StrPath] = (),
+    libraries: Iterable[str] = (),
+    flags: Iterable[str] = (),
+    language: str = "c",
+) -> ModuleType:
+    """Compile `source`, which defines `PyInit_<name>`, and import it.
+
+    The result is cached under the source, the headers that it reads, the compiler, the flags, the libraries and
+    Python's ABI. A hit starts no process. The module is not entered in `sys.modules`, so builds may share a name.
+    """
+    request = make_request(
+        name,
+        source=source,
+        language=language,
+        include_dirs=include_dirs,
+        library_dirs=library_dirs,
+        libraries=libraries,
+        flags=flags,
+    )
+    return loader.load(store.get_or_build(request.with_run_path()))
+
+
+def build_library(
+    name: str,
+    source: str,
+    *,
+    include_dirs: Iterable[StrPath] = (),
+    library_dirs: Iterable[StrPath] = (),
+    libraries: Iterable[str] = (),
+    flags: Iterable[str] = (),
+    language: str = "c",
+) -> str:
+    """As `load_module`, for a plain shared library: returns a path that `dlopen` accepts, and loads nothing."""
+    request = make_request(
+        name,
+        source=source,
+        language=language,
+        include_dirs=include_dirs,
+        library_dirs=library_dirs,
+        libraries=libraries,
+        flags=flags,
+    )
+    return loader.loadable_path(store.get_or_build(request.with_run_path()))
+
+
+def build_for_backend(
+    name: str,
+    src: StrPath,
+    srcdir: StrPath,
+    library_dirs: Iterable[StrPath] = (),
+    include_dirs: Iterable[StrPath] = (),
+    libraries: Iterable[str] = (),
+    *,
+    flags: Iterable[str] = (),
+) -> str:
+    """Compile the C or C++ file `src` into the folder `srcdir`, and return the shared object's path.
+
+    Nothing is cached. The positional parameters are those of `build.impl`, so an impl can hand its work on.
+    """
+    from knobs.backends.build.run import compile_file
+
+    src, srcdir = os.path.abspath(src), os.path.abspath(srcdir)
+    request = make_request(
+        name,
+        path=src,
+        language=compilers.language_of(src),
+        include_dirs=include_dirs,
+        library_dirs=library_dirs,
+        libraries=libraries,
+        flags=flags,
+    )
+    if not os.path.isdir(srcdir) or not os.access(srcdir, os.W_OK):
+        raise KnobValueError(f"srcdir={srcdir!r} is not a writable folder. Give one for the shared object to go in.")
+    return compile_file(request.with_run_path(), impl.choose_compiler(request.language), src, srcdir)[0]
+
+
+def compiler_identity(language: str = "c", flags: Iterable[str] = ()) -> str:
+    """A digest of the compiler, the `build` knobs and `flags`, for a backend's hash. It starts no process.
+
+    With `-march=native` and its kin, it covers this machine's processor too.
+    """
+    return store.maker_digest(impl.choose_compiler(language), flags)

@@ -1,0 +1,179 @@
+"""Which compiler to run, and what identifies it. Nothing here starts a process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from knobs.backends.build.errors import BuildError
+from knobs.backends.build.packages import install_hint
+from knobs.core.environ import getenv
+from knobs.core.errors import KnobValueError
+from knobs.namespaces import build
+
+
+class Language(NamedTuple):
+    title: str
+    knob: str
+    flags_knob: str
+    programs: tuple[str, ...]
+    suffixes: tuple[str, ...]
+    flags: tuple[str, ...]
+
+
+LANGUAGES = {
+    "c": Language("C", "cc", "cflags", ("gcc", "clang", "cc"), (".c",), ()),
+    "c++": Language(
+        "C++", "cxx", "cxxflags", ("g++", "clang++", "c++"), (".cpp", ".cc", ".cxx", ".C"), ("-std=c++17",)
+    ),
+}
+
+# Programs that can stand on PATH under a compiler's name, and then run the next program of that name.
+_LAUNCHERS = frozenset({"ccache", "sccache", "distcc", "icecc", "buildcache"})
+HEADER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+# What else gcc, clang and Nix's wrappers of them read from the environment that changes their output.
+_VARIABLES = (
+    *HEADER_VARIABLES,
+    "LIBRARY_PATH",
+    "LD_RUN_PATH",
+    "GCC_EXEC_PREFIX",
+    "COMPILER_PATH",
+    "CCC_OVERRIDE_OPTIONS",
+    "NIX_CFLAGS_COMPILE",
+    "NIX_LDFLAGS",
+)
+_CPU_FIELDS = (
+    "vendor_id",
+    "cpu family",
+    "model",
+    "stepping",
+    "cache size",
+    "flags",
+    "Features",
+    "CPU ",
+    "isa",
+    "cpu\t",
+)
+
+
+class Compiler(NamedTuple):
+    """A compiler as the knobs describe it."""
+
+    command: tuple[str, ...]  # the program, by absolute path, and its arguments
+    variables: tuple[tuple[str, str], ...]  # NAME=value words that stood in front of it
+    flags: tuple[str, ...]  # build.cflags or build.cxxflags
+
+    def getenv(self, name: str) -> str | None:
+        """A variable as the compiler will see it."""
+        return dict(self.variables).get(name, getenv(name))
+
+    def identity(self, flags: Iterable[str] = ()) -> str:
+        """A text that changes whenever this compiler, given `flags`, could produce other code."""
+        words = (*self.command, *self.flags, *flags)
+        programs = [_describe(path) for word in self.command if word[:1] != "-" for path in _programs_behind(word)]
+        cpu = _this_cpu() if any(word.endswith("=native") or "=native+" in word for word in words) else None
+        return repr((words, programs, self.variables, [getenv(name) for name in _VARIABLES], cpu))
+
+
+def get_language(language: str) -> Language:
+    if not isinstance(language, str) or language not in LANGUAGES:
+        raise KnobValueError(f"language={language!r} is not one that the builder compiles. Use 'c' or 'c++'.")
+    return LANGUAGES[language]
+
+
+def language_of(path: str) -> str:
+    """The language of a source file, by its suffix."""
+    for name, language in LANGUAGES.items():
+        if path.endswith(language.suffixes):
+            return name
+    raise KnobValueError(f"{path!r} is not named like a C or C++ file. End its name in .c, .cpp, .cc or .cxx.")
+
+
+def find_compiler(language: str = "c") -> Compiler:
+    """The compiler for `language`: the knob's, else the first of the usual ones on PATH."""
+    spec = get_language(language)
+    flags = tuple(_words(spec.flags_knob))
+    words = _words(spec.knob)
+    if not words:
+        for name in spec.programs:
+            if path := next(_on_path(name), None):
+                return Compiler((path,), (), flags)
+        raise BuildError(
+            f"Failed to find {spec.title} compiler: none of {', '.join(spec.programs)} is on PATH. "
+            f"Install one with {install_hint(language)}, or set build.{spec.knob} ({spec.knob.upper()}) to its path."
+        )
+    variables = []
+    while len(words) > 1 and "=" in words[0] and words[0].partition("=")[0].isidentifier():
+        name, _, value = words.pop(0).partition("=")
+        variables.append((name, value))
+    program = _require(words[0], language)
+    if os.path.basename(program) in _LAUNCHERS and len(words) > 1 and not words[1].startswith("-"):
+        words[1] = _require(words[1], language)
+    return Compiler((program, *words[1:]), tuple(variables), flags)
+
+
+def _words(knob: str) -> list[str]:
+    """A knob's text, split as a shell would split it, but with nothing expanded or run."""
+    text = (getattr(build, knob) or "").strip()
+    if not text:
+        return []
+    if os.path.isfile(text):  # a path with spaces in it, which Triton takes without quotes
+        return [text]
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise KnobValueError(f"build.{knob}={text!r} cannot be split into words: {error}. Fix its quotes.") from None
+
+
+def _require(word: str, language: str) -> str:
+    if path := next(_on_path(word), None):
+        return path
+    knob = LANGUAGES[language].knob
+    problem = "is not an executable file" if os.sep in word else "is not on PATH"
+    raise BuildError(
+        f"build.{knob} ({knob.upper()}) is {getattr(build, knob)!r}, but {word!r} {problem}. "
+        f"Correct or unset {knob.upper()}; {install_hint(language)} installs a compiler."
+    )
+
+
+def _on_path(word: str) -> Iterator[str]:
+    """Every executable that `word` can mean, best first."""
+    word = os.path.expanduser(word)
+    for folder in [""] if os.sep in word else (getenv("PATH") or os.defpath).split(os.pathsep):
+        path = os.path.join(folder, word)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            yield os.path.abspath(path)
+
+
+def _programs_behind(word: str) -> Iterator[str]:
+    """The file that `word` runs and, if that is a launcher or a script in a compiler's name, the next of that name."""
+    first = next(_on_path(word), None)
+    if first is None:
+        return
+    yield first
+    if os.path.basename(os.path.realpath(first)) in _LAUNCHERS or os.path.getsize(first) < 16384:
+        yield from _on_path(os.path.basename(word))
+
+
+def _describe(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+
+
+@functools.cache
+def _this_cpu() -> str:
+    """What `-march=native` depends on."""
+    lines = []
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+            for line in file:
+                if not line.strip():
+                    break
+                if line.startswith(_CPU_FIELDS):
+                    lines.append(line)
+    except OSError:
+        pass
+    return "".join(lines) or os.uname().nodename

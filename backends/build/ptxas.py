@@ -1,0 +1,69 @@
+"""Whether a ptxas can assemble for a GPU."""
+
+from __future__ import annotations
+
+from knobs.backends.build.errors import BuildError
+from knobs.core import registry
+from knobs.namespaces import release
+
+# Compute capability: the first CUDA release whose ptxas knows the target as Triton names it (sm_90a, not sm_90),
+# and the first PTX version that has it.
+_FIRST = {
+    70: ((9, 0), 60),
+    72: ((9, 1), 61),
+    75: ((10, 0), 63),
+    80: ((11, 0), 70),
+    86: ((11, 1), 71),
+    87: ((11, 4), 74),
+    88: ((13, 0), 90),
+    89: ((11, 8), 78),
+    90: ((12, 0), 80),
+    100: ((12, 8), 86),
+    101: ((12, 8), 86),
+    103: ((12, 9), 88),
+    107: ((13, 4), 90),
+    110: ((13, 0), 90),
+    120: ((12, 8), 87),
+    121: ((12, 9), 88),
+}
+_DROPPED_IN_13 = frozenset({50, 52, 53, 60, 61, 62, 70, 72, 101})
+_VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas_blackwell": "TRITON_PTXAS_BLACKWELL_PATH"}
+
+
+def assembler_for(capability: int) -> str:
+    """The knob of the `nvidia` namespace that Triton reads to assemble for a GPU."""
+    is_newer = release.has("3.6+") and capability >= (90 if release.has("3.9+") else 100)
+    return "ptxas_blackwell" if is_newer else "ptxas"
+
+
+def deciding_knob(capability: int) -> str:
+    """The knob to change for another assembler: `ptxas_blackwell` follows `ptxas` while only that one is set."""
+    is_set = {knob: registry.find(f"nvidia.{knob}").top()[0] != "default" for knob in _VARIABLES}
+    return "ptxas" if is_set["ptxas"] and not is_set["ptxas_blackwell"] else assembler_for(capability)
+
+
+def check_ptxas(path: str, version: str, capability: int, knob: str = "ptxas") -> None:
+    """Raise unless the ptxas of CUDA `version`, chosen by `nvidia.<knob>`, supports `capability`."""
+    have = tuple(int(part) for part in version.split(".")[:2])
+    fix = f"Set nvidia.{knob} ({_VARIABLES[knob]}) to the ptxas of"
+    if have >= (13, 0) and capability in _DROPPED_IN_13:
+        raise BuildError(
+            f"ptxas {version} ({path}) is too new for sm_{capability}, which CUDA 13 dropped. {fix} CUDA 12."
+        )
+    # A GPU that is not in the table is newer than its family's first member.
+    need = _FIRST.get(capability, _FIRST.get(capability // 10 * 10, ((0, 0), 0)))[0]
+    if have < need:
+        wanted = f"{need[0]}.{need[1]}"
+        raise BuildError(
+            f"ptxas {version} ({path}) is too old for sm_{capability}, which needs ptxas {wanted} or later. "
+            f"{fix} CUDA {wanted} or later, or unset it if Triton bundles one that is new enough."
+        )
+
+
+def check_ptx_version(ptx_version: int, capability: int) -> None:
+    """Raise if a kernel's `ptx_version` option is from before `capability`."""
+    if capability in _FIRST and ptx_version < (need := _FIRST[capability][1]):
+        raise BuildError(
+            f"ptx_version={ptx_version} is too old for sm_{capability}, which needs {need} or later. "
+            "Raise that option of the kernel, or leave it out."
+        )

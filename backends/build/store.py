@@ -1,0 +1,132 @@
+"""Built modules in the cache.
+
+Only the compiler knows which headers a source reads, so a look-up walks a chain. The first key covers the request.
+The entry there lists the inputs of its build. If some have changed since, their present state extends the key, and
+the look-up goes on from there. So no entry is ever replaced, and a header that changes back finds its old module.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from knobs.backends.build import impl, inputs, python
+from knobs.backends.build.compilers import Compiler
+from knobs.backends.build.loader import Built
+from knobs.backends.build.request import Request
+from knobs.backends.cache import FileCacheManager, manager_for
+from knobs.core.digests import file_digest
+from knobs.core.errors import warn_once
+from knobs.namespaces import build
+
+# Part of every key, so releases with different formats never read or overwrite each other's entries.
+FORMAT = 1
+MANIFEST = "module.meta"  # JSON, but a name that ends in .json marks a kernel
+
+
+class _Entry(NamedTuple):
+    built: Built
+    changes: list[tuple[str, str]]
+
+
+def get_or_build(request: Request) -> Built:
+    """The shared object for `request`, from the cache if it has the right one."""
+    compiler = impl.choose_compiler(request.language)
+    settings = repr((FORMAT, request._replace(source=b""), maker_digest(compiler, request.flags), python.ABI))
+    key = hashlib.sha256(settings.encode() + request.source).digest()
+    while True:
+        manager, entry = _look_up(request.name, key)
+        if entry is None:
+            try:
+                return _build(request, compiler, manager)
+            finally:
+                if isinstance(manager, FileCacheManager):
+                    manager.abort()  # lets those that wait go on, if nothing was stored
+        if not entry.changes:
+            return entry.built
+        key = hashlib.sha256(key + repr(entry.changes).encode()).digest()
+
+
+def maker_digest(compiler: Compiler | None, flags: Iterable[str]) -> str:
+    """A digest of what turns a source into a module: the compiler or `build.impl`, the flags and the knobs."""
+    flags = tuple(flags)
+    maker = compiler.identity(flags) if compiler else impl.identity()
+    return hashlib.sha256(repr((maker, flags, sorted(build.backend_dirs))).encode()).hexdigest()
+
+
+def _look_up(name: str, key: bytes) -> tuple[Any, _Entry | None]:
+    try:
+        manager = manager_for(key.hex())
+        group = manager.get_group(MANIFEST)
+    except OSError as error:
+        _warn_uncached(error)
+        return None, None
+    if not group:
+        return manager, None
+    try:
+        with open(group[MANIFEST], "rb") as file:
+            manifest = json.loads(file.read())
+        path = group[manifest["file"]]
+        with open(path, "rb") as file:
+            data = file.read()
+        if manifest["format"] != FORMAT or manifest["file"] != _filename(name, data):
+            raise ValueError("its content is not what was built")
+        changes = inputs.changes(manifest["inputs"], manifest["names"])
+    except FileNotFoundError:  # pruned just now
+        return manager, None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        warn_once(f"damaged module {key.hex()}", f"The cached module {name} is damaged ({error}). Building it again.")
+        return manager, None
+    return manager, _Entry(Built(name, manifest["file"], data, path), changes)
+
+
+def _filename(name: str, data: bytes) -> str:
+    return f"{name}-{hashlib.sha256(data).hexdigest()[:24]}{python.SUFFIX}"
+
+
+def build_uncached(request: Request, compiler: Compiler | None) -> Built:
+    return _build(request, compiler, None)
+
+
+def _build(request: Request, compiler: Compiler | None, manager: Any) -> Built:
+    from knobs.backends.build import dependencies, run
+
+    data, headers, started_ns = run.compile_apart(request, compiler)
+    built = Built(request.name, _filename(request.name, data), data, None)
+    if manager is None:
+        return built
+    paths, names = dependencies.collect(request, compiler, headers)
+    recorded = inputs.record(paths, names, started_ns)
+    if recorded is None or not _source_is_unchanged(request):
+        return built
+    manifest = {
+        "format": FORMAT,
+        "name": request.name,
+        "file": built.filename,
+        "inputs": recorded,
+        "names": sorted(names),
+    }
+    try:
+        group = {
+            MANIFEST: manager.put(json.dumps(manifest).encode(), MANIFEST, binary=True),
+            built.filename: manager.put(data, built.filename, binary=True),
+        }
+        manager.put_group(MANIFEST, group)
+    except OSError as error:
+        _warn_uncached(error)
+        return built
+    return built._replace(path=os.fspath(group[built.filename]))
+
+
+def _source_is_unchanged(request: Request) -> bool:
+    try:
+        return request.path is None or file_digest(request.path) == hashlib.sha256(request.source).hexdigest()
+    except OSError:
+        return False
+
+
+def _warn_uncached(error: OSError) -> None:
+    warn_once("modules uncached", f"Built modules are not cached: {error}. Check cache.dir (TRITON_CACHE_DIR).")
