@@ -18,7 +18,7 @@ _INTERPRETER = "triton.runtime.interpreter"
 
 def apply(patches: Patches) -> None:
     patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "__call__", _callable_when_interpreted)
-    patches.set_item(too_late, "runtime.interpret", _too_late)
+    patches.set_item(too_late, runtime._slot("interpret"), _too_late)
 
 
 def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -36,14 +36,13 @@ def apply(patches: Patches) -> None:
     with contextlib.suppress(KnobError):
         _before_attach = Conditions().identity
     patches.set(function, "device_caches", property(_read, _write), new=True)
-    patches.observe(_forget)
+    patches.observe(_forget, lambda slot: slot.in_key or slot.knob.recompiles or slot in _folders)
 
 
-def _forget(slot: Slot | None = None) -> None:
+def _forget(_: Slot | None = None) -> None:
     global _identity, _era
-    if slot is None or slot.in_key or slot.knob.recompiles or slot in _folders:
-        with state.lock:
-            _identity, _era = None, object()
+    _era = object()
+    _identity = None
 
 
 def _present() -> str:
@@ -53,10 +52,9 @@ def _present() -> str:
         if local.memo is None or local.memo[0] is not era:
             local.memo = (era, Conditions().identity)
         return local.memo[1]  # type: ignore[no-any-return]
-    identity = _identity or Conditions().identity
-    with state.lock:
-        if era is _era:
-            _identity = identity
+    _identity = identity = _identity or Conditions().identity
+    if era is not _era:  # another thread wrote meanwhile
+        _identity = None
     return identity
 
 

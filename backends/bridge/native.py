@@ -11,7 +11,7 @@ import os
 from knobs.backends.bridge.patching import Patches
 from knobs.core import environ, registry, state
 from knobs.core.errors import KnobError
-from knobs.core.slots import Slot
+from knobs.core.slots import Slot, Write
 
 _slots: list[Slot] = []
 
@@ -19,12 +19,12 @@ _slots: list[Slot] = []
 def apply(patches: Patches) -> None:
     _slots[:] = [slot for slot in registry.slots() if slot.knob.native and slot.knob.releases]
     patches.on_undo(_slots.clear)
-    patches.observe(lambda slot: None if slot is not None and not slot.knob.native else align())
+    patches.observe(lambda _: align(), _slots.__contains__)
     align()
 
 
-def _text(slot: Slot, origin: str, write: object) -> bytes | None:
-    text = slot.knob.to_env(slot.setting(origin, write))  # type: ignore[arg-type]
+def _text(slot: Slot, origin: str, write: Write) -> bytes | None:
+    text = slot.knob.to_env(slot.setting(origin, write))
     return os.fsencode(text[0]) if text and text[0] else None
 
 

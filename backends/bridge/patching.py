@@ -106,15 +106,15 @@ class Patches:
 
         self.on_undo(restore)
 
-    def observe(self, observer: Callable[[Slot | None], None]) -> None:
-        """Call `observer` with each knob that may have changed; with `None` when any may have."""
-        state.observers.append(observer)
-        self.on_undo(lambda: state.observers.remove(observer))
+    def observe(self, observer: Callable[[Slot | None], object], wants: Callable[[Slot], bool]) -> None:
+        """Call `observer` with each knob that it `wants` when that may have changed; with `None` when any may have."""
+        state.observe(observer, wants)
+        self.on_undo(lambda: state.observe(observer, None))
 
     def follow(self, knob: str, callback: Callable[[], None]) -> None:
         """Call `callback` now, and whenever the knob may have changed."""
         followed = registry.find(knob)
-        self.observe(lambda slot: callback() if slot is None or slot is followed else None)
+        self.observe(lambda _: callback(), lambda slot: slot is followed)
         callback()
 
     def when_imported(self, module: str, apply: Callable[[Patches], None]) -> None:

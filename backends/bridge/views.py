@@ -19,6 +19,7 @@ from knobs.core.blocks import refresh_knobs
 from knobs.core.errors import KnobError, warn_once
 from knobs.core.hooks import HookChain
 from knobs.core.namespace import base_knobs
+from knobs.core.reading import reader
 from knobs.core.slots import Slot, Write, env
 from knobs.namespaces import protocols, tools
 from knobs.namespaces.base import lacking
@@ -33,11 +34,11 @@ def apply(patches: Patches) -> None:
             hooks |= {slot: (view, name) for name, slot in view.slots.items() if not slot.key}
 
     def push(slot: Slot | None) -> None:
-        if slot is not None and slot in hooks:
+        if slot is not None:
             view, name = hooks[slot]
             view.push(name)
 
-    patches.observe(push)
+    patches.observe(push, hooks.__contains__)
     patches.set(theirs, "CompileTimes", protocols.CompileTimes)
     patches.set(theirs, "NvidiaTool", tools.NvidiaTool)
     patches.set(type(theirs.compilation), "always_compile", property(_always_compile))
@@ -92,11 +93,11 @@ class View:
             if not slot.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
                 self._link(slot.knob.default_for(holder), chain)
 
-        members = {name: property(slot.knob.fget) for name, slot in self.slots.items() if slot.key}  # type: ignore[attr-defined]
+        members = {name: property(reader(slot.knob, slot)) for name, slot in self.slots.items() if slot.key}
         attributes = _Attributes(vars(target))
         attributes.view = self
         target.__dict__ = attributes
-        target.__class__ = type(stock.__name__, (stock,), {**members, **self._methods(), "_slots": holder._slots})
+        target.__class__ = type(stock.__name__, (stock,), {**members, **self._methods()})
         patches.on_undo(self._undo)
         self.adopt()
 
@@ -188,7 +189,7 @@ class View:
     def push(self, name: str) -> None:
         """Show Triton a hook's value. Once a `local` has named the hook, Triton asks for it each time instead."""
         slot = self.slots[name]
-        if slot in (state.local_writes.get() or ()):
+        if slot.localised:
             setattr(type(self.target), name, property(lambda _: self._outward(getattr(self.holder, name))))
         with state.lock:
             vars(self.target)[name] = self._outward(slot.read())

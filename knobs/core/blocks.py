@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from knobs.core.namespace import base_knobs
-    from knobs.core.slots import Slot, Write
+    from knobs.core.slots import Place, Slot, Write
 
 F = TypeVar("F", bound="Callable[..., Any]")
 
@@ -22,7 +22,7 @@ class Override:
 
     __slots__ = ("_entered", "_holder", "_values", "_where")
 
-    def __init__(self, holder: base_knobs | None, values: Mapping[str, Any] | None, where: str = "") -> None:
+    def __init__(self, holder: base_knobs | None, values: Mapping[str, Any] | None, where: Place = "") -> None:
         self._holder = holder
         self._values = values
         self._where = where
@@ -95,8 +95,10 @@ class Scope(Override):
         holder = self._holder
         prepared = self._prepare(False) if self._values else []
         block = state.Block(holder)
-        for each in registry.holders() if holder is None else (holder,):
-            block.attributes.append((each, each.__dict__.copy()))
+        if holder is None:
+            block.attributes = [(each, each.__dict__.copy()) for each in registry.holders()]
+        else:
+            block.attributes = [(holder, holder.__dict__.copy())]
         with state.lock:
             block.before = environ.state()
             state.scopes.append(block)
@@ -112,7 +114,9 @@ class Scope(Override):
     def __exit__(self, *_: object) -> None:
         with state.lock:
             block = self._end()
-            changed = [written.drop(block) for written in block.written]
+            changed = []
+            for written in block.written:
+                changed.append(written.drop(block))
             position = state.scopes.index(block)
             del state.scopes[position]
             now = environ.state()

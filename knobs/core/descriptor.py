@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ, state
+from knobs.core import environ
 from knobs.core.errors import Invalid, KnobError, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar, overload
-from knobs.core.slots import ANY_TEXT, Env, Slot, env
+from knobs.core.reading import reader
+from knobs.core.slots import Env, Slot, env, slot_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -36,40 +37,6 @@ GetType = TypeVar("GetType")
 
 MASK = "********"
 _MAX_TEXT = 100_000  # Linux refuses to start a child with a variable of more than 128 KiB.
-
-
-def slot_of(holder: Any, knob: env_base[Any, Any]) -> Slot:
-    """The state of `knob` in `holder`, made on first use."""
-    with state.lock:
-        if not hasattr(holder, "_slots"):
-            holder._slots = {}
-        slots: dict[str, Slot] = holder._slots
-        if knob.name not in slots:
-            slots[knob.name] = Slot(holder, knob)
-        return slots[knob.name]
-
-
-def reader(knob: env_base[Any, Any]) -> Callable[[Any], Any]:
-    """The read path: reuse the last value while the variable holds the very same text and no `local` names the knob."""
-    name, key, text_of, local_writes, any_text = (
-        knob.name,
-        knob.raw_key,
-        environ.data.get,
-        state.local_writes.get,
-        ANY_TEXT,
-    )
-
-    def read(holder: Any) -> Any:
-        try:
-            slot = holder._slots[name]
-        except (AttributeError, KeyError):
-            slot = slot_of(holder, knob)
-        text, value, derive = slot.memo
-        if (text is text_of(key) or text is any_text) and (local_writes() is None or slot not in local_writes()):  # type: ignore[operator]
-            return value if derive is None else derive(slot.holder)
-        return slot.read()
-
-    return read
 
 
 def _deriver(default: Any) -> Callable[[Any], Any] | None:
@@ -148,11 +115,7 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
         self.name = name
 
         def write(holder: Any, value: Any = env) -> None:
-            try:
-                slot = holder._slots[name]
-            except (AttributeError, KeyError):
-                slot = slot_of(holder, self)
-            slot.assign(value)
+            slot_of(holder, self).assign(value)
 
         property.__init__(self, reader(self), write, write, self.help)  # type: ignore[arg-type]
         self.__doc__ = self.help
@@ -239,8 +202,9 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
             return None  # type: ignore[return-value]
         try:
             checked = self.check(value)
-            for text in checked if isinstance(checked, list) else (checked,):
-                if isinstance(text, str) and ("\0" in text or len(text) > _MAX_TEXT):
+            if isinstance(checked, (str, list)) and self.key:
+                text = checked if isinstance(checked, str) else ",".join(map(str, checked))
+                if "\0" in text or len(text) > _MAX_TEXT:
                     raise Invalid("does not fit in a variable", f"Use no NUL and at most {_MAX_TEXT} characters.")
             return checked
         except KnobError:

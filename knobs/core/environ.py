@@ -37,10 +37,10 @@ def setenv(key: str, value: str | None) -> None:
 
 def toenv(val: Any) -> tuple[str | None] | None:
     """The text that stands for `val` in a variable, in a 1-tuple; `None` if no text does."""
+    if val is True or val is False:
+        return ("1" if val else "0",)
     if val is None:
         return (None,)
-    if isinstance(val, bool):
-        return ("1" if val else "0",)
     if isinstance(val, str):
         return (str.__str__(val),)
     if isinstance(val, int | float):
@@ -158,12 +158,12 @@ def state() -> State:
 
 def differences(one: State, other: State, keys: Container[bytes]) -> list[bytes]:
     """Those of `keys` in which two states differ."""
-    changed = {key for a, b in zip(one, other, strict=True) for key, _ in a.items() ^ b.items()}
+    changed = {key for key, _ in (one[0].items() ^ other[0].items()) | (one[1].items() ^ other[1].items())}
     return [key for key in changed if key in keys]
 
 
 def agree(one: State, other: State, key: bytes) -> bool:
-    return all(a.get(key, False) == b.get(key, False) for a, b in zip(one, other, strict=True))
+    return one[0].get(key) == other[0].get(key) and one[1].get(key, False) == other[1].get(key, False)
 
 
 def carry(key: bytes, source: State, target: State) -> None:

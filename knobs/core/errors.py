@@ -48,22 +48,22 @@ def did_you_mean(text: str, candidates: Iterable[str], otherwise: str = "") -> s
     return f"Did you mean {folded[near[0]]!r}?" if near else otherwise
 
 
-def user_frame() -> tuple[FrameType, int]:
-    """The nearest calling frame outside this package, and how far above the caller it is."""
-    frame, depth = sys._getframe(1), 0
-    while frame.f_back is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if not module.startswith("knobs.") and module != "knobs" and module != "contextlib":
-            break
-        frame, depth = frame.f_back, depth + 1
-    return frame, depth
+def user_frame(skip: int = 1) -> FrameType:
+    """The nearest frame outside this package, at least `skip` frames up."""
+    frame = sys._getframe(skip)
+    while str(frame.f_globals.get("__name__")).startswith(("knobs.", "contextlib")) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 def warn(message: str, category: type[Warning] = KnobWarning) -> None:
     """Warn, pointing at the user's line."""
     import warnings
 
-    warnings.warn(message, category, stacklevel=user_frame()[1] + 1)
+    level, frame = 1, user_frame()
+    while sys._getframe(level - 1) is not frame:
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 _warned: set[Hashable] = set()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from knobs.core import state
-from knobs.core.descriptor import env_base, slot_of
+from knobs.core.descriptor import env_base
 from knobs.core.errors import Invalid, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
+from knobs.core.slots import slot_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable

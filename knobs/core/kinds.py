@@ -11,7 +11,7 @@ from knobs.core.errors import Invalid, did_you_mean
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Sequence  # noqa: F401
     from typing import Any
 
     from typing_extensions import Unpack

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 
 from knobs.core.blocks import Local, Scope
-from knobs.core.descriptor import env_base, slot_of
+from knobs.core.descriptor import env_base
 from knobs.core.errors import KnobNameError, did_you_mean, warn
 from knobs.core.hooks import HookChain
 from knobs.core.lean import TYPE_CHECKING
-from knobs.core.slots import Slot, Write, env
+from knobs.core.slots import Slot, Write, env, slot_of
 
 if TYPE_CHECKING:
     from typing import Any, ClassVar
@@ -108,7 +108,7 @@ class base_knobs:
             if write is not None and origin in ("local", "assigned"):
                 value = write.value._copy(slot) if isinstance(write.value, HookChain) else write.value
                 slot.writes = (Write(value, write.where),)
-        return twin  # type: ignore[return-value]
+        return twin
 
     def __copy__(self) -> Self:
         return self.copy()

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from knobs.core import environ, handoff, state
 from knobs.core.errors import user_frame, warn_once
 from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
+    from types import CodeType
     from typing import Any
 
     from knobs.core.descriptor import env_base
+
+    # Text, or a code object and the offset of an instruction: finding its line can wait until someone asks.
+    Place = str | tuple[CodeType, int]
+    # The variable's text at the last read, and the value then; or else the function that gives the default.
+    Memo = tuple[object, Any, Callable[[Any], Any] | None]
 
 
 class Env:
@@ -24,38 +31,63 @@ class Env:
 
 env = Env()
 
-# First items of a `Slot.memo` that are no variable's text: the value holds whatever the text is, or nothing is known.
-ANY_TEXT = object()
-NO_MEMO = (object(), None, None)
+_ENCODING = sys.getfilesystemencoding()
+NO_MEMO: Memo = (object(), None, None)
 
 
 class Write:
     """An entry of a log. One from a file has only its text, which is parsed like a variable's."""
 
-    __slots__ = ("mirrored", "owner", "text", "value", "where")
+    __slots__ = ("mirrored", "owner", "place", "text", "value")
 
-    def __init__(self, value: Any, where: str, text: bytes | None = None, mirrored: bool = False) -> None:
+    def __init__(self, value: Any, place: Place, text: bytes | None = None, mirrored: bool = False) -> None:
         self.value = value
-        self.where = where
+        self.place = place
         self.text = text
         self.mirrored = mirrored
         self.owner: state.Block | None = None
+
+    @property
+    def where(self) -> str:
+        """A file and line, or a variable."""
+        if isinstance(self.place, str):
+            return self.place
+        code, offset = self.place
+        line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+        return f"{code.co_filename}:{line}"
 
 
 def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
     if not log or write.owner is None:
         return (write,)
-    return (*[earlier for earlier in log if earlier.owner is not write.owner], write)
+    return (*_without(log, write.owner), write)
 
 
-def caller() -> str:
-    frame = user_frame()[0]
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+def _without(log: tuple[Write, ...], owner: state.Block) -> tuple[Write, ...]:
+    if log and log[-1].owner is owner:  # the usual case; an owner has one entry at most
+        return log[:-1]
+    return tuple([write for write in log if write.owner is not owner])
+
+
+def caller(skip: int = 1) -> Place:
+    """Where the user's code stands, at least `skip` frames above the caller's."""
+    frame = user_frame(skip + 1)
+    return frame.f_code, frame.f_lasti
+
+
+def slot_of(holder: Any, knob: env_base[Any, Any]) -> Slot:
+    """The state of `knob` in `holder`, made on first use."""
+    try:
+        return holder._slots[knob.name]  # type: ignore[no-any-return]
+    except (AttributeError, KeyError):
+        with state.lock:
+            if not hasattr(holder, "_slots"):
+                holder._slots = {}
+            slots: dict[str, Slot] = holder._slots
+            return slots.get(knob.name) or slots.setdefault(knob.name, Slot(holder, knob))
 
 
 class Slot:
-    __slots__ = ("chain", "files", "holder", "in_key", "key", "knob", "memo", "parsed", "source", "writes")
-
     def __init__(self, holder: Any, knob: env_base[Any, Any], source: Slot | None = None) -> None:
         self.holder = holder
         self.knob = knob
@@ -64,7 +96,11 @@ class Slot:
         self.in_key: bool = knob.enters_key(holder)
         self.writes: tuple[Write, ...] = ()
         self.files: tuple[Write, ...] = ()
-        self.memo: tuple[Any, Any, Any] = NO_MEMO  # the variable's text; the value, or else a function that gives it
+        self.memo = NO_MEMO
+        self.readers: list[Callable[[Memo], None]] = []  # each keeps a copy of the memo
+        self.localised = False  # a `local` has named it, and tasks that began in that block may outlive it
+        self.observers: tuple[object, list[Callable[[Slot | None], object]]] = (None, [])
+        self.announce = getattr(holder, "_announce", None)
         self.parsed: tuple[bytes | None, Any] = (None, None)
         self.chain: Any = None
         if source is None and handoff.shown and (inherited := handoff.claim(self.key, self)):
@@ -126,21 +162,28 @@ class Slot:
         return self.knob.transform(self.setting(origin, write))
 
     def read(self) -> Any:
-        """Find the value the long way, and remember it for the short way (see `descriptor.reader`)."""
+        """The value, which is remembered until the next write or change of the variable."""
         knob = self.knob
         writes, files, raw = self.writes, self.files, environ.data.get(self.key)
+        text, value, derive = self.memo
+        if text is raw and self not in (state.local_writes.get() or ()):
+            return value if derive is None else derive(self.holder)
         origin, write = self.top()
         value = self.value(origin, write)
         if knob.stable and origin != "local" and self.source is self and not knob.old_keys:
             with state.lock:
                 if writes is self.writes and files is self.files and raw is environ.data.get(self.key):
-                    derive = knob.derive if write is None else None
-                    self.memo = (ANY_TEXT if origin == "assigned" else raw, value, derive)
+                    self.set_memo((raw, value, knob.derive if write is None else None))
         return value
+
+    def set_memo(self, memo: Memo) -> None:
+        self.memo = memo
+        for remember in self.readers:
+            remember(NO_MEMO if self.localised else memo)
 
     # Writing
 
-    def prepare(self, value: Any, where: str, local: bool = False, mirror: bool = True) -> Write:
+    def prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
         """Check a value and give any warning about it. Nothing changes yet."""
         if isinstance(value, Env):
             return Write(env, where)
@@ -148,33 +191,31 @@ class Slot:
         write = Write(knob.accept(value, self), where)
         if self.source is self:
             if not local and self.key and (text := knob.to_env(write.value)) is not None:
-                write.text = None if text[0] is None else os.fsencode(text[0])
+                write.text = None if text[0] is None else text[0].encode(_ENCODING, "surrogateescape")
                 write.mirrored = mirror and environ.propagating()
-            self._announce(write.value, write.mirrored)
+            if self.announce is not None:
+                self.announce(self, write.value, write.mirrored)
         return write
 
     def prepare_file(self, text: str, where: str) -> Write:
         """The same for text from a settings file."""
         value = self.knob.accept(self.knob.parse(text, name=self.name, source=where), self)
         write = Write(None, where, os.fsencode(text), environ.propagating())
-        self._announce(value, write.mirrored)
+        if self.announce is not None:
+            self.announce(self, value, write.mirrored)
         return write
-
-    def _announce(self, value: Any, mirrored: bool) -> None:
-        if announce := getattr(self.holder, "_announce", None):
-            announce(self, value, mirrored)
 
     def assign(self, value: Any, mirror: bool = True) -> None:
         if state.before_use and self.source is self:
             state.using()
         block = state.owning_local(self) if state.local_writes.get() is not None else None
         if block is None:
-            write = self.prepare(value, caller(), False, mirror)
+            write = self.prepare(value, caller(2), False, mirror)
             with state.lock:
                 self.commit(write, state.owning_scope(self))
         else:
             self.knob.require_local(self.name)
-            self.commit_local(self.prepare(value, caller(), True), block)
+            self.commit_local(self.prepare(value, caller(2), True), block)
         state.notify(self)
 
     def commit(self, write: Write, owner: state.Block | None, file: bool = False) -> None:
@@ -185,25 +226,30 @@ class Slot:
         if file:
             self.files = _with(self.files, write)
         else:
-            self.writes = _with(self.writes, write)
+            self.writes = _with(self.writes, write) if self.writes else (write,)
         self.changed()
 
     def commit_local(self, write: Write, owner: state.Block) -> None:
         write.owner = owner
+        if not self.localised:
+            with state.lock:
+                self.localised = True
+                self.set_memo(self.memo)
         local = state.Locals(state.local_writes.get() or ())
         local[self] = _with(local.get(self, ()), write)
         state.local_writes.set(local)
 
     def drop(self, owner: state.Block) -> Slot:
-        self.writes = tuple([write for write in self.writes if write.owner is not owner])
+        self.writes = _without(self.writes, owner)
         if self.files:
-            self.files = tuple([write for write in self.files if write.owner is not owner])
+            self.files = _without(self.files, owner)
         self.changed()
         return self
 
     def changed(self) -> None:
         """Bring the variable in line with the logs. The caller holds the lock."""
-        self.memo = NO_MEMO
+        if self.memo is not NO_MEMO:
+            self.set_memo(NO_MEMO)
         if self.source is not self:
             return
         if self.in_key or self.knob.recompiles:

@@ -29,14 +29,15 @@ class Block:
 
     __slots__ = ("attributes", "before", "holder", "named", "open", "written")
 
+    # Of a scope: the environment, and the namespaces' ordinary attributes, when it began.
     before: State
+    attributes: list[tuple[object, dict[str, Any]]]
 
     def __init__(self, holder: object | None, named: Container[Slot] | None = None) -> None:
         self.holder = holder  # the namespace, or None for all of them
         self.named = named  # the knobs of a `local`; None for a `scope`
         self.open = True
         self.written: dict[Undoable, None] = {}
-        self.attributes: list[tuple[object, dict[str, Any]]] = []
 
 
 class Locals(dict["Slot", "tuple[Write, ...]"]):
@@ -54,8 +55,8 @@ generation = 0
 
 # Called before every write, `scope` and `local`; one that has done its job removes itself.
 before_use: list[Callable[[], None]] = []
-# Called after a knob's value may have changed; with None, any knob's.
-observers: list[Callable[[Slot | None], None]] = []
+# Each observer is called after a knob that it wants may have changed; with None, after any knob may have.
+observers: dict[Callable[[Slot | None], object], Callable[[Slot], bool]] = {}  # replaced, never changed
 
 
 def using() -> None:
@@ -64,9 +65,22 @@ def using() -> None:
 
 
 def notify(slot: Slot | None) -> None:
-    if slot is None or slot.source is slot:
+    if slot is None:
         for observer in observers:
-            observer(slot)
+            observer(None)
+        return
+    if slot.observers[0] is not (everyone := observers):
+        slot.observers = (everyone, [each for each, wants in everyone.items() if slot.source is slot and wants(slot)])
+    for observer in slot.observers[1]:
+        observer(slot)
+
+
+def observe(observer: Callable[[Slot | None], object], wants: Callable[[Slot], bool] | None) -> None:
+    """Add an observer, or remove it for `None`."""
+    global observers
+    with lock:
+        others = {each: wanted for each, wanted in observers.items() if each is not observer}
+        observers = others if wants is None else others | {observer: wants}
 
 
 def owning_scope(slot: Slot) -> Block | None:
@@ -74,10 +88,9 @@ def owning_scope(slot: Slot) -> Block | None:
     if scopes:
         holder = slot.holder
         everything = None if slot.source is slot else holder  # a copy belongs to no scope but its own
-        for candidates in (blocks.get(), scopes):
-            for block in reversed(candidates):
-                if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
-                    return block
+        for block in (*scopes, *blocks.get())[::-1]:
+            if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
+                return block
     return None
 
 

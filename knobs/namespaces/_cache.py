@@ -11,10 +11,23 @@ from knobs.core.quantities import env_duration, env_opt_size, env_size
 from knobs.namespaces.base import triton_namespace
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
-_folders: dict[tuple[str, str], str] = {}
+def _in_triton_dir(name: str) -> Callable[[cache_knobs], str]:
+    """A default that follows `home_dir`. It remembers the last answer: joining a path would be most of a read."""
+    last = ("", "")
+
+    def default(cache: cache_knobs) -> str:
+        nonlocal last
+        home, folder = last
+        if cache.home_dir is not home:
+            home = cache.home_dir
+            _, folder = last = (home, os.path.join(home, ".triton", name))
+        return folder
+
+    return default
 
 
 class cache_knobs(triton_namespace):
@@ -28,19 +41,19 @@ class cache_knobs(triton_namespace):
     )
     dir = env_path(
         "TRITON_CACHE_DIR",
-        lambda cache: cache.get_triton_dir("cache"),
+        _in_triton_dir("cache"),
         releases="3.4+",
         help="The folder of compiled kernels and modules.",
     )
     dump_dir = env_path(
         "TRITON_DUMP_DIR",
-        lambda cache: cache.get_triton_dir("dump"),
+        _in_triton_dir("dump"),
         releases="3.4+",
         help="The folder to which `compilation.dump_ir` writes each stage of a kernel.",
     )
     override_dir = env_path(
         "TRITON_OVERRIDE_DIR",
-        lambda cache: cache.get_triton_dir("override"),
+        _in_triton_dir("override"),
         releases="3.4+",
         help="The folder from which `compilation.override` takes stages. It is laid out like the dump folder.",
     )
@@ -87,10 +100,4 @@ class cache_knobs(triton_namespace):
 
     def get_triton_dir(self, dirname: str) -> str:
         """The folder `dirname` in `.triton` under `home_dir`."""
-        key = (self.home_dir, dirname)
-        try:
-            return _folders[key]  # joining the parts would take most of a read's time
-        except KeyError:
-            if len(_folders) > 64:
-                _folders.clear()
-            return _folders.setdefault(key, os.path.join(key[0], ".triton", dirname))
+        return os.path.join(self.home_dir, ".triton", dirname)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 # The options of a knob that makes a compile print or write something, and changes nothing else.
 PRINTS: _Prints = {"in_key": "it only reports on a compile", "recompiles": True}
 
-# By knob name: a function of the new value that says why it comes too late, if it does. The bridge adds to it.
-too_late: dict[str, Callable[[Any], str | None]] = {}
+# By knob: a function of the new value that says why it comes too late, if it does. The bridge adds to it.
+too_late: dict[Slot, Callable[[Any], str | None]] = {}
 
 
 def lacking(slot: Slot) -> str | None:
@@ -53,7 +53,7 @@ class triton_namespace(base_knobs):
 
     def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
         knob = slot.knob
-        if message := lacking(slot):
+        if knob.releases != "3.4+" and (message := lacking(slot)):
             warn(message)
         elif knob.native and not mirrored:
             warn(
@@ -64,5 +64,5 @@ class triton_namespace(base_knobs):
             warn(
                 f"{slot.name} is read once, by `import triton`, so it now affects only child processes. Set it earlier."
             )
-        elif (late := too_late.get(slot.name)) and (message := late(value)):
+        elif (late := too_late.get(slot)) and (message := late(value)):
             warn(message)

@@ -1,0 +1,54 @@
+"""The short way to a knob's value. Every step here shows in the time of a read, and Triton reads at each launch."""
+
+from __future__ import annotations
+
+from knobs.core import environ, state
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.slots import NO_MEMO, slot_of
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from knobs.core.descriptor import env_base
+    from knobs.core.slots import Memo, Slot
+
+
+def reader(knob: env_base[Any, Any], shown: Slot | None = None) -> Callable[[Any], Any]:
+    """A getter for `knob`, or for the slot `shown` whatever it is called on.
+
+    It holds the memo of the first object that it serves, and answers from that while the variable holds the very same
+    text. Any other object, and a knob that a `local` has named, goes by `Slot.read`.
+    """
+    key, data = knob.raw_key, environ.data
+    owner: Any = None
+    text, value, derive = NO_MEMO
+
+    def remember(memo: Memo) -> None:
+        nonlocal text, value, derive
+        text = NO_MEMO[0]  # Other threads read meanwhile: never let them pair the old text with the new value.
+        value, derive = memo[1], memo[2]
+        text = memo[0]
+
+    def look_up(holder: Any) -> Any:
+        nonlocal owner
+        slot = shown or slot_of(holder, knob)
+        if owner is None and slot.source is slot:
+            with state.lock:
+                if owner is None:
+                    owner = holder
+                    slot.readers.append(remember)
+                    slot.set_memo(slot.memo)
+        return slot.read()
+
+    def read(holder: Any) -> Any:
+        if holder is owner and data.get(key) is text:
+            return value
+        return look_up(holder)
+
+    def read_derived(holder: Any) -> Any:
+        if holder is owner and data.get(key) is text:
+            return value if derive is None else derive(holder if shown is None else shown.holder)
+        return look_up(holder)
+
+    return read if knob.derive is None else read_derived
