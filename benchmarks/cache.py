@@ -4,6 +4,7 @@ python benchmarks/cache.py [start] [ranks] [scale] [--variants N]
 """
 
 import argparse
+import functools
 import hashlib
 import itertools
 import json
@@ -19,6 +20,9 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+
+# This folder has a knobs.py, which would hide the package.
+sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(os.path.realpath(__file__))]
 
 RANKS = 8
 VARIANTS = list(itertools.product((64, 128, 32), (64, 128, 32), (32, 64)))
@@ -73,8 +77,15 @@ def child_rank(side, variants):
     return hits.count(False), cpu() - before, wall
 
 
+@functools.cache
+def byte_code():
+    return tempfile.TemporaryDirectory()
+
+
 def environment(folder):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "KNOBS_"))}
+    clean.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its byte code
+    clean["PYTHONPYCACHEPREFIX"] = byte_code().name
     return {**clean, "TRITON_CACHE_DIR": folder, "PYTHONWARNINGS": "ignore"}
 
 
@@ -105,6 +116,7 @@ def start(folder, _):
 
 def ranks(folder, variants):
     totals = []
+    result(spawn(folder, "start", "ours"))  # neither side should pay for byte code
     for side in ("ours", "stock"):
         processes = [spawn(os.path.join(folder, side), "rank", side, variants) for _ in range(RANKS)]
         for process in processes:

@@ -22,7 +22,7 @@ def apply(patches: Patches) -> None:
     from triton.runtime import cache
 
     # The factories are replaced and not the class: other code derives from that, and manager_class is the user's.
-    def ours_by_default(original: Callable[[str], Any], **kind: bool) -> Callable[[str], Any]:
+    def ours_by_default(original: Callable[[str], Any], kind: dict[str, bool]) -> Callable[[str], Any]:
         def get_manager(key: str) -> Any:
             return original(key) if triton.knobs.cache.manager_class else FileCacheManager(key_of(key), **kind)
 
@@ -33,7 +33,7 @@ def apply(patches: Patches) -> None:
         return functools.lru_cache(lambda: remembered_triton_key(folder, triton.__version__, original))
 
     for name, kind in _FACTORIES.items():
-        patches.wrap(cache, name, functools.partial(ours_by_default, **kind), params=("key",))
+        patches.wrap(cache, name, functools.partial(ours_by_default, kind=kind), params=("key",))
     patches.wrap(compiler, "compile", _spanned, params=("src", "target", "options"))
     patches.set(compiler, "Path", serving.CheckedPath)
     patches.wrap(cache if hasattr(cache, "triton_key") else compiler, "triton_key", remembering, params=())

@@ -12,7 +12,6 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from knobs.backends.cache import files
 from knobs.backends.cache.entry import Damaged, parse_json
 from knobs.backends.cache.store import Store
 
@@ -26,51 +25,39 @@ _SAVED = "seconds saved"
 def count(store: Store, kind: str, label: str, seconds: float = 0.0) -> None:
     """Count a "hit" by its tier or a "miss" by its reason. Counting never fails."""
     line = f"{kind} {' '.join(label.split())[:60]}\t{seconds:.4f}\n".encode(errors="replace")
-    try:
-        fd = files.create(store.state(LOG), os.O_WRONLY | os.O_APPEND)
-        try:
-            os.write(fd, line)
-            size = os.lseek(fd, 0, os.SEEK_CUR)
-        finally:
-            os.close(fd)
-        if size > FOLD_AT:
+    with suppress(OSError):
+        if store.append_state(LOG, line) > FOLD_AT:
             _fold(store)
-    except OSError:
-        pass
 
 
 def _fold(store: Store) -> None:
-    taken = store.state(f"tmp/{files.unique_name()}")
-    os.makedirs(os.path.dirname(taken), exist_ok=True)
-    os.rename(store.state(LOG), taken)  # only one process wins this
-    try:
-        store.write_state(TOTALS, json.dumps(dict(_totals(store, taken).most_common(_MAX_NAMES))).encode())
-    finally:
-        files.delete(taken)
+    with store.lock(".counts").if_free() as ours:
+        if ours:
+            lines = store.take_state(LOG)
+            store.write_state(TOTALS, json.dumps(dict(_totals(store, lines).most_common(_MAX_NAMES))).encode())
 
 
-def _totals(store: Store, log: str) -> Counter[str]:
+def _totals(store: Store, lines: bytes) -> Counter[str]:
     totals: dict[str, float] = {}
 
     def add(name: str, amount: float) -> None:
         if math.isfinite(amount) and amount >= 0:
             totals[name] = totals.get(name, 0) + amount
 
-    with suppress(OSError, Damaged, TypeError, OverflowError):
-        for name, amount in parse_json(files.read_file(store.state(TOTALS)), TOTALS).items():
+    with suppress(Damaged, TypeError, OverflowError):
+        for name, amount in parse_json(store.read_state(TOTALS), TOTALS).items():
             add(name, amount)
-    with suppress(OSError):
-        for line in files.read_file(log).decode(errors="replace").splitlines():
-            with suppress(ValueError):
-                name, seconds = line.split("\t")
-                add(_SAVED, float(seconds))
-                add(name, 1)
+    for line in lines.decode(errors="replace").splitlines():
+        with suppress(ValueError):
+            name, seconds = line.split("\t")
+            add(_SAVED, float(seconds))
+            add(name, 1)
     return Counter(totals)
 
 
 def read(store: Store) -> tuple[dict[str, int], dict[str, int], float]:
     """Hits by tier, misses by reason, and the seconds that the hits once took to compile."""
-    totals = _totals(store, store.state(LOG))
+    totals = _totals(store, store.read_state(LOG))
     hits, misses = (
         {name.removeprefix(kind): int(amount) for name, amount in totals.most_common() if name.startswith(kind)}
         for kind in ("hit ", "miss ")

@@ -10,13 +10,13 @@ import os
 import time
 from contextlib import suppress
 
-from knobs.backends.cache import files, inventory, prune
+from knobs.backends.cache import inventory, prune
 from knobs.backends.cache.entry import Entry
-from knobs.backends.cache.locks import LocksUnsupported
 from knobs.backends.cache.store import Store
 from knobs.namespaces import cache
 
 _TALLY = "tally-v1"
+_ADDED = "tally-v1.log"
 _RECOUNT_AFTER = 3600
 _SWEEP_EVERY = 600
 
@@ -30,8 +30,6 @@ def after_store(store: Store, entry: Entry) -> None:
     with suppress(OSError):
         if time.monotonic() >= _swept.get(store.root, 0):
             _swept[store.root] = time.monotonic() + _SWEEP_EVERY
-            if cache.per_process:
-                store.write_state(prune.OWNER, files.owner().encode())
             prune.sweep(store)
         if max_size is None and max_entries is None:
             forget_tally(store)
@@ -53,22 +51,24 @@ def forget_tally(store: Store) -> None:
 
 
 def _account(store: Store, added: int, max_size: int | None, max_entries: int | None) -> None:
-    lock = store.lock(".tally")
-    try:
-        with suppress(LocksUnsupported):
-            if not lock.acquire(time.monotonic() + 0.25):
-                return  # someone is evicting; the hourly recount makes up for this entry
-        try:
-            size, count, counted_at = map(int, files.read_file(store.state(_TALLY), 100).split())
-        except (OSError, ValueError):
-            size = count = counted_at = 0
-        size, count = size + added, count + 1
-        if _over(size, count, max_size, max_entries) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
-            size, count = _recount(store, max_size, max_entries)
-            counted_at = int(time.time())
-        store.write_state(_TALLY, f"{size} {count} {counted_at}\n".encode())
-    finally:
-        lock.release()
+    """Note a new entry's size. Whoever has the lock adds up such notes, so nobody waits for another's eviction."""
+    store.append_state(_ADDED, b"%d\n" % added)
+    for _ in range(3):
+        with store.lock(".tally").if_free() as ours:
+            if not ours:
+                return
+            try:
+                size, count, counted_at = map(int, store.read_state(_TALLY).split())
+            except ValueError:
+                size = count = counted_at = 0
+            sizes = [int(word) for word in store.take_state(_ADDED).split() if word.isdigit()]
+            size, count = size + sum(sizes), count + len(sizes)
+            if _over(size, count, max_size, max_entries) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
+                size, count = _recount(store, max_size, max_entries)
+                counted_at = int(time.time())
+            store.write_state(_TALLY, f"{size} {count} {counted_at}\n".encode())
+        if not os.path.exists(store.state(_ADDED)):
+            return
 
 
 def _over(size: int, count: int, max_size: int | None, max_entries: int | None) -> bool:

@@ -7,13 +7,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from knobs.backends.cache.files import create
 
 _open: set[_Descriptor] = set()
 _holders: dict[str, int] = {}
-# Keeps a fork from falling between opening a descriptor and listing it. Re-entrant, since __del__ closes them.
+# Keeps a fork from falling between opening a descriptor and listing it.
 _listing = threading.RLock()
 
 
@@ -46,20 +46,24 @@ class _Descriptor:
         except OSError:
             return False
 
-    def close(self) -> None:
-        with _listing:
-            if self.fd >= 0:
-                fd, self.fd = self.fd, -1
-                _open.discard(self)
+    def close(self, *, unlock: bool = True) -> None:
+        """Unlocking first frees the lock also from copies of the descriptor in children that we never heard of."""
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            if unlock:
                 with suppress(OSError):
-                    os.close(fd)
+                    fcntl.flock(fd, fcntl.LOCK_UN)
+            _open.discard(self)
+            with suppress(OSError):
+                os.close(fd)
 
 
 def _forget_in_child() -> None:
     global _listing
     _listing = threading.RLock()
     for descriptor in list(_open):
-        descriptor.close()
+        descriptor.close(unlock=False)
+    _open.clear()
     _holders.clear()
 
 
@@ -94,6 +98,18 @@ class Lock:
             if give_up is not None and give_up():
                 break
         return False
+
+    @contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Hold the lock for a block unless someone else has it, and say which. Without `flock`, it is always free."""
+        try:
+            try:
+                ours = self.acquire()
+            except LocksUnsupported:
+                ours = True
+            yield ours
+        finally:
+            self.release()
 
     def held_by_this_thread(self) -> bool:
         return _holders.get(self._path) == threading.get_ident()

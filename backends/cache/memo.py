@@ -31,7 +31,7 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
     except OSError:
         return compute()
     name = hashlib.sha256(repr((label, state)).encode()).hexdigest()
-    store = places.own_store()
+    store = places.shared_store()  # also under cache.per_process: these files check themselves
     if (value := _recall(store, name)) is not None:
         return value
     if time.time() - changed_at < SETTLED_AFTER:
@@ -39,7 +39,8 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
     lock = store.lock(f".memo-{name}")
     try:
         with suppress(OSError):  # ranks that start together work it out once
-            lock.acquire(time.monotonic() + min(cache.lock_timeout, _LONGEST_WAIT))
+            if not cache.per_process:
+                lock.acquire(time.monotonic() + min(cache.lock_timeout, _LONGEST_WAIT))
         if (value := _recall(store, name)) is None:
             value = compute()
             with suppress(OSError):

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from knobs.backends.cache import files
-from knobs.backends.cache.store import STATE, Store
+from knobs.backends.cache.store import OWNER, STATE, Store
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache
 
 _PRIVATE_PREFIX = "triton-knobs-private-"
 _SPARE_PARENTS = ("/dev/shm", "/var/tmp")
 
+_claimed: set[str] = set()
 _private: dict[str, Store] = {}
 os.register_at_fork(after_in_child=_private.clear)
 
@@ -33,8 +34,14 @@ def shared_store() -> Store:
 
 def own_store() -> Store:
     """Where this process writes."""
-    root = absolute(cache.dir)
-    return Store(f"{root}_{os.getpid()}" if cache.per_process else root)
+    if not cache.per_process:
+        return shared_store()
+    store = Store(f"{absolute(cache.dir)}_{os.getpid()}")
+    if store.root not in _claimed or not os.path.exists(store.state(OWNER)):
+        _claimed.add(store.root)
+        with suppress(OSError):  # without this mark, prune would not dare to collect the folder
+            store.write_state(OWNER, files.owner().encode())
+    return store
 
 
 def state_dir() -> str:

@@ -11,10 +11,9 @@ from contextlib import suppress
 from knobs.backends.cache import counters, files, inventory, misses
 from knobs.backends.cache.entry import is_key
 from knobs.backends.cache.inventory import Item
-from knobs.backends.cache.store import STATE, Store
+from knobs.backends.cache.store import OWNER, STATE, Store
 
-OWNER = "owner"
-_FOREIGN_PATIENCE = 86400.0
+_DAY = 86400.0
 
 
 def evict(
@@ -64,7 +63,8 @@ def sweep(store: Store) -> None:
     """Remove the temporary files, locks and half-written entries of dead processes. Never lists the entries."""
     for name in files.names_in(store.state("tmp")):
         path = store.state(f"tmp/{name}")
-        if files.is_abandoned(name, files.age(path)):
+        idle = files.age(path)
+        if files.is_abandoned(name, idle) or idle > _DAY:  # the latter: busy once, or its pid is reused
             files.delete(path)
     for name in files.names_in(store.state("locks")):
         lock = store.lock(name)
@@ -81,9 +81,6 @@ def sweep_everything(store: Store) -> None:
     """`sweep`, and also the entries that were set aside, and the temporary folders of stock Triton's dead writers."""
     sweep(store)
     files.keep_newest(store.state("damaged"), 0)
-    for name in files.names_in(store.state("tmp")):  # ours too, if it was busy when we tried to delete it
-        if files.age(path := store.state(f"tmp/{name}")) > _FOREIGN_PATIENCE:
-            files.delete(path)
     for key in inventory.keys(store.root):
         for name in files.names_in(store.folder(key)):
             if name.startswith(inventory.STOCK_SCRATCH) and files.age(store.path(key, name)) > files.ABANDONED_AFTER:
@@ -102,8 +99,8 @@ def dead_process_stores(store: Store) -> list[Store]:
         if re.fullmatch(rf"{re.escape(base)}_\d+", name) and not os.path.islink(other.root):
             with suppress(OSError):
                 owner = files.read_file(other.state(OWNER), 100).decode(errors="replace")
-                idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or _FOREIGN_PATIENCE * 2)
-                if files.is_abandoned(owner, idle, _FOREIGN_PATIENCE):
+                idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or _DAY * 2)
+                if files.is_abandoned(owner, idle, _DAY):
                     found.append(other)
     return found
 

@@ -108,10 +108,13 @@ class Tier:
         self._down = False
         self._retry_at = 0.0
         self._write_again_at = 0.0
+        self._last_asked: tuple[str, Sequence[str]] = _PROBE_KEY, [_ENTRY]
         self._newer: set[tuple[str, str]] = set()
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, bytes]:
         """Those of the named blobs that the server has and that pass their checks, in one round trip."""
+        if not self._down:
+            self._last_asked = key, names
         blobs = self.call(lambda: self.transport.get(key, names)) or {}
         found = {}
         for name in names:
@@ -160,6 +163,8 @@ class Tier:
                 raise
             if entry is not None or lease is not None or taken is None:
                 return entry, lease
+        if cache.lock_timeout:
+            self._warn("lease", f"shows another machine compiling {key} past cache.lock_timeout. Going on without it.")
         return None, None
 
     def call(self, request: Callable[[], T], *, writing: bool = False) -> T | None:
@@ -185,7 +190,7 @@ class Tier:
 
         def probe() -> None:
             with suppress(Exception):
-                self.transport.get(_PROBE_KEY, [_ENTRY])
+                self.transport.get(*self._last_asked)  # in a cluster, this goes to the node that failed
                 self._down = False
 
         if time.monotonic() >= self._retry_at:

@@ -105,16 +105,9 @@ class Slot:
 
     def _adopt(self, entry: Entry) -> None:
         """Give digests to an entry that passed the checks, if that can be done without waiting."""
-        lock = self.home.lock(self.key)
-        try:
-            with suppress(OSError):
-                with suppress(LocksUnsupported):
-                    if not lock.acquire():
-                        return
-                if not os.path.islink(self.home.folder(self.key)):
-                    self.home.save(entry)
-        finally:
-            lock.release()
+        with suppress(OSError), self.home.lock(self.key).if_free() as ours:
+            if ours and not os.path.islink(self.home.folder(self.key)):
+                self.home.save(entry)
 
     # Locking
 
@@ -132,7 +125,7 @@ class Slot:
 
     def lock(self, give_up: Callable[[], bool] = lambda: False) -> None:
         """Take the key's lock if it can be had. Writing without it is safe; it only repeats work."""
-        if self._lock is not None:
+        if self._lock is not None or self.target is not self.home:
             return
         self._lock = self.home.lock(self.key)
         if self._timed_out:
@@ -207,6 +200,7 @@ class Slot:
                     f"Cannot write to {self.home.root} (cache.dir) or to any temporary folder: {first}. "
                     "Triton needs one writable folder; free some space, or set cache.dir or TMPDIR."
                 ) from first
+            self.unlock()  # those who wait would gain nothing from a private folder
             self.target, error = spare, None
         if first is not None:
             places.warn_unusable("cache.dir", self.home.root, first)

@@ -22,6 +22,7 @@ from knobs.backends.cache.entry import (
 from knobs.backends.cache.locks import Lock, Pin, attempts
 
 STATE = ".knobs"
+OWNER = "owner"
 KEPT_DAMAGED = 16
 
 
@@ -44,6 +45,32 @@ class Store:
 
     def lock(self, name: str) -> Lock:
         return Lock(self.state(f"locks/{name}"))
+
+    def read_state(self, name: str) -> bytes:
+        """One of our own files; empty if it cannot be read."""
+        try:
+            return files.read_file(self.state(name))
+        except OSError:
+            return b""
+
+    def append_state(self, name: str, line: bytes) -> int:
+        """Add to a log without a lock, and return its new size."""
+        fd = files.create(self.state(name), os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(fd, line)
+            return os.lseek(fd, 0, os.SEEK_CUR)
+        finally:
+            os.close(fd)
+
+    def take_state(self, name: str) -> bytes:
+        """Empty a log, and return what it held."""
+        taken = f"tmp/{files.unique_name()}"
+        os.makedirs(self.state("tmp"), exist_ok=True)
+        with suppress(FileNotFoundError):
+            os.rename(self.state(name), self.state(taken))
+        lines = self.read_state(taken)
+        files.delete(self.state(taken))
+        return lines
 
     def write_state(self, name: str, data: bytes) -> None:
         os.makedirs(os.path.dirname(self.state(name)), exist_ok=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -94,8 +95,12 @@ class RedisTransport(Transport):
         errors = self._library.exceptions
         try:
             return command(client)
-        except (errors.MovedError, errors.AskError, errors.ClusterCrossSlotError):
-            if isinstance(client, self._library.RedisCluster):
+        except errors.ResponseError as error:
+            # Before redis-py 6, a client of one server leaves these errors as text.
+            from_a_cluster = isinstance(error, errors.AskError | errors.ClusterCrossSlotError) or str(error).startswith(
+                ("MOVED ", "ASK ", "CROSSSLOT ")
+            )
+            if not from_a_cluster or isinstance(client, self._library.RedisCluster):
                 raise
             with self._connecting:
                 if self._client is client:
@@ -104,12 +109,13 @@ class RedisTransport(Transport):
 
     @staticmethod
     def _address(key: str, name: str) -> str:
-        try:
-            return settings.key_format.format(key=key, filename=name)
-        except (LookupError, ValueError, AttributeError):
-            raise KnobError(
-                f"redis.key_format={settings.key_format!r} may hold only {{key}} and {{filename}}; double other braces"
-            ) from None
+        with suppress(LookupError, ValueError, AttributeError):
+            address = settings.key_format.format(key=key, filename=name)
+            if key in address and name in address:
+                return address
+        raise KnobError(
+            f"redis.key_format={settings.key_format!r} must hold {{key}} and {{filename}}, and double any other brace"
+        )
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
         addresses = [self._address(key, name) for name in names]

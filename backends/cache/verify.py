@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from knobs.backends.cache import inventory, misses
 from knobs.backends.cache.entry import Damaged
-from knobs.backends.cache.locks import LocksUnsupported
 from knobs.backends.cache.store import Store
 
 
@@ -23,16 +21,11 @@ def verify(store: Store, key: str, *, repair: bool = False) -> Verdict:
     verdict = _check(store, key, repair=False)
     if not repair or verdict.state not in ("damaged", "no digests"):
         return verdict
-    lock = store.lock(key)
     try:
-        with suppress(LocksUnsupported):
-            if not lock.acquire():
-                return Verdict(key, "skipped", "another process is writing it")
-        return _check(store, key, repair=True)
+        with store.lock(key).if_free() as ours:
+            return _check(store, key, repair=True) if ours else Verdict(key, "skipped", "another process is writing it")
     except OSError as error:
         return verdict._replace(detail=f"{verdict.detail} (cannot repair: {error.strerror or error})".lstrip())
-    finally:
-        lock.release()
 
 
 def _check(store: Store, key: str, *, repair: bool) -> Verdict:

@@ -1,5 +1,6 @@
 """Small made-up entries for the tests that need no compiler, and a real kernel for those that do."""
 
+import contextlib
 import hashlib
 import json
 import multiprocessing
@@ -7,8 +8,11 @@ import os
 import time
 from pathlib import Path
 
+import pytest
+
 import knobs
 from knobs.backends.cache import FileCacheManager, key_of
+from knobs.core.errors import KnobWarning
 
 FORK = multiprocessing.get_context("fork")
 
@@ -48,6 +52,13 @@ def read(group):
 def fetch(number=0):
     with FileCacheManager(key(number)) as manager:
         return read(manager.get_group("k.json"))
+
+
+@contextlib.contextmanager
+def one_warning(match):
+    with pytest.warns(KnobWarning, match=match) as caught:
+        yield caught
+    assert [each.category for each in caught].count(KnobWarning) == 1
 
 
 def key_folders(folder=None):

@@ -13,12 +13,24 @@ import pytest
 import knobs
 from knobs.backends.cache import FileCacheManager, files, places, prune
 from knobs.core.errors import KnobWarning
-from tests.backends.cache.support import contents, fetch, finish, finished, key, key_folders, read, root, start, store
+from tests.backends.cache.support import (
+    contents,
+    fetch,
+    finish,
+    finished,
+    key,
+    key_folders,
+    one_warning,
+    read,
+    root,
+    start,
+    store,
+)
 
 ON_A_MOUNT = """
 import json, os, subprocess, sys, warnings
 import knobs
-from tests.backends.cache.support import contents, fetch, key_folders, read, store
+from tests.backends.cache.support import one_warning, contents, fetch, key_folders, read, store
 
 folder, options = sys.argv[1:]
 subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], check=True)
@@ -65,10 +77,9 @@ def test_a_real_full_or_read_only_disk_costs_one_warning(tmp_path, options, caus
 def test_a_home_that_cannot_exist_and_its_dump_folder(tmp_path):
     (tmp_path / "file").touch()
     knobs.cache.dir, knobs.cache.dump_dir = tmp_path / "file/cache", tmp_path / "file/dump"
-    with pytest.warns(KnobWarning, match="cache.dir.*Not a directory") as caught:
+    with one_warning("cache.dir.*Not a directory"):
         store(0), store(1)
         path = FileCacheManager(key(2)).put(b"single", "x.so")
-    assert len(caught) == 1
     assert fetch(0) == contents(0) and FileCacheManager(key(2)).get_file("x.so") == path
     assert Path(path).parent.parent.stat().st_mode & 0o777 == 0o700
     with pytest.warns(KnobWarning, match="cache.dump_dir"):
@@ -103,10 +114,10 @@ def test_a_fault_at_any_step_of_a_store_still_gives_the_files(tmp_path, function
 
 def test_a_stale_handle_is_not_taken_for_damage(monkeypatch, missed):
     store()
-    with monkeypatch.context() as patch, pytest.warns(KnobWarning, match="Stale file handle") as caught:
+    with monkeypatch.context() as patch, one_warning("Stale file handle"):
         fail_under(patch, root() / key(), "open", errno.ESTALE, after=2)
         assert read(store()) == contents()
-    assert len(caught) == 1 and missed == ["absent", "unreadable"]
+    assert missed == ["absent", "unreadable"]
     assert FileCacheManager(key()).get_group("k.json")["k.cubin"] == str(root() / key() / "k.cubin")
 
 
@@ -134,9 +145,8 @@ def test_without_flock_the_cache_still_persists_and_evicts(monkeypatch, code):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     knobs.cache.max_entries = 2
-    with pytest.warns(KnobWarning, match="refuses flock") as caught:
+    with one_warning("refuses flock"):
         store(0), store(1), store(2)
-    assert len(caught) == 1
     assert len(key_folders()) == 2 and fetch(2) == contents(2)
     assert os.listdir(root() / ".knobs/locks") == []
 
@@ -161,3 +171,11 @@ def test_the_private_folder_of_a_dead_process_is_collected(tmp_path, monkeypatch
     [left] = tmp_path.glob("triton-knobs-private-*")
     ours = next(places.spare_stores())
     assert not left.exists() and files.owner() in ours.root
+
+
+def test_a_compile_that_moves_to_the_private_folder_keeps_nobody_waiting(monkeypatch):
+    fail_under(monkeypatch, root(), "replace", errno.ENOSPC)
+    with FileCacheManager(key()) as manager, pytest.warns(KnobWarning, match="No space left"):
+        manager.get_group("k.json")
+        manager.put(b"ir", "k.ttir"), manager.put(b"ir", "k.ttgir")
+        assert os.listdir(root() / ".knobs/locks") == []

@@ -17,6 +17,7 @@ from tests.backends.cache.support import (
     finished,
     key,
     key_folders,
+    one_warning,
     read,
     root,
     start,
@@ -81,10 +82,9 @@ DAMAGE = {
 def test_a_damaged_entry_is_set_aside_with_one_warning_and_rebuilt(name, damage, missed):
     store()
     DAMAGE[damage](root() / key() / name)
-    with pytest.warns(KnobWarning, match=f"is damaged: {name}") as caught:
+    with one_warning(f"is damaged: {name}"):
         assert fetch() is None
         store()
-    assert len(caught) == 1
     assert fetch() == contents()
     assert missed == ["absent", "damaged", "damaged"]
     assert len(os.listdir(root() / ".knobs/damaged")) == 1

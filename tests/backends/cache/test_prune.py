@@ -147,3 +147,18 @@ def test_a_per_process_folder_of_another_machine_goes_after_a_day_unused():
     assert prune.dead_process_stores(places.shared_store()) == []
     make_old(other / ".knobs/counts-v1.log", 90_000)
     assert [each.root for each in prune.dead_process_stores(places.shared_store())] == [str(other)]
+
+
+def test_a_per_process_folder_is_collected_even_if_nothing_was_stored():
+    knobs.cache.per_process = True
+    assert finished(start(fetch)) == [0]
+    assert len(prune.dead_process_stores(places.shared_store())) == 1
+
+
+def test_a_store_during_anothers_eviction_does_not_wait_and_is_still_counted():
+    knobs.cache.max_entries = 3
+    fill(1)
+    with places.own_store().lock(".tally").if_free():
+        assert finished(start(lambda: (store(1), store(2)))) == [0]
+    store(3)
+    assert key_folders() == {key(1), key(2), key(3)}

@@ -24,6 +24,7 @@ from tests.backends.cache.support import (
     finished,
     key,
     key_folders,
+    one_warning,
     read,
     start,
     store,
@@ -94,6 +95,13 @@ def test_ttl_key_format_and_read_only(server, new_machine):
     assert set(server.commands()) == {"mget"}
 
 
+@pytest.mark.parametrize("key_format", ["{key}", "{key}:{file}", "{key}:{filename}:{", "{0}"])
+def test_a_key_format_that_cannot_work_is_named(server, key_format):
+    knobs.redis.key_format = key_format
+    with pytest.warns(KnobWarning, match="redis.key_format=.* must hold"):
+        assert read(store()) == contents()
+
+
 def test_one_connection_serves_a_process_and_a_forked_child_makes_its_own(server, new_machine):
     for number in range(5):
         store(number)
@@ -130,9 +138,9 @@ def test_tls_a_password_and_a_database(tmp_path, new_machine):
 def test_a_wrong_password_is_reported_and_not_shown():
     with redis_server(password="right") as server:
         knobs.redis.url = f"{server.url}?password=hunter2"
-        with pytest.warns(KnobWarning, match="AuthenticationError") as caught:
+        with one_warning("AuthenticationError") as caught:
             store()
-    assert len(caught) == 1 and "hunter2" not in str(caught[0].message)
+    assert not any("hunter2" in str(each.message) for each in caught)
 
 
 @pytest.mark.parametrize("url", ["http://:hunter2@host", "host:6379", "redis://:hunter2/x@host", "redis://h/hunter2"])
@@ -163,9 +171,8 @@ def test_a_cluster_is_found_through_any_of_its_nodes(new_machine, tmp_path):
         assert len(remote.tier().get(key(), [NAME, *"abcdef"])) == 1
         assert [fetch(number) for number in range(12)] == [contents(number) for number in range(12)]
         nodes[0].stop()
-        with pytest.warns(KnobWarning, match="failed") as caught:
+        with one_warning("failed"):
             assert [read(store(number)) for number in range(12, 20)] == [contents(number) for number in range(12, 20)]
-        assert len(caught) == 1
 
 
 def test_machines_make_each_entry_once(server, new_machine, tmp_path):
@@ -188,7 +195,7 @@ def test_a_lease_is_renewed_while_its_holder_lives_and_expires_when_it_dies(serv
     try:
         wait_until(lambda: "pexpire" in server.commands())
         new_machine()
-        with knobs.cache.scope(lock_timeout=0.05):
+        with knobs.cache.scope(lock_timeout=0.05), pytest.warns(KnobWarning, match="another machine compiling"):
             assert fetch() is None
     finally:
         process.kill()
@@ -205,9 +212,9 @@ def test_a_server_that_fails_is_asked_once(server, fault, monkeypatch):
     getattr(server, fault)()
     requests, within = [], remote._within
     monkeypatch.setattr(remote, "_within", lambda *call: requests.append(1) or within(*call))
-    with pytest.warns(KnobWarning, match="remote cache at .*redis.sock .* failed") as caught:
+    with one_warning("remote cache at .*redis.sock .* failed"):
         assert [read(store(number)) for number in range(5)] == [contents(number) for number in range(5)]
-    assert len(caught) == len(requests) == 1
+    assert len(requests) == 1
 
 
 def test_a_server_that_comes_back_is_used_again(server, monkeypatch):
@@ -224,9 +231,9 @@ def test_a_full_server_is_still_read(server, new_machine):
     store(0)
     server.client.config_set("maxmemory", 1)
     new_machine()
-    with pytest.warns(KnobWarning, match="refuses writes.*maxmemory") as caught:
+    with one_warning("refuses writes.*maxmemory"):
         store(1), store(2)
-    assert len(caught) == 1 and fetch(0) == contents(0)
+    assert fetch(0) == contents(0)
 
 
 def test_a_listener_that_does_not_speak_redis(tmp_path):
@@ -266,10 +273,9 @@ def test_junk_is_ignored_and_replaced_and_never_touches_a_local_entry(server, ne
     server.client.set(address(), JUNK[junk](server.client.get(address())))
     assert fetch() == contents()
     new_machine()
-    with pytest.warns(KnobWarning, match="that is ignored") as caught:
+    with one_warning("that is ignored"):
         assert fetch() is None and key_folders() == set()
         store()
-    assert len(caught) == 1
     new_machine()
     assert fetch() == contents()
 
@@ -338,9 +344,8 @@ def test_a_third_party_backend_is_the_tier(new_machine):
 )
 def test_a_broken_third_party_backend_costs_one_warning(methods):
     knobs.cache.remote_manager_class, knobs.redis.timeout = backend_with(**methods), 0.5
-    with pytest.warns(KnobWarning, match="remote_manager_class") as caught:
+    with one_warning("remote_manager_class"):
         assert [read(store(number)) for number in range(3)] == [contents(number) for number in range(3)]
-    assert len(caught) == 1
 
 
 @pytest.mark.contract

@@ -11,7 +11,7 @@ import pytest
 import triton
 
 import knobs
-from knobs.backends.cache import FileCacheManager, memo
+from knobs.backends.cache import FileCacheManager, key_of, memo
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.real import GFX942, SM90, compile_fill
 from tests.backends.cache.servers import redis_server
@@ -29,7 +29,7 @@ def compiles(tmp_path):
 
 
 def folder_of(kernel):
-    return Path(kernel.metadata_group["fill.json"]).parent
+    return root() / key_of(kernel.hash)
 
 
 def record(folder):
@@ -192,10 +192,10 @@ def test_ranks_on_two_machines_compile_each_kernel_once(installed, compiles, tmp
 
 
 def test_the_manager_works_alone_through_tritons_variable():
-    code = "from tests.backends.cache.real import *; print(compile_fill().metadata_group['fill.json'])"
+    code = "from tests.backends.cache.real import *; print(compile_fill().hash)"
     env = {**os.environ, "TRITON_CACHE_MANAGER": "knobs.backends.cache:FileCacheManager"}
-    path = subprocess.check_output([sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[3], text=True)
-    assert "knobs" in record(Path(path.strip()).parent)
+    digest = subprocess.check_output([sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[3], text=True)
+    assert "knobs" in record(root() / key_of(digest.strip()))
 
 
 def test_an_entry_survives_inductors_bundler(installed, compiles, tmp_path):
