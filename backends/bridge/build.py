@@ -10,6 +10,7 @@ from typing import Any
 from knobs.backends import bridge
 from knobs.backends.bridge.patching import Patches, Unverified
 from knobs.core import registry
+from knobs.core.environ import getenv
 from knobs.namespaces import build, release
 
 _LISTS = ("library_dirs", "include_dirs", "libraries")
@@ -33,13 +34,18 @@ def apply(patches: Patches) -> None:
         patches.wrap(stock, "_find_compiler", lambda memo: functools.lru_cache(0)(memo.__wrapped__))
 
 
+def _any_knob_is_set() -> bool:
+    """A blank `CC` counts: it means unset to us, but stock Triton would try to run it."""
+    return any(slot.top()[0] != "default" or getenv(slot.knob.key) is not None for slot in registry.slots(build))
+
+
 def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Callable[..., Any]:
     names = list(inspect.signature(original).parameters)
     if unknown := set(names[leading:]) - {"ccflags", "language"}:
         raise Unverified(f"{original.__name__} also takes {', '.join(sorted(unknown))}")
 
     def route(*args: Any, **kwargs: Any) -> Any:
-        if not bridge.installed() and all(slot.top()[0] == "default" for slot in registry.slots(build)):
+        if not bridge.installed() and not _any_knob_is_set():
             return original(*args, **kwargs)
         from knobs.backends.build import drivers
 

@@ -100,4 +100,4 @@ def compiler_identity(language: str = "c", flags: Iterable[str] = ()) -> str:
 
     With `-march=native` and its kin, it covers this machine's processor too.
     """
-    return store.maker_digest(impl.choose_compiler(language), flags)
+    return store.toolchain_digest(language, flags)

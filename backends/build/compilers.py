@@ -1,15 +1,11 @@
 """Which compiler to run, and what identifies it. Nothing here starts a process."""
 
-from __future__ import annotations
-
 import functools
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from knobs.backends.build.errors import BuildError
-from knobs.backends.build.packages import install_hint
+from knobs.backends.build.errors import BuildError, NoCompiler, install_hint
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobValueError
 from knobs.namespaces import build
@@ -33,6 +29,8 @@ LANGUAGES = {
 
 # Programs that can stand on PATH under a compiler's name, and then run the next program of that name.
 _LAUNCHERS = frozenset({"ccache", "sccache", "distcc", "icecc", "buildcache"})
+_MULTIARCH = f"{os.uname().machine}-linux-gnu"
+SYSTEM_LIBRARY_DIRS = (f"/usr/lib/{_MULTIARCH}", "/usr/lib64", "/usr/lib", "/usr/local/lib", "/lib64", "/lib")
 HEADER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 # What else gcc, clang and Nix's wrappers of them read from the environment that changes their output.
 _VARIABLES = (
@@ -70,12 +68,17 @@ class Compiler(NamedTuple):
         """A variable as the compiler will see it."""
         return dict(self.variables).get(name, getenv(name))
 
-    def identity(self, flags: Iterable[str] = ()) -> str:
-        """A text that changes whenever this compiler, given `flags`, could produce other code."""
-        words = (*self.command, *self.flags, *flags)
-        programs = [_describe(path) for word in self.command if word[:1] != "-" for path in _programs_behind(word)]
-        cpu = _this_cpu() if any(word.endswith("=native") or "=native+" in word for word in words) else None
-        return repr((words, programs, self.variables, [getenv(name) for name in _VARIABLES], cpu))
+    def identity(self) -> str:
+        """A text that changes whenever a program that this runs does."""
+        return repr([_describe(path) for word in self.command if word[:1] != "-" for path in _programs_behind(word)])
+
+
+def settings(language: str, flags: Iterable[str]) -> str:
+    """A text that changes whenever the knobs, the environment or the processor would give other code."""
+    spec = get_language(language)
+    words = [_words(spec.knob), list(flags), _words(spec.flags_knob)]
+    cpu = _this_cpu() if "=native" in repr(words) else None
+    return repr((words, sorted(build.backend_dirs), [getenv(name) for name in _VARIABLES], cpu))
 
 
 def get_language(language: str) -> Language:
@@ -101,7 +104,7 @@ def find_compiler(language: str = "c") -> Compiler:
         for name in spec.programs:
             if path := next(_on_path(name), None):
                 return Compiler((path,), (), flags)
-        raise BuildError(
+        raise NoCompiler(
             f"Failed to find {spec.title} compiler: none of {', '.join(spec.programs)} is on PATH. "
             f"Install one with {install_hint(language)}, or set build.{spec.knob} ({spec.knob.upper()}) to its path."
         )
@@ -122,6 +125,8 @@ def _words(knob: str) -> list[str]:
         return []
     if os.path.isfile(text):  # a path with spaces in it, which Triton takes without quotes
         return [text]
+    import shlex
+
     try:
         return shlex.split(text)
     except ValueError as error:

@@ -7,11 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from knobs.backends.build import python
-from knobs.backends.build.compilers import HEADER_VARIABLES, LANGUAGES, Compiler
+from knobs.backends.build.compilers import HEADER_VARIABLES, LANGUAGES, SYSTEM_LIBRARY_DIRS, Compiler
 from knobs.backends.build.request import Request, library_flag
 
-_MULTIARCH = f"{os.uname().machine}-linux-gnu"
-SYSTEM_LIBRARY_DIRS = (f"/usr/lib/{_MULTIARCH}", "/usr/lib64", "/usr/lib", "/usr/local/lib", "/lib64", "/lib")
 _SOURCE_SUFFIXES = tuple(suffix for language in LANGUAGES.values() for suffix in language.suffixes)
 _INCLUDE = re.compile(rb'include(?:_next)?[ \t]*\(?[ \t]*[<"]([^>"\n\0]+)')
 _PROBE = re.compile(rb'__has_include(?:_next)?[ \t]*\([ \t]*[<"]([^>"\n\0]+)')
@@ -20,10 +18,10 @@ _PROBE = re.compile(rb'__has_include(?:_next)?[ \t]*\([ \t]*[<"]([^>"\n\0]+)')
 def read_rule(text: str) -> list[str]:
     """The prerequisites in the make rule that `cc -MD` writes."""
     rule = text.replace("\\\n", " ").partition("\n")[0].partition(": ")[2]
+    if "\\" not in rule and "$" not in rule:
+        return rule.split()
     words = re.findall(r"(?:\\[ \t#]|[^ \t])+", rule)
-    return [
-        re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") if "\\" in word or "$" in word else word for word in words
-    ]
+    return [re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words]
 
 
 def collect(
@@ -87,11 +85,12 @@ def _folders_in(compiler: Compiler | None, variables: Iterable[str]) -> list[str
 def _named_files(words: Iterable[str]) -> list[str]:
     """Files that flags name: objects, archives, sources, `@file`, `-Wl,--version-script=file` and the like."""
     parts = {part for word in words for part in (word, *re.split("[@=,]", word))}
-    return sorted(part for part in parts if (os.path.isfile(part) and not os.access(part, os.X_OK)) or _is_library(part))
+    return sorted(part for part in parts if os.path.isfile(part) and not _is_program(part))
 
 
-def _is_library(path: str) -> bool:
-    return path.endswith((".a", ".o", ".so", *_SOURCE_SUFFIXES)) and os.path.isfile(path)
+def _is_program(path: str) -> bool:
+    """The compiler behind a launcher, which is large and already part of the compiler's identity."""
+    return os.access(path, os.X_OK) and not path.endswith((".a", ".o", ".so", ".h", *_SOURCE_SUFFIXES))
 
 
 def _follow(pending: list[tuple[str, bytes]], folders: Sequence[str]) -> tuple[list[str], set[str]]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from knobs.backends.build import compilers, impl, libcuda, loader, store
+from knobs.backends.build import compilers, impl, loader, store
 from knobs.backends.build.errors import LoadError
 from knobs.backends.build.request import Request, make_request
 from knobs.namespaces import build
@@ -20,10 +20,12 @@ def module(arguments: Arguments) -> ModuleType:
     try:
         return loader.load(built)
     except LoadError as error:
-        if f"{libcuda.NAME}: cannot open" not in str(error):
+        if "libcuda.so.1: cannot open" not in str(error):
             raise
     # We found libcuda where the dynamic loader does not look. Once loaded, it is known by its name.
     import ctypes
+
+    from knobs.backends.build import libcuda
 
     try:
         ctypes.CDLL(libcuda.find_libcuda())
@@ -49,9 +51,11 @@ def uncached(arguments: Arguments) -> str:
 def _request(arguments: Arguments, path: str | None) -> Request:
     library_dirs = list(arguments.get("library_dirs") or ())
     libraries = list(arguments.get("libraries") or ())
-    if build.impl is None:
-        is_cuda = ("cuda", libcuda.NAME).__contains__
-        libraries = [libcuda.link_name(library_dirs) or name if is_cuda(name) else name for name in libraries]
+    for index, name in enumerate(libraries):
+        if name in ("cuda", "libcuda.so.1") and build.impl is None:
+            from knobs.backends.build.libcuda import link_name
+
+            libraries[index] = link_name(library_dirs) or name
     return make_request(
         arguments["name"],
         source=arguments.get("src"),

@@ -11,7 +11,6 @@ from typing import Any
 from knobs.backends.build.compilers import LANGUAGES, Compiler, find_compiler
 from knobs.backends.build.errors import BuildError
 from knobs.backends.build.request import Request
-from knobs.core.environ import getenv
 from knobs.core.errors import warn_once
 from knobs.namespaces import build
 
@@ -24,8 +23,8 @@ def choose_compiler(language: str) -> Compiler | None:
 
 
 def identity() -> str:
-    """What can be known of `build.impl` without running it: its code, the plain values bound to it, and the knobs."""
-    return repr((_describe(build.impl, 6), build.cc, build.cxx, build.cflags, build.cxxflags, getenv("CPATH")))
+    """What can be known of `build.impl` without running it: its code and the plain values bound to it."""
+    return repr(_describe(build.impl, 6))
 
 
 def call(request: Request, src: str, folder: str) -> str:

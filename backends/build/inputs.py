@@ -13,13 +13,11 @@ import stat
 import time
 from collections.abc import Iterable, Sequence
 
-from knobs.core.digests import file_digest
-
 Input = Sequence[str]
 
 # A file that changed this recently could change again without its times moving, on a file system with a coarse clock.
 _SETTLED_NS = 2_000_000_000
-_ABSENT = "absent"
+ABSENT = "absent"
 
 
 def record(paths: Iterable[str], names: frozenset[str], started_ns: int) -> list[Input] | None:
@@ -31,7 +29,7 @@ def record(paths: Iterable[str], names: frozenset[str], started_ns: int) -> list
             state = _state(path, before, names)
             after = os.stat(path)
         except OSError:
-            inputs.append((path, "", _ABSENT))
+            inputs.append((path, "", ABSENT))
             continue
         if stat.S_ISREG(after.st_mode) and started_ns < after.st_ctime_ns <= time.time_ns():
             return None
@@ -50,7 +48,7 @@ def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, st
                 continue
             state = _state(path, status, wanted)
         except OSError:
-            state = _ABSENT
+            state = ABSENT
         if state != recorded:
             changed.append((path, state))
     return changed
@@ -72,4 +70,11 @@ def _state(path: str, status: os.stat_result, names: frozenset[str]) -> str:
     if path.endswith(".so") or ".so." in os.path.basename(path):
         # None of a shared library's code is copied into the module, and libcuda is about 100 MB.
         return f"{status.st_size} {status.st_mtime_ns}"
-    return file_digest(path)[:32]
+    descriptor = os.open(path, os.O_RDONLY)  # for hundreds of small files, this takes half the time of `open`
+    try:
+        digest = hashlib.sha256()
+        while chunk := os.read(descriptor, 1 << 16):
+            digest.update(chunk)
+    finally:
+        os.close(descriptor)
+    return digest.hexdigest()[:32]

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterable, Iterator
 
-from knobs.backends.build.dependencies import SYSTEM_LIBRARY_DIRS
+from knobs.backends.build.compilers import SYSTEM_LIBRARY_DIRS
 from knobs.backends.build.errors import BuildError
 from knobs.core.environ import getenv
 from knobs.core.errors import warn_once

@@ -1,7 +1,5 @@
 """Importing a built module, also from a file system that does not allow it."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys

@@ -6,8 +6,7 @@ import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from knobs.backends.build.errors import BuildError
-from knobs.backends.build.packages import install_hint
+from knobs.backends.build.errors import BuildError, install_hint
 
 SUFFIX = EXTENSION_SUFFIXES[0]
 # The suffix names the implementation, its version, its build flags and the platform.

@@ -1,7 +1,5 @@
 """One checked description of what to build."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable
@@ -30,7 +28,7 @@ class Request(NamedTuple):
         """The caller's header folders, then the knobs'."""
         return (*self.include_dirs, *sorted(build.backend_dirs))
 
-    def with_run_path(self) -> Request:
+    def with_run_path(self) -> "Request":
         """The same, with the module told to look in `library_dirs` when it is loaded, too."""
         extra = [word for folder in self.library_dirs for word in ("-Xlinker", f"-rpath={folder}")]
         return self._replace(flags=(*self.flags, *extra))

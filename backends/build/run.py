@@ -13,8 +13,7 @@ from collections.abc import Sequence
 
 from knobs.backends.build import dependencies, impl, python
 from knobs.backends.build.compilers import LANGUAGES, Compiler
-from knobs.backends.build.errors import BuildError
-from knobs.backends.build.packages import install_hint
+from knobs.backends.build.errors import BuildError, install_hint
 from knobs.backends.build.request import Request, library_flag
 from knobs.core.environ import snapshot
 from knobs.namespaces import build
@@ -54,7 +53,7 @@ def compile_file(request: Request, compiler: Compiler | None, src: str, folder: 
     headers = python.find_headers()
     command = [
         *compiler.command,
-        *("-O3", "-shared", "-fPIC", "-Wno-psabi", *LANGUAGES[request.language].flags),
+        *("-O3", "-shared", "-fPIC", "-Wno-psabi", "-pipe", *LANGUAGES[request.language].flags),
         # Optimisation options among the compiler's own arguments must come after our -O3 to count.
         *(word for word in compiler.command[1:] if word.startswith(("-O", "-std="))),
         *(f"-I{path}" for path in (*request.search_dirs, folder, headers) if path),
@@ -113,7 +112,7 @@ def _headers(rule: str, src: str) -> list[str] | None:
     except OSError:
         return None
     # The list is of no use if it describes another source, or holds a name that make's syntax cannot carry.
-    if src not in paths or not all(map(os.path.exists, paths)):
+    if src not in paths or not all(os.access(path, os.F_OK) for path in paths):
         return None
     return [path for path in paths if path != src]
 

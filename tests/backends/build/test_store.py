@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,26 @@ def test_flags_the_compiler_and_its_content_are_in_the_key(tmp_path):
     for value in (5, 6):
         knobs.build.cc = script(tmp_path / "cc", f'exec gcc -DN={value} "$@"')
         assert load_module("probe", source).value() == value
+
+
+def test_the_compiler_on_path_is_in_the_key(tmp_path, monkeypatch):
+    for value in (1, 2, 1):
+        if not (tmp_path / str(value)).exists():
+            script(tmp_path / str(value) / "gcc", f'exec {shutil.which("gcc")} -DN={value} "$@"')
+        with monkeypatch.context() as patch:
+            patch.setenv("PATH", str(tmp_path / str(value)), prepend=":")
+            assert load_module("probe", module_source("N")).value() == value
+
+
+def test_a_machine_without_a_compiler_uses_a_module_that_still_fits(tmp_path, monkeypatch):
+    header = tmp_path / "include/n.h"
+    define(header, 1)
+    load_module("probe", USES_HEADER, include_dirs=[header.parent])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert load_module("probe", USES_HEADER, include_dirs=[header.parent]).value() == 1
+    define(header, 2)
+    with pytest.raises(BuildError, match="Failed to find C compiler"):
+        load_module("probe", USES_HEADER, include_dirs=[header.parent])
 
 
 def test_the_abi_is_in_the_key(cc, monkeypatch):

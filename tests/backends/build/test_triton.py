@@ -56,7 +56,7 @@ if hasattr(nvidia, "make_launcher"):
     assert callable(nvidia.CudaLauncher(types.SimpleNamespace(signature={"out": "*fp32"}), metadata).launch)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert ours() == ["__triton_launcher", "cuda_utils"] if release.version() < (3, 7) else ours() == ["cuda_utils"]
+    assert ours() == (["__triton_launcher", "cuda_utils"] if release.version() < (3, 7) else ["cuda_utils"])
     assert len(cc.runs) == len(ours())
 
 
@@ -76,13 +76,15 @@ def test_install_puts_the_builder_in_place_and_uninstall_takes_it_away(tmp_path)
 
 
 @pytest.mark.contract
-def test_cc_takes_effect_without_install():
+def test_cc_takes_effect_without_install(monkeypatch):
     source = module_source("N", name="attached", prelude="#ifndef N\n#define N 0\n#endif")
     assert stock.compile_module_from_src(source, "attached").value() == 0
     for value in (1, 2):
         with knobs.build.scope(cc=f"gcc -DN={value}"):
             assert stock.compile_module_from_src(source, "attached").value() == value
-    assert ours() == ["attached"] * 2
+    monkeypatch.setenv("CC", "")
+    assert stock.compile_module_from_src(source, "attached").value() == 0
+    assert ours() == ["attached"] * 3
 
 
 @pytest.mark.contract

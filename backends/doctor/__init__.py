@@ -1,0 +1,63 @@
+"""The checks behind `knobs doctor`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from knobs.backends.doctor import gpu, stack, storage, tools, trials
+from knobs.backends.doctor.report import Check, from_error, redact
+from knobs.core.errors import KnobError, KnobWarning
+
+__all__: list[str] = []
+
+FORMAT = 1  # of `knobs doctor --json`
+
+
+def diagnose(findings: Sequence[tuple[str, bool]] = ()) -> list[Check]:
+    """Run every check. `findings` is what is wrong with the settings: a message each, and whether it is a fault."""
+    with ThreadPoolExecutor(len(trials.NAMES)) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore", KnobWarning)  # the report says the same, in its place
+        running = {name: pool.submit(trials.run, name) for name in trials.NAMES}
+
+        def facts(name: str) -> trials.Facts:
+            return running[name].result()
+
+        def toolchain() -> Iterator[Check]:
+            needed = [tools.check_compiler("c"), tools.check_headers(facts("build"))]
+            yield from needed
+            yield tools.check_trial_build(facts("build"), any(check.status == "fail" for check in needed))
+            yield tools.check_compiler("c++")
+
+        # What needs no answer from torch, which is the slowest to give one, goes first.
+        last = [
+            *_guarded("cache", storage.check_cache),
+            *_guarded("redis", storage.check_remote),
+            *_check_settings(findings),
+        ]
+        middle = [
+            *_guarded("gpu", lambda: gpu.check_gpus(facts("cuda"))),
+            *_guarded("ptxas", lambda: tools.check_nvidia_tools(facts("triton"), facts("cuda"))),
+            *_guarded("C compiler", toolchain),
+        ]
+        first = [
+            stack.check_python(),
+            *_guarded("triton", lambda: stack.check_triton(facts("triton"))),
+            *_guarded("torch", lambda: stack.check_torch(facts("torch"), facts("triton"), facts("cuda"))),
+        ]
+        return redact([*first, *middle, *stack.check_kernel(facts("torch"), facts("triton")), *last])
+
+
+def _check_settings(findings: Sequence[tuple[str, bool]]) -> list[Check]:
+    fix = "Correct or remove the setting; `knobs explain NAME` says what it takes."
+    checks = [from_error("settings", message, "fail" if fault else "warn", fix) for message, fault in findings]
+    return checks or [Check("settings", "ok", "no invalid or misspelt variable")]
+
+
+def _guarded(name: str, check: Callable[[], Iterable[Check]]) -> Iterator[Check]:
+    """One check that cannot finish must not hide the others."""
+    try:
+        yield from check()
+    except (KnobError, OSError) as error:
+        yield from_error(name, str(error), fix="Correct that, and run `knobs doctor` again.")

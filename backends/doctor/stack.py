@@ -1,0 +1,114 @@
+"""Python, Triton and torch, and whether they fit together."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+
+from knobs.backends.doctor.report import Check, from_error
+from knobs.backends.doctor.trials import Facts
+
+OLDEST, NEWEST = (3, 4), (3, 9)
+_RANGE = f"'triton>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}'"
+_DISTRIBUTIONS = ("triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "pytorch-triton-xpu", "triton-xpu")
+
+
+def minor_release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def check_python() -> Check:
+    system = " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip()
+    return Check("python", "ok", f"{platform.python_version()} on {system}, {sys.executable}")
+
+
+def check_triton(facts: Facts) -> Iterator[Check]:
+    if facts.get("missing") == "triton":
+        yield Check("triton", "fail", "is not installed for this Python", f"{sys.executable} -m pip install {_RANGE}")
+    elif "error" in facts:
+        yield Check("triton", "fail", f"fails to import: {facts['error']}", _import_fix("triton", facts["error"]))
+    elif "version" not in facts:
+        fix = f"Rename or remove it, and if Triton is then missing: pip install {_RANGE}"
+        yield Check("triton", "fail", f"`import triton` finds {facts.get('path')}, which is not Triton", fix)
+    else:
+        folder = facts["path"].removesuffix("/__init__.py")
+        summary = f"{facts['version']} ({', '.join(facts['backends']) or 'no backends'}), {folder}"
+        release = minor_release(facts["version"])
+        if not facts["backends"]:
+            yield Check("triton", "fail", summary, "Its entry points are lost: pip install --force-reinstall triton")
+        elif OLDEST <= release <= NEWEST:
+            yield Check("triton", "ok", summary)
+        else:
+            status = "fail" if release < OLDEST else "warn"
+            yield Check("triton", status, f"{summary}: not a release that we know", f"pip install {_RANGE}")  # type: ignore[arg-type]
+    installed = [name for name in _DISTRIBUTIONS if _distribution(name)]
+    if len(installed) > 1:
+        summary = f"{' and '.join(installed)} are both installed, and overwrite each other's files"
+        yield Check("triton", "warn", summary, f"pip uninstall {' '.join(installed)}, then install one of them")
+
+
+def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
+    if facts.get("missing") == "torch":
+        yield Check("torch", "note", "is not installed; kernels compile without it, but most need its tensors to run")
+        return
+    if "version" not in facts:
+        yield Check("torch", "fail", f"fails to import: {facts['error']}", _import_fix("torch", facts["error"]))
+        return
+    built_for = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else "CPU only"
+    summary = f"{facts['version']} ({built_for})"
+    name, wanted = _pinned_triton()
+    if wanted and "version" in triton and minor_release(wanted) != minor_release(triton["version"]):
+        summary += f" was made for Triton {wanted}, not {triton['version']}"
+        yield Check(
+            "torch", "fail", summary, f"pip install '{name}=={wanted}', or the torch that goes with your Triton"
+        )
+    else:
+        yield Check("torch", "ok", summary + (f", made for Triton {wanted}" if wanted else ""))
+
+    if cuda.get("devices") and not facts.get("sees_gpu"):
+        if facts["cuda"] and minor_release(facts["cuda"])[0] > cuda["cuda"][0]:
+            cause, fix = f"needs a driver for CUDA {facts['cuda']}", "Upgrade the NVIDIA driver, or install a torch"
+        else:
+            cause, fix = f"is built for {built_for}", "Install a torch"
+        fix += f" built for CUDA {cuda['cuda'][0]}.x: see https://pytorch.org/get-started/locally"
+        yield Check("torch", "fail", f"does not see the GPU; it {cause}", fix)
+
+
+def check_kernel(torch: Facts, triton: Facts) -> Iterator[Check]:
+    if not torch.get("sees_gpu") or "version" not in triton:
+        return
+    fix = "Fix any other failure here first. If there is none, run `knobs cache verify`, then reinstall Triton."
+    if torch.get("launched"):
+        yield Check("trial kernel", "ok", "compiled, ran on the GPU and gave the right result")
+    elif torch.get("ours"):
+        yield from_error("trial kernel", torch["error"], fix=fix)
+    else:
+        yield Check("trial kernel", "fail", torch.get("error", "ran, but gave a wrong result"), fix)
+
+
+def _import_fix(package: str, error: str) -> str:
+    if "GLIBCXX" in error or "CXXABI" in error:
+        return "The C++ runtime is too old: `conda install conda-forge::libstdcxx-ng`, or upgrade libstdc++6."
+    if "failed to map segment" in error:
+        return f"Install {package} on a file system that is not mounted noexec, and check `ulimit -v`."
+    return f"Correct any setting reported below, or else: pip install --force-reinstall --no-deps {package}"
+
+
+def _distribution(name: str) -> metadata.Distribution | None:
+    try:
+        return metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _pinned_triton() -> tuple[str, str]:
+    """The distribution and version of Triton that torch asks for; its CPU builds ask for none."""
+    torch = _distribution("torch")
+    for requirement in (torch.requires if torch else None) or ():
+        match = re.match(r"([\w-]+)\s*\(?[=~]=\s*([\w.+]+)", requirement)
+        if match and match[1].replace("_", "-") in _DISTRIBUTIONS:
+            return match[1], match[2]
+    return "", ""

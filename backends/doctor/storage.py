@@ -1,0 +1,94 @@
+"""The cache folder and the file system under it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+
+from knobs.backends.build.loader import is_noexec
+from knobs.backends.cache import remote
+from knobs.backends.doctor.report import Check, origin
+from knobs.core.errors import KnobError
+from knobs.namespaces import cache
+
+LOW_SPACE = 200_000_000
+_MOVE = "Set cache.dir (TRITON_CACHE_DIR) to"
+_NETWORK = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "9p", "fuse.")
+
+
+def check_cache() -> Iterator[Check]:
+    """Try the cache folder, or the folder in which it would be made. Nothing is left behind."""
+    folder = os.path.abspath(cache.dir)
+    nearest, source = folder, origin("cache.dir")
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    try:
+        with tempfile.NamedTemporaryFile(prefix=".knobs-doctor-", dir=nearest, buffering=0) as file:
+            file.write(bytes(4096))
+            os.fsync(file.fileno())
+            lock_fault = _try_locks(file.name)
+        usage = os.statvfs(nearest)
+    except OSError as error:
+        fix = f"{_MOVE} a writable folder with room, or free some with `knobs cache prune`."
+        yield Check("cache", "fail", f"{folder} ({source}) cannot be written: {error.strerror}", fix)
+        return
+    mount, kind = mount_of(nearest)
+    free = usage.f_bavail * usage.f_frsize
+    locks = "" if lock_fault else ", locks work"
+    yield Check("cache", "ok", f"{folder} ({source}): writable, {kind}, {free / 1e9:.1f} GB free{locks}")
+    if is_noexec(nearest):
+        summary = f"{mount} is mounted noexec, so Triton alone stops with 'failed to map segment from shared object'"
+        yield Check("cache", "fail", summary, f"{_MOVE} a folder on another mount, or start the job with `knobs run`.")
+    if (usage.f_blocks and free < LOW_SPACE) or (usage.f_files and usage.f_favail < 1000):
+        summary = f"{mount} is nearly full: {free / 1e6:.0f} MB and {usage.f_favail} inodes are left"
+        yield Check(
+            "cache", "warn", summary, f"Run `knobs cache prune`, or set cache.max_size. Or: {_MOVE} a larger one."
+        )
+    if lock_fault:
+        summary = f"locks do not work on {mount} ({lock_fault}), so processes cannot share one compile"
+        yield Check("cache", "warn", summary, f"{_MOVE} a local folder, or set cache.per_process.")
+    elif kind.startswith(_NETWORK):
+        yield Check("cache", "note", f"{mount} is a network file system; locks were tried from this machine only")
+
+
+def check_remote() -> Iterator[Check]:
+    """Redis, or another remote tier. Nothing is contacted unless one is configured."""
+    try:
+        if name := remote.ping():
+            yield Check("redis", "ok", f"the {name} answers")
+    except KnobError as error:
+        fix = (
+            "Start the server, correct redis.url (KNOBS_REDIS_URL), or unset it. Until then, jobs use the local cache."
+        )
+        yield Check("redis", "fail", str(error), fix)
+
+
+def _try_locks(path: str) -> str:
+    """Why `flock` cannot keep two holders apart here, or nothing."""
+    with open(path, "r+b") as first, open(path, "r+b") as second:
+        try:
+            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return ""
+        except OSError as error:
+            return str(error.strerror)
+    return "two holders were let in at once"
+
+
+def mount_of(path: str) -> tuple[str, str]:
+    """The mount point that holds `path`, and the type of its file system."""
+    path, found = os.path.realpath(path), ("/", "unknown file system")
+    try:
+        with open("/proc/self/mounts", "rb") as file:
+            mounts = [os.fsdecode(line).split(" ") for line in file]
+    except OSError:
+        return found
+    for _, escaped, kind, *_ in mounts:
+        mount = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+        if os.path.commonpath([path, os.path.abspath(mount)]) == mount and len(mount) >= len(found[0]):
+            found = mount, kind
+    return found

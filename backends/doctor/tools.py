@@ -1,0 +1,80 @@
+"""The programs that Triton runs, and a trial of the C toolchain."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from knobs.backends.build import python
+from knobs.backends.build.compilers import LANGUAGES, find_compiler
+from knobs.backends.build.ptxas import assembler_for, check_ptxas, deciding_knob
+from knobs.backends.build.run import execute
+from knobs.backends.doctor.report import Check, from_error, origin
+from knobs.backends.doctor.trials import Facts
+from knobs.core.errors import KnobError
+from knobs.core.explaining import explain
+from knobs.namespaces import nvidia, release
+
+_VERSION_TIMEOUT = 10.0
+
+
+def check_compiler(language: str) -> Check:
+    spec = LANGUAGES[language]
+    name, source = f"{spec.title} compiler", origin(f"build.{spec.knob}", "found on PATH")
+    try:
+        compiler = find_compiler(language)
+        status, output = execute([*compiler.command, "--version"], compiler, _VERSION_TIMEOUT)
+    except KnobError as error:
+        # Triton's drivers are C. Only some of its extras, and some backends, need C++.
+        return from_error(name, str(error), "fail" if language == "c" or source != "found on PATH" else "note")
+    version = output.strip().partition("\n")[0][:100] if status == 0 else "version unknown"
+    return Check(name, "ok", f"{version}, {shlex.join(compiler.command)} ({source})")
+
+
+def check_headers(trial: Facts) -> Check:
+    if folder := python.find_headers():
+        return Check("Python.h", "ok", folder)
+    if trial.get("built"):
+        return Check("Python.h", "ok", "found through the compiler's own flags")
+    return from_error("Python.h", str(python.missing_headers()))
+
+
+def check_trial_build(trial: Facts, cause_is_known: bool) -> Check:
+    name = "trial build"
+    if trial.get("loaded"):
+        return Check(name, "ok", "a C module was built and loaded")
+    if cause_is_known:
+        return Check(name, "note", "not possible until the failure above is fixed")
+    fix = "Check build.cc (CC) and build.cflags (KNOBS_BUILD_CFLAGS): they must make code for this machine."
+    if trial.get("ours"):
+        return from_error(name, trial["error"], fix=fix)
+    return Check(name, "fail", f"{'loading' if trial.get('built') else 'building'} failed: {trial.get('error')}", fix)
+
+
+def check_nvidia_tools(triton: Facts, cuda: Facts) -> Iterator[Check]:
+    if "nvidia" not in triton.get("backends", ()):
+        return
+    capabilities = sorted({capability for _, capability in cuda.get("devices", ())})
+    for knob in ("ptxas", "ptxas_blackwell", "cuobjdump", "nvdisasm"):
+        if knob == "ptxas_blackwell" and not release.has("3.6+"):
+            continue
+        served = [capability for capability in capabilities if assembler_for(capability) == knob]
+        yield _check_tool(knob, served, cuda.get("cuda"))
+
+
+def _check_tool(knob: str, capabilities: list[int], driver: list[int] | None) -> Check:
+    setting = explain(f"nvidia.{knob}")
+    try:
+        tool = getattr(nvidia, knob)
+        for capability in capabilities:
+            check_ptxas(tool.path, tool.version, capability, deciding_knob(capability))
+    except KnobError as error:
+        return from_error(knob, str(error), "fail" if knob.startswith("ptxas") else "warn")
+    is_bundled = tool.path.startswith(release.bundled(""))
+    source = origin(setting.name, "bundled" if is_bundled else "follows nvidia.ptxas")
+    summary = f"{tool.version}, {tool.path.replace(release.bundled(''), '<triton>/')} ({source})"
+    if capabilities and driver and int(tool.version.partition(".")[0]) > driver[0]:
+        summary += " is newer than the driver, which cannot load its code ('device kernel image is invalid')"
+        fix = f"Upgrade the NVIDIA driver, or set nvidia.{knob} ({setting.variable}) to a ptxas of CUDA {driver[0]}."
+        return Check(knob, "fail", summary, fix)
+    return Check(knob, "ok", summary + "".join(f", supports sm_{capability}" for capability in capabilities))

@@ -1,0 +1,126 @@
+"""Steps that may crash or hang, so that each runs in a process of its own. They yield facts as they learn them."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from knobs.core.environ import snapshot
+
+Facts = dict[str, Any]
+TIMEOUT = 60.0
+_MARK = "knobs-doctor-facts:"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from knobs.backends.doctor.trials import serve; serve(sys.argv[1])"
+_MODULE = """#include <Python.h>
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "knobs_trial", "loaded", -1, NULL};
+PyMODINIT_FUNC PyInit_knobs_trial(void) { return PyModule_Create(&definition); }
+"""
+
+
+def run(trial: str) -> Facts:
+    """Run a trial in a child. If it fails, the facts hold an `error`, and perhaps the `missing` module."""
+    command = [sys.executable, "-c", _START, trial, *sys.path]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=snapshot(), timeout=TIMEOUT)
+    except subprocess.TimeoutExpired as error:
+        return {"error": f"no answer in {TIMEOUT:g} s", **_read(error.stdout or b"")}
+    facts = _read(done.stdout)
+    if done.returncode:
+        ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else f"exited with {done.returncode}"
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        facts.setdefault("error", f"the process {ending}" + (f" ({last_words})" if last_words else ""))
+    return facts
+
+
+def _read(output: bytes) -> Facts:
+    facts: Facts = {}
+    for line in output.decode(errors="replace").splitlines():
+        if line.startswith(_MARK):
+            facts.update(json.loads(line.removeprefix(_MARK)))
+    return facts
+
+
+def serve(trial: str) -> None:
+    """The child's side of `run`."""
+    import os
+
+    from knobs.core.errors import KnobError
+
+    def send(facts: Facts) -> None:
+        print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
+
+    try:
+        for facts in _TRIALS[trial]():
+            send(facts)
+    except KnobError as error:
+        send({"error": str(error), "ours": True})
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        send({"error": f"{type(error).__name__}: {error}"[:2000], "missing": missing})
+    if trial == "triton":
+        os._exit(0)  # it made nothing to clean up, and unloading takes a while
+
+
+def _triton() -> Iterator[Facts]:
+    import triton
+
+    path = getattr(triton, "__file__", None) or next(iter(triton.__path__))
+    yield {"path": path}
+    if hasattr(triton, "jit"):
+        yield {"version": triton.__version__, "backends": sorted(triton.backends.backends)}
+
+
+def _torch() -> Iterator[Facts]:
+    import torch
+
+    yield {"version": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
+    yield {"sees_gpu": torch.cuda.is_available()}
+    if torch.cuda.is_available():
+        from knobs.backends.doctor.kernel import launch
+
+        yield {"launched": launch()}
+
+
+def _build() -> Iterator[Facts]:
+    from knobs.backends.build import impl, loader, store
+    from knobs.backends.build.request import make_request
+
+    request = make_request("knobs_trial", source=_MODULE)
+    built = store.build_uncached(request, impl.choose_compiler("c"))
+    yield {"built": True}
+    yield {"loaded": loader.load(built).__doc__ == "loaded"}
+
+
+def _cuda() -> Iterator[Facts]:
+    import ctypes
+
+    from knobs.backends.build.libcuda import find_libcuda
+
+    path = find_libcuda(strict=True)
+    yield {"path": path}
+    cuda = ctypes.CDLL(path)
+
+    def ask(function: Any, *args: int) -> int:
+        value = ctypes.c_int()
+        if status := function(ctypes.byref(value), *args):
+            raise OSError(f"{function.__name__} gave CUDA error {status}")
+        return value.value
+
+    version = ask(cuda.cuDriverGetVersion)
+    yield {"cuda": [version // 1000, version % 1000 // 10]}
+    status = cuda.cuInit(0)
+    yield {"status": status}
+    devices = []
+    for index in range(0 if status else ask(cuda.cuDeviceGetCount)):
+        device, name = ask(cuda.cuDeviceGet, index), ctypes.create_string_buffer(256)
+        cuda.cuDeviceGetName(name, len(name), device)
+        major, minor = (ask(cuda.cuDeviceGetAttribute, attribute, device) for attribute in (75, 76))
+        devices.append([name.value.decode(errors="replace"), major * 10 + minor])
+    yield {"devices": devices}
+
+
+_TRIALS: dict[str, Callable[[], Iterator[Facts]]] = {"torch": _torch, "triton": _triton, "build": _build, "cuda": _cuda}
+NAMES = tuple(_TRIALS)
