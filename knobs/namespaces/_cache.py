@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from knobs.core.kinds import env_bool, env_class, env_opt_int, env_secret
+from knobs.core.kinds import env_bool, env_choice, env_class, env_opt_int, env_secret
 from knobs.core.lean import TYPE_CHECKING
-from knobs.core.paths import env_path, env_path_list
+from knobs.core.paths import env_opt_path, env_path, env_path_list
 from knobs.core.quantities import env_duration, env_opt_size, env_size
 from knobs.namespaces.base import triton_namespace
 
@@ -96,6 +96,17 @@ class cache_knobs(triton_namespace):
     )
     max_bundle_size = env_size(
         "KNOBS_CACHE_MAX_BUNDLE_SIZE", "20GB", help="`knobs cache import` refuses a bundle that unpacks to more."
+    )
+    on_miss = env_choice(
+        "KNOBS_CACHE_ON_MISS",
+        "compile",
+        ("compile", "warn", "error"),
+        help="What to do about a kernel that is not in the cache. `warn` and `error` say why it is not.",
+    )
+    record = env_opt_path(
+        "KNOBS_CACHE_RECORD",
+        local=False,
+        help="Add each kernel variant that the program uses to this file, for `knobs warm`.",
     )
 
     def get_triton_dir(self, dirname: str) -> str:
