@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 
-from knobs.backends.doctor.report import Check, from_error
+from knobs.backends.doctor.report import Check, Status, from_error
 from knobs.backends.doctor.trials import Facts
 
 OLDEST, NEWEST = (3, 4), (3, 9)
@@ -42,8 +42,8 @@ def check_triton(facts: Facts) -> Iterator[Check]:
         elif OLDEST <= release <= NEWEST:
             yield Check("triton", "ok", summary)
         else:
-            status = "fail" if release < OLDEST else "warn"
-            yield Check("triton", status, f"{summary}: not a release that we know", f"pip install {_RANGE}")  # type: ignore[arg-type]
+            status: Status = "fail" if release < OLDEST else "warn"
+            yield Check("triton", status, f"{summary}: not a release that we know", f"pip install {_RANGE}")
     installed = [name for name in _DISTRIBUTIONS if _distribution(name)]
     if len(installed) > 1:
         summary = f"{' and '.join(installed)} are both installed, and overwrite each other's files"
@@ -80,7 +80,7 @@ def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
 def check_kernel(torch: Facts, triton: Facts) -> Iterator[Check]:
     if not torch.get("sees_gpu") or "version" not in triton:
         return
-    fix = "Fix any other failure here first. If there is none, run `knobs cache verify`, then reinstall Triton."
+    fix = "Follow any other fix here first. If there is none, run `knobs cache verify`, then reinstall Triton."
     if torch.get("launched"):
         yield Check("trial kernel", "ok", "compiled, ran on the GPU and gave the right result")
     elif torch.get("ours"):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import shlex
+import shutil
 from collections.abc import Iterator
 
 from knobs.backends.build import python
 from knobs.backends.build.compilers import LANGUAGES, find_compiler
 from knobs.backends.build.ptxas import assembler_for, check_ptxas, deciding_knob
 from knobs.backends.build.run import execute
-from knobs.backends.doctor.report import Check, from_error, origin
+from knobs.backends.doctor.report import Check, Status, from_error, origin
 from knobs.backends.doctor.trials import Facts
+from knobs.core.environ import getenv
 from knobs.core.errors import KnobError
 from knobs.core.explaining import explain
 from knobs.namespaces import nvidia, release
@@ -23,12 +26,18 @@ def check_compiler(language: str) -> Check:
     name, source = f"{spec.title} compiler", origin(f"build.{spec.knob}", "found on PATH")
     try:
         compiler = find_compiler(language)
-        status, output = execute([*compiler.command, "--version"], compiler, _VERSION_TIMEOUT)
+        _, output = execute([*compiler.command, "--version"], compiler, _VERSION_TIMEOUT)
     except KnobError as error:
         # Triton's drivers are C. Only some of its extras, and some backends, need C++.
-        return from_error(name, str(error), "fail" if language == "c" or source != "found on PATH" else "note")
-    version = output.strip().partition("\n")[0][:100] if status == 0 else "version unknown"
-    return Check(name, "ok", f"{version}, {shlex.join(compiler.command)} ({source})")
+        unneeded: Status = "note" if source == "found on PATH" else "warn"
+        return from_error(name, str(error), "fail" if language == "c" else unneeded)
+    lines = (line for line in output.splitlines() if re.search(r"\d\.\d", line) and "error" not in line)
+    summary = f"{next(lines, 'version unknown')[:100]}, {shlex.join(compiler.command)} ({source})"
+    text = getenv(spec.knob.upper())
+    if language == "c" and text is not None and not shutil.which(text):
+        summary += "; Triton alone takes all of CC as one file name, and fails"
+        return Check(name, "warn", summary, "Start the job with `knobs run`, or set CC to a program without arguments.")
+    return Check(name, "ok", summary)
 
 
 def check_headers(trial: Facts) -> Check:
@@ -71,7 +80,7 @@ def _check_tool(knob: str, capabilities: list[int], driver: list[int] | None) ->
     except KnobError as error:
         return from_error(knob, str(error), "fail" if knob.startswith("ptxas") else "warn")
     is_bundled = tool.path.startswith(release.bundled(""))
-    source = origin(setting.name, "bundled" if is_bundled else "follows nvidia.ptxas")
+    source = "bundled" if is_bundled else origin(setting.name, "follows nvidia.ptxas")
     summary = f"{tool.version}, {tool.path.replace(release.bundled(''), '<triton>/')} ({source})"
     if capabilities and driver and int(tool.version.partition(".")[0]) > driver[0]:
         summary += " is newer than the driver, which cannot load its code ('device kernel image is invalid')"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from knobs.core.environ import snapshot
+from knobs.core.errors import KnobError
 
 Facts = dict[str, Any]
 TIMEOUT = 60.0
@@ -23,8 +25,10 @@ PyMODINIT_FUNC PyInit_knobs_trial(void) { return PyModule_Create(&definition); }
 def run(trial: str) -> Facts:
     """Run a trial in a child. If it fails, the facts hold an `error`, and perhaps the `missing` module."""
     command = [sys.executable, "-c", _START, trial, *sys.path]
+    variables = snapshot()
+    variables.pop("KNOBS_RUNTIME_BACKEND", None)  # the trial kernel is for the GPU
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=snapshot(), timeout=TIMEOUT)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=TIMEOUT)
     except subprocess.TimeoutExpired as error:
         return {"error": f"no answer in {TIMEOUT:g} s", **_read(error.stdout or b"")}
     facts = _read(done.stdout)
@@ -45,9 +49,6 @@ def _read(output: bytes) -> Facts:
 
 def serve(trial: str) -> None:
     """The child's side of `run`."""
-    import os
-
-    from knobs.core.errors import KnobError
 
     def send(facts: Facts) -> None:
         print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
@@ -60,8 +61,8 @@ def serve(trial: str) -> None:
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         send({"error": f"{type(error).__name__}: {error}"[:2000], "missing": missing})
-    if trial == "triton":
-        os._exit(0)  # it made nothing to clean up, and unloading takes a while
+    if trial != "build":
+        os._exit(0)  # they leave nothing to clean up, and unloading torch takes a second
 
 
 def _triton() -> Iterator[Facts]:

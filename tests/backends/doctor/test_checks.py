@@ -154,8 +154,9 @@ def test_whether_ptxas_fits_the_gpu_and_the_driver(tmp_path):
 def test_the_compilers_path_version_and_origin(monkeypatch):
     assert tools.check_compiler("c").summary.endswith("gcc (found on PATH)")
     monkeypatch.setenv("CC", "clang -O1")
-    assert "clang version" in tools.check_compiler("c").summary
-    assert tools.check_compiler("c").summary.endswith("clang -O1 (from CC)")
+    said = only([tools.check_compiler("c")], "warn")
+    assert "clang version" in said
+    assert "clang -O1 (from CC); Triton alone" in said
 
 
 def test_no_python_h(tmp_path, monkeypatch):

@@ -1,0 +1,46 @@
+"""`knobs doctor`: why Triton does not work here."""
+
+from __future__ import annotations
+
+import click
+
+from knobs.cli import options, output
+from knobs.core.errors import KnobError
+
+_STYLES = {"ok": "good", "note": "dim", "warn": "warn", "fail": "bad"}
+_OUTPUT_LINES = 8
+
+
+@options.loads_itself
+@click.command("doctor")
+@output.json_option
+def command(as_json: bool) -> None:
+    """Check Python, Triton, torch, the GPU, the tools, the cache and the settings.
+
+    Each failure comes with its fix, and makes the exit status 1. The report holds no secrets.
+    """
+    from knobs.backends.doctor import FORMAT, diagnose
+    from knobs.sources.checks import findings
+
+    problems = []
+    try:
+        options.apply_settings()
+    except (KnobError, OSError) as error:
+        problems.append((str(error), True))
+    checks = diagnose([*problems, *((finding.message, finding.fault) for finding in findings())])
+    failures = sum(check.status == "fail" for check in checks)
+    if as_json:
+        output.print_json({"format": FORMAT, "ok": not failures, "checks": [check._asdict() for check in checks]})
+    else:
+        width = max(len(check.name) for check in checks)
+        indent = " " * (width + 8)
+        for check in checks:
+            status = output.Styled(f"{check.status:<6}", _STYLES[check.status])
+            output.echo(status, f"{check.name:<{width}}  ", check.summary.replace("\n", f"\n{indent}"))
+            for line in check.output.splitlines()[:_OUTPUT_LINES]:
+                output.echo(indent, output.Styled(line, "dim"))
+            if check.fix:
+                output.echo(indent, output.Styled("fix: ", "bold"), check.fix)
+        output.echo(f"\n{failures} failed." if failures else "\nNothing failed.")
+    if failures:
+        raise SystemExit(1)
