@@ -5,6 +5,7 @@ No entry point announces it: that would change what torch's `has_triton()` says 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,6 +27,14 @@ def apply(patches: Patches) -> None:
     selection = _Selection()
     patches.on_undo(selection.leave)
     patches.follow("runtime.backend", lambda: selection.enter() if runtime.backend == "cpu" else selection.leave())
+    patches.when_imported("torch._inductor.async_compile", _keep_inductor_in_process)
+
+
+def _keep_inductor_in_process(patches: Patches) -> None:
+    """Inductor's workers may be older than the choice of backend, and would not know it."""
+    compiler = sys.modules["torch._inductor.async_compile"].AsyncCompile
+    stock = compiler.use_process_pool
+    patches.set(compiler, "use_process_pool", staticmethod(lambda: runtime.backend != "cpu" and stock()))
 
 
 class _Selection:
@@ -52,11 +61,21 @@ class _Selection:
         undo.callback(state.update, dict(state))
         ours = CPUDriver(displaced=state.get("_active", state.get("active")))
         state.update({name: ours for name in state if name.lstrip("_") in ("active", "default")})
+        undo.callback(_forget_what_torch_found)
+        _forget_what_torch_found()
 
     def leave(self) -> None:
         undo, self._undo = self._undo, None
         if undo is not None:
             undo.close()
+
+
+def _forget_what_torch_found() -> None:
+    """torch asks once whether Triton has a device, and which backend's hash goes into its keys."""
+    module = sys.modules.get("torch.utils._triton")
+    for name in ("has_triton", "triton_backend", "triton_hash_with_backend"):
+        if clear := getattr(getattr(module, name, None), "cache_clear", None):
+            clear()
 
 
 def _knowing_our_target(original: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -52,6 +52,14 @@ def regroups(op: Op) -> bool:
     return before != after
 
 
+def moves_data(op: Op) -> bool:
+    """Whether `op` is a transposition that is better done once, in blocks, than by reading across rows."""
+    if op.name != "tt.trans" or op.integers("order") != [1, 0] or min(op.result.type.shape) < 4:
+        return False
+    source = op.operands[0].op
+    return source is None or source.name not in VIEWS | _INDEXING
+
+
 class Plan:
     def __init__(self, kernel: Op) -> None:
         self.fused: set[Value] = set()
@@ -94,7 +102,7 @@ class Plan:
         repeatable = set()
         for op in ops:
             total = sum(cost[operand] for operand in op.operands) + (op.name not in VIEWS)
-            if op.name in VIEWS or (op.name in _INDEXING and total <= _MAX_INDEXING_COST):
+            if (op.name in VIEWS and not moves_data(op)) or (op.name in _INDEXING and total <= _MAX_INDEXING_COST):
                 repeatable.add(op)
                 cost.update({result: total for result in op.results if result.type.shape})
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from knobs.backends.cpu.ir import BITS, INT_BITS, Block, Op, Type, Value, make, unquote
 
+_SEARCH_DEPTH = 14
+
 
 def simplify(module: Op) -> Op:
     """The kernel's function, self-contained."""
@@ -17,7 +19,7 @@ def simplify(module: Op) -> Op:
     for op in reversed(list(kernel.walk())):
         _check_types(op)
         op.regions = [_in_flow_order(region, op) for region in op.regions]
-    for rewrite in (_carry_offsets, _widen_sum, _widen_dot):
+    for rewrite in (_carry_offsets, _follow_memory, _widen_sum, _widen_dot):
         _rewrite(kernel, rewrite)
     _hoist_conversions(kernel)
     return kernel
@@ -137,10 +139,49 @@ def _uniform_steps(value: Value, start: Value) -> list[Value] | None:
 
 def _shifted(tile: Value, offset: Value, result: Value, like: Op) -> list[Op]:
     splat = make("tt.splat", [offset], Value(Type(offset.type.element, tile.type.shape)), like)
-    return [
-        splat,
-        make("tt.addptr" if tile.type.element == "ptr" else "arith.addi", [tile, splat.result], result, like),
-    ]
+    name = "tt.addptr" if tile.type.element == "ptr" else "arith.addi"
+    return [splat, make(name, [tile, splat.result], result, like)]
+
+
+def _follow_memory(op: Op) -> list[Op]:
+    """Access a tile that is column-major in memory as its transpose, whose rows are contiguous."""
+    shape = op.operands[0].type.shape if op.name in ("tt.load", "tt.store") else ()
+    if len(shape) != 2 or min(shape) < 4:
+        return [op]
+    steps = [_fixed_step(op.operands[0], axis, _SEARCH_DEPTH) for axis in (0, 1)]
+    if steps[0] != 1 or steps[1] in (0, 1):
+        return [op]
+
+    def turned(value: Value) -> Value:
+        return Value(replace(value.type, shape=shape[::-1]), value.hint)
+
+    order = "array<i32: 1, 0>"
+    before = [make("tt.trans", [operand], turned(operand), op, order=order) for operand in op.operands]
+    access = replace(op, operands=[trans.result for trans in before], results=[turned(tile) for tile in op.results])
+    return [*before, access, *(make("tt.trans", access.results, tile, op, order=order) for tile in op.results)]
+
+
+def _fixed_step(value: Value, axis: int, depth: int) -> int | None:
+    """What `value` seems to grow by along `axis`, if that is a constant. Only speed depends on the answer."""
+    op, shape = value.op, value.type.shape
+    if shape[axis] == 1 or (op and op.name in ("tt.splat", "arith.constant")):
+        return 0
+    if op is None or depth == 0:
+        return None
+    if op.name == "tt.make_range":
+        return 1
+    if op.name in ("tt.expand_dims", "tt.reshape"):
+        source = op.operands[0]
+        is_line = source.type.count == source.type.row_length == shape[axis]
+        return _fixed_step(source, source.type.row_axis, depth - 1) if is_line else None
+    if op.name in ("tt.broadcast", "tt.bitcast", "arith.extsi", "arith.remsi"):
+        return _fixed_step(op.operands[0], axis, depth - 1)
+    if op.name not in ("tt.addptr", "arith.addi", "arith.muli"):
+        return None
+    left, right = (_fixed_step(operand, axis, depth - 1) for operand in op.operands)
+    if left is None or right is None or (op.name == "arith.muli" and (left or right)):
+        return None
+    return left + right
 
 
 def _computed_in(op: Op, element: str) -> list[Op]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from knobs.backends.cpu.emit import debug, memory, scalar, tiles
 from knobs.backends.cpu.emit.writer import Writer, flatten
-from knobs.backends.cpu.fuse import VIEWS, Plan, writes
+from knobs.backends.cpu.fuse import VIEWS, Plan, moves_data, writes
 from knobs.backends.cpu.ir import FLOAT_BITS, Block, Location, Op, Value
 
 _RETURNS = ("tt.return", "scf.yield", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return")
@@ -91,7 +91,9 @@ class _Emitter:
                 self.writer.line(f"// {scalar.string(Path(op.location.file).name)}, line {op.location.line}")
             if op.name != "tt.store":
                 memory.detach(self.writer, op)
-            if op.name in self.handlers:
+            if moves_data(op):
+                tiles.transpose(self.writer, op)
+            elif op.name in self.handlers:
                 self.handlers[op.name](op)
             elif op.name in VIEWS or scalar.supports(op):
                 self.compute(op)
@@ -185,12 +187,13 @@ class _Emitter:
     def apply(self, op: Op, args: Sequence[str]) -> list[str]:
         """Write the scalar region of `op`, such as a combiner, for `args`."""
         end = next(block.ops[-1] for block in op.blocks if block.ops[-1].name in _RETURNS)
+        for arg, text in zip(op.blocks[0].args, args, strict=True):
+            self.define(arg, text)
+        if len(op.blocks) == 1:
+            return [self.writer.names[value] for value in self.operations(op.blocks[0]).operands]
         results = [Value(value.type, "combined") for value in end.operands]
         names = [self.writer.declare(result) for result in results]
-        with self.writer.block():
-            for arg, text in zip(op.blocks[0].args, args, strict=True):
-                self.define(arg, text)
-            self.region(op.regions[0], results)
+        self.region(op.regions[0], results)
         return names
 
     def call(self, op: Op) -> None:

@@ -12,11 +12,16 @@ from knobs.backends.cpu.ir import Op, Type, Value, size_of
 Apply = Callable[[Op, Sequence[str]], list[str]]
 
 _LANES = 32  # Partial results of a reduction: enough vectors to hide the latency of an addition.
+_MANY_ROWS = 8
 
 
 def _assign(writer: Writer, targets: Sequence[str], values: Sequence[str]) -> None:
     for target, value in zip(targets, values, strict=True):
         writer.line(f"{target} = {value};")
+
+
+def _at(arrays: Sequence[str], position: str) -> list[str]:
+    return [f"{array}[{position}]" for array in arrays]
 
 
 def _without(items: Index, axis: int) -> Index:
@@ -54,27 +59,50 @@ def reduce(writer: Writer, op: Op, apply: Apply) -> None:
 
 
 def _reduce_rows(writer: Writer, op: Op, apply: Apply) -> None:
+    """Bring each row down to a few lanes, then fold those."""
     type, axis = op.operands[0].type, op.integer("axis")
-    total, pure = type.shape[axis], _is_pure(op)
-    lanes = min(total, _LANES)
+    total, vector = type.shape[axis], _is_pure(op)
+    rows = type.count // total
+    lanes = min(total, _LANES if total >= 4 * _LANES else _LANES // 2)
+    together = op.results if rows >= _MANY_ROWS else []
+    trees = [writer.buffer(Type(result.type.element, (2, rows, lanes)), "tree") for result in together]
     with writer.nest(_collapsed(type.shape, axis)) as row:
         arrays = [writer.fresh("partial") for _ in op.results]
         for array, result in zip(arrays, op.results, strict=True):
             writer.line(f"{scalar.register_type(result.type)} {array}[{lanes}];")
-
-        def partials(lane: str) -> list[str]:
-            return [f"{array}[{lane}]" for array in arrays]
-
-        with writer.loop(lanes, vector=True) as lane:
-            _assign(writer, partials(lane), writer.operands(op, with_axis(row, axis, lane)))
+        with writer.loop(lanes, vector=True, short=True) as lane:
+            _assign(writer, _at(arrays, lane), writer.operands(op, with_axis(row, axis, lane)))
         if total > lanes:
-            with writer.loop(total, lanes, lanes) as start, writer.loop(lanes, vector=pure) as lane:
+            with writer.loop(total, lanes, lanes) as start, writer.loop(lanes, vector=vector, short=True) as lane:
                 elements = writer.operands(op, with_axis(row, axis, f"({start} + {lane})"))
-                _assign(writer, partials(lane), apply(op, partials(lane) + elements))
-        while lanes := lanes // 2:
-            with writer.loop(lanes, vector=pure) as lane:
-                _assign(writer, partials(lane), apply(op, partials(lane) + partials(f"{lane} + {lanes}")))
-        _assign(writer, [writer.slot(result, _without(row, axis)) for result in op.results], partials("0"))
+                _assign(writer, _at(arrays, lane), apply(op, _at(arrays, lane) + elements))
+        if trees:
+            with writer.loop(lanes, vector=True, short=True) as lane:
+                place = flatten((*type.shape[:axis], lanes), (*row[:axis], lane))
+                _assign(writer, _at(trees, f"{rows * lanes} + {place}"), _at(arrays, lane))
+        else:
+            while lanes := lanes // 2:
+                with writer.loop(lanes, vector=vector, short=True) as lane:
+                    _assign(writer, _at(arrays, lane), apply(op, _at(arrays, lane) + _at(arrays, f"{lane} + {lanes}")))
+            _assign(writer, [writer.slot(result, _without(row, axis)) for result in op.results], _at(arrays, "0"))
+    if trees:
+        _fold_neighbours(writer, op, apply, trees, rows * lanes)
+
+
+def _fold_neighbours(writer: Writer, op: Op, apply: Apply, trees: list[str], leaves: int) -> None:
+    """Halve the lanes of all rows at once, until one is left of each. Unlike one row's, these loops fill vectors.
+
+    As in a heap, the children of node n are 2n and 2n + 1, and a level of `width` nodes starts at `width`.
+    """
+    rows, width = op.result.type.count, writer.fresh("width")
+    with (
+        writer.block(f"for (i64 {width} = {leaves // 2}; {width} >= {rows}; {width} /= 2)"),
+        writer.loop(f"({width} & -{rows})", vector=_is_pure(op)) as i,
+    ):
+        node = f"({width} + {i})"
+        _assign(writer, _at(trees, node), apply(op, _at(trees, f"2 * {node}") + _at(trees, f"2 * {node} + 1")))
+    with writer.loop(rows, vector=True) as i:
+        _assign(writer, _at([writer.names[result] for result in op.results], i), _at(trees, f"{rows} + {i}"))
 
 
 def scan(writer: Writer, op: Op, apply: Apply) -> None:
@@ -132,7 +160,11 @@ def dot(writer: Writer, op: Op) -> None:
     panels = writer.buffer(Type(element, (k, n)), "panels")
     width = f"DOT_PANEL({element}, {n})"
     with writer.nest(batches) as batch:
-        with writer.loop(k) as row, writer.loop(n, 0, width) as start, writer.loop(width, vector=True) as lane:
+        with (
+            writer.loop(k) as row,
+            writer.loop(n, 0, width) as start,
+            writer.loop(width, vector=True, short=True) as lane,
+        ):
             value = writer.element(right, (*batch, row, f"({start} + {lane})" if n > 1 else "0"))
             writer.line(f"{panels}[{start} * {k} + {row} * {width} + {lane}] = {value};")
         first = flatten(batches, batch)
@@ -156,6 +188,13 @@ def _row_table(writer: Writer, tile: Value) -> str:
     with writer.loop(count) as row:
         writer.line(f"{table}[{row}] = {data} + {row} * {type.shape[-1]};")
     return table
+
+
+def transpose(writer: Writer, op: Op) -> None:
+    tile = op.operands[0]
+    rows, columns = tile.type.shape
+    table = _row_table(writer, tile)
+    writer.line(f"transpose{size_of(tile.type.element)}({writer.declare(op.result)}, {table}, {rows}, {columns});")
 
 
 def join(writer: Writer, op: Op) -> None:

@@ -34,7 +34,7 @@ def flatten(shape: Sequence[int], index: Index) -> str:
     for axis, position in enumerate(index):
         stride = math.prod(shape[axis + 1 :])
         if position != "0":
-            terms.append(position if stride == 1 else f"{position} * {stride}")
+            terms.append(position if stride == 1 else f"{position} * {stride}L")
     return " + ".join(terms) or "0"
 
 
@@ -127,14 +127,17 @@ class Writer:
         self.lines.extend(filter(None, (pragma, f"{head} {{".lstrip(), *(f"  {line}" for line in scope.lines), "}")))
 
     @contextmanager
-    def loop(self, stop: int | str, start: int | str = 0, step: int | str = 1, vector: bool = False) -> Iterator[str]:
+    def loop(
+        self, stop: int | str, start: int | str = 0, step: int | str = 1, vector: bool = False, short: bool = False
+    ) -> Iterator[str]:
         """A counted loop. `vector` promises that its iterations do not depend on each other."""
         if (start, stop) == (0, 1):
             yield "0"
             return
-        i = self.fresh("i")
-        head = f"for (i64 {i} = {start}; {i} < {stop}; {i} += {step})"
-        with self.block(head, i, sealed=False, pragma="VECTORIZE" if vector else ""):
+        # A 32-bit counter makes a cheaper vector, but serves as an index only if the compiler sees that it cannot wrap.
+        i, c_type = self.fresh("i"), "i32" if isinstance(stop, int) and step == 1 else "i64"
+        head = f"for ({c_type} {i} = {start}; {i} < {stop}; {i} += {step})"
+        with self.block(head, i, sealed=False, pragma=("VECTORIZE_SHORT" if short else "VECTORIZE") if vector else ""):
             yield i
 
     @contextmanager

@@ -15,12 +15,12 @@
 INLINE f32 mul_add(f32 a, f32 b, f32 c) { return a * b + c; }
 #endif
 
+// a + b x + c x^2 + ..., two terms at a time, which halves the chain of steps that wait for each other.
 #define POLY2(x, a, b) mul_add(x, b, a)
-#define POLY3(x, a, ...) mul_add(x, POLY2(x, __VA_ARGS__), a)
-#define POLY4(x, a, ...) mul_add(x, POLY3(x, __VA_ARGS__), a)
-#define POLY5(x, a, ...) mul_add(x, POLY4(x, __VA_ARGS__), a)
-#define POLY6(x, a, ...) mul_add(x, POLY5(x, __VA_ARGS__), a)
-#define POLY7(x, a, ...) mul_add(x, POLY6(x, __VA_ARGS__), a)
+#define POLY3(x, a, b, c) mul_add(x * x, c, POLY2(x, a, b))
+#define POLY4(x, a, b, ...) mul_add(x * x, POLY2(x, __VA_ARGS__), POLY2(x, a, b))
+#define POLY5(x, a, b, ...) mul_add(x * x, POLY3(x, __VA_ARGS__), POLY2(x, a, b))
+#define POLY7(x, a, b, ...) mul_add(x * x, POLY5(x, __VA_ARGS__), POLY2(x, a, b))
 
 // Adding this rounds a small float to an integer n, and leaves n + 63 in the sum's low bits.
 #define ROUNDER (0x1.8p23f + 63)

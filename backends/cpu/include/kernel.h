@@ -6,11 +6,14 @@
 #define OUTLINE static __attribute__((noinline, unused))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-// The iterations of the next loop do not depend on each other.
+// The iterations of the next loop do not depend on each other. A short loop is unrolled once it is vector code, so
+// that the arrays which it touches can live in registers.
 #ifdef __clang__
-#define VECTORIZE _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
+#define VECTORIZE _Pragma("clang loop vectorize(assume_safety)")
+#define VECTORIZE_SHORT
 #else
-#define VECTORIZE _Pragma("GCC ivdep")
+#define VECTORIZE _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#define VECTORIZE_SHORT _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
 #endif
 
 #include "processor.h"

@@ -14,6 +14,7 @@ REINTERPRET(f64_from_bits, u64, f64)
 // `condition ? a : b` in a form that no compiler turns into a jump.
 INLINE u32 pick(int condition, u32 a, u32 b) { return (a & -(u32)condition) | (b & ~-(u32)condition); }
 INLINE f32 pick_f32(int condition, f32 a, f32 b) { return f32_from_bits(pick(condition, f32_bits(a), f32_bits(b))); }
+INLINE f64 pick_f64(int condition, f64 a, f64 b) { return condition ? a : b; }
 
 // A binary format with `fraction` bits after the point and an exponent bias of `bias`, without its sign.
 // Both functions go on as if the exponent had no top, so the callers deal with infinity and NaN.
@@ -90,8 +91,8 @@ INLINE f32 f64_to_f32_odd(f64 x) { return f32_from_bits(f32_bits(f64_to_f32_rtz(
 // `minnum` and `maxnum` pass over a NaN. `minimum` and `maximum` return it, and put -0 below +0.
 #define FLOAT_FUNCTIONS(Float) \
   TO_INTEGERS(Float, 8) TO_INTEGERS(Float, 16) TO_INTEGERS(Float, 32) TO_INTEGERS(Float, 64) \
-  INLINE Float minnum_##Float(Float a, Float b) { return (b < a) | IS_NAN(a) ? b : a; } \
-  INLINE Float maxnum_##Float(Float a, Float b) { return (b > a) | IS_NAN(a) ? b : a; } \
+  INLINE Float minnum_##Float(Float a, Float b) { return pick_##Float((b < a) | IS_NAN(a), b, a); } \
+  INLINE Float maxnum_##Float(Float a, Float b) { return pick_##Float((b > a) | IS_NAN(a), b, a); } \
   INLINE Float minimum_##Float(Float a, Float b) { \
     Float lesser = (b < a) | IS_NAN(b) ? b : a; \
     return a == b ? Float##_from_bits(Float##_bits(a) | Float##_bits(b)) : lesser; \

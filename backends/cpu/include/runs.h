@@ -32,6 +32,13 @@ INLINE i64 stay_in_period(i64 length, i64 first, i64 step, i64 period) {
   return stay_within(length, first < period ? first : first % period, step, 0, period - 1);
 }
 
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Four){__VA_ARGS__})
+#endif
+
+// Between a run and a part of a tile's row, and from a table of rows to the transposed tile.
 #define MOVES(size, Bits) \
   OUTLINE void gather##size(void *tile, i64 address, i64 step, i64 length) { \
     if (step == size) __builtin_memcpy(tile, (void *)address, length * size); \
@@ -39,6 +46,19 @@ INLINE i64 stay_in_period(i64 length, i64 first, i64 step, i64 period) {
   } \
   OUTLINE void scatter##size(i64 address, i64 step, const void *tile, i64 length) { \
     for (i64 i = 0; i < length; i++) *(Bits *)(address + i * step) = ((const Bits *)tile)[i]; \
+  } \
+  OUTLINE void transpose##size(void *tile, const void **rows, i64 count, i64 length) { \
+    typedef Bits Four __attribute__((vector_size(4 * size), aligned(size))); \
+    for (i64 i = 0; i < count; i += 4) { \
+      const Four *a = rows[i], *b = rows[i + 1], *c = rows[i + 2], *d = rows[i + 3]; \
+      Four *out = (Four *)tile + i / 4; \
+      for (i64 j = 0; j < length / 4; j++, out += count) { \
+        Four ab0 = SHUFFLE(a[j], b[j], 0, 4, 1, 5), ab1 = SHUFFLE(a[j], b[j], 2, 6, 3, 7); \
+        Four cd0 = SHUFFLE(c[j], d[j], 0, 4, 1, 5), cd1 = SHUFFLE(c[j], d[j], 2, 6, 3, 7); \
+        out[0] = SHUFFLE(ab0, cd0, 0, 1, 4, 5), out[count / 4] = SHUFFLE(ab0, cd0, 2, 3, 6, 7); \
+        out[count / 2] = SHUFFLE(ab1, cd1, 0, 1, 4, 5), out[count / 4 * 3] = SHUFFLE(ab1, cd1, 2, 3, 6, 7); \
+      } \
+    } \
   }
 MOVES(1, u8)
 MOVES(2, u16)

@@ -40,7 +40,7 @@ class Generator:
         if source in FLOATS and type in INTEGERS:
             name = f"tl.minimum(tl.abs({name}), 100.0)"
         elif type in FLOATS and type != source:
-            name = f"({name} % 1000)" if source in INTEGERS else name
+            name = f"({name} % 100)" if source in INTEGERS else name
         return f"{name}.to(tl.{type})"
 
     def index(self, depth=2):
