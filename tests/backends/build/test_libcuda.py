@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 
 import pytest
@@ -23,10 +24,11 @@ def test_none_names_the_packages(driver):
 
 
 def test_the_loaders_cache_is_read_without_ldconfig(driver, tmp_path):
-    (tmp_path / "ld.so.conf").write_text(str(driver.parent))
-    subprocess.run(
-        ["/sbin/ldconfig", "-X", "-i", "-C", libcuda._LOADER_CACHE, "-f", tmp_path / "ld.so.conf"], check=True
-    )
+    root = tmp_path / "root"
+    shutil.copytree(driver.parent, f"{root}{driver.parent}")
+    (root / "conf").write_text(str(driver.parent))
+    subprocess.run(["/sbin/ldconfig", "-r", root, "-C", "/cache", "-f", "/conf"], check=True)
+    shutil.copy(root / "cache", libcuda._LOADER_CACHE)
     assert libcuda.find_libcuda() == str(driver)
 
 
