@@ -74,12 +74,17 @@ _LAZY = {
         "PipelineStagesHook",
     ),
     "knobs.namespaces.tools": ("NvidiaTool",),
+    "knobs.core.typed": ("env_typed",),
+    "knobs.sources.files": ("load",),
+    "knobs.sources.models": ("from_settings", "to_model"),
+    "knobs.sources.reference": ("reference",),
 }
 
 if TYPE_CHECKING:
     from knobs.backends.bridge import install, uninstall
     from knobs.core.explaining import explain
     from knobs.core.keys import fingerprint
+    from knobs.core.typed import env_typed
     from knobs.namespaces.protocols import (
         AutotuneListener,
         BuildImpl,
@@ -93,6 +98,9 @@ if TYPE_CHECKING:
         PipelineStagesHook,
     )
     from knobs.namespaces.tools import NvidiaTool
+    from knobs.sources.files import load
+    from knobs.sources.models import from_settings, to_model
+    from knobs.sources.reference import reference
 else:
 
     def __getattr__(name):
@@ -178,13 +186,16 @@ __all__ = [
     "env_size",
     "env_str",
     "env_str_callable_default",
+    "env_typed",
     "explain",
     "fingerprint",
+    "from_settings",
     "getenv",
     "getenv_bool",
     "install",
     "language",
     "language_knobs",
+    "load",
     "local",
     "nvidia",
     "nvidia_knobs",
@@ -193,12 +204,14 @@ __all__ = [
     "proton_knobs",
     "redis",
     "redis_knobs",
+    "reference",
     "refresh_knobs",
     "register",
     "runtime",
     "runtime_knobs",
     "scope",
     "setenv",
+    "to_model",
     "toenv",
     "uninstall",
 ]

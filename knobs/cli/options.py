@@ -7,13 +7,39 @@ from typing import Any
 
 import click
 
+from knobs.core import handoff, registry
+from knobs.core.blocks import Scope
+from knobs.core.errors import KnobError
+
 _CHOICES = "knobs.settings"
 _LOADS_ITSELF = "knobs_loads_itself"
 
 
 def _remember(ctx: click.Context, param: click.Parameter, value: Any) -> None:
-    if value:
-        ctx.meta.setdefault(_CHOICES, {})[param.name] = value
+    if value not in (None, False, ()):
+        choices = ctx.meta.setdefault(_CHOICES, {})
+        choices[param.name] = choices.get(param.name, ()) + value if isinstance(value, tuple) else value
+
+
+def chosen(option: str) -> Any:
+    """What the command line says for `file`, `no_file`, `profile` or `set`, before or after the command's name."""
+    return click.get_current_context().meta.get(_CHOICES, {}).get(f"settings_{option}")
+
+
+def complete_knob(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:
+    """Knobs by name, or by variable once a capital is typed."""
+    from click.shell_completion import CompletionItem
+
+    registry.discover()
+    names = {(slot.knob.key if start[:1].isupper() else slot.name): slot.knob.help for slot in registry.slots()}
+    return [CompletionItem(name, help=" ".join(help.split())) for name, help in names.items() if name.startswith(start)]
+
+
+def _complete_profile(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    from knobs.sources import discover, files
+
+    file = ctx.meta.get(_CHOICES, {}).get("settings_file") or discover.nearest()
+    return [name for name in files.profile_names(file) if name.startswith(start)]
 
 
 def settings_options() -> list[click.Parameter]:
@@ -21,7 +47,20 @@ def settings_options() -> list[click.Parameter]:
     option = functools.partial(click.Option, expose_value=False, callback=_remember)
     return [
         option(["--file", "settings_file"], type=click.Path(), help="Read this TOML or .env file, not the nearest."),
-        option(["--profile", "settings_profile"], metavar="NAME", help="Apply a profile of the file, or a built-in."),
+        option(["--no-file", "settings_no_file"], is_flag=True, help="Look for no settings file."),
+        option(
+            ["--profile", "settings_profile"],
+            metavar="NAME",
+            shell_complete=_complete_profile,
+            help="Apply one of the file's profiles, or debug, dump-ir or production.",
+        ),
+        option(
+            ["--set", "settings_set"],
+            metavar="NAME=VALUE",
+            multiple=True,
+            shell_complete=complete_knob,
+            help="Assign a knob, over the environment and the file. May be repeated.",
+        ),
     ]
 
 
@@ -47,6 +86,44 @@ def with_settings(command: click.Command) -> click.Command:
     return command
 
 
+def settings_file() -> str | None:
+    """The file that the command line names, or else the nearest.
+
+    Below `knobs run` a file's values arrive with the environment, and reading it again would undo its profile.
+    """
+    file: str | None = chosen("file")
+    if file is not None and chosen("no_file"):
+        raise click.UsageError("--file and --no-file contradict each other. Give one.")
+    if file == "":
+        raise click.UsageError("--file is empty. Give a path.")
+    if file or chosen("no_file") or (handoff.shown and not chosen("profile")):
+        return file
+    from knobs.sources.discover import nearest
+
+    return nearest()
+
+
 def apply_settings() -> str | None:
-    """Load the chosen or nearest file and the chosen profile. Returns the file's path, if there is one."""
-    return None
+    """Apply `--set`, the file and the profile until the command ends. Returns the file's path, if there is one."""
+    file, profile = settings_file(), chosen("profile")
+    assignments = dict(map(_assignment, chosen("set") or ()))
+    if file or profile or assignments:
+        click.get_current_context().with_resource(Scope(None, assignments, "--set"))
+    if file or profile:
+        from knobs.sources.files import load
+
+        load(file, profile)
+    return file
+
+
+def _assignment(argument: str) -> tuple[str, Any]:
+    name, equals, text = argument.partition("=")
+    if not equals:
+        raise click.UsageError("--set needs NAME=VALUE, as in --set runtime.debug=true.")
+    name = name.strip().replace("-", "_")
+    slot = registry.find(name)
+    if not slot.knob.key:
+        raise KnobError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
+    if not text.strip():
+        return slot.name, slot.knob.default_for(slot.holder)
+    return slot.name, slot.knob.parse(text, name=slot.name, source="--set")

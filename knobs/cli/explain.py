@@ -1,0 +1,52 @@
+"""`knobs explain`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from knobs.cli import options, output
+from knobs.cli.output import Styled
+from knobs.core import registry
+from knobs.core.descriptor import env_base
+from knobs.core.explaining import Explanation
+from knobs.namespaces.base import lacking
+from knobs.sources import report
+
+
+@click.command()
+@click.argument("name", shell_complete=options.complete_knob)
+@output.json_option
+def command(name: str, as_json: bool) -> None:
+    """Say what a knob does and why it has its value.
+
+    NAME is a knob, such as cache.dir, or a variable, such as TRITON_CACHE_DIR.
+    """
+    from knobs.sources.reference import notes
+
+    slot = registry.find(name)
+    knob, layers = slot.knob, report.layers(slot)
+    overwritten = Explanation(slot).overwritten
+    if as_json:
+        default = layers[-1].value if layers[-1].origin == "default" else None
+        about = {"name": slot.name, "variable": knob.key or None, "help": knob.help, "type": report.type_name(knob)}
+        facts = {"default": default, "in_key": slot.in_key, "releases": knob.releases, "overwritten": overwritten}
+        output.print_json({**about, **layers[0]._asdict(), **facts, "layers": [each._asdict() for each in layers]})
+        return
+
+    output.echo(Styled(slot.name, "name"), " = ", _value(knob, layers[0]))
+    output.echo(" ".join([knob.help, *notes(slot)]).strip(), "\n")
+    in_key = "yes" if slot.in_key else f"no: {knob.in_key}" if isinstance(knob.in_key, str) else "no"
+    output.table([], [["variable", knob.key or "none"], ["type", report.type_name(knob)], ["in cache key", in_key]])
+    output.echo()
+    rows = [[each.origin, _value(knob, each), each.where, Styled("hidden", "dim")] for each in layers]
+    rows[0][-1] = Styled("in force", "good")
+    output.table(["layer", "value", "set at", ""], rows)
+    changed = overwritten and f"{knob.key} was {overwritten!r} at start-up; something in this process has changed it."
+    for message in filter(None, [*(each.error for each in layers), lacking(slot), changed]):
+        output.warning(message)
+
+
+def _value(knob: env_base[Any, Any], layer: report.Layer) -> Styled:
+    return Styled("invalid", "bad") if layer.error else Styled(report.as_text(knob, layer.value) or "-", "bold")

@@ -1,0 +1,50 @@
+"""`knobs run`."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+import click
+
+from knobs.cli import options, output
+from knobs.core import environ, registry
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("argv", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(argv: tuple[str, ...]) -> None:
+    """Run a program with these knobs, our cache and our builder.
+
+    The program needs no change, and the processes that it starts get the same. It takes the place of this process, so
+    its exit status, signals and streams are its own. The status is 127 if it is not found, 126 if it cannot be run.
+    """
+    from knobs.backends.bridge import children
+
+    if options.chosen("profile"):
+        from knobs.sources.checks import hidden
+
+        for message in filter(None, map(hidden, registry.slots())):
+            output.warning(message)
+    _become(argv, environ.snapshot() | children.variables())
+
+
+def _become(argv: tuple[str, ...], variables: dict[str, str]) -> None:
+    """Replace this process by the program, without what Python's start-up changed for its own sake."""
+    if (locale := environ.at_startup("LC_CTYPE")) is None:
+        variables.pop("LC_CTYPE", None)
+    else:
+        variables["LC_CTYPE"] = locale
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], argv, variables)
+    except (FileNotFoundError, ValueError):
+        output.error(f"{argv[0]!r} was not found. Check its name and PATH.")
+        raise SystemExit(127) from None
+    except OSError as error:
+        output.error(f"{argv[0]!r} cannot be run ({error.strerror}). For a script, put its interpreter in front.")
+        raise SystemExit(126) from None

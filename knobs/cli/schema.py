@@ -1,0 +1,17 @@
+"""`knobs schema`."""
+
+from __future__ import annotations
+
+import click
+
+from knobs.cli import options, output
+
+
+@options.loads_itself  # the schema helps to mend a broken file, so it reads none
+@click.command()
+@output.json_option
+def command(as_json: bool) -> None:
+    """Print the JSON Schema of knobs.toml, for editors."""
+    from knobs.sources.schema import schema
+
+    output.print_json(schema())

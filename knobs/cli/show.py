@@ -1,0 +1,55 @@
+"""`knobs show`."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from knobs.cli import output
+from knobs.cli.output import Styled
+from knobs.core import registry
+from knobs.core.slots import Slot
+from knobs.sources import report
+
+
+def _complete_namespace(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    registry.discover()
+    return [name for name in registry.registered if name.startswith(start)]
+
+
+@click.command()
+@click.argument("namespace", required=False, shell_complete=_complete_namespace)
+@click.option("--changed", is_flag=True, help="Only the knobs that something sets.")
+@click.option("--format", "form", type=click.Choice(["env", "toml", "json"]), help="Write a settings file to replay.")
+@output.json_option
+def command(namespace: str | None, changed: bool, form: str | None, as_json: bool) -> None:
+    """List the knobs with their values, origins and variables."""
+    if form and as_json:
+        raise click.UsageError("--json prints a report and --format a settings file. Give one.")
+    if namespace is None:
+        registry.discover()
+    slots = registry.slots(None if namespace is None else registry.namespace(namespace))
+    slots = (slot for slot in slots if not changed or slot.top()[0] != "default")
+    if form:
+        from knobs.sources.export import export
+
+        click.echo(export(slots, form).encode("utf-8", "surrogateescape"), nl=False)
+        return
+    found = [(slot, report.current(slot)) for slot in slots]
+    if as_json:
+        output.print_json({slot.name: {**top._asdict(), "variable": slot.knob.key or None} for slot, top in found})
+        return
+    output.table(["knob", "value", "origin", "variable"], [_row(slot, top) for slot, top in found])
+    for _, top in found:
+        if top.error:
+            output.warning(top.error)
+
+
+def _row(slot: Slot, top: report.Layer) -> list[object]:
+    value = Styled("invalid", "bad") if top.error else report.as_text(slot.knob, top.value) or Styled("-", "dim")
+    origin = top.origin
+    if origin == "file" and top.where:
+        origin = f"file ({top.where.rpartition(os.sep)[2]})"
+    style = "dim" if top.origin == "default" else "good"
+    return [Styled(slot.name, "name"), value, Styled(origin, style), Styled(slot.knob.key, "dim")]

@@ -1,0 +1,124 @@
+"""What `knobs check` and `knobs doctor` look for in the settings."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from knobs.core import environ, registry
+from knobs.core.errors import KnobError, did_you_mean
+from knobs.core.slots import Slot
+from knobs.namespaces.base import lacking
+from knobs.sources import report
+from knobs.sources.conflicts import contradictions
+
+
+class Finding(NamedTuple):
+    """`kind` is invalid, misspelt, unsupported, conflict, deprecated or hidden. What is no `fault` is a note."""
+
+    kind: str
+    name: str
+    message: str
+    fault: bool = True
+
+
+def findings() -> list[Finding]:
+    """Everything that is wrong or doubtful in the present settings, of every installed namespace."""
+    registry.discover()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # what reading a knob warns of is among the findings
+        found = [finding for slot in registry.slots() for finding in _of_knob(slot)]
+        found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
+        found += [Finding("conflict", name, message) for name, message in contradictions()]
+        for name, holder in registry.registered.items():
+            conflicts = getattr(type(holder), "conflicts", None)
+            try:
+                found += [
+                    Finding("conflict", name, text) for text in (conflicts(holder) if callable(conflicts) else ())
+                ]
+            except KnobError as error:
+                if not any(str(error) == finding.message for finding in found):
+                    found.append(Finding("invalid", name, str(error)))
+    return found
+
+
+def _of_knob(slot: Slot) -> Iterator[Finding]:
+    knob, layers = slot.knob, report.layers(slot)
+    for each in layers:
+        if each.error and (each.origin != "default" or each is layers[0]):
+            yield Finding("invalid", slot.name, each.error)
+        if each.where in knob.old_keys:
+            yield Finding("deprecated", slot.name, f"{each.where} has been renamed: set {knob.key} instead.", False)
+    if layers[0].origin != "default" and (message := lacking(slot)):
+        yield Finding("unsupported", slot.name, f"{message.removesuffix(' The value is kept.')} Unset it.")
+    if message := hidden(slot):
+        yield Finding("hidden", slot.name, message, False)
+
+
+def hidden(slot: Slot) -> str | None:
+    """Say so if a variable overrules a file's value with another."""
+    if not slot.files:
+        return None
+    top, *below = report.layers(slot)
+    for each in below:
+        if (top.origin, each.origin) == ("env", "file") and top.value != each.value:
+            return f"{slot.name} from {each.where} has no effect while {top.where} is set. Unset that to use it."
+    return None
+
+
+def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
+    """The near misses among variables, each given with where it is set.
+
+    Other products share Triton's prefix, so a name must be a slip of the finger away from one of ours, or have the
+    prefix of a knob that only we have.
+    """
+    known = {key: slot for slot in registry.slots() for key in (slot.knob.key, *slot.knob.old_keys) if key}
+    squeezed = {_squeeze(key): key for key in known if len(key) >= 8}
+    by_name = {slot.name.replace(".", "_").upper(): slot.knob.key for slot in known.values()}
+    ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.registered)
+    for name, where in names:
+        if name in known or len(name) > 100:
+            continue
+        prefix, _, rest = name.upper().partition("_")
+        word = _squeeze(name)
+        slips, nearest = min(((_slips(word, other), key) for other, key in squeezed.items()), default=(3, ""))
+        message = f"{name} is set in {where}, but belongs to no knob."
+        if slips <= 1:
+            yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?")
+        elif prefix in ("KNOBS", "TRITON") and rest in by_name:
+            yield Finding("misspelt", name, f"{message} Did you mean {by_name[rest]!r}?", prefix == "KNOBS")
+        elif name.upper().startswith(ours):
+            yield Finding("misspelt", name, f"{message} {did_you_mean(name, known, '`knobs show` lists them.')}")
+        elif slips == 2 and len(word) >= 18:
+            yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?", False)
+
+
+def misspelt_in(file: str) -> list[Finding]:
+    """The near misses in a `.env` file, where `load` leaves them alone."""
+    from knobs.sources import dotenv, files, profiles, text
+
+    content = text.read_text(file) if os.path.isfile(file) else ""
+    if files.format_of(file, content) != "env":
+        return []
+    names = dotenv.names(file, content)
+    return list(misspelt((profiles.fold(name).upper(), f"{file}:{line}") for name, line in names if "." not in name))
+
+
+def _squeeze(name: str) -> str:
+    return name.upper().replace("_", "").replace("-", "")
+
+
+def _slips(one: str, other: str, most: int = 2) -> int:
+    """How many letters are added, dropped, changed or swapped; `most + 1` for any number past `most`."""
+    if abs(len(one) - len(other)) > most:
+        return most + 1
+    same = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    one, other = one[same:], other[same:]
+    if not one or not other or not most:
+        return min(max(len(one), len(other)), most + 1)
+    rests = [(one[1:], other), (one, other[1:]), (one[1:], other[1:])]
+    if one[:2] == other[1::-1]:
+        rests.append((one[2:], other[2:]))
+    return 1 + min(_slips(*rest, most - 1) for rest in rests)

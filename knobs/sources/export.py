@@ -1,0 +1,76 @@
+"""Writes settings as a file that `load`, or for `env` a shell, reads back to the same values.
+
+A default is never written as a setting: the reader's own Triton and home folder decide those.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from knobs.core.descriptor import MASK
+from knobs.core.errors import warn
+from knobs.core.slots import Slot
+from knobs.sources import dotenv, report, toml, values
+from knobs.sources.text import FORMAT_VERSION
+
+FORMATS = ("env", "toml", "json")
+
+
+def export(slots: Iterable[Slot], form: str) -> str:
+    """The text of a settings file. A default or a secret is a comment; in JSON, left out or masked."""
+    tables: dict[str, dict[str, Any]] = {}
+    lines = [f"{dotenv.VERSION_COMMENT} {FORMAT_VERSION}" if form == "env" else f"version = {FORMAT_VERSION}"]
+    for slot in slots:
+        knob, top = slot.knob, report.current(slot)
+        if top.error:
+            warn(f"{top.error} It is left out.")
+        if top.error or not knob.key:
+            continue
+        origin, write = slot.top()
+        setting = None if knob.reads_itself else slot.setting(origin, write)
+        if knob.reads_itself and write is not None:
+            data = text = os.fsdecode(write.text or b"").strip()
+        else:
+            setting = values.anchored(knob, setting, os.curdir)
+            data, text = values.to_data(knob, setting), values.variable_text(knob, setting)
+        is_set = write is not None and text is not None
+        if knob.secret:
+            data = text = MASK if is_set else None
+        namespace = slot.name.partition(".")[0]
+        if namespace not in tables:
+            lines += ["", f"# {namespace}" if form == "env" else f"[{_key(namespace)}]"]
+        table = tables.setdefault(namespace, {})
+        if is_set:
+            table[knob.name] = text if data is None else data
+        if form == "env":
+            line = f"export {knob.key}={dotenv.quote(text or '')}"
+        else:
+            line = f"{_key(knob.name)} = {_toml((text or '') if _has_null(data) else data)}"
+        lines.append(line if is_set and not knob.secret else "# " + re.sub(r"[\r\n]", " ", line))
+    if form == "json":
+        return json.dumps({"version": FORMAT_VERSION} | {k: v for k, v in tables.items() if v}, indent=2) + "\n"
+    return "\n".join(lines) + "\n"
+
+
+def _has_null(data: Any) -> bool:
+    """TOML has no null, so such a value travels as the JSON text of its variable."""
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return data is None or any(map(_has_null, items))
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else toml.quote(name)
+
+
+def _toml(data: Any) -> str:
+    if isinstance(data, str):
+        return toml.quote(data)
+    if isinstance(data, list):
+        return f"[{', '.join(map(_toml, data))}]"
+    if isinstance(data, dict):
+        return "{" + ", ".join(f"{_key(key)} = {_toml(item)}" for key, item in data.items()) + "}"
+    return str(data).lower()

@@ -1,0 +1,182 @@
+"""`load`: reads a settings file, checks all of it, and only then changes the knobs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from knobs.core import blocks, registry
+from knobs.core.descriptor import MASK
+from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
+from knobs.core.slots import Slot, Write
+from knobs.sources import dotenv, json, profiles, toml, values
+from knobs.sources import text as texts
+from knobs.sources.discover import PYPROJECT_TABLE
+from knobs.sources.profiles import Profiles, fold
+from knobs.sources.text import FileError, Number, Problem, Statement
+
+_NO_FILE = "built-in profile"
+
+
+class _Value(NamedTuple):
+    data: Any
+    line: int
+
+
+def load(path: str | os.PathLike[str] | None = None, profile: str | None = None) -> None:
+    """Take settings from a TOML or `.env` file. They rank below the environment; Triton and child processes obey them.
+
+    `profile` is one of the file's, or `debug`, `dump-ir` or `production`, which need no file. The values lie over those
+    of files loaded earlier, and replace those of an earlier load of the same file. A file with any fault changes
+    nothing: the `KnobError` lists every fault with its line. A `scope` undoes a load.
+    """
+    if not isinstance(path, str | os.PathLike | None) or not isinstance(profile, str | None) or not (path or profile):
+        raise KnobError(f"load({path!r}, profile={profile!r}) names nothing to load. Give a path, a profile or both.")
+    file = os.path.abspath(os.path.expanduser(os.fsdecode(path))) if path else _NO_FILE
+    problems: list[Problem] = []
+    found = Profiles(file, _read(file, problems) if path else (), problems)
+    order = found.order(profile)
+    folder = os.path.dirname(file) if path and os.path.isfile(file) else os.curdir  # a pipe lies in no folder
+
+    chosen: dict[Slot, tuple[str | None, str]] = {}
+    # Every profile is checked, but one that is not in use may name tools and classes that only other machines have.
+    for name in dict.fromkeys([*order, *found.statements]):
+        proper_name, built_in = profiles.built_in(name)
+        for knob_name, data in built_in.items() if name in order else ():
+            where = f"{file}: {_NO_FILE} {proper_name}" if path else f"{file}: {proper_name}"
+            chosen[registry.find(knob_name)] = ("1" if data else "0", where)
+        for slot, (data, line) in _by_knob(file, found.statements[name], problems).items():
+            if name not in order and slot.knob.kind in ("tool", "class"):
+                continue
+            if slot.knob.secret and data == MASK:
+                warn(f"{file}:{line}: {slot.name} is masked in this file, so it is left out. Set {slot.knob.key}.")
+                continue
+            try:
+                text = values.to_text(slot, data, folder, "this file")
+                if text is not None:
+                    slot.knob.accept(slot.knob.parse(text, name=slot.name, source="this file"), slot)
+            except KnobError as error:
+                problems.append(Problem(file, line, str(error)))
+            else:
+                if name in order:
+                    chosen[slot] = (text, f"{file}:{line}")
+    if problems:
+        raise FileError(*problems)
+
+    stale = [slot for slot in registry.slots() if slot.files and slot.files[-1].where.startswith(f"{file}:")]
+    chosen = dict.fromkeys(stale, (None, "")) | chosen
+    writes = {slot: slot.prepare_file(text, where) for slot, (text, where) in chosen.items() if text is not None}
+    withdrawn = {slot: Write(None, "") for slot in chosen if slot not in writes and slot.files}
+    blocks.commit_file(list((writes | withdrawn).items()))
+
+
+def profile_names(file: str | None) -> list[str]:
+    """The built-in profiles, and as many of the file's as can be read."""
+    try:
+        return Profiles(file or _NO_FILE, _read(file, []) if file else (), []).names()
+    except KnobError:
+        return list(profiles.BUILT_IN)
+
+
+def format_of(file: str, text: str) -> str:
+    """One of toml, json and env. No `.env` file starts with a brace."""
+    return "toml" if file.lower().endswith(".toml") else "json" if text.lstrip().startswith("{") else "env"
+
+
+def _read(file: str, problems: list[Problem]) -> list[Statement]:
+    text = texts.read_text(file)
+    kind = format_of(file, text)
+    if kind == "json":
+        return json.read(file, text)
+    if kind == "toml":
+        nested = os.path.basename(file).lower() == "pyproject.toml" or toml.has_table(file, text, PYPROJECT_TABLE)
+        statements = toml.read(file, text, problems, table=PYPROJECT_TABLE if nested else ())
+        if nested and not statements and not problems:
+            problems.append(Problem(file, 0, "has no [tool.knobs] table. Add one, such as [tool.knobs.cache]."))
+        return statements
+    registry.discover()
+    names: dict[str, list[Slot]] = {}
+    for slot in registry.slots():
+        for name in (slot.name, slot.knob.key, *slot.knob.old_keys):
+            names.setdefault(fold(name), []).append(slot)
+    statements = []
+    for (name,), value, line in dotenv.read(file, text, problems, lambda name: bool(name) and fold(name) in names):
+        for slot in names[fold(name)]:
+            if fold(name) in map(fold, slot.knob.old_keys):
+                warn(f"{file}:{line}: {name} has been renamed: set {slot.knob.key} instead.", FutureWarning)
+            statements.append(Statement(tuple(slot.name.split(".")), value, line))
+    return list({statement.path: statement for statement in statements}.values())  # as in a shell, the last counts
+
+
+def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]) -> dict[Slot, _Value]:
+    """Each knob's data. That of a model or a dict may be spread over the lines of a table of its own."""
+    found: dict[Slot, _Value] = {}
+    trees: dict[Slot, dict[Any, Any]] = {}
+    unknown = set()
+    for path, data, line in statements:
+        if path[0] in unknown:
+            continue
+        try:
+            slot = _slot(path, data, f"{file}:{line}")
+        except KnobError as error:
+            problems.append(Problem(file, line, str(error)))
+            if len(path) == 1 or _spelling(path[0], registry.registered) is None:
+                unknown.add(path[0])
+            continue
+        if slot is None:
+            continue
+        first = found.setdefault(slot, _Value(data, line))
+        tree = trees.setdefault(slot, {})
+        if not _graft(tree, ("value", *path[2:]), data.value if isinstance(data, Number) and path[2:] else data):
+            message = f"{slot.name} already has another value, from line {first.line}. Remove one of them."
+            problems.append(Problem(file, line, message))
+    return {slot: _Value(_with_lists(trees[slot]["value"]), first.line) for slot, first in found.items()}
+
+
+def _spelling(name: object, known: Iterable[str]) -> str | None:
+    return str(name) if name in known else next((each for each in known if fold(each) == fold(name)), None)
+
+
+def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
+    """The knob that a path names; `None` for the header of a namespace's table."""
+    if _spelling(path[0], registry.registered) is None:
+        registry.discover()
+    name = _spelling(path[0], registry.registered)
+    if len(path) == 1 and data != {}:
+        homes = [s.name for s in registry.slots() if fold(path[0]) in (s.knob.name, fold(s.knob.key) or None)]
+        table, _, knob = (homes[0] if homes else "cache.dir").partition(".")
+        raise KnobNameError(f"{path[0]} stands outside a namespace's table. Write it like `{knob}` under [{table}].")
+    if name is None:
+        known = [*registry.registered, "profiles"]
+        hint = did_you_mean(str(path[0]), known, "Install or register the package that declares it.")
+        raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
+    holder = registry.registered[name]
+    if len(path) == 1:
+        return None
+    if isinstance(path[1], int):
+        raise KnobNameError(f"{name} is one table, not a list of them. Write [{name}].")
+    knob = _spelling(path[1], [*holder._declared, *holder._aliases]) or path[1]
+    if knob in holder._aliases:
+        old, knob = knob, holder._aliases[knob]
+        if holder._declared[knob].releases is None:
+            warn(f"{where}: {name}.{old} has been renamed: use {name}.{knob}.", FutureWarning)
+    return holder._slot(knob)
+
+
+def _graft(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool:
+    """Put data into nested dicts; false if something else is there already."""
+    for part in path[:-1]:
+        tree = tree.setdefault(part, {})
+        if not isinstance(tree, dict):
+            return False
+    present = tree.setdefault(path[-1], data)
+    return bool(present == data or (data == {} and isinstance(present, dict)))
+
+
+def _with_lists(data: Any) -> Any:
+    """The items of an `[[array]]` were grafted under their indexes."""
+    if not isinstance(data, dict):
+        return data
+    items = {key: _with_lists(item) for key, item in data.items()}
+    return list(items.values()) if items and all(isinstance(key, int) for key in items) else items

@@ -1,0 +1,123 @@
+"""Sorts a TOML file's statements into its own values and its profiles', and follows `extends`."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from knobs.core.errors import did_you_mean
+from knobs.sources import text as texts
+from knobs.sources.text import Problem, Statement
+
+BUILT_IN = {
+    "debug": {
+        "runtime.debug": True,
+        "compilation.front_end_debugging": True,
+        "compilation.disable_line_info": False,
+        "autotuning.print": True,
+    },
+    "dump-ir": {"compilation.dump_ir": True},
+    "production": {"runtime.debug": False, "runtime.interpret": False, "autotuning.cache": True},
+}
+
+
+def fold(name: object) -> str:
+    """A name without the differences that do not count: letter case, and dashes for underscores."""
+    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
+
+
+_BUILT_IN = {fold(name): name for name in BUILT_IN}
+
+
+def built_in(profile: str) -> tuple[str, dict[str, bool]]:
+    """The proper name and the values of the built-in profile with this folded name; no values if there is none."""
+    name = _BUILT_IN.get(profile, profile)
+    return name, BUILT_IN.get(name, {})
+
+
+class Profiles:
+    """`statements` has each profile's statements by its folded name, and under "" those outside any profile."""
+
+    def __init__(self, file: str, statements: Iterable[Statement], problems: list[Problem]) -> None:
+        self.statements: dict[str, list[Statement]] = {"": [], **{name: [] for name in _BUILT_IN}}
+        self._names = dict(_BUILT_IN)
+        self._parents: dict[str, Statement] = {}
+        self._file, self._problems = file, problems
+        for statement in statements:
+            for each in _opened(statement):
+                self._add(each)
+        for name in self._parents:
+            self._check_ancestry(name)
+
+    def _add(self, statement: Statement) -> None:
+        path, value, line = statement
+        if not path:
+            if value != {}:
+                self._report(line, "tool.knobs must be a table. Write [tool.knobs.cache] and the like.")
+        elif fold(path[0]) == "version" and len(path) == 1 and not isinstance(value, dict):
+            if str(value).isdecimal() and (len(str(value)) > 9 or int(value) > texts.FORMAT_VERSION):
+                raise texts.newer_format(self._file, line, str(value)[:20])
+            if str(value) != str(texts.FORMAT_VERSION):
+                self._report(line, f"version is the version of the file's format. Write {texts.FORMAT_VERSION}.")
+        elif fold(path[0]) != "profiles":
+            self.statements[""].append(statement)
+        elif len(path) <= 2 and value != {}:
+            self._report(line, "a profile must be a table. Write [profiles.NAME.cache] and the like.")
+        elif len(path) > 1 and not fold(path[1]):
+            self._report(line, "a profile needs a name. Write [profiles.NAME].")
+        elif len(path) > 1:
+            name = fold(path[1])
+            self._names.setdefault(name, str(path[1]))
+            own = self.statements.setdefault(name, [])
+            if len(path) == 3 and fold(path[2]) == "extends":
+                if not isinstance(value, str) or self._parents.setdefault(name, statement).value != value:
+                    self._report(line, f"profile {path[1]!r} can extend one profile. Give one name, in quotes.")
+            elif len(path) > 2:
+                own.append(statement._replace(path=path[2:]))
+
+    def _report(self, line: int, message: str) -> None:
+        self._problems.append(Problem(self._file, line, message))
+
+    def names(self) -> list[str]:
+        return list(self._names.values())
+
+    def _unknown(self, name: str) -> str:
+        known = self.names()
+        return f"no profile is called {name!r}. " + did_you_mean(name, known[:50], f"Use {', '.join(known[:50])}.")
+
+    def _ancestry(self, name: str) -> list[str]:
+        """The profile and those above it, up to one that is unknown, repeated or too far up."""
+        chain: list[str] = []
+        while name and name in self.statements and name not in chain and len(chain) <= texts.MAX_DEPTH:
+            chain.append(name)
+            name = fold(self._parents[name].value) if name in self._parents else ""
+        return chain
+
+    def _check_ancestry(self, name: str) -> None:
+        chain, statement = self._ancestry(name), self._parents[name]
+        if len(chain) > texts.MAX_DEPTH:
+            raise texts.too_deep(self._file, statement.line)
+        if fold(statement.value) not in self.statements:
+            self._report(statement.line, self._unknown(statement.value))
+        elif chain[-1] in self._parents and fold(self._parents[chain[-1]].value) == name:
+            circle = " -> ".join(self._names[each] for each in (*chain, name))
+            self._report(statement.line, f"profiles extend each other in a circle ({circle}). Remove one `extends`.")
+
+    def order(self, profile: str | None) -> list[str]:
+        """The keys of `statements` that apply with this profile, weakest first."""
+        if profile and fold(profile) not in self.statements:
+            self._report(0, self._unknown(profile))
+        return ["", *reversed(self._ancestry(fold(profile or "")))]
+
+
+def _opened(statement: Statement) -> Iterator[Statement]:
+    """Open inline tables down to the level of knobs, so that `cache = {dir = "x"}` reads as `cache.dir = "x"`."""
+    path, value, line = statement[:3]
+    level = 4 if path and fold(path[0]) == "profiles" else 2
+    if len(path) < level and isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _opened(Statement((*path, key), item, line))
+    elif len(path) == level - 1 and "." in str(path[-1]):  # "cache.dir" in quotes
+        yield statement._replace(path=(*path[:-1], *str(path[-1]).split(".", 1)))
+    else:
+        yield statement

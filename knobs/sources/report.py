@@ -1,0 +1,94 @@
+"""What `show`, `explain` and the reference say of a knob, as plain data with secrets masked."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from knobs.core.descriptor import MASK, env_base
+from knobs.core.errors import KnobError
+from knobs.core.slots import Slot, Write
+from knobs.sources import values
+
+
+class Layer(NamedTuple):
+    """What one layer says. `where` is a file and line or a variable; `error` is set if its text is no value."""
+
+    value: Any
+    origin: str
+    where: str | None
+    error: str | None
+
+
+def layer(slot: Slot, origin: str, write: Write | None) -> Layer:
+    """A tool is given by its path, and is run only if someone chose it."""
+    knob, where = slot.knob, write and write.where
+    try:
+        setting = slot.value(origin, write) if knob.reads_itself else slot.setting(origin, write)
+        if write is not None and knob.kind == "tool":
+            knob.accept(setting, slot)
+        data = MASK if knob.secret and setting is not None else values.to_data(knob, setting)
+    except KnobError as error:
+        return Layer(None, origin, where, str(error))
+    except Exception as error:  # a descriptor of someone else's may raise anything
+        cause = type(error).__name__ + ("" if knob.secret else f": {error}")
+        return Layer(None, origin, where, f"{knob.key} cannot be read ({slot.name}): {cause}")
+    return Layer(data, origin, where, None)
+
+
+def current(slot: Slot) -> Layer:
+    """The layer that decides the value."""
+    return layer(slot, *slot.top())
+
+
+def layers(slot: Slot) -> list[Layer]:
+    """Every layer that has a value, strongest first, down to the default."""
+    found = [layer(slot, *each) for each in slot.layers()]
+    if slot.knob.reads_itself and found:  # it answers from its variable, and keeps its default to itself
+        return found
+    return [*found, layer(slot, "default", None)]
+
+
+def type_name(knob: env_base[Any, Any]) -> str:
+    """The type in words, with its choices or bounds."""
+    if choices := getattr(knob, "choices", None):
+        return "one of " + ", ".join(str(getattr(choice, "value", choice)) for choice in choices)
+    least, most = getattr(knob, "min", None), getattr(knob, "max", None)
+    if least is not None and most is not None:
+        return f"{knob.kind}, {least} to {most}"
+    return knob.kind + (f", at least {least}" if least is not None else f", at most {most}" if most is not None else "")
+
+
+def as_text(knob: env_base[Any, Any], data: Any) -> str:
+    """Data for a person to read; blank for no value."""
+    if data is None or data == []:
+        return ""
+    if knob.kind == "size" and isinstance(data, int):
+        units = (("TiB", 2**40), ("TB", 10**12), ("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("MB", 10**6))
+        return next((f"{data // size}{unit}" for unit, size in units if data and data % size == 0), str(data))
+    if knob.kind == "duration" and isinstance(data, float):
+        units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+        return next((f"{data / size:.0f}{unit}" for unit, size in units if data and data % size == 0), f"{data}s")
+    if isinstance(data, str):
+        return data
+    import json
+
+    return json.dumps(data, ensure_ascii=False)
+
+
+def portable_default(slot: Slot) -> Any:
+    """The default as documents give it: the same on every machine, whatever the other knobs say now."""
+    knob = slot.knob
+    if knob.kind == "tool":
+        return None
+    twin = type(slot.holder).__new__(type(slot.holder))
+    vars(twin).update(vars(slot.holder))
+    for name, each in twin._declared.items():  # a private copy in which every knob is assigned its default
+        twin._slots[name] = Slot(twin, each, slot.holder._slot(name))
+        if each.derive is None and each.key:
+            twin._slots[name].writes = (Write(each.default_for(twin), "the default"),)
+    if knob.reads_itself and not isinstance(knob.default, bool | int | float | str):
+        return None
+    data = values.to_data(knob, knob.default) if knob.reads_itself else layer(twin._slot(knob.name), "default", None)[0]
+    home = os.path.expanduser("~").rstrip(os.sep) + os.sep
+    return "~/" + data[len(home) :] if knob.kind == "path" and data and data.startswith(home) else data

@@ -1,0 +1,72 @@
+"""The JSON Schema of `knobs.toml`, for editors."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import TypedDict
+
+from knobs.core import registry
+from knobs.core.slots import Slot
+from knobs.sources import report
+from knobs.sources.models import annotation_of
+from knobs.sources.text import FORMAT_VERSION
+
+_AMOUNT = r"[0-9][0-9._e+]*\s*"
+_TEXT_FORMS = {
+    "size": rf"^\s*{_AMOUNT}([kKmMgGtTpP][iI]?)?[bB]?\s*$",
+    "duration": rf"^\s*({_AMOUNT}((ms|s|sec|m|min|h|d|w)\s*({_AMOUNT}(ms|s|sec|m|min|h|d|w)\s*)*)?)$",
+    "list": "",
+    "list of paths": "",
+}
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        return {}  # a type that JSON cannot describe is left to `knobs check`
+
+
+def schema() -> dict[str, Any]:
+    """Every installed namespace, and the profiles. It gives the usual spellings; `load` takes more."""
+    registry.discover()
+    tables = {}
+    for name, holder in registry.registered.items():
+        fields = {}
+        for slot in registry.slots(holder):
+            if slot.knob.key:
+                fields[slot.knob.name] = _field(slot)
+                fields.update(dict.fromkeys(slot.knob.aliases, _field(slot, deprecated=True)))
+        tables[name] = _table(name, type(holder).__doc__, fields)
+    extends = Annotated[str, pydantic.Field(description="The profile whose values this one starts from.")]
+    profile = _table("profile", "Values that apply when this profile is chosen.", {"extends": extends, **tables})
+    version = Annotated[int, pydantic.Field(ge=1, le=FORMAT_VERSION, description="The version of the file's format.")]
+
+    top = {"version": version, "profiles": dict[str, profile], **tables}  # type: ignore[valid-type]
+    generated = pydantic.TypeAdapter(_table("knobs", None, top)).json_schema(schema_generator=_Generator)
+    return {"$schema": _Generator.schema_dialect, **generated}
+
+
+def _table(name: str, doc: str | None, fields: dict[str, Any]) -> Any:
+    table: Any = TypedDict(name, fields, total=False)  # type: ignore[operator]
+    table.__doc__ = doc
+    table.__pydantic_config__ = pydantic.ConfigDict(extra="forbid")
+    return table
+
+
+def _field(slot: Slot, *, deprecated: bool = False) -> Any:
+    knob = slot.knob
+    annotation = annotation_of(knob)
+    if knob.kind in _TEXT_FORMS:
+        annotation = annotation | Annotated[str, pydantic.Field(pattern=_TEXT_FORMS[knob.kind] or None)]
+    if knob.optional and annotation not in (str, Any):
+        annotation = annotation | Literal[""]
+    extra: dict[str, Any] = {"deprecated": True} if deprecated else {}
+    if not knob.secret and (default := report.portable_default(slot)) is not None:
+        extra["default"] = default
+    description = f"{knob.help} ({knob.key})".strip()
+    return Annotated[annotation, pydantic.Field(description=description, json_schema_extra=extra)]

@@ -1,0 +1,143 @@
+"""What all formats share: bytes to text, the limits, and the record of a statement or a problem."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from knobs.core.errors import KnobValueError
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_STATEMENTS = 5000
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark starts the same
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class Statement(NamedTuple):
+    """One `key = value` of a file, before anyone has asked which knob it means."""
+
+    path: tuple[str | int, ...]
+    value: Any
+    line: int
+
+
+class Number(NamedTuple):
+    """A number whose spelling a text knob must keep: the version `8.10` is not `8.1`."""
+
+    value: float
+    text: str
+
+
+class Problem(NamedTuple):
+    """Something wrong in a file. `line` is 0 for the file as a whole."""
+
+    file: str
+    line: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"
+
+
+class FileError(KnobValueError):
+    """A settings file was refused, for all of these problems."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*sorted(set(problems)))
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return self.args
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return str(self.problems[0])
+        return "\n  ".join([f"{len(self.problems)} problems, so nothing was loaded:", *map(str, self.problems)])
+
+
+def too_deep(file: str, line: int) -> FileError:
+    return FileError(Problem(file, line, f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."))
+
+
+def too_many(file: str, line: int) -> FileError:
+    return FileError(Problem(file, line, f"more than the limit of {MAX_STATEMENTS} statements. Split the file."))
+
+
+def newer_format(file: str, line: int, version: object) -> FileError:
+    message = f"the file has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade triton-knobs."
+    return FileError(Problem(file, line, message))
+
+
+def read_text(file: str) -> str:
+    """The text of a file in any Unicode encoding, with `\\n` line ends.
+
+    Bytes of a legacy encoding come back as surrogates: they are harmless in a comment, and refused in a value.
+    """
+    try:
+        with open(file, "rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise FileError(Problem(file, 0, f"cannot be read ({error.strerror}). Check the path.")) from None
+    if len(data) > MAX_BYTES:
+        raise FileError(Problem(file, 0, "larger than the limit of 1 MiB. Is it the settings file that you meant?"))
+    try:
+        text = data.decode(_encoding(data), "surrogateescape")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise FileError(Problem(file, 0, "not a text file, or a damaged one. Save it as UTF-8."))
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = re.sub(r"(?m)^\ufeff+", "", text)  # files joined by `cat` have a mark at each seam
+    return re.sub(r"\A(\s*)```\w*[ \t]*\n((?s:.*)\n)```\s*\Z", r"\1\n\2", text)  # pasted with its code fence
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def is_undecoded(text: str) -> bool:
+    """Whether the text holds bytes that were not UTF-8, and so could mean several things."""
+    return re.search("[\ud800-\udfff]", text) is not None
+
+
+NOT_UTF8 = "has bytes that are not UTF-8, and their encoding cannot be told. Save the file as UTF-8."
+
+
+def uncurl(value: str) -> str:
+    """Straighten the quotes that a word processor put around a value."""
+    value = re.sub(r"\A[\u201c\u201d\u201e]([^\u201c\u201d]*)[\u201c\u201d]", r'"\1"', value)
+    return re.sub(r"\A[\u2018\u2019]([^\u2018\u2019]*)[\u2018\u2019]", r"'\1'", value)
+
+
+@contextlib.contextmanager
+def as_path(text: str) -> Iterator[str]:
+    """A path that reads as this text, for pydantic-settings, which takes only paths. In memory where that works."""
+    with contextlib.ExitStack() as stack:
+        stream: IO[bytes]
+        if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+            stream = stack.enter_context(open(os.memfd_create("knobs"), "wb"))
+            path = f"/proc/self/fd/{stream.fileno()}"
+        else:
+            import tempfile
+
+            stream = stack.enter_context(tempfile.NamedTemporaryFile())
+            path = stream.name
+        stream.write(text.encode())
+        stream.flush()
+        yield path

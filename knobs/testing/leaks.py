@@ -1,0 +1,42 @@
+"""Finds the knobs that a test left changed. It compares what is set, so it runs no tool and imports no class."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+from knobs.core import registry, state
+from knobs.core.slots import Slot
+
+_Snapshot = dict[Slot, list[tuple[str, Any]]]
+
+
+def _layers(slot: Slot) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    for origin, write in slot.layers():
+        value = write.text if origin in ("env", "file") else write.value
+        found.append((origin, list(value.calls) if hasattr(value, "calls") else value))
+    if slot.chain is not None and slot.chain.calls:
+        found.append(("hooks", list(slot.chain.calls)))
+    return found
+
+
+def snapshot() -> _Snapshot:
+    state.using()  # so that a write to `triton.knobs` is seen too
+    return {slot: _layers(slot) for slot in registry.slots()}
+
+
+def changes(before: _Snapshot, ignored: Container[str]) -> list[str]:
+    """One phrase for each knob that is not set as it was."""
+    from knobs.sources import report
+
+    phrases = []
+    for slot in registry.slots():
+        # A namespace that the test registered has no earlier state: only what the test assigned counts.
+        earlier = before.get(slot, [layer for layer in _layers(slot) if layer[0] in ("env", "file")])
+        if slot.name not in ignored and _layers(slot) != earlier:
+            now = report.current(slot)
+            value = now.error or report.as_text(slot.knob, now.value) or "unset"
+            place = "" if now.origin == "default" else f" ({now.origin}, {now.where})"
+            phrases.append(f"{slot.name} changed: it is now {value}{place}")
+    return phrases

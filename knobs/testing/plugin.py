@@ -1,0 +1,114 @@
+"""The pytest plugin. A test that does not use it changes nothing, and neither Triton nor torch is imported."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+import knobs
+from knobs.core import registry
+from knobs.testing import Compiles, count_compiles, leaks
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    about = "Fail a test that leaves a knob changed."
+    parser.getgroup("knobs").addoption("--knobs-leaks", action="store_true", help=about)
+    parser.addini("knobs_leaks", about, type="bool", default=False)
+    parser.addini("knobs_leaks_ignore", "The knobs that a test may leave changed.", type="args", default=[])
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "knobs(values, ...): set knobs for the test, as {'runtime.debug': True}; it runs once for each dict."
+    )
+
+
+def _alternatives(mark: pytest.Mark) -> tuple[Mapping[str, Any], ...]:
+    if mark.kwargs or not mark.args or not all(isinstance(values, Mapping) for values in mark.args):
+        pytest.fail("The knobs marker takes dicts: @pytest.mark.knobs({'runtime.debug': True}).", pytrace=False)
+    return mark.args
+
+
+def _label(values: Mapping[str, Any], index: int) -> str:
+    """A test's id. It holds no secret, and nothing that differs between xdist's workers."""
+    labels = []
+    for name, value in values.items():
+        try:
+            plain = isinstance(value, str | int | float | None) and not registry.find(name).knob.secret
+        except knobs.KnobError:
+            plain = False  # its namespace may be registered later, by a fixture
+        labels.append(f"{name}={value}" if plain else f"{name}{index}")
+    return ",".join(labels) or "unchanged"
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marks = [mark for mark in metafunc.definition.iter_markers("knobs") if len(mark.args) > 1]
+    if marks:
+        cases = list(itertools.product(*(enumerate(_alternatives(mark)) for mark in marks)))
+        choices = [{id(mark): values for mark, (_, values) in zip(marks, case, strict=True)} for case in cases]
+        labels = ["-".join(_label(values, index) for index, values in case) for case in cases]
+        metafunc.parametrize("_knobs_marker", choices, ids=labels, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _knobs_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
+    """It starts after the fixtures of wider scope and ends after the test's own, so neither is taken for a leak."""
+    config = request.config
+    if not (config.getoption("knobs_leaks") or config.getini("knobs_leaks")):
+        yield
+        return
+    ignored = {registry.find(name).name for name in config.getini("knobs_leaks_ignore")}
+    before = leaks.snapshot()
+    yield
+    if changes := leaks.changes(before, ignored):
+        fix = "Use the restore_knobs fixture, the knobs marker or a scope."
+        pytest.fail("\n".join([*(f"{request.node.nodeid} left {change}" for change in changes), fix]), pytrace=False)
+
+
+@pytest.fixture(autouse=True)
+def _knobs_marker(request: pytest.FixtureRequest, _knobs_leaks: None) -> Iterator[None]:
+    marks = list(request.node.iter_markers("knobs"))
+    if not marks:
+        yield
+        return
+    of_case = [mark for mark in getattr(getattr(request.node, "callspec", None), "marks", ()) if mark.name == "knobs"]
+    values: dict[str, Any] = {}
+    for mark in (*reversed(marks), *of_case):  # the nearest wins
+        chosen, *others = _alternatives(mark)
+        if others and (chosen := getattr(request, "param", {}).get(id(mark))) is None:
+            pytest.fail("Here the knobs marker takes one dict: only a test function can run for each.", pytrace=False)
+        values.update({registry.find(name).name: value for name, value in chosen.items()})
+    with knobs.scope(values):
+        yield
+
+
+@pytest.fixture
+def restore_knobs() -> Iterator[ModuleType]:
+    """The `knobs` module. Every change to a knob, a hook or a knob's variable is undone after the test."""
+    propagating = knobs.propagate_env
+    with knobs.scope():
+        yield knobs
+    knobs.propagate_env = propagating
+
+
+@pytest.fixture
+def fresh_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    """An empty cache folder. No layer, remote tier or kernel in memory answers in its place."""
+    from knobs.backends.bridge.testing import forget_kernels
+
+    folder = tmp_path_factory.mktemp("triton-cache")
+    with knobs.scope({"cache.dir": folder, "cache.layers": [], "cache.remote_manager_class": None, "redis.url": None}):
+        forget_kernels()
+        yield folder
+
+
+@pytest.fixture
+def compile_counter() -> Iterator[Compiles]:
+    """The compiles since the test began: `.count`, and the names in `.kernels`."""
+    with count_compiles() as compiles:
+        yield compiles
