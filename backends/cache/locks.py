@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 
 from knobs.backends.cache.files import create
 
+_LOOK_UP_EVERY = 20
+
 _open: set[_Descriptor] = set()
 _holders: dict[str, int] = {}
 # Keeps a fork from falling between opening a descriptor and listing it.
@@ -88,16 +90,34 @@ class Lock:
         self._path = path
         self._descriptor: _Descriptor | None = None
 
-    def acquire(self, deadline: float = 0.0, give_up: Callable[[], bool] | None = None) -> bool:
+    def acquire(self, deadline: float = 0.0, give_up: Callable[[], bool] = lambda: False) -> bool:
         """Wait for the lock until `deadline`, or until `give_up()` says that it is no longer wanted."""
         if self.held_by_this_thread():
             return True
-        for _ in attempts(deadline):
-            if self._try():
-                return True
-            if give_up is not None and give_up():
-                break
-        return False
+        descriptor = None
+        try:
+            for attempt, _ in enumerate(attempts(deadline), 1):
+                # Waiting is one call on an open file: looking paths up would slow the holder's file system down.
+                descriptor = descriptor or _Descriptor(self._open)
+                while descriptor.try_lock(fcntl.LOCK_EX):
+                    if descriptor.is_at(self._path):
+                        self._descriptor, descriptor = descriptor, None
+                        _holders[self._path] = threading.get_ident()
+                        return True
+                    descriptor.close()  # its last holder has finished, and unlinked it
+                    if give_up() or time.monotonic() > deadline + 1:
+                        return False
+                    descriptor = _Descriptor(self._open)
+                if attempt % _LOOK_UP_EVERY == 0 and give_up():
+                    break
+            return False
+        except LocksUnsupported:
+            with suppress(OSError):
+                os.unlink(self._path)
+            raise
+        finally:
+            if descriptor is not None:
+                descriptor.close()
 
     @contextmanager
     def if_free(self) -> Iterator[bool]:
@@ -121,25 +141,6 @@ class Lock:
             if not os.path.exists(self._path):
                 raise
             return os.open(self._path, os.O_RDONLY)  # another user's
-
-    def _try(self) -> bool:
-        for _ in range(8):
-            descriptor = _Descriptor(self._open)
-            try:
-                if not descriptor.try_lock(fcntl.LOCK_EX):
-                    return False
-                if descriptor.is_at(self._path):  # otherwise its last holder unlinked it after we opened it
-                    self._descriptor = descriptor
-                    _holders[self._path] = threading.get_ident()
-                    return True
-            except LocksUnsupported:
-                with suppress(OSError):
-                    os.unlink(self._path)
-                raise
-            finally:
-                if self._descriptor is not descriptor:
-                    descriptor.close()
-        return False
 
     def release(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

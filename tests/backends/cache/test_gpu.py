@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import knobs
 from knobs.backends.cache import counters, inventory, places, verify
 
 PROGRAM = """
@@ -12,7 +13,7 @@ import knobs
 
 knobs.install()
 
-import json, os
+import json
 import torch
 from torch._inductor.async_compile import AsyncCompile
 
@@ -29,11 +30,10 @@ if __name__ == "__main__":
     missed_here = []
     misses.listeners.append(missed_here.append)
     AsyncCompile.warm_pool()
-    AsyncCompile.process_pool().submit(os.getpid).result()
-    while not AsyncCompile.use_process_pool():
-        pass
+    AsyncCompile.wait_pool_ready()
     torch.manual_seed(0)
     inputs = torch.randn(512, 256, device="cuda"), torch.randn(256, 256, device="cuda")
+    input()
     torch.testing.assert_close(torch.compile(model)(*inputs), model(*inputs), atol=1e-2, rtol=1e-2)
     print(json.dumps(len(missed_here)))
 """
@@ -42,32 +42,29 @@ if __name__ == "__main__":
 @pytest.mark.gpu
 def test_torch_compile_with_its_workers_compiles_each_kernel_once_and_is_then_warm(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
+    knobs.cache.dir = tmp_path / "cache"  # left unset, Inductor would choose a folder for each rank
     store = places.shared_store()
 
-    def run(*names):
-        """Each rank gets an empty Inductor folder, so that only our cache can make it warm."""
+    def rank(name):
+        """Each has an empty Inductor folder, so that only our cache can make it warm."""
+        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name), "TORCHINDUCTOR_COMPILE_THREADS": "4"}
+        command = [sys.executable, tmp_path / "program.py"]
+        return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def run(*ranks):
         counters.reset(store)
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, tmp_path / "program.py"],
-                env={
-                    **os.environ,
-                    "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name),
-                    "TORCHINDUCTOR_COMPILE_THREADS": "4",
-                },
-                stdout=subprocess.PIPE,
-            )
-            for name in names
-        ]
-        in_parents = sum(json.loads(rank.communicate()[0]) for rank in ranks)
+        for each in ranks:
+            each.stdin.write(b"go\n")
+        in_parents = sum(json.loads(each.communicate()[0]) for each in ranks)
         hits, misses, _ = counters.read(store)
-        print(f"{names}: hits {hits}, misses {misses}, of which outside the workers {in_parents}")
+        print(f"{len(ranks)} rank(s): hits {hits}, misses {misses}, of which outside the workers {in_parents}")
         return sum(hits.values()), sum(misses.values()), in_parents
 
-    hits, misses, in_parents = run("cold-0", "cold-1")
+    first, second, later = map(rank, "abc")  # importing torch is slow, so all start now and wait for their turn
+    hits, misses, in_parents = run(first, second)
     items = list(inventory.scan(store.root))
     kernels = sum(inventory.describe(store, item)[0] == "kernel" for item in items)
     assert misses == kernels > in_parents and hits >= kernels
     assert {verify.verify(store, item.key).state for item in items} == {"ok"}
-    hits, misses, _ = run("warm")
+    hits, misses, _ = run(later)
     assert misses == 0 and hits >= kernels

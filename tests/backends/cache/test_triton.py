@@ -36,8 +36,7 @@ def record(folder):
     return json.loads((folder / "__grp__fill.json").read_text())
 
 
-@contract
-@pytest.mark.parametrize("target", [SM90, GFX942], ids=["sm90", "gfx942"])
+@pytest.mark.parametrize("target", [pytest.param(SM90, marks=contract), GFX942], ids=["sm90", "gfx942"])
 def test_stock_and_ours_are_warm_for_each_other(compiles, target):
     by_stock = compile_fill(1, target)
     assert "knobs" not in record(folder_of(by_stock))
