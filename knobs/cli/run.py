@@ -10,11 +10,13 @@ import click
 
 from knobs.cli import options, output
 from knobs.core import environ, registry
+from knobs.namespaces import cache
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--record", type=click.Path(), metavar="FILE", help="Add each kernel variant used to FILE, for `warm`.")
 @click.argument("argv", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(argv: tuple[str, ...]) -> None:
+def command(argv: tuple[str, ...], record: str | None) -> None:
     """Run a program with these knobs, our cache and our builder.
 
     The program needs no change, and the processes that it starts get the same. It takes the place of this process, so
@@ -27,7 +29,12 @@ def command(argv: tuple[str, ...]) -> None:
 
         for message in filter(None, map(hidden, registry.slots())):
             output.warning(message)
-    _become(argv, environ.snapshot() | children.variables())
+    variables = environ.snapshot() | children.variables()
+    if (record := cache.record if record is None else record) is not None:
+        from knobs.backends.warm.record import start
+
+        variables = start(record, variables)
+    _become(argv, variables)
 
 
 def _become(argv: tuple[str, ...], variables: dict[str, str]) -> None:

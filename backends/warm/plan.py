@@ -1,0 +1,76 @@
+"""Turns a record into compiles. The file is read once for each target, and its variants are never all in memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from knobs.backends.warm import pool, record, targets
+from knobs.backends.warm.report import MAX_GROUPS, Report
+from knobs.core.errors import KnobError
+from knobs.namespaces import cache, release
+
+
+class Plan:
+    """Without `names`, the targets are the recorded ones, each with the variants that were recorded on it."""
+
+    def __init__(self, path: str, names: Iterable[str] = (), winners_only: bool = False) -> None:
+        self._path, self._winners_only = path, winners_only
+        self._named = list(dict.fromkeys(map(targets.canonical, names)))
+        self._definitions: dict[str, record.Line] = {}
+        self._damaged: list[int] = []
+        recorded: dict[str, None] = {}
+        for number, line in record.read(path):
+            if line and "definition" in line:
+                self._definitions[line["definition"]] = line
+            elif line and line["of"] in self._definitions:
+                recorded[line["target"]] = None
+            elif len(self._damaged) < MAX_GROUPS:
+                self._damaged.append(number)
+        if not recorded:
+            why = f"line {self._damaged[0]} is damaged" if self._damaged else "the program launched none"
+            raise KnobError(f"{path} holds no kernel: {why}, or ran in Triton's interpreter. Record again.")
+        self.targets = self._named or list(map(targets.canonical, recorded))
+        self.total = sum(1 for _ in self._tasks())
+
+    def _tasks(self) -> Iterator[pool.Task]:
+        for target in self.targets:
+            seen = set()
+            for candidates in (False,) if self._winners_only else (False, True):
+                for number, line in record.read(self._path):
+                    if (
+                        not line
+                        or line.get("of") not in self._definitions
+                        or (line.get("autotune") == "candidate") != candidates
+                    ):
+                        continue
+                    call = record.identity(
+                        [line.get(each) for each in ("of", "arguments", "source", "options", "knobs")]
+                    )
+                    if call not in seen and (self._named or line["target"] == target):
+                        seen.add(call)
+                        yield pool.Task(target, number, self._definitions[line["of"]], line)
+
+    def run(self, jobs: int, timeout: float, advance: Callable[[], object] = lambda: None) -> Report:
+        _check_machine()
+        report = Report(self.targets)
+        report.damaged_lines = self._damaged
+        for task, outcome in pool.run(self._tasks(), jobs, timeout):
+            if self._winners_only and "autotune" in task.variant and task.variant["target"] != task.target:
+                outcome.notes.append(
+                    f"It won on {task.variant['target']}; on {task.target} another may. Omit --winners."
+                )
+            report.add(task.target, task.variant["variant"], task.line, outcome)
+            advance()
+        return report
+
+
+def _check_machine() -> None:
+    if release.folder() is None:
+        raise KnobError("Triton is not installed. Install the very wheel that the warmed machines will run.")
+    try:
+        os.makedirs(cache.dir, exist_ok=True)
+        if not os.access(cache.dir, os.W_OK):
+            raise PermissionError(0, "It is read-only")
+    except OSError as error:
+        raise KnobError(f"Cannot warm {cache.dir} (cache.dir): {error.strerror}. Point cache.dir elsewhere.") from None

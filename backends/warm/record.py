@@ -1,0 +1,145 @@
+"""The record file: JSON lines, to which any number of processes add at once.
+
+After the header, a line is a `definition` (a kernel's functions, under an id) or a `variant` (a call of one).
+"""
+
+from __future__ import annotations
+
+import codecs
+import fcntl
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from knobs.core.errors import KnobError
+
+FORMAT, VERSION = "knobs-record", 1
+MAX_LINE = 8 << 20
+
+Line = dict[str, Any]
+
+_FIELDS: dict[str, dict[str, type]] = {
+    "definition": {"definition": str, "functions": list},
+    "variant": {"variant": str, "of": str, "target": str, "knobs": dict, "options": dict},
+}
+
+
+def _header() -> bytes:
+    return json.dumps({"format": FORMAT, "version": VERSION}).encode()
+
+
+def _lines(file: IO[bytes], path: str) -> Iterator[bytes]:
+    while line := file.readline(MAX_LINE + 1):
+        if len(line) > MAX_LINE:
+            raise KnobError(f"{path} has a line of more than {MAX_LINE >> 20} MiB, so it is no record. Record again.")
+        yield line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _parse(line: bytes) -> Line | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(data := json.loads(line.decode()), dict):
+            return data
+    return None
+
+
+def _check_header(data: Line | None, path: str) -> None:
+    if data is None or data.get("format") != FORMAT:
+        raise KnobError(
+            f"{path} is not a record of kernels: it does not begin with {_header().decode()} in UTF-8. "
+            "Name a file that `knobs run --record` wrote, or a new one to record to."
+        )
+    if data.get("version") != VERSION:
+        raise KnobError(
+            f"{path} is a record of version {data.get('version')!r}, and this triton-knobs knows version {VERSION}. "
+            "Upgrade triton-knobs, or record to another file."
+        )
+
+
+def _open(path: str, flags: int, mode: str) -> IO[bytes]:
+    try:
+        fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    except OSError as error:
+        raise KnobError(f"Cannot open the record {path}: {error.strerror}. Check the path.") from None
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise KnobError(f"The record {path} is not a regular file. Name one that is.")
+    return open(fd, mode)
+
+
+def read(path: str) -> Iterator[tuple[int, Line | None]]:
+    """Each definition and variant with its line number; `None` for a line that is neither."""
+    started = False
+    with _open(path, os.O_RDONLY, "rb") as file:
+        for number, line in enumerate(_lines(file, path), 1):
+            if not line:
+                continue
+            data = _parse(line)
+            if not started or (data and "format" in data):  # Records may be joined with `cat`.
+                _check_header(data, path)
+                started = True
+                continue
+            fields = next((fields for kind, fields in _FIELDS.items() if data and kind in data), None)
+            whole = data and fields and all(isinstance(data.get(name), kind) for name, kind in fields.items())
+            yield number, data if whole else None
+    if not started:
+        _check_header(None, path)
+
+
+def identity(data: object) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
+
+
+class Writer:
+    """Adds the lines that the file does not have yet. Each is written at once, so a killed job loses none."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        self._known: set[int] = set()
+        self._inode = self._read_to = 0
+
+    def add(self, *lines: Line) -> None:
+        encoded = [json.dumps(line).encode() for line in lines]
+        if any(len(line) >= MAX_LINE for line in encoded):
+            raise KnobError(f"its description takes more than {MAX_LINE >> 20} MiB")
+        with _open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, "ab+") as file:
+            with suppress(OSError):  # Without locks, a line may be written twice, which does no harm.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                self._catch_up(file)
+                new = [line for line in encoded if hash(line) not in self._known]
+                if not self._known:
+                    new.insert(0, _header())
+                if new and self._read_to and os.pread(file.fileno(), 1, self._read_to - 1) != b"\n":
+                    new.insert(0, b"")
+                file.write(b"".join(line + b"\n" for line in new))
+                file.flush()
+            finally:
+                with suppress(OSError):  # Closing would not do, if another thread has forked meanwhile.
+                    fcntl.flock(file, fcntl.LOCK_UN)
+
+    def _catch_up(self, file: IO[bytes]) -> None:
+        status = os.fstat(file.fileno())
+        if status.st_ino != self._inode or status.st_size < self._read_to:
+            self._known.clear()
+            self._inode, self._read_to = status.st_ino, 0
+        file.seek(self._read_to)
+        for line in filter(None, _lines(file, self.path)):
+            if not self._known:
+                _check_header(_parse(line), self.path)
+            self._known.add(hash(line))
+        self._read_to = file.tell()
+
+
+def start(path: str, variables: dict[str, str]) -> dict[str, str]:
+    """Check or begin a record, and return the environment of a program that is to add to it.
+
+    Inductor's graph caches answer without asking Triton, which would hide their kernels, so they are turned off.
+    """
+    writer = Writer(path)
+    writer.add()
+    uncached = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
+    return uncached | variables | {"KNOBS_CACHE_RECORD": writer.path}

@@ -1,0 +1,122 @@
+"""Writes each variant that a program uses to the file that `cache.record` names."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from knobs.backends.warm import record
+from knobs.backends.warm.definitions import Describer
+from knobs.backends.warm.values import is_large, reference
+from knobs.backends.why.ingredients import target_name
+from knobs.core import keys
+from knobs.core.errors import KnobError, warn_once
+
+_DIGESTS = re.compile(r"[0-9a-f]{64}(,|$)")  # how a knob that names files stands in the key
+
+
+class Recorder:
+    def __init__(self, path: str) -> None:
+        self._writer = record.Writer(path)
+        self._seen: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+
+    def launched(self, function: Any, args: Any, kwargs: dict[str, Any], kernel: Any, role: str | None) -> bool:
+        """Record a launch, and say whether it was new.
+
+        In an autotuned call, `role` is "candidate" or "winner". `kernel` is `None` for a candidate that is only listed.
+        """
+        if kernel is not None:
+            # One compiled kernel serves calls that differ only in the size of a tensor, where AMD's need two.
+            traits, seen = (role, *_sizes((*args, *kwargs.values()))), self._seen.setdefault(kernel, set())
+            if traits in seen:
+                return False
+            seen.add(traits)
+
+        def describe(describer: Describer) -> record.Line:
+            parameters, encoder = {each.name: each for each in function.params}, describer.encoder
+            bound = function.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in parameters})
+            return {
+                "arguments": {
+                    name: encoder.constant(value) if parameters[name].is_constexpr else encoder.argument(value)
+                    for name, value in bound.arguments.items()
+                },
+                "options": {name: encoder.constant(kwargs[name]) for name in sorted(kwargs.keys() - parameters.keys())},
+                **({"autotune": role} if role else {}),
+            }
+
+        self._write(function, None, None if role == "candidate" else kernel, describe)
+        return True
+
+    def compiled(self, src: Any, target: Any, options: dict[str, Any] | None, kernel: Any) -> None:
+        """Record a direct `triton.compile`, such as Inductor's."""
+
+        def describe(describer: Describer) -> record.Line:
+            constant = describer.encoder.constant
+            if isinstance(src, str):
+                with open(src, encoding="utf-8") as file:
+                    source = {"file": os.path.basename(src), "text": file.read()}
+            else:
+                source = {field: constant(dict(getattr(src, field))) for field in ("signature", "constants", "attrs")}
+                source["class"] = next(filter(None, map(reference, type(src).__mro__)))
+            return {"source": source, "options": {name: constant(value) for name, value in _chosen(options, kernel)}}
+
+        self._write(None if isinstance(src, str) else src.fn, target, kernel, describe)
+
+    def _write(self, function: Any, target: Any, kernel: Any, describe: Callable[[Describer], record.Line]) -> None:
+        name = kernel.name if function is None else function.__name__
+        try:
+            describer = Describer(function)
+            call, definition = describe(describer), describer.definition()
+            target = target or sys.modules["triton.runtime.driver"].driver.active.get_current_target()
+            variant = {
+                "variant": name,
+                "of": definition["definition"],
+                **call,
+                **_knobs(),
+                "target": target_name(target),
+            }
+            if key := getattr(kernel, "__dict__", {}).get("hash"):  # An asynchronous compile has none yet.
+                variant["hash"] = key
+            self._writer.add(definition, variant)
+        except Exception as error:  # A record is not worth a job.
+            cause = str(error) if isinstance(error, KnobError | OSError) else f"{type(error).__name__}: {error}"
+            warn_once(("record", cause), f"cache.record: {self._writer.path} lacks kernel {name}: {cause}")
+
+
+@functools.lru_cache(8)
+def recorder(path: str) -> Recorder:
+    return Recorder(path)
+
+
+def _sizes(values: Iterable[Any]) -> Iterable[bool]:
+    for value in values:
+        if hasattr(value, "data_ptr"):
+            yield is_large(value)
+        elif isinstance(value, tuple):
+            yield from _sizes(value)
+
+
+def _chosen(options: dict[str, Any] | None, kernel: Any) -> list[tuple[str, Any]]:
+    """Options that a backend has filled in would tie the variant to its target, and to this machine's paths."""
+    if not options or "backend_name" not in options:
+        return list((options or {}).items())
+    usual = vars(sys.modules["triton.compiler.compiler"].make_backend(kernel.metadata.target).parse_options({}))
+    return [(name, value) for name, value in options.items() if name not in usual or usual[name] != value]
+
+
+def _knobs() -> record.Line:
+    """Those of every backend, since the record may warm another. A knob that names a file keeps its digest too."""
+    texts, contents = {}, {}
+    for slot, key_text in keys.ingredients().items():
+        origin, write = slot.top()
+        if write is not None and not slot.knob.secret:
+            text = slot.knob.to_env(slot.setting(origin, write))
+            texts[slot.name] = text and (text[0] or "")
+            if _DIGESTS.match(key_text):
+                contents[slot.name] = key_text
+    return {"knobs": texts, **({"contents": contents} if contents else {})}

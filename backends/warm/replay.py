@@ -1,0 +1,210 @@
+"""Compiles recorded variants for one target by the JIT's own path, so that the keys are the ones it will ask for."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from knobs.backends import bridge
+from knobs.backends.cache import places
+from knobs.backends.warm import targets
+from knobs.backends.warm.definitions import Functions
+from knobs.backends.warm.record import Line
+from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
+from knobs.backends.warm.values import Irreproducible, decode, resolve
+from knobs.backends.why.ingredients import digest, triton_build
+from knobs.core import blocks, keys, registry
+from knobs.core.errors import KnobError, KnobWarning
+from knobs.namespaces import cache, runtime
+
+_REJECTIONS = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")  # what Triton's autotuner passes over
+_FIXED = {"cache.on_miss": "compile", "cache.record": None, "cache.per_process": False}
+
+
+class Replayer:
+    """It takes over the process: kernel modules that it imports see the target as their device."""
+
+    def __init__(self, target: str) -> None:
+        self._target, self._backend = target, targets.backend_of(target)
+        self._callers = {slot.name for slot in registry.slots() if slot.top()[1] is not None}
+        self._last: tuple[str, list[Functions], list[str]] = ("", [], [])
+        cache.record, runtime.interpret, runtime.backend = None, False, "cpu" if target == "cpu" else "auto"
+        bridge.install()
+        import triton
+
+        self._triton = triton
+        self._driver = triton.runtime.driver.active if target == "cpu" else targets.AbsentDevice(target)
+
+    def warm(self, definition: Line, variant: Line) -> Outcome:
+        notes: list[str] = []
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", KnobWarning)
+            try:
+                status, problem = self._warm(definition, variant, notes), ""
+            except Irreproducible as error:
+                status, problem = FAILED, f"cannot be reproduced: {error}"
+            except Exception as error:
+                rejected = variant.get("autotune") == "candidate" and type(error).__name__ in _REJECTIONS
+                status, problem = REJECTED if rejected else FAILED, f"{type(error).__name__}: {_gist(error)}"
+        notes += [str(warning.message) for warning in caught if issubclass(warning.category, KnobWarning)]
+        return Outcome(status, problem, notes)
+
+    def _warm(self, definition: Line, variant: Line, notes: list[str]) -> str:
+        self._check_origin(definition, variant, notes)
+        self._select_device()
+        if self._last[0] != definition["definition"]:
+            self._last = (definition["definition"], *self._forms(definition))
+        _, forms, remarks = self._last
+        hits: list[bool] = []
+        hashes = []
+        self._select_device()  # again, since a module may have chosen one
+        with self._knobs(variant, notes, lambda *, cache_hit, **_: hits.append(cache_hit)) as as_recorded:
+            for functions in forms:
+                try:
+                    hashes.append(self._compile(functions, variant).hash)
+                except Irreproducible:
+                    raise
+                except Exception:
+                    if functions.gaps:
+                        raise Irreproducible(functions.gaps[0]) from None
+                    raise
+        notes += [*remarks, *forms[0].notes]
+        if places.private_stores():
+            raise KnobError(f"{cache.dir} (cache.dir) cannot be written to, so the kernel was not kept.")
+        expected = variant.get("hash", hashes[0])
+        if definition["triton"] != triton_build():
+            notes.append(
+                f"The record was taken with Triton {definition['triton']}, and this is {triton_build()}. "
+                "The cache serves only this one; wheels for different Pythons are different builds."
+            )
+        elif variant["target"] == self._target and as_recorded and not remarks and expected not in hashes:
+            notes.append(
+                "The key is not the one that the recorded program asked for. A tool, the processor, a hook or "
+                "(for AMD before Triton 3.9) Triton's folder differs; `knobs why` on that machine says which."
+            )
+        return PRESENT if all(hits) else COMPILED
+
+    def _select_device(self) -> None:
+        self._triton.runtime.driver.set_active(self._driver)
+
+    def _check_origin(self, definition: Line, variant: Line, notes: list[str]) -> None:
+        """Inductor writes each kernel, with its block sizes, for one device."""
+        if "source" not in variant or variant["target"] == self._target:
+            return
+        generated = any(each["module"].startswith("torch._inductor") for each in definition["functions"][:1])
+        if generated and targets.backend_of(variant["target"]) != self._backend:
+            raise Irreproducible(f"Inductor wrote it for {variant['target']}, and writes other kernels for this target")
+        notes.append(
+            f"A direct triton.compile for {variant['target']} (such as Inductor's) was repeated as it was; "
+            f"for {self._target} its caller may choose otherwise."
+        )
+
+    def _forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
+        """The kernel as it is now; also as it was, if it differs although none of its files has changed."""
+        present = Functions(definition, recorded=False)
+        if not definition["functions"] or _matches(present, definition):
+            return [present], []
+        if present.edited:
+            return [present], ["The kernel has changed since it was recorded; its present source was warmed."]
+        with contextlib.suppress(Irreproducible):
+            if present.imported and _matches(recorded := Functions(definition, recorded=True), definition):
+                return [present, recorded], [
+                    "Imported here, the kernel has other globals or helpers than in the recorded program. Both forms "
+                    "were warmed."
+                ]
+        if definition["triton"] != triton_build():
+            return [present], []
+        if present.gaps:
+            raise Irreproducible(present.gaps[0])
+        return [present], ["A module that the kernel uses is not as it was recorded; it was warmed as it is here."]
+
+    @contextlib.contextmanager
+    def _knobs(self, variant: Line, notes: list[str], listener: Any) -> Iterator[bool]:
+        """Apply the variant's knobs where the caller set none. Yields whether they are then all as recorded."""
+        values: dict[str, Any] = {
+            slot.name: slot.knob.default_for(slot.holder)  # An imported module has set it.
+            for slot in keys.ingredients()
+            if slot.name not in self._callers and slot.top()[1] is not None
+        }
+        recorded = {}
+        for name, text in variant["knobs"].items():
+            try:
+                slot = registry.find(name)
+                if not (slot.in_key and keys.serves(slot, self._backend)):
+                    continue
+                recorded[slot] = text
+                if slot.name not in self._callers:
+                    if text is None:
+                        raise KnobError("Its value has no text.")
+                    values[name] = (
+                        slot.knob.accept(slot.knob.parse(text, name=name, source="the record"), slot) if text else None
+                    )
+            except KnobError as error:
+                raise Irreproducible(f"the recorded knob {name} cannot be applied; set it yourself. {error}") from None
+        with blocks.scope({**values, **_FIXED, "compilation.listener": listener}):
+            now = keys.ingredients(backend=self._backend)
+            differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
+            notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
+            yield not differing
+
+    def _compile(self, functions: Functions, variant: Line) -> Any:
+        def values(table: dict[Any, Any], what: str) -> dict[str, Any]:
+            made = {}
+            for name, data in table.items():
+                try:
+                    made[name] = decode(data, functions)
+                except Irreproducible as error:
+                    raise Irreproducible(f"{what} {name}: {error}") from None
+            return made
+
+        options, target = values(variant["options"], "option"), self._driver.get_current_target()
+        match variant:
+            case {"arguments": dict(arguments)}:
+                return _warm_up(functions(0), values(arguments, "argument"), options)
+            case {"source": {"file": str(name), "text": str(text)}}:
+                with tempfile.TemporaryDirectory() as folder:
+                    with open(path := os.path.join(folder, os.path.basename(name)), "w", encoding="utf-8") as file:
+                        file.write(text)
+                    return self._triton.compile(path, target=target, options=options)
+            case {"source": {"class": str(name), **fields}}:
+                given = values(fields, "its")
+                source = resolve(name)(functions(0), given["signature"], given["constants"], given["attrs"])
+                return self._triton.compile(source, target=target, options=options)
+        raise Irreproducible("the line has neither arguments nor a source")
+
+
+def _matches(functions: Functions, definition: Line) -> bool:
+    return bool(digest(functions(0).cache_key) == definition["digest"])
+
+
+def _same(slot: Any, now: dict[Any, str], recorded: dict[Any, str | None], variant: Line) -> bool:
+    if slot.name in variant.get("contents", ()):
+        return bool(now.get(slot) == variant["contents"][slot.name])
+    origin, write = slot.top()
+    if slot not in recorded:
+        return write is None
+    return (slot.knob.to_env(slot.setting(origin, write)) or (None,))[0] == (recorded[slot] or None)
+
+
+def _warm_up(function: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+    if unknown := arguments.keys() - function.signature.parameters.keys():
+        raise Irreproducible(f"the kernel no longer has the argument {min(unknown)}")
+    bound = inspect.BoundArguments(function.signature, arguments)
+    function.pre_run_hooks.clear()  # They expect real tensors.
+    try:
+        return function.run(*bound.args, grid=(1,), warmup=True, **bound.kwargs, **options)
+    finally:
+        function.device_caches.clear()
+
+
+def _gist(error: BaseException) -> str:
+    """A compile error quotes the source at length, and has the point at its end, or in its cause."""
+    while error.__cause__ is not None and type(error).__name__ == "CompilationError":
+        error = error.__cause__
+    lines = [line.strip() for line in str(getattr(error, "error_message", None) or error).splitlines() if line.strip()]
+    return " ".join(lines[:4])[:400]

@@ -1,0 +1,232 @@
+"""A launch's values as JSON, and back.
+
+A constant is kept exactly, since Triton keys on its text. Of any other argument only the traits that some backend
+specialises on are kept, and it comes back as a stand-in with those traits.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import importlib
+import math
+import numbers
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from knobs.backends.why.ingredients import is_jit, is_tritons
+from knobs.core.errors import KnobError
+
+MAX_DEPTH = 32
+SCRIPTS = ("__main__", "__mp_main__")
+
+_INTEGERS = {"i32": 0, "i64": 1 << 31, "u64": 1 << 63}  # the least multiple of 16 that Triton gives each type
+
+
+class Irreproducible(KnobError):
+    """Says why a variant cannot be compiled as it was recorded."""
+
+
+def reference(value: Any) -> str | None:
+    """`module:name`, if importing that gives this very object."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__ if is_importable(value.__name__) else None
+    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        return str(value).replace(".", ":")
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    if is_jit(value):
+        name = value.fn.__qualname__
+    if isinstance(module, str) and isinstance(name, str) and is_importable(module):
+        found = sys.modules[module]
+        for part in name.split("."):
+            found = getattr(found, part, None)  # type: ignore[assignment]
+        if found is value or (is_jit(value) and unwrapped(found) is value):
+            return f"{module}:{name}"
+    return None
+
+
+def is_importable(module: str) -> bool:
+    return module not in SCRIPTS and getattr(sys.modules.get(module), "__spec__", None) is not None
+
+
+def resolve(text: str) -> Any:
+    module, _, name = text.partition(":")
+    if module in SCRIPTS:
+        raise Irreproducible(f"{text} belongs to a script")
+    try:
+        found = importlib.import_module(module)
+        for part in filter(None, name.split(".")):
+            found = getattr(found, part)
+    except (Exception, SystemExit) as error:
+        raise Irreproducible(f"{text} cannot be imported ({type(error).__name__}: {error})") from None
+    return found
+
+
+def unwrapped(kernel: Any) -> Any:
+    """The `@triton.jit` function beneath autotuners and heuristics."""
+    for _ in range(MAX_DEPTH):
+        if is_jit(kernel):
+            return kernel
+        kernel = getattr(kernel, "fn", None)
+    return None
+
+
+def is_large(tensor: Any) -> bool:
+    """Whether AMD's backend would not address it by 32 bits. It goes by the whole storage, and assumes the worst."""
+    if hasattr(tensor, "ptr_range"):
+        return bool(tensor.ptr_range() >= 1 << 31)
+    return not hasattr(tensor, "untyped_storage") or bool(tensor.untyped_storage().size() >= 1 << 31)
+
+
+class Encoder:
+    """`function` gives the index of a `@triton.jit` function in the definition."""
+
+    def __init__(self, function: Callable[[Any], int]) -> None:
+        self._function = function
+
+    def argument(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, bool | float):
+            return {"any": "bool" if isinstance(value, bool) else "float"}
+        if isinstance(value, int):
+            kind = "i32" if -(1 << 31) <= value < 1 << 31 else "u64" if value >= 1 << 63 else "i64"
+            return 1 if value == 1 else {"integer": kind, "aligned": value % 16 == 0}
+        if hasattr(value, "data_ptr"):
+            return {"tensor": str(value.dtype), "aligned": value.data_ptr() % 16 == 0, "over_2gib": is_large(value)}
+        if hasattr(value, "tma_desc_cpu_ptr"):
+            return {"any": "tma"}
+        if isinstance(value, tuple) and depth < MAX_DEPTH:
+            return self._sequence(value, [self.argument(member, depth + 1) for member in value])
+        if dataclasses.is_dataclass(value) and hasattr(value, "block_shape") and hasattr(value, "base"):
+            return self._descriptor(value)
+        return self.constant(value, depth)
+
+    def constant(self, value: Any, depth: int = 0) -> Any:
+        language = sys.modules["triton.language"]
+
+        def inner(member: Any) -> Any:
+            return self.constant(member, depth + 1)
+
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if depth >= MAX_DEPTH:
+            return {"opaque": f"nesting deeper than {MAX_DEPTH}"}
+        if isinstance(value, enum.Enum):
+            return self._member(value, inner)
+        if isinstance(value, numbers.Integral):
+            return int(value)
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else {"float": str(value)}
+        if isinstance(value, language.constexpr):
+            return {"constexpr": inner(value.value)}
+        if type(value) is language.dtype:
+            return {"dtype": value.name}
+        if type(value) is language.pointer_type:
+            return {"pointer": inner(value.element_ty), "const": value.const}
+        if is_jit(value) and not (is_tritons(value) and reference(value)):
+            return {"function": self._function(value)}
+        if isinstance(value, tuple | list):
+            return self._sequence(value, list(map(inner, value)))
+        if type(value) is dict:
+            return {"dict": [[inner(key), inner(member)] for key, member in value.items()]}
+        if name := reference(value):
+            return {"import": name}
+        if dataclasses.is_dataclass(value) and not isinstance(value, type) and (name := reference(type(value))):
+            return {"object": name, "fields": {field: inner(member) for field, member in vars(value).items()}}
+        what = f"the class {value.__name__}" if isinstance(value, type) else f"an object of type {type(value).__name__}"
+        return {"opaque": what}
+
+    def _sequence(self, value: Any, members: list[Any]) -> Any:
+        kind = type(value)
+        if kind in (tuple, list):
+            return {kind.__name__: members}
+        if hasattr(value, "_fields"):
+            fields = dict(zip(value._fields, members, strict=True))
+            return {"namedtuple": kind.__name__, "class": reference(kind), "fields": fields}
+        name = reference(kind)
+        return {"sequence": members, "class": name} if name else {"opaque": f"an object of type {kind.__name__}"}
+
+    def _member(self, value: enum.Enum, inner: Callable[[Any], Any]) -> Any:
+        kind = type(value)
+        if name := reference(kind):
+            return {"enum": name, "value": inner(value.value)}
+        base = next(base.__name__ for base in kind.__mro__ if base.__module__ == "enum")
+        members = {name: inner(member.value) for name, member in kind.__members__.items()}
+        return {"enum": kind.__name__, "value": inner(value.value), "base": base, "members": members}
+
+    def _descriptor(self, value: Any) -> Any:
+        """Its extent and strides are passed at launch, and are no part of the key."""
+        fields = {
+            name: {"list": [16] * len(member)} if name in ("shape", "strides") else self.constant(member)
+            for name, member in vars(value).items()
+            if name != "base"
+        }
+        name = reference(type(value))
+        base = {"tensor": str(value.base.dtype), "aligned": True, "over_2gib": False}
+        return {"object": name, "fields": {"base": base, **fields}} if name else {"opaque": "a descriptor"}
+
+
+class _Tensor:
+    def __init__(self, dtype: str, aligned: bool, large: bool) -> None:
+        self.dtype = dtype
+        self.data_ptr = lambda: 16 if aligned else 8
+        self.ptr_range = lambda: 1 << 31 if large else 0
+
+
+def decode(data: Any, function: Callable[[int], Any]) -> Any:
+    """`function` gives the function at an index of the definition."""
+    language = sys.modules["triton.language"]
+
+    def inner(member: Any) -> Any:
+        return decode(member, function)
+
+    match data:
+        case None | bool() | int() | float() | str():
+            return data
+        case {"tensor": str(dtype), "aligned": bool(aligned), "over_2gib": bool(large)}:
+            return _Tensor(dtype, aligned, large)
+        case {"integer": "i32" | "i64" | "u64" as kind, "aligned": bool(aligned)}:
+            return _INTEGERS[kind] + (16 if aligned else 3)
+        case {"any": "bool" | "float" | "tma" as kind}:
+            return {"bool": True, "float": 0.5, "tma": types.SimpleNamespace(tma_desc_cpu_ptr=None)}[kind]
+        case {"float": str(text)}:
+            return float(text)
+        case {"constexpr": value}:
+            return language.constexpr(inner(value))
+        case {"dtype": str(name)}:
+            return language.dtype(name)
+        case {"pointer": element, "const": bool(const)}:
+            return language.pointer_type(inner(element), const=const)
+        case {"function": int(index)}:
+            return function(index)
+        case {"import": str(name)}:
+            return resolve(name)
+        case {"tuple": list(members)} | {"list": list(members)}:
+            return (tuple if "tuple" in data else list)(map(inner, members))
+        case {"sequence": list(members), "class": str(name)}:
+            return _class(name, (tuple, list))(map(inner, members))
+        case {"namedtuple": str(name), "class": origin, "fields": dict(fields)}:
+            maker = _class(origin, tuple) if origin else collections.namedtuple(name, list(fields))
+            return maker(*map(inner, fields.values()))
+        case {"dict": list(pairs)}:
+            return {inner(key): inner(member) for key, member in pairs}
+        case {"enum": str(name), "value": value, "base": str(base), "members": dict(members)}:
+            values = {member: inner(each) for member, each in members.items()}
+            return _class(f"enum:{base}", enum.Enum)(name, values)(inner(value))
+        case {"enum": str(name), "value": value}:
+            return _class(name, enum.Enum)(inner(value))
+        case {"object": str(name), "fields": dict(fields)}:
+            made = object.__new__(_class(name, object))
+            vars(made).update({field: inner(member) for field, member in fields.items()})
+            return made
+        case {"opaque": str(what)}:
+            raise Irreproducible(f"a record cannot hold {what}")
+    raise Irreproducible(f"{str(data)[:80]} is no value of a record")
+
+
+def _class(name: str, base: type | tuple[type, ...]) -> Any:
+    if not (isinstance(found := resolve(name), type) and issubclass(found, base)):
+        raise Irreproducible(f"{name} is no longer the class that it was")
+    return found

@@ -1,0 +1,75 @@
+"""The latest compiles of a cache folder: one appended line each, in two files of bounded size.
+
+A full file replaces the older one. The format's version is in the file names, so releases never write to each other's.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from knobs.backends.cache import files, state_dir
+from knobs.backends.why.changes import Change
+from knobs.backends.why.ingredients import Ingredients
+
+FILE_SIZE = 2 << 20
+_NEWER, _OLDER = "why/history-v1.jsonl", "why/history-v1.older.jsonl"
+
+COMPILED, FAILED, REFUSED = "compiled", "failed", "refused"
+
+
+class Event(NamedTuple):
+    """One compile, or one attempt. `against` is the key of the entry that `changes` start from."""
+
+    kernel: str
+    key: str
+    time: float
+    seconds: float
+    outcome: str
+    against: str | None
+    changes: list[Change]
+    ingredients: Ingredients
+
+
+def append(event: Event) -> None:
+    """A history that cannot be written is no reason to stop a job."""
+    line = json.dumps({**event._asdict(), "ingredients": event.ingredients.to_json()}).encode()
+    if len(line) > FILE_SIZE // 8:
+        return
+    newer = os.path.join(state_dir(), _NEWER)
+    with suppress(OSError), open(files.create(newer, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+        file.write(b"\n" + line)  # The break comes first, so that a line cut short spoils no other.
+        if file.tell() > FILE_SIZE:
+            with suppress(OSError):  # a file system without locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(newer)):
+                os.replace(newer, os.path.join(state_dir(), _OLDER))
+
+
+def events(kernel: str | None = None) -> Iterator[Event]:
+    """Newest first. Damaged lines are passed over."""
+    start = b"\n" + (json.dumps({"kernel": kernel})[:-1] + "," if kernel else "{").encode()
+    for name in (_NEWER, _OLDER):
+        try:
+            data = files.read_file(os.path.join(state_dir(), name), 4 * FILE_SIZE)
+        except OSError:
+            continue
+        at = len(data)
+        while (at := data.rfind(start, 0, at)) >= 0:
+            end = data.find(b"\n", at + 1)
+            if event := _parse(data[at : end if end >= 0 else None]):
+                yield event
+
+
+def _parse(line: bytes) -> Event | None:
+    with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raw = json.loads(line)
+        changes = [Change(*(None if part is None else str(part) for part in change)) for change in raw["changes"]]  # type: ignore[arg-type]
+        numbers = float(raw["time"]), float(raw["seconds"])
+        if (found := Ingredients.from_json(raw["ingredients"])) and all(0 <= number < 1e11 for number in numbers):
+            return Event(found.kernel, str(raw["key"]), *numbers, str(raw["outcome"]), raw["against"], changes, found)
+    return None

@@ -1,0 +1,261 @@
+"""What a kernel's key is made of, as plain data. It is kept with the entry, and in the history."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from knobs.core import registry
+from knobs.core.descriptor import MASK
+from knobs.core.digests import file_digest
+from knobs.core.slots import Slot
+from knobs.namespaces import compilation, release, runtime
+
+VERSION = 1
+_MAX_TEXT = 120
+
+Table = dict[str, str]
+
+
+class Ingredients(NamedTuple):
+    """Each table maps a name to text, and two keys differ only if some text does. `places` are not in the key."""
+
+    kernel: str
+    module: str
+    functions: Table
+    """The digest of each function's source; the kernel is the first."""
+    lines: Table
+    globals: Table
+    signature: Table
+    constants: Table
+    hints: Table
+    """What Triton assumes of an argument, such as `tt.divisibility=16`."""
+    options: Table
+    chosen: Table
+    """The options that the caller chose. The others follow from the target and the knobs."""
+    knobs: Table
+    variables: Table
+    """Variables that Triton puts in the key and that are no knob."""
+    system: Table
+    """`target`, `triton`, `tools` and `pipeline`."""
+    digests: Table
+    """Triton's own digests of the `source` and the `options`, for a change that the tables do not show."""
+    places: Table
+    """Where the kernel was defined, and where each knob was set."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **self._asdict()}
+
+    @classmethod
+    def from_json(cls, data: Any) -> Ingredients | None:
+        """`None` for another version, or for damage."""
+        if not isinstance(data, dict) or data.get("version") != VERSION:
+            return None
+        kernel, module, *tables = (data.get(field) for field in cls._fields)
+        if isinstance(kernel, str) and isinstance(module, str) and all(map(_is_table, tables)):
+            return cls(kernel, module, *tables)  # type: ignore[arg-type]
+        return None
+
+
+def _is_table(table: Any) -> bool:
+    return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+
+
+def is_jit(value: Any) -> bool:
+    """Whether Triton hashes this value by its source."""
+    jit = sys.modules["triton.runtime.jit"]
+    return isinstance(value, getattr(jit, "JITCallable", jit.JITFunction))
+
+
+def is_tritons(function: Any) -> bool:
+    return str(function.__module__).partition(".")[0] == "triton"
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a Python function takes from the functions around it."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def target_name(target: Any) -> str:
+    return {"cuda": f"sm{target.arch}", "cpu": "cpu"}.get(target.backend, str(target.arch))
+
+
+def triton_build() -> str:
+    """The release, and a digest of the files that Triton puts in every key."""
+    home = sys.modules["triton.runtime.cache" if release.has("3.5+") else "triton.compiler.compiler"]
+    return f"{release.full_version()} (build {digest(home.triton_key())})"
+
+
+def place_of(slot: Slot) -> str:
+    """Where a knob's value comes from, to follow the word "set"."""
+    origin, write = slot.top()
+    if write is None:
+        return "by another knob"
+    return f"by {write.where} in the environment" if origin == "env" else f"at {write.where}"
+
+
+def gather(name: str, src: Any, target: Any, options: Any, knobs: dict[Slot, str]) -> Ingredients:
+    """The ingredients of the compile that `triton.compile(src, target, options)` is about to make."""
+    compiler = sys.modules["triton.compiler.compiler"]
+    backend = compiler.make_backend(target)
+    implied = {
+        "debug": runtime.debug,
+        "instrumentation_mode": compilation.instrumentation_mode,
+        "fpsan_homomorphic_casts": compilation.fpsan_homomorphic_casts,
+    }
+    parsed = backend.parse_options({**implied, **(options or {})})
+    actual, usual = _options(parsed), _options(backend.parse_options(implied))
+    system = {"target": target_name(target), "triton": triton_build(), "tools": _tools(backend)}
+    if release.has("3.7+") and (hook := sys.modules["triton"].knobs.runtime.add_stages_inspection_hook):
+        system["pipeline"] = digest(hook()[0])
+    declared = {slot.knob.key for slot in registry.slots()}
+    variables = {
+        variable: text
+        for variable, text in compiler.get_cache_invalidating_env_vars().items()
+        if variable not in declared and not variable.startswith("KNOBS_")
+    }
+    found = Ingredients(name, "", *({} for _ in Ingredients._fields[2:]))._replace(
+        options=actual,
+        chosen={option: text for option, text in actual.items() if usual.get(option) != text},
+        knobs={slot.name: _knob_text(slot, text) for slot, text in knobs.items()},
+        variables=variables,
+        system=system,
+        digests={"options": parsed.hash()[:12]},
+        places={slot.name: place_of(slot) for slot in knobs},
+    )
+    if isinstance(src, str):
+        found.functions[name] = found.digests["source"] = file_digest(src)[:12]
+        found.places["kernel"] = src
+        return found._replace(module=os.path.basename(src))
+    _add_functions(found, src)
+    _add_arguments(found, src)
+    return found._replace(module=_module(src.fn))
+
+
+def _text(value: Any) -> str:
+    """What a value adds to the key, cut to a length that people read."""
+    if is_jit(value):
+        return str(value.__name__)
+    text = str(value)
+    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 20]}... ({digest(text)})"
+
+
+def _knob_text(slot: Slot, text: str) -> str:
+    """A knob that names a file stands in the key for the file's content."""
+    if slot.knob.secret:
+        return MASK
+    return f"content {text[:12]}" if re.fullmatch(r"[0-9a-f]{64}", text) else _text(text)
+
+
+def _tools(backend: Any) -> str:
+    identity, target = backend.hash(), backend.target
+    if target.backend == "cuda":
+        identity = identity.removesuffix(f"-{target.arch}")
+        if version := re.search(r"\bV(\d[\d.]+)", identity):
+            return f"ptxas {version[1]} ({digest(identity)})"
+    tool = {"cuda": "ptxas", "hip": "AMD's code generator", "cpu": "C compiler or processor"}
+    return f"{tool.get(target.backend, target.backend)} ({digest(identity)})"
+
+
+def _options(options: Any) -> Table:
+    fields = vars(options) if dataclasses.is_dataclass(options) else {"all": options}
+    table = {name: _text(value) for name, value in fields.items() if name != "extern_libs"}
+    for name, path in fields.get("extern_libs") or ():
+        table[f"extern_libs[{name}]"] = f"content {file_digest(path)[:12]}" if os.path.isfile(path) else path
+    return table
+
+
+def _module(function: Any) -> str:
+    in_script = function.__module__ in ("__main__", "__mp_main__")
+    return os.path.basename(function.fn.__code__.co_filename) if in_script else str(function.__module__)
+
+
+def _add_functions(found: Ingredients, src: Any) -> None:
+    passed = [value for value in src.constants.values() if is_jit(value)]
+    found.digests["source"] = digest(src.fn.cache_key)
+    found.places["kernel"] = f"{src.fn.fn.__code__.co_filename}:{src.fn.starting_line_number}"
+    for function in _reachable([src.fn, *passed]):
+        name = function.__name__
+        if name in found.functions:
+            name = f"{_module(function)}.{name}"
+        found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None) or ''}")
+        found.lines[name] = str(function.starting_line_number)
+    constexpr = sys.modules["triton.language"].constexpr
+    for function in (src.fn, *passed):
+        for (name, _), (value, _) in function.used_global_vals.items():
+            if isinstance(value, constexpr) and release.has("3.5+"):  # Triton 3.4 leaves globals out of the key
+                same_name = {*filter(None, [found.globals.get(name)]), _text(value.value)}
+                found.globals[name] = " and ".join(sorted(same_name))
+
+
+def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    """These functions and all that they call, but for Triton's own."""
+    queue = list(roots)
+    seen: set[int] = set()
+    for function in queue:
+        if id(function) in seen or (seen and is_tritons(function)):
+            continue
+        seen.add(id(function))
+        yield function
+        scope, closure = function.fn.__globals__, closure_of(function.fn)
+        for first, *rest in dotted_names(function.src):
+            if first in function.fn.__code__.co_varnames:
+                continue
+            value = closure.get(first, scope.get(first))
+            for attribute in rest:
+                value = vars(value).get(attribute) if isinstance(value, type | type(sys)) else None
+            if is_jit(value := getattr(value, "value", value) if type(value).__name__ == "constexpr" else value):
+                queue.append(value)
+
+
+@functools.lru_cache(256)
+def dotted_names(source: str) -> tuple[tuple[str, ...], ...]:
+    """Each `a`, `a.b` and `a.b.c` in a function's source."""
+    names: dict[tuple[str, ...], None] = {}
+    for node in ast.walk(ast.parse(source)):
+        path: list[str] = []
+        while isinstance(node, ast.Attribute):
+            path.insert(0, node.attr)
+            node = node.value
+        if isinstance(node, ast.Name):
+            names[(node.id, *path)] = None
+    return tuple(names)
+
+
+def _add_arguments(found: Ingredients, src: Any) -> None:
+    parameters = {parameter.name: parameter for parameter in src.fn.params}
+    names: list[str] = list(parameters)
+
+    def label(path: tuple[int, ...]) -> str:
+        return names[path[0]] + "".join(f"[{index}]" for index in path[1:])
+
+    def add_type(name: str, kind: Any) -> None:
+        if isinstance(kind, tuple):
+            for index, member in enumerate(kind):
+                add_type(f"{name}[{index}]", member)
+        else:
+            found.signature[name] = _text(kind)
+
+    for name, kind in src.signature.items():
+        add_type(name, kind)
+    for path, value in src.constants.items():
+        if parameters[names[path[0]]].is_constexpr:
+            found.constants[label(path)] = _text(value)
+            found.signature.pop(label(path), None)
+        else:  # Triton makes a constant of an argument that is 1 or None.
+            found.signature[label(path)] = f"={_text(value)}"
+    for path, hints in src.attrs.items():
+        if hints and path not in src.constants:
+            found.hints[label(path)] = " ".join(f"{hint}={value}" for hint, value in hints)

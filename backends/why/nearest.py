@@ -1,0 +1,88 @@
+"""Explains a miss against the earlier entry that is most like it."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from knobs.backends.cache import inventory, misses, places
+from knobs.backends.why import history
+from knobs.backends.why.changes import Change, between
+from knobs.backends.why.ingredients import Ingredients
+
+NOTE = "ingredients"
+
+_GONE = {
+    misses.EVICTED: "evicted (by cache.max_size, cache.max_entries or `knobs cache prune`)",
+    misses.DAMAGED: "damaged (the entry failed its check)",
+    misses.UNREADABLE: "unreadable (the entry is there, but could not be read)",
+    misses.ABSENT: "removed (it was compiled before, and something else has deleted the entry)",
+}
+# How many earlier compiles are compared, and for how many seconds folders are searched: if nobody waits for the
+# answer, and if somebody does.
+_EFFORT = {False: (64, 0.005), True: (2000, 2.0)}
+
+
+def explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool) -> tuple[str | None, list[Change]]:
+    """The key of the nearest earlier entry, if there is one, and what has changed since.
+
+    `file` is the name of the kernel's metadata, and `reason` is what the cache knows of the miss.
+    """
+    if reason != misses.ABSENT:
+        return key, [Change(reason, _GONE.get(reason, reason))]
+    best: tuple[str, list[Change]] | None = None
+    unexplained = False
+    for earlier, old in _earlier(file, new.kernel, thorough):
+        if old is None:
+            unexplained = True
+        elif earlier == key:
+            return key, [Change("removed", _GONE[reason])]
+        elif old.module == new.module or _body(old) == _body(new):  # else another kernel with the same name
+            changes = between(old, new) or [
+                Change("other", "the key changed in a way that its ingredients do not show")
+            ]
+            if best is None or _distance(changes) < _distance(best[1]):
+                best = earlier, changes
+    remark = " that is on record (earlier entries of this name do not say what they were made of)" * unexplained
+    return best or (None, [Change("first compile", f"first compile{remark}")])
+
+
+def _body(ingredients: Ingredients) -> str | None:
+    return next(iter(ingredients.functions.values()), None)
+
+
+def _distance(changes: list[Change]) -> tuple[int, bool]:
+    """Of two entries that are equally far, one for the same target is the nearer."""
+    return len(changes), changes[0].kind in ("target", "other")
+
+
+def _earlier(file: str, kernel: str, thorough: bool) -> Iterator[tuple[str, Ingredients | None]]:
+    """This folder's compiles, newest first; then entries that came from elsewhere."""
+    count, seconds = _EFFORT[thorough]
+    seen = set()
+    for event in islice(history.events(kernel), count):
+        if event.outcome == history.COMPILED and event.key not in seen:
+            seen.add(event.key)
+            yield event.key, event.ingredients
+    stores = [*places.layers(), *([places.own_store()] if thorough or not seen else [])]
+    deadline = time.monotonic() + seconds
+    for store in stores:
+        with suppress(OSError):
+            for key in inventory.keys(store.root):
+                if time.monotonic() > deadline:
+                    return
+                if key not in seen and os.path.exists(store.path(key, file)):
+                    seen.add(key)
+                    yield key, of_entry(key)
+
+
+def of_entry(key: str) -> Ingredients | None:
+    """What an entry says that it was made of."""
+    try:
+        return Ingredients.from_json(json.loads(misses.read_note(key, NOTE) or b"null"))
+    except (ValueError, RecursionError):
+        return None
