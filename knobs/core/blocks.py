@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from knobs.core import environ, registry, state
+from knobs.core import direct, registry, state
 from knobs.core.errors import KnobError
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 from knobs.core.slots import caller
@@ -100,7 +100,7 @@ class Scope(Override):
         else:
             block.attributes = [(holder, holder.__dict__.copy())]
         with state.lock:
-            block.before = environ.state()
+            block.before = direct.glance(holder)
             state.scopes.append(block)
             self._begin(block)
             for slot, write in prepared:
@@ -119,45 +119,17 @@ class Scope(Override):
                 changed.append(written.drop(block))
             position = state.scopes.index(block)
             del state.scopes[position]
-            now = environ.state()
-            direct = (now != block.before or len(state.scopes) > position) and _undo_direct(block, now, position)
+            later = state.scopes[position:]
+            untouched = not later and not block.inherited and direct.glance(block.holder) == block.before
+            undone = not untouched and direct.undo(block, later)
         for holder, attributes in block.attributes:
             if attributes or holder.__dict__:
                 holder.__dict__.clear()
                 holder.__dict__.update(attributes)
-        if direct:
+        if undone:
             refresh_knobs()
         for slot in changed:
             state.notify(slot)
-
-
-def _undo_direct(block: state.Block, now: environ.State, position: int) -> bool:
-    """Undo the direct changes to the environment that a scope owns; say whether there were any.
-
-    Nothing tells who made such a change, so it belongs to the scope that was the newest at the time. Scopes that began
-    later and are still open take over the earlier text, which lets scopes end in any order.
-    """
-    later = [(each, registry.variables(each.holder)) for each in state.scopes[position:]]
-    keys = registry.variables(block.holder)
-    candidates = {
-        key
-        for seen in (now, *(each.before for each, _ in later))
-        for key in environ.differences(block.before, seen, keys)
-    }
-    undone = False
-    for key in candidates:
-        states = [each.before for each, covered in later if key in covered] + [now]
-        left: environ.State = ({}, {})
-        environ.carry(key, states[0], left)  # the variable as this scope left it
-        for seen in states:
-            if not environ.agree(seen, left, key):
-                break
-            if seen is now:
-                environ.restore(key, block.before)
-                undone = True
-            else:
-                environ.carry(key, block.before, seen)
-    return undone
 
 
 class _Everything:

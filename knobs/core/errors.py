@@ -48,9 +48,9 @@ def did_you_mean(text: str, candidates: Iterable[str], otherwise: str = "") -> s
     return f"Did you mean {folded[near[0]]!r}?" if near else otherwise
 
 
-def user_frame(skip: int = 1) -> FrameType:
-    """The nearest frame outside this package, at least `skip` frames up."""
-    frame = sys._getframe(skip)
+def user_frame() -> FrameType:
+    """The nearest frame outside this package."""
+    frame = sys._getframe(1)
     while str(frame.f_globals.get("__name__")).startswith(("knobs.", "contextlib")) and frame.f_back is not None:
         frame = frame.f_back
     return frame

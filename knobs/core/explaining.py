@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ, registry, state
+from knobs.core import environ, mirrors, registry, state
 from knobs.core.descriptor import MASK
 from knobs.core.errors import KnobError
 from knobs.core.lean import TYPE_CHECKING
@@ -60,7 +60,7 @@ class Explanation:
     def overwritten(self) -> str | None:
         slot = self._slot
         original = environ.at_startup(slot.knob.key) if slot.key else None
-        texts = [environ.outside(slot.key, slot), *(write.text for write in slot.files)]
+        texts = [mirrors.outside(slot.key, slot), *(write.text for write in slot.files)]
         if not original or any(text is not None and os.fsdecode(text).strip() == original for text in texts):
             return None
         return MASK if slot.knob.secret else original

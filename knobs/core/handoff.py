@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from knobs.core import environ
+from knobs.core.mirrors import mirrors
 
 VARIABLE = "KNOBS_FROM_FILES"
 _KEY = VARIABLE.encode()
@@ -35,10 +36,9 @@ def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
 
 def claim(key: bytes, writer: object) -> tuple[bytes, str] | None:
     """Hand the file value that the parent left in a variable to its knob."""
-    mirror = environ.mirrors.get(key)
-    if mirror is None or _INHERITED not in mirror.writers:
+    if key not in mirrors or _INHERITED not in (writers := mirrors[key][2]):
         return None
-    mirror.writers[writer] = mirror.writers.pop(_INHERITED)
+    writers[writer] = writers.pop(_INHERITED)  # in place: to a snapshot, nothing has changed
     return shown.get(key)
 
 
@@ -52,8 +52,7 @@ def _inherit(text: bytes) -> None:
             key = os.fsencode(name)
             raw = environ.data.get(key)
             if raw is not None and zlib.crc32(raw) == checksum:
-                mirror = environ.mirrors[key] = environ.Mirror(None)
-                mirror.text = mirror.writers[_INHERITED] = raw
+                mirrors[key] = (raw, None, {_INHERITED: raw})
                 shown[key] = (raw, str(where))
     except (ValueError, TypeError, KeyError, AttributeError):
         pass  # The values still arrive; they only explain themselves as environment.

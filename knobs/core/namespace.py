@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from knobs.core.blocks import Local, Scope
@@ -35,6 +36,7 @@ class base_knobs:
 
     _declared: ClassVar[dict[str, env_base[Any, Any]]] = {}
     _aliases: ClassVar[dict[str, str]] = {}
+    _variables: ClassVar[tuple[bytes, ...]] = ()
     _in_key: ClassVar[bool] = False
     _backend: ClassVar[str | None] = None  # the one backend whose keys these knobs enter
 
@@ -47,6 +49,9 @@ class base_knobs:
             cls._in_key = in_key
         members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
         cls._declared = {name: member for name, member in members.items() if isinstance(member, env_base)}
+        cls._variables = tuple(
+            [os.fsencode(key) for knob in cls._declared.values() for key in (knob.key, *knob.old_keys) if key]
+        )
         cls._aliases = {alias: name for name, knob in cls._declared.items() for alias in knob.aliases}
         for alias in cls._aliases:
             setattr(cls, alias, _alias(alias))
@@ -60,11 +65,12 @@ class base_knobs:
     if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.
 
         def __setattr__(self, name, value):
-            cls = type(self)
-            if name not in cls._declared and not (name[0] == "_" or hasattr(cls, name) or name in self.__dict__):
-                frame = sys._getframe(1)
-                if frame.f_locals.get("self") is not self:  # its own methods may keep what they like
-                    self._slot(name)
+            frame, slot = sys._getframe(1), self._slots.get(name)
+            if slot is not None and not slot.knob._foreign:
+                return slot.assign(value, True, (frame.f_code, frame.f_lasti))
+            known = name[0] == "_" or hasattr(type(self), name) or name in self.__dict__
+            if not known and frame.f_locals.get("self") is not self:  # its own methods may keep what they like
+                self._slot(name)
             object.__setattr__(self, name, value)
 
     def _slot(self, name: str) -> Slot:

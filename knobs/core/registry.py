@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 
@@ -75,7 +73,7 @@ def slots(holder: base_knobs | None = None) -> Iterator[Slot]:
 
 def variables(holder: Any) -> set[bytes]:
     """The variables of one namespace, or with `None` of all."""
-    return {os.fsencode(key) for slot in slots(holder) for key in (slot.knob.key, *slot.knob.old_keys) if key}
+    return {key for each in (holders() if holder is None else (holder,)) for key in each._variables}
 
 
 def find(name: str) -> Slot:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from knobs.core import environ, handoff, state
+from knobs.core import environ, handoff, mirrors, state
 from knobs.core.errors import user_frame, warn_once
 from knobs.core.lean import TYPE_CHECKING
 
@@ -69,9 +69,9 @@ def _without(log: tuple[Write, ...], owner: state.Block) -> tuple[Write, ...]:
     return tuple([write for write in log if write.owner is not owner])
 
 
-def caller(skip: int = 1) -> Place:
-    """Where the user's code stands, at least `skip` frames above the caller's."""
-    frame = user_frame(skip + 1)
+def caller() -> Place:
+    """Where the user's code stands."""
+    frame = user_frame()
     return frame.f_code, frame.f_lasti
 
 
@@ -120,7 +120,7 @@ class Slot:
             yield "local", log[-1]
         with state.lock:
             writes, files = self.writes, self.files
-            raw = environ.outside(self.key, self.source)
+            raw = mirrors.outside(self.key, self.source)
         if writes and writes[-1].value is not env:
             yield "assigned", writes[-1]
         if raw and not raw.isspace():
@@ -205,17 +205,18 @@ class Slot:
             self.announce(self, value, write.mirrored)
         return write
 
-    def assign(self, value: Any, mirror: bool = True) -> None:
+    def assign(self, value: Any, mirror: bool = True, place: Place | None = None) -> None:
+        place = place or caller()
         if state.before_use and self.source is self:
             state.using()
         block = state.owning_local(self) if state.local_writes.get() is not None else None
         if block is None:
-            write = self.prepare(value, caller(2), False, mirror)
+            write = self.prepare(value, place, False, mirror)
             with state.lock:
                 self.commit(write, state.owning_scope(self))
         else:
             self.knob.require_local(self.name)
-            self.commit_local(self.prepare(value, caller(2), True), block)
+            self.commit_local(self.prepare(value, place, True), block)
         state.notify(self)
 
     def commit(self, write: Write, owner: state.Block | None, file: bool = False) -> None:
@@ -258,12 +259,12 @@ class Slot:
         write = self.writes[-1] if self.writes else None
         if write is None or write.value is env:
             write = None
-            if self.files and not (environ.outside(key, self) or b"").strip():
+            if self.files and not (mirrors.outside(key, self) or b"").strip():
                 write = self.files[-1]
                 from_file = (write.text, write.where) if write.mirrored and write.text else None
         if write is not None and write.mirrored:
-            environ.cover(key, self, write.text)
+            mirrors.cover(key, self, write.text)
         else:
-            environ.withdraw(key, self)
+            mirrors.withdraw(key, self)
         if from_file or handoff.shown:
             handoff.note(key, from_file)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Container
     from typing import Any, Protocol
 
-    from knobs.core.environ import State
+    from knobs.core.direct import Seen
     from knobs.core.slots import Slot, Write
 
     class Undoable(Protocol):
@@ -27,10 +27,9 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 class Block:
     """One open `scope` or `local`: the owner of the writes made in it."""
 
-    __slots__ = ("attributes", "before", "holder", "named", "open", "written")
-
-    # Of a scope: the environment, and the namespaces' ordinary attributes, when it began.
-    before: State
+    # Of a scope: the variables when it began, and the namespaces' ordinary attributes.
+    before: tuple[Any, Any]
+    inherited: dict[bytes, Seen] = {}  # noqa: RUF012  # earlier texts, left to it by scopes that ended first
     attributes: list[tuple[object, dict[str, Any]]]
 
     def __init__(self, holder: object | None, named: Container[Slot] | None = None) -> None:

@@ -1,0 +1,173 @@
+"""The cost of a read, a scope, the import and a launch, beside `triton.knobs`, pydantic-settings and torch's config.
+
+Run it as `python benchmarks/knobs.py`. The launch is measured only where there is a GPU.
+"""
+
+import sys
+
+if __name__ == "__main__":
+    del sys.path[0]  # This file would hide the package of the same name.
+
+import compileall
+import json
+import statistics
+import subprocess
+import tempfile
+import timeit
+from pathlib import Path
+
+ROUNDS = 15
+
+# Stock Triton is timed in a process of its own, since our first write attaches the bridge.
+SETUP = {
+    "triton.knobs": "from triton.knobs import cache, compilation, redis",
+    "knobs": "import triton; from knobs import cache, compilation, redis",
+    "pydantic-settings": """
+from pydantic_settings import BaseSettings
+class Settings(BaseSettings):
+    triton_kernel_dump: bool = False
+    triton_redis_port: int = 6379
+""",
+    "torch config": "import torch._inductor.config as config",
+}
+SCOPE = "with compilation.scope():\n    compilation.always_compile = True"
+CASES = {
+    "read a bool": (
+        0.5,
+        "compilation.dump_ir",
+        {"pydantic-settings": "Settings().triton_kernel_dump", "torch config": "config.debug"},
+    ),
+    "read an int": (
+        0.5,
+        "redis.port",
+        {"pydantic-settings": "Settings().triton_redis_port", "torch config": "config.unroll_reductions_threshold"},
+    ),
+    "read the default cache.dir": (0.2, "cache.dir", {}),
+    "a scope with one write": (0.5, SCOPE, {"torch config": "with config.patch(debug=True):\n    pass"}),
+}
+
+
+def serve(side: str) -> None:
+    """Time each statement that arrives on standard input, for about 10 ms."""
+    names: dict[str, object] = {}
+    exec(SETUP[side], names)
+    for line in sys.stdin:
+        timer = timeit.Timer(json.loads(line), globals=names)
+        timer.timeit(3)
+        count = max(1, int(0.01 / (timer.timeit(20) / 20)))
+        print(timer.timeit(count) / count, flush=True)
+
+
+def report(name: str, ours: float, theirs: float, target: float, unit: str, scale: float, more: str = "") -> None:
+    ratio = ours / theirs
+    verdict = "met" if ratio <= target else "MISSED"
+    print(
+        f"{name:28} {ours * scale:8.2f} {unit} against {theirs * scale:8.2f}: {ratio:.3f} x, target {target} {verdict}{more}"
+    )
+
+
+def reads() -> None:
+    pipe = subprocess.PIPE
+    sides = {
+        side: subprocess.Popen([sys.executable, __file__, side], stdin=pipe, stdout=pipe, text=True) for side in SETUP
+    }
+
+    def once(side: str, statement: str) -> float:
+        process = sides[side]
+        assert process.stdin and process.stdout
+        print(json.dumps(statement), file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    for name, (target, statement, others) in CASES.items():
+        statements = {"knobs": statement, "triton.knobs": statement, **others}
+        rounds = [{side: once(side, each) for side, each in statements.items()} for _ in range(ROUNDS)]
+        best = {side: min(times[side] for times in rounds) for side in statements}
+        more = "".join(f"; {side} {best[side] * 1e9:.0f} ns" for side in others)
+        report(name, best["knobs"], best["triton.knobs"], target, "ns", 1e9, more)
+    for process in sides.values():
+        process.communicate()
+
+
+def imports() -> None:
+    import triton
+
+    import knobs
+
+    script = """
+import time
+def resident():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * 4096
+memory, start = resident(), time.perf_counter()
+import {}
+print(time.perf_counter() - start, resident() - memory)
+"""
+
+    def once(module: str) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            output = subprocess.check_output([sys.executable, "-c", script.format(module)], cwd=folder)
+        return [float(word) for word in output.split()]
+
+    for module in (knobs, triton):  # as pip does when it installs them
+        compileall.compile_dir(module.__path__[0], quiet=2)
+    rounds = [(once("knobs"), once("triton.knobs")) for _ in range(9)]
+    ours, theirs = (min(side) for side in zip(*rounds, strict=True))
+    report("import", ours[0], theirs[0], 0.05, "ms", 1e3, f"; {ours[1] / 1e6:.1f} MB (target 3)")
+
+
+LAUNCH = """
+import sys, time, torch, triton, triton.language as tl
+if sys.argv[1] == "knobs":
+    import knobs
+    knobs.install()
+
+@triton.jit
+def copy(source, target, count, BLOCK: tl.constexpr):
+    index = tl.arange(0, BLOCK)
+    tl.store(target + index, tl.load(source + index, index < count), index < count)
+
+source, target = torch.ones(64, device="cuda"), torch.zeros(64, device="cuda")
+for _ in sys.stdin:
+    start = time.perf_counter()
+    for _ in range(500):
+        copy[(1,)](source, target, 64, BLOCK=64)
+    elapsed = time.perf_counter() - start
+    torch.cuda.synchronize()
+    print(elapsed / 500, flush=True)
+"""
+
+
+def launches() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        print("a launch: not measured, there is no GPU")
+        return
+    pipe = subprocess.PIPE
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "launch.py")
+        script.write_text(LAUNCH)
+        # Several processes a side: the layout of one process's memory alone moves its time by a few percent.
+        processes = [
+            (side, subprocess.Popen([sys.executable, script, side], stdin=pipe, stdout=pipe, text=True))
+            for side in ("knobs", "stock") * 5
+        ]
+        times: list[list[float]] = [[] for _ in processes]
+        for _ in range(40):
+            for (_, process), seen in zip(processes, times, strict=True):
+                assert process.stdin and process.stdout
+                print(file=process.stdin, flush=True)
+                seen.append(float(process.stdout.readline()))
+        for _, process in processes:
+            process.communicate()
+    ours, theirs = (statistics.median(min(seen) for seen in times[first::2]) for first in (0, 1))
+    report("a launch after install()", ours, theirs, 1.03, "us", 1e6)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        serve(sys.argv[1])
+    else:
+        reads()
+        imports()
+        launches()

@@ -1,0 +1,73 @@
+"""Undoes, when a scope ends, the changes that code made straight to `os.environ`.
+
+Nothing tells who made such a change, so it belongs to the scope that was the newest at the time. Scopes that began
+later and are still open take over the earlier text, which lets scopes end in any order.
+"""
+
+from __future__ import annotations
+
+from knobs.core import environ, registry
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.mirrors import mirrors
+
+if TYPE_CHECKING:
+    from typing import Any
+
+    from knobs.core.state import Block
+
+    # A variable without our mirror; and the mirror's text if someone has overwritten it, or else False.
+    Seen = tuple[bytes | None, bytes | bool | None]
+
+
+def glance(holder: Any) -> tuple[Any, Any]:
+    """A snapshot of one namespace's variables, or of all, that is quick to take and to compare."""
+    if holder is None:
+        return environ.data.copy(), mirrors.copy()
+    return list(map(environ.data.get, holder._variables)), mirrors.copy()
+
+
+def _seen(key: bytes, holder: Any, snapshot: tuple[Any, Any]) -> Seen:
+    texts, covered = snapshot
+    raw = texts.get(key) if holder is None else texts[holder._variables.index(key)]
+    if key not in covered:
+        return raw, False
+    text, under, _ = covered[key]
+    return (under, False) if raw == text else (raw, text)
+
+
+def _at_start(key: bytes, block: Block) -> Seen:
+    return block.inherited[key] if key in block.inherited else _seen(key, block.holder, block.before)
+
+
+def undo(block: Block, later: list[Block]) -> bool:
+    """Undo the changes that `block` owns, given the open scopes that began after it. Say whether there were any."""
+    now, undone = glance(None), False
+    for key in registry.variables(block.holder):
+        heirs = [each for each in later if each.holder is None or key in each.holder._variables]
+        start, present = _at_start(key, block), _seen(key, None, now)
+        left = _at_start(key, heirs[0]) if heirs else present  # the variable as this scope left it
+        if left[0] == start[0] and (left[1] is False or left[1] == start[1]) and (heirs or _still(key, start, left)):
+            continue
+        for heir in heirs:
+            if _at_start(key, heir) != left:
+                break
+            heir.inherited = {**heir.inherited, key: start}
+        else:
+            if present == left:
+                _restore(key, start)
+                undone = True
+    return undone
+
+
+def _still(key: bytes, start: Seen, present: Seen) -> bool:
+    """False if a mirror that was overwritten at the start has been written again since."""
+    return start[1] == present[1] or key not in mirrors or mirrors[key][0] != start[1]
+
+
+def _restore(key: bytes, seen: Seen) -> None:
+    raw, overwritten = seen
+    if key in mirrors and mirrors[key][0] != overwritten:
+        text, _, writers = mirrors[key]
+        mirrors[key] = (text, raw, writers)
+        raw = text
+    environ.put(key, raw)
