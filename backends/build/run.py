@@ -59,8 +59,7 @@ def compile_file(request: Request, compiler: Compiler | None, src: str, folder: 
         *(f"-I{path}" for path in (*request.search_dirs, folder, headers) if path),
         *(f"-L{path}" for path in request.library_dirs),
         *(src, "-o", target),
-        *request.flags,
-        *compiler.flags,
+        *(flag for flag in (*request.flags, *compiler.flags) if flag != "-MMD"),  # it would shorten our list of headers
         *map(library_flag, request.libraries),
     ]
     with contextlib.suppress(FileNotFoundError):

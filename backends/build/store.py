@@ -23,7 +23,7 @@ from knobs.core.errors import warn_once
 
 # Part of every key, so releases with different formats never read or overwrite each other's entries.
 FORMAT = 1
-MANIFEST = "module.meta"  # JSON, but a name that ends in .json marks a kernel
+MANIFEST = "module.meta"  # JSON, but a file that ends in .json is taken for a kernel's metadata
 _SYSTEM = ("/usr/include/", "/usr/local/include/", "/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/")
 
 
@@ -90,7 +90,7 @@ def _release(manager: Any) -> None:
 def _look_up(name: str, key: bytes) -> tuple[Any, _Entry | None]:
     try:
         manager = manager_for(key.hex())
-        group = manager.get_group(MANIFEST)
+        group = manager.get_group(f"{name}.module")
     except OSError as error:
         _warn_uncached(error)
         return None, None
@@ -146,7 +146,7 @@ def _build(request: Request, compiler: Compiler | None, manager: Any) -> Built:
             MANIFEST: manager.put(json.dumps(manifest).encode(), MANIFEST, binary=True),
             built.filename: manager.put(data, built.filename, binary=True),
         }
-        manager.put_group(MANIFEST, group)
+        manager.put_group(f"{request.name}.module", group)
     except OSError as error:
         _warn_uncached(error)
         return built

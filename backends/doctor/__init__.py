@@ -13,13 +13,21 @@ from knobs.core.errors import KnobError, KnobWarning
 __all__: list[str] = []
 
 FORMAT = 1  # of `knobs doctor --json`
+# Importing torch can take longer than the whole report should. One that is broken nearly always fails early.
+_PATIENCE = 3.0
 
 
-def diagnose(findings: Sequence[tuple[str, bool]] = ()) -> list[Check]:
-    """Run every check. `findings` is what is wrong with the settings: a message each, and whether it is a fault."""
-    with ThreadPoolExecutor(len(trials.NAMES)) as pool, warnings.catch_warnings():
+def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False) -> list[Check]:
+    """Run every check. `findings` is what is wrong with the settings: a message each, and whether it is a fault.
+
+    With `launch`, wait for torch however long it takes, and run a kernel on the GPU.
+    """
+    with ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", KnobWarning)  # the report says the same, in its place
-        running = {name: pool.submit(trials.run, name) for name in trials.NAMES}
+        running = {
+            "torch": pool.submit(trials.run, "kernel") if launch else pool.submit(trials.run, "torch", _PATIENCE)
+        }
+        running.update({name: pool.submit(trials.run, name) for name in ("triton", "build", "cuda")})
 
         def facts(name: str) -> trials.Facts:
             return running[name].result()
@@ -46,7 +54,11 @@ def diagnose(findings: Sequence[tuple[str, bool]] = ()) -> list[Check]:
             *_guarded("triton", lambda: stack.check_triton(facts("triton"))),
             *_guarded("torch", lambda: stack.check_torch(facts("torch"), facts("triton"), facts("cuda"))),
         ]
-        return redact([*first, *middle, *stack.check_kernel(facts("torch"), facts("triton")), *last])
+        if launch:
+            middle += stack.check_kernel(facts("torch"), facts("triton"))
+        elif facts("cuda").get("devices"):
+            middle.append(Check("trial kernel", "note", "not run; `knobs doctor --launch` runs one on the GPU"))
+        return redact([*first, *middle, *last])
 
 
 def _check_settings(findings: Sequence[tuple[str, bool]]) -> list[Check]:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 
 from knobs.backends.doctor.report import Check, Status, from_error
 from knobs.backends.doctor.trials import Facts
@@ -54,8 +55,12 @@ def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
     if facts.get("missing") == "torch":
         yield Check("torch", "note", "is not installed; kernels compile without it, but most need its tensors to run")
         return
-    if "version" not in facts:
+    if "error" in facts and "version" not in facts:
         yield Check("torch", "fail", f"fails to import: {facts['error']}", _import_fix("torch", facts["error"]))
+        return
+    facts = facts or _described_torch()
+    if "version" not in facts:
+        yield Check("torch", "note", "is slow to import; `knobs doctor --launch` waits for it")
         return
     built_for = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else "CPU only"
     summary = f"{facts['version']} ({built_for})"
@@ -68,8 +73,9 @@ def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
     else:
         yield Check("torch", "ok", summary + (f", made for Triton {wanted}" if wanted else ""))
 
-    if cuda.get("devices") and not facts.get("sees_gpu"):
-        if facts["cuda"] and minor_release(facts["cuda"])[0] > cuda["cuda"][0]:
+    too_new = bool(facts["cuda"] and cuda.get("devices")) and minor_release(facts["cuda"])[0] > cuda["cuda"][0]
+    if cuda.get("devices") and not facts.get("sees_gpu", facts["cuda"] and not too_new):
+        if too_new:
             cause, fix = f"needs a driver for CUDA {facts['cuda']}", "Upgrade the NVIDIA driver, or install a torch"
         else:
             cause, fix = f"is built for {built_for}", "Install a torch"
@@ -79,6 +85,7 @@ def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
 
 def check_kernel(torch: Facts, triton: Facts) -> Iterator[Check]:
     if not torch.get("sees_gpu") or "version" not in triton:
+        yield Check("trial kernel", "note", "not possible without Triton, and a torch that sees a GPU")
         return
     fix = "Follow any other fix here first. If there is none, run `knobs cache verify`, then reinstall Triton."
     if torch.get("launched"):
@@ -87,6 +94,17 @@ def check_kernel(torch: Facts, triton: Facts) -> Iterator[Check]:
         yield from_error("trial kernel", torch["error"], fix=fix)
     else:
         yield Check("trial kernel", "fail", torch.get("error", "ran, but gave a wrong result"), fix)
+
+
+def _described_torch() -> Facts:
+    """What torch's version file says, without importing torch."""
+    try:
+        origin = getattr(find_spec("torch"), "origin", None) or "/"
+        with open(origin.removesuffix("__init__.py") + "version.py", encoding="utf-8") as file:
+            values = dict(re.findall(r"""^(\w+)[^=\n]*= *['"]([^'"]+)""", file.read(), re.MULTILINE))
+        return {"version": values["__version__"], "cuda": values.get("cuda"), "hip": values.get("hip")}
+    except (OSError, KeyError, ValueError):
+        return {}
 
 
 def _import_fix(package: str, error: str) -> str:

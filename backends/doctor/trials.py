@@ -22,15 +22,21 @@ PyMODINIT_FUNC PyInit_knobs_trial(void) { return PyModule_Create(&definition); }
 """
 
 
-def run(trial: str) -> Facts:
-    """Run a trial in a child. If it fails, the facts hold an `error`, and perhaps the `missing` module."""
+def run(trial: str, patience: float | None = None) -> Facts:
+    """Run a trial in a child. If it fails, the facts hold an `error`, and perhaps the `missing` module.
+
+    After `patience` seconds, the facts so far are returned, and that is no error.
+    """
     command = [sys.executable, "-c", _START, trial, *sys.path]
     variables = snapshot()
     variables.pop("KNOBS_RUNTIME_BACKEND", None)  # the trial kernel is for the GPU
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=TIMEOUT)
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=patience or TIMEOUT
+        )
     except subprocess.TimeoutExpired as error:
-        return {"error": f"no answer in {TIMEOUT:g} s", **_read(error.stdout or b"")}
+        facts = _read(error.stdout or b"")
+        return facts if patience else {"error": f"no answer in {TIMEOUT:g} s", **facts}
     facts = _read(done.stdout)
     if done.returncode:
         ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else f"exited with {done.returncode}"
@@ -79,7 +85,12 @@ def _torch() -> Iterator[Facts]:
 
     yield {"version": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
     yield {"sees_gpu": torch.cuda.is_available()}
-    if torch.cuda.is_available():
+
+
+def _kernel() -> Iterator[Facts]:
+    for facts in _torch():
+        yield facts
+    if facts["sees_gpu"]:
         from knobs.backends.doctor.kernel import launch
 
         yield {"launched": launch()}
@@ -123,5 +134,10 @@ def _cuda() -> Iterator[Facts]:
     yield {"devices": devices}
 
 
-_TRIALS: dict[str, Callable[[], Iterator[Facts]]] = {"torch": _torch, "triton": _triton, "build": _build, "cuda": _cuda}
-NAMES = tuple(_TRIALS)
+_TRIALS: dict[str, Callable[[], Iterator[Facts]]] = {
+    "torch": _torch,
+    "kernel": _kernel,
+    "triton": _triton,
+    "build": _build,
+    "cuda": _cuda,
+}

@@ -13,8 +13,11 @@ _OUTPUT_LINES = 8
 
 @options.loads_itself
 @click.command("doctor")
+@click.option(
+    "--launch", is_flag=True, help="Also run a kernel on the GPU, and wait for a torch that is slow to import."
+)
 @output.json_option
-def command(as_json: bool) -> None:
+def command(launch: bool, as_json: bool) -> None:
     """Check Python, Triton, torch, the GPU, the tools, the cache and the settings.
 
     Each failure comes with its fix, and makes the exit status 1. The report holds no secrets.
@@ -27,7 +30,7 @@ def command(as_json: bool) -> None:
         options.apply_settings()
     except (KnobError, OSError) as error:
         problems.append((str(error), True))
-    checks = diagnose([*problems, *((finding.message, finding.fault) for finding in findings())])
+    checks = diagnose([*problems, *((finding.message, finding.fault) for finding in findings())], launch)
     failures = sum(check.status == "fail" for check in checks)
     if as_json:
         output.print_json({"format": FORMAT, "ok": not failures, "checks": [check._asdict() for check in checks]})

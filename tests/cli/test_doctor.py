@@ -73,10 +73,23 @@ def test_a_described_gpu_reaches_the_ptxas_check(tmp_path, monkeypatch, hide):
     assert done.returncode == 0, done.stdout
     assert "1 x Described GPU (sm_80)" in done.stdout
     assert "supports sm_80" in done.stdout
+    assert "--launch" in done.stdout
+
+
+def test_launch_reports_a_kernel_that_fails(tmp_path, hide):
+    (tmp_path / "site/torch.py").write_text(
+        "from types import SimpleNamespace as S\n"
+        "__version__, version, cuda = '2.11.0', S(cuda='13.0', hip=None), S(is_available=lambda: True)\n"
+        "def empty(*args, **kwargs): raise RuntimeError('out of memory')\n"
+        "int32 = None\n"
+    )
+    done = doctor("--launch", "--json")
+    assert [name for name, status in statuses(done).items() if status == "fail"] == ["trial kernel"]
+    assert "out of memory" in done.stdout
 
 
 @pytest.mark.gpu
 def test_a_real_gpu():
-    done = doctor("--json")
+    done = doctor("--json", "--launch")
     assert done.returncode == 0, done.stdout
     assert {statuses(done)[name] for name in ("gpu", "driver", "torch", "ptxas", "trial kernel")} == {"ok"}

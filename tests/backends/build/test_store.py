@@ -89,6 +89,12 @@ def test_a_new_header_that_hides_the_old_one_misses(tmp_path, name, exists):
     assert load_module("probe", source, include_dirs=folders).value() == 2
 
 
+def test_a_system_header_counts_whatever_the_flags(tmp_path):
+    for value in (1, 2):
+        define(tmp_path / "include/n.h", value)
+        assert load_module("probe", USES_HEADER, flags=["-MMD", "-isystem", f"{tmp_path}/include"]).value() == value
+
+
 def test_an_optional_header_that_appears_misses(tmp_path):
     source = module_source("N", prelude="#if __has_include(<n.h>)\n#include <n.h>\n#else\n#define N 0\n#endif")
     (tmp_path / "include").mkdir()

@@ -100,8 +100,19 @@ def test_a_torch_that_does_not_see_the_gpu(site, built_for, said):
     assert said in only(stack.check_torch(facts, TRITON, cuda), "fail")
 
 
+def test_a_slow_torch_is_judged_by_its_version_file(site, monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    install(site, "torch", "2.11.0")
+    (site / "torch").mkdir()
+    (site / "torch/version.py").write_text("__version__ = '2.11.0'\ncuda: Optional[str] = '12.8'\nhip = None")
+    (site / "torch/__init__.py").write_text("import time; time.sleep(500)")
+    facts = trials.run("torch", patience=0.3)
+    checks = stack.check_torch(facts, TRITON, {"devices": [["A", 90]], "cuda": [12, 4]})
+    assert [check[:3] for check in checks] == [("torch", "ok", "2.11.0 (CUDA 12.8)")]
+
+
 def test_the_trial_kernel():
-    assert not list(stack.check_kernel({"sees_gpu": False}, TRITON))
+    assert "not possible" in only(stack.check_kernel({"sees_gpu": False}, TRITON), "note")
     assert "right result" in only(stack.check_kernel({"sees_gpu": True, "launched": True}, TRITON), "ok")
     assert "wrong result" in only(stack.check_kernel({"sees_gpu": True, "launched": False}, TRITON), "fail")
 
