@@ -15,6 +15,7 @@ ATTACHED = {
     "build": "Triton's drivers keep their own builder, and a changed build knob may be ignored",
     "interpreter": "runtime.interpret works only when set before `import triton`",
     "cpu": "the CPU backend cannot be selected",
+    "autotune": "autotuned kernels keep Triton's own store, and our `autotuning` knobs are ignored",
     "testing": "tests cannot count compiles",
     "why": "cache.on_miss has no effect, and `knobs why` learns nothing",
     "record": "cache.record has no effect",

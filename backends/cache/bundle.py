@@ -27,7 +27,7 @@ from knobs.backends.cache.store import Store
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
 
-SECTIONS: dict[str, str] = {}
+SECTIONS: dict[str, str] = {"autotune": "knobs.backends.autotune.store"}
 """A folder in the bundle, and the module that fills and reads it.
 
 The module defines `export_files() -> Iterable[tuple[str, bytes]]` and `import_file(path: str, data: bytes)`.

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from knobs.core.hooks import env_hook
-from knobs.core.kinds import env_bool
+from knobs.core.kinds import env_bool, env_choice, env_str
 from knobs.core.lean import TYPE_CHECKING
+from knobs.core.paths import env_opt_path
+from knobs.core.quantities import env_duration
 from knobs.namespaces.base import triton_namespace
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from knobs.namespaces.protocols import AutotuneListener
 
 
@@ -22,4 +26,35 @@ class autotuning_knobs(triton_namespace):
     )
     listener: env_hook[AutotuneListener] = env_hook(
         releases="3.8+", help="Called after each choice with the winner, the timings and whether they were reused."
+    )
+    dir = env_opt_path(
+        "KNOBS_AUTOTUNING_DIR", help="The folder of saved results. Unset, it is `autotune` in `cache.dir`."
+    )
+    tag = env_str(
+        "KNOBS_AUTOTUNING_TAG",
+        help="Any text, such as the hash of a framework's configuration. A result serves only the tag that it was "
+        "tuned under.",
+    )
+    on_miss = env_choice(
+        "KNOBS_AUTOTUNING_ON_MISS",
+        "tune",
+        ("tune", "warn", "error"),
+        help="What a call does that has no result: benchmark the candidates, warn and benchmark, or raise.",
+    )
+    together = env_choice(
+        "KNOBS_AUTOTUNING_TOGETHER",
+        "off",
+        ("off", "share", "lockstep"),
+        help="Ranks tune as one and take the same winner: share divides the candidates among them; lockstep, for "
+        "kernels that communicate, runs every candidate on every rank in step.",
+    )
+    group: env_hook[Callable[[], object]] = env_hook(
+        help="Returns the group of ranks for `together` and `sync()`. Unset, they use torch's default group."
+    )
+    timeout = env_duration(
+        "KNOBS_AUTOTUNING_TIMEOUT",
+        "10m",
+        min=0.001,
+        max=604800,
+        help="How long a rank waits for the others, in `sync()` and at each step of tuning together.",
     )

@@ -1,0 +1,151 @@
+"""Ways for ranks to hand each other text, within a time limit.
+
+A torch group is reached through its key-value store, whatever its backend. A collective that a rank misses cannot be
+called off, and under NCCL ends the process; a meeting in the store can, and leaves the group as it was.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+import time
+from typing import Any, Protocol
+
+from knobs.backends.cache.locks import attempts
+from knobs.core.errors import KnobValueError
+from knobs.namespaces import autotuning
+
+_PART = 4 << 20  # a TCPStore refuses a value of 8 MiB
+_LONGEST_PAUSE = 0.02
+_FAREWELL = 5.0
+
+
+class Channel(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, text: str) -> list[str]:
+        """Every rank's text, on every rank. Raises `TimeoutError` if one does not come."""
+
+
+def connect(group: Any = None) -> Channel | None:
+    """The channel of `group`, or of the one that the knobs name. There is none for a single process."""
+    if group is None and (source := autotuning.group) is not None:
+        group = source()
+    distributed: Any = sys.modules.get("torch.distributed")  # no group exists before it is imported
+    if distributed is not None and not distributed.is_available():
+        distributed = None
+    if group is None:
+        if distributed is None or not distributed.is_initialized():
+            return None
+        group = distributed.group.WORLD
+    channel: Channel
+    if distributed is not None and isinstance(own := getattr(group, "cpu_group", group), distributed.ProcessGroup):
+        channel = _Store(own.get_group_store(), own.rank(), own.size())
+    elif all(hasattr(group, name) for name in ("rank_in_group", "world_size", "broadcast_object")):
+        channel = _Broadcasts(group)
+    elif distributed is not None and type(group) is int and group == distributed.GroupMember.NON_GROUP_MEMBER:
+        return None  # what `new_group` gives the ranks that it leaves out
+    else:
+        raise KnobValueError(
+            f"A {type(group).__name__} is not a group of ranks. Give a torch.distributed group, or an object with "
+            "rank_in_group, world_size and broadcast_object(obj, src)."
+        )
+    return channel if channel.size > 1 else None
+
+
+def name_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:8]))}{more}"
+
+
+class _Store:
+    """Ranks leave their text under the meeting's number; rank 0 collects it and posts it for all.
+
+    A meeting has one outcome, which is set once: by rank 0 when all have come, or by whoever first runs out of time.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self._store, self.rank, self.size = store, rank, size
+
+    def gather(self, text: str) -> list[str]:
+        store, meeting = self._store, self._next_meeting()
+        seats = [f"{meeting}/{rank}" for rank in range(self.size)]
+        store.set(seats[self.rank], text if self.rank else "")
+        outcome = json.loads(self._outcome(meeting, seats, text))
+        parts = [f"{meeting}/part{number}" for number in range(outcome.get("parts", 0))]
+        posted = b"".join(store.get(part) for part in parts)
+        absent = outcome.get("absent", [])
+        if self.rank != 0:
+            store.add(f"{meeting}/left", 1)
+        else:
+            # The store lives in rank 0, which may exit as soon as it returns.
+            deadline = time.monotonic() + (autotuning.timeout if parts else _FAREWELL)
+            waiting = attempts(deadline, _LONGEST_PAUSE)
+            if any(store.add(f"{meeting}/left", 0) >= self.size - 1 - len(absent) for _ in waiting) and parts:
+                for key in (*seats, *parts, f"{meeting}/left", f"{meeting}/outcome"):
+                    store.delete_key(key)
+        if not parts:
+            raise TimeoutError(f"{name_ranks(absent) if absent else 'a rank'} did not arrive")
+        texts, places = json.loads(posted)
+        return [texts[place] for place in places]
+
+    def _next_meeting(self) -> str:
+        """A rank passes over the meetings that failed without it, and so is in step with the others again."""
+        while True:
+            meeting = f"knobs/autotune/{self._store.add(f'knobs/autotune/count{self.rank}', 1)}"
+            if not self._store.check([f"{meeting}/outcome"]):
+                return meeting
+
+    def _outcome(self, meeting: str, seats: list[str], text: str) -> bytes:
+        store, key = self._store, f"{meeting}/outcome"
+        for _ in attempts(time.monotonic() + autotuning.timeout, _LONGEST_PAUSE):
+            if store.check([key]):
+                return bytes(store.get(key))
+            if self.rank == 0 and store.check(seats):
+                outcome: object = {"parts": self._post(meeting, [text, *(store.get(s).decode() for s in seats[1:])])}
+                break
+        else:
+            outcome = {"absent": [rank for rank, seat in enumerate(seats) if not store.check([seat])]}
+        return bytes(store.compare_set(key, "", json.dumps(outcome)))
+
+    def _post(self, meeting: str, texts: list[str]) -> int:
+        """Most ranks say the same, which is posted once."""
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        data = json.dumps([list(places), [places[text] for text in texts]])
+        starts = range(0, len(data), _PART)
+        for number, start in enumerate(starts):
+            self._store.set(f"{meeting}/part{number}", data[start : start + _PART])
+        return len(starts)
+
+
+class _Broadcasts:
+    """Each rank broadcasts in turn, in a thread that can be left behind if it never returns."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.rank, self.size = group, group.rank_in_group, group.world_size
+
+    def gather(self, text: str) -> list[str]:
+        texts: list[str] = []
+        errors: list[BaseException] = []
+        cuda: Any = sys.modules.get("torch.cuda")
+        device = cuda.current_device() if cuda is not None and cuda.is_initialized() else None
+
+        def broadcast() -> None:
+            try:
+                if device is not None:  # a new thread starts on device 0
+                    cuda.set_device(device)
+                for rank in range(self.size):
+                    texts.append(self._group.broadcast_object(text if rank == self.rank else None, src=rank))
+            except BaseException as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=broadcast, name="knobs-autotune", daemon=True)
+        thread.start()
+        thread.join(autotuning.timeout)
+        if errors:
+            raise errors[0]
+        if len(texts) < self.size:
+            raise TimeoutError("a rank did not arrive (the group is still waiting for it, and is of no further use)")
+        return texts

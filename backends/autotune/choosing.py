@@ -1,0 +1,94 @@
+"""Answers a kernel that has no pick in memory for a call's key."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from knobs.backends.autotune import configuration, misses, naming, session, store
+from knobs.backends.autotune.results import Address, Result, Unwritable, as_measured, fastest, timing_of
+from knobs.core.errors import warn_once
+from knobs.namespaces import autotuning
+
+if TYPE_CHECKING:
+    from knobs.backends.bridge.autotune import Call
+
+
+def choose(call: Call) -> bool:
+    """Give the kernel a pick for this call. Returns whether that took no benchmark."""
+    channel = None
+    if autotuning.together != "off":
+        from knobs.backends.autotune import together
+
+        channel = together.channel()
+    try:
+        address, configs = _address(call)
+    except Unwritable as error:
+        if channel is not None:
+            together.refuse(channel, _complaint(call, error))
+        _tune_unnamed(call, error)
+        return False
+    if channel is None:
+        result = _find(call, address)
+    else:
+        result = together.agree_on_hit(channel, address, lambda: _find(call, address))
+    reused = result is not None
+    if result is None:
+        if autotuning.on_miss != "tune":
+            misses.report(address, misses.explain(address, call.persistent))
+        result = _tune(call, configs) if channel is None else together.tune(channel, call, address, configs)
+    memory = call.tuner.cache  # only now: a compile is where a direct change to the environment comes to light
+    session.picked(call.tuner, session.Pick(address, memory, call.key, configs), result)
+    if result is None:
+        memory.setdefault(call.key, call.configs[0])  # its launch says why it failed
+        return False
+    memory[call.key] = configs[result.winner]
+    if reused:
+        timings = dict(zip(configs, as_measured(result.timings), strict=True))
+        call.tuner.configs_timings = {config: timings[config] for config in call.configs}
+    if call.persistent:
+        if not reused or (channel is not None and store.find(address) != result):
+            store.keep({address: result})
+        if not reused and (channel is None or channel.rank == 0):
+            store.publish({address: result})
+    return reused
+
+
+def _address(call: Call) -> tuple[Address, list[Any]]:
+    kernel, configs = naming.name_kernel(call.function, call.tuner.keys, call.configs)
+    return Address(configuration.current(), kernel, naming.name_key(call.key)), configs
+
+
+def _find(call: Call, address: Address) -> Result | None:
+    if call.persistent:
+        session.persistent.add(address)
+    return session.given.get(address) or (store.find(address) if call.persistent else None)
+
+
+def _tune(call: Call, configs: list[Any]) -> Result | None:
+    winner, measured = call.benchmark()
+    try:
+        result = fastest([timing_of(measured[config]) for config in configs])
+    except Unwritable as error:
+        _note_unwritable(call, error)
+        return None
+    if result is not None and result.timings[place := configs.index(winner)] == result.timings[result.winner]:
+        return result._replace(winner=place)  # of equals, Triton takes the one that was listed first
+    return result
+
+
+def _tune_unnamed(call: Call, error: Unwritable) -> None:
+    if autotuning.on_miss != "tune":
+        misses.report(call.function.__name__, str(error))
+    winner, _ = call.benchmark()
+    call.tuner.cache[call.key] = winner
+    _note_unwritable(call, error)
+
+
+def _note_unwritable(call: Call, error: Unwritable) -> None:
+    session.unwritable[call.function.__name__] = message = _complaint(call, error)
+    if call.persistent:
+        warn_once(message, message)
+
+
+def _complaint(call: Call, error: Unwritable) -> str:
+    return f"The autotune result of {call.function.__name__} cannot be written down: {error}."

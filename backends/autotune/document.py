@@ -1,0 +1,121 @@
+"""Results as JSON: the one format of the store, of saved and exported files, of Redis and of `sync`."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results, Timing
+from knobs.core.errors import KnobError
+
+FORMAT = "triton-knobs autotune results"
+VERSION = 1
+
+
+class Unreadable(KnobError):
+    """Text that is not a whole document."""
+
+
+class Newer(KnobError):
+    """A document in a later version of the format."""
+
+
+def dumps(results: Results) -> str:
+    """Sorted, with a line for each result, so that two files compare well."""
+    tree: dict[Configuration, dict[Kernel, list[str]]] = {}
+    for (configuration, kernel, key), (winner, timings) in sorted(results.items()):
+        line = json.dumps({"key": key, "winner": kernel.candidates[winner], "timings": timings}, allow_nan=False)
+        tree.setdefault(configuration, {}).setdefault(kernel, []).append(line)
+    blocks = [_configuration_block(configuration, kernels) for configuration, kernels in tree.items()]
+    return _block("{}", [*_members(format=FORMAT, version=VERSION), _array("configurations", blocks)]) + "\n"
+
+
+def _configuration_block(configuration: Configuration, kernels: dict[Kernel, list[str]]) -> str:
+    blocks = [
+        _block(
+            "{}",
+            [
+                *_members(name=kernel.name, source=kernel.source, keyed_by=kernel.keyed_by),
+                _array("candidates", [json.dumps(text) for text in kernel.candidates]),
+                _array("results", lines),
+            ],
+        )
+        for kernel, lines in kernels.items()
+    ]
+    return _block("{}", [*_members(**configuration._asdict()), _array("kernels", blocks)])
+
+
+def _members(**values: object) -> list[str]:
+    return [f'"{name}": {json.dumps(value)}' for name, value in values.items()]
+
+
+def _array(name: str, items: list[str]) -> str:
+    return f'"{name}": {_block("[]", items)}'
+
+
+def _block(brackets: str, items: list[str]) -> str:
+    return brackets[0] + ("\n" + ",\n".join(items)).replace("\n", "\n  ") + "\n" + brackets[1] if items else brackets
+
+
+def loads(data: bytes | str) -> Results:
+    """All the results in a document. Raises `Unreadable` or `Newer`, with a cause that continues "FILE: "."""
+    try:
+        top = json.loads(data)
+    except RecursionError:
+        raise Unreadable("it is nested too deeply to hold autotune results") from None
+    except ValueError as error:
+        raise Unreadable(f"it is cut short or is not JSON ({error})" if data.strip() else "it is empty") from None
+    if not isinstance(top, dict) or top.get("format") != FORMAT:
+        raise Unreadable(f'it does not hold autotune results (its "format" is not "{FORMAT}")')
+    if (version := _field(top, "version", int)) > VERSION:
+        raise Newer(f"its format is version {version}, and this triton-knobs reads {VERSION}. Upgrade triton-knobs")
+    if version < 1:
+        raise Unreadable(f"its version is {version}, which never existed")
+    results: Results = {}
+    for block in _field(top, "configurations", list):
+        configuration = Configuration(*(_field(block, name, str) for name in Configuration._fields))
+        for entry in _field(block, "kernels", list):
+            _read_kernel(configuration, entry, results)
+    return results
+
+
+def _read_kernel(configuration: Configuration, entry: object, results: Results) -> None:
+    name, source = _field(entry, "name", str), _field(entry, "source", str)
+    kernel = Kernel(name, source, _texts(entry, "keyed_by"), _texts(entry, "candidates"))
+    places = {text: place for place, text in enumerate(kernel.candidates)}
+    if list(kernel.candidates) != sorted(places):
+        raise Unreadable(f"the candidates of {name} are not sorted, or one is there twice")
+    for line in _field(entry, "results", list):
+        address = Address(configuration, kernel, _field(line, "key", str))
+        winner = places.get(_field(line, "winner", str))
+        timings = tuple([_timing(each, address) for each in _field(line, "timings", list)])
+        if len(timings) != len(places):
+            raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
+        if winner is None or timings[winner] is None:
+            raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
+        results[address] = Result(winner, timings)
+
+
+def _timing(value: Any, address: Address) -> Timing:
+    try:
+        if value is None or (type(value) is list and value and math.isfinite(math.fsum(value))):
+            return value and tuple(value)  # type: ignore[no-any-return]
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise Unreadable(f"a timing of {address} is neither null nor a list of finite numbers")
+
+
+def _field(holder: object, name: str, kind: type) -> Any:
+    value = holder.get(name) if isinstance(holder, dict) else None
+    if type(value) is not kind:
+        expected = {str: "text", int: "a whole number", list: "a list"}[kind]
+        raise Unreadable(f'a field "{name}" is missing or is not {expected}')
+    return value
+
+
+def _texts(holder: object, name: str) -> tuple[str, ...]:
+    values = tuple(_field(holder, name, list))
+    if not all(type(value) is str for value in values):
+        raise Unreadable(f'a field "{name}" holds something other than text')
+    return values

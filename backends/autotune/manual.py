@@ -1,0 +1,117 @@
+"""What a program calls itself: `path`, `save`, `load` and `sync`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from knobs.backends.autotune import configuration, document, merging, session, store
+from knobs.backends.autotune.results import Results
+from knobs.core import state
+from knobs.core.errors import Invalid, KnobError, KnobValueError, warn
+from knobs.core.paths import as_path
+from knobs.namespaces import autotuning
+
+
+def path() -> str:
+    """The file that holds the results for this device model, Triton, knobs and tag. Its folder is created."""
+    file = store.file_of(configuration.current())
+    with store.reporting("create the folder of", file):
+        os.makedirs(os.path.dirname(file), exist_ok=True)
+    return file
+
+
+def save(path: str | os.PathLike[str] | None = None) -> int:
+    """Add every result that this process holds to the file `path`, or else to the store. Returns their number."""
+    results = session.known.copy()
+    if path is None:
+        store.write(results)
+        store.publish(results)
+    else:
+        write_file(_checked(path), results)
+    if complaint := session.complaint():
+        raise KnobError(f"{complaint} The other results ({len(results)}) were saved.")
+    return len(results)
+
+
+def load(path: str | os.PathLike[str] | None = None) -> int:
+    """Use the results in the file `path`, or else in the store, in place of what kernels have picked.
+
+    Returns the number that fit this device model, Triton, knobs and tag. The others wait for their configuration.
+    """
+    file = None if path is None else _checked(path)
+    present = configuration.current()
+    if file is None or os.path.abspath(file) == store.file_of(present):
+        results = store.stored(present)  # which may be missing or damaged without that being the caller's fault
+    else:
+        results = read_file(file)
+    session.impose(results)
+    fitting = sum(address.configuration == present for address in results)
+    if results and not fitting:
+        others = {address.configuration for address in results}
+        nearest = min((other.differences(present) for other in others), key=lambda found: (len(found), found))
+        warn(f"None of the autotune results in {file} applies now: they are for {'; '.join(nearest)}.")
+    return fitting
+
+
+def sync(group: Any = None) -> int:
+    """Give every rank the results that rank 0 holds, in place of what it had picked. Returns their number.
+
+    All ranks of `group` must call this. It is a torch.distributed group, or any object with `rank_in_group`,
+    `world_size` and `broadcast_object(obj, src)`. If it fails, it raises on every rank and changes none.
+    """
+    from knobs.backends.autotune import channels, ranks
+
+    state.using()
+    if (channel := channels.connect(group)) is None:
+        return 0
+    what = "Sharing autotune results (sync)"
+
+    def offer() -> str | None:
+        if channel.rank != 0:
+            return None
+        if complaint := session.complaint():
+            raise KnobError(complaint)
+        return document.dumps(session.known.copy()) if session.known else None
+
+    if (text := ranks.step(channel, what, offer)[0]) is None:
+        return 0
+    results: Results = {}
+
+    def receive() -> object:
+        with store.reporting("read", "what rank 0 sent"):
+            results.update(document.loads(text))
+        return configuration.current()
+
+    ranks.require_one_configuration(what, ranks.step(channel, what, receive))
+    before = session.known.copy()
+    session.impose(results)
+    lasting = {at: result for at, result in results.items() if autotuning.cache or at in session.persistent}
+    store.keep(lasting)
+    # What this rank tuned may have replaced rank 0's result in the remote tier.
+    store.publish({at: result for at, result in lasting.items() if before.get(at, result) != result})
+    return len(results)
+
+
+def read_file(file: str) -> Results:
+    with store.reporting("read", file):
+        return merging.read(file, strict=True)
+
+
+def write_file(file: str, results: Results) -> None:
+    with store.reporting("save autotune results to", file):
+        merged = merging.merge(file, results)
+    if not merged:
+        warn(
+            f"Another process holds the lock on {file}, so the results are in a hidden .pending file beside it. "
+            "They are read with it, and join it at the next save: save again before you copy the file."
+        )
+
+
+def _checked(path: object) -> str:
+    try:
+        if "\0" in (text := as_path(path)):
+            raise Invalid("holds a NUL character")
+    except Invalid as error:
+        raise KnobValueError(f"{path!r} {error.cause}. Name a file for the autotune results.") from None
+    return text

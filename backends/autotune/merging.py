@@ -1,0 +1,176 @@
+"""A file of results that any number of processes add to, with none losing another's.
+
+A writer takes a lock, reads the file, and replaces it in one step. One that cannot get the lock soon leaves its
+results in a pending file beside it, which readers include and the next writer folds in.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from knobs.backends.autotune import document
+from knobs.backends.autotune.document import Newer, Unreadable
+from knobs.backends.autotune.results import Results
+from knobs.backends.cache import files
+from knobs.backends.cache.locks import Lock, LocksUnsupported, attempts
+from knobs.core.digests import stamp
+from knobs.core.errors import warn_once
+from knobs.namespaces import cache
+
+STORE_FILE = "autotune_configs.json"
+LONGEST_WAIT = 5.0
+_STALE_AFTER = 120.0
+
+_parsed: dict[str, tuple[object, Results]] = {}
+
+
+def read(path: str, *, strict: bool = False) -> Results:
+    """The results in `path` and those pending beside it. Do not change what is returned.
+
+    Unless `strict`, a missing file is an empty one, and so, with a warning, is a damaged file of the store.
+    """
+    path = os.path.realpath(path)
+    pending = _pending(path)  # first, since a writer deletes these only after the file has their results
+    try:
+        state = stamp(path)
+        known = _parsed.get(path)
+        if known is None or known[0] != state:
+            known = (state, _load(path, strict))
+            if len(_parsed) > 64:
+                _parsed.clear()
+            if known[1]:
+                _parsed[path] = known
+        results = known[1]
+    except FileNotFoundError:
+        if strict and not pending:
+            raise
+        results = {}
+    for more in pending.values():
+        results = results | more
+    return results
+
+
+def merge(path: str, results: Results) -> bool:
+    """Add `results` to `path`, replacing those at the same addresses. False if they had to be left pending."""
+    path = os.path.realpath(path)
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    with _locked(_beside(path, "lock")) as held:
+        pending = _pending(path)
+        before = _to_merge_with(path, held)
+        if not held:
+            name = f"{time.time_ns():020}-{files.unique_name()}.pending"
+            _write(path, results, to=_beside(path, name))
+            return False
+        after = dict(before or {})
+        for more in (*pending.values(), results):
+            after |= more
+        if after != before:
+            _write(path, after, to=path)
+            _parsed.pop(path, None)
+        for name in pending:
+            files.delete(name)
+        for name in _siblings(path, ".tmp"):
+            if files.age(name) > _STALE_AFTER:  # its writer was killed
+                files.delete(name)
+    return True
+
+
+def _load(path: str, strict: bool) -> Results:
+    try:
+        return document.loads(files.read_file(path))
+    except Unreadable as error:
+        if strict or os.path.basename(path) != STORE_FILE:
+            raise
+        warn_once(
+            ("autotune-damaged", path),
+            f"Ignoring the autotune results in {path}: {error}. Its kernels are tuned again, and the next save "
+            f"moves it to {STORE_FILE}.damaged.",
+        )
+        return {}
+
+
+def _to_merge_with(path: str, held: bool) -> Results | None:
+    """What the file holds; `None` if there is nothing to keep. Raises for one that is not ours to replace."""
+    try:
+        data = files.read_file(path)
+    except FileNotFoundError:
+        return None
+    try:
+        return document.loads(data) if data.strip() else None
+    except Unreadable:
+        if os.path.basename(path) != STORE_FILE:
+            raise
+    if held:
+        os.replace(path, f"{path}.damaged")
+    return None
+
+
+def _write(path: str, results: Results, *, to: str) -> None:
+    data = document.dumps(results).encode()
+    if len(data) > files.MAX_FILE_SIZE:
+        raise files.NotPlainFile(f"the results would take more than {files.MAX_FILE_SIZE} bytes")
+    temporary = _beside(path, f"{files.unique_name()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            with suppress(OSError):
+                os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # hours of tuning may be in this one file
+        os.replace(temporary, to)
+    finally:
+        files.delete(temporary)
+
+
+def _beside(path: str, suffix: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}.{suffix}")
+
+
+def _siblings(path: str, ending: str) -> list[str]:
+    folder, start = os.path.split(_beside(path, ""))
+    own = [name for name in files.names_in(folder) if name.startswith(start) and name.endswith(ending)]
+    return [os.path.join(folder, name) for name in sorted(own) if "." not in name[len(start) : -len(ending)]]
+
+
+def _pending(path: str) -> dict[str, Results]:
+    """Oldest first."""
+    found = {}
+    for name in _siblings(path, ".pending"):
+        with suppress(OSError, Unreadable, Newer):
+            found[name] = document.loads(files.read_file(name))
+    return found
+
+
+@contextmanager
+def _locked(path: str) -> Iterator[bool]:
+    exiting = not threading.main_thread().is_alive()
+    deadline = time.monotonic() + (0 if exiting else min(LONGEST_WAIT, cache.lock_timeout))
+    lock = Lock(path)
+    release = lock.release
+    try:
+        held = lock.acquire(deadline)
+    except LocksUnsupported:
+        held = any(_claim(f"{path}-folder") for _ in attempts(deadline))
+        release = lambda: files.delete(f"{path}-folder")  # noqa: E731
+    try:
+        yield held
+    finally:
+        if held:
+            release()
+
+
+def _claim(folder: str) -> bool:
+    """Making a folder is atomic on the file systems that have no `flock`."""
+    try:
+        os.mkdir(folder)
+    except FileExistsError:
+        if files.age(folder) > _STALE_AFTER:
+            files.delete(folder)
+        return False
+    return True

@@ -1,0 +1,49 @@
+"""`autotuning.on_miss`: say why a call has no result."""
+
+from __future__ import annotations
+
+from knobs.backends.autotune import session, store
+from knobs.backends.autotune.results import Address
+from knobs.core.errors import KnobError, warn
+from knobs.namespaces import autotuning
+
+_KEYS_SHOWN = 3
+
+
+def report(subject: object, reason: str) -> None:
+    """Raise or warn, as the knob says. Call it only when that is not "tune": reasons take time to find."""
+    message = f"There is no autotune result for {subject}: {reason}."
+    if autotuning.on_miss == "error":
+        raise KnobError(
+            f"{message} autotuning.on_miss is 'error', so nothing was benchmarked. Run this call once with "
+            "autotuning.on_miss = 'tune' and autotuning.cache on, or bring its result with `knobs tune import`."
+        )
+    warn(f"{message} Benchmarking its candidates now (autotuning.on_miss is 'warn').")
+
+
+def explain(address: Address, persistent: bool) -> str:
+    """How `address` differs from the nearest one that has a result."""
+    held = [*store.everything(layers=True), *session.known.copy()]
+    same_name = [other for other in held if other.kernel.name == address.kernel.name]
+    if not same_name:
+        return "this kernel has none at all" if persistent else "this kernel has none, and autotuning.cache is off"
+    nearest = min(same_name, key=lambda other: (len(_differences(other, address)), other.key != address.key))
+    differences = _differences(nearest, address)
+    if differences:
+        return f"the nearest one is for {'; '.join(differences)}"
+    if nearest.key == address.key:
+        return "the one that exists is not used while autotuning.cache is off"
+    keys = sorted({other.key for other in same_name if not _differences(other, address)})
+    more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
+    return f"it was tuned only for {', '.join(f'({key})' for key in keys[:_KEYS_SHOWN])}{more}"
+
+
+def _differences(other: Address, wanted: Address) -> list[str]:
+    found = other.configuration.differences(wanted.configuration)
+    if other.kernel.source != wanted.kernel.source:
+        found.append("other source (the kernel, or a function that it calls, was edited or moved)")
+    if other.kernel.candidates != wanted.kernel.candidates:
+        found.append("another list of candidates")
+    if other.kernel.keyed_by != wanted.kernel.keyed_by:
+        found.append(f"key={list(other.kernel.keyed_by)}")
+    return found

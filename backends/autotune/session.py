@@ -1,0 +1,62 @@
+"""The results that this process holds, and the picks in its kernels' memory that follow from them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+from knobs.backends.autotune.results import Address, Result, Results
+
+
+class Pick(NamedTuple):
+    """The place in a kernel's memory that a result fills."""
+
+    address: Address
+    memory: dict[Any, Any]
+    key: tuple[Any, ...]
+    configs: list[Any]
+    """In the order of the address's candidates."""
+
+
+known: Results = {}
+"""All that was tuned, reused, loaded or received: what `save` and `sync` pass on."""
+
+given: Results = {}
+"""What `load` and `sync` brought. It answers a kernel whether or not `autotuning.cache` is on."""
+
+persistent: set[Address] = set()
+"""The addresses for which the store was asked."""
+
+unwritable: dict[str, str] = {}
+"""By kernel, why a result of it cannot leave this process."""
+
+_picks: weakref.WeakKeyDictionary[Any, dict[object, Pick]] = weakref.WeakKeyDictionary()
+
+
+def picked(tuner: Any, pick: Pick, result: Result | None) -> None:
+    """Note a kernel's choice. It has no result if every candidate failed."""
+    _picks.setdefault(tuner, {})[id(pick.memory), pick.key] = pick
+    if result is not None:
+        known[pick.address] = result
+
+
+def impose(results: Results) -> None:
+    """Make `results` the answer from now on, also for kernels that have already picked."""
+    given.update(results)
+    known.update(results)
+    for reference in _picks.keyrefs():
+        if (tuner := reference()) is not None:
+            for address, memory, key, configs in list(_picks[tuner].values()):
+                if address in results and key in memory:
+                    memory[key] = configs[results[address].winner]
+
+
+def complaint() -> str:
+    """Why not every result can be passed on; empty if they can."""
+    return " ".join(unwritable.copy().values())
+
+
+def forget() -> None:
+    """Start again as a new process would. Kernels keep their picks."""
+    for holder in (known, given, persistent, unwritable, _picks):
+        holder.clear()

@@ -1,0 +1,146 @@
+"""Where results are kept: a file for each configuration, then the cache's layers, then its remote tier."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from knobs.backends.autotune import document, merging
+from knobs.backends.autotune.document import Newer, Unreadable
+from knobs.backends.autotune.merging import STORE_FILE
+from knobs.backends.autotune.results import Address, Configuration, Result, Results
+from knobs.backends.cache import files, key_of, places
+from knobs.core.errors import KnobError, warn_once
+from knobs.namespaces import autotuning, cache, redis
+
+_FOLDER = "autotune"
+_BLOB = "autotune.json"
+
+
+def root() -> str:
+    return places.absolute(autotuning.dir or os.path.join(cache.dir, _FOLDER))
+
+
+def _roots() -> list[str]:
+    return [root(), *(os.path.join(layer.root, _FOLDER) for layer in places.layers())]
+
+
+def file_of(configuration: Configuration, top: str | None = None) -> str:
+    return os.path.join(top or root(), configuration.digest(), STORE_FILE)
+
+
+@contextmanager
+def reporting(action: str, path: str) -> Iterator[None]:
+    """Turn whatever goes wrong with a file into an error that names it."""
+    try:
+        yield
+    except Unreadable as error:
+        raise KnobError(f"Cannot {action} {path}: {error}. Name a file of autotune results.") from None
+    except Newer as error:
+        raise KnobError(f"Cannot {action} {path}: {error}.") from None
+    except OSError as error:
+        knob = "autotuning.dir" if autotuning.dir else "cache.dir"
+        fix = f"Mend the folder, or point {knob} at another" if path.startswith(root()) else "Check the path"
+        raise KnobError(f"Cannot {action} {path}: {error.strerror or error}. {fix}.") from error
+
+
+def _read_or_warn(path: str) -> Results:
+    try:
+        with reporting("read the autotune results in", path):
+            return merging.read(path)
+    except KnobError as error:
+        warn_once(("autotune-file", path), f"{error} Going on without them.")
+        return {}
+
+
+def stored(configuration: Configuration) -> Results:
+    """A configuration's results in the root and the layers."""
+    found: Results = {}
+    for top in reversed(_roots()):
+        found |= _read_or_warn(file_of(configuration, top))
+    return found
+
+
+def everything(*, layers: bool = False) -> Results:
+    """The results of all configurations."""
+    found: Results = {}
+    for top in reversed(_roots() if layers else [root()]):
+        for name in sorted(files.names_in(top)):
+            if os.path.isdir(os.path.join(top, name)):
+                found |= _read_or_warn(os.path.join(top, name, STORE_FILE))
+    return found
+
+
+def find(address: Address) -> Result | None:
+    """Never fails: what cannot be read is a miss."""
+    for top in _roots():
+        if (result := _read_or_warn(file_of(address.configuration, top)).get(address)) is not None:
+            return result
+    if (result := _fetch(address)) is not None:
+        keep({address: result})
+    return result
+
+
+def write(results: Results) -> None:
+    """Add each result to the file of its configuration."""
+    for path, share in _by_file(results).items():
+        with reporting("save autotune results to", path):
+            merging.merge(path, share)
+
+
+def keep(results: Results) -> None:
+    """As `write`, for a job that must go on."""
+    for path, share in _by_file(results).items():
+        try:
+            write(share)
+        except KnobError as error:
+            warn_once(("autotune-file", path), f"{error} They last only as long as this process.")
+
+
+def _by_file(results: Results) -> dict[str, Results]:
+    shares: dict[Configuration, Results] = {}
+    for address, result in results.items():
+        shares.setdefault(address.configuration, {})[address] = result
+    return {file_of(configuration): share for configuration, share in shares.items()}
+
+
+def publish(results: Results) -> None:
+    """Each result is a value of its own in the remote tier, so that machines have nothing to merge there."""
+    if redis.url or cache.remote_manager_class:
+        from knobs.backends.cache import remote
+
+        for address, result in results.items():
+            if (tier := remote.tier()) is not None and address not in _newer_remotely:
+                tier.put(key_of(address.digest()), _BLOB, document.dumps({address: result}).encode())
+
+
+_newer_remotely: set[Address] = set()
+
+
+def _fetch(address: Address) -> Result | None:
+    if not (redis.url or cache.remote_manager_class):
+        return None
+    from knobs.backends.cache import remote
+
+    tier = remote.tier()
+    if tier is None or (data := tier.get(key_of(address.digest()), [_BLOB]).get(_BLOB)) is None:
+        return None
+    try:
+        return document.loads(data).get(address)
+    except (Unreadable, Newer) as error:
+        if isinstance(error, Newer):
+            _newer_remotely.add(address)
+        warn_once("autotune-remote", f"Ignoring an autotune result in the remote cache {tier.transport.name}: {error}.")
+        return None
+
+
+def export_files() -> Iterator[tuple[str, bytes]]:
+    """The store as a section of a cache bundle."""
+    for path, share in _by_file(everything()).items():
+        yield os.path.relpath(path, root()), document.dumps(share).encode()
+
+
+def import_file(path: str, data: bytes) -> None:
+    """Where a result goes follows from its configuration, never from its path in the bundle."""
+    write(document.loads(data))

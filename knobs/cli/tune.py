@@ -1,0 +1,123 @@
+"""`knobs tune`: look into the saved results of autotuning, and move them."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from knobs.cli import output
+from knobs.cli.output import Styled
+from knobs.core.errors import KnobError
+
+if TYPE_CHECKING:
+    from knobs.backends.autotune.results import Address, Result, Results
+
+_kernel_option = click.option("--kernel", "pattern", help="Only kernels whose name matches this, such as 'matmul*'.")
+
+
+@click.group(name="tune")
+def command() -> None:
+    """List, export and import the saved results of autotuning."""
+
+
+def _matching(results: Results, pattern: str | None) -> Results:
+    return {at: result for at, result in results.items() if fnmatch.fnmatchcase(at.kernel.name, pattern or "*")}
+
+
+def _row(address: Address, result: Result) -> dict[str, Any]:
+    kernel = address.kernel
+    return {
+        "kernel": kernel.name,
+        "source": kernel.source,
+        "keyed_by": kernel.keyed_by,
+        "key": address.key,
+        "winner": kernel.candidates[result.winner],
+        "time_ms": (result.timings[result.winner] or (0.0,))[0],
+        "lead": result.lead(),
+        "timings": dict(zip(kernel.candidates, result.timings, strict=True)),
+        "configuration": address.configuration.digest(),
+        **address.configuration._asdict(),
+    }
+
+
+def _counted(count: int) -> str:
+    return f"{count} {'result' if count == 1 else 'results'}"
+
+
+@command.command()
+@click.argument("pattern", required=False)
+@output.json_option
+def ls(pattern: str | None, as_json: bool) -> None:
+    """List each kernel and key with its winner, and how much slower the runner-up was.
+
+    PATTERN selects kernels by name, such as 'matmul*'.
+    """
+    from knobs.backends.autotune import store
+
+    rows = [_row(*item) for item in sorted(_matching(store.everything(layers=True), pattern).items())]
+    if as_json:
+        output.print_json(rows)
+        return
+    if not rows:
+        hint = f" match {pattern!r}." if pattern else ". Run your program with autotuning.cache on to save some."
+        output.echo(f"No autotune results in {store.root()}{hint}")
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        groups.setdefault(row["configuration"], []).append(row)
+    for number, (digest, group) in enumerate(groups.items()):
+        first = group[0]
+        tag = f", tag {first['tag']!r}" if first["tag"] else ""
+        title = f"{first['device']}, Triton {first['triton'].partition(' ')[0]}{tag}"
+        output.echo("\n" if number else "", Styled(title, "bold"), Styled(f"  {digest}", "dim"))
+        cells = [
+            (
+                Styled(row["kernel"], "name"),
+                row["key"],
+                row["winner"],
+                f"{row['time_ms']:.4g} ms",
+                "-" if row["lead"] is None else f"{row['lead']:.1%}",
+            )
+            for row in group
+        ]
+        output.table(("kernel", "key", "winner", "time", "lead"), cells, right=("time", "lead"))
+
+
+@command.command()
+@click.argument("file", type=click.Path(dir_okay=False))
+@_kernel_option
+@output.json_option
+def export(file: str, pattern: str | None, as_json: bool) -> None:
+    """Write the results for every device model to FILE, beside those that it already holds."""
+    from knobs.backends.autotune import manual, store
+
+    results = _matching(store.everything(), pattern)
+    if not results:
+        fix = f" match {pattern!r}" if pattern else ". Run your program with autotuning.cache on first"
+        raise KnobError(f"Nothing to export: no autotune results in {store.root()}{fix}.")
+    manual.write_file(os.path.expanduser(file), results)
+    if as_json:
+        output.print_json({"file": file, "results": len(results)})
+    else:
+        output.echo(f"Exported {_counted(len(results))} to {file}.")
+
+
+@command.command(name="import")
+@click.argument("file", type=click.Path(dir_okay=False))
+@_kernel_option
+@output.json_option
+def import_(file: str, pattern: str | None, as_json: bool) -> None:
+    """Add the results in FILE to the store. They replace those for the same kernel and key."""
+    from knobs.backends.autotune import manual, store
+
+    results = _matching(manual.read_file(os.path.expanduser(file)), pattern)
+    before = store.everything()
+    store.write(results)
+    replaced = sum(before.get(address, result) != result for address, result in results.items())
+    if as_json:
+        output.print_json({"file": file, "results": len(results), "replaced": replaced, "dir": store.root()})
+    else:
+        note = f", replacing {replaced}" if replaced else ""
+        output.echo(f"Imported {_counted(len(results))} into {store.root()}{note}.")

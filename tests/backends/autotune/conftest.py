@@ -1,0 +1,29 @@
+import warnings
+
+import pytest
+
+import knobs
+from knobs.backends.autotune import session
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """One compile cache for all of these tests."""
+    return tmp_path_factory.mktemp("compiled")
+
+
+@pytest.fixture(autouse=True)
+def on_cpu(isolated, compiled, tmp_path):
+    """A process that has tuned nothing, with an empty store. A warning that a test does not expect fails it."""
+    session.forget()
+    settings = {"runtime.backend": "cpu", "cache.dir": compiled, "autotuning.dir": tmp_path / "store"}
+    with knobs.scope(settings), warnings.catch_warnings():
+        warnings.simplefilter("error", knobs.KnobWarning)
+        knobs.install()
+        yield
+    session.forget()
+
+
+@pytest.fixture
+def caching():
+    knobs.autotuning.cache = True

@@ -1,0 +1,109 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import knobs
+from knobs.backends.autotune import document, session, store
+from knobs.cli.main import cli
+from tests.backends.autotune.kernels import Tuned, made_up
+from tests.support import run_python
+
+RESULTS = made_up(512) | made_up(1024, winner=1) | made_up(64, name="softmax", device="MI300X (hip gfx942)", tag="v2")
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
+
+
+@pytest.fixture
+def filled():
+    store.write(RESULTS)
+
+
+def test_an_empty_store(tmp_path):
+    assert run("tune", "ls", "--json") == [] and "autotuning.cache" in run("tune", "ls")
+    assert "Nothing to export" in run("tune", "export", tmp_path / "out.json", status=1)
+    assert not Path(store.root()).exists() and not (tmp_path / "out.json").exists()
+
+
+def test_ls(filled):
+    lines = [" ".join(line.split()) for line in run("tune", "ls").splitlines()]
+    assert lines[0].startswith("MI300X (hip gfx942), Triton 3.6.0, tag 'v2' ")
+    assert lines[-3:] == [
+        "kernel key winner time lead",
+        "matmul 1024 BLOCK=32 2 ms 25.0%",
+        "matmul 512 BLOCK=16 2 ms 25.0%",
+    ]
+    (row,) = run("tune", "ls", "soft*", "--json")
+    assert (row["kernel"], row["key"], row["winner"], row["lead"]) == ("softmax", "64", "BLOCK=16", 0.25)
+    assert row["timings"] == {"BLOCK=16": [2.0], "BLOCK=32": [2.5], "BLOCK=64": None}
+    assert (Path(store.root()) / row["configuration"] / "autotune_configs.json").is_file()
+
+
+def test_a_winner_without_a_runner_up_has_no_lead():
+    store.write({address: result._replace(timings=((2.0,), None, None)) for address, result in made_up(1).items()})
+    assert run("tune", "ls").split()[-1] == "-"
+
+
+def test_ls_goes_on_past_a_damaged_file(filled):
+    Path(store.file_of(list(RESULTS)[-1].configuration)).write_text("{")
+    listing = run("tune", "ls")
+    assert "warning: Ignoring the autotune results" in listing and listing.count("matmul") == 2
+
+
+def test_export_and_import(filled, tmp_path):
+    file = tmp_path / "tuned.json"
+    assert run("tune", "export", file, "--kernel", "softmax", "--json")["results"] == 1
+    assert "Exported 2 results" in run("tune", "export", file, "--kernel", "mat*")
+    shutil.rmtree(store.root())
+    store.write(made_up(512, winner=1) | made_up(7))
+    assert "Imported 3 results" in (said := run("tune", "import", file)) and "replacing 1" in said
+    assert store.everything() == RESULTS | made_up(7)
+    assert run("tune", "import", file, "--json")["replaced"] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        ("", "it is empty"),
+        (document.dumps(RESULTS)[:-40], "cut short"),
+        (document.dumps(RESULTS).replace('"version": 1', '"version": 7'), "version 7"),
+        (document.dumps(RESULTS).replace('"winner": "BLOCK=32"', '"winner": "BLOCK=64"'), "winner of matmul"),
+    ],
+    ids=lambda value: value if value and len(value) < 20 else "",
+)
+def test_a_bad_file_imports_nothing(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "bad.json").write_text(text)
+    said = run("tune", "import", tmp_path / "bad.json", status=1)
+    assert "bad.json" in said and cause in said and store.everything() == {}
+
+
+def test_the_commands_need_no_triton(filled, tmp_path):
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        from knobs.cli.main import cli
+        for arguments in (["export", "out.json"], ["import", "out.json"], ["ls"]):
+            cli(["tune", *arguments], standalone_mode=False)
+    """
+    assert "softmax" in run_python(code).stdout
+
+
+def test_a_cache_bundle_carries_the_results(tmp_path):
+    knobs.install()
+    knobs.runtime.backend, knobs.autotuning.cache = "cpu", True
+    Tuned(32, blocks=(16, 32))()
+    run("cache", "prune", "--max-entries", 0)
+    run("cache", "export", tmp_path / "bundle.tar.gz")
+    session.forget()
+    knobs.cache.dir, knobs.autotuning.on_miss = tmp_path / "elsewhere", "error"
+    run("cache", "import", tmp_path / "bundle.tar.gz")
+    assert Tuned(16, blocks=(16, 32))() == 32
+    session.forget()
