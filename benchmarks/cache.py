@@ -198,8 +198,8 @@ def main():
         type=int,
         choices=range(1, len(VARIANTS) + 1),
         metavar="N",
-        default=len(VARIANTS) if cores >= RANKS else 6,
-        help="kernels for each rank; 18, or 6 on a machine with fewer cores than ranks",
+        default=len(VARIANTS) if cores >= RANKS else 4,
+        help="kernels for each rank; 18, or 4 on a machine with fewer cores than ranks",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):

@@ -107,6 +107,7 @@ class Tier:
         self.transport = transport
         self._down = False
         self._retry_at = 0.0
+        self._prober: threading.Thread | None = None
         self._write_again_at = 0.0
         self._last_asked: tuple[str, Sequence[str]] = _PROBE_KEY, [_ENTRY]
         self._newer: set[tuple[str, str]] = set()
@@ -193,10 +194,10 @@ class Tier:
                 self.transport.get(*self._last_asked)  # in a cluster, this goes to the node that failed
                 self._down = False
 
-        if time.monotonic() >= self._retry_at:
+        if time.monotonic() >= self._retry_at and not (self._prober and self._prober.is_alive()):
             self._retry_at = time.monotonic() + RETRY_AFTER
             with suppress(RuntimeError):
-                _in_background(probe)
+                self._prober = _in_background(probe)
 
     def _writable(self) -> bool:
         return not (self._down or redis.read_only) and time.monotonic() >= self._write_again_at
