@@ -91,7 +91,7 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
             yield Finding("misspelt", name, f"{message} Did you mean {by_name[rest]!r}?", prefix == "KNOBS")
         elif name.upper().startswith(ours):
             yield Finding("misspelt", name, f"{message} {did_you_mean(name, known, '`knobs show` lists them.')}")
-        elif slips == 2 and len(word) >= 18:
+        elif slips == 2 and len(word) >= 16:
             yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?", False)
 
 

@@ -88,6 +88,12 @@ RULES: list[tuple[str, str, Callable[[Any, Any], bool], str]] = [
         lambda url, port: bool(url) and _is_set("redis.port"),
         "the URL decides, so the port has no effect. Unset one.",
     ),
+    (
+        "compilation.always_compile",
+        "cache.on_miss",
+        lambda always, on_miss: always and on_miss == "error",
+        "one demands a compile of every kernel, and the other forbids any. Unset one.",
+    ),
 ]
 
 

@@ -32,11 +32,14 @@ def export(slots: Iterable[Slot], form: str) -> str:
             continue
         origin, write = slot.top()
         setting = None if knob.reads_itself else slot.setting(origin, write)
+        text: str | None
         if knob.reads_itself and write is not None:
-            data = text = os.fsdecode(write.text or b"").strip()
+            text = os.fsdecode(write.text or b"").strip()
+            data: Any = text
         else:
             setting = values.anchored(knob, setting, os.curdir)
             data, text = values.to_data(knob, setting), values.variable_text(knob, setting)
+            data = text if isinstance(data, str) else data  # a string in a file is read as a variable's text is
         is_set = write is not None and text is not None
         if knob.secret:
             data = text = MASK if is_set else None

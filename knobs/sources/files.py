@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from knobs.core import blocks, registry
 from knobs.core.descriptor import MASK
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.slots import Slot, Write
-from knobs.sources import dotenv, json, profiles, toml, values
+from knobs.sources import profiles, values
 from knobs.sources import text as texts
 from knobs.sources.discover import PYPROJECT_TABLE
 from knobs.sources.profiles import Profiles, fold
@@ -81,10 +81,15 @@ def profile_names(file: str | None) -> list[str]:
 
 def format_of(file: str, text: str) -> str:
     """One of toml, json and env. No `.env` file starts with a brace."""
-    return "toml" if file.lower().endswith(".toml") else "json" if text.lstrip().startswith("{") else "env"
+    if file.lower().endswith(".toml"):
+        return "toml"
+    lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith(("#", "//", "/*")))
+    return "json" if next(lines, "").startswith("{") else "env"
 
 
 def _read(file: str, problems: list[Problem]) -> list[Statement]:
+    from knobs.sources import dotenv, json, toml  # a built-in profile needs none of them
+
     text = texts.read_text(file)
     kind = format_of(file, text)
     if kind == "json":
@@ -98,8 +103,8 @@ def _read(file: str, problems: list[Problem]) -> list[Statement]:
     registry.discover()
     names: dict[str, list[Slot]] = {}
     for slot in registry.slots():
-        for name in (slot.name, slot.knob.key, *slot.knob.old_keys):
-            names.setdefault(fold(name), []).append(slot)
+        for spelling in (slot.name, slot.knob.key, *slot.knob.old_keys):
+            names.setdefault(fold(spelling), []).append(slot)
     statements = []
     for (name,), value, line in dotenv.read(file, text, problems, lambda name: bool(name) and fold(name) in names):
         for slot in names[fold(name)]:
@@ -134,7 +139,7 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
     return {slot: _Value(_with_lists(trees[slot]["value"]), first.line) for slot, first in found.items()}
 
 
-def _spelling(name: object, known: Iterable[str]) -> str | None:
+def _spelling(name: object, known: Collection[str]) -> str | None:
     return str(name) if name in known else next((each for each in known if fold(each) == fold(name)), None)
 
 
@@ -171,7 +176,7 @@ def _graft(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool
         if not isinstance(tree, dict):
             return False
     present = tree.setdefault(path[-1], data)
-    return bool(present == data or (data == {} and isinstance(present, dict)))
+    return bool(present is data or present == data or (data == {} and isinstance(present, dict)))
 
 
 def _with_lists(data: Any) -> Any:

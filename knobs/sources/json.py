@@ -14,6 +14,7 @@ _TOKEN = re.compile(r'("(?:\\.|[^"\\\n])*"?)(\s*:)?|[\[\]{}]')
 
 def read(file: str, text: str) -> list[Statement]:
     """One statement for each member of each top-level object."""
+    text = re.sub(r"(?m)^[^\S\n]*(?:#|//|/\*).*", "", text)  # no line of JSON starts like a comment
     lines = dict(_key_lines(file, text))
     try:
         document = json.loads(text)

@@ -107,7 +107,7 @@ class _settings_knobs(base_knobs):
         try:
             self._validated()
         except pydantic.ValidationError as error:
-            secret = any(knob.secret for knob in self._declared.values())
+            secret = any(slot.knob.secret and slot.top()[1] is not None for slot in registry.slots(self))
             yield from (f"{self._name}: {sentence}" for sentence in complaints(error, secret=secret))
 
 

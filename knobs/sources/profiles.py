@@ -55,13 +55,14 @@ class Profiles:
             if value != {}:
                 self._report(line, "tool.knobs must be a table. Write [tool.knobs.cache] and the like.")
         elif fold(path[0]) == "version" and len(path) == 1 and not isinstance(value, dict):
-            if str(value).isdecimal() and (len(str(value)) > 9 or int(value) > texts.FORMAT_VERSION):
-                raise texts.newer_format(self._file, line, str(value)[:20])
-            if str(value) != str(texts.FORMAT_VERSION):
+            version = str(value).strip().removesuffix(".0")[:9]
+            if version.isdecimal() and int(version) > texts.FORMAT_VERSION:
+                raise texts.newer_format(self._file, line, version)
+            if version != str(texts.FORMAT_VERSION):
                 self._report(line, f"version is the version of the file's format. Write {texts.FORMAT_VERSION}.")
         elif fold(path[0]) != "profiles":
             self.statements[""].append(statement)
-        elif len(path) <= 2 and value != {}:
+        elif (len(path) <= 2 and value != {}) or any(isinstance(part, int) for part in path[:3]):
             self._report(line, "a profile must be a table. Write [profiles.NAME.cache] and the like.")
         elif len(path) > 1 and not fold(path[1]):
             self._report(line, "a profile needs a name. Write [profiles.NAME].")

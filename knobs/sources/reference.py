@@ -39,9 +39,10 @@ def notes(slot: Slot) -> list[str]:
 def _row(slot: Slot) -> str:
     knob = slot.knob
     default = "" if knob.secret else report.as_text(knob, report.portable_default(slot))
+    bundled = knob.releases and knob.kind in ("tool", "path") and not knob.optional
     names = [_code(knob.name), knob.key and _code(knob.key)]
-    kinds = [_prose(report.type_name(knob)), "Triton's own" if knob.kind == "tool" else default and _code(default)]
-    about = " ".join(filter(None, [knob.help, slot.in_key and "**In the key.**", *notes(slot)]))  # type: ignore[arg-type]
+    kinds = [_prose(report.type_name(knob)), _code(default) if default else "Triton's own" if bundled else ""]
+    about = " ".join([knob.help, "**In the key.**" if slot.in_key else "", *notes(slot)])
     return f"| {'<br>'.join(filter(None, names))} | {'<br>'.join(filter(None, kinds))} | {_prose(about)} |"
 
 

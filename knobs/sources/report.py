@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from knobs.core.descriptor import MASK, env_base
 from knobs.core.errors import KnobError
 from knobs.core.slots import Slot, Write
+from knobs.namespaces import release
 from knobs.sources import values
 
 
@@ -22,7 +23,7 @@ class Layer(NamedTuple):
 
 def layer(slot: Slot, origin: str, write: Write | None) -> Layer:
     """A tool is given by its path, and is run only if someone chose it."""
-    knob, where = slot.knob, write and write.where
+    knob, where = slot.knob, None if write is None else write.where
     try:
         setting = slot.value(origin, write) if knob.reads_itself else slot.setting(origin, write)
         if write is not None and knob.kind == "tool":
@@ -67,8 +68,8 @@ def as_text(knob: env_base[Any, Any], data: Any) -> str:
         units = (("TiB", 2**40), ("TB", 10**12), ("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("MB", 10**6))
         return next((f"{data // size}{unit}" for unit, size in units if data and data % size == 0), str(data))
     if knob.kind == "duration" and isinstance(data, float):
-        units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
-        return next((f"{data / size:.0f}{unit}" for unit, size in units if data and data % size == 0), f"{data}s")
+        spans = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+        return next((f"{data / size:.0f}{unit}" for unit, size in spans if data and data % size == 0), f"{data}s")
     if isinstance(data, str):
         return data
     import json
@@ -77,18 +78,23 @@ def as_text(knob: env_base[Any, Any], data: Any) -> str:
 
 
 def portable_default(slot: Slot) -> Any:
-    """The default as documents give it: the same on every machine, whatever the other knobs say now."""
+    """The default as documents give it: the same on every machine, whatever the other knobs say now.
+
+    A file that comes with Triton has no such form.
+    """
     knob = slot.knob
     if knob.kind == "tool":
         return None
-    twin = type(slot.holder).__new__(type(slot.holder))
-    vars(twin).update(vars(slot.holder))
-    for name, each in twin._declared.items():  # a private copy in which every knob is assigned its default
-        twin._slots[name] = Slot(twin, each, slot.holder._slot(name))
+    twin = slot.holder.copy()
+    for name, each in twin._declared.items():  # a default may derive from others, so those must be at theirs
         if each.derive is None and each.key:
-            twin._slots[name].writes = (Write(each.default_for(twin), "the default"),)
+            twin._slot(name).writes = (Write(each.default_for(twin), "the default"),)
     if knob.reads_itself and not isinstance(knob.default, bool | int | float | str):
         return None
     data = values.to_data(knob, knob.default) if knob.reads_itself else layer(twin._slot(knob.name), "default", None)[0]
-    home = os.path.expanduser("~").rstrip(os.sep) + os.sep
-    return "~/" + data[len(home) :] if knob.kind == "path" and data and data.startswith(home) else data
+    if knob.kind != "path" or not data:
+        return data
+    if data.startswith(release.bundled("")):
+        return None
+    home = os.path.join(os.path.expanduser("~"), "")
+    return "~/" + data[len(home) :] if data.startswith(home) else data

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
@@ -52,7 +52,7 @@ def schema() -> dict[str, Any]:
 
 
 def _table(name: str, doc: str | None, fields: dict[str, Any]) -> Any:
-    table: Any = TypedDict(name, fields, total=False)  # type: ignore[operator]
+    table = cast("Any", TypedDict)(name, fields, total=False)
     table.__doc__ = doc
     table.__pydantic_config__ = pydantic.ConfigDict(extra="forbid")
     return table

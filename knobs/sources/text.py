@@ -87,8 +87,9 @@ def read_text(file: str) -> str:
     try:
         with open(file, "rb") as stream:
             data = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise FileError(Problem(file, 0, f"cannot be read ({error.strerror}). Check the path.")) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise FileError(Problem(file, 0, f"cannot be read ({cause}). Check the path.")) from None
     if len(data) > MAX_BYTES:
         raise FileError(Problem(file, 0, "larger than the limit of 1 MiB. Is it the settings file that you meant?"))
     try:

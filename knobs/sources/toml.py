@@ -31,7 +31,7 @@ _NUMBER = re.compile(r"[+-]?(?:0|[1-9](?:_?[0-9]){0,30})(?:\.[0-9]+)?(?:[eE][+-]
 
 def read(file: str, text: str, problems: list[Problem], *, table: tuple[str, ...] = ()) -> list[Statement]:
     """The statements inside `table`, with paths that count from it. A header is a statement of an empty table."""
-    found = []
+    found: list[Statement] = []
     for statement in _scan(file, text, problems, table):
         if len(found) == texts.MAX_STATEMENTS:
             raise texts.too_many(file, statement.line)
@@ -110,14 +110,15 @@ def _value(text: str, start: int) -> tuple[str, int, int]:
     rest = texts.uncurl(text[start:end])
     if not text.startswith(('"', "'", "[", "{"), start):
         return (rest if rest.startswith(('"', "'")) else _bare(rest)), 0, end
-    tokens = []
-    depth = deepest = 0
+    tokens: list[str] = []
+    depth = deepest = dots = 0
     for match in _TOKEN.finditer(text, start):
         token = match[0]
         if token == "\n" and depth <= 0:
             return "".join(tokens), deepest, match.start()
         depth += (token in ("[", "{")) - (token in ("]", "}"))
-        deepest = max(deepest, depth + (0 if token[0] in "\"'#" else token.count(".") - 1))
+        dots = 0 if token in ",=[{" else dots + (token[0] not in "\"'#" and token.count("."))  # a dotted key nests too
+        deepest = max(deepest, depth + max(dots - 1, 0))
         if token.isspace() and token != "\n":
             token = " "
         if not token.startswith("#"):

@@ -14,7 +14,7 @@ _Snapshot = dict[Slot, list[tuple[str, Any]]]
 def _layers(slot: Slot) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     for origin, write in slot.layers():
-        value = write.text if origin in ("env", "file") else write.value
+        value: Any = write.text if origin in ("env", "file") else write.value
         found.append((origin, list(value.calls) if hasattr(value, "calls") else value))
     if slot.chain is not None and slot.chain.calls:
         found.append(("hooks", list(slot.chain.calls)))

@@ -80,7 +80,8 @@ def _knobs_marker(request: pytest.FixtureRequest, _knobs_leaks: None) -> Iterato
     values: dict[str, Any] = {}
     for mark in (*reversed(marks), *of_case):  # the nearest wins
         chosen, *others = _alternatives(mark)
-        if others and (chosen := getattr(request, "param", {}).get(id(mark))) is None:
+        chosen = getattr(request, "param", {}).get(id(mark), chosen)
+        if others and id(mark) not in getattr(request, "param", {}):
             pytest.fail("Here the knobs marker takes one dict: only a test function can run for each.", pytrace=False)
         values.update({registry.find(name).name: value for name, value in chosen.items()})
     with knobs.scope(values):

@@ -1,0 +1,61 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.cli.installed import KNOBS, knobs_command, knobs_json
+
+SETUP = {
+    "TRITON_DEBUG": "yes",
+    "TRITON_CACHE_DIR": '/tmp/it\'s "$HOME" `id` \\ é #1',
+    "KNOBS_CACHE_LAYERS": '["/a,b", "/c"]',
+    "KNOBS_CACHE_MAX_SIZE": "10GB",
+    "KNOBS_CACHE_LOCK_TIMEOUT": "250ms",
+    "TRITON_F32_DEFAULT": "IEEE",
+    "CC": "ccache gcc -O2",
+}
+SECRETS = {"KNOBS_CACHE_SIGNING_KEY": "hunter2", "KNOBS_REDIS_URL": "redis://:hunter2@host.invalid"}
+
+
+def values(report):
+    return {name: entry["value"] for name, entry in report.items()}
+
+
+def test_value_origin_and_variable_without_heavy_imports(tmp_path):
+    done = knobs_command("show", cwd=tmp_path, env={**SETUP, "PYTHONPROFILEIMPORTTIME": 1})
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert ["runtime.debug", "true", "env", "TRITON_DEBUG"] in rows
+    assert ["cache.max_size", "10GB", "env", "KNOBS_CACHE_MAX_SIZE"] in rows
+    assert ["redis.port", "6379", "default", "TRITON_REDIS_PORT"] in rows
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported and not imported & {"triton", "torch", "pydantic", "rich"}
+
+
+def test_changed_in_one_namespace(tmp_path):
+    assert values(knobs_json("show", "runtime", "--changed", cwd=tmp_path, env=SETUP)) == {"runtime.debug": True}
+
+
+def test_an_invalid_variable_hides_nothing(tmp_path):
+    done = knobs_command("show", cwd=tmp_path, env={"TRITON_DEBUG": "ture", "TRITON_PTXAS_PATH": "/absent"})
+    assert "runtime.interpret" in done.stdout and done.stdout.count(" invalid ") == 2
+    assert "Did you mean 'true'?" in done.stderr and "/absent" in done.stderr
+
+
+@pytest.mark.parametrize("form", ["env", "toml", "json"])
+def test_a_colleague_replays_the_set_up(tmp_path, form):
+    written = knobs_command("show", "--format", form, cwd=tmp_path, env=SETUP | SECRETS).stdout
+    assert "hunter2" not in written and "********" in written
+    (tmp_path / f"replay.{form}").write_text(written)
+    expected = values(knobs_json("show", cwd=tmp_path, env=SETUP))
+    assert values(knobs_json("show", "--file", f"replay.{form}", cwd=tmp_path)) == expected
+    if form == "env":
+        shell = subprocess.check_output(["sh", "-c", '. ./replay.env; "$0" show --json', KNOBS], cwd=tmp_path)
+        assert values(json.loads(shell)) == expected
+
+
+@pytest.mark.parametrize(
+    "args", [["show"], ["show", "--json"], ["explain", "redis.url"], ["explain", "--json", "redis.url"]]
+)
+def test_secrets_are_masked(tmp_path, args):
+    done = knobs_command(*args, cwd=tmp_path, env=SECRETS)
+    assert "hunter2" not in done.stdout + done.stderr and "********" in done.stdout
