@@ -237,3 +237,14 @@ except ImportError as error:
 """
     said = run_with_mount(tmp_path / "mount", "noexec", sys.executable, "-c", code).stdout
     assert f"its cache folder, {tmp_path}/mount/cache, and this is what a noexec mount" in said
+
+
+def test_they_follow_our_cpu_backend(describe):
+    describe()
+    with knobs.runtime.scope(backend="cpu"):
+        assert (probes.has_triton_cpu_backend(), probes.has_triton(), true_ones()) == (True, True, HOST | DEVICE)
+        assert probes.triton_backend().target.backend == "cpu"
+        before = probes.triton_hash_with_backend()
+        knobs.build.cc = "clang"
+        assert probes.triton_hash_with_backend() != before
+    assert (probes.has_triton_cpu_backend(), probes.has_triton(), true_ones()) == (False, False, set())
