@@ -60,6 +60,13 @@ def moves_data(op: Op) -> bool:
     return source is None or source.name not in VIEWS | _INDEXING
 
 
+def converts_halves(op: Op) -> bool:
+    """Whether `op` converts rows between f16 and f32. Processors can, but C compilers do not find it in a loop."""
+    if op.name not in ("arith.extf", "arith.truncf") or op.result.type.shape[-1:] < (MIN_RUN,):
+        return False
+    return {op.operands[0].type.element, op.result.type.element} == {"f16", "f32"}
+
+
 class Plan:
     def __init__(self, kernel: Op) -> None:
         self.fused: set[Value] = set()
@@ -127,7 +134,7 @@ class Plan:
 
     def _has_one_reader(self, op: Op) -> bool:
         """Whether computing `op` where it is read does no more work, and no slower work, than storing it."""
-        if not scalar.supports(op):
+        if not scalar.supports(op) or converts_halves(op):
             return False
         readers = self._readers[op.result]
         costly = op.name.startswith("math.") or op.name == "tt.extern_elementwise"

@@ -39,9 +39,14 @@ def compile_kernel(source: str, options: CPUOptions) -> bytes:
         *arch_flags(options.arch),
         *(_FAST_MATH if options.fast_math else ()),
     )
-    return Path(
-        build.build_library("kernel", source, include_dirs=[_INCLUDE], libraries=["m"], flags=flags)
-    ).read_bytes()
+    try:
+        path = build.build_library("kernel", source, include_dirs=[_INCLUDE], libraries=["m"], flags=flags)
+    except build.BuildError as error:
+        if options.arch == "native" or options.arch not in error.output:
+            raise
+        advice = f"The C compiler refused cpu.arch={options.arch!r}. Use native, generic, or a processor that it knows."
+        raise build.BuildError(f"{advice}\n{error}", error.command, error.output) from None
+    return Path(path).read_bytes()
 
 
 @functools.cache

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from knobs.backends.cpu.emit import debug, memory, scalar, tiles
+from knobs.backends.cpu.emit import debug, libdevice, memory, scalar, tiles
 from knobs.backends.cpu.emit.writer import Writer, flatten
-from knobs.backends.cpu.fuse import VIEWS, Plan, moves_data, writes
+from knobs.backends.cpu.fuse import VIEWS, Plan, converts_halves, moves_data
 from knobs.backends.cpu.ir import FLOAT_BITS, Block, Location, Op, Value
 
 _RETURNS = ("tt.return", "scf.yield", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return")
@@ -24,6 +24,7 @@ def emit(kernel: Op, plan: Plan, check_bounds: bool) -> str:
     writer = Writer(plan, check_bounds)
     kinds = "".join(_argument(writer, arg, slot) for slot, arg in enumerate(kernel.blocks[0].args))
     _Emitter(writer).region(kernel.regions[0], [])
+    may_wait = int(any(map(_may_wait, kernel.walk())))
     name = scalar.string(kernel.text("sym_name"))
     return "\n".join(
         [
@@ -35,10 +36,16 @@ def emit(kernel: Op, plan: Plan, check_bounds: bool) -> str:
             "}",
             "",
             f'KERNEL(.name = {name}, .run = run, .arguments = "{kinds}",',
-            f"       .arena_size = {writer.arena_size}, .checks_bounds = {int(check_bounds)});",
+            f"       .arena_size = {writer.arena_size}, .checks_bounds = {int(check_bounds)}, .may_wait = {may_wait});",
             "",
         ]
     )
+
+
+def _may_wait(op: Op) -> bool:
+    """Whether `op` may go on until another program has done something."""
+    watches = (inner.name.startswith("tt.atomic") or inner.flag("isVolatile") for inner in op.walk())
+    return op.name == "tt.atomic_poll" or (op.name == "scf.while" and any(watches))
 
 
 def _argument(writer: Writer, arg: Value, slot: int) -> str:
@@ -67,6 +74,7 @@ class _Emitter:
             "tt.atomic_rmw": partial(memory.read_modify_write, writer),
             "tt.atomic_cas": partial(memory.compare_and_swap, writer),
             "tt.atomic_load": partial(memory.atomic_load, writer),
+            "tt.atomic_poll": partial(memory.atomic_poll, writer),
             "tt.atomic_store": partial(memory.atomic_store, writer),
             "tt.reduce": partial(tiles.reduce, writer, apply=self.apply),
             "tt.scan": partial(tiles.scan, writer, apply=self.apply),
@@ -84,6 +92,8 @@ class _Emitter:
     def operations(self, block: Block) -> Op:
         """Write all of `block` but its last operation, which is returned."""
         for op in block.ops[:-1]:
+            if op.name == "tt.extern_elementwise":
+                libdevice.template(op)  # An unknown function may have effects, so it is refused even if unused.
             if op.results and self.writer.plan.fused.issuperset(op.results):
                 continue
             if op.location.file and op.location != self.location:
@@ -93,6 +103,8 @@ class _Emitter:
                 memory.detach(self.writer, op)
             if moves_data(op):
                 tiles.transpose(self.writer, op)
+            elif converts_halves(op):
+                tiles.convert_halves(self.writer, op)
             elif op.name in self.handlers:
                 self.handlers[op.name](op)
             elif op.name in VIEWS or scalar.supports(op):
@@ -229,7 +241,7 @@ class _Emitter:
         for result, arg in zip(op.results, body.args, strict=True):
             writer.names[result] = writer.declare(arg)
         with writer.block("for (;;)"):
-            if writes(op):
+            if _may_wait(op):
                 writer.line("STOP_IF_FAILED();")  # It may be waiting for a program that will never finish.
             condition, *values = self.operations(test).operands
             self.assign(body.args, values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from knobs.backends.cpu.emit import scalar
 from knobs.backends.cpu.emit.writer import Index, Writer, flatten, with_axis
@@ -18,7 +18,8 @@ _RETRIED = {5: "arith.addf", 6: "arith.maxsi", 7: "arith.minsi", 8: "arith.maxui
 _ORDER = "__ATOMIC_SEQ_CST"
 
 
-class _Stretch(NamedTuple):
+@dataclass
+class _Stretch:
     """C variables that describe one run of one row."""
 
     index: Index
@@ -201,6 +202,15 @@ def atomic_load(writer: Writer, op: Op) -> None:
         seen = writer.let(scalar.c_type(op.result.type), "0", "seen")
         writer.line(f"__atomic_load({target}, &{seen}, {_ORDER});")
         writer.line(f"{writer.slot(op.result, index)} = {seen};")
+
+
+def atomic_poll(writer: Writer, op: Op) -> None:
+    if len(op.operands) > 2:
+        raise op.unsupported("a timeout")
+    with _atomic(writer, op, None) as (index, target):
+        expected = writer.element(op.operands[1], index)
+        writer.line(f"while (__atomic_load_n({target}, {_ORDER}) != {expected}) STOP_IF_FAILED();")
+        writer.line(f"{writer.slot(op.result, index)} = 1;")
 
 
 def atomic_store(writer: Writer, op: Op) -> None:

@@ -177,12 +177,13 @@ def _is_zero(constant: Op) -> bool:
 
 
 def _row_table(writer: Writer, tile: Value) -> str:
+    """An array of pointers, one to each line of `tile` along its last axis."""
     type = tile.type
     if tile in writer.views and type.row_axis == len(type.shape) - 1:
         return f"{writer.views[tile]}.rows"
     data = writer.names.get(tile) if tile not in writer.views else None
     if data is None:
-        writer.fill(data := writer.buffer(type, "left"), tile)
+        writer.fill(data := writer.buffer(type, tile.hint), tile)
     count = type.count // type.shape[-1]
     table = writer.allocate("const void *", 8 * count, "rows")
     with writer.loop(count) as row:
@@ -195,6 +196,13 @@ def transpose(writer: Writer, op: Op) -> None:
     rows, columns = tile.type.shape
     table = _row_table(writer, tile)
     writer.line(f"transpose{size_of(tile.type.element)}({writer.declare(op.result)}, {table}, {rows}, {columns});")
+
+
+def convert_halves(writer: Writer, op: Op) -> None:
+    tile = op.operands[0]
+    table, length = _row_table(writer, tile), tile.type.shape[-1]
+    function = f"rows_to_{op.result.type.element}"
+    writer.line(f"{function}({writer.declare(op.result)}, {table}, {tile.type.count // length}, {length});")
 
 
 def join(writer: Writer, op: Op) -> None:

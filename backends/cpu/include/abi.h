@@ -54,4 +54,5 @@ struct kernel {
   const char *arguments; // a letter for each: p(ointer), i(nteger) or f(loat)
   u64 arena_size;
   i32 checks_bounds;
+  i32 may_wait; // for another program, so it needs its threads however short it is
 };

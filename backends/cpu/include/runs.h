@@ -65,6 +65,27 @@ MOVES(2, u16)
 MOVES(4, u32)
 MOVES(8, u64)
 
+// Converts a table of rows, whose length is a multiple of 8, into a tile.
+#ifdef __F16C__
+typedef f32 EightFloats __attribute__((vector_size(32), aligned(4)));
+typedef u16 EightHalves __attribute__((vector_size(16), aligned(2)));
+#define EIGHT_TO_f32(to, from) __asm__("vcvtph2ps %1, %0" : "=x"(*(EightFloats *)(to)) : "x"(*(EightHalves *)(from)))
+#define EIGHT_TO_f16(to, from) __asm__("vcvtps2ph $0, %1, %0" : "=x"(*(EightHalves *)(to)) : "x"(*(EightFloats *)(from)))
+#else
+#define EIGHT_TO_f32(to, from) VECTORIZE for (int k = 0; k < 8; k++) (to)[k] = f16_to_f32((from)[k])
+#define EIGHT_TO_f16(to, from) VECTORIZE for (int k = 0; k < 8; k++) (to)[k] = f32_to_f16((from)[k])
+#endif
+
+#define CONVERSION(name, To, From) \
+  OUTLINE void rows_to_##name(To *tile, const void **rows, i64 count, i64 length) { \
+    for (i64 i = 0; i < count; i++, tile += length) { \
+      const From *row = rows[i]; \
+      for (i64 j = 0; j < length; j += 8) EIGHT_TO_##name(tile + j, row + j); \
+    } \
+  }
+CONVERSION(f32, f32, u16)
+CONVERSION(f16, u16, f32)
+
 // A loaded tile that is not copied: each row is read from the tensor if it is whole there, and else from `buffer`.
 struct view {
   const void **rows;

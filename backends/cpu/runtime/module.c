@@ -35,18 +35,25 @@ struct reader {
   Py_ssize_t position;
 };
 
+// What does not say where it lives is taken to be here. `triton.reinterpret` wraps the tensor that says.
+static int is_elsewhere(PyObject *object) {
+  PyObject *is_cpu = PyObject_GetAttr(object, is_cpu_name);
+  if (!is_cpu) {
+    PyErr_Clear();
+    PyObject *base = PyObject_GetAttrString(object, "base");
+    is_cpu = base ? PyObject_GetAttr(base, is_cpu_name) : NULL;
+    Py_XDECREF(base);
+    PyErr_Clear();
+  }
+  Py_XDECREF(is_cpu);
+  return is_cpu == Py_False;
+}
+
 static int read_pointer(PyObject *object, i64 *address) {
   if (object == Py_None) return *address = 0, 0;
-  PyObject *number = object;
-  if (PyLong_Check(object)) {
-    Py_INCREF(number);
-  } else {
-    PyObject *is_cpu = PyObject_GetAttr(object, is_cpu_name);
-    Py_XDECREF(is_cpu);
-    if (is_cpu == Py_False) return -1;
-    if (!is_cpu) PyErr_Clear();
-    if (!(number = PyObject_CallMethodNoArgs(object, data_ptr_name))) return -1;
-  }
+  if (!PyLong_Check(object) && is_elsewhere(object)) return -1;
+  PyObject *number = PyLong_Check(object) ? Py_NewRef(object) : PyObject_CallMethodNoArgs(object, data_ptr_name);
+  if (!number) return -1;
   *address = PyLong_AsUnsignedLongLong(number);
   Py_DECREF(number);
   return *address == -1 && PyErr_Occurred() ? -1 : 0;

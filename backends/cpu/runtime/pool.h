@@ -1,7 +1,9 @@
 // The threads that run a grid. Nothing here touches Python.
 //
 // The launching thread starts on the grid by itself, and calls for help once the work looks long enough to repay it.
-// Threads take programs in the grid's order, so a program may wait for an earlier one.
+// Each thread then has its own stretch of the grid, the same from launch to launch, so that its data stays in its
+// cache. When that is done it takes from the others'. A stretch is always taken from the front, and by its owner before
+// anything else, so a program may wait for an earlier one.
 #pragma once
 #include <pthread.h>
 #include <sched.h>
@@ -12,8 +14,9 @@
 #include "abi.h"
 
 #define WORTH_HELP_NS 20000 // less work than this is done sooner than a helper gets to it
-#define SPIN_NS 100000      // how long a thread stays awake for what it is waiting for
-#define CHUNKS_PER_THREAD 4 // a thread takes this share of what is left, so that all finish together
+#define SPIN_NS 500000      // how long a thread stays awake for what it is waiting for
+#define CHUNKS 4            // a thread takes this share of what is left of a stretch, so that all finish together
+#define MAX_THREADS 1024
 
 struct job {
   const struct kernel *kernel;
@@ -21,16 +24,20 @@ struct job {
   i64 total, threads;
   int failed;
   struct program culprit; // the first program to fail
-  _Alignas(64) i64 next;
 };
+
+// The stretches of the job that has the helpers. The launching thread's is the first.
+static struct stretch {
+  _Alignas(64) i64 next;
+  i64 end;
+} stretches[MAX_THREADS];
 
 static struct {
   pthread_mutex_t lock;
   pthread_cond_t posted, drained;
-  struct job *job;    // open to helpers
-  int taken;          // a launch has the helpers; others run alone meanwhile
-  i64 workers, seats; // threads that exist, and how many more may join the job
-  i64 posts, helping;
+  struct job *job; // open to helpers
+  int taken;       // a launch has the helpers; others run alone meanwhile
+  i64 workers, posts, helping;
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static pthread_key_t arena_key; // frees a thread's arena when the thread ends
@@ -57,30 +64,35 @@ static void fail(struct job *job, const struct program *program) {
   if (!__atomic_exchange_n(&job->failed, 1, __ATOMIC_RELAXED)) job->culprit = *program;
 }
 
-// Takes up to `most` programs and runs them. Returns how many it took.
-static i64 run_some(struct job *job, struct program *program, i64 most) {
-  i64 start = __atomic_fetch_add(&job->next, most, __ATOMIC_RELAXED);
-  if (start >= job->total) return 0;
-  i64 count = job->total - start < most ? job->total - start : most;
+static void fail_for_memory(struct job *job) { fail(job, &(struct program){.failure = {OUT_OF_MEMORY, ""}}); }
+
+static int has_failed(struct job *job) { return __atomic_load_n(&job->failed, __ATOMIC_RELAXED); }
+
+// Runs `count` programs, from number `start` on.
+static void run_programs(struct job *job, struct program *program, i64 start, i64 count) {
   i32 *id = program->id, *grid = program->grid;
   id[0] = start % grid[0], id[1] = start / grid[0] % grid[1], id[2] = start / grid[0] / grid[1];
-  for (i64 i = 0; i < count; i++) {
-    if (__atomic_load_n(&job->failed, __ATOMIC_RELAXED)) return 0;
+  for (i64 i = 0; i < count && !has_failed(job); i++) {
     job->kernel->run(program);
     if (program->failure.kind) fail(job, program);
     if (++id[0] == grid[0] && (id[0] = 0, ++id[1] == grid[1])) id[1] = 0, id[2]++;
   }
-  return count;
 }
 
-static i64 run_share(struct job *job, struct program *program) {
+// Runs programs until none is left to take. Returns how many.
+static i64 run_share(struct job *job, struct program *program, i64 seat) {
   i64 done = 0;
-  for (;;) {
-    i64 left = job->total - __atomic_load_n(&job->next, __ATOMIC_RELAXED);
-    i64 count = left > 0 ? run_some(job, program, left / (job->threads * CHUNKS_PER_THREAD) + 1) : 0;
-    if (!count) return done;
-    done += count;
+  for (i64 turn = 0; turn < job->threads; turn++) {
+    struct stretch *stretch = &stretches[(seat + turn) % job->threads];
+    for (i64 start = __atomic_load_n(&stretch->next, __ATOMIC_RELAXED); start < stretch->end && !has_failed(job);) {
+      i64 count = (stretch->end - start) / CHUNKS + 1;
+      if (!__atomic_compare_exchange_n(&stretch->next, &start, start + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        continue;
+      run_programs(job, program, start, count);
+      start += count, done += count;
+    }
   }
+  return done;
 }
 
 // Waits a little, without sleeping, for `*counter == value` to become `wanted`.
@@ -101,28 +113,28 @@ static void lock_pool(void) {
   pthread_mutex_lock(&pool.lock);
 }
 
-static void *worker(void *unused) {
-  for (i64 seen = 0;;) {
+static void *worker(void *number) {
+  for (i64 seat = (intptr_t)number, seen = 0;;) {
     spin(&pool.posts, seen, 0);
     lock_pool();
-    while (pool.posts == seen || !pool.job || !pool.seats) {
+    while (pool.posts == seen || !pool.job || seat >= pool.job->threads) {
       seen = pool.posts;
       pthread_cond_wait(&pool.posted, &pool.lock);
     }
     seen = pool.posts;
     struct job *job = pool.job;
-    pool.seats--;
     __atomic_add_fetch(&pool.helping, 1, __ATOMIC_RELAXED);
     pthread_mutex_unlock(&pool.lock);
 
     struct program program = job->first;
-    if ((program.arena = arena_of_thread(job->kernel->arena_size))) run_share(job, &program);
+    if ((program.arena = arena_of_thread(job->kernel->arena_size))) run_share(job, &program, seat);
+    else fail_for_memory(job);
 
     lock_pool();
     if (!__atomic_sub_fetch(&pool.helping, 1, __ATOMIC_RELEASE)) pthread_cond_signal(&pool.drained);
     pthread_mutex_unlock(&pool.lock);
   }
-  return unused;
+  return NULL;
 }
 
 // If the system refuses a thread, we go on with those that we have. Signals are left to Python's threads.
@@ -131,18 +143,24 @@ static void hire(i64 count) {
   sigfillset(&all);
   sigdelset(&all, SIGSEGV), sigdelset(&all, SIGBUS), sigdelset(&all, SIGILL), sigdelset(&all, SIGFPE);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; pool.workers < count && !pthread_create(&thread, NULL, worker, NULL); pool.workers++) {
+  for (pthread_t thread; pool.workers < count; pool.workers++) {
+    if (pthread_create(&thread, NULL, worker, (void *)(intptr_t)(pool.workers + 1))) break;
     pthread_setname_np(thread, "knobs-cpu");
     pthread_detach(thread);
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static int call_helpers(struct job *job) {
+// Shares out the programs from number `start` on.
+static int call_helpers(struct job *job, i64 start) {
   if (__atomic_exchange_n(&pool.taken, 1, __ATOMIC_ACQUIRE)) return 0;
   if (pool.workers < job->threads - 1) hire(job->threads - 1);
+  if (job->threads > pool.workers + 1) job->threads = pool.workers + 1;
+  i64 each = (job->total - start) / job->threads, spare = (job->total - start) % job->threads;
+  for (i64 seat = 0; seat < job->threads; start = stretches[seat++].end)
+    stretches[seat] = (struct stretch){start, start + each + (seat < spare)};
   lock_pool();
-  pool.job = job, pool.seats = job->threads - 1;
+  pool.job = job;
   __atomic_add_fetch(&pool.posts, 1, __ATOMIC_RELEASE);
   pthread_mutex_unlock(&pool.lock);
   pthread_cond_broadcast(&pool.posted);
@@ -164,26 +182,30 @@ static void dismiss_helpers(void) {
 // Runs the whole grid. `program_ns` is how long a program took the last time, and is brought up to date.
 static void run_job(struct job *job, f64 *program_ns) {
   struct program program = job->first;
-  if (!(program.arena = arena_of_thread(job->kernel->arena_size))) {
-    program.failure = (struct failure){OUT_OF_MEMORY, ""};
-    fail(job, &program);
-    return;
-  }
+  if (!(program.arena = arena_of_thread(job->kernel->arena_size))) return fail_for_memory(job);
   if (job->threads > job->total) job->threads = job->total;
-  if (job->threads == 1) {
-    run_some(job, &program, job->total);
-    return;
+  if (job->threads > MAX_THREADS) job->threads = MAX_THREADS;
+  if (job->threads == 1) return run_programs(job, &program, 0, job->total);
+
+  if (job->kernel->may_wait) {
+    // If all of its programs can run at once they may count on that, so it waits its turn for the helpers.
+    int helped;
+    while (!(helped = call_helpers(job, 0)) && job->total == job->threads) nanosleep(&(struct timespec){0, 50000}, NULL);
+    if (!helped) return run_programs(job, &program, 0, job->total);
+    run_share(job, &program, 0);
+    return dismiss_helpers();
   }
-  i64 done = 0, start = now_ns();
-  for (i64 count = 1; count && done < job->total; done += count) {
+
+  for (i64 done = 0, start = now_ns(); done < job->total && !has_failed(job);) {
     if (done) *program_ns = (f64)(now_ns() - start) / done;
-    if (*program_ns * (job->total - done) > WORTH_HELP_NS && call_helpers(job)) {
-      done = run_share(job, &program) + done;
+    i64 left = job->total - done, count = 1 + 7 * done < left ? 1 + 7 * done : left;
+    if (*program_ns * left > WORTH_HELP_NS && call_helpers(job, done)) {
+      done += run_share(job, &program, 0);
       if (done) *program_ns = (f64)(now_ns() - start) / done;
-      dismiss_helpers();
-      return;
+      return dismiss_helpers();
     }
-    count = run_some(job, &program, 1 + 7 * done);
+    run_programs(job, &program, done, count);
+    done += count;
   }
 }
 

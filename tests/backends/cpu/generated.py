@@ -107,7 +107,8 @@ class Generator:
 
     def control(self):
         type = self.pick(*TYPES)
-        first, second = self.define(type, self.value(type)), self.define(type, self.value(type))
+        # The two must differ: Triton's front end does not carry a variable that is assigned its own first value.
+        first, second = self.define(type, self.value(type)), self.define(type, f"{self.value(type)} + 1")
         walker, kind = f"p{len(self.lines)}", self.pick("for", "for", "while", "if")
         self.write(f"{walker} = in_int16 + {MIDDLE} + tl.broadcast_to({self.index(1)}, {self.shape})")
         self.write(f"{walker}_turn = 0")

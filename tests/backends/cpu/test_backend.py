@@ -208,8 +208,9 @@ def test_bounds_checks_cover_atomics_and_negative_offsets():
 
 def test_bad_launches_are_refused_in_words(copy):
     x = torch.zeros(4)
-    with pytest.raises(knobs.KnobError, match="argument target is on meta"):
-        copy[(1,)](x, x.to("meta"), 4, BLOCK=16)
+    for elsewhere in (x.to("meta"), triton.reinterpret(x.to("meta"), tl.int32)):
+        with pytest.raises(knobs.KnobError, match="argument target is on meta"):
+            copy[(1,)](x, elsewhere, 4, BLOCK=16)
     for grid in ((-1,), (2**31,), (1.5,), (2**30, 2**30, 2**30)):
         with pytest.raises(knobs.KnobError, match="is no grid for copy"):
             copy[grid](x, x, 4, BLOCK=16)
@@ -255,7 +256,8 @@ def test_threads_run_the_grid_and_survive_fork():
         meet[(3,)](arrived, 3)
         return arrived.item() == 3
 
-    assert three_at_once()
+    meet[(3,)](torch.zeros(1, dtype=torch.int32), -5)  # However quick it was the last time.
+    assert all(three_at_once() for _ in range(20))
     if (child := os.fork()) == 0:
         try:
             os._exit(0 if three_at_once() else 1)

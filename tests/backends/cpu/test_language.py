@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch.testing import assert_close
+from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import knobs
@@ -151,7 +152,7 @@ def test_sort_histogram_and_cat():
         tl.store(out + at, tl.sort(values, descending=True))
         tl.store(out + 16 + at, tl.flip(values, 0))
         tl.store(out + 32 + tl.arange(0, 8), tl.histogram(values, 8, mask=at != 3))
-        tl.store(out + 40 + tl.arange(0, 32), tl.cat(values, at, can_reorder=True))
+        tl.store(out + 40 + tl.arange(0, 32), tl.cat(values, at))
 
     x, out = torch.randint(8, (16,), dtype=torch.int32), torch.zeros(72, dtype=torch.int32)
     kernel[(1,)](x, out)
@@ -239,6 +240,57 @@ def test_atomics_from_many_threads():
     assert wholes.tolist() == [count, count - 8, 8 - count, count - 1, 2**20 - 1, -(2**20), count]
     assert (reals.tolist(), halves.item()) == ([count / 2, count / 4, 6.5 - count], 1000)
     assert sorted(tickets.tolist()) == list(range(count))
+
+
+def test_atomic_loads_stores_and_polls():
+    @triton.jit
+    def kernel(flags, totals):
+        me = tl.program_id(0)
+        tl.atomic_poll(flags + me, 1)
+        tl.atomic_store(totals + me + 1, tl.atomic_load(totals + me) + me)
+        tl.atomic_store(flags + me + 1, 1)
+
+    flags, totals = (torch.arange(301) == 0).int(), torch.zeros(301)
+    kernel[(300,)](flags, totals)
+    assert torch.equal(totals[1:], torch.arange(300.0).cumsum(0))
+
+
+@triton.jit
+def halve_or_add(a, b):
+    if a % 2 == 0:
+        return a // 2
+    return a + b
+
+
+@triton.jit
+def pairwise(a0, a1, b0, b1):
+    return a0 - b0, a1 - b1, a0 * b0, a1 * b1
+
+
+def test_map_elementwise():
+    @triton.jit
+    def kernel(out):
+        at = tl.arange(0, 8)
+        difference, product = tl.map_elementwise(pairwise, at * 3, at + 1, pack=2)
+        tl.store(out + at, tl.map_elementwise(halve_or_add, product + at, difference))
+
+    out = torch.zeros(8, dtype=torch.int32)
+    kernel[(1,)](out)
+    assert out.tolist() == [n // 2 if (n := 3 * i * (i + 1) + i) % 2 == 0 else n + 2 * i - 1 for i in range(8)]
+
+
+def test_column_major_tiles():
+    @triton.jit
+    def kernel(x, out, rows, columns):
+        row, column = tl.arange(0, 16)[:, None], tl.arange(0, 32)[None, :]
+        at, inside = row + column * rows, (row < rows) & (column < columns)
+        tile = tl.load(x + at, mask=inside, other=row.to(x.dtype.element_ty))
+        tl.store(out + at, tile + tl.max(tile, 1)[:, None].to(tile.dtype), mask=inside)
+
+    for dtype in (torch.int8, torch.float16, torch.float64):
+        x, out = torch.randint(-30, 9, (2, 27, 13)).to(dtype)
+        kernel[(1,)](x, out, 13, 27)
+        assert torch.equal(out, x + x.amax(0).maximum(torch.arange(13).to(dtype)))
 
 
 def test_random_numbers_are_philox():
@@ -394,7 +446,7 @@ def with_assembly(x):
 
 @triton.jit
 def with_directed_rounding(x):
-    return tl.extra.libdevice.add_ru(x, x)
+    return libdevice.add_ru(x, x)
 
 
 @pytest.mark.contract
@@ -407,5 +459,5 @@ def test_what_is_unsupported_is_named_with_its_line(helper, named):
         tl.store(x + tl.arange(0, 8), helper(tl.load(x + tl.arange(0, 8))))
 
     line = helper.fn.__code__.co_firstlineno + 2
-    with pytest.raises(cpu.UnsupportedError, match=rf"{named}.*test_language.py:{line}\n +return tl\."):
+    with pytest.raises(cpu.UnsupportedError, match=rf"{named}.*test_language.py:{line}\n +return "):
         kernel[(1,)](torch.zeros(8), helper)
