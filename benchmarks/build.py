@@ -6,7 +6,6 @@ time is that of the call, which for us includes importing the builder and the ca
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -67,7 +66,7 @@ def main(scratch):
     os.environ["PYTHONPYCACHEPREFIX"] = os.path.join(scratch, "bytecode")
     for side in ("stock", "knobs"):
         measure(side, {"name": "small", "src": SMALL}, os.path.join(scratch, side))
-    print(f"Triton {'.'.join(map(str, release.version()))}, median of {ROUNDS} interleaved rounds")
+    print(f"Triton {'.'.join(map(str, release.version()))}, best of {ROUNDS} interleaved rounds")
     print(f"{'':32}{'stock ms':>10}{'knobs ms':>10}{'ratio':>8}{'target':>8}")
     for title, arguments in cases():
         times = {(kind, side): [] for kind in TARGETS for side in ("stock", "knobs")}
@@ -76,7 +75,7 @@ def main(scratch):
                 for (_kind, side), seen in times.items():
                     seen.append(measure(side, arguments, os.path.join(folder, side)))
         for kind, target in TARGETS.items():
-            stock, ours = (statistics.median(times[kind, side]) * 1000 for side in ("stock", "knobs"))
+            stock, ours = (min(times[kind, side]) * 1000 for side in ("stock", "knobs"))
             verdict = "met" if ours / stock <= target else "MISSED"
             print(f"{f'{title}, {kind}':32}{stock:10.1f}{ours:10.1f}{ours / stock:8.2f}{target:8.2f}  {verdict}")
 

@@ -40,8 +40,8 @@ def _any_knob_is_set() -> bool:
 
 
 def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Callable[..., Any]:
-    names = list(inspect.signature(original).parameters)
-    if unknown := set(names[leading:]) - {"ccflags", "language"}:
+    signature = inspect.signature(original)
+    if unknown := set(list(signature.parameters)[leading:]) - {"ccflags", "language"}:
         raise Unverified(f"{original.__name__} also takes {', '.join(sorted(unknown))}")
 
     def route(*args: Any, **kwargs: Any) -> Any:
@@ -49,6 +49,6 @@ def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Cal
             return original(*args, **kwargs)
         from knobs.backends.build import drivers
 
-        return getattr(drivers, counterpart)(inspect.signature(original).bind(*args, **kwargs).arguments)
+        return getattr(drivers, counterpart)(signature.bind(*args, **kwargs).arguments)
 
     return route
