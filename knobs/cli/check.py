@@ -28,7 +28,7 @@ def command(strict: bool, as_json: bool) -> None:
         warnings.simplefilter("always")
         registry.discover()
         try:
-            file = options.apply_settings()
+            file = options.apply_settings(strict=True)
             found += misspelt_in(file) if file else ()
         except KnobError as error:
             problems = getattr(error, "problems", None)

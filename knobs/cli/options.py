@@ -103,16 +103,16 @@ def settings_file() -> str | None:
     return nearest()
 
 
-def apply_settings() -> str | None:
+def apply_settings(*, strict: bool = False) -> str | None:
     """Apply `--set`, the file and the profile until the command ends. Returns the file's path, if there is one."""
     file, profile = settings_file(), chosen("profile")
     assignments = dict(map(_assignment, chosen("set") or ()))
     if file or profile or assignments:
         click.get_current_context().with_resource(Scope(None, assignments, "--set"))
     if file or profile:
-        from knobs.sources.files import load
+        from knobs.sources.files import apply
 
-        load(file, profile)
+        apply(file, profile, strict=strict)
     return file
 
 

@@ -30,17 +30,8 @@ def export(slots: Iterable[Slot], form: str) -> str:
             warn(f"{top.error} It is left out.")
         if top.error or not knob.key:
             continue
-        origin, write = slot.top()
-        setting = None if knob.reads_itself else slot.setting(origin, write)
-        text: str | None
-        if knob.reads_itself and write is not None:
-            text = os.fsdecode(write.text or b"").strip()
-            data: Any = text
-        else:
-            setting = values.anchored(knob, setting, os.curdir)
-            data, text = values.to_data(knob, setting), values.variable_text(knob, setting)
-            data = text if isinstance(data, str) else data  # a string in a file is read as a variable's text is
-        is_set = write is not None and text is not None
+        data, text = _written(slot)
+        is_set = top.origin != "default" and text is not None
         if knob.secret:
             data = text = MASK if is_set else None
         namespace = slot.name.partition(".")[0]
@@ -57,6 +48,20 @@ def export(slots: Iterable[Slot], form: str) -> str:
     if form == "json":
         return json.dumps({"version": FORMAT_VERSION} | {k: v for k, v in tables.items() if v}, indent=2) + "\n"
     return "\n".join(lines) + "\n"
+
+
+def _written(slot: Slot) -> tuple[Any, str | None]:
+    """The present setting as data, and as a variable's text."""
+    knob = slot.knob
+    origin, write = slot.top()
+    if write is not None and write.text and not type(knob).__module__.startswith("knobs."):
+        text = os.fsdecode(write.text).strip()  # someone else's descriptor may have no way back from its value
+        return text, text
+    setting = values.anchored(knob, knob.get() if knob.reads_itself else slot.setting(origin, write), os.curdir)
+    data, canonical = values.to_data(knob, setting), values.variable_text(knob, setting)
+    if canonical is None and write is not None and setting is not None:
+        warn(f"{slot.name} is left out: no text stands for its value. Set it in code.")
+    return canonical if isinstance(data, str) else data, canonical  # a string in a file is read as a variable's text
 
 
 def _has_null(data: Any) -> bool:

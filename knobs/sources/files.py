@@ -19,6 +19,10 @@ from knobs.sources.text import FileError, Number, Problem, Statement
 _NO_FILE = "built-in profile"
 
 
+class _Unregistered(KnobNameError):
+    pass
+
+
 class _Value(NamedTuple):
     data: Any
     line: int
@@ -33,6 +37,11 @@ def load(path: str | os.PathLike[str] | None = None, profile: str | None = None)
     """
     if not isinstance(path, str | os.PathLike | None) or not isinstance(profile, str | None) or not (path or profile):
         raise KnobError(f"load({path!r}, profile={profile!r}) names nothing to load. Give a path, a profile or both.")
+    apply(path, profile, strict=True)
+
+
+def apply(path: str | os.PathLike[str] | None, profile: str | None, *, strict: bool) -> None:
+    """`load`. Unless `strict`, a table that is like no known namespace is left to the program that registers it."""
     file = os.path.abspath(os.path.expanduser(os.fsdecode(path))) if path else _NO_FILE
     problems: list[Problem] = []
     found = Profiles(file, _read(file, problems) if path else (), problems)
@@ -46,7 +55,7 @@ def load(path: str | os.PathLike[str] | None = None, profile: str | None = None)
         for knob_name, data in built_in.items() if name in order else ():
             where = f"{file}: {_NO_FILE} {proper_name}" if path else f"{file}: {proper_name}"
             chosen[registry.find(knob_name)] = ("1" if data else "0", where)
-        for slot, (data, line) in _by_knob(file, found.statements[name], problems).items():
+        for slot, (data, line) in _by_knob(file, found.statements[name], problems, strict).items():
             if name not in order and slot.knob.kind in ("tool", "class"):
                 continue
             if slot.knob.secret and data == MASK:
@@ -114,7 +123,7 @@ def _read(file: str, problems: list[Problem]) -> list[Statement]:
     return list({statement.path: statement for statement in statements}.values())  # as in a shell, the last counts
 
 
-def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]) -> dict[Slot, _Value]:
+def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem], strict: bool) -> dict[Slot, _Value]:
     """Each knob's data. That of a model or a dict may be spread over the lines of a table of its own."""
     found: dict[Slot, _Value] = {}
     trees: dict[Slot, dict[Any, Any]] = {}
@@ -125,7 +134,10 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
         try:
             slot = _slot(path, data, f"{file}:{line}")
         except KnobError as error:
-            problems.append(Problem(file, line, str(error)))
+            if isinstance(error, _Unregistered) and not strict:
+                warn(f"{file}:{line}: [{path[0]}] is passed over: no installed package declares that namespace.")
+            else:
+                problems.append(Problem(file, line, str(error)))
             if len(path) == 1 or _spelling(path[0], registry.registered) is None:
                 unknown.add(path[0])
             continue
@@ -153,9 +165,9 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
         table, _, knob = (homes[0] if homes else "cache.dir").partition(".")
         raise KnobNameError(f"{path[0]} stands outside a namespace's table. Write it like `{knob}` under [{table}].")
     if name is None:
-        known = [*registry.registered, "profiles"]
-        hint = did_you_mean(str(path[0]), known, "Install or register the package that declares it.")
-        raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
+        if hint := did_you_mean(str(path[0]), [*registry.registered, "profiles"]):
+            raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
+        raise _Unregistered(f"there is no namespace {path[0]!r}. Register it first, or by an entry point.")
     holder = registry.registered[name]
     if len(path) == 1:
         return None

@@ -108,6 +108,13 @@ def test_a_bad_setting_starts_nothing(tmp_path):
     assert not (tmp_path / "started").exists()
 
 
+def test_a_table_that_the_program_registers_itself_does_not_stop_it(tmp_path):
+    (tmp_path / "knobs.toml").write_text("[shop]\nworkers = 2\n[redis]\nport = 7\n")
+    done = knobs_command("run", "printenv", "TRITON_REDIS_PORT", cwd=tmp_path)
+    assert done.stdout == "7\n" and done.stderr.count("[shop] is passed over") == 1
+    assert "no namespace 'shop'" in knobs_command("check", cwd=tmp_path, status=1).stdout
+
+
 def test_it_says_when_the_environment_overrules_the_profile(tmp_path):
     done = knobs_command("run", "--profile", "debug", "true", cwd=tmp_path, env={"TRITON_DEBUG": "0"})
     assert "no effect while TRITON_DEBUG is set" in done.stderr

@@ -8,6 +8,7 @@ import pytest
 import knobs
 from knobs.core import registry
 from knobs.sources.checks import findings
+from knobs.sources.export import FORMATS, export
 from tests.cli.installed import knobs_command, knobs_json
 
 LIBRARY = '''
@@ -62,6 +63,29 @@ def test_a_former_name_in_a_file_works_and_warns(server, load, name, text):
 def test_check_notes_a_former_variable(server, monkeypatch):
     monkeypatch.setenv("APP_THREADS", "2")
     assert [(finding.kind, finding.fault) for finding in findings()] == [("deprecated", False)]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_descriptors_written_for_triton_replay(load, monkeypatch, form):
+    class pieces(knobs.env_base):
+        def from_env(self, val):
+            return val.split("|")
+
+    class doubled(knobs.env_base):
+        def get(self):
+            return 2 * int(knobs.getenv(self.key, "0"))
+
+    class old_knobs(knobs.base_knobs):
+        names = pieces("OLD_NAMES", [])
+        size = doubled("OLD_SIZE")
+
+    old = knobs.register("old", old_knobs())
+    with monkeypatch.context() as patch:
+        patch.setenv("OLD_NAMES", "a|b")
+        patch.setenv("OLD_SIZE", "5")
+        text = export(registry.slots(old), form)
+    load(text, f"replay.{form}")
+    assert old.knobs == {"names": ["a", "b"], "size": 10}
 
 
 def test_reference_keeps_help_as_text(server):
