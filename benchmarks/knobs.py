@@ -3,18 +3,22 @@
 Run it as `python benchmarks/knobs.py`. The launch is measured only where there is a GPU.
 """
 
-import sys
-
-if __name__ == "__main__":
-    del sys.path[0]  # This file would hide the package of the same name.
-
 import compileall
+import importlib
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 import timeit
 from pathlib import Path
+
+# This file hides the package of the same name from every script in its folder, so it steps aside.
+HERE = Path(__file__).resolve().parent
+sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != HERE]
+if __name__ == "knobs":
+    del sys.modules["knobs"]
+    importlib.import_module("knobs")
 
 ROUNDS = 15
 
@@ -60,10 +64,8 @@ def serve(side: str) -> None:
 
 def report(name: str, ours: float, theirs: float, target: float, unit: str, scale: float, more: str = "") -> None:
     ratio = ours / theirs
-    verdict = "met" if ratio <= target else "MISSED"
-    print(
-        f"{name:28} {ours * scale:8.2f} {unit} against {theirs * scale:8.2f}: {ratio:.3f} x, target {target} {verdict}{more}"
-    )
+    verdict = f"target {target} {'met' if ratio <= target else 'MISSED'}"
+    print(f"{name:28} {ours * scale:8.2f} {unit} against {theirs * scale:8.2f}: {ratio:.3f} x, {verdict}{more}")
 
 
 def reads() -> None:

@@ -1,16 +1,24 @@
 """Each test starts with every knob at its default and an empty home for Triton, and leaves nothing behind."""
 
+import glob
 import os
+import shutil
 
 import pytest
 
 import knobs
 from knobs.core import errors, registry
+from knobs.namespaces import release
 
 pytest_plugins = ["pytester"]
 
 for slot in registry.slots():
     os.environ.pop(slot.knob.key, None)
+
+if release.version() == (3, 4):  # This release links AMD kernels with the system's lld, which must be a recent one.
+    os.environ["TRITON_HIP_LLD_PATH"] = max(
+        glob.glob("/usr/bin/ld.lld-[12][0-9]"), default=shutil.which("ld.lld") or ""
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +34,9 @@ def isolated(tmp_path_factory):
             knobs.uninstall()
     registry.registered.clear()
     registry.registered.update(namespaces)
-    for name in os.environ.keys() - environment.keys() - {"PYTEST_CURRENT_TEST"}:
+    for name in os.environ.keys() - environment.keys():
         del os.environ[name]
+    os.environ.update(environment)
 
 
 @pytest.fixture

@@ -8,7 +8,10 @@ from contextvars import ContextVar
 from knobs.backends.bridge import native
 from knobs.core import environ, keys, registry, state
 from knobs.core.slots import Slot
-from knobs.namespaces import cache, compilation
+from knobs.namespaces import build, cache
+
+# They enter the keys of what the builder builds, and so they change the CPU backend's kernels.
+C_COMPILER = (build._slot("cc"), build._slot("cflags"))
 
 _watched: tuple[list[object], list[Slot], list[bytes]] = ([], [], [])
 
@@ -45,7 +48,10 @@ class Conditions:
         self.forced = any(slot.knob.recompiles for slot in own)
         # Equal for two moments exactly if a kernel in memory may serve both.
         named = sorted((slot.name, text) for slot, text in found.items())
-        self.identity = sys.intern(repr((named, cache.dump_dir) if compilation.dump_ir else named))
+        if any(slot.knob.recompiles for slot in found):  # Each time that one is switched on, it acts again.
+            named += [("cache.dump_dir", cache.dump_dir), ("generation", str(state.generation))]
+        named += [(slot.name, text) for slot, text in keys.departures(C_COMPILER).items()]
+        self.identity = sys.intern(repr(named))
         self.salt = ""
 
     def still_hold(self) -> bool:

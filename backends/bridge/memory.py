@@ -12,7 +12,7 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from knobs.backends.bridge.conditions import Conditions
+from knobs.backends.bridge.conditions import C_COMPILER, Conditions
 from knobs.backends.bridge.patching import Patches, Unverified
 from knobs.core import state
 from knobs.core.errors import KnobError
@@ -20,7 +20,7 @@ from knobs.core.slots import Slot
 from knobs.namespaces import cache
 
 _local_writes = state.local_writes.get
-_folders = (cache._slot("dump_dir"), cache._slot("override_dir"), cache._slot("home_dir"))
+_also_in_identity = (cache._slot("dump_dir"), cache._slot("override_dir"), cache._slot("home_dir"), *C_COMPILER)
 
 # The identity of the process-wide conditions, or None while it is not known. Finding it is too slow for a launch.
 _identity: str | None = None
@@ -36,7 +36,7 @@ def apply(patches: Patches) -> None:
     with contextlib.suppress(KnobError):
         _before_attach = Conditions().identity
     patches.set(function, "device_caches", property(_read, _write), new=True)
-    patches.observe(_forget, lambda slot: slot.in_key or slot.knob.recompiles or slot in _folders)
+    patches.observe(_forget, lambda slot: slot.in_key or slot.knob.recompiles or slot in _also_in_identity)
 
 
 def _forget(_: Slot | None = None) -> None:

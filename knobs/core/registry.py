@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 
@@ -34,12 +37,29 @@ def register(name: str, namespace: N) -> N:
     return namespace
 
 
+def _may_declare(folder: str) -> bool:
+    """Whether a package in `folder` names our group: `importlib.metadata` takes ten times as long to find that out."""
+    try:
+        names = os.listdir(folder or ".")
+    except OSError:
+        return os.path.isfile(folder)  # an archive
+    for name in names:
+        path = os.path.join(folder, name, "entry_points.txt")
+        if name.endswith((".dist-info", ".egg-info", "EGG-INFO")) and os.access(path, os.R_OK):
+            with open(path, "rb") as file:
+                if ENTRY_POINTS.encode() in file.read():
+                    return True
+    return False
+
+
 def discover() -> None:
     """Register, once, the namespaces that installed packages declare as entry points."""
     global _discovered
     if _discovered:
         return
     _discovered = True
+    if not any(map(_may_declare, sys.path)):
+        return
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINTS):

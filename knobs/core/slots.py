@@ -129,7 +129,7 @@ class Slot:
             if text := environ.getenv(old):
                 warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
                 yield "env", Write(None, old, os.fsencode(text))
-        if files:
+        if files and files[-1].text is not None:  # one without text withdraws an earlier file's
             yield "file", files[-1]
 
     def top(self) -> tuple[str, Write | None]:
@@ -259,7 +259,7 @@ class Slot:
         write = self.writes[-1] if self.writes else None
         if write is None or write.value is env:
             write = None
-            if self.files and not (mirrors.outside(key, self) or b"").strip():
+            if self.files and self.files[-1].text is not None and not (mirrors.outside(key, self) or b"").strip():
                 write = self.files[-1]
                 from_file = (write.text, write.where) if write.mirrored and write.text else None
         if write is not None and write.mirrored:

@@ -1,0 +1,109 @@
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+
+import knobs
+from knobs.backends.bridge import children
+from knobs.backends.bridge.patching import Patches
+from tests.support import run_python
+
+
+def test_importing_changes_nothing_and_loads_nothing_heavy():
+    run_python("""
+        import os, sys
+        before = dict(os.environ), list(sys.meta_path), list(sys.path)
+        import knobs
+        knobs.cache.dir, knobs.runtime.debug, knobs.amd.knobs
+        assert (dict(os.environ), sys.meta_path, sys.path) == before
+        knobs.runtime.debug = True
+        knobs.install()
+        assert not {"triton", "torch", "pydantic", "click", "backends"} & sys.modules.keys()
+    """)
+
+
+@pytest.mark.contract
+def test_the_bridge_attaches_when_triton_is_imported_and_every_part_fits():
+    done = run_python("""
+        import importlib.util, warnings, knobs
+        warnings.simplefilter("error", knobs.KnobWarning)
+        knobs.propagate_env = False
+        knobs.runtime.debug = True
+        assert importlib.util.find_spec("triton").origin
+        knobs.install()
+        import triton
+        print(triton.knobs.runtime.debug, type(triton.__loader__).__name__)
+    """)
+    assert done.stdout == "True SourceFileLoader\n"
+
+
+@pytest.mark.contract
+def test_uninstall_puts_back_all_that_install_replaced():
+    import triton
+
+    def everything():
+        modules = [module for name, module in sys.modules.items() if name.startswith("triton.") and "._C" not in name]
+        owners = modules + [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+        return {
+            (id(owner), name): (value, getattr(value, "__kwdefaults__", None))
+            for owner in owners
+            for name, value in vars(owner).items()
+            if isinstance(value, type | types.FunctionType)
+        }
+
+    before, environment, path = everything(), dict(os.environ), list(sys.path)
+    knobs.install()
+    knobs.install()
+    assert type(triton.runtime.cache.get_cache_manager("00" * 32)).__module__.startswith("knobs.")
+    knobs.uninstall()
+    after = everything()
+    assert {key: after[key] for key in before} == before
+    assert (dict(os.environ), sys.path) == (environment, path)
+
+
+def test_an_unknown_release_warns_and_keeps_the_parts_that_fit():
+    done = run_python("""
+        import triton, knobs
+        from triton.backends.nvidia import compiler
+        from knobs.namespaces import release
+        release._found = (release.folder(), "4.0.0", (4, 0))
+        stock = compiler.get_ptxas_version
+        del compiler.get_features
+        with knobs.runtime.local(debug=True):
+            print(triton.knobs.runtime.debug, compiler.get_ptxas_version is stock)
+    """)
+    assert done.stdout == "True True\n"
+    assert "is not one of the releases" in done.stderr
+    assert "a change of ptxas or its options may be ignored" in done.stderr
+
+
+def test_a_function_with_other_parameters_is_left_alone():
+    module = types.ModuleType("other")
+    exec("def compile(source, device): return 'stock'", vars(module))
+    with pytest.warns(knobs.KnobWarning, match=r"so it is lost .*takes \(source, device\), not \(src\)"):
+        Patches("it is lost").attempt(lambda patches: patches.wrap(module, "compile", lambda _: print, params=["src"]))
+    assert module.compile(1, 2) == "stock"
+
+
+def test_install_reaches_children_and_their_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.greeting = 'theirs'")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    knobs.install()
+    done = run_python("""
+        import sys
+        print(greeting, "knobs" in sys.modules, sys.modules["sitecustomize"].__file__)
+        import triton
+        print(type(triton.runtime.cache.get_cache_manager("00" * 32)).__module__.split(".")[0])
+    """)
+    assert done.stdout == f"theirs False {tmp_path}/sitecustomize.py\nknobs\n"
+
+
+def test_a_python_without_knobs_is_not_disturbed(tmp_path):
+    (tmp_path / "triton.py").write_text("print('their triton')")
+    command = [sys.executable, "-S", "-c", "import sitecustomize, triton"]
+    done = subprocess.run(
+        command, env=children.variables() | {"PYTHONPATH": children.FOLDER}, cwd=tmp_path, capture_output=True
+    )
+    assert (done.stdout, done.stderr) == (b"their triton\n", b"")
