@@ -7,6 +7,8 @@ a factory or Inductor) is made again from its recorded source and the values tha
 from __future__ import annotations
 
 import ast
+import contextlib
+import json
 import linecache
 import os
 import sys
@@ -14,7 +16,7 @@ import types
 from typing import Any
 
 from knobs.backends.warm import record
-from knobs.backends.warm.values import Encoder, Irreproducible, decode, is_importable, reference, resolve, unwrapped
+from knobs.backends.warm.values import Encoder, Irreproducible, decode, reference, resolve, unwrapped
 from knobs.backends.why.ingredients import closure_of, digest, dotted_names, triton_build
 from knobs.core.digests import file_digest
 
@@ -42,7 +44,8 @@ class Describer:
     def definition(self) -> record.Line:
         functions = [self._describe(function) for function in self._functions]  # The list grows meanwhile.
         source = digest(self._functions[0].cache_key) if functions else None
-        body = {"triton": triton_build(), "digest": source, "functions": functions}
+        roots = sorted(set(filter(None, map(_root, self.encoder.modules))))
+        body = {"triton": triton_build(), "digest": source, "roots": roots, "functions": functions}
         return {"definition": record.identity(body), **body}
 
     def _describe(self, function: Any) -> record.Line:
@@ -60,8 +63,7 @@ class Describer:
         return {
             "name": plain.__qualname__,
             "module": plain.__module__,
-            "import": reference(function),
-            "root": _root(plain.__module__),
+            "import": self.encoder.reference(function),
             "file": code.co_filename,
             "file_digest": _digest_of(code.co_filename),
             "line": function.starting_line_number,
@@ -80,7 +82,7 @@ class Describer:
 def _root(module: str) -> str | None:
     """The folder that was on `sys.path` for a module, unless it is one of installed packages."""
     package = sys.modules.get(module.partition(".")[0])
-    if not is_importable(module) or package is None:
+    if package is None or package.__name__ in ("triton", "torch", *sys.stdlib_module_names):
         return None
     root = os.path.dirname(next(iter(getattr(package, "__path__", ())), None) or package.__file__ or "")
     return None if root.endswith(("site-packages", "dist-packages")) else os.path.abspath(root)
@@ -92,11 +94,14 @@ class Functions:
     def __init__(self, definition: record.Line, recorded: bool) -> None:
         self._described = definition["functions"]
         self._recorded = recorded
+        sys.path += [root for root in definition["roots"] if root not in sys.path]
         self._made: dict[int, Any] = {}
         self._scopes: dict[tuple[str, str], dict[str, Any]] = {}
         self.imported = False
         self.edited = False
         """Whether a function was imported from a file that has changed since."""
+        self.altered: list[str] = []
+        """The globals that an unchanged module gives another value here."""
         self.notes: list[str] = []
         self.gaps: list[str] = []
         """The globals that could not be made. They matter only if the kernel does not come out as recorded."""
@@ -104,8 +109,6 @@ class Functions:
     def __call__(self, index: int) -> Any:
         if index not in self._made:
             described = self._described[index]
-            if (root := described["root"]) and root not in sys.path:
-                sys.path.append(root)
             if self._recorded or not described["import"] or not self._import(index, described):
                 self._rebuild(index, described)
         return self._made[index]
@@ -115,11 +118,20 @@ class Functions:
             if (function := unwrapped(resolve(described["import"]))) is None:
                 raise Irreproducible(f"{described['import']} is no longer a @triton.jit function")
         except Irreproducible as error:
-            self.notes.append(f"{error}, so its recorded source was warmed.")
+            self.notes.append(f"The recorded source was warmed, since {error}.")
             return False
         self._made[index], self.imported = function, True
-        files = {each["file"]: each["file_digest"] for each in self._described if each["module"] == described["module"]}
-        self.edited |= _digest_of(function.fn.__code__.co_filename) not in files.values()
+        # If the recorded file is still as it was, another one with its name has been imported in its place.
+        self.edited |= described["file_digest"] not in map(
+            _digest_of, (function.fn.__code__.co_filename, described["file"])
+        )
+        for name, data in described["globals"].items():
+            if isinstance(data, dict) and "function" in data:
+                self(data["function"])
+            elif Encoder(lambda _: -1).constant(
+                function.fn.__globals__.get(name)
+            ) != data and '"function"' not in json.dumps(data):
+                self.altered.append(name)
         return True
 
     def _rebuild(self, index: int, described: record.Line) -> None:
@@ -136,6 +148,38 @@ class Functions:
                 self.gaps.append(f"{function.__name__} uses the global {name}, and {error}")
         for name, data in described["closure"].items():
             cells[name].cell_contents = decode(data, self)
+
+
+def forms_of(definition: record.Line) -> tuple[list[Functions], list[str]]:
+    """What to compile for a definition, and what to say of that.
+
+    It is the kernel as it is now; and before that as it was, if it differs although none of its files has changed.
+    """
+
+    def matches(functions: Functions) -> bool:
+        return bool(digest(functions(0).cache_key) == definition["digest"])
+
+    present = Functions(definition, recorded=False)
+    if not definition["functions"] or matches(present):
+        if present.altered and not present.edited:
+            raise Irreproducible(
+                f"the global {present.altered[0]} is not what it was in the recorded program, and Triton's key does "
+                "not tell the two apart. Warm where its module gives it the same value"
+            )
+        return [present], []
+    if present.edited:
+        return [present], ["The kernel has changed since it was recorded; its present source was warmed."]
+    with contextlib.suppress(Irreproducible):
+        if present.imported and matches(recorded := Functions(definition, recorded=True)):
+            return [recorded, present], [
+                "Imported here, the kernel has other globals or helpers than in the recorded program. "
+                "Both forms were warmed."
+            ]
+    if definition["triton"] != triton_build():
+        return [present], []
+    if present.gaps:
+        raise Irreproducible(present.gaps[0])
+    return [present], ["A module that the kernel uses is not as it was recorded; it was warmed as it is here."]
 
 
 def _function(

@@ -23,7 +23,7 @@ MAX_LINE = 8 << 20
 Line = dict[str, Any]
 
 _FIELDS: dict[str, dict[str, type]] = {
-    "definition": {"definition": str, "functions": list},
+    "definition": {"definition": str, "triton": str, "roots": list, "functions": list},
     "variant": {"variant": str, "of": str, "target": str, "knobs": dict, "options": dict},
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -13,11 +14,11 @@ from typing import Any
 from knobs.backends import bridge
 from knobs.backends.cache import places
 from knobs.backends.warm import targets
-from knobs.backends.warm.definitions import Functions
+from knobs.backends.warm.definitions import Functions, forms_of
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
 from knobs.backends.warm.values import Irreproducible, decode, resolve
-from knobs.backends.why.ingredients import digest, triton_build
+from knobs.backends.why.ingredients import triton_build
 from knobs.core import blocks, keys, registry
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime
@@ -58,21 +59,15 @@ class Replayer:
         self._check_origin(definition, variant, notes)
         self._select_device()
         if self._last[0] != definition["definition"]:
-            self._last = (definition["definition"], *self._forms(definition))
+            self._last = (definition["definition"], *forms_of(definition))
         _, forms, remarks = self._last
         hits: list[bool] = []
-        hashes = []
         self._select_device()  # again, since a module may have chosen one
         with self._knobs(variant, notes, lambda *, cache_hit, **_: hits.append(cache_hit)) as as_recorded:
-            for functions in forms:
-                try:
+            hashes = [self._compile_or_explain(forms[0], variant).hash]
+            for functions in forms[1:]:
+                with contextlib.suppress(Exception):  # The form that the program used is in the cache.
                     hashes.append(self._compile(functions, variant).hash)
-                except Irreproducible:
-                    raise
-                except Exception:
-                    if functions.gaps:
-                        raise Irreproducible(functions.gaps[0]) from None
-                    raise
         notes += [*remarks, *forms[0].notes]
         if places.private_stores():
             raise KnobError(f"{cache.dir} (cache.dir) cannot be written to, so the kernel was not kept.")
@@ -104,25 +99,6 @@ class Replayer:
             f"for {self._target} its caller may choose otherwise."
         )
 
-    def _forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
-        """The kernel as it is now; also as it was, if it differs although none of its files has changed."""
-        present = Functions(definition, recorded=False)
-        if not definition["functions"] or _matches(present, definition):
-            return [present], []
-        if present.edited:
-            return [present], ["The kernel has changed since it was recorded; its present source was warmed."]
-        with contextlib.suppress(Irreproducible):
-            if present.imported and _matches(recorded := Functions(definition, recorded=True), definition):
-                return [present, recorded], [
-                    "Imported here, the kernel has other globals or helpers than in the recorded program. Both forms "
-                    "were warmed."
-                ]
-        if definition["triton"] != triton_build():
-            return [present], []
-        if present.gaps:
-            raise Irreproducible(present.gaps[0])
-        return [present], ["A module that the kernel uses is not as it was recorded; it was warmed as it is here."]
-
     @contextlib.contextmanager
     def _knobs(self, variant: Line, notes: list[str], listener: Any) -> Iterator[bool]:
         """Apply the variant's knobs where the caller set none. Yields whether they are then all as recorded."""
@@ -141,9 +117,9 @@ class Replayer:
                 if slot.name not in self._callers:
                     if text is None:
                         raise KnobError("Its value has no text.")
-                    values[name] = (
-                        slot.knob.accept(slot.knob.parse(text, name=name, source="the record"), slot) if text else None
-                    )
+                    text = _relocated(text) if name in variant.get("contents", ()) else text
+                    values[name] = slot.knob.parse(text, name=name, source="the record") if text else None
+                    slot.knob.accept(values[name], slot)
             except KnobError as error:
                 raise Irreproducible(f"the recorded knob {name} cannot be applied; set it yourself. {error}") from None
         with blocks.scope({**values, **_FIXED, "compilation.listener": listener}):
@@ -151,6 +127,14 @@ class Replayer:
             differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
             notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
             yield not differing
+
+    def _compile_or_explain(self, functions: Functions, variant: Line) -> Any:
+        try:
+            return self._compile(functions, variant)
+        except Exception:
+            if functions.gaps:
+                raise Irreproducible(functions.gaps[0]) from None
+            raise
 
     def _compile(self, functions: Functions, variant: Line) -> Any:
         def values(table: dict[Any, Any], what: str) -> dict[str, Any]:
@@ -178,8 +162,11 @@ class Replayer:
         raise Irreproducible("the line has neither arguments nor a source")
 
 
-def _matches(functions: Functions, definition: Line) -> bool:
-    return bool(digest(functions(0).cache_key) == definition["digest"])
+def _relocated(path: str) -> str:
+    """Find a file of an installed package here, such as the ptxas of torch that Inductor selects."""
+    _, found, inner = path.rpartition("-packages/")
+    candidates = [os.path.join(root, inner) for root in sys.path] if found else []
+    return next(filter(os.path.exists, [path, *candidates]), path)
 
 
 def _same(slot: Any, now: dict[Any, str], recorded: dict[Any, str | None], variant: Line) -> bool:

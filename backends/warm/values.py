@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import functools
 import importlib
 import math
 import numbers
@@ -56,13 +57,22 @@ def resolve(text: str) -> Any:
     module, _, name = text.partition(":")
     if module in SCRIPTS:
         raise Irreproducible(f"{text} belongs to a script")
-    try:
-        found = importlib.import_module(module)
-        for part in filter(None, name.split(".")):
-            found = getattr(found, part)
-    except (Exception, SystemExit) as error:
-        raise Irreproducible(f"{text} cannot be imported ({type(error).__name__}: {error})") from None
+    found = _imported(module, tuple(sys.path))
+    if isinstance(found, str):
+        raise Irreproducible(f"a module of {module.partition('.')[0]} cannot be imported ({found})")
+    for part in filter(None, name.split(".")):
+        if (found := getattr(found, part, None)) is None:
+            raise Irreproducible(f"{module} no longer has {name}")
     return found
+
+
+@functools.cache
+def _imported(module: str, path: tuple[str, ...]) -> Any:
+    """The module, or why not. One that fails is run only once."""
+    try:
+        return importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        return f"{type(error).__name__}: {error}"
 
 
 def unwrapped(kernel: Any) -> Any:
@@ -86,6 +96,13 @@ class Encoder:
 
     def __init__(self, function: Callable[[Any], int]) -> None:
         self._function = function
+        self.modules: set[str] = set()
+        """Those that decoding will import."""
+
+    def reference(self, value: Any) -> str | None:
+        if name := reference(value):
+            self.modules.add(name.partition(":")[0])
+        return name
 
     def argument(self, value: Any, depth: int = 0) -> Any:
         if isinstance(value, bool | float):
@@ -131,9 +148,9 @@ class Encoder:
             return self._sequence(value, list(map(inner, value)))
         if type(value) is dict:
             return {"dict": [[inner(key), inner(member)] for key, member in value.items()]}
-        if name := reference(value):
+        if name := self.reference(value):
             return {"import": name}
-        if dataclasses.is_dataclass(value) and not isinstance(value, type) and (name := reference(type(value))):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type) and (name := self.reference(type(value))):
             return {"object": name, "fields": {field: inner(member) for field, member in vars(value).items()}}
         what = f"the class {value.__name__}" if isinstance(value, type) else f"an object of type {type(value).__name__}"
         return {"opaque": what}
@@ -144,13 +161,13 @@ class Encoder:
             return {kind.__name__: members}
         if hasattr(value, "_fields"):
             fields = dict(zip(value._fields, members, strict=True))
-            return {"namedtuple": kind.__name__, "class": reference(kind), "fields": fields}
-        name = reference(kind)
+            return {"namedtuple": kind.__name__, "class": self.reference(kind), "fields": fields}
+        name = self.reference(kind)
         return {"sequence": members, "class": name} if name else {"opaque": f"an object of type {kind.__name__}"}
 
     def _member(self, value: enum.Enum, inner: Callable[[Any], Any]) -> Any:
         kind = type(value)
-        if name := reference(kind):
+        if name := self.reference(kind):
             return {"enum": name, "value": inner(value.value)}
         base = next(base.__name__ for base in kind.__mro__ if base.__module__ == "enum")
         members = {name: inner(member.value) for name, member in kind.__members__.items()}
@@ -163,7 +180,7 @@ class Encoder:
             for name, member in vars(value).items()
             if name != "base"
         }
-        name = reference(type(value))
+        name = self.reference(type(value))
         base = {"tensor": str(value.base.dtype), "aligned": True, "over_2gib": False}
         return {"object": name, "fields": {"base": base, **fields}} if name else {"opaque": "a descriptor"}
 

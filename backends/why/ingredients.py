@@ -102,7 +102,7 @@ def place_of(slot: Slot) -> str:
     """Where a knob's value comes from, to follow the word "set"."""
     origin, write = slot.top()
     if write is None:
-        return "by another knob"
+        return "by default"
     return f"by {write.where} in the environment" if origin == "env" else f"at {write.where}"
 
 
@@ -110,6 +110,7 @@ def gather(name: str, src: Any, target: Any, options: Any, knobs: dict[Slot, str
     """The ingredients of the compile that `triton.compile(src, target, options)` is about to make."""
     compiler = sys.modules["triton.compiler.compiler"]
     backend = compiler.make_backend(target)
+    knobs = {slot: text for slot, text in knobs.items() if slot.top()[1] is not None}  # The rest follow these.
     implied = {
         "debug": runtime.debug,
         "instrumentation_mode": compilation.instrumentation_mode,
@@ -190,7 +191,7 @@ def _add_functions(found: Ingredients, src: Any) -> None:
         name = function.__name__
         if name in found.functions:
             name = f"{_module(function)}.{name}"
-        found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None) or ''}")
+        found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None)}")
         found.lines[name] = str(function.starting_line_number)
     constexpr = sys.modules["triton.language"].constexpr
     for function in (src.fn, *passed):

@@ -1,0 +1,129 @@
+import json
+import os
+import sys
+
+import pytest
+
+import knobs
+from tests import kernels
+from tests.backends.warm.conftest import known_triton as known_triton
+from tests.backends.warm.support import counts, knobs_run, take_record, warm, write
+
+pytestmark = pytest.mark.usefixtures("known_triton")
+
+HEADER = '{"format": "knobs-record", "version": 1}\n'
+
+
+@pytest.fixture
+def path(tmp_path, absent_gpu):
+    """A record of two variants. Its lines are the header, a definition and those two."""
+    absent_gpu()
+    with knobs.cache.scope(record=tmp_path / "record.jsonl", dir=tmp_path / "recorded"):
+        kernels.warm_up(block=16)
+        kernels.warm_up(block=32)
+    return tmp_path / "record.jsonl"
+
+
+def test_it_skips_what_is_there_and_reads_joined_and_resaved_records(path):
+    assert counts(warm(path, "-j2", "-t", "SM_80", "-t", "sm80")) == {"sm80": {"compiled": 2}}
+    path.write_bytes(2 * (b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n")))
+    header, row, summary = warm(path, as_json=False).splitlines()
+    assert header.split() == ["target", "compiled", "present", "rejected", "failed"]
+    assert row.split() == ["sm80", "0", "2", "0", "0"] and summary.startswith(f"Warmed {knobs.cache.dir}")
+
+
+def test_it_goes_on_past_each_kind_of_failure(path):
+    good = json.loads(path.read_text().splitlines()[-1])
+    faults = {
+        "power of 2": {"arguments": good["arguments"] | {"BLOCK": 3}},
+        "argument BLOCK: a record cannot hold a Foo": {"arguments": good["arguments"] | {"BLOCK": {"opaque": "a Foo"}}},
+        "no longer has the argument gone": {"arguments": good["arguments"] | {"gone": 1}},
+        "waves_per_eu": {"options": {"waves_per_eu": 2}},
+        "knob nvidia.ptxas cannot be applied": {"knobs": {"nvidia.ptxas": str(path.parent / "ptxas")}},
+    }
+    header, definition, *rest = path.read_text().splitlines()
+    path.write_text(
+        "\n".join([header, definition, *(json.dumps(good | each) for each in faults.values()), "{cut", *rest])
+    )
+    *lines, summary = warm(path, status=1, as_json=False).splitlines()
+    assert lines[1].split() == ["sm80", "2", "0", "0", "5"] and summary.startswith("Partly warmed")
+    for number, (line, text) in enumerate(zip(lines[2:], [*faults, "is damaged"], strict=True), 3):
+        assert text in line and f"{path}:{number}" in line
+
+
+def test_a_crash_or_a_hang_costs_one_variant(tmp_path):
+    kernel = "import triton, triton.language as tl\n@triton.jit\ndef put(x):\n    tl.store(x, 1)\n"
+    for name in ("crashes", "works", "hangs"):
+        write(tmp_path, kernel, f"{name}.py", "")
+    write(tmp_path, "for name in 'crashes', 'works', 'hangs':\n    __import__(name).put.warmup(Tensor(), grid=(1,))")
+    path = take_record(tmp_path)
+    write(tmp_path, "import os; print('last words', flush=True); os.kill(os.getpid(), 9)", "crashes.py", "")
+    write(tmp_path, "import time; time.sleep(1000)", "hangs.py", "")
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:-2]))
+    report = warm(path, status=1)
+    assert counts(report) == {"sm80": {"compiled": 1, "failed": 1}}
+    assert report["problems"][0]["problem"] == "the compiling process ended (Killed): last words"
+    path.write_text("".join([lines[0], *lines[-2:]]))
+    assert "raise --timeout" in warm(path, "--timeout", "1", status=1)["problems"][0]["problem"]
+
+
+def test_it_says_what_of_a_script_it_cannot_reproduce(tmp_path):
+    write(
+        tmp_path,
+        """
+        class Sizes:
+            BLOCK = 16
+        SIZES = tl.constexpr(Sizes)
+
+        @triton.jit
+        def classy(x):
+            tl.store(x, SIZES.value.BLOCK)
+
+        @triton.jit
+        def plain(x):
+            tl.store(x, 1)
+
+        classy.warmup(Tensor(), grid=(1,))
+        plain.warmup(Tensor(), grid=(1,))
+        """,
+    )
+    path = take_record(tmp_path)
+    write(tmp_path, "# edited")
+    report = warm(path, status=1)
+    assert counts(report) == {"sm80": {"compiled": 1, "failed": 1}}
+    assert "classy uses the global SIZES, and a record cannot hold the class Sizes" in report["problems"][0]["problem"]
+    assert "train.py has changed since it was recorded" in report["notes"][0]["note"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        ("", "is not a record"),
+        ("[" * 100_000, "is not a record"),
+        ("x" * (9 << 20), "more than 8 MiB"),
+        (HEADER.replace("1", "2"), "version 2"),
+        (HEADER, "holds no kernel"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_is_no_record(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "file").write_text(content)
+    assert message in warm(tmp_path / "file", status=1)
+
+
+def test_other_bad_input(path, tmp_path):
+    assert "'h100' is not a target" in warm(path, "-t", "h100", status=1)
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a regular file" in warm(tmp_path / "pipe", status=1)
+    knobs.cache.dir = path / "cache"
+    assert "Cannot warm" in warm(path, status=1)
+
+
+def test_run_refuses_to_record_over_another_file(tmp_path):
+    (tmp_path / "train.py").write_text("print('ran')")
+    done = knobs_run(tmp_path, "--record", "train.py", "--", sys.executable, "train.py", check=False)
+    assert (done.returncode, done.stdout) == (1, "") and "is not a record" in done.stderr
+    assert (tmp_path / "train.py").read_text() == "print('ran')"
