@@ -123,7 +123,7 @@ def warm_start(folder, rounds):
 def loading(folder):
     from knobs.backends import autotune, cpu
     from knobs.backends.autotune import configuration, document, merging, session
-    from knobs.backends.autotune.results import Address, Kernel, Result
+    from knobs.backends.autotune.results import Address, Kernel, Result, Timings, timing_of
 
     cpu.activate()
     present, candidates = configuration.current(), tuple(f"BLOCK={100 + number}" for number in range(18))
@@ -132,8 +132,8 @@ def loading(folder):
         results = {}
         for number in range(count):
             kernel = Kernel(f"kernel{number // 50}", "0" * 64, ("size",), candidates)
-            timings = tuple((1 + place / 7 + number / 9, place / 7, 2 + place / 7) for place in range(18))
-            results[Address(present, kernel, str(number))] = Result(0, timings)
+            timings = tuple(timing_of([(number + place + step) / 7 for step in (2, 1, 3)]) for place in range(18))
+            results[Address(present, kernel, str(number))] = Result(0, Timings(timings))
         Path(folder, f"{count}.json").write_text(document.dumps(results))
     del results
     for _, count in itertools.product(range(7), best):

@@ -67,11 +67,12 @@ def _find(call: Call, address: Address) -> Result | None:
 def _tune(call: Call, configs: list[Any]) -> Result | None:
     winner, measured = call.benchmark()
     try:
-        result = fastest([timing_of(measured[config]) for config in configs])
+        timings = [timing_of(measured[config]) for config in configs]
     except Unwritable as error:
         _note_unwritable(call, error)
         return None
-    if result is not None and result.timings[place := configs.index(winner)] == result.timings[result.winner]:
+    result = fastest(timings)
+    if result is not None and timings[place := configs.index(winner)] == timings[result.winner]:
         return result._replace(winner=place)  # of equals, Triton takes the one that was listed first
     return result
 

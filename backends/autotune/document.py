@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import math
+from contextlib import suppress
 from typing import Any
 
-from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results, Timing
+from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results, Timings
 from knobs.core.errors import KnobError
 
 FORMAT = "triton-knobs autotune results"
@@ -25,7 +25,7 @@ def dumps(results: Results) -> str:
     """Sorted, with a line for each result, so that two files compare well."""
     tree: dict[Configuration, dict[Kernel, list[str]]] = {}
     for (configuration, kernel, key), (winner, timings) in sorted(results.items()):
-        line = json.dumps({"key": key, "winner": kernel.candidates[winner], "timings": timings}, allow_nan=False)
+        line = json.dumps({"key": key, "winner": kernel.candidates[winner], "timings": list(timings)})
         tree.setdefault(configuration, {}).setdefault(kernel, []).append(line)
     blocks = [_configuration_block(configuration, kernels) for configuration, kernels in tree.items()]
     return _block("{}", [*_members(format=FORMAT, version=VERSION), _array("configurations", blocks)]) + "\n"
@@ -61,7 +61,7 @@ def _block(brackets: str, items: list[str]) -> str:
 def loads(data: bytes | str) -> Results:
     """All the results in a document. Raises `Unreadable` or `Newer`, with a cause that continues "FILE: "."""
     try:
-        top = json.loads(data)
+        top = json.loads(data, object_hook=_packed)
     except RecursionError:
         raise Unreadable("it is nested too deeply to hold autotune results") from None
     except ValueError as error:
@@ -89,21 +89,21 @@ def _read_kernel(configuration: Configuration, entry: object, results: Results) 
     for line in _field(entry, "results", list):
         address = Address(configuration, kernel, _field(line, "key", str))
         winner = places.get(_field(line, "winner", str))
-        timings = tuple([_timing(each, address) for each in _field(line, "timings", list)])
+        if not isinstance(timings := line.get("timings"), Timings):
+            raise Unreadable(f"the timings of {address} are not a list of nulls and lists of finite numbers")
         if len(timings) != len(places):
             raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
-        if winner is None or timings[winner] is None:
+        if winner is None or not timings.ran(winner):
             raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
         results[address] = Result(winner, timings)
 
 
-def _timing(value: Any, address: Address) -> Timing:
-    try:
-        if value is None or (type(value) is list and value and math.isfinite(math.fsum(value))):
-            return value and tuple(value)  # type: ignore[no-any-return]
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise Unreadable(f"a timing of {address} is neither null nor a list of finite numbers")
+def _packed(members: dict[str, Any]) -> dict[str, Any]:
+    """Pack each result's timings as soon as they are parsed. What is wrong with any is reported later, by name."""
+    if type(members.get("timings")) is list:
+        with suppress(TypeError, ValueError, OverflowError):
+            members["timings"] = Timings(members["timings"])
+    return members
 
 
 def _field(holder: object, name: str, kind: type) -> Any:

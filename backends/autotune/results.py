@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from knobs.core.errors import KnobError
@@ -16,7 +19,7 @@ class Unwritable(KnobError):
     """A result that no other process could recognise or read."""
 
 
-def _digest(parts: tuple[object, ...]) -> str:
+def digest(parts: tuple[object, ...]) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -29,7 +32,7 @@ class Configuration(NamedTuple):
     tag: str
 
     def digest(self) -> str:
-        return _digest(tuple(self))[:32]
+        return digest(tuple(self))[:32]
 
     def differences(self, other: Configuration) -> list[str]:
         """Each way in which this one is not `other`, for a message."""
@@ -53,22 +56,54 @@ class Address(NamedTuple):
     key: str
 
     def digest(self) -> str:
-        return _digest((*self.configuration, *self.kernel, self.key))
+        return digest((*self.configuration, *self.kernel, self.key))
 
     def __str__(self) -> str:
         return f"{self.kernel.name} with the key ({self.key})"
 
 
+class Timings:
+    """A timing for each candidate. Packed, since a large store would otherwise be a million floats to allocate."""
+
+    __slots__ = ("_numbers", "_widths")
+
+    def __init__(self, timings: Sequence[Sequence[float] | None]) -> None:
+        self._widths = [0 if timing is None else len(timing) for timing in timings]
+        self._numbers = array("d", list(chain.from_iterable(filter(None, timings))))
+        if not math.isfinite(sum(self._numbers)):
+            raise ValueError("a timing is not finite")
+
+    def __len__(self) -> int:
+        return len(self._widths)
+
+    def __iter__(self) -> Iterator[Timing]:
+        numbers = iter(self._numbers)
+        return (tuple(islice(numbers, width)) or None for width in self._widths)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Timings) and (self._widths, self._numbers) == (other._widths, other._numbers)
+
+    def __repr__(self) -> str:
+        return f"Timings({list(self)})"
+
+    def ran(self, place: int) -> bool:
+        return self._widths[place] > 0
+
+
 class Result(NamedTuple):
     winner: int
     """Its place among the kernel's candidates."""
-    timings: tuple[Timing, ...]
+    timings: Timings
+
+    def time(self) -> float:
+        """The winner's."""
+        return (list(self.timings)[self.winner] or (math.inf,))[0]
 
     def lead(self) -> float | None:
         """How much longer the runner-up took, as a fraction of the winner's time."""
-        best = self.timings[self.winner]
+        best = self.time()
         others = [timing[0] for place, timing in enumerate(self.timings) if timing and place != self.winner]
-        return min(others) / best[0] - 1 if others and best and best[0] > 0 else None
+        return min(others) / best - 1 if others and best > 0 else None
 
 
 Results = dict[Address, Result]
@@ -81,7 +116,7 @@ def timing_of(measured: object) -> Timing:
             numbers = list(measured)  # type: ignore[call-overload]
         except TypeError:
             numbers = [measured]
-        timing = tuple(float(number) for number in numbers)
+        timing = tuple(float(f"{float(number):.7g}") for number in numbers)  # further digits are noise
     except (TypeError, ValueError):
         raise Unwritable(
             f"its do_bench returned a {type(measured).__name__}, not numbers. Return a time, or a list of them"
@@ -92,10 +127,10 @@ def timing_of(measured: object) -> Timing:
 def fastest(timings: list[Timing]) -> Result | None:
     """The result of these timings; there is none if every candidate failed."""
     finished = [(timing, place) for place, timing in enumerate(timings) if timing is not None]
-    return Result(min(finished)[1], tuple(timings)) if finished else None
+    return Result(min(finished)[1], Timings(timings)) if finished else None
 
 
-def as_measured(timings: list[Timing] | tuple[Timing, ...]) -> list[float | list[float]]:
+def as_measured(timings: list[Timing] | Timings) -> list[float | list[float]]:
     """The timings in the shape that the benchmark gave them, with Triton's infinity for a failure."""
     width = max((len(timing) for timing in timings if timing), default=3)
     filled = [list(timing or [math.inf] * width) for timing in timings]

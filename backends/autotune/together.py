@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from knobs.backends.autotune import channels, ranks
 from knobs.backends.autotune.channels import Channel
-from knobs.backends.autotune.results import Address, Result, Timing, as_measured, fastest, timing_of
+from knobs.backends.autotune.results import Address, Result, Timing, Timings, as_measured, digest, fastest, timing_of
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
@@ -45,11 +45,16 @@ def refuse(channel: Channel, cause: str) -> None:
 def agree_on_hit(channel: Channel, address: Address, find: Callable[[], Result | None]) -> Result | None:
     """The result of the lowest rank that has one. If none has, and any rank may not tune, all raise."""
     what = _title(address)
-    sent = ranks.step(channel, what, lambda: [address.configuration, find(), autotuning.on_miss])
+
+    def look() -> object:
+        found = find()
+        return [address.configuration, found and [found.winner, list(found.timings)], autotuning.on_miss]
+
+    sent = ranks.step(channel, what, look)
     ranks.require_one_configuration(what, [configuration for configuration, _, _ in sent])
     for _, found, _ in sent:
         if found is not None:
-            return Result(found[0], tuple(map(_received, found[1])))
+            return Result(found[0], Timings(found[1]))
     strict = [rank for rank, (_, _, on_miss) in enumerate(sent) if on_miss == "error"]
     if strict and channel.rank not in strict:
         raise KnobError(f"No rank has a result for {address}, and autotuning.on_miss is 'error' on rank {strict[0]}.")
@@ -71,21 +76,17 @@ def tune(channel: Channel, call: Call, address: Address, configs: list[Any]) -> 
 def _title(address: Address) -> str:
     """It holds all that must be equal on every rank but the configuration, whose differences get better words."""
     kernel = address.kernel
-    listed = Address(address.configuration._make(["", "", "", ""]), kernel, "").digest()
+    listed = digest((kernel.keyed_by, kernel.candidates))
     return (
         f"Tuning {address} together ({autotuning.together}; source {kernel.source[:8]}, "
         f"{len(kernel.candidates)} candidates {listed[:8]})"
     )
 
 
-def _received(timing: list[float] | None) -> Timing:
-    return None if timing is None else tuple(timing)
-
-
 def _shared_out(channel: Channel, what: str, trial: Trial, configs: list[Any]) -> list[Timing]:
     mine = configs[channel.rank :: channel.size]
     shares = ranks.step(channel, what, lambda: [timing_of(trial.time(config)) for config in mine])
-    return [_received(shares[place % channel.size][place // channel.size]) for place in range(len(configs))]
+    return list(Timings([shares[place % channel.size][place // channel.size] for place in range(len(configs))]))
 
 
 def _in_lockstep(channel: Channel, what: str, trial: Trial, configs: list[Any]) -> list[Timing]:

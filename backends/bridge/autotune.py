@@ -97,7 +97,8 @@ class Call:
 
     def benchmark(self, measure: Callable[[Trial], dict[Any, Any]] | None = None) -> tuple[Any, dict[Any, Any]]:
         """Let Triton tune, with the timings that `measure` returns if it is given. Returns its winner and timings."""
-        tuner, timings, bench = self.tuner, {}, self.tuner._bench
+        tuner, bench = self.tuner, self.tuner._bench
+        timings: dict[Any, Any] = {}
 
         def look_up(*args: Any, config: Any, **kwargs: Any) -> Any:
             if not timings and measure is not None:

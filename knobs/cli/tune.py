@@ -35,7 +35,7 @@ def _row(address: Address, result: Result) -> dict[str, Any]:
         "keyed_by": kernel.keyed_by,
         "key": address.key,
         "winner": kernel.candidates[result.winner],
-        "time_ms": (result.timings[result.winner] or (0.0,))[0],
+        "time_ms": result.time(),
         "lead": result.lead(),
         "timings": dict(zip(kernel.candidates, result.timings, strict=True)),
         "configuration": address.configuration.digest(),

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.backends.autotune import document, session, store
+from knobs.backends.autotune.results import Timings
 from knobs.cli.main import cli
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
@@ -46,7 +47,9 @@ def test_ls(filled):
 
 
 def test_a_winner_without_a_runner_up_has_no_lead():
-    store.write({address: result._replace(timings=((2.0,), None, None)) for address, result in made_up(1).items()})
+    store.write(
+        {address: result._replace(timings=Timings([(2.0,), None, None])) for address, result in made_up(1).items()}
+    )
     assert run("tune", "ls").split()[-1] == "-"
 
 
@@ -89,7 +92,8 @@ def test_the_commands_need_no_triton(filled, tmp_path):
     code = """
         import sys
         sys.modules["triton"] = None
-        from knobs.cli.main import cli
+        from knobs.backends.autotune.results import Timings
+from knobs.cli.main import cli
         for arguments in (["export", "out.json"], ["import", "out.json"], ["ls"]):
             cli(["tune", *arguments], standalone_mode=False)
     """

@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from knobs.backends.autotune.results import Address, Configuration, Kernel, Result
+from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
 
 BLOCKS = (16, 32, 64, 128)
 
@@ -66,4 +66,6 @@ def made_up(key, winner=0, name="matmul", device="NVIDIA H100 (cuda 90)", tag=""
     """A result from another machine."""
     kernel = Kernel(name, "0" * 64, ("n",), ("BLOCK=16", "BLOCK=32", "BLOCK=64"))
     timings = ((2.0,), (2.5,), None) if winner == 0 else ((2.5,), (2.0,), None)
-    return {Address(Configuration(device, "3.6.0 0123", "f" * 32, tag), kernel, str(key)): Result(winner, timings)}
+    return {
+        Address(Configuration(device, "3.6.0 0123", "f" * 32, tag), kernel, str(key)): Result(winner, Timings(timings))
+    }

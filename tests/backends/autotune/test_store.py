@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import knobs
 from knobs.backends import autotune
 from knobs.backends.autotune import document, merging, session, store
-from knobs.backends.autotune.results import Address, Configuration, Kernel, Result
+from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
 
@@ -248,7 +248,7 @@ def results(draw):
     kernel = Kernel(draw(text), draw(text), tuple(draw(st.lists(text, max_size=2))), candidates)
     timing = st.lists(st.floats(0, 1e9), min_size=1, max_size=3).map(tuple)
     winner = draw(st.integers(0, len(candidates) - 1))
-    timings = tuple(draw(timing if place == winner else st.none() | timing) for place in range(len(candidates)))
+    timings = Timings([draw(timing if place == winner else st.none() | timing) for place in range(len(candidates))])
     return Address(Configuration(draw(text), "3.9", "k", draw(text)), kernel, draw(text)), Result(winner, timings)
 
 
@@ -256,6 +256,7 @@ def results(draw):
 @given(st.lists(results(), max_size=4).map(dict))
 def test_any_results_survive_the_format(some):
     assert document.loads(document.dumps(some)) == some
+    assert all(Timings(list(result.timings)) == result.timings for result in some.values())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -277,7 +278,7 @@ def test_no_wrong_value_anywhere_gets_past_the_reader_as_another_error():
             holder[key] = wrong
             try:
                 for address, result in document.loads(json.dumps(top)).items():
-                    assert result.timings[result.winner] and document.dumps({address: result})
+                    assert result.timings.ran(result.winner) and document.dumps({address: result})
                     result.lead()
             except knobs.KnobError:
                 refused += 1
