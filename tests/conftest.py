@@ -21,22 +21,25 @@ if release.version() == (3, 4):  # This release links AMD kernels with the syste
     )
 
 
-@pytest.fixture(autouse=True)
-def isolated(tmp_path_factory):
+@pytest.fixture
+def beyond_knobs():
+    """Puts back what no scope covers: other variables, the registered namespaces and the warnings given once."""
     environment, namespaces = dict(os.environ), dict(registry.registered)
     errors._warned.clear()
-    with knobs.scope():
-        os.environ["TRITON_HOME"] = str(tmp_path_factory.mktemp("home"))
-        try:
-            yield
-        finally:
-            knobs.propagate_env = True
-            knobs.uninstall()
+    yield
     registry.registered.clear()
     registry.registered.update(namespaces)
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def isolated(beyond_knobs, restore_knobs, tmp_path_factory):
+    os.environ["TRITON_HOME"] = str(tmp_path_factory.mktemp("home"))
+    yield
+    knobs.propagate_env = True
+    knobs.uninstall()
 
 
 @pytest.fixture
@@ -55,3 +58,12 @@ def absent_gpu():
     yield choose
     vars(driver).clear()
     vars(driver).update(before)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A test that skips has checked nothing, so it fails."""
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+    return report

@@ -14,6 +14,7 @@ ATTACHED = {
     "toolchain": "a change of libcuda, libhip or libdevice may be ignored, and an old ptxas ends the process",
     "build": "Triton's drivers keep their own builder, and a changed build knob may be ignored",
     "interpreter": "runtime.interpret works only when set before `import triton`",
+    "inductor": "torch.compile may reuse a graph, or compile in a worker, without a changed knob",
     "cpu": "the CPU backend cannot be selected",
     "autotune": "autotuned kernels keep Triton's own store, and our `autotuning` knobs are ignored",
     "testing": "tests cannot count compiles",

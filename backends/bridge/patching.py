@@ -43,7 +43,7 @@ class Patches:
             self.undo()
             warn_once(
                 ("unverified", self._loss),
-                f"A part of knobs does not fit Triton {release.full_version()}, so {self._loss} "
+                f"A part of knobs does not fit Triton {release.full_version()} or this torch, so {self._loss} "
                 f"({type(error).__name__}: {error}).",
             )
 

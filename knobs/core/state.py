@@ -32,7 +32,7 @@ class Block:
     inherited: dict[bytes, Seen] = {}  # noqa: RUF012  # earlier texts, left to it by scopes that ended first
     attributes: list[tuple[object, dict[str, Any]]]
 
-    def __init__(self, holder: object | None, named: Container[Slot] | None = None) -> None:
+    def __init__(self, holder: Any, named: Container[Slot] | None = None) -> None:
         self.holder = holder  # the namespace, or None for all of them
         self.named = named  # the knobs of a `local`; None for a `scope`
         self.open = True

@@ -5,14 +5,6 @@ from tests.support import executable
 
 
 @pytest.fixture
-def compiles():
-    """The kernels that were really compiled, by name."""
-    names = []
-    knobs.compilation.listener = lambda *, src, cache_hit, **_: cache_hit or names.append(src.name)
-    return names
-
-
-@pytest.fixture
 def wrapped_ptxas(tmp_path):
     """Makes a script that runs the real ptxas with more arguments, and logs each assembly to `<script>.log`."""
     real = knobs.nvidia.ptxas.path

@@ -34,7 +34,7 @@ def runs(tool):
 
 @pytest.mark.parametrize("installed", [False, True])
 def test_ptxas_runs_for_the_next_compile_and_the_old_binary_returns_after(
-    absent_gpu, compiles, wrapped_ptxas, installed
+    absent_gpu, compile_counter, wrapped_ptxas, installed
 ):
     if installed:
         knobs.install()
@@ -47,7 +47,7 @@ def test_ptxas_runs_for_the_next_compile_and_the_old_binary_returns_after(
     assert warm_up() is old
     absent_gpu("sm80")
     assert warm_up().kernel == old.kernel
-    assert compiles == ["add", "add"]
+    assert compile_counter.kernels == ["add", "add"]
 
 
 def test_tools_that_print_one_version_are_keyed_by_content(wrapped_ptxas):

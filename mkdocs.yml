@@ -1,0 +1,49 @@
+site_name: triton-knobs
+site_description: Typed settings, a safe compile cache and a backend builder for unmodified Triton
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+hooks:
+  - scripts/docs_hooks.py
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Settings:
+      - scopes.md
+      - triton.md
+      - files.md
+      - cli.md
+      - testing.md
+      - own-knobs.md
+      - migrating.md
+  - Cache:
+      - cache.md
+      - cache-sharing.md
+      - why.md
+      - warming.md
+      - autotuning.md
+  - Backends:
+      - cpu.md
+      - backends.md
+      - probes.md
+  - Look up:
+      - reference.md
+      - troubleshooting.md
+      - cache-formats.md
+      - performance.md
+      - comparison.md
+      - architecture.md

@@ -1,0 +1,183 @@
+"""The package as its users get it: its doors, its types, and each way of installing it."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import knobs
+from tests.support import ROOT
+
+SOURCES = sorted(
+    path
+    for top in ("knobs", "backends")
+    for path in (ROOT / top).rglob("*.py")
+    if not path.is_relative_to(ROOT / "knobs/backends")
+)
+
+
+def modules(outside=()):
+    for path in SOURCES:
+        name = path.relative_to(ROOT).as_posix()
+        if not name.startswith(outside):
+            yield name, ast.parse(path.read_text())
+
+
+def imported(tree):
+    """(the name that an import binds, what it imports)"""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((each.asname or each.name.split(".")[0], each.name) for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((each.asname or each.name, f"{node.module}.{each.name}") for each in node.names)
+
+
+def touches_the_environment(tree):
+    doors = {f"os.{name}" for name in ("environ", "environb", "getenv", "getenvb", "putenv", "unsetenv")}
+    used = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    return bool(doors & (used | {source for _, source in imported(tree)}))
+
+
+def replaces_something_of_tritons(tree):
+    theirs = {name for name, source in imported(tree) if source.split(".")[0] in ("triton", "torch")}
+    for node in ast.walk(tree):
+        written = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "delattr"):
+            written, node = True, node.args[0]
+        while written and isinstance(node, ast.Attribute | ast.Subscript):
+            node = node.value
+        if written and isinstance(node, ast.Name) and node.id in theirs:
+            return True
+    return False
+
+
+def test_only_the_core_touches_the_environment():
+    assert touches_the_environment(ast.parse("os.environ.get('A')"))
+    start_up = "backends/bridge/startup/"  # it runs where knobs may not be installed
+    assert [name for name, tree in modules(("knobs/core/", start_up)) if touches_the_environment(tree)] == []
+
+
+def test_only_the_bridge_replaces_anything_of_tritons():
+    assert replaces_something_of_tritons(ast.parse("from triton import backends\nbackends.backends['x'] = 1"))
+    assert [name for name, tree in modules("backends/bridge/") if replaces_something_of_tritons(tree)] == []
+
+
+def test_imports_point_one_way():
+    above = {
+        "knobs/core/": ("triton", "knobs.namespaces", "knobs.sources", "knobs.backends", "knobs.cli", "knobs.testing"),
+        "knobs/namespaces/": ("triton", "knobs.sources", "knobs.backends", "knobs.cli", "knobs.testing"),
+        "knobs/sources/": ("triton", "knobs.cli", "knobs.testing"),
+        "backends/": ("knobs.cli", "knobs.testing"),
+    }
+    wrong = [
+        (name, source)
+        for name, tree in modules()
+        for folder, forbidden in above.items()
+        for _, source in imported(tree)
+        if name.startswith(folder) and source.startswith(forbidden)
+    ]
+    assert wrong == []
+
+
+def test_every_exported_name_exists_and_is_no_submodule():
+    assert [name for name in knobs.__all__ if isinstance(getattr(knobs, name), type(os))] == []
+    assert not {path.stem for path in (ROOT / "knobs").iterdir()} & set(knobs.__all__)
+
+
+TYPED = """
+from pathlib import Path
+from typing import Literal
+from typing_extensions import assert_type
+import knobs
+
+class server_knobs(knobs.base_knobs):
+    workers = knobs.env_int("APP_WORKERS", 4)
+    quota = knobs.env_opt_size("APP_QUOTA")
+    wait = knobs.env_duration("APP_WAIT", "1s")
+    tags = knobs.env_list("APP_TAGS")
+    mode: knobs.env_choice[Literal["a", "b"]] = knobs.env_choice("APP_MODE", "a", ("a", "b"))
+
+server = knobs.register("server", server_knobs())
+
+@knobs.cache.scope(dir="x")
+def decorated(count: int) -> str:
+    return str(count)
+
+assert_type(decorated(1), str)
+assert_type(server.workers, int)
+assert_type(server.quota, int | None)
+assert_type(server.wait, float)
+assert_type(server.tags, list[str])
+assert_type(server.mode, Literal["a", "b"])
+assert_type(server.copy(), server_knobs)
+assert_type(knobs.cache.dir, str)
+assert_type(knobs.runtime.debug, bool)
+assert_type(knobs.amd.use_block_pingpong, bool | None)
+assert_type(knobs.nvidia.ptxas, knobs.NvidiaTool)
+assert_type(knobs.nvidia.libdevice_path, str | None)
+assert_type(knobs.compilation.listener, knobs.CompilationListener | None)
+assert_type(knobs.runtime.launch_enter_hook, knobs.HookChain[knobs.LaunchHook])
+assert_type(knobs.explain("cache.dir").origin, str)
+knobs.cache.dir = Path("x")
+knobs.cache.dir = knobs.env
+knobs.nvidia.ptxas = "/opt/ptxas"
+knobs.nvidia.libdevice_path = None
+knobs.propagate_env = False
+server.quota = "10GB"
+del knobs.nvidia.ptxas
+
+# Under --strict, an ignore that is not needed is an error.
+knobs.runtime.debug = "yes"  # type: ignore[assignment]
+knobs.cache.dir = None  # type: ignore[assignment]
+knobs.cache.dri = "x"  # type: ignore[attr-defined]
+knobs.cahce  # type: ignore[attr-defined]
+server.mode = "c"  # type: ignore[assignment]
+knobs.compilation.listener = len  # type: ignore[assignment]
+"""
+
+
+def run(*command, cwd, **more):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **more)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_type_checkers_see_each_knobs_type(tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED)
+    assert "Success" in run(sys.executable, "-m", "mypy", tmp_path / "typed.py", cwd=ROOT)
+
+
+def test_installed_from_a_git_url_by_way_of_a_wheel_it_runs_the_main_job(tmp_path):
+    checkout, fresh = tmp_path / "checkout", tmp_path / "venv"
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "site", "dist", "tests")
+    shutil.copytree(ROOT, checkout, symlinks=True, ignore=unwanted)
+    shutil.rmtree(checkout / "build", ignore_errors=True)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run(*git, *words, cwd=checkout)
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    run(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", f"git+file://{checkout}", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"knobs"}
+    assert {"knobs/py.typed", "knobs/backends/bridge/startup/sitecustomize.py"} <= set(names)
+
+    # A new environment that borrows our dependencies, but not our editable install: .pth files are not read twice over.
+    venv.create(fresh)
+    python = fresh / "bin/python"
+    run(*pip, "--python", python, "install", "--no-deps", "--no-index", wheel, cwd=tmp_path)
+    (packages,) = fresh.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    where = "import knobs.backends.cache as cache; print(cache.__file__)"
+    assert run(python, "-c", where, cwd=tmp_path).startswith(str(fresh))
+    assert run(python, "-c", where, cwd=checkout).startswith(str(checkout))
+
+    shutil.copytree(checkout / "examples", tmp_path / "examples")
+    first, second = run(python, "examples/tour.py", cwd=tmp_path).split("== A second run")
+    assert (first.count(" agrees"), "triple(14) is 42" in first) == (3, True)
+    assert first.rstrip().endswith("15 compiled, 2 hits")
+    assert second.rstrip().endswith("0 compiled, 17 hits")
