@@ -92,8 +92,7 @@ def test_the_commands_need_no_triton(filled, tmp_path):
     code = """
         import sys
         sys.modules["triton"] = None
-        from knobs.backends.autotune.results import Timings
-from knobs.cli.main import cli
+        from knobs.cli.main import cli
         for arguments in (["export", "out.json"], ["import", "out.json"], ["ls"]):
             cli(["tune", *arguments], standalone_mode=False)
     """
