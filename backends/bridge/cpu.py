@@ -94,7 +94,7 @@ def _knowing_our_target(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _reading_our_stages(original: Callable[..., Any]) -> Callable[..., Any]:
     def parse(full_name: str, ext: str, context: Any) -> Any:
         if ext == "c":
-            return Path(full_name).read_text(encoding="utf-8")
+            return Path(full_name).read_text(encoding="utf-8-sig", errors="replace")
         return Path(full_name).read_bytes() if ext == "so" else original(full_name, ext, context)
 
     return parse

@@ -40,6 +40,7 @@ class Run:
         self.position = position
         self.length = length
         self.steps: dict[tuple[Value, Index], str | None] = {}
+        self.kept: set[tuple[str, ...]] = set()
 
     def step(self, value: Value, index: Index) -> str | None:
         """C for what `value` grows by from one element of the run to the next. None if there is no such number."""
@@ -119,5 +120,6 @@ class Run:
         return FLAT
 
     def _keep(self, condition: str, *args: str) -> None:
-        if self.length:
+        if self.length and (condition, *args) not in self.kept:
+            self.kept.add((condition, *args))
             self.writer.line(f"{self.length} = {condition}({self.length}, {', '.join(args)});")

@@ -32,7 +32,8 @@ def arch_flags(arch: str) -> tuple[str, ...]:
 def compile_kernel(source: str, options: CPUOptions) -> bytes:
     """The shared object for a kernel's C."""
     flags = (
-        *(f"-O{options.opt_level}", "-ftree-vectorize", "-std=gnu11", "-w", "-nostartfiles"),
+        *(f"-O{options.opt_level}", "-ftree-vectorize", "-std=gnu11", "-nostartfiles"),
+        "-Werror=implicit-function-declaration",
         "-fno-builtin",  # Else a short copy becomes a memcpy in narrow moves, on which the next vector load stalls.
         f"-ffp-contract={'fast' if options.enable_fp_fusion or options.fast_math else 'off'}",
         *_SEMANTICS,

@@ -9,8 +9,8 @@ from knobs.backends.cpu.ir import Op
 _OURS = "exp exp2 log log2 erf tanh sin cos sinpi cospi erfinv erfcinv erfcx"
 _LIBM = {
     1: "fabs floor ceil trunc sqrt cbrt rint nearbyint round llrint llround tan asin acos atan sinh cosh asinh acosh"
-    " atanh exp10 expm1 log10 log1p logb ilogb erfc tgamma j0 j1 y0 y1",
-    2: "atan2 hypot pow fmod remainder fdim copysign nextafter ldexp scalbn jn yn",
+    " atanh expm1 log10 log1p logb ilogb erfc tgamma",
+    2: "atan2 hypot pow fmod remainder fdim copysign nextafter ldexp scalbn",
     3: "fma",
 }
 
@@ -22,6 +22,8 @@ _BOTH = {
         for arity, names in _LIBM.items()
         for name in names.split()
     },
+    **{name: name + "({0})" for name in ("exp10", "j0", "j1", "y0", "y1")},
+    **{name: name + "({0}, {1})" for name in ("jn", "yn")},
     "lgamma": "lgamma_{f}({0})",
     "rsqrt": "1 / __builtin_sqrt{x}({0})",
     "rcbrt": "1 / __builtin_cbrt{x}({0})",

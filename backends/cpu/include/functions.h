@@ -45,7 +45,8 @@ INLINE f32 exp2_f32(f32 x) {
   int vanishes = x < -150.0f;
   x = pick_f32(vanishes, 0, pick_f32(x > 129.0f, 129.0f, x));
   f32 rounded = x + ROUNDER, r = x - (rounded - ROUNDER);
-  f32 power = POLY7(r, 1.0f, 0.693147203f, 0.240226479f, 0.0555033247f, 0.00961843738f, 0.00133988754f, 0.000153533591f);
+  f32 power = POLY7(r, 1.0f, 0.693147203f, 0.240226479f, 0.0555033247f, 0.00961843738f, 0.00133988754f,
+                    0.000153533591f);
   return pick_f32(vanishes, 0, scale(power, rounded, x));
 }
 
@@ -109,7 +110,9 @@ INLINE f32 erf_f32(f32 x) {
 #define erfcinv_f32 erfcinv_f64
 #define erfcx_f32 erfcx_f64
 
-f64 lgamma_r(f64 x, int *sign);
+// clang has no builtins for these.
+f64 exp10(f64), j0(f64), j1(f64), jn(int, f64), y0(f64), y1(f64), yn(int, f64), lgamma_r(f64, int *sign);
+
 static inline f64 lgamma_f64(f64 x) { return lgamma_r(x, &(int){0}); }
 
 static inline f64 sinpi_f64(f64 x) {

@@ -94,7 +94,7 @@ INLINE f32 f64_to_f32_odd(f64 x) { return f32_from_bits(f32_bits(f64_to_f32_rtz(
   INLINE Float minnum_##Float(Float a, Float b) { return pick_##Float((b < a) | IS_NAN(a), b, a); } \
   INLINE Float maxnum_##Float(Float a, Float b) { return pick_##Float((b > a) | IS_NAN(a), b, a); } \
   INLINE Float minimum_##Float(Float a, Float b) { \
-    Float lesser = (b < a) | IS_NAN(b) ? b : a; \
+    Float lesser = ((b < a) | IS_NAN(b)) ? b : a; \
     return a == b ? Float##_from_bits(Float##_bits(a) | Float##_bits(b)) : lesser; \
   } \
   INLINE Float maximum_##Float(Float a, Float b) { return -minimum_##Float(-a, -b); } \

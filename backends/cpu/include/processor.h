@@ -17,10 +17,10 @@
 
 // FEATURES names the instruction sets in use. The loader refuses a kernel that this machine could not run.
 // The compiler defines each set's macro as 1; one that it does not define stays a name, and is left out.
-#define FEATURE_WHEN_1 ,
+#define FEATURE_WHEN1 ,
 #define SECOND(first, second, ...) second
 #define CHOOSE(...) SECOND(__VA_ARGS__)
-#define FEATURE_FOR(value, name) CHOOSE(FEATURE_WHEN_##value name " ", "", )
+#define FEATURE_FOR(value, name) CHOOSE(FEATURE_WHEN##value name " ", "", )
 #define FEATURE(macro, name) FEATURE_FOR(macro, name)
 #define FEATURES \
   FEATURE(__SSE4_2__, "sse4_2") \

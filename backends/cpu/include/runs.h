@@ -70,7 +70,8 @@ MOVES(8, u64)
 typedef f32 EightFloats __attribute__((vector_size(32), aligned(4)));
 typedef u16 EightHalves __attribute__((vector_size(16), aligned(2)));
 #define EIGHT_TO_f32(to, from) __asm__("vcvtph2ps %1, %0" : "=x"(*(EightFloats *)(to)) : "x"(*(EightHalves *)(from)))
-#define EIGHT_TO_f16(to, from) __asm__("vcvtps2ph $0, %1, %0" : "=x"(*(EightHalves *)(to)) : "x"(*(EightFloats *)(from)))
+#define EIGHT_TO_f16(to, from) \
+  __asm__("vcvtps2ph $0, %1, %0" : "=x"(*(EightHalves *)(to)) : "x"(*(EightFloats *)(from)))
 #else
 #define EIGHT_TO_f32(to, from) VECTORIZE for (int k = 0; k < 8; k++) (to)[k] = f16_to_f32((from)[k])
 #define EIGHT_TO_f16(to, from) VECTORIZE for (int k = 0; k < 8; k++) (to)[k] = f32_to_f16((from)[k])
@@ -100,6 +101,9 @@ INLINE struct view view_of(const void **rows, void *buffer, i64 count, i64 row_s
 
 INLINE void view_borrow(struct view *view, i64 row, u64 address) {
   view->rows[row] = (const void *)address;
+  // The processor does not foresee short rows that lie far apart.
+  if (view->count > 1 && view->row_size <= 512)
+    for (i64 offset = 0; offset < view->row_size; offset += 64) __builtin_prefetch((char *)address + offset);
   view->start = address < view->start ? address : view->start;
   view->end = address + view->row_size > view->end ? address + view->row_size : view->end;
 }

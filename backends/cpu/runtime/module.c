@@ -89,7 +89,8 @@ static int read_argument(struct reader *reader, PyObject *object) {
   case 'd': {
     PyObject *parts = PyObject_CallMethod(reader->launcher->signature, "descriptor_parts", "(O)", object);
     if (!parts) return -1;
-    for (Py_ssize_t i = 0; !status && i < PyTuple_Size(parts); i++) status = read_value(reader, PyTuple_GET_ITEM(parts, i));
+    for (Py_ssize_t i = 0; !status && i < PyTuple_Size(parts); i++)
+      status = read_value(reader, PyTuple_GET_ITEM(parts, i));
     Py_DECREF(parts);
     return status;
   }
@@ -181,7 +182,8 @@ static int run(Launcher *self, struct function *function, struct job *job, PyObj
 static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
   Launcher *self = (Launcher *)callable;
   Py_ssize_t count = PyVectorcall_NARGS(flagged_count) - LEADING;
-  if (count < 0 || keywords) return PyErr_Format(PyExc_TypeError, "A launcher takes %d or more positional arguments.", LEADING);
+  if (count < 0 || keywords)
+    return PyErr_Format(PyExc_TypeError, "A launcher takes %d or more positional arguments.", LEADING);
   struct function *function = PyLong_AsVoidPtr(args[4]);
   if (!function) return PyErr_Format(PyExc_TypeError, "%R is not a kernel that the CPU backend has loaded.", args[4]);
 
@@ -190,9 +192,9 @@ static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagge
   struct job job = {.kernel = kernel, .first = {.arguments = values, .launch_failed = &job.failed}};
   struct reader reader = {self, PyBytes_AS_STRING(self->layout), kernel->arguments, values};
   if (kernel->checks_bounds && !(reader.tensors = PyList_New(0))) return NULL;
-  int failed = read_grid(self, args, &job) || read_threads(self, &job) || read_arguments(&reader, args + LEADING, count) ||
-               call_hook(self, args[7], args[6]) || run(self, function, &job, reader.tensors) ||
-               call_hook(self, args[8], args[6]);
+  int failed = read_grid(self, args, &job) || read_threads(self, &job) ||
+               read_arguments(&reader, args + LEADING, count) || call_hook(self, args[7], args[6]) ||
+               run(self, function, &job, reader.tensors) || call_hook(self, args[8], args[6]);
   Py_XDECREF(reader.tensors);
   return failed ? NULL : Py_NewRef(Py_None);
 }
@@ -251,9 +253,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "knobs_cpu", NULL, -1, m
 
 PyMODINIT_FUNC PyInit_knobs_cpu(void) {
   if (set_up_pool()) return PyErr_NoMemory();
-  if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr")) || !(is_cpu_name = PyUnicode_InternFromString("is_cpu")) ||
-      !(threads_name = PyUnicode_InternFromString("threads")) || !(calls_name = PyUnicode_InternFromString("calls")))
-    return NULL;
+  data_ptr_name = PyUnicode_InternFromString("data_ptr"), is_cpu_name = PyUnicode_InternFromString("is_cpu");
+  threads_name = PyUnicode_InternFromString("threads"), calls_name = PyUnicode_InternFromString("calls");
+  if (PyErr_Occurred()) return NULL;
   PyObject *module = PyModule_Create(&definition);
   if (module && PyModule_AddType(module, &launcher_type)) Py_CLEAR(module);
   return module;

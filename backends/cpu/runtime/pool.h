@@ -190,7 +190,8 @@ static void run_job(struct job *job, f64 *program_ns) {
   if (job->kernel->may_wait) {
     // If all of its programs can run at once they may count on that, so it waits its turn for the helpers.
     int helped;
-    while (!(helped = call_helpers(job, 0)) && job->total == job->threads) nanosleep(&(struct timespec){0, 50000}, NULL);
+    while (!(helped = call_helpers(job, 0)) && job->total == job->threads)
+      nanosleep(&(struct timespec){0, 50000}, NULL);
     if (!helped) return run_programs(job, &program, 0, job->total);
     run_share(job, &program, 0);
     return dismiss_helpers();

@@ -4,6 +4,7 @@ import os
 import platform
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -147,6 +148,14 @@ def test_the_c_can_be_dumped_and_overridden(copy, tmp_path):
         assert out.tolist() == expected
 
 
+def test_a_kernel_of_a_newer_format_is_refused(copy, tmp_path):
+    x = torch.zeros(4)
+    source = copy[(1,)](x, x, 4, BLOCK=16).asm["c"].replace("KERNEL(", "KERNEL(.abi = 99, ")
+    (tmp_path / "newer.c").write_bytes(b"\xef\xbb\xbf// caf\xe9\r\n" + source.encode())
+    with pytest.raises(LoadError, match="format 99"):
+        copy[(1,)](x, x, 4, BLOCK=16, ir_override=str(tmp_path / "newer.c"))
+
+
 @pytest.mark.contract
 def test_storing_only_binaries(copy):
     knobs.compilation.store_binary_only = True
@@ -279,6 +288,22 @@ def test_a_kernel_releases_the_gil_and_others_launch_meanwhile(copy):
     arrived.fill_(100)
     waiting.join()
     assert torch.equal(out, x)
+
+
+def test_launches_from_many_threads_each_run_their_whole_grid():
+    @triton.jit
+    def kernel(counts):
+        tl.atomic_add(counts + tl.program_id(0), 1)
+
+    def launch_many(threads):
+        counts = torch.zeros(20_000, dtype=torch.int32)
+        with knobs.cpu.local(threads=threads):
+            for size in (2, 20_000, 7, 20_000) * 25:
+                kernel[(size,)](counts)
+        return counts.tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(launch_many, (2, 3, 5, 9))) == [[100] * 2 + [75] * 5 + [50] * 19_993] * 4
 
 
 def test_one_thread_runs_programs_in_order():

@@ -111,7 +111,6 @@ def test_attention_in_half_precision():
     check_attention(False, torch.float16)
 
 
-@pytest.mark.contract
 def test_cross_entropy():
     logits, labels, losses = torch.randn(19, 1013)[:, :1001], torch.randint(1001, (19,)), torch.empty(19)
     labels[4] = -100
@@ -123,7 +122,6 @@ def test_cross_entropy():
     assert_close(logits, reference.grad)
 
 
-@pytest.mark.contract
 def test_rope():
     x = torch.randn(29, 3, 24)
     angles = torch.arange(29)[:, None, None] * 10_000 ** (-torch.arange(12) / 12)

@@ -144,6 +144,7 @@ def test_rearranging_three_axes():
     assert torch.equal(out, torch.cat([tensor.flatten() for tensor in expected]))
 
 
+@pytest.mark.filterwarnings("ignore:tl.cat")
 def test_sort_histogram_and_cat():
     @triton.jit
     def kernel(x, out):
@@ -152,7 +153,7 @@ def test_sort_histogram_and_cat():
         tl.store(out + at, tl.sort(values, descending=True))
         tl.store(out + 16 + at, tl.flip(values, 0))
         tl.store(out + 32 + tl.arange(0, 8), tl.histogram(values, 8, mask=at != 3))
-        tl.store(out + 40 + tl.arange(0, 32), tl.cat(values, at))
+        tl.store(out + 40 + tl.arange(0, 32), tl.cat(values, at, can_reorder=True))
 
     x, out = torch.randint(8, (16,), dtype=torch.int32), torch.zeros(72, dtype=torch.int32)
     kernel[(1,)](x, out)

@@ -1,6 +1,9 @@
 """Conversions to the bit, functions to a few units in the last place, and IEEE behaviour at the edges."""
 
+import contextlib
+import inspect
 import math
+import re
 
 import pytest
 import torch
@@ -8,8 +11,14 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 
 import knobs
+from knobs.backends import cpu
+from knobs.backends.cpu import toolchain
+from knobs.backends.cpu.compiler import CPUOptions
+from knobs.backends.cpu.emit import scalar
+from knobs.backends.cpu.ir import Op, Type, Value
 from tests.backends.cpu import kernels
 
 EDGES = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-45, -1e-40, 3.4e38, -3.4e38, 88.7, 88.8, -103.9, 128.0]
@@ -158,6 +167,11 @@ LIBDEVICE = {
     "atan2(x, x - 1)": lambda x: x.atan2(x - 1),
     "hypot(x, x - 1)": lambda x: x.hypot(x - 1),
     "fmod(x * 9, x + 4)": lambda x: (x * 9).fmod(x + 4),
+    "float2int_rd(x.to(tl.float32) * 3)": lambda x: (x * 3).floor(),
+    "clz(x.to(tl.int32) + 1)": lambda x: 32 - (x.int() + 1).clamp(max=2),
+    "mulhi((x * 16).to(tl.int32) * 65536, 196608)": lambda x: x * 48,
+    "exp10(x)": lambda x: 10**x,
+    "j1(x)": S.bessel_j1,
     "ldexp(x, 3)": lambda x: x * 8,
     "mul_rn(x, x)": lambda x: x * x,
     "popc(x.to(tl.int32) & 3)": lambda x: (x.int() & 1) + (x.int() >> 1 & 1),
@@ -176,3 +190,23 @@ def test_libdevice(dtype, tmp_path):
     scope["kernel"][(1,)](x, out)
     for found, (call, reference) in zip(out, LIBDEVICE.items(), strict=True):
         assert_close(found, reference(x.double()).to(dtype), equal_nan=True, msg=lambda text, call=call: call + text)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_every_libdevice_symbol_that_we_claim_builds(compiler):
+    """The symbols and their types are read from Triton's own wrappers."""
+    types = {"fp32": "f32", "fp64": "f64", "int32": "i32", "uint32": "i32", "int64": "i64", "uint64": "i64"}
+    pattern = r'\(((?:\s*core.dtype\("\w+"\),?\s*)+)\):\s*\(("\w+"), core.dtype\("(\w+)"\)'
+    functions = []
+    for arguments, symbol, returned in re.findall(pattern, inspect.getsource(cuda_libdevice)):
+        operands = [Value(Type(types[name])) for name in re.findall(r'"(\w+)"', arguments)]
+        op = Op("tt.extern_elementwise", operands, [Value(Type(types[returned]))], {"symbol": symbol})
+        names = "abcd"[: len(operands)]
+        parameters = ", ".join(f"{value.type.element} {name}" for value, name in zip(operands, names, strict=True))
+        with contextlib.suppress(cpu.UnsupportedError):
+            body = scalar.expression(op, names)
+            functions.append(f"{types[returned]} case_{len(functions)}({parameters}) {{ return {body}; }}")
+    assert len(functions) > 200
+    with knobs.build.scope(cc=compiler, cflags="-Wl,--no-undefined"):
+        binary = toolchain.compile_kernel("\n".join(['#include "kernel.h"', *functions]), CPUOptions(opt_level=0))
+    assert b"case_200" in binary
