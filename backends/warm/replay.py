@@ -14,7 +14,7 @@ from typing import Any
 from knobs.backends import bridge
 from knobs.backends.cache import places
 from knobs.backends.warm import targets
-from knobs.backends.warm.definitions import Functions, forms_of
+from knobs.backends.warm.rebuilding import Functions, forms_of
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
 from knobs.backends.warm.values import Irreproducible, decode, resolve

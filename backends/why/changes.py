@@ -22,6 +22,10 @@ class Change(NamedTuple):
     after: str | None = None
 
 
+_REORDERED = Change("order", "kernels that share a helper were first used in another order, and Triton keys on that")
+_UNSEEN_EDIT = Change("source", "a class or a library function that the kernel uses was edited")
+
+
 def _differing(old: Table, new: Table) -> Iterator[tuple[str, str | None, str | None]]:
     if old != new:
         for name in {**new, **old}:
@@ -38,7 +42,8 @@ def between(old: Ingredients, new: Ingredients) -> list[Change]:
     rewritten = any(change.kind == "source" and change.name == new.kernel for change in source)
     rest = [*source, *_arguments(old, new, rewritten, bool(surroundings)), *_options(old, new, bool(surroundings))]
     if not source and old.digests.get("source") != new.digests.get("source") and not surroundings:
-        rest.append(Change("source", "a class or a library function that the kernel uses was edited"))
+        reordered = old.digests.get("order") != new.digests.get("order") and old.functions == new.functions
+        rest.append(_REORDERED if reordered else _UNSEEN_EDIT)
     if not surroundings and not rest and old.digests.get("options") != new.digests.get("options"):
         rest.append(Change("option", "the path of a library in extern_libs changed (did Triton move?)", "extern_libs"))
     return surroundings + rest

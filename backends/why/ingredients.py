@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
-import functools
 import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from knobs.backends.why.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
 from knobs.core import registry
 from knobs.core.descriptor import MASK
 from knobs.core.digests import file_digest
@@ -46,7 +44,7 @@ class Ingredients(NamedTuple):
     system: Table
     """`target`, `triton`, `tools` and `pipeline`."""
     digests: Table
-    """Triton's own digests of the `source` and the `options`, for a change that the tables do not show."""
+    """Of the `source`, the `options` and the `order` of hashing, for a change that the tables do not show."""
     places: Table
     """Where the kernel was defined, and where each knob was set."""
 
@@ -70,22 +68,6 @@ def _is_table(table: Any) -> bool:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
-
-
-def is_jit(value: Any) -> bool:
-    """Whether Triton hashes this value by its source."""
-    jit = sys.modules["triton.runtime.jit"]
-    return isinstance(value, getattr(jit, "JITCallable", jit.JITFunction))
-
-
-def is_tritons(function: Any) -> bool:
-    return str(function.__module__).partition(".")[0] == "triton"
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """The variables that a Python function takes from the functions around it."""
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
 
 
 def target_name(target: Any) -> str:
@@ -187,52 +169,20 @@ def _add_functions(found: Ingredients, src: Any) -> None:
     passed = [value for value in src.constants.values() if is_jit(value)]
     found.digests["source"] = digest(src.fn.cache_key)
     found.places["kernel"] = f"{src.fn.fn.__code__.co_filename}:{src.fn.starting_line_number}"
-    for function in _reachable([src.fn, *passed]):
+    found.digests["order"] = digest(str(hashed_late([src.fn, *passed])))
+    values: dict[str, set[str]] = {}
+    for function in reachable([src.fn, *passed]):
+        if function is not src.fn and is_tritons(function):
+            continue
         name = function.__name__
         if name in found.functions:
-            name = f"{_module(function)}.{name}"
+            name = f"{_module(function)}.{function.fn.__qualname__}"
         found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None)}")
         found.lines[name] = str(function.starting_line_number)
-    constexpr = sys.modules["triton.language"].constexpr
-    for function in (src.fn, *passed):
-        for (name, _), (value, _) in function.used_global_vals.items():
-            if isinstance(value, constexpr) and release.has("3.5+"):  # Triton 3.4 leaves globals out of the key
-                same_name = {*filter(None, [found.globals.get(name)]), _text(value.value)}
-                found.globals[name] = " and ".join(sorted(same_name))
-
-
-def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """These functions and all that they call, but for Triton's own."""
-    queue = list(roots)
-    seen: set[int] = set()
-    for function in queue:
-        if id(function) in seen or (seen and is_tritons(function)):
-            continue
-        seen.add(id(function))
-        yield function
-        scope, closure = function.fn.__globals__, closure_of(function.fn)
-        for first, *rest in dotted_names(function.src):
-            if first in function.fn.__code__.co_varnames:
-                continue
-            value = closure.get(first, scope.get(first))
-            for attribute in rest:
-                value = vars(value).get(attribute) if isinstance(value, type | type(sys)) else None
-            if is_jit(value := getattr(value, "value", value) if type(value).__name__ == "constexpr" else value):
-                queue.append(value)
-
-
-@functools.lru_cache(256)
-def dotted_names(source: str) -> tuple[tuple[str, ...], ...]:
-    """Each `a`, `a.b` and `a.b.c` in a function's source."""
-    names: dict[tuple[str, ...], None] = {}
-    for node in ast.walk(ast.parse(source)):
-        path: list[str] = []
-        while isinstance(node, ast.Attribute):
-            path.insert(0, node.attr)
-            node = node.value
-        if isinstance(node, ast.Name):
-            names[(node.id, *path)] = None
-    return tuple(names)
+        for (name, _), value in constexpr_globals(function).items():
+            values.setdefault(name, set()).add(_text(value))
+    if release.has("3.5+"):  # Triton 3.4 leaves globals out of the key.
+        found.globals.update({name: " and ".join(sorted(texts)) for name, texts in values.items()})
 
 
 def _add_arguments(found: Ingredients, src: Any) -> None:

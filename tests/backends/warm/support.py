@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 
+import triton
+import triton.language as tl
 from click.testing import CliRunner
 
 from knobs.backends.warm import record
@@ -27,6 +29,12 @@ else:
     triton.runtime.driver.set_active(AbsentGPU(sys.argv[1]))
 print("working", file=open("work.log", "a"))
 """
+
+
+@triton.jit
+def zero(out, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK < 64, "too wide")
+    tl.store(out + tl.arange(0, BLOCK), 0)
 
 
 def write(folder, body, name="train.py", prelude=PRELUDE):

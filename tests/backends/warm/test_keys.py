@@ -6,6 +6,7 @@ import pytest
 
 import knobs
 from tests.backends.warm.support import counts, knobs_run, run_strictly, take_record, variants, warm, write
+from tests.backends.why.support import Tensor, load
 from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("known_triton")
@@ -61,6 +62,19 @@ def test_a_script_and_a_module_on_another_target(tmp_path):
     assert (counts(report), report["notes"]) == ({"sm90": {"compiled": 2}}, [])
     assert (tmp_path / "work.log").read_text() == "working\n"
     run_strictly(tmp_path, "sm90")
+
+
+@pytest.mark.contract
+def test_keys_do_not_depend_on_the_order_of_warming(tmp_path, absent_gpu):
+    """In some releases, the first kernel to use a helper gets another key than it would as the second."""
+    body = "\n@triton.jit\ndef {}(x):\n    tl.store(x, scaled(3))\n"
+    library = load(tmp_path, LIBRARY + body.format("first") + body.format("second"))
+    absent_gpu()
+    with knobs.cache.scope(record=(path := tmp_path / "record.jsonl")):
+        library.first.warmup(Tensor(), grid=(1,))
+        library.second.warmup(Tensor(), grid=(1,))
+    report = warm(path)
+    assert (counts(report), report["notes"]) == ({"sm80": {"present": 2}}, [])
 
 
 def test_a_record_from_the_cpu_serves_each_gpu(tmp_path):

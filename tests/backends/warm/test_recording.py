@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import triton
-import triton.language as tl
 
 import knobs
 from knobs.backends.warm import record
 from knobs.core.errors import KnobWarning
 from tests import kernels
-from tests.backends.warm.support import counts, take_record, variants, warm, write
+from tests.backends.warm.support import counts, take_record, variants, warm, write, zero
 
 pytestmark = pytest.mark.usefixtures("known_triton")
 
@@ -62,12 +61,6 @@ def test_every_rank_adds_to_one_file(tmp_path):
     assert sorted(line["arguments"]["BLOCK"] for line in variants(take_record(tmp_path))) == [16, 32, 64]
 
 
-@triton.jit
-def zero(out, BLOCK: tl.constexpr):
-    tl.static_assert(BLOCK < 64, "too wide")
-    tl.store(out + tl.arange(0, BLOCK), 0)
-
-
 def tuned(blocks, **options):
     timings = iter(range(len(blocks)))
 
@@ -80,7 +73,6 @@ def tuned(blocks, **options):
     )
 
 
-@pytest.mark.contract
 def test_candidates_are_listed_even_if_nothing_is_tuned(path):
     knobs.runtime.backend = "cpu"
     kernel = tuned([8, 16, 32], prune_configs_by={"early_config_prune": lambda configs, *_, **__: configs[:2]})

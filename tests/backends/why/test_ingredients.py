@@ -15,7 +15,7 @@ from knobs.backends.why import history, nearest
 from knobs.cli.main import cli
 from knobs.namespaces import release
 from tests import kernels
-from tests.backends.why.support import SOURCE, Tensor, latest, launch, reasons
+from tests.backends.why.support import SOURCE, Tensor, latest, launch, load, reasons
 from tests.support import executable
 
 
@@ -37,7 +37,7 @@ TABLE = [
     row("source", "helper `_deep` .*", edited("@triton.jit\ndef _deep", "@triton.jit(noinline=False)\ndef _deep")),
     row("moved", "the kernel moved from line 22 to 23.*", {"source": "\n" + SOURCE}),
     row("global", "global OFFSET 1 → 2", edited("constexpr(1)", "constexpr(2)")),
-    row("constant", "BLOCK 64 → 128", {"BLOCK": 128}, contract=True),
+    row("constant", "BLOCK 64 → 128", {"BLOCK": 128}),
     row("constant", "THEN None → other", {"THEN": "other"}),
     row("signature", r"argument x: \*fp32 → \*fp16", {"x": Tensor("float16")}),
     row("signature", "argument n: i32 → i64", {"n": 1 << 40}),
@@ -52,9 +52,9 @@ TABLE = [
         {"x": Tensor(size=1 << 31)},
         start={"target": "gfx942"},
     ),
-    row("option", "num_warps 4 → 2", {"num_warps": 2}, contract=True),
+    row("option", "num_warps 4 → 2", {"num_warps": 2}),
     row("option", "debug False → True", {"debug": True}),
-    row("target", "target sm80 → sm90", {"target": "sm90"}, contract=True),
+    row("target", "target sm80 → sm90", {"target": "sm90"}),
     row("target", "target sm80 → gfx942", {"target": "gfx942"}),
     row("knob", rf"runtime.debug {SET_HERE} \(default → true\)", {"knobs": {"runtime.debug": True}}, contract=True),
     row("knob", f"runtime.override_arch {SET_HERE}.*", {"knobs": {"runtime.override_arch": "sm86"}}),
@@ -139,6 +139,18 @@ def test_a_file_of_ir(tmp_path):
     assert reasons() == ["the kernel was edited"]
 
 
+@pytest.mark.contract
+def test_a_global_of_a_helper_and_the_order_of_first_use(tmp_path):
+    source = SOURCE.replace("+ OFFSET", "").replace("value + 3", "value + OFFSET")
+    launch(tmp_path, source)
+    module = load(tmp_path, source)
+    assert module._deep.cache_key
+    module.step.warmup(Tensor(), 64, None, 64, None, grid=(1,))
+    assert latest().changes[0].kind == ("order" if release.has("3.5-3.7") else "first compile")
+    launch(tmp_path, source.replace("constexpr(1)", "constexpr(2)"))
+    assert reasons() == ["global OFFSET 1 → 2" if release.has("3.5+") else "first compile"]
+
+
 def test_the_nearest_entry_is_not_the_latest(tmp_path):
     launch(tmp_path, BLOCK=32, n=5)
     launch(tmp_path, x=Tensor("float16"), num_warps=1)
@@ -153,6 +165,7 @@ def test_a_namesake_is_another_kernel(tmp_path):
     assert reasons() == ["first compile"]
 
 
+@pytest.mark.filterwarnings("ignore:The cache entry")
 def test_entries_that_are_gone(tmp_path):
     key = key_of(launch(tmp_path).hash)
     folder = Path(knobs.cache.dir, key)
