@@ -1,4 +1,4 @@
-"""Triton uses our cache manager, unless the user chose one, and remembers its own key across processes."""
+"""Triton uses our cache manager, unless the user chose one, and slow digests are remembered across processes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from knobs.backends.cache import FileCacheManager, key_of, serving
+from knobs.backends.cache import FileCacheManager, key_of, memo, serving
 from knobs.backends.cache.triton_key import remembered_triton_key
+from knobs.core import digests
 
 if TYPE_CHECKING:
     from knobs.backends.bridge.patching import Patches
@@ -28,15 +29,23 @@ def apply(patches: Patches) -> None:
 
         return get_manager
 
-    def remembering(original: Callable[[], str]) -> Callable[[], str]:
+    def remembering(original: Any) -> Callable[[], str]:
         folder = os.path.dirname(os.path.abspath(triton.__file__))
-        return functools.lru_cache(lambda: remembered_triton_key(folder, triton.__version__, original))
+        compute, cache_info = original.__wrapped__, original.cache_info
+
+        @functools.lru_cache
+        def triton_key() -> str:
+            # A key that this process already has may be older than the files, and must not be stored as theirs.
+            return original() if cache_info().currsize else remembered_triton_key(folder, triton.__version__, compute)
+
+        return triton_key
 
     for name, kind in _FACTORIES.items():
         patches.wrap(cache, name, functools.partial(ours_by_default, kind=kind), params=("key",))
     patches.wrap(compiler, "compile", _spanned, params=("src", "target", "options"))
     patches.set(compiler, "Path", serving.CheckedPath)
     patches.wrap(cache if hasattr(cache, "triton_key") else compiler, "triton_key", remembering, params=())
+    patches.set(digests, "hash_large_file", memo.remembered_digest)
 
 
 def _spanned(original: Callable[..., Any]) -> Callable[..., Any]:

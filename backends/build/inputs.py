@@ -13,6 +13,8 @@ import stat
 import time
 from collections.abc import Iterable, Sequence
 
+from knobs.core.digests import hash_file
+
 Input = Sequence[str]
 
 # A file that changed this recently could change again without its times moving, on a file system with a coarse clock.
@@ -70,11 +72,4 @@ def _state(path: str, status: os.stat_result, names: frozenset[str]) -> str:
     if path.endswith(".so") or ".so." in os.path.basename(path):
         # None of a shared library's code is copied into the module, and libcuda is about 100 MB.
         return f"{status.st_size} {status.st_mtime_ns}"
-    descriptor = os.open(path, os.O_RDONLY)  # for hundreds of small files, this takes half the time of `open`
-    try:
-        digest = hashlib.sha256()
-        while chunk := os.read(descriptor, 1 << 16):
-            digest.update(chunk)
-    finally:
-        os.close(descriptor)
-    return digest.hexdigest()[:32]
+    return hash_file(path)[:32]

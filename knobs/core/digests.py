@@ -7,6 +7,7 @@ import os
 import time
 
 _known: dict[str, tuple[tuple[int, ...], str]] = {}
+_LARGE = 256 << 10
 _SETTLED_NS = 50_000_000  # A file system's clock ticks coarsely: a file this fresh could change again unnoticed.
 
 
@@ -16,20 +17,29 @@ def stamp(path: str) -> tuple[int, ...]:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
+def hash_file(path: str) -> str:
+    """The SHA-256 of a file's content, read now."""
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 16):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+hash_large_file = hash_file  # After `install()`, one that remembers across processes.
+
+
 def file_digest(path: str) -> str:
-    """The SHA-256 of a file's content."""
+    """The SHA-256 of a file's content, read again only once the file has changed."""
     current = stamp(path)
     known = _known.get(path)
     if known is not None and known[0] == current:
         return known[1]
     settled = time.time_ns() - current[-1] > _SETTLED_NS
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    digest = hash_large_file(path) if current[2] > _LARGE else hash_file(path)
     if settled:
-        _known[path] = (current, digest.hexdigest())
-    return digest.hexdigest()
+        _known[path] = (current, digest)
+    return digest
 
 
 def content_digest(path: str) -> str:

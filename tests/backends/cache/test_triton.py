@@ -1,5 +1,6 @@
 """The cache under the real compiler."""
 
+import functools
 import json
 import os
 import shutil
@@ -89,16 +90,16 @@ def test_a_compile_that_raises_lets_go_while_its_exception_lives(installed):
 def test_the_remembered_triton_key_is_stocks(monkeypatch):
     monkeypatch.setattr(memo, "SETTLED_AFTER", 0)
     home = triton.runtime.cache if hasattr(triton.runtime.cache, "triton_key") else triton.compiler.compiler
-    stock = home.triton_key
-    expected = stock()
-    asked = []
-    for _ in range(2):
+    expected, computed = home.triton_key(), []
+    for value, known_before in (("older than the files", True), (expected, False), (expected, False)):
+        replaced = functools.lru_cache(lambda value=value: computed.append(value) or value)
+        monkeypatch.setattr(home, "triton_key", replaced)
+        if known_before:
+            replaced()
         knobs.install()
-        before = stock.cache_info().hits
-        assert home.triton_key() == expected
-        asked.append(stock.cache_info().hits - before)
+        assert home.triton_key() == value
         knobs.uninstall()
-    assert asked == [1, 0]
+    assert computed == ["older than the files", expected]
 
 
 @contract
