@@ -60,7 +60,9 @@ def tier() -> Tier | None:
 
 def redis_tier() -> Tier:
     """One tier, and so one connection pool, for each server that the knobs name."""
-    server = (redis.url, redis.host, redis.port, redis.timeout)
+    # Beside a URL, host and port are not even read: Kubernetes sets TRITON_REDIS_PORT=tcp://... for such a service.
+    url, timeout = redis.url, redis.timeout
+    server = (url, "", 0, timeout) if url else (None, redis.host, redis.port, timeout)
     return _tiers.get(server) or _tiers.setdefault(server, Tier(RedisTransport(*server)))
 
 

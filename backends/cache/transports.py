@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import ipaddress
+import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from knobs.core.errors import KnobError
 from knobs.namespaces import redis as settings
@@ -55,11 +57,11 @@ class RedisTransport(Transport):
     """One Redis server, or the cluster that it turns out to belong to."""
 
     def __init__(self, url: str | None, host: str, port: int, timeout: float) -> None:
-        self._url = url or f"redis://{f'[{host}]' if ':' in host else quote(host)}:{port}"
+        self._url = url or _url_of(host, port)
         self._timeout = timeout
         parts = urlsplit(self._url)
         place = parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
-        self.name = f"at {place} ({'redis.url' if url else 'redis.host'})"
+        self.name = f"at {place or 'an invalid address'} ({'redis.url' if url else 'redis.host'})"
         passwords = [parts.password, unquote(parts.password or ""), *parse_qs(parts.query).get("password", [])]
         self._secrets = [password for password in passwords if password]
         self._is_cluster = False
@@ -71,6 +73,8 @@ class RedisTransport(Transport):
         self._connecting = threading.Lock()
 
     def prepare(self) -> None:
+        if not self._url:  # the value is not shown: it may be a URL with a password
+            raise KnobError("redis.host must be a bare host name or address; for anything more, set redis.url")
         if self._library is None:
             try:
                 self._library = importlib.import_module("redis")
@@ -150,6 +154,13 @@ class RedisTransport(Transport):
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text[:300] if isinstance(error, KnobError) else f"{type(error).__name__}: {text[:300]}"
+
+
+def _url_of(host: str, port: int) -> str:
+    """Empty if `host` is neither a name nor an address."""
+    with suppress(ValueError):
+        return f"redis://[{ipaddress.IPv6Address(host.strip('[]'))}]:{port}"
+    return f"redis://{host}:{port}" if re.fullmatch(r"[\w.-]+", host, re.ASCII) else ""
 
 
 def _milliseconds(seconds: float) -> int:

@@ -360,3 +360,19 @@ def test_redis_backend_behind_tritons_own_remote_manager(new_machine):
         assert read(RemoteCacheManager(key()).get_group("k.json")) == contents()
         server.client.delete(f"triton:{key()}:k.cubin")
         assert not RemoteCacheManager(key()).get_group("k.json")
+
+
+def test_beside_a_url_host_and_port_are_not_read(server, new_machine, monkeypatch):
+    monkeypatch.setenv("TRITON_REDIS_PORT", "tcp://service")
+    store(0)
+    new_machine()
+    assert fetch(0) == contents(0)
+
+
+@pytest.mark.parametrize("host", ["name:1", "redis://:sesame@name", "[name"])
+def test_a_host_that_is_more_than_a_host_costs_one_warning(host):
+    knobs.redis.host = host
+    knobs.cache.remote_manager_class = RedisBackend
+    with one_warning("redis.host must be a bare host name") as caught:
+        assert read(store(0)) == contents(0)
+    assert "sesame" not in str(caught[0].message)
