@@ -76,10 +76,10 @@ def export_bundle(store: Store, keys: list[str], path: str, progress: Progress =
     if os.path.exists(target) and not os.path.isfile(target):
         raise KnobError(f"Cannot write the bundle {path}: it is not a regular file. Name a file, such as cache.tar.gz.")
     _refuse_to_replace_newer(path)
-    temporary = os.path.join(os.path.dirname(target), f".bundle-{files.unique_name()}")
     try:
+        os.stat(os.path.dirname(target))  # a mistyped folder is an error, and is not made
         with ExitStack() as stack:
-            file: IO[bytes] | gzip.GzipFile = stack.enter_context(open(temporary, "xb"))
+            file: IO[bytes] | gzip.GzipFile = stack.enter_context(files.replacing(target, os.path.dirname(target)))
             if not path.endswith(".tar"):
                 file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
             tar = stack.enter_context(tarfile.open(fileobj=file, mode="w"))
@@ -90,11 +90,8 @@ def export_bundle(store: Store, keys: list[str], path: str, progress: Progress =
             signature = signing.sign("bundle", value)
             summary.signed = signature is not None
             _add(tar, SEAL, json.dumps({"sha256": value.hex(), "signature": signature and signature.hex()}).encode())
-        os.replace(temporary, target)
     except OSError as error:
         raise KnobError(f"Cannot write the bundle {path}: {error.strerror or error}.") from error
-    finally:
-        files.delete(temporary)
     return summary
 
 

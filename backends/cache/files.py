@@ -9,7 +9,9 @@ import re
 import shutil
 import stat
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
 
 MAX_FILE_SIZE = 256 << 20
 ABANDONED_AFTER = 3600.0
@@ -49,17 +51,23 @@ def create(path: str, flags: int) -> int:
         return os.open(path, flags, 0o666)
 
 
-def write_file(path: str, data: bytes, scratch: str) -> None:
-    """Replace `path` in one step, by way of a file in the folder `scratch` on the same file system."""
+@contextmanager
+def replacing(path: str, scratch: str) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` in one step, if the block ends well. Until then it lies in `scratch`."""
     temporary = os.path.join(scratch, unique_name())
     try:
         with open(create(temporary, os.O_WRONLY | os.O_EXCL), "wb") as file:
-            file.write(data)
+            yield file
         os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def write_file(path: str, data: bytes, scratch: str) -> None:
+    with replacing(path, scratch) as file:
+        file.write(data)
 
 
 def delete(path: str) -> None:
