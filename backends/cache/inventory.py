@@ -21,9 +21,8 @@ from knobs.backends.cache.entry import (
     is_key,
     parse_json,
 )
-from knobs.backends.cache.store import Store
+from knobs.backends.cache.store import STOCK_SCRATCH, Store
 
-STOCK_SCRATCH = "tmp.pid_"
 _STOCK_SINGLES = (".so", ".autotune.json")
 _TRITON_SUFFIXES = (*TEXT_SUFFIXES, *ELF_SUFFIXES, *_STOCK_SINGLES)
 

@@ -10,7 +10,6 @@ import os
 import time
 from contextlib import suppress
 
-from knobs.backends.cache import inventory, prune
 from knobs.backends.cache.entry import Entry
 from knobs.backends.cache.store import Store
 from knobs.namespaces import cache
@@ -30,10 +29,13 @@ def after_store(store: Store, entry: Entry) -> None:
     with suppress(OSError):
         if time.monotonic() >= _swept.get(store.root, 0):
             _swept[store.root] = time.monotonic() + _SWEEP_EVERY
-            prune.sweep(store)
+            store.sweep()
         if max_size is None and max_entries is None:
             forget_tally(store)
-        elif (item := inventory.inspect(store.root, entry.key)) is not None:
+            return
+        from knobs.backends.cache import inventory
+
+        if (item := inventory.inspect(store.root, entry.key)) is not None:
             _account(store, item.size, max_size, max_entries)
 
 
@@ -76,6 +78,8 @@ def _over(size: int, count: int, max_size: int | None, max_entries: int | None) 
 
 
 def _recount(store: Store, max_size: int | None, max_entries: int | None) -> tuple[int, int]:
+    from knobs.backends.cache import inventory, prune
+
     items = list(inventory.scan(store.root))
     size, count = sum(item.size for item in items), len(items)
     if _over(size, count, max_size, max_entries):

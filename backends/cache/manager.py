@@ -12,7 +12,7 @@ from knobs.backends.cache.entry import GROUP, RESERVED, SINGLE, Damaged, Entry, 
 from knobs.backends.cache.plain import PlainFolder
 from knobs.backends.cache.slot import Slot
 from knobs.core.errors import KnobError
-from knobs.namespaces import cache
+from knobs.namespaces import cache, redis
 
 if TYPE_CHECKING:
     from knobs.backends.cache.remote import Lease, Tier
@@ -209,6 +209,8 @@ class FileCacheManager(CacheManager):
 
 
 def _remote_tier() -> Tier | None:
+    if cache.remote_manager_class is None and not redis.url:
+        return None  # and its modules stay unloaded
     from knobs.backends.cache.remote import tier
 
     return tier()

@@ -9,11 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from knobs.backends.cache import counters, files, inventory, misses
-from knobs.backends.cache.entry import is_key
 from knobs.backends.cache.inventory import Item
-from knobs.backends.cache.store import OWNER, STATE, Store
-
-_DAY = 86400.0
+from knobs.backends.cache.store import DAY, OWNER, STATE, STOCK_SCRATCH, Store
 
 
 def evict(
@@ -59,31 +56,13 @@ def _evict_unless_used(store: Store, item: Item) -> bool:
     return True
 
 
-def sweep(store: Store) -> None:
-    """Remove the temporary files, locks and half-written entries of dead processes. Never lists the entries."""
-    for name in files.names_in(store.state("tmp")):
-        path = store.state(f"tmp/{name}")
-        idle = files.age(path)
-        if files.is_abandoned(name, idle) or idle > _DAY:  # the latter: busy once, or its pid is reused
-            files.delete(path)
-    for name in files.names_in(store.state("locks")):
-        lock = store.lock(name)
-        try:
-            with suppress(OSError):
-                # A lock file that nobody holds marks the key that its holder died on.
-                if not lock.held_by_this_thread() and lock.acquire() and is_key(name):
-                    store.drop_unfinished(name)
-        finally:
-            lock.release()
-
-
 def sweep_everything(store: Store) -> None:
     """`sweep`, and also the entries that were set aside, and the temporary folders of stock Triton's dead writers."""
-    sweep(store)
+    store.sweep()
     files.keep_newest(store.state("damaged"), 0)
     for key in inventory.keys(store.root):
         for name in files.names_in(store.folder(key)):
-            if name.startswith(inventory.STOCK_SCRATCH) and files.age(store.path(key, name)) > files.ABANDONED_AFTER:
+            if name.startswith(STOCK_SCRATCH) and files.age(store.path(key, name)) > files.ABANDONED_AFTER:
                 with suppress(OSError):
                     before = os.stat(store.folder(key))
                     files.delete(store.path(key, name))
@@ -99,8 +78,8 @@ def dead_process_stores(store: Store) -> list[Store]:
         if re.fullmatch(rf"{re.escape(base)}_\d+", name) and not os.path.islink(other.root):
             with suppress(OSError):
                 owner = files.read_file(other.state(OWNER), 100).decode(errors="replace")
-                idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or _DAY * 2)
-                if files.is_abandoned(owner, idle, _DAY):
+                idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or DAY * 2)
+                if files.is_abandoned(owner, idle, DAY):
                     found.append(other)
     return found
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
 import time
 from contextlib import suppress
@@ -18,12 +17,16 @@ from knobs.backends.cache.entry import (
     Entry,
     Reader,
     Record,
+    is_key,
 )
 from knobs.backends.cache.locks import Lock, Pin, attempts
+from knobs.core.errors import warn_once
 
 STATE = ".knobs"
 OWNER = "owner"
+STOCK_SCRATCH = "tmp.pid_"
 KEPT_DAMAGED = 16
+DAY = 86400.0
 
 
 class Store:
@@ -162,12 +165,28 @@ class Store:
                 with suppress(Damaged, FileNotFoundError):
                     if (record := self.record(key, record_name)) and name in record.digests:
                         os.unlink(self.path(key, record_name))
-        write = functools.partial(files.write_file, path, data, self.state("tmp"))
         try:
-            write()
+            self._replace(key, name, data)
         except FileNotFoundError:  # someone deleted the folder under us
             self.open_folder(key)
-            write()
+            self._replace(key, name, data)
+
+    def _replace(self, key: str, name: str, data: bytes) -> None:
+        try:
+            files.write_file(self.path(key, name), data, self.state("tmp"))
+        except PermissionError:
+            # Whoever came first owns our state. Stock Triton can still write here, from inside the key's folder.
+            scratch = self.path(key, STOCK_SCRATCH + files.unique_name())
+            try:
+                files.write_file(self.path(key, name), data, scratch)
+            finally:
+                files.delete(scratch)
+            state = f"{self.root}/{STATE}"
+            warn_once(
+                f"cache-state:{self.root}",
+                f"This user cannot write to {state}. The cache works, but without locks, limits or counters. "
+                f"Have its owner run `chmod -R a+rwX {state}`, or use a cache.dir of your own.",
+            )
 
     def save(self, entry: Entry) -> None:
         """Publish an entry, writing whatever of it the folder does not hold yet. The record comes last."""
@@ -196,7 +215,7 @@ class Store:
             try:
                 doomed = self._move(key, "tmp", files.unique_name())
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EXDEV):
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EXDEV, errno.EACCES):
                     raise
                 doomed = self._withdraw(key)
         except OSError:
@@ -206,6 +225,8 @@ class Store:
 
     def set_aside(self, key: str) -> None:
         """Move a damaged folder to where someone can look at it."""
+        if not is_key(key) and not self.record_names(key):
+            raise OSError(errno.EEXIST, f"{key} is not recognisably a cache entry, so it stays")
         try:
             os.utime(self._move(key, "damaged", f"{key[:200]}.{os.urandom(4).hex()}"), follow_symlinks=False)
         except FileNotFoundError:
@@ -216,8 +237,28 @@ class Store:
 
     def drop_unfinished(self, key: str) -> None:
         """Remove what a compile wrote before it failed or died."""
-        if not self.record_names(key) and not os.path.islink(self.folder(key)):
+        if not is_key(key):  # it could be anybody's folder
+            with suppress(OSError):
+                os.rmdir(self.folder(key))
+        elif not self.record_names(key) and not os.path.islink(self.folder(key)):
             self.evict(key)
+
+    def sweep(self) -> None:
+        """Remove the temporary files, locks and half-written entries of dead processes. Never lists the entries."""
+        for name in files.names_in(self.state("tmp")):
+            path = self.state(f"tmp/{name}")
+            idle = files.age(path)
+            if files.is_abandoned(name, idle) or idle > DAY:  # the latter: busy once, or its pid is reused
+                files.delete(path)
+        for name in files.names_in(self.state("locks")):
+            lock = self.lock(name)
+            try:
+                with suppress(OSError):
+                    # A lock file that nobody holds marks the key that its holder died on.
+                    if not lock.held_by_this_thread() and lock.acquire() and is_key(name):
+                        self.drop_unfinished(name)
+            finally:
+                lock.release()
 
     def _move(self, key: str, place: str, name: str) -> str:
         os.makedirs(self.state(place), exist_ok=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from knobs.backends.build.loader import is_noexec
 from knobs.backends.cache import remote
+from knobs.backends.cache.store import STATE
 from knobs.backends.doctor.report import Check, origin
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
@@ -39,6 +40,10 @@ def check_cache() -> Iterator[Check]:
     free = usage.f_bavail * usage.f_frsize
     locks = "" if lock_fault else ", locks work"
     yield Check("cache", "ok", f"{folder} ({source}): writable, {kind}, {free / 1e9:.1f} GB free{locks}")
+    state = os.path.join(folder, STATE)
+    if any(os.path.exists(path) and not os.access(path, os.W_OK) for path in (state, f"{state}/tmp", f"{state}/locks")):
+        summary = f"this user cannot write to {state}, so the cache has no locks, limits or counters"
+        yield Check("cache", "warn", summary, f"Have its owner run `chmod -R a+rwX {state}`. Or: {_MOVE} your own.")
     if is_noexec(nearest):
         summary = f"{mount} is mounted noexec, so Triton alone stops with 'failed to map segment from shared object'"
         yield Check("cache", "fail", summary, f"{_MOVE} a folder on another mount, or start the job with `knobs run`.")

@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, files, places, prune
+from knobs.backends.cache import FileCacheManager, files, places
+from knobs.backends.doctor import storage
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (
     contents,
@@ -134,7 +136,7 @@ def test_files_that_are_busy_wait_for_the_next_sweep(monkeypatch):
 
     assert finished(start(busy_store)) == [0]
     assert key_folders() == {key(1)} and os.listdir(root() / ".knobs/tmp")
-    prune.sweep(places.own_store())
+    places.own_store().sweep()
     assert os.listdir(root() / ".knobs/tmp") == os.listdir(root() / ".knobs/locks") == []
 
 
@@ -179,3 +181,23 @@ def test_a_compile_that_moves_to_the_private_folder_keeps_nobody_waiting(monkeyp
         manager.get_group("k.json")
         manager.put(b"ir", "k.ttir"), manager.put(b"ir", "k.ttgir")
         assert os.listdir(root() / ".knobs/locks") == []
+
+
+def test_a_second_user_of_an_open_folder_keeps_entries_as_with_stock():
+    def second_user():
+        if os.getuid() == 0:
+            os.setuid(65534)
+        with one_warning("cannot write to .*/.knobs"):
+            store(1)
+        assert not places.private_stores()
+        assert [check.status for check in storage.check_cache() if ".knobs" in check.summary] == ["warn"]
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # one that the second user can reach
+        os.chmod(folder, 0o1777)
+        knobs.cache.dir = folder
+        store(0)
+        for path, _, _ in os.walk(root() / ".knobs"):
+            os.chmod(path, 0o555)
+        assert finished(start(second_user)) == [0]
+        assert fetch(1) == contents(1)
+        assert sorted(os.listdir(root() / key(1))) == ["__grp__k.json", "k.cubin", "k.json"]

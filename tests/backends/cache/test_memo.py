@@ -1,3 +1,5 @@
+import hashlib
+import importlib
 import os
 
 import pytest
@@ -5,7 +7,9 @@ import pytest
 import knobs
 from knobs.backends.cache import memo
 from knobs.backends.cache.triton_key import remembered_triton_key
+from knobs.core import digests
 from tests.backends.cache.support import root, wait_until
+from tests.support import run_python
 
 MODULES = ["runtime/cache.py", "_C/libtriton.so", "compiler/compiler.py", "language/extra/__init__.py"]
 
@@ -64,3 +68,27 @@ def test_a_damaged_memo_or_an_unusable_folder_only_costs_the_computation(triton,
     assert triton() == triton() == "key 2"
     knobs.cache.dir = path / "impossible"
     assert triton() == "key 3"
+
+
+def test_after_install_a_large_file_is_hashed_once_for_all_processes(tmp_path, monkeypatch, installed):
+    importlib.import_module("triton")  # the bridge waits for it
+    monkeypatch.setattr(memo, "SETTLED_AFTER", 0)
+    path, read = tmp_path / "libdevice.bc", []
+    monkeypatch.setattr(memo, "hash_file", lambda path: read.append(path) or digests.hash_file(path))
+    for count, data in enumerate([bytes(1 << 20), bytes(2 << 20)], 1):
+        path.write_bytes(data)
+        for _ in range(2):
+            monkeypatch.setattr(digests, "_known", {})  # as in a new process
+            assert digests.content_digest(str(path)) == hashlib.sha256(data).hexdigest()
+        assert len(read) == count
+
+
+def test_a_plain_store_loads_nothing_for_limits_or_a_remote_tier():
+    code = """
+        import sys
+        from knobs.backends.cache import FileCacheManager
+        FileCacheManager("A" * 52).put(b"data", "file")
+        print(*(name.rpartition(".")[2] for name in sys.modules if name.startswith("knobs.backends.cache")))
+    """
+    loaded = set(run_python(code).stdout.split())
+    assert "manager" in loaded and not loaded & {"remote", "transports", "signing", "inventory", "prune"}

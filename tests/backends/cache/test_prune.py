@@ -2,6 +2,8 @@ import os
 import time
 from pathlib import Path
 
+import pytest
+
 import knobs
 from knobs.backends.cache import FileCacheManager, inventory, places, prune
 from tests.backends.cache.support import (
@@ -12,6 +14,7 @@ from tests.backends.cache.support import (
     key,
     key_folders,
     make_old,
+    one_warning,
     read,
     root,
     start,
@@ -104,6 +107,21 @@ def test_only_cache_entries_are_deleted_from_a_home_folder(tmp_path):
     prune.sweep_everything(places.own_store())
     assert all((root() / name).read_text() == "mine" for name in mine)
     assert fetch(6) == contents(6)
+
+
+@pytest.mark.parametrize("action", ["abort", "damage"])
+def test_a_key_that_names_someones_folder_does_not_cost_them_the_folder(action):
+    (root() / "Documents").mkdir(parents=True)
+    (root() / "Documents/notes.json").write_text("mine")
+    with FileCacheManager("Documents") as manager:
+        if action == "abort":
+            manager.get_group("k.json")
+            manager.put(b"half", "k.cubin")
+            manager.abort()
+        else:
+            with one_warning("not valid JSON"):
+                assert manager.get_file("notes.json") is None
+    assert (root() / "Documents/notes.json").read_text() == "mine"
 
 
 def test_what_stock_triton_abandoned_goes_once_it_is_old():
