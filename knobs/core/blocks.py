@@ -81,7 +81,7 @@ class Override:
         from knobs.core.decorating import decorate
 
         where = caller()
-        return decorate(function, lambda: type(self)(self._holder, self._values, where))
+        return decorate(function, lambda: type(self)(self._holder, self._values, where), isinstance(self, Local))
 
 
 class Scope(Override):

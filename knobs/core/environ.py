@@ -85,3 +85,8 @@ def show_native(key: bytes, raw: bytes | None) -> None:
         os.unsetenv(key)
     else:
         os.putenv(key, raw)
+
+
+def accounts_for(key: str) -> bool:
+    """Whether what C's `getenv` answers for a variable came from `os.environ` or from `show_native`."""
+    return (raw_key := os.fsencode(key)) in data or raw_key in native_only

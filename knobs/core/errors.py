@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from contextvars import ContextVar
 
 from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable, Iterable
+    from collections.abc import Callable, Hashable, Iterable
     from types import FrameType
 
 
@@ -51,15 +52,33 @@ def did_you_mean(text: str, candidates: Iterable[str], otherwise: str = "") -> s
 def user_frame() -> FrameType:
     """The nearest frame outside this package."""
     frame = sys._getframe(1)
-    while str(frame.f_globals.get("__name__")).startswith(("knobs.", "contextlib")) and frame.f_back is not None:
+    while f"{frame.f_globals.get('__name__')}.".startswith(("knobs.", "contextlib.")) and frame.f_back is not None:
         frame = frame.f_back
     return frame
+
+
+_held: ContextVar[list[tuple[str, type[Warning]]] | None] = ContextVar("knobs.held", default=None)
+
+
+def warn_after(job: Callable[[], object]) -> None:
+    """Run `job`, and only then give its warnings: as errors, they would leave it half done."""
+    held: list[tuple[str, type[Warning]]] = []
+    token = _held.set(held)
+    try:
+        job()
+    finally:
+        _held.reset(token)
+    for message, category in held:
+        warn(message, category)
 
 
 def warn(message: str, category: type[Warning] = KnobWarning) -> None:
     """Warn, pointing at the user's line."""
     import warnings
 
+    if (held := _held.get()) is not None:
+        held.append((message, category))
+        return
     level, frame = 1, user_frame()
     while sys._getframe(level - 1) is not frame:
         level += 1

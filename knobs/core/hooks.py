@@ -6,7 +6,7 @@ from knobs.core import state
 from knobs.core.descriptor import env_base
 from knobs.core.errors import Invalid, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
-from knobs.core.slots import slot_of
+from knobs.core.slots import Write, caller, slot_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -25,12 +25,16 @@ GetType = TypeVar("GetType")
 class HookChain(Generic[F]):
     """Functions that are called one after the other; last first if `reversed`."""
 
+    # The `__dict__` holds what any program may see, so that a `_twin` of another class can share it.
+    __slots__ = ("__dict__", "__weakref__", "_base", "_log", "_slot", "_twin")
+
     def __init__(self, reversed: bool = False) -> None:
         self.calls: list[F] = []
         self.reversed = reversed
         self._slot: Slot | None = None  # the knob whose scopes own the changes
         self._base: list[F] = []
         self._log: list[tuple[state.Block, F, bool]] = []
+        self._twin: Any = None
 
     def add(self, func: F) -> None:
         if not callable(func):
@@ -47,10 +51,22 @@ class HookChain(Generic[F]):
     def __repr__(self) -> str:
         return f"HookChain({self.calls})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("add", "remove")}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        HookChain.__init__(self)
+        vars(self).update(attributes)
+
     def _change(self, func: F, present: bool) -> None:
         slot = self._slot
         if slot is not None and slot.source is slot:
             state.using()
+        if slot is not None and (block := state.owning_local(slot)) is not None:
+            present_chain = slot.read()
+            if isinstance(present_chain, HookChain) and self in (present_chain, slot.chain):
+                self._local(slot, block, present_chain, func, present)
+                return
         with state.lock:
             if slot is not None and (owner := state.owning_scope(slot)) is not None:
                 if not self._log:
@@ -60,6 +76,16 @@ class HookChain(Generic[F]):
             _apply(self.calls, func, present)
         if slot is not None:
             state.notify(slot)
+
+    @staticmethod
+    def _local(slot: Slot, block: state.Block, chain: HookChain[F], func: F, present: bool) -> None:
+        """Inside a `local` that names the knob, the change goes to a chain of that block's own."""
+        origin, write = slot.top()
+        if origin != "local" or write is None or write.owner is not block:
+            chain = chain._copy(slot)
+            slot.commit_local(Write(chain, caller()), block)
+        _apply(chain.calls, func, present)
+        state.notify(slot)
 
     def drop(self, owner: state.Block) -> Slot | None:
         self._log = [entry for entry in self._log if entry[0] is not owner]

@@ -51,7 +51,8 @@ class env_str_callable_default(env_str):
 
 
 class env_opt_str(_text[str | None, str | None], env_opt_base[str, str]):
-    pass
+    def key_text(self, val: str | None, holder: Any) -> str | None:
+        return super().key_text(val or None, holder)  # a child reads the blank variable as unset
 
 
 class Secret(str):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from knobs.core import registry
 from knobs.core.blocks import Local, Scope
 from knobs.core.descriptor import env_base
 from knobs.core.errors import KnobNameError, did_you_mean, warn
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 
     from typing_extensions import Self
 
+    # A namespace's ordinary attributes, its assigned values, and the functions in its hook chains.
+    Settings = tuple[dict[str, Any], dict[str, Any], dict[str, list[Any]]]
+
+_WRITTEN = ("local", "assigned")
+
 
 def _alias(alias: str) -> property:
     return property(
@@ -24,6 +30,27 @@ def _alias(alias: str) -> property:
         lambda self, value: self._slot(alias).assign(value),
         lambda self: self._slot(alias).assign(env),
     )
+
+
+class _Attributes(dict[str, "Any"]):
+    """A namespace's `__dict__`. `mock.patch` looks there for the value to put back, and deletes one that it lacks."""
+
+    __slots__ = ("slots",)
+    slots: dict[str, Slot]
+
+    def __missing__(self, name: str) -> Any:
+        origin, write = self.slots[name].top()
+        if write is None or origin not in _WRITTEN:
+            raise KeyError(name)
+        return write.value
+
+
+def _unpickled(cls: type[base_knobs], name: str, settings: Settings) -> base_knobs:
+    original = registry.registered.get(name)
+    twin = (original if original is not None and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
+    twin._name = name
+    twin._take(settings)
+    return twin
 
 
 class base_knobs:
@@ -58,7 +85,10 @@ class base_knobs:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        object.__setattr__(self, "_slots", {})
+        attributes = _Attributes()
+        attributes.slots = {}
+        object.__setattr__(self, "__dict__", attributes)
+        object.__setattr__(self, "_slots", attributes.slots)
         object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
         return self
 
@@ -101,6 +131,9 @@ class base_knobs:
 
     def copy(self) -> Self:
         """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
+        from knobs.core import standins
+
+        standins.expect()
         twin = base_knobs.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         twin._name = self._name
@@ -111,7 +144,7 @@ class base_knobs:
             if original.chain is not None:
                 slot.chain = original.chain._copy(slot)
             origin, write = original.top()
-            if write is not None and origin in ("local", "assigned"):
+            if write is not None and origin in _WRITTEN:
                 value = write.value._copy(slot) if isinstance(write.value, HookChain) else write.value
                 slot.writes = (Write(value, write.where),)
         return twin
@@ -122,10 +155,29 @@ class base_knobs:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.copy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (type(self), self._name, self._settings())
+
+    def _settings(self) -> Settings:
+        slots = list(registry.slots(self))
+        tops = {slot.knob.name: slot.top() for slot in slots}
+        assigned = {name: write.value for name, (origin, write) in tops.items() if write and origin in _WRITTEN}
+        return dict(self.__dict__), assigned, {slot.knob.name: list(slot.chain.calls) for slot in slots if slot.chain}
+
+    def _take(self, settings: Settings) -> None:
+        attributes, assigned, chains = settings
+        self.__dict__.update(attributes)
+        for name, calls in chains.items():
+            for call in calls:
+                self._declared[name].default_for(self).add(call)
+        for name, value in assigned.items():
+            slot = self._slot(name)
+            slot.assign(value._copy(slot) if isinstance(value, HookChain) else value)
+
     def reset(self) -> Self:
         """Withdraw every assignment and hook, so that the environment, files and defaults decide again."""
         for slot in list(self._slots.values()):
-            if any(origin in ("local", "assigned") for origin, _ in slot.layers()):
+            if any(origin in _WRITTEN for origin, _ in slot.layers()):
                 slot.assign(env)
             for hook in list(slot.chain.calls) if slot.chain is not None else ():
                 slot.chain.remove(hook)

@@ -35,6 +35,9 @@ class NvidiaTool:
             return None
 
 
+NvidiaTool.from_path.cache_clear = _answers.clear  # type: ignore[attr-defined]  # Triton's has it, and programs call it
+
+
 def _ask(path: str) -> tuple[str, str] | Invalid:
     pipe = subprocess.PIPE
     try:

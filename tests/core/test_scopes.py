@@ -97,6 +97,48 @@ def test_a_decorator_lasts_as_long_as_the_call(app, verb):
     assert (app.workers, plain.__name__) == (4, "plain")
 
 
+def test_a_generators_local_values_never_reach_its_caller(app):
+    @app.local(workers=9)
+    def generator():
+        try:
+            app.workers = yield app.workers
+            yield app.workers
+        except KeyError:
+            return app.workers
+
+    @app.local(workers=9)
+    async def stream():
+        yield app.workers
+        yield app.workers
+
+    async def abandon():
+        async for item in stream():
+            seen = [item, app.workers]
+            break
+        await asyncio.sleep(0)  # The loop closes the generator in a task of its own.
+        return [*seen, app.workers]
+
+    steps = generator()
+    assert [next(steps), app.workers, steps.send(8), app.workers] == [9, 4, 8, 4]
+    with app.local(workers=2):
+        with pytest.raises(StopIteration, match="8"):
+            steps.throw(KeyError())
+        assert app.workers == 2
+    assert [*asyncio.run(abandon()), app.workers] == [9, 4, 4, 4]
+
+
+def test_a_hook_that_is_added_inside_local_stays_local():
+    shared = knobs.runtime.launch_enter_hook
+    shared.add(repr)
+    with knobs.runtime.local():
+        shared.add(print)
+        with knobs.runtime.local():
+            knobs.runtime.launch_enter_hook.remove(repr)
+            assert knobs.runtime.launch_enter_hook.calls == [print]
+        assert (knobs.runtime.launch_enter_hook.calls, shared.calls) == ([repr, print], [repr])
+    assert knobs.runtime.launch_enter_hook.calls == [repr]
+
+
 def test_inside_local_only_a_write_to_a_named_knob_stays_local(app):
     with ThreadPoolExecutor(1) as other, app.local(workers=5):
         with app.local(flag=True):

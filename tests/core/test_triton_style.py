@@ -1,7 +1,9 @@
 """Code that was written for `triton.knobs`, with only its import changed."""
 
 import os
+import pickle
 from typing import Generic, TypeVar
+from unittest import mock
 
 import pytest
 
@@ -96,3 +98,40 @@ def test_a_chain_calls_in_order():
         chain.add(lambda word: calls.append(word + "2"))
         chain("x")
     assert calls == ["x1", "x2", "x2", "x1"]
+
+
+def test_mock_puts_back_what_it_found(app):
+    app.workers, app.hook = 7, print
+    with mock.patch.multiple(app, workers=9, hook=repr, title="patched"):
+        assert (app.workers, app.hook, app.title) == (9, repr, "patched")
+    assert (app.workers, app.hook, knobs.explain("app.title").origin) == (7, print, "default")
+
+
+def test_a_namespace_pickles_as_a_copy():
+    knobs.runtime.override_arch = "sm86"
+    knobs.runtime.launch_enter_hook.add(print)
+    knobs.runtime.launch_exit_hook = knobs.HookChain()
+    data = pickle.dumps(knobs.runtime)
+    knobs.runtime.reset().debug = True
+    twin = pickle.loads(data)
+    assert (twin.override_arch, twin.debug, twin.launch_enter_hook.calls) == ("sm86", False, [print])
+    twin.launch_exit_hook.add(print)
+    assert (knobs.runtime.override_arch, knobs.runtime.launch_exit_hook.calls) == (None, [])
+
+
+def test_a_copy_may_stand_in_for_a_namespace_of_the_package(monkeypatch):
+    knobs.redis.port = 1
+    fresh = knobs.redis.copy().reset()
+    fresh.host = "far"
+    with monkeypatch.context() as patched:
+        patched.setattr(knobs, "redis", fresh)
+        knobs.redis.key_format = "{key}"
+        exported = [os.environ.get(f"TRITON_REDIS_{name}") for name in ("PORT", "HOST", "KEY_FORMAT")]
+        assert exported == [None, "far", "{key}"]
+    assert (knobs.redis.port, knobs.redis.host, os.environ.get("TRITON_REDIS_KEY_FORMAT")) == (1, "localhost", None)
+
+
+def test_a_blank_assignment_has_the_key_that_children_will_have():
+    before = knobs.fingerprint()
+    knobs.runtime.override_arch = ""
+    assert knobs.fingerprint() == before

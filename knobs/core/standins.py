@@ -1,0 +1,35 @@
+"""Makes `knobs.cache = knobs.cache.copy()` work, with which tests written for `triton.knobs` get a clean namespace.
+
+Much holds on to the namespace itself, so it stays. It takes the copy's values in a scope, which ends when the original
+is put back.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from knobs.core import registry
+from knobs.core.blocks import Scope
+
+_open: dict[str, list[Scope]] = {}
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        original: Any = registry.registered.get(name)
+        if original is None or original is not getattr(self, name, None) or type(value) is not type(original):
+            super().__setattr__(name, value)
+        elif value is not original:
+            settings, scope = value._settings(), original.scope()
+            scope.__enter__()
+            _open.setdefault(name, []).append(scope)
+            original.reset()._take(settings)
+        elif _open.get(name):
+            _open[name].pop().__exit__()
+
+
+def expect() -> None:
+    """Watch the package's attributes. That slows their look-up a little, so it waits until a copy exists."""
+    sys.modules["knobs"].__class__ = _Package
