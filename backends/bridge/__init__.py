@@ -12,7 +12,7 @@ import sys
 from knobs.backends.bridge import children, parts
 from knobs.backends.bridge.importing import when_imported
 from knobs.core import state
-from knobs.core.errors import warn_once
+from knobs.core.errors import warn_after, warn_once
 from knobs.core.lean import TYPE_CHECKING
 from knobs.namespaces import release
 
@@ -36,7 +36,7 @@ def attach() -> None:
     with _lock:
         if not _waiting:
             _waiting = True
-            when_imported("triton", _imported)
+            when_imported("triton", lambda: warn_after(_imported))
 
 
 def install() -> None:
@@ -46,7 +46,7 @@ def install() -> None:
     with _lock:
         _wanted = True
         children.include()
-        _settle()
+        warn_after(_settle)
 
 
 def uninstall() -> None:

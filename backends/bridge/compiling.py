@@ -13,7 +13,7 @@ from typing import Any
 from knobs.backends.bridge import memory
 from knobs.backends.bridge.conditions import Conditions, compiling, watched
 from knobs.backends.bridge.patching import Patches
-from knobs.core import registry, state
+from knobs.core import environ, registry, state
 from knobs.core.slots import Slot, Write
 from knobs.namespaces import compilation, release, runtime
 
@@ -37,6 +37,7 @@ class _Changed(Exception):
 def apply(patches: Patches) -> None:
     compiler = sys.modules["triton.compiler.compiler"]
     known = {slot.knob.key for slot in registry.slots() if slot.key and release.has(slot.knob.releases)}
+    read_by_cpp = {slot.knob.key for slot in registry.slots() if slot.knob.native and slot.in_key}
 
     def keyed(stock: Mapping[str, str]) -> dict[str, str]:
         """Triton keys variables by their text; those that we know are keyed by value, and only if it is no default."""
@@ -50,7 +51,12 @@ def apply(patches: Patches) -> None:
         conditions = compiling.get()
         return stock(key) if conditions is None or conditions.salt else _Guarded(stock(key), conditions)
 
-    patches.wrap(compiler, "get_cache_invalidating_env_vars", lambda stock: lambda: keyed(stock()))
+    def with_hidden(stock: dict[str, str]) -> dict[str, str]:
+        """C code and `os.putenv` can set a variable that Triton's C++ obeys and no knob sees."""
+        hidden = [key for key in stock if key in read_by_cpp and not environ.accounts_for(key)]
+        return stock | {f"{key}_IN_C": stock[key] for key in hidden}
+
+    patches.wrap(compiler, "get_cache_invalidating_env_vars", lambda stock: lambda: keyed(with_hidden(stock())))
     patches.set(compiler, "get_cache_manager", guarded)
     patches.wrap(compiler, "compile", lambda stock: _compile(stock, keyed), params=("src", "target", "options"))
     if module := sys.modules.get("triton.runtime._async_compile"):
@@ -72,9 +78,8 @@ def _compile(stock: Callable[..., Any], keyed: Callable[[Mapping[str, str]], dic
         attempt = 0
         while True:
             conditions = Conditions(getattr(target, "backend", None))
-            if (
-                attempt := attempt + 1
-            ) > _ATTEMPTS:  # The knobs will not hold still: use a key that is never asked for again.
+            attempt += 1
+            if attempt > _ATTEMPTS:  # The knobs will not hold still: use a key that is never asked for again.
                 conditions.salt = conditions.identity = os.urandom(16).hex()
             implied = {slot.knob.name: slot.read() for slot in _OPTIONS if slot in conditions.ingredients}
             token = compiling.set(conditions)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import sys
 from contextvars import ContextVar
+from typing import Any
 
 from knobs.backends.bridge import native
 from knobs.core import environ, keys, registry, state
+from knobs.core.errors import warn_once
 from knobs.core.slots import Slot
 from knobs.namespaces import build, cache
 
 # They enter the keys of what the builder builds, and so they change the CPU backend's kernels.
 C_COMPILER = (build._slot("cc"), build._slot("cflags"))
+
+# The objects of `triton.knobs` that show our values, by name.
+views: dict[str, Any] = {}
 
 _watched: tuple[list[object], list[Slot], list[bytes]] = ([], [], [])
 
@@ -30,6 +35,29 @@ def _moment() -> object:
     return state.generation, list(map(environ.data.get, _watched[2]))
 
 
+def _disagreements() -> dict[Slot, str]:
+    """What Triton reads in place of our values, where a program has replaced one of its namespaces by a copy."""
+    found = {}
+    for name, view in views.items():
+        if (other := getattr(sys.modules.get("triton.knobs"), name, view)) is view:
+            continue
+        for slot in registry.slots(registry.registered[name]):
+            written = slot.top()[0] in ("local", "assigned")
+            if not (slot.key and (slot.in_key or written) and hasattr(view, slot.knob.name)):
+                continue
+            if (theirs := getattr(other, slot.knob.name, None)) == slot.read():
+                continue
+            if slot.in_key:
+                found[slot] = slot.knob.key_text(getattr(theirs, "path", theirs), slot.holder) or "the default"
+            if written:
+                warn_once(
+                    ("replaced", slot.name),
+                    f"{slot.name} does not reach Triton while triton.knobs.{name} is replaced by another object. "
+                    f"Put the original back, and use knobs.{name}.scope() to undo changes.",
+                )
+    return found
+
+
 class Conditions:
     """`backend` is the one that compiles ("cuda", "hip", "cpu"), or `None` for any."""
 
@@ -41,6 +69,8 @@ class Conditions:
         for slot, text in unreached.items():
             if slot.in_key:
                 found[slot] = f"{found.get(slot, '')} (C++ sees {text!r})"
+        for slot, text in _disagreements().items():
+            found[slot] = f"{found.get(slot, '')} (Triton sees {text!r})"
         own = [slot for slot in found if keys.serves(slot, backend)]
         # What enters the key on disk.
         self.ingredients = {slot: found[slot] for slot in own if slot.in_key}

@@ -16,10 +16,13 @@ class _Watcher:
 
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self.name = name
-        self.callback: Callable[[], None] | None = callback
+        self._callbacks = [callback]  # a list, so that one thread alone can take it
+        self._joined: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self.name:
+            if name.startswith(f"{self.name}."):
+                self.join()  # Another thread may have been past the finders when we came.
             return None
         finders: list[Any] = list(sys.meta_path)
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
@@ -30,10 +33,41 @@ class _Watcher:
                 return spec
         return None
 
+    def join(self) -> None:
+        """Finish when a running import ends, which Python marks on the module's spec.
+
+        Waiting for it will not do: this thread may be part of that import, or hold a lock that it needs.
+        """
+        spec = _running(self.name)
+        if spec is None or spec is self._joined:
+            return
+        self._joined = spec
+        usual: Any = type(spec)
+
+        def __setattr__(spec: Any, name: str, value: Any) -> None:
+            try:
+                if name == "_initializing" and not value:
+                    object.__setattr__(spec, "__class__", usual)
+                    if sys.modules.get(self.name) is not None:
+                        self.finish()
+            finally:
+                usual.__setattr__(spec, name, value)
+
+        spec.__class__ = type(usual.__name__, (usual,), {"__setattr__": __setattr__, "__slots__": ()})
+
+    def finish(self) -> None:
+        try:
+            callback = self._callbacks.pop()
+        except IndexError:
+            return
+        self.cancel()
+        callback()
+
     def cancel(self) -> None:
-        self.callback = None
+        self._callbacks.clear()
         # A new list, since another thread may be in the middle of the old one.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        if self in sys.meta_path:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
 
 class _Loader:
@@ -46,19 +80,23 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
+        self._watcher._joined = module.__spec__
         self._loader.exec_module(module)
-        callback = self._watcher.callback
-        self._watcher.cancel()
-        if callback is not None:
-            callback()
+        self._watcher.finish()
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]:
     """Call `callback` now if `name` has been imported, or else right after it is. Returns a function that cancels."""
     watcher = _Watcher(name, callback)
-    if sys.modules.get(name) is None:
-        sys.meta_path = [watcher, *sys.meta_path]
-    else:
-        __import__(name)  # waits if another thread is still importing it
-        callback()
+    if sys.modules.get(name) is None or _running(name):
+        sys.meta_path = [watcher, *sys.meta_path]  # also for a running import, which may fail and be tried again
+        watcher.join()
+    if sys.modules.get(name) is not None and not _running(name):
+        watcher.finish()
     return watcher.cancel
+
+
+def _running(name: str) -> Any:
+    """The spec of a module whose import has begun and not ended."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return spec if getattr(spec, "_initializing", False) else None

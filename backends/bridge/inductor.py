@@ -15,7 +15,7 @@ from typing import Any
 from knobs.backends import bridge
 from knobs.backends.bridge.conditions import Conditions
 from knobs.backends.bridge.patching import Patches
-from knobs.core import environ, registry
+from knobs.core import environ, registry, state
 from knobs.core.blocks import refresh_knobs
 from knobs.core.slots import Slot
 
@@ -85,27 +85,36 @@ def _workers(patches: Patches) -> None:
         patches.wrap(module.TrackedProcessPoolExecutor, "submit", carrying)
 
 
+def _text(slot: Slot) -> str | None:
+    """The text for a variable that gives its knob the value that it has in this thread."""
+    origin, write = slot.top()
+    if write is not None and origin in ("local", "assigned"):
+        text = slot.knob.to_env(write.value)
+        return text and text[0]
+    return os.fsdecode(write.text) if write is not None and write.text else None
+
+
 def _texts() -> dict[str, str | None]:
-    """The text for each variable that gives its knob the value that it has in this thread."""
-    texts: dict[str, str | None] = {}
-    for slot in registry.slots():
-        origin, write = slot.top()
-        if write is not None and origin in ("local", "assigned"):
-            text = slot.knob.to_env(write.value)
-            texts[slot.knob.key] = text and text[0]
-        else:
-            texts[slot.knob.key] = os.fsdecode(write.text) if write is not None and write.text else None
-    texts.pop("", None)
-    return texts
+    return {slot.knob.key: _text(slot) for slot in registry.slots() if slot.key}
 
 
 def run_as_parent_would(texts: dict[str, str | None], installed: bool, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs in a worker, one job at a time."""
-    kept = {slot.knob.key for slot in registry.slots() if _inductors_own(slot)}
-    for variable, text in texts.items():
-        if text != environ.getenv(variable) and (text is not None or variable not in kept):
-            environ.setenv(variable, text)
+    """Runs in a worker, one job at a time.
+
+    The worker may have inherited a file's values or, by fork, assignments and local values, that have ended since.
+    """
+    state.local_writes.set(None)
+    slots = {slot.knob.key: slot for slot in registry.slots()}
+    with state.lock:
+        for variable, text in texts.items():
+            slot = slots.get(variable)
+            if slot is not None:
+                if text == _text(slot) or (text is None and _inductors_own(slot)):
+                    continue
+                slot.writes = slot.files = ()
+                slot.changed()
+            environ.put(os.fsencode(variable), None if text is None else os.fsencode(text))
     refresh_knobs()
-    if installed:
-        bridge.install()
+    if installed != bridge.installed():
+        (bridge.install if installed else bridge.uninstall)()
     return job(*args, **kwargs)

@@ -10,6 +10,8 @@ import contextlib
 import functools
 import sys
 from collections import defaultdict
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from knobs.backends.bridge.conditions import C_COMPILER, Conditions
@@ -26,6 +28,8 @@ _also_in_identity = (cache._slot("dump_dir"), cache._slot("override_dir"), cache
 _identity: str | None = None
 _era = object()  # replaced whenever that may have changed
 _before_attach: str | None = None
+# The identity under which the launch that is about to compile took its options from the knobs.
+_options_under: ContextVar[str | None] = ContextVar("knobs.options_under", default=None)
 
 
 def apply(patches: Patches) -> None:
@@ -36,7 +40,17 @@ def apply(patches: Patches) -> None:
     with contextlib.suppress(KnobError):
         _before_attach = Conditions().identity
     patches.set(function, "device_caches", property(_read, _write), new=True)
+    if hasattr(function, "_pack_args"):
+        patches.wrap(function, "_pack_args", _dated)
     patches.observe(_forget, lambda slot: slot.in_key or slot.knob.recompiles or slot in _also_in_identity)
+
+
+def _dated(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def pack_args(*args: Any, **kwargs: Any) -> Any:
+        _options_under.set(_present())
+        return stock(*args, **kwargs)
+
+    return pack_args
 
 
 def _forget(_: Slot | None = None) -> None:
@@ -60,7 +74,9 @@ def _present() -> str:
 
 def compiled(kernel: Any, conditions: Conditions) -> None:
     """Mark a kernel with its conditions. A compile is also where a direct change to the environment comes to light."""
-    kernel._knobs_identity = conditions.identity
+    mixed = _options_under.get() not in (None, conditions.identity)  # another thread wrote in between
+    _options_under.set(None)
+    kernel._knobs_identity = None if mixed else conditions.identity
     local = _local_writes()
     if conditions.identity != (_identity if local is None else local.memo and local.memo[1]):
         _forget()

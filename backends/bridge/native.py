@@ -7,11 +7,14 @@ plainest spelling, beside `os.environ`, which keeps what the user wrote.
 from __future__ import annotations
 
 import os
+import sys
 
 from knobs.backends.bridge.patching import Patches
 from knobs.core import environ, registry, state
 from knobs.core.errors import KnobError
 from knobs.core.slots import Slot, Write
+from knobs.namespaces import runtime
+from knobs.namespaces.base import too_late
 
 _slots: list[Slot] = []
 
@@ -20,7 +23,17 @@ def apply(patches: Patches) -> None:
     _slots[:] = [slot for slot in registry.slots() if slot.knob.native and slot.knob.releases]
     patches.on_undo(_slots.clear)
     patches.observe(lambda _: align(), _slots.__contains__)
+    patches.set_item(too_late, runtime._slot("default_backend"), _driver_is_chosen)
     align()
+
+
+def _driver_is_chosen(backend: str | None) -> str | None:
+    if backend == runtime.default_backend or vars(sys.modules["triton.runtime.driver"].driver).get("_default") is None:
+        return None
+    return (
+        "runtime.default_backend is read once, when Triton first needs a driver, so it now affects only child "
+        "processes. Set it earlier."
+    )
 
 
 def _text(slot: Slot, origin: str, write: Write) -> bytes | None:

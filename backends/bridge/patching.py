@@ -11,7 +11,7 @@ from typing import Any
 
 from knobs.backends.bridge.importing import when_imported
 from knobs.core import registry, state
-from knobs.core.errors import KnobError, KnobWarning, warn_once
+from knobs.core.errors import KnobError, KnobValueError, warn_after, warn_once
 from knobs.core.slots import Slot
 from knobs.namespaces import release
 
@@ -35,10 +35,11 @@ class Patches:
 
     def attempt(self, apply: Callable[[Patches], None]) -> None:
         """Run `apply`; if it fails, put everything back and warn of what is lost."""
+        warn_after(lambda: self._attempt(apply))
+
+    def _attempt(self, apply: Callable[[Patches], None]) -> None:
         try:
             apply(self)
-        except KnobWarning:
-            raise  # the program treats warnings as errors
         except Exception as error:
             self.undo()
             warn_once(
@@ -115,7 +116,10 @@ class Patches:
         """Call `callback` now, and whenever the knob may have changed."""
         followed = registry.find(knob)
         self.observe(lambda _: callback(), lambda slot: slot is followed)
-        callback()
+        try:
+            callback()
+        except KnobValueError as error:  # The part fits, and must follow once the variable is mended.
+            warn_once(("followed", knob), f"{knob} is ignored while its value is invalid: {error}")
 
     def when_imported(self, module: str, apply: Callable[[Patches], None]) -> None:
         """Apply further patches once the program has imported `module`."""

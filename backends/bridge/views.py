@@ -31,6 +31,7 @@ def apply(patches: Patches) -> None:
     for name, holder in list(registry.registered.items()):
         if isinstance(target := getattr(theirs, name, None), theirs.base_knobs):
             view = View(theirs, target, holder, patches)
+            patches.set_item(conditions.views, name, target)
             hooks |= {slot: (view, name) for name, slot in view.slots.items() if not slot.key}
 
     def push(slot: Slot | None) -> None:
@@ -44,10 +45,18 @@ def apply(patches: Patches) -> None:
     patches.set(type(theirs.compilation), "always_compile", property(_always_compile))
     patches.set(type(theirs.cache), "redis", theirs.redis, new=True)  # where Triton's Redis backend looks for it
     if hasattr(theirs, "refresh_knobs"):
-        patches.wrap(theirs, "refresh_knobs", lambda _: refresh_knobs)
+        patches.wrap(theirs, "refresh_knobs", lambda _: _refresh)
     for slot in registry.slots():
         if slot.top()[0] == "env" and (message := lacking(slot)):
             warn_once(slot.name, message)
+
+
+def _refresh() -> None:
+    """Ours, and what Triton's does for a copy that stands in for one of its namespaces."""
+    refresh_knobs()
+    for name, frozen in (("runtime", "debug"), ("compilation", "instrumentation_mode")):
+        if (other := getattr(sys.modules["triton.knobs"], name)) is not conditions.views[name]:
+            setattr(other, frozen, getattr(registry.registered[name], frozen))
 
 
 def _always_compile(_: object) -> bool:
@@ -58,7 +67,7 @@ def _always_compile(_: object) -> bool:
 def _lenient(slot: Slot, value: Any) -> Any:
     """Triton checks no write, so programs give it text for numbers and any object for a boolean."""
     knob = slot.knob
-    if isinstance(value, str) and knob.kind in ("boolean", "integer"):
+    if isinstance(value, str) and knob.kind in ("boolean", "integer", "choice"):
         return knob.parse(value, name=slot.name, source="a write to triton.knobs") if value.strip() else env
     if value is None and not knob.optional:
         return False if knob.kind == "boolean" else env
@@ -69,6 +78,10 @@ class _Attributes(dict[str, Any]):
     """A view's `__dict__`. A `scope()` of Triton's that began before the bridge attached ends by refilling it."""
 
     view: View
+
+    def __missing__(self, name: str) -> Any:
+        """`mock.patch` looks here for the value to put back."""
+        return vars(self.view.holder)[self.view.slots[name].knob.name]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         super().update(*args, **kwargs)
@@ -87,7 +100,6 @@ class View:
             if any(name in vars(base) for base in stock.__mro__)
         }
         self.descriptors = dict(target.knob_descriptors)
-        self.chains: dict[HookChain[Any], Any] = {}
         self.adopted: list[tuple[Slot, Write]] = []
         for name, slot in self.slots.items():
             if not slot.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
@@ -127,6 +139,8 @@ class View:
             "__module__": self.stock.__module__,
             "__setattr__": write,
             "__delattr__": delete,
+            "__new__": lambda _: self.stock(),
+            "__reduce__": lambda _: (self.stock, (), self._assigned()),
             "copy": copy,
             "scope": lambda _: self._scope(),
             "knob_descriptors": property(lambda _: dict(self.descriptors)),
@@ -195,23 +209,23 @@ class View:
             vars(self.target)[name] = self._outward(slot.read())
 
     def _link(self, ours: HookChain[Any], theirs: Any) -> Any:
-        """Make a chain of Triton's share its list with one of ours: Triton and Inductor know only their class."""
+        """Make a chain of Triton's share its attributes with one of ours: Triton and Inductor know only their class."""
         ours.calls[:0] = [call for call in theirs.calls if call not in ours.calls]
-        theirs.calls, theirs.add, theirs.remove = ours.calls, ours.add, ours.remove
-        self.chains[ours] = theirs
+        vars(ours).update(add=ours.add, remove=ours.remove)
+        theirs.__dict__, ours._twin = vars(ours), theirs
         return theirs
 
     def _outward(self, value: Any) -> Any:
-        if not isinstance(value, HookChain):
+        if type(value) is not HookChain:
             return value
         if not hasattr(self.theirs, "HookChain"):
             return value if value.calls else None
-        return self.chains.get(value) or self._link(value, self.theirs.HookChain(value.reversed))
+        return value._twin or self._link(value, self.theirs.HookChain(value.reversed))
 
     def _inward(self, name: str, value: Any) -> Any:
         if value is env or isinstance(value, self.theirs.Env):
             return env
-        for ours, theirs in self.chains.items():
-            if value is theirs:
-                return ours
+        ours = getattr(getattr(value, "add", None), "__self__", None)
+        if isinstance(ours, HookChain) and ours._twin is value:
+            return ours
         return _lenient(self.slots[name], value)

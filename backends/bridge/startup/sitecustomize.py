@@ -7,23 +7,59 @@ asked for, and keeps to syntax that every Python reads; its types are in comment
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any  # noqa: F401
+
 
 class _Installer(object):  # noqa: UP004
+    """It installs from the loader, not from here: a finder runs under the import lock, and for a mere look too."""
+
     def find_spec(self, name, path=None, target=None):
         # type: (str, object, object) -> object
-        if name != "triton" or not os.environ.get("KNOBS_INSTALL"):
+        finders = list(sys.meta_path)  # type: list[Any]
+        if name != "triton" or self not in finders:
             return None
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # type: ignore[comparison-overlap]
-        try:
-            from knobs.backends.bridge import install
-        except ImportError:
-            return None
-        install()
-        for finder in sys.meta_path:
-            spec = finder.find_spec(name, None) if hasattr(finder, "find_spec") else None
+        for finder in finders[finders.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _Loader(spec.loader)
                 return spec
         return None
+
+
+class _Loader(object):  # noqa: UP004
+    def __init__(self, loader):
+        # type: (Any) -> None
+        self._loader = loader
+
+    def __getattr__(self, name):
+        # type: (str) -> object
+        return getattr(self._loader, name)
+
+    def exec_module(self, module):
+        # type: (Any) -> None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _Installer)]
+        if os.environ.get("KNOBS_INSTALL"):
+            _install()
+
+
+def _install():
+    # type: () -> None
+    from importlib.util import find_spec
+
+    try:
+        folders = getattr(find_spec("knobs"), "submodule_search_locations", None) or ()
+        # A program's own module may have our name, and must not be run.
+        if not any(os.path.isdir(os.path.join(folder, "backends", "bridge")) for folder in folders):
+            return
+        from knobs.backends.bridge import install
+    except (ImportError, ValueError):
+        return
+    install()
 
 
 def _run_hidden():

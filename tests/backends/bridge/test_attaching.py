@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+import threading
 import types
 
 import pytest
 
 import knobs
 from knobs.backends.bridge import children
+from knobs.backends.bridge.importing import when_imported
 from knobs.backends.bridge.patching import Patches
 from tests.support import run_python
 
@@ -107,3 +109,63 @@ def test_a_python_without_knobs_is_not_disturbed(tmp_path):
         command, env=children.variables() | {"PYTHONPATH": children.FOLDER}, cwd=tmp_path, capture_output=True
     )
     assert (done.stdout, done.stderr) == (b"their triton\n", b"")
+
+
+def test_a_knob_may_be_written_while_triton_is_being_imported():
+    """As a backend does, which `import triton` loads."""
+    done = run_python("""
+        import sys, warnings, knobs
+        warnings.simplefilter("error", knobs.KnobWarning)
+        knobs.propagate_env = False
+
+        class Backend:
+            def find_spec(self, name, *_):
+                if name == "triton.backends":
+                    knobs.runtime.debug = True
+
+        sys.meta_path.insert(0, Backend())
+        import triton
+        print(triton.knobs.runtime.debug, type(triton.__spec__).__name__)
+    """)
+    assert done.stdout == "True ModuleSpec\n"
+
+
+def test_an_import_in_another_thread_is_followed_and_not_waited_for(tmp_path, monkeypatch):
+    gate = types.SimpleNamespace(begun=threading.Event(), go=threading.Event())
+    (tmp_path / "slow_module.py").write_text("import gate; gate.begun.set(); waited = gate.go.wait(10)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "gate", gate)
+    importer, seen = threading.Thread(target=__import__, args=["slow_module"]), []
+    importer.start()
+    gate.begun.wait()
+    when_imported("slow_module", lambda: seen.append(sys.modules["slow_module"].waited))
+    gate.go.set()
+    importer.join()
+    del sys.modules["slow_module"]
+    assert seen == [True]
+
+
+def test_a_warning_as_error_or_a_bad_variable_costs_no_part():
+    code = """
+        import warnings, triton, knobs
+        from tests.kernels import compile_for
+        warnings.simplefilter("error", knobs.KnobWarning)
+        try:
+            knobs.refresh_knobs()
+        except knobs.KnobWarning as warning:
+            print(warning)
+        knobs.runtime.backend = "cpu"
+        with knobs.runtime.local(debug=True):
+            print(compile_for().metadata.debug, triton.runtime.driver.active.get_current_target().backend)
+    """
+    done = run_python(code, env={"DISABLE_FAST_REDUCTION": 1, "KNOBS_RUNTIME_BACKEND": "cpuu"})
+    assert "has no effect in Triton" in done.stdout
+    assert done.stdout.endswith("True cpu\n")
+
+
+def test_a_child_loads_nothing_for_a_look_at_triton_and_never_a_module_that_has_our_name(tmp_path):
+    (tmp_path / "triton.py").write_text("print('their triton')")
+    (tmp_path / "knobs.py").write_text("print('their knobs')")
+    code = "import importlib.util as u, sys; u.find_spec('triton'); print('knobs' in sys.modules); import triton"
+    done = subprocess.run([sys.executable, "-c", code], env=children.variables(), cwd=tmp_path, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"False\ntheir triton\n", b"")

@@ -30,6 +30,22 @@ def test_inductors_caches_do_not_hide_a_changed_knob(tmp_path):
     assert run_python(PROGRAM + steps, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path}).stdout == "miss miss hit 2 1\n"
 
 
+def test_a_worker_drops_what_it_inherited_and_has_ended_since():
+    done = run_python("""
+        import knobs
+        from knobs.backends.bridge import inductor
+
+        knobs.redis.port = 1
+        texts = inductor._texts()
+        knobs.load(profile="debug")
+        knobs.redis.port = 2
+        with knobs.redis.local(host="far"):
+            job = lambda: print(knobs.runtime.debug, knobs.redis.port, knobs.redis.host)
+            inductor.run_as_parent_would(texts, False, job)
+    """)
+    assert done.stdout == "False 1 localhost\n"
+
+
 @pytest.mark.gpu
 def test_workers_that_are_already_running_obey_a_scope_and_a_local(tmp_path):
     steps = """

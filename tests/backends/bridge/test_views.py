@@ -1,6 +1,9 @@
 """`triton.knobs` and `knobs` are one set of values."""
 
+import copy
 import os
+import pickle
+from unittest import mock
 
 import pytest
 import triton
@@ -110,3 +113,23 @@ def test_interpret_works_after_import_and_says_when_it_is_too_late():
     assert "already defined (__main__.total" in lines[1]
     with pytest.warns(knobs.KnobWarning, match=r"interpret = True does not reach the kernels that are already defined"):
         knobs.runtime.interpret = True
+
+
+def test_tritons_namespaces_can_still_be_mocked_pickled_and_copied():
+    triton.knobs.redis.port = 1
+    triton.knobs.language.fp32_default = "IEEE"
+    with mock.patch.multiple(triton.knobs.redis, port=2, host="far"):
+        assert (knobs.redis.port, knobs.redis.host) == (2, "far")
+    assert (knobs.redis.port, knobs.explain("redis.host").origin, knobs.language.fp32_default) == (1, "default", "ieee")
+    runtime = triton.knobs.runtime
+    for twin in (copy.copy(runtime), copy.deepcopy(runtime), pickle.loads(pickle.dumps(runtime)), type(runtime)()):
+        twin.jit_cache_hook = print
+        assert (twin.jit_cache_hook, knobs.runtime.jit_cache_hook) == (print, None)
+
+
+def test_a_chain_stays_shared_when_its_list_is_replaced():
+    knobs.runtime.launch_enter_hook.add(repr)
+    chain = triton.knobs.runtime.launch_enter_hook
+    chain.calls = []
+    chain.add(print)
+    assert chain.calls == knobs.runtime.launch_enter_hook.calls == [print]
