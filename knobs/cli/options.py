@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import click
@@ -126,4 +127,7 @@ def _assignment(argument: str) -> tuple[str, Any]:
         raise KnobError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
     if not text.strip():
         return slot.name, slot.knob.default_for(slot.holder)
-    return slot.name, slot.knob.parse(text, name=slot.name, source="--set")
+    from knobs.sources.values import anchored
+
+    # The program, or a child of it, may change its working folder.
+    return slot.name, anchored(slot.knob, slot.knob.parse(text, name=slot.name, source="--set"), os.curdir)

@@ -133,3 +133,8 @@ def test_a_python_without_knobs_is_not_disturbed(tmp_path):
     code = "import triton, sys; print(triton.name, 'knobs' in sys.modules)"
     done = knobs_command("run", "bare/bin/python", "-c", code, cwd=tmp_path, env={"PYTHONPATH": None})
     assert (done.stdout, done.stderr) == ("theirs False\n", "")
+
+
+def test_a_relative_path_in_set_holds_wherever_the_program_goes(tmp_path):
+    done = knobs_command("run", "--set", "cache.dir=here", "--", "printenv", "TRITON_CACHE_DIR", cwd=tmp_path)
+    assert done.stdout == f"{tmp_path}/here\n"
