@@ -70,7 +70,7 @@ def make_request(
         language,
         tuple(map(os.path.abspath, _texts("include_dirs", include_dirs))),
         tuple(map(os.path.abspath, _texts("library_dirs", library_dirs))),
-        _texts("libraries", libraries),
+        tuple(os.path.abspath(each) if os.sep in each else each for each in _texts("libraries", libraries)),
         _texts("flags", flags),
     )
 
@@ -78,7 +78,7 @@ def make_request(
 def library_flag(library: str) -> str:
     """The argument that links `library`: a short name ("m"), a file name ("libcuda.so.1") or a path."""
     if os.sep in library:
-        return os.path.abspath(library)
+        return library
     return f"-l:{library}" if re.search(r"\.(a|so(\.\d+)*)$", library) and library[0] != ":" else f"-l{library}"
 
 

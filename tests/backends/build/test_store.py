@@ -283,3 +283,11 @@ def test_impl_that_drops_flags_or_returns_nothing():
     knobs.build.impl = lambda *arguments: None
     with pytest.warns(KnobWarning, match="without -DN=1"), pytest.raises(BuildError, match="impl returned None"):
         load_module("probe", module_source(), flags=["-DN=1"])
+
+
+def test_a_library_given_by_a_relative_path_is_the_one_in_the_working_folder(tmp_path, monkeypatch):
+    for value in (1, 2):
+        static_library(tmp_path / f"{value}/libn.a", f"long n(void) {{ return {value}; }}")
+        monkeypatch.chdir(tmp_path / str(value))
+        source = module_source("n()", prelude="long n(void);")
+        assert load_module("probe", source, libraries=["./libn.a"]).value() == value
