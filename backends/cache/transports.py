@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from knobs.backends.cache import files
 from knobs.core.errors import KnobError
 from knobs.namespaces import redis as settings
 
@@ -134,8 +135,14 @@ class RedisTransport(Transport):
         self._run(lambda client: client.set(self._address(key, name), data, px=_milliseconds(ttl) if ttl else None))
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
+        """Take the lease if it is free. One whose holder died on this machine is ended, for the next attempt."""
         address = self._address(key, name)
-        return bool(self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))))
+        if self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))):
+            return True
+        holder = self.get(key, [name])[name]
+        if isinstance(holder, bytes) and files.is_abandoned(holder.decode(errors="replace"), idle=0):
+            self.extend(key, name, holder, 0)
+        return False
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
         """Make our lease last `seconds` from now; 0 ends it.

@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, RedisBackend, counters, misses, places, read_note, remote, signing
+from knobs.backends.cache import (
+    FileCacheManager,
+    RedisBackend,
+    counters,
+    files,
+    misses,
+    places,
+    read_note,
+    remote,
+    signing,
+)
 from knobs.backends.cache.entry import Damaged, Entry
 from knobs.backends.cache.redis_backend import RemoteCacheBackend
 from knobs.core.errors import KnobWarning
@@ -189,9 +199,10 @@ def test_machines_make_each_entry_once(server, new_machine, tmp_path):
     assert server.client.keys("*lease*") == []
 
 
-def test_a_lease_is_renewed_while_its_holder_lives_and_expires_when_it_dies(server, new_machine):
+def test_a_lease_is_renewed_while_its_holder_lives_and_expires_when_it_dies(server, new_machine, monkeypatch):
     knobs.redis.lease = 1
     process = holder()
+    monkeypatch.setattr(files, "_pid_space", lambda: "0" * 12)  # another machine cannot tell whether it lives
     try:
         wait_until(lambda: "pexpire" in server.commands())
         new_machine()
@@ -204,6 +215,15 @@ def test_a_lease_is_renewed_while_its_holder_lives_and_expires_when_it_dies(serv
     assert manager._lease is not None
     manager.abort()
     assert server.client.keys() == []
+
+
+def test_the_lease_of_a_holder_that_died_on_this_machine_blocks_nobody(server):
+    knobs.redis.lease = "1h"
+    process = holder()
+    process.kill()
+    finished(process)
+    with FileCacheManager(key()) as manager:  # waiting for the lease would end in a warning
+        assert manager.get_group("k.json") is None and manager._lease is not None
 
 
 @pytest.mark.parametrize("fault", ["stop", "stall"])
