@@ -16,6 +16,7 @@ from knobs.namespaces import cache
 
 _TALLY = "tally-v1"
 _ADDED = "tally-v1.log"
+_MAX_ADDED = 64 << 10
 _RECOUNT_AFTER = 3600
 _SWEEP_EVERY = 600
 
@@ -30,13 +31,17 @@ def after_store(store: Store, entry: Entry) -> None:
         if time.monotonic() >= _swept.get(store.root, 0):
             _swept[store.root] = time.monotonic() + _SWEEP_EVERY
             store.sweep()
-        if max_size is None and max_entries is None:
-            forget_tally(store)
+        limited = max_size is not None or max_entries is not None
+        if not limited and not os.path.exists(store.state(_TALLY)):
             return
         from knobs.backends.cache import inventory
 
-        if (item := inventory.inspect(store.root, entry.key)) is not None:
+        if (item := inventory.inspect(store.root, entry.key)) is None:
+            return
+        if limited:
             _account(store, item.size, max_size, max_entries)
+        elif store.append_state(_ADDED, b"%d\n" % item.size) > _MAX_ADDED:  # for the processes that have a limit
+            forget_tally(store)
 
 
 def enforce(store: Store) -> None:
@@ -48,8 +53,9 @@ def enforce(store: Store) -> None:
 
 def forget_tally(store: Store) -> None:
     """Make the next store under a limit count the folder afresh."""
-    with suppress(OSError):
-        os.unlink(store.state(_TALLY))
+    for name in (_TALLY, _ADDED):
+        with suppress(OSError):
+            os.unlink(store.state(name))
 
 
 def _account(store: Store, added: int, max_size: int | None, max_entries: int | None) -> None:
@@ -65,7 +71,7 @@ def _account(store: Store, added: int, max_size: int | None, max_entries: int | 
                 size = count = counted_at = 0
             sizes = [int(word) for word in store.take_state(_ADDED).split() if word.isdigit()]
             size, count = size + sum(sizes), count + len(sizes)
-            if _over(size, count, max_size, max_entries) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
+            if is_over(size, count, max_size, max_entries) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
                 size, count = _recount(store, max_size, max_entries)
                 counted_at = int(time.time())
             store.write_state(_TALLY, f"{size} {count} {counted_at}\n".encode())
@@ -73,7 +79,7 @@ def _account(store: Store, added: int, max_size: int | None, max_entries: int | 
             return
 
 
-def _over(size: int, count: int, max_size: int | None, max_entries: int | None) -> bool:
+def is_over(size: int, count: int, max_size: int | None, max_entries: int | None) -> bool:
     return (max_size is not None and size > max_size) or (max_entries is not None and count > max_entries)
 
 
@@ -82,7 +88,7 @@ def _recount(store: Store, max_size: int | None, max_entries: int | None) -> tup
 
     items = list(inventory.scan(store.root))
     size, count = sum(item.size for item in items), len(items)
-    if _over(size, count, max_size, max_entries):
+    if is_over(size, count, max_size, max_entries):
         size_goal, count_goal = (None if limit is None else limit - limit // 10 for limit in (max_size, max_entries))
         for item in prune.evict(store, items, max_size=size_goal, max_entries=count_goal):
             size, count = size - item.size, count - 1

@@ -221,17 +221,14 @@ def prune(
     from knobs.namespaces import cache
 
     store = _store()
+    size_limit = cache.max_size if max_size is None else int(max_size)
+    count_limit = cache.max_entries if max_entries is None else max_entries
     items = list(_items(store))
     dead = pruning.dead_process_stores(store)
     evicted = []
     with output.progress("Pruning") as advance:
         for item in pruning.evict(
-            store,
-            items,
-            max_size=cache.max_size if max_size is None else int(max_size),
-            max_entries=cache.max_entries if max_entries is None else max_entries,
-            older_than=older_than,
-            dry_run=dry_run,
+            store, items, max_size=size_limit, max_entries=count_limit, older_than=older_than, dry_run=dry_run
         ):
             evicted.append(item)
             advance()
@@ -242,6 +239,8 @@ def prune(
                 pruning.remove_store(other)
     freed = sum(item.size for item in evicted)
     left, size = len(items) - len(evicted), sum(item.size for item in items) - freed
+    if limits.is_over(size, left, size_limit, count_limit):
+        output.warning(f"{store.root} is still over the limit: the rest is in use, or this user cannot remove it.")
     if as_json:
         keys, folders = [item.key for item in evicted], [other.root for other in dead]
         output.print_json(

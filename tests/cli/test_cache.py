@@ -96,6 +96,13 @@ def test_prune_refuses_a_bad_limit(filled, option, value):
     assert len(key_folders()) == 3
 
 
+def test_prune_says_when_it_cannot_reach_the_limit(filled):
+    with FileCacheManager(key(0)) as in_use:
+        assert in_use.get_group("k.json")
+        assert "still over the limit" in run("prune", "--max-entries", 0)
+    assert "still over" not in run("prune", "--max-entries", 0)
+
+
 def test_prune_collects_the_folder_of_a_dead_process():
     knobs.cache.per_process = True
     process = start(store)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, inventory, places, prune
+from knobs.backends.cache import FileCacheManager, inventory, limits, places, prune
 from tests.backends.cache.support import (
     FORK,
     contents,
@@ -23,9 +23,9 @@ from tests.backends.cache.support import (
 )
 
 
-def evict(**limits):
+def evict(**goals):
     folder = places.shared_store()
-    return [item.key for item in prune.evict(folder, inventory.scan(folder.root), **limits)]
+    return [item.key for item in prune.evict(folder, inventory.scan(folder.root), **goals)]
 
 
 def fill(count):
@@ -71,6 +71,23 @@ def test_a_full_cache_is_listed_once_for_every_tenth_of_its_limit(monkeypatch):
         store(number)
     assert len(scans) == 1 + 5
     assert 90 <= len(key_folders()) <= 100
+
+
+def test_stores_without_a_limit_are_counted_and_cause_no_listing(monkeypatch):
+    scans, scan = [], inventory.scan
+    monkeypatch.setattr(inventory, "scan", lambda folder: scans.append(folder) or scan(folder))
+    for number in range(21):
+        with knobs.cache.scope(max_entries=None if number % 2 else 20):
+            store(number)
+    assert len(scans) == 2 and len(key_folders()) == 18
+
+
+def test_the_tally_is_dropped_once_nobody_has_a_limit(monkeypatch):
+    monkeypatch.setattr(limits, "_MAX_ADDED", 10)
+    with knobs.cache.scope(max_entries=100):
+        store(0)
+    fill(10)
+    assert not list(root().glob(".knobs/tally*"))
 
 
 def test_entries_in_use_or_being_written_are_passed_over():
