@@ -1,7 +1,7 @@
 """Our builder beside stock Triton's: a cold build, and a new process's first warm load.
 
 Both sides call `triton.runtime.build.compile_module_from_src` in a fresh process, ours after `knobs.install()`. The
-time is that of the call, which for us includes importing the builder and the cache.
+time is that of the call, which for us includes importing the builder; stock's comes with `import triton`.
 """
 
 import json
@@ -9,9 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-
-if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
-    del sys.path[0]  # The scripts here would hide packages of the same names.
 
 from knobs.backends.build import BuildError, libcuda
 from knobs.namespaces import release

@@ -21,7 +21,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-# This folder has a knobs.py, which would hide the package.
+# The knobs.py in this folder would step aside, but loading it would count towards the time of `import knobs`.
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(os.path.realpath(__file__))]
 
 RANKS = 8
