@@ -92,7 +92,7 @@ def main():
         print(f"{VARIANTS} variants: -j 1 {one:.1f} s, -j 2 {two:.1f} s: {one / two:.2f} x as fast (target >= 1.7)")
         more = warm(make_record(folder, 4 * VARIANTS), 2)[1]
         print(
-            f"peak memory: {memory:.0f} MB, {more:.0f} MB for {4 * VARIANTS}: {more / memory:.2f} x (target: no growth)"
+            f"peak memory: {memory:.0f} MB, {more:.0f} MB for {4 * VARIANTS}: {more / memory:.2f} x (target: bounded)"
         )
         rounds = [[float(python(folder, HITS, side)) for side in ("without", "with")] for _ in range(3)]
         bare, ours = (min(side) * 1e6 for side in zip(*rounds, strict=True))

@@ -28,8 +28,8 @@ class Plan:
             elif len(self._damaged) < MAX_GROUPS:
                 self._damaged.append(number)
         if not recorded:
-            why = f"line {self._damaged[0]} is damaged" if self._damaged else "the program launched none"
-            raise KnobError(f"{path} holds no kernel: {why}, or ran in Triton's interpreter. Record again.")
+            why = f"line {self._damaged[0]} is damaged" if self._damaged else "the program compiled none"
+            raise KnobError(f"{path} holds no kernel: {why}. Record again.")
         self.targets = self._named or list(map(targets.canonical, recorded))
         self.total = sum(1 for _ in self._tasks())
 

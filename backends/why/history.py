@@ -50,9 +50,10 @@ def append(event: Event) -> None:
                 os.replace(newer, os.path.join(state_dir(), _OLDER))
 
 
-def events(kernel: str | None = None) -> Iterator[Event]:
-    """Newest first. Damaged lines are passed over."""
-    start = b"\n" + (json.dumps({"kernel": kernel})[:-1] + "," if kernel else "{").encode()
+def events(kernel: str | None = None, key: str | None = None) -> Iterator[Event]:
+    """All, or those of a kernel, or of one key of it; newest first. Damaged lines are passed over."""
+    leading = {field: text for field, text in (("kernel", kernel), ("key", key)) if text}
+    start = b"\n" + json.dumps(leading)[:-1].encode()
     for name in (_NEWER, _OLDER):
         try:
             data = files.read_file(os.path.join(state_dir(), name), 4 * FILE_SIZE)

@@ -34,19 +34,21 @@ def explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool) 
     """
     if reason != misses.ABSENT:
         return key, [Change(reason, _GONE.get(reason, reason))]
+    if any(event.outcome == history.COMPILED for event in history.events(new.kernel, key)):
+        return key, [Change("removed", _GONE[reason])]
     best: tuple[str, list[Change]] | None = None
     unexplained = False
     for earlier, old in _earlier(file, new.kernel, thorough):
         if old is None:
             unexplained = True
-        elif earlier == key:
-            return key, [Change("removed", _GONE[reason])]
         elif old.module == new.module or _body(old) == _body(new):  # else another kernel with the same name
             changes = between(old, new) or [
                 Change("other", "the key changed in a way that its ingredients do not show")
             ]
             if best is None or _distance(changes) < _distance(best[1]):
                 best = earlier, changes
+            if _distance(changes) == (1, False):  # None can be nearer.
+                break
     remark = " that is on record (earlier entries of this name do not say what they were made of)" * unexplained
     return best or (None, [Change("first compile", f"first compile{remark}")])
 

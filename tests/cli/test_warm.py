@@ -11,6 +11,7 @@ from tests.backends.warm.support import counts, knobs_run, take_record, warm, wr
 
 pytestmark = pytest.mark.usefixtures("known_triton")
 
+PUT = "import triton, triton.language as tl\n@triton.jit\ndef put(x):\n    tl.store(x, 1)\n"
 HEADER = '{"format": "knobs-record", "version": 1}\n'
 
 
@@ -52,9 +53,8 @@ def test_it_goes_on_past_each_kind_of_failure(path):
 
 
 def test_a_crash_or_a_hang_costs_one_variant(tmp_path):
-    kernel = "import triton, triton.language as tl\n@triton.jit\ndef put(x):\n    tl.store(x, 1)\n"
     for name in ("crashes", "works", "hangs"):
-        write(tmp_path, kernel, f"{name}.py", "")
+        write(tmp_path, PUT, f"{name}.py", "")
     write(tmp_path, "for name in 'crashes', 'works', 'hangs':\n    __import__(name).put.warmup(Tensor(), grid=(1,))")
     path = take_record(tmp_path)
     write(tmp_path, "import os; print('last words', flush=True); os.kill(os.getpid(), 9)", "crashes.py", "")
@@ -66,6 +66,16 @@ def test_a_crash_or_a_hang_costs_one_variant(tmp_path):
     assert report["problems"][0]["problem"] == "the compiling process ended (Killed): last words"
     path.write_text("".join([lines[0], *lines[-2:]]))
     assert "raise --timeout" in warm(path, "--timeout", "1", status=1)["problems"][0]["problem"]
+
+
+def test_a_worker_that_has_grown_is_replaced(tmp_path):
+    for name, size in (("small", 0), ("large", 100 << 20), ("after", 0)):
+        ballast = f"import os; print(os.getpid(), file=open({str(tmp_path / name)!r}, 'w')); kept = b'x' * {size}\n"
+        write(tmp_path, ballast + PUT, f"{name}.py", "")
+    write(tmp_path, "for name in 'small', 'large', 'after':\n    __import__(name).put.warmup(Tensor(), grid=(1,))")
+    warm(take_record(tmp_path))
+    small, large, after = (int((tmp_path / name).read_text()) for name in ("small", "large", "after"))
+    assert small == large != after
 
 
 def test_it_says_what_of_a_script_it_cannot_reproduce(tmp_path):
