@@ -42,9 +42,9 @@ def attach() -> None:
 def install() -> None:
     """Make Triton use our cache and builder, in this process and in the Python processes that it starts."""
     global _wanted
+    _wanted = True  # before attaching, which then already uses what the cache remembers
     state.using()
     with _lock:
-        _wanted = True
         children.include()
         warn_after(_settle)
 

@@ -1,4 +1,4 @@
-"""Triton uses our cache manager, unless the user chose one, and slow digests are remembered across processes."""
+"""Triton uses our cache manager, unless the user chose one, and remembers its own key across processes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from knobs.backends.cache import FileCacheManager, key_of, memo, serving
+from knobs.backends.cache import FileCacheManager, key_of, serving
 from knobs.backends.cache.triton_key import remembered_triton_key
-from knobs.core import digests
 
 if TYPE_CHECKING:
     from knobs.backends.bridge.patching import Patches
@@ -45,7 +44,6 @@ def apply(patches: Patches) -> None:
     patches.wrap(compiler, "compile", _spanned, params=("src", "target", "options"))
     patches.set(compiler, "Path", serving.CheckedPath)
     patches.wrap(cache if hasattr(cache, "triton_key") else compiler, "triton_key", remembering, params=())
-    patches.set(digests, "hash_large_file", memo.remembered_digest)
 
 
 def _spanned(original: Callable[..., Any]) -> Callable[..., Any]:

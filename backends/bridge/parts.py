@@ -6,6 +6,7 @@ installed Triton, for the warning.
 
 # From the first write, `scope`, `local`, `load` or `install()`.
 ATTACHED = {
+    "digests": "each process hashes a chosen ptxas or libdevice afresh",
     "views": "Triton sees only the knobs that reach it through the environment",
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",

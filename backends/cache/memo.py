@@ -10,7 +10,6 @@ from contextlib import suppress
 
 from knobs.backends.cache import files, places
 from knobs.backends.cache.store import Store
-from knobs.core.digests import hash_file
 from knobs.namespaces import cache
 
 SETTLED_AFTER = 2.0
@@ -52,11 +51,6 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
         return value
     finally:
         lock.release()
-
-
-def remembered_digest(path: str) -> str:
-    """The SHA-256 of a large file, such as a ptxas or a libdevice."""
-    return remembered("sha256", [path], lambda: hash_file(path))
 
 
 def _recall(store: Store, name: str) -> str | None:

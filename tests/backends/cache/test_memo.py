@@ -1,5 +1,3 @@
-import hashlib
-import importlib
 import os
 
 import pytest
@@ -7,7 +5,6 @@ import pytest
 import knobs
 from knobs.backends.cache import memo
 from knobs.backends.cache.triton_key import remembered_triton_key
-from knobs.core import digests
 from tests.backends.cache.support import root, wait_until
 from tests.support import run_python
 
@@ -70,17 +67,25 @@ def test_a_damaged_memo_or_an_unusable_folder_only_costs_the_computation(triton,
     assert triton() == "key 3"
 
 
-def test_after_install_a_large_file_is_hashed_once_for_all_processes(tmp_path, monkeypatch, installed):
-    importlib.import_module("triton")  # the bridge waits for it
-    monkeypatch.setattr(memo, "SETTLED_AFTER", 0)
-    path, read = tmp_path / "libdevice.bc", []
-    monkeypatch.setattr(memo, "hash_file", lambda path: read.append(path) or digests.hash_file(path))
-    for count, data in enumerate([bytes(1 << 20), bytes(2 << 20)], 1):
-        path.write_bytes(data)
-        for _ in range(2):
-            monkeypatch.setattr(digests, "_known", {})  # as in a new process
-            assert digests.content_digest(str(path)) == hashlib.sha256(data).hexdigest()
-        assert len(read) == count
+def test_after_install_a_large_file_is_hashed_once_for_all_processes(tmp_path):
+    code = """
+        import triton
+        import knobs
+        from knobs.backends.cache import memo
+        from knobs.core import digests
+
+        memo.SETTLED_AFTER, stock = 0, digests.hash_file
+        digests.hash_file = digests.hash_large_file = lambda path: print("hashed") or stock(path)
+        knobs.install()
+        print(knobs.fingerprint())
+    """
+    path, printed = tmp_path / "libdevice.bc", []
+    for data in (bytes(1 << 20), None, bytes(2 << 20)):
+        if data:
+            path.write_bytes(data)
+        printed.append(run_python(code, env={"TRITON_LIBDEVICE_PATH": path}).stdout.split())
+    first, again, changed = printed
+    assert first == ["hashed", *again] and changed[0] == "hashed" and changed[1:] != again
 
 
 def test_a_plain_store_loads_nothing_for_limits_or_a_remote_tier():
