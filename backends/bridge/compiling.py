@@ -14,6 +14,7 @@ from knobs.backends.bridge import memory
 from knobs.backends.bridge.conditions import Conditions, compiling, watched
 from knobs.backends.bridge.patching import Patches
 from knobs.core import environ, registry, state
+from knobs.core.errors import warn_once
 from knobs.core.slots import Slot, Write
 from knobs.namespaces import compilation, release, runtime
 
@@ -81,8 +82,13 @@ def _compile(stock: Callable[..., Any], keyed: Callable[[Mapping[str, str]], dic
             attempt += 1
             if attempt > _ATTEMPTS:  # The knobs will not hold still: use a key that is never asked for again.
                 conditions.salt = conditions.identity = os.urandom(16).hex()
+                warn_once(
+                    "unsettled",
+                    f"The knobs changed during each of {_ATTEMPTS} compiles of a kernel, so the cache will not serve "
+                    "it. Where threads need different values, use local() in place of scope() or an assignment.",
+                )
             implied = {slot.knob.name: slot.read() for slot in _OPTIONS if slot in conditions.ingredients}
-            token = compiling.set(conditions)
+            token, tally = compiling.set(conditions), state.own_writes.set(conditions.own_writes)
             try:
                 if _env_vars is not None:
                     more["_env_vars"] = keyed(_env_vars)
@@ -91,6 +97,7 @@ def _compile(stock: Callable[..., Any], keyed: Callable[[Mapping[str, str]], dic
                 continue
             finally:
                 compiling.reset(token)
+                state.own_writes.reset(tally)
             memory.compiled(kernel, conditions)
             return kernel
 

@@ -31,8 +31,8 @@ def watched() -> list[Slot]:
     return _watched[1]
 
 
-def _moment() -> object:
-    return state.generation, list(map(environ.data.get, _watched[2]))
+def _texts() -> list[bytes | None]:
+    return list(map(environ.data.get, _watched[2]))
 
 
 def _disagreements() -> dict[Slot, str]:
@@ -63,7 +63,10 @@ class Conditions:
 
     def __init__(self, backend: str | None = None) -> None:
         slots = watched()
-        self._moment = _moment()
+        with state.lock:
+            self._moment = (state.generation, _texts())
+        self.own_writes: list[Slot] = []
+        self._backend = backend
         unreached = native.align()
         found = keys.departures(slots)
         for slot, text in unreached.items():
@@ -79,13 +82,17 @@ class Conditions:
         # Equal for two moments exactly if a kernel in memory may serve both.
         named = sorted((slot.name, text) for slot, text in found.items())
         if any(slot.knob.recompiles for slot in found):  # Each time that one is switched on, it acts again.
-            named += [("cache.dump_dir", cache.dump_dir), ("generation", str(state.generation))]
+            named += [("cache.dump_dir", cache.dump_dir), ("switches", str(state.switches))]
         named += [(slot.name, text) for slot, text in keys.departures(C_COMPILER).items()]
         self.identity = sys.intern(repr(named))
         self.salt = ""
 
     def still_hold(self) -> bool:
-        return self._moment == _moment()
+        """A change that the compile made itself, as a hook or a backend may, counts only while it lasts."""
+        with state.lock:
+            if self._moment != (state.generation - len(self.own_writes), _texts()):
+                return False
+        return not self.own_writes or Conditions(self._backend).ingredients == self.ingredients
 
 
 # The conditions of the compile that this thread is in.

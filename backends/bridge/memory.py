@@ -108,9 +108,18 @@ def _bind(function: Any, identity: str) -> tuple[Any, ...]:
     return _entry(function.create_binder(), identity)
 
 
+class _Devices(defaultdict[Any, Any]):
+    """One identity's `device_caches`. A program clears that after it has edited the source, so all must go."""
+
+    def clear(self) -> None:
+        bind: Any = self.default_factory
+        for devices in (self, *bind.args[0]._knobs_memory.values()):
+            dict.clear(devices)
+
+
 def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> dict[Any, Any]:
     entries = {device: _entry(entry, identity) for device, entry in stock.items()}
-    return defaultdict(functools.partial(_bind, function, identity), entries)
+    return _Devices(functools.partial(_bind, function, identity), entries)
 
 
 def _read(function: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ
+from knobs.core import environ, registry
 from knobs.core.errors import Invalid, KnobError, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar, overload
 from knobs.core.reading import reader
@@ -92,7 +92,7 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
         self.derive = _deriver(default)
         # Descriptors in Triton 3.4's form call `self.default()`; later ones, which define `get`, use it as a value.
         calls_default = self._foreign and type(self).get is env_base.get
-        self.default: Any = (lambda: self.default_for(None)) if calls_default else default
+        self.default: Any = self._own_default if calls_default else default
         self.help = options.pop("help", "")
         aliases = options.pop("aliases", ())
         aliases = (aliases,) if isinstance(aliases, str) else aliases
@@ -168,12 +168,18 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
     def get(self) -> GetType:
         """The value that the variable and the default give, whatever is assigned."""
         text = self.env_val
-        return self.transform(self.default_for(None) if text is None else self.parse(text))
+        return self.transform(self._own_default() if text is None else self.parse(text))
 
     # What is the same for all kinds
 
     def default_for(self, holder: Any) -> SetType:
         return self._default if self.derive is None else self.derive(holder)  # type: ignore[return-value]
+
+    def _own_default(self) -> SetType:
+        """The default for a caller who has only the descriptor: that of the registered namespace, if there is one."""
+        holders = registry.holders() if self.derive else ()
+        name = getattr(self, "name", "")
+        return self.default_for(next((each for each in holders if each._declared.get(name) is self), None))
 
     def enters_key(self, holder: Any) -> bool:
         if self.in_key is None:

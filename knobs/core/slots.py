@@ -210,7 +210,7 @@ class Slot:
         if state.before_use and self.source is self:
             state.using()
         block = state.owning_local(self) if state.local_writes.get() is not None else None
-        if block is None:
+        if block is None or (block.named is None and not self.knob.local):
             write = self.prepare(value, place, False, mirror)
             with state.lock:
                 self.commit(write, state.owning_scope(self))
@@ -255,6 +255,10 @@ class Slot:
             return
         if self.in_key or self.knob.recompiles:
             state.generation += 1
+            if self.knob.recompiles:
+                state.switches += 1
+            if (own := state.own_writes.get()) is not None:
+                own.append(self)
         key, from_file = self.key, None
         write = self.writes[-1] if self.writes else None
         if write is None or write.value is env:

@@ -10,7 +10,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from knobs.core import registry
 from knobs.core.blocks import Scope
 
 _open: dict[str, list[Scope]] = {}
@@ -18,8 +17,8 @@ _open: dict[str, list[Scope]] = {}
 
 class _Package(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
-        original: Any = registry.registered.get(name)
-        if original is None or original is not getattr(self, name, None) or type(value) is not type(original):
+        original: Any = getattr(self, name, None)
+        if not hasattr(original, "_declared") or type(value) is not type(original):
             super().__setattr__(name, value)
         elif value is not original:
             settings, scope = value._settings(), original.scope()

@@ -51,6 +51,10 @@ local_writes: ContextVar[Locals | None] = ContextVar("knobs.locals", default=Non
 
 # Counts the process-wide writes to knobs that a compile depends on.
 generation = 0
+# While it holds a list, that gets each of those knobs that this thread or task writes.
+own_writes: ContextVar[list[Slot] | None] = ContextVar("knobs.own_writes", default=None)
+# Counts the writes to knobs that act only during a compile.
+switches = 0
 
 # Called before every write, `scope` and `local`; one that has done its job removes itself.
 before_use: list[Callable[[], None]] = []

@@ -139,6 +139,13 @@ def test_a_hook_that_is_added_inside_local_stays_local():
     assert knobs.runtime.launch_enter_hook.calls == [repr]
 
 
+def test_a_scope_inside_local_takes_a_write_that_cannot_be_local():
+    with knobs.local(), knobs.scope():
+        knobs.compilation.disable_line_info = True
+        assert os.environ["TRITON_DISABLE_LINE_INFO"] == "1"
+    assert not knobs.compilation.disable_line_info
+
+
 def test_inside_local_only_a_write_to_a_named_knob_stays_local(app):
     with ThreadPoolExecutor(1) as other, app.local(workers=5):
         with app.local(flag=True):

@@ -135,3 +135,7 @@ def test_a_blank_assignment_has_the_key_that_children_will_have():
     before = knobs.fingerprint()
     knobs.runtime.override_arch = ""
     assert knobs.fingerprint() == before
+
+
+def test_a_descriptor_alone_knows_a_default_that_follows_another_knob():
+    assert knobs.cache.knob_descriptors["dir"].get() == knobs.cache.dir

@@ -1,13 +1,14 @@
 """Programs that reach Triton past the knobs, or at a bad moment, leave no wrong binary behind."""
 
 import os
+import threading
 
 import pytest
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 import knobs
-from tests.kernels import compile_for, warm_up
+from tests.kernels import add, compile_for, warm_up
 
 
 def test_a_copy_in_place_of_tritons_namespace_poisons_no_entry(monkeypatch):
@@ -54,3 +55,44 @@ def test_default_backend_says_when_it_is_too_late(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_default", object())
     with pytest.warns(knobs.KnobWarning, match="default_backend is read once"):
         knobs.runtime.default_backend = "amd"
+
+
+@pytest.mark.parametrize(("elsewhere", "compiles"), [(False, 1), (True, 2)])
+def test_a_passing_change_repeats_a_compile_only_if_another_thread_made_it(
+    monkeypatch, compile_counter, elsewhere, compiles
+):
+    stock = CUDABackend.make_ptx
+
+    def flicker():
+        with knobs.nvidia.scope(disable_ptxas_opt=True):
+            pass
+
+    def make_ptx(*args):
+        if not elsewhere:
+            flicker()
+        elif compile_counter.count == 1:
+            thread = threading.Thread(target=flicker)
+            thread.start()
+            thread.join()
+        return stock(*args)
+
+    monkeypatch.setattr(CUDABackend, "make_ptx", make_ptx)
+    assert compile_for().hash == compile_for().hash
+    assert compile_counter.count == compiles
+
+
+def test_clearing_a_functions_kernels_clears_those_of_every_setting(absent_gpu):
+    absent_gpu("sm80")
+    plain = warm_up()
+    with knobs.runtime.scope(debug=True):
+        add.device_caches.clear()
+    assert warm_up() is not plain
+
+
+def test_a_dump_knob_does_not_act_again_for_a_write_to_another(absent_gpu):
+    absent_gpu("sm80")
+    knobs.compilation.always_compile = True
+    first = warm_up()
+    with knobs.runtime.scope(debug=True):
+        pass
+    assert warm_up() is first

@@ -1,6 +1,7 @@
 """The real Triton obeys, on real compiles."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import shutil
@@ -222,7 +223,8 @@ def test_a_knob_that_changes_under_a_compile_poisons_no_entry(absent_gpu, monkey
             knobs.nvidia.disable_ptxas_opt = not knobs.nvidia.disable_ptxas_opt
         return make_ptx(*args)
 
-    with monkeypatch.context() as patched:
+    told = pytest.warns(knobs.KnobWarning, match="cache will not serve it") if flips > 1 else contextlib.nullcontext()
+    with monkeypatch.context() as patched, told:
         patched.setattr(CUDABackend, "make_ptx", flip_first)
         warm_up()
     served = []
