@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from knobs.core.digests import stamp
 from knobs.core.errors import Invalid
+from knobs.namespaces import release
 
 TIME_LIMIT = 5.0  # seconds for `--version`
 _FAMILY = ("ptxas", "cuobjdump", "nvdisasm", "nvcc", "nvlink", "fatbinary")
@@ -40,15 +41,17 @@ NvidiaTool.from_path.cache_clear = _answers.clear  # type: ignore[attr-defined] 
 
 def _ask(path: str) -> tuple[str, str] | Invalid:
     pipe = subprocess.PIPE
+    # Triton's own tools have nothing to fall back to, and may be slow to come from a network file system.
+    limit = None if path.startswith(release.bundled("")) else TIME_LIMIT
     try:
         process = subprocess.Popen(
             [path, "--version"], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
         )
-    except OSError as error:
-        return Invalid(f"cannot be run: {error.strerror}", "Name an executable file.")
+    except OSError as error:  # Raised, so that it is not remembered: a lack of memory or processes may pass.
+        raise Invalid(f"cannot be run: {error.strerror}", "Name an executable file.") from None
     with process:
         try:
-            out, err = (text.decode(errors="replace") for text in process.communicate(timeout=TIME_LIMIT))
+            out, err = (text.decode(errors="replace") for text in process.communicate(timeout=limit))
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

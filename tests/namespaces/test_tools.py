@@ -61,3 +61,16 @@ def test_without_triton_the_knobs_work_and_a_tool_says_what_is_missing():
     """
     done = run_python(code)
     assert ("Triton is not installed" in done.stdout, done.stderr) == (True, "")
+
+
+def test_the_bundled_tool_outlasts_a_slow_start_and_a_passing_failure(monkeypatch):
+    def exhausted(*_, **__):
+        raise BlockingIOError(11, "Resource temporarily unavailable")
+
+    knobs.NvidiaTool.from_path.cache_clear()
+    monkeypatch.setattr(tools, "TIME_LIMIT", 0)
+    with monkeypatch.context() as patched:
+        patched.setattr(tools.subprocess, "Popen", exhausted)
+        with pytest.raises(knobs.KnobError, match="temporarily unavailable"):
+            _ = knobs.nvidia.ptxas
+    assert knobs.nvidia.ptxas.version

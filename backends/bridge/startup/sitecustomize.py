@@ -43,7 +43,7 @@ class _Loader(object):  # noqa: UP004
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _Installer)]
-        if os.environ.get("KNOBS_INSTALL"):
+        if os.environ.get("KNOBS_INSTALL") == "1":
             _install()
 
 
