@@ -53,6 +53,8 @@ class Slot:
                 try:
                     if (entry := self._load(store, record, tier)) is not None:
                         return entry
+                    if tier == "layer":
+                        os.stat(store.root)  # a mistyped or unmounted one would otherwise miss in silence
                 except Damaged as damage:
                     self.fault = misses.DAMAGED
                     folder = store.folder(self.key)

@@ -41,6 +41,7 @@ def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False) ->
         # What needs no answer from torch, which is the slowest to give one, goes first.
         last = [
             *_guarded("cache", storage.check_cache),
+            *_guarded("cache", storage.check_layers),
             *_guarded("redis", storage.check_remote),
             *_check_settings(findings),
         ]

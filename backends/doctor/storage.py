@@ -59,6 +59,13 @@ def check_cache() -> Iterator[Check]:
         yield Check("cache", "note", f"{mount} is a network file system; locks were tried from this machine only")
 
 
+def check_layers() -> Iterator[Check]:
+    for layer in cache.layers:
+        if not (os.path.isdir(layer) and os.access(layer, os.X_OK)):
+            summary = f"the layer {layer} ({origin('cache.layers')}) is not a folder that can be read"
+            yield Check("cache", "warn", summary, "Mount it, or correct cache.layers (KNOBS_CACHE_LAYERS).")
+
+
 def check_remote() -> Iterator[Check]:
     """Redis, or another remote tier. Nothing is contacted unless one is configured."""
     try:

@@ -247,7 +247,7 @@ def test_layers_are_searched_in_order_and_never_written(tmp_path):
         with knobs.cache.scope(dir=tmp_path / layer):
             [store(number) for number in numbers]
     flip(tmp_path / "a" / key(2) / "k.cubin")
-    knobs.cache.layers = [tmp_path / "missing", tmp_path / "a", tmp_path / "b"]
+    knobs.cache.layers = [tmp_path / "a", tmp_path / "b"]
     before = tree(tmp_path / "a"), tree(tmp_path / "b")
 
     def source(number):
@@ -298,3 +298,11 @@ def test_counters_add_up_across_processes_and_stay_small(monkeypatch):
     assert (hits, missed) == ({"local": 150}, {"absent": 1})
     assert saved >= 300
     assert sum(path.stat().st_size for path in (root() / ".knobs").glob("counts*")) < 700
+
+
+def test_a_layer_that_is_not_there_costs_one_warning(tmp_path):
+    with knobs.cache.scope(dir=tmp_path / "real"):
+        store(0)
+    knobs.cache.layers = [tmp_path / "typo", tmp_path / "real"]
+    with one_warning(r"typo \(cache.layers\): No such file"):
+        assert (fetch(0), fetch(1)) == (contents(0), None)

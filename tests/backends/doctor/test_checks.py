@@ -222,6 +222,11 @@ def test_a_cache_without_locks(monkeypatch, fault):
     assert "locks do not work" in only(storage.check_cache(), "warn")
 
 
+def test_a_missing_layer(tmp_path):
+    knobs.cache.layers = [tmp_path, tmp_path / "typo"]
+    assert "typo" in only(storage.check_layers(), "warn")
+
+
 def test_redis_is_asked_only_if_configured(tmp_path_factory):
     assert not list(storage.check_remote())
     path = tmp_path_factory.mktemp("redis") / "s"
