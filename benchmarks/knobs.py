@@ -48,6 +48,7 @@ CASES = {
     ),
     "read the default cache.dir": (0.2, "cache.dir", {}),
     "a scope with one write": (0.5, SCOPE, {"torch config": "with config.patch(debug=True):\n    pass"}),
+    "the same, for a path": (0.5, "with cache.scope():\n    cache.dir = '/tmp'", {}),
 }
 
 
@@ -112,9 +113,10 @@ print(time.perf_counter() - start, resident() - memory)
 
     for module in (knobs, triton):  # as pip does when it installs them
         compileall.compile_dir(module.__path__[0], quiet=2)
-    rounds = [(once("knobs"), once("triton.knobs")) for _ in range(9)]
-    ours, theirs = (min(side) for side in zip(*rounds, strict=True))
-    report("import", ours[0], theirs[0], 0.05, "ms", 1e3, f"; {ours[1] / 1e6:.1f} MB (target 3)")
+    rounds = [(once("knobs"), once("knobs; knobs.cache.dir"), once("triton.knobs")) for _ in range(9)]
+    ours, used, theirs = (min(side) for side in zip(*rounds, strict=True))
+    more = f"; with the first read {used[0] * 1e3:.2f} ms and {used[1] / 1e6:.1f} MB (target 3)"
+    report("import", ours[0], theirs[0], 0.05, "ms", 1e3, more)
 
 
 LAUNCH = """

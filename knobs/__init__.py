@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from knobs.core import environ as _environ
+from knobs.core import registry as _registry
 from knobs.core import state as _state
 from knobs.core.blocks import local, refresh_knobs, scope
 from knobs.core.descriptor import env_base, env_opt_base
@@ -30,37 +31,28 @@ from knobs.core.paths import env_opt_path, env_path, env_path_list
 from knobs.core.quantities import env_duration, env_opt_duration, env_opt_size, env_size
 from knobs.core.registry import register
 from knobs.core.slots import Env, env
-from knobs.namespaces import (
-    amd,
-    amd_knobs,
-    autotuning,
-    autotuning_knobs,
-    build,
-    build_knobs,
-    cache,
-    cache_knobs,
-    compilation,
-    compilation_knobs,
-    cpu,
-    cpu_knobs,
-    language,
-    language_knobs,
-    nvidia,
-    nvidia_knobs,
-    proton,
-    proton_knobs,
-    redis,
-    redis_knobs,
-    runtime,
-    runtime_knobs,
+
+_NAMESPACES = (
+    "amd",
+    "autotuning",
+    "build",
+    "cache",
+    "compilation",
+    "cpu",
+    "language",
+    "nvidia",
+    "proton",
+    "redis",
+    "runtime",
 )
-from knobs.namespaces.inputs import env_nvidia_tool
 
 # The names that load on first use, by module. Type checkers read the imports below instead.
 _LAZY = {
     "knobs.backends.bridge": ("install", "uninstall"),
     "knobs.core.explaining": ("explain",),
     "knobs.core.keys": ("fingerprint",),
+    "knobs.namespaces": (*_NAMESPACES, *[f"{name}_knobs" for name in _NAMESPACES]),
+    "knobs.namespaces.inputs": ("env_nvidia_tool",),
     "knobs.namespaces.protocols": (
         "AutotuneListener",
         "BuildImpl",
@@ -85,6 +77,31 @@ if TYPE_CHECKING:
     from knobs.core.explaining import explain
     from knobs.core.keys import fingerprint
     from knobs.core.typed import env_typed
+    from knobs.namespaces import (
+        amd,
+        amd_knobs,
+        autotuning,
+        autotuning_knobs,
+        build,
+        build_knobs,
+        cache,
+        cache_knobs,
+        compilation,
+        compilation_knobs,
+        cpu,
+        cpu_knobs,
+        language,
+        language_knobs,
+        nvidia,
+        nvidia_knobs,
+        proton,
+        proton_knobs,
+        redis,
+        redis_knobs,
+        runtime,
+        runtime_knobs,
+    )
+    from knobs.namespaces.inputs import env_nvidia_tool
     from knobs.namespaces.protocols import (
         AutotuneListener,
         BuildImpl,
@@ -130,6 +147,7 @@ def _attach() -> None:
             _state.before_use.remove(_attach)
 
 
+_registry.load_builtin = lambda: __import__("knobs.namespaces")
 _environ.propagating = lambda: propagate_env
 _state.before_use.append(_attach)
 

@@ -10,6 +10,8 @@ ATTACHED = {
     "views": "Triton sees only the knobs that reach it through the environment",
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",
+    "globals": "a kernel may get the binary for an earlier value of one of its globals",
+    "unserved": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
     "tools": "a change of ptxas or its options may be ignored",
     "toolchain": "a change of libcuda, libhip or libdevice may be ignored, and an old ptxas ends the process",

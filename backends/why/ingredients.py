@@ -181,8 +181,7 @@ def _add_functions(found: Ingredients, src: Any) -> None:
         found.lines[name] = str(function.starting_line_number)
         for (name, _), value in constexpr_globals(function).items():
             values.setdefault(name, set()).add(_text(value))
-    if release.has("3.5+"):  # Triton 3.4 leaves globals out of the key.
-        found.globals.update({name: " and ".join(sorted(texts)) for name, texts in values.items()})
+    found.globals.update({name: " and ".join(sorted(texts)) for name, texts in values.items()})
 
 
 def _add_arguments(found: Ingredients, src: Any) -> None:

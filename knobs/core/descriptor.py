@@ -72,6 +72,8 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
     stable = True  # `transform` gives one immutable value for one setting
     plain = True  # so does `from_env`
     reads_itself = False
+    aliases: tuple[str, ...] = ()
+    old_keys: tuple[str, ...] = ()
     _foreign = False
 
     name: str
@@ -94,10 +96,10 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
         calls_default = self._foreign and type(self).get is env_base.get
         self.default: Any = self._own_default if calls_default else default
         self.help = options.pop("help", "")
-        aliases = options.pop("aliases", ())
-        aliases = (aliases,) if isinstance(aliases, str) else aliases
-        self.aliases = tuple([alias for alias in aliases if not alias.isupper()])
-        self.old_keys = tuple([alias for alias in aliases if alias.isupper()])
+        if aliases := options.pop("aliases", None):
+            aliases = (aliases,) if isinstance(aliases, str) else aliases
+            self.aliases = tuple([alias for alias in aliases if not alias.isupper()])
+            self.old_keys = tuple([alias for alias in aliases if alias.isupper()])
         self.releases = options.pop("releases", None)
         self.in_key = options.pop("in_key", None)
         self.recompiles = options.pop("recompiles", False)

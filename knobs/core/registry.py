@@ -9,7 +9,7 @@ from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
     from knobs.core.namespace import base_knobs
@@ -22,6 +22,9 @@ ENTRY_POINTS = "knobs.namespaces"
 registered: dict[str, base_knobs] = {}
 _discovered = False
 
+# Registers the package's own namespaces, which load on first need. Called before `registered` is looked at.
+load_builtin: Callable[[], object] = lambda: None  # noqa: E731
+
 
 def register(name: str, namespace: N) -> N:
     """Make a namespace known as `name` to `scope`, `explain`, settings files and the command line, and return it."""
@@ -29,6 +32,7 @@ def register(name: str, namespace: N) -> N:
         raise KnobError(f"register({name!r}, ...) got {namespace!r}. Pass an instance of a base_knobs subclass.")
     if not isinstance(name, str) or not name.isidentifier() or name == "profiles":
         raise KnobError(f"{name!r} cannot name a namespace. Use a Python identifier other than 'profiles'.")
+    load_builtin()
     taken, cls = type(registered.get(name, namespace)), type(namespace)
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):  # a reloaded module may repeat
         raise KnobError(f"The namespace {name!r} belongs to {taken.__module__}.{taken.__name__}. Choose another name.")
@@ -55,6 +59,7 @@ def _may_declare(folder: str) -> bool:
 def discover() -> None:
     """Register, once, the namespaces that installed packages declare as entry points."""
     global _discovered
+    load_builtin()
     if _discovered:
         return
     _discovered = True
@@ -72,10 +77,13 @@ def discover() -> None:
 
 
 def holders() -> list[base_knobs]:
+    load_builtin()
     return list(registered.values())
 
 
 def namespace(name: str) -> base_knobs:
+    if name not in registered:
+        load_builtin()
     if name not in registered:
         discover()
     if name not in registered:

@@ -162,3 +162,8 @@ def test_the_fingerprint_follows_only_what_changes_code(app):
 def test_register_refuses_a_taken_or_odd_name_and_a_class(name, namespace):
     with pytest.raises(knobs.KnobError, match=name):
         knobs.register(name, namespace)
+
+
+def test_our_namespaces_are_there_before_anything_has_loaded_them():
+    taken = "import knobs; knobs.register('cache', knobs.base_knobs())"
+    assert "belongs to knobs.namespaces" in run_python(taken, check=False).stderr

@@ -10,6 +10,7 @@ import knobs
 from knobs.backends.bridge import children
 from knobs.backends.bridge.importing import when_imported
 from knobs.backends.bridge.patching import Patches
+from tests.kernels import compile_for
 from tests.support import run_python
 
 
@@ -169,3 +170,13 @@ def test_a_child_loads_nothing_for_a_look_at_triton_and_never_a_module_that_has_
     code = "import importlib.util as u, sys; u.find_spec('triton'); print('knobs' in sys.modules); import triton"
     done = subprocess.run([sys.executable, "-c", code], env=children.variables(), cwd=tmp_path, capture_output=True)
     assert (done.stdout, done.stderr) == (b"False\ntheir triton\n", b"")
+
+
+def test_a_knob_of_our_cache_warns_while_triton_uses_its_own(recwarn):
+    knobs.cache.max_entries = 5
+    knobs.install()
+    compile_for()
+    assert not [each for each in recwarn if each.category is knobs.KnobWarning]
+    knobs.uninstall()
+    with pytest.warns(knobs.KnobWarning, match=r"cache.max_entries has no effect.*knobs.install\(\)"):
+        compile_for()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import runpy
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -255,3 +256,17 @@ def test_an_asynchronous_compile_has_the_knobs_of_its_request(absent_gpu):
         assert scoped.result().kernel == afresh(absent_gpu)
     assert local.result().metadata.arch == "sm86"
     assert ".loc\t" not in native.result().asm["ptx"]
+
+
+def test_a_changed_global_is_not_served_the_earlier_binary(tmp_path):
+    knobs.refresh_knobs()
+    path = tmp_path / "scaled.py"
+    path.write_text(
+        "import triton, triton.language as tl\n"
+        "FACTOR = tl.constexpr(factor)\n"
+        "@triton.jit\n"
+        "def scaled(x, count, BLOCK: tl.constexpr):\n"
+        "    tl.store(x, tl.load(x) * FACTOR)\n"
+    )
+    binaries = [compile_for(kernel=runpy.run_path(path, {"factor": factor})["scaled"]).kernel for factor in (3, 5, 3)]
+    assert binaries[0] == binaries[2] != binaries[1]
