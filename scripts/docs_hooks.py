@@ -14,7 +14,7 @@ _FIGURE = re.compile(
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     if "<!-- reference -->" in markdown:
-        return markdown.replace("<!-- reference -->", "\n\n".join(map(knobs.reference, registry.holders())))
+        return markdown.replace("<!-- reference -->", "\n\n".join(map(knobs.reference, registry.by_name())))
     if "<!-- chart -->" in markdown:
         figures = [(row["name"], float(row["ratio"]), float(row["target"])) for row in _FIGURE.finditer(markdown)]
         return markdown.replace("<!-- chart -->", chart(figures))

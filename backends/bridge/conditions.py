@@ -41,7 +41,7 @@ def _disagreements() -> dict[Slot, str]:
     for name, view in views.items():
         if (other := getattr(sys.modules.get("triton.knobs"), name, view)) is view:
             continue
-        for slot in registry.slots(registry.registered[name]):
+        for slot in registry.slots(registry.by_name()[name]):
             written = slot.top()[0] in ("local", "assigned")
             if not (slot.key and (slot.in_key or written) and hasattr(view, slot.knob.name)):
                 continue

@@ -28,7 +28,7 @@ from knobs.namespaces.base import lacking
 def apply(patches: Patches) -> None:
     theirs = sys.modules["triton.knobs"]
     hooks: dict[Slot, tuple[View, str]] = {}
-    for name, holder in list(registry.registered.items()):
+    for name, holder in list(registry.by_name().items()):
         if isinstance(target := getattr(theirs, name, None), theirs.base_knobs):
             view = View(theirs, target, holder, patches)
             patches.set_item(conditions.views, name, target)
@@ -56,7 +56,7 @@ def _refresh() -> None:
     refresh_knobs()
     for name, frozen in (("runtime", "debug"), ("compilation", "instrumentation_mode")):
         if (other := getattr(sys.modules["triton.knobs"], name)) is not conditions.views[name]:
-            setattr(other, frozen, getattr(registry.registered[name], frozen))
+            setattr(other, frozen, getattr(registry.by_name()[name], frozen))
 
 
 def _always_compile(_: object) -> bool:

@@ -15,7 +15,7 @@ from knobs.sources import report
 
 def _complete_namespace(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
     registry.discover()
-    return [name for name in registry.registered if name.startswith(start)]
+    return [name for name in registry.by_name() if name.startswith(start)]
 
 
 @click.command()

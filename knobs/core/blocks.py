@@ -55,20 +55,19 @@ class Override:
     def _end(self) -> state.Block:
         """Close the block that this thread or task opened, and drop the local writes that it owns."""
         mine = state.blocks.get()
-        block = self._entered[-1]
-        if len(self._entered) > 1:
-            block = next((each for each in reversed(mine) if each in self._entered), block)
-        self._entered.remove(block)
+        block = self._entered.pop() if len(self._entered) == 1 else self._take(mine)
         block.open = False
         if mine and mine[-1] is block:
             state.blocks.set(mine[:-1])
         else:
-            state.blocks.set(tuple([each for each in mine if each is not block]))
+            state.blocks.set(_others(mine, block))
         if (local := state.local_writes.get()) is not None:
-            logs = {slot: tuple([write for write in log if write.owner is not block]) for slot, log in local.items()}
-            naming = any(each.named is not None for each in state.blocks.get())
-            kept = state.Locals({slot: log for slot, log in logs.items() if log})
-            state.local_writes.set(kept if kept or naming else None)
+            _drop_locals(local, block)
+        return block
+
+    def _take(self, mine: tuple[state.Block, ...]) -> state.Block:
+        block = next((each for each in reversed(mine) if each in self._entered), self._entered[-1])
+        self._entered.remove(block)
         return block
 
     def __enter__(self) -> None:
@@ -82,6 +81,17 @@ class Override:
 
         where = caller()
         return decorate(function, lambda: type(self)(self._holder, self._values, where), isinstance(self, Local))
+
+
+def _others(blocks: tuple[state.Block, ...], block: state.Block) -> tuple[state.Block, ...]:
+    return tuple([each for each in blocks if each is not block])
+
+
+def _drop_locals(local: state.Locals, block: state.Block) -> None:
+    logs = {slot: tuple([write for write in log if write.owner is not block]) for slot, log in local.items()}
+    naming = any(each.named is not None for each in state.blocks.get())
+    kept = state.Locals({slot: log for slot, log in logs.items() if log})
+    state.local_writes.set(kept if kept or naming else None)
 
 
 class Scope(Override):
@@ -98,7 +108,7 @@ class Scope(Override):
         if holder is None:
             block.attributes = [(each, each.__dict__.copy()) for each in registry.holders()]
         else:
-            block.attributes = [(holder, holder.__dict__.copy())]
+            block.attributes = ((holder, {**holder.__dict__}),)
         with state.lock:
             block.before = direct.glance(holder)
             state.scopes.append(block)

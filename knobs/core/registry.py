@@ -32,8 +32,7 @@ def register(name: str, namespace: N) -> N:
         raise KnobError(f"register({name!r}, ...) got {namespace!r}. Pass an instance of a base_knobs subclass.")
     if not isinstance(name, str) or not name.isidentifier() or name == "profiles":
         raise KnobError(f"{name!r} cannot name a namespace. Use a Python identifier other than 'profiles'.")
-    load_builtin()
-    taken, cls = type(registered.get(name, namespace)), type(namespace)
+    taken, cls = type(by_name().get(name, namespace)), type(namespace)
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):  # a reloaded module may repeat
         raise KnobError(f"The namespace {name!r} belongs to {taken.__module__}.{taken.__name__}. Choose another name.")
     namespace._name = name
@@ -76,15 +75,17 @@ def discover() -> None:
             warn(f"The namespace {entry.name!r} ({entry.value}) is left out: {type(error).__name__}: {error}")
 
 
-def holders() -> list[base_knobs]:
+def by_name() -> dict[str, base_knobs]:
     load_builtin()
-    return list(registered.values())
+    return registered
+
+
+def holders() -> list[base_knobs]:
+    return list(by_name().values())
 
 
 def namespace(name: str) -> base_knobs:
-    if name not in registered:
-        load_builtin()
-    if name not in registered:
+    if name not in registered and name not in by_name():
         discover()
     if name not in registered:
         hint = did_you_mean(name, registered, f"The namespaces are: {', '.join(registered)}.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 
 from knobs.core import environ, handoff, mirrors, state
 from knobs.core.errors import user_frame, warn_once
@@ -31,7 +30,6 @@ class Env:
 
 env = Env()
 
-_ENCODING = sys.getfilesystemencoding()
 NO_MEMO: Memo = (object(), None, None)
 
 
@@ -102,6 +100,7 @@ class Slot:
         self.observers: tuple[object, list[Callable[[Slot | None], object]]] = (None, [])
         self.announce = getattr(holder, "_announce", None)
         self.parsed: tuple[bytes | None, Any] = (None, None)
+        self.checked: tuple[Any, Any, bytes | None, bool] = (NO_MEMO, None, None, False)
         self.chain: Any = None
         if source is None and handoff.shown and (inherited := handoff.claim(self.key, self)):
             self.files = (Write(None, inherited[1], inherited[0], True),)
@@ -185,17 +184,27 @@ class Slot:
 
     def prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
         """Check a value and give any warning about it. Nothing changes yet."""
-        if isinstance(value, Env):
-            return Write(env, where)
-        knob = self.knob
-        write = Write(knob.accept(value, self), where)
-        if self.source is self:
-            if not local and self.key and (text := knob.to_env(write.value)) is not None:
-                write.text = None if text[0] is None else text[0].encode(_ENCODING, "surrogateescape")
-                write.mirrored = mirror and environ.propagating()
-            if self.announce is not None:
-                self.announce(self, write.value, write.mirrored)
+        last, checked, text, has_text = self.checked
+        if value is not last:
+            if isinstance(value, Env):
+                return Write(env, where)
+            checked, text, has_text = self._check(value)
+        if self.source is not self:
+            return Write(checked, where)
+        write = Write(checked, where, text, has_text and mirror and not local and environ.propagating())
+        if self.announce is not None:
+            self.announce(self, checked, write.mirrored)
         return write
+
+    def _check(self, value: Any) -> tuple[Any, bytes | None, bool]:
+        """A value as it is kept, its text, and whether it has one. Loops tend to assign the same one again."""
+        knob = self.knob
+        checked = knob.accept(value, self)
+        text = knob.to_env(checked) if self.key else None
+        found = checked, None if text is None or text[0] is None else os.fsencode(text[0]), text is not None
+        if knob.stable and type(value) in (bool, int, str) and checked == value:
+            self.checked = (value, *found)
+        return found
 
     def prepare_file(self, text: str, where: str) -> Write:
         """The same for text from a settings file."""

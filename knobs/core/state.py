@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
+    from collections.abc import Callable, Container, Sequence
     from typing import Any, Protocol
 
     from knobs.core.direct import Seen
@@ -30,7 +30,7 @@ class Block:
     # Of a scope: the variables when it began, and the namespaces' ordinary attributes.
     before: tuple[Any, Any]
     inherited: dict[bytes, Seen] = {}  # noqa: RUF012  # earlier texts, left to it by scopes that ended first
-    attributes: list[tuple[object, dict[str, Any]]]
+    attributes: Sequence[tuple[object, dict[str, Any]]]
 
     def __init__(self, holder: Any, named: Container[Slot] | None = None) -> None:
         self.holder = holder  # the namespace, or None for all of them
@@ -89,9 +89,11 @@ def observe(observer: Callable[[Slot | None], object], wants: Callable[[Slot], b
 def owning_scope(slot: Slot) -> Block | None:
     """The writer's innermost open scope that covers the knob, or else the newest such scope in the process."""
     if scopes:
-        holder = slot.holder
+        holder, mine = slot.holder, blocks.get()
+        if mine and (block := mine[-1]).holder is holder and block is scopes[-1]:  # the usual case
+            return block
         everything = None if slot.source is slot else holder  # a copy belongs to no scope but its own
-        for block in (*scopes, *blocks.get())[::-1]:
+        for block in (*scopes, *mine)[::-1]:
             if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
                 return block
     return None

@@ -32,7 +32,7 @@ def findings() -> list[Finding]:
         found = [finding for slot in registry.slots() for finding in _of_knob(slot)]
         found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
         found += [Finding("conflict", name, message) for name, message in contradictions()]
-        for name, holder in registry.registered.items():
+        for name, holder in registry.by_name().items():
             conflicts = getattr(type(holder), "conflicts", None)
             try:
                 found += [
@@ -77,7 +77,7 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
     known = {key: slot for slot in registry.slots() for key in (slot.knob.key, *slot.knob.old_keys) if key}
     squeezed = {_squeeze(key): key for key in known if len(key) >= 8}
     by_name = {slot.name.replace(".", "_").upper(): slot.knob.key for slot in known.values()}
-    ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.registered)
+    ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.by_name())
     for name, where in names:
         if name in known or len(name) > 100:
             continue

@@ -138,7 +138,7 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
                 warn(f"{file}:{line}: [{path[0]}] is passed over: no installed package declares that namespace.")
             else:
                 problems.append(Problem(file, line, str(error)))
-            if len(path) == 1 or _spelling(path[0], registry.registered) is None:
+            if len(path) == 1 or _spelling(path[0], registry.by_name()) is None:
                 unknown.add(path[0])
             continue
         if slot is None:
@@ -157,18 +157,18 @@ def _spelling(name: object, known: Collection[str]) -> str | None:
 
 def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
     """The knob that a path names; `None` for the header of a namespace's table."""
-    if _spelling(path[0], registry.registered) is None:
+    if _spelling(path[0], registry.by_name()) is None:
         registry.discover()
-    name = _spelling(path[0], registry.registered)
+    name = _spelling(path[0], registry.by_name())
     if len(path) == 1 and data != {}:
         homes = [s.name for s in registry.slots() if fold(path[0]) in (s.knob.name, fold(s.knob.key) or None)]
         table, _, knob = (homes[0] if homes else "cache.dir").partition(".")
         raise KnobNameError(f"{path[0]} stands outside a namespace's table. Write it like `{knob}` under [{table}].")
     if name is None:
-        if hint := did_you_mean(str(path[0]), [*registry.registered, "profiles"]):
+        if hint := did_you_mean(str(path[0]), [*registry.by_name(), "profiles"]):
             raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
         raise _Unregistered(f"there is no namespace {path[0]!r}. Register it first, or by an entry point.")
-    holder = registry.registered[name]
+    holder = registry.by_name()[name]
     if len(path) == 1:
         return None
     if isinstance(path[1], int):

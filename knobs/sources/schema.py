@@ -35,7 +35,7 @@ def schema() -> dict[str, Any]:
     """Every installed namespace, and the profiles. It gives the usual spellings; `load` takes more."""
     registry.discover()
     tables = {}
-    for name, holder in registry.registered.items():
+    for name, holder in registry.by_name().items():
         fields = {}
         for slot in registry.slots(holder):
             if slot.knob.key:
