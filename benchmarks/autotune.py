@@ -6,6 +6,7 @@ CPU backend, under Triton's own autotuner and cache for the stock sides.
 """
 
 import argparse
+import compileall
 import gc
 import itertools
 import json
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SIDES = {"stock": {}, "stock, cached": {"TRITON_CACHE_AUTOTUNING": "1"}, "ours": {"TRITON_CACHE_AUTOTUNING": "1"}}
@@ -58,9 +60,8 @@ def start(side):
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     wait()
 
-    def launch():
-        matmul[lambda meta: (size // meta["ROWS"], size // meta["COLUMNS"])](left, right, out, size)
-
+    print(flush=True)
+    input()  # its turn
     began = time.perf_counter()
     if side == "ours":
         import knobs
@@ -73,25 +74,31 @@ def start(side):
         if side != "ours":
             del parts.ATTACHED["autotune"]
         cpu.activate()
-    launch()
+    matmul[lambda meta: (size // meta["ROWS"], size // meta["COLUMNS"])](left, right, out, size)
     wait()
     seconds = time.perf_counter() - began
-    torch.testing.assert_close(out, left.float() @ right.float(), atol=0.1, rtol=0.01)
+    assert torch.allclose(out, left.float() @ right.float(), atol=0.1, rtol=0.01)
     found = {"seconds": seconds, "tuned": hasattr(matmul, "bench_time")}
     found["device"] = torch.cuda.get_device_name() if on_gpu else "the CPU backend"
-    found["picks_us"] = min(timeit.repeat(lambda: (matmul.cache, matmul.cache), number=2000, repeat=5)) / 2000 * 1e6
-    found["launch_us"] = min(timeit.repeat(launch, wait, number=50, repeat=5)) / 50 * 1e6
-    print(json.dumps(found))
+    rounds = timeit.repeat(lambda: matmul[0, 0](left, right, out, size), number=200, repeat=25)  # the host's share
+    print(json.dumps(found | {"launch_us": min(rounds) / 200 * 1e6}))
 
 
-def spawn(side, folder):
-    env = {name: text for name, text in os.environ.items() if not name.startswith(("KNOBS_", "TRITON_CACHE_"))}
-    env |= SIDES[side] | {"TRITON_CACHE_DIR": os.path.join(folder, "ours" if side == "ours" else "stock")}
-    return subprocess.Popen([sys.executable, __file__, "--side", side], env=env, stdout=subprocess.PIPE)
+def spawn(sides, folder):
+    """Processes that have done their imports and wait for their turn."""
+    clean = {name: text for name, text in os.environ.items() if not name.startswith(("KNOBS_", "TRITON_CACHE_"))}
+    processes = []
+    for side in sides:
+        env = clean | SIDES[side] | {"TRITON_CACHE_DIR": os.path.join(folder, "ours" if side == "ours" else "stock")}
+        command = [sys.executable, __file__, "--side", side]
+        processes.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0))
+    for process in processes:
+        process.stdout.readline()
+    return processes
 
 
 def finish(process):
-    said, _ = process.communicate()
+    said, _ = process.communicate(b"\n")
     if process.returncode:
         sys.exit(f"{process.args} failed")
     return json.loads(said)
@@ -102,22 +109,25 @@ def verdict(ratio, target):
 
 
 def warm_start(folder, rounds):
-    for process in [spawn(side, folder) for side in ("stock, cached", "ours")]:
-        finish(process)
+    import knobs.backends
+
+    for package in (knobs, knobs.backends):  # as installed packages are, Triton among them
+        compileall.compile_dir(package.__path__[0], quiet=2)
+    order = list(SIDES) * rounds
+    processes = spawn(["stock, cached", "ours", *order], folder)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(finish, processes[:2]))  # these fill the caches
     runs = {side: [] for side in SIDES}
-    for _, side in itertools.product(range(rounds), SIDES):
-        runs[side].append(run := finish(spawn(side, folder)))
+    for side, process in zip(order, processes[2:], strict=True):
+        runs[side].append(run := finish(process))
         assert run["tuned"] == (side == "stock"), f"{side}: tuned is {run['tuned']}"
     seconds = {side: statistics.median(run["seconds"] for run in runs[side]) for side in SIDES}
     print(f"Warm start of a matmul with 18 candidates on {run['device']}, median of {rounds}")
     print(f"  {'ours':14} {seconds['ours']:6.3f} s")
     for side, target in TARGETS.items():
         print(f"  {side:14} {seconds[side]:6.3f} s   ours is {verdict(seconds['ours'] / seconds[side], target)}")
-    best = {(side, name): min(run[name] for run in runs[side]) for side in SIDES for name in ("picks_us", "launch_us")}
-    print(
-        f"A later launch: {best['ours', 'launch_us']:.1f} us, stock {best['stock, cached', 'launch_us']:.1f} us. "
-        f"Keeping picks apart adds {best['ours', 'picks_us'] - best['stock', 'picks_us']:.2f} us of that."
-    )
+    ours, stock = (min(run["launch_us"] for run in runs[side]) for side in ("ours", "stock, cached"))
+    print(f"A later launch of an empty grid: {ours:.1f} us, stock {stock:.1f} us; {ours / stock:.2f} x")
 
 
 def loading(folder):

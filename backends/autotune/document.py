@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 from contextlib import suppress
 from typing import Any
@@ -60,6 +61,17 @@ def _block(brackets: str, items: list[str]) -> str:
 
 def loads(data: bytes | str) -> Results:
     """All the results in a document. Raises `Unreadable` or `Newer`, with a cause that continues "FILE: "."""
+    # These objects form no cycles, and enough of them would set off a collection of the program's whole heap.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _read(data)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read(data: bytes | str) -> Results:
     try:
         top = json.loads(data, object_hook=_packed)
     except RecursionError:
