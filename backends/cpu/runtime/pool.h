@@ -68,8 +68,31 @@ static void fail_for_memory(struct job *job) { fail(job, &(struct program){.fail
 
 static int has_failed(struct job *job) { return __atomic_load_n(&job->failed, __ATOMIC_RELAXED); }
 
+// How a thread rounds, and whether it flushes subnormals to zero. torch and some libraries change that for the thread
+// that calls them, and a new thread inherits it. Programs always run in the IEEE mode, whichever thread takes them.
+#if defined(__x86_64__)
+#define IEEE_MODE 0x1F80
+#define STATUS_FLAGS 0x3F
+static u64 float_mode(void) { return __builtin_ia32_stmxcsr() & ~STATUS_FLAGS; }
+static void set_float_mode(u64 mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+#define IEEE_MODE 0
+static u64 float_mode(void) {
+  u64 mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(u64 mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#define IEEE_MODE 0
+static u64 float_mode(void) { return IEEE_MODE; }
+static void set_float_mode(u64 mode) {}
+#endif
+
 // Runs `count` programs, from number `start` on.
 static void run_programs(struct job *job, struct program *program, i64 start, i64 count) {
+  u64 mode = float_mode();
+  if (mode != IEEE_MODE) set_float_mode(IEEE_MODE);
   i32 *id = program->id, *grid = program->grid;
   id[0] = start % grid[0], id[1] = start / grid[0] % grid[1], id[2] = start / grid[0] / grid[1];
   for (i64 i = 0; i < count && !has_failed(job); i++) {
@@ -77,6 +100,7 @@ static void run_programs(struct job *job, struct program *program, i64 start, i6
     if (program->failure.kind) fail(job, program);
     if (++id[0] == grid[0] && (id[0] = 0, ++id[1] == grid[1])) id[1] = 0, id[2]++;
   }
+  if (mode != IEEE_MODE) set_float_mode(mode);
 }
 
 // Runs programs until none is left to take. Returns how many.

@@ -321,3 +321,15 @@ def test_a_tile_larger_than_a_stack():
     x, out = torch.randn(2, 2, 2**20 - 3, dtype=torch.float64)
     kernels.cumulative_sum[(2,)](x, out, x.shape[1], *x.stride(), BLOCK=2**20)
     torch.testing.assert_close(out, x.cumsum(1))
+
+
+def test_subnormals_are_kept_when_torch_flushes_them():
+    x, out = torch.full((2**16,), 1e-40), torch.zeros(2**16)
+    assert torch.set_flush_denormal(True)
+    try:
+        kernels.add[(64,)](x, x, out, x.numel(), BLOCK=1024)
+        flushed_by_torch = x[:1] + x[:1]
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(out.view(torch.int32), 2 * x.view(torch.int32))
+    assert flushed_by_torch.item() == 0
