@@ -13,6 +13,7 @@ ATTACHED = {
     "globals": "a kernel may get the binary for an earlier value of one of its globals",
     "unserved": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
+    "launching": "a launch takes a few percent longer",
     "tools": "a change of ptxas or its options may be ignored",
     "toolchain": "a change of libcuda, libhip or libdevice may be ignored, and an old ptxas ends the process",
     "build": "Triton's drivers keep their own builder, and a changed build knob may be ignored",

@@ -25,10 +25,7 @@ _news: ContextVar[list[bool] | None] = ContextVar("knobs.news", default=None)
 
 
 def apply(patches: Patches) -> None:
-    autotuner = sys.modules["triton.runtime.autotuner"].Autotuner
     patches.wrap(sys.modules["triton.compiler.compiler"], "compile", _compile, params=("src", "target", "options"))
-    patches.wrap(autotuner, "_bench", _bench, params=("args", "config"))
-    patches.wrap(autotuner, "run", _tuned, params=("args", "kwargs"))
     wrapped = False
 
     def follow() -> None:
@@ -41,6 +38,9 @@ def apply(patches: Patches) -> None:
 
                 if not wrapped:
                     wrapped = True
+                    autotuner = sys.modules["triton.runtime.autotuner"].Autotuner
+                    patches.wrap(autotuner, "_bench", _bench, params=("args", "config"))
+                    patches.wrap(autotuner, "run", _tuned, params=("args", "kwargs"))
                     patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", _run, params=("args", "grid"))
                 _recorder = recorder(path)
 

@@ -71,7 +71,8 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
     optional = False
     stable = True  # `transform` gives one immutable value for one setting
     plain = True  # so does `from_env`
-    reads_itself = False
+    reads_itself = False  # `get` decides the value, not our layers
+    key_varies = False  # it may add to a key while no layer sets it
     aliases: tuple[str, ...] = ()
     old_keys: tuple[str, ...] = ()
     _foreign = False
@@ -84,6 +85,7 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
             cls._foreign = True
             cls.stable = cls.plain = False
             cls.reads_itself = cls.get is not env_base.get or cls.env_val is not env_base.env_val
+            cls.key_varies = cls.reads_itself
 
     def __init__(
         self, key: str, default: SetType | Callable[..., SetType] | None = None, **options: Unpack[Options]

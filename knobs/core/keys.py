@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from knobs.core import registry, state
+from knobs.core import environ, registry, state
 from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 def departures(slots: Iterable[Slot]) -> dict[Slot, str]:
     """Those of `slots` that can take effect and are not at their default, each with the text that stands for it."""
-    found = {}
+    found, texts = {}, environ.data
     for slot in slots:
-        origin, write = slot.top()
         knob = slot.knob
-        if write is None and knob.derive is None and not knob.reads_itself:
-            continue
+        if not (slot.writes or slot.files or slot.localised or slot.key in texts or knob.old_keys or knob.key_varies):
+            continue  # Each compile asks, also on a hit, and nearly every knob is untouched.
+        origin, write = slot.top()
         if (applies := getattr(slot.holder, "_applies", None)) and not applies(knob):
             continue
         setting = slot.value(origin, write) if knob.reads_itself else slot.setting(origin, write)

@@ -60,10 +60,11 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
         super().__init__(f"TRITON_{binary.upper().replace('-', '_')}_PATH", self._inherited, **options)
         self.binary = binary
         self.follows = follows
+        self.key_varies = follows is not None
 
     @property
     def default_path(self) -> str:
-        return release.bundled("backends", "nvidia", "bin", self.binary)
+        return release.bundled(f"backends/nvidia/bin/{self.binary}")
 
     def _inherited(self, holder: Any) -> str:
         if self.follows is not None and holder is not None:

@@ -8,6 +8,7 @@ import sys
 KNOWN = ((3, 4), (3, 5), (3, 6), (3, 7), (3, 8), (3, 9))
 
 _found: tuple[str, str, tuple[int, int]] | None = None
+_answers: dict[tuple[str, tuple[int, int]], bool] = {}
 
 
 def _find() -> tuple[str, str, tuple[int, int]] | None:
@@ -47,7 +48,7 @@ def version() -> tuple[int, int] | None:
 
 def bundled(*parts: str) -> str:
     """The path of a file that comes with Triton."""
-    return os.path.join(folder() or "triton", *parts)
+    return "/".join((folder() or "triton", *parts))
 
 
 def includes(releases: str, release: tuple[int, int]) -> bool:
@@ -58,7 +59,12 @@ def includes(releases: str, release: tuple[int, int]) -> bool:
 
 def has(releases: str | None) -> bool:
     """Whether the installed Triton is among `releases`. Without Triton, the newest known release stands in."""
-    return releases is None or releases == "3.4+" or includes(releases, version() or KNOWN[-1])
+    if releases is None or releases == "3.4+":
+        return True
+    question = (releases, version() or KNOWN[-1])
+    if question not in _answers:
+        _answers[question] = includes(*question)
+    return _answers[question]
 
 
 def in_words(releases: str) -> str:

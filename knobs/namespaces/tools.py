@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -63,7 +64,8 @@ def _ask(path: str) -> tuple[str, str] | Invalid:
 
 def probe(path: str, expected: str | None = None) -> tuple[NvidiaTool, str]:
     """The tool at `path` and what it prints for `--version`. Raises `Invalid` unless it is a working `expected`."""
-    path = os.path.abspath(path if os.sep in path else shutil.which(path) or path)
+    if path not in _answers:
+        path = os.path.abspath(path if os.sep in path else shutil.which(path) or path)
     fix = f"Give the path of the CUDA toolkit's {expected or 'program'}."
     try:
         current = stamp(path)
@@ -75,6 +77,11 @@ def probe(path: str, expected: str | None = None) -> tuple[NvidiaTool, str]:
     answer = known[1]
     if isinstance(answer, Invalid):
         raise Invalid(answer.cause, answer.fix)
+    return _identify(path, answer, expected, fix)
+
+
+@functools.lru_cache(64)
+def _identify(path: str, answer: tuple[str, str], expected: str | None, fix: str) -> tuple[NvidiaTool, str]:
     text = "".join(answer)
     found = re.search(r"release (\d+\.\d+)", text)
     if found is None:

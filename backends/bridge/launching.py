@@ -1,0 +1,31 @@
+"""Skips the description of a launch that no hook would get. That pays for what the other parts add to a launch.
+
+Triton 3.4 does the same. Later releases mean to, but test for `None` where they keep an empty chain.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from knobs.backends.bridge.patching import Patches
+
+
+def apply(patches: Patches) -> None:
+    theirs = sys.modules["triton.knobs"]
+    if (chain := getattr(theirs, "HookChain", None)) is None:
+        return
+
+    def unless_unheard(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def launch_metadata(self: Any, *args: Any) -> Any:
+            runtime = theirs.runtime
+            enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+            if type(enter) is chain is type(leave) and not (enter.calls or leave.calls):
+                return None
+            return stock(self, *args)
+
+        return launch_metadata
+
+    kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
+    patches.wrap(kernel, "launch_metadata", unless_unheard, params=("grid", "stream", "args"))
