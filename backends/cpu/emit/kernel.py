@@ -44,8 +44,17 @@ def emit(kernel: Op, plan: Plan, check_bounds: bool) -> str:
 
 def _may_wait(op: Op) -> bool:
     """Whether `op` may go on until another program has done something."""
-    watches = (inner.name.startswith("tt.atomic") or inner.flag("isVolatile") for inner in op.walk())
-    return op.name == "tt.atomic_poll" or (op.name == "scf.while" and any(watches))
+    if op.name != "scf.while":
+        return op.name == "tt.atomic_poll"
+    changing: set[Value] = set()  # What may differ from one round to the next.
+    for inner in op.walk():
+        rereads = inner.name == "tt.load" and inner.operands[0] not in changing
+        if rereads or inner.name.startswith("tt.atomic") or inner.flag("isVolatile"):
+            return True
+        changing.update(arg for block in inner.blocks for arg in block.args)
+        if not changing.isdisjoint(inner.operands):
+            changing.update(inner.results)
+    return False
 
 
 def _argument(writer: Writer, arg: Value, slot: int) -> str:
@@ -242,7 +251,7 @@ class _Emitter:
             writer.names[result] = writer.declare(arg)
         with writer.block("for (;;)"):
             if _may_wait(op):
-                writer.line("STOP_IF_FAILED();")  # It may be waiting for a program that will never finish.
+                writer.line("STOP_IF_FAILED();")
             condition, *values = self.operations(test).operands
             self.assign(body.args, values)
             writer.line(f"if (!{writer.names[condition]}) break;")

@@ -31,8 +31,13 @@
     return; \
   } while (0)
 
+// Each round of a loop that waits for another program. That one may have failed, and will then never finish. If it
+// has not, it may have changed memory, so the compiler must not reuse what it loaded in the last round.
 #define STOP_IF_FAILED() \
-  if (__atomic_load_n(program->launch_failed, __ATOMIC_RELAXED)) return
+  do { \
+    if (__atomic_load_n(program->launch_failed, __ATOMIC_RELAXED)) return; \
+    __asm__ volatile("" ::: "memory"); \
+  } while (0)
 
 #define CHECK_BOUNDS(address, size, access, where) \
   if (!LIKELY(in_bounds(program, address, size))) FAIL(OUT_OF_BOUNDS, where, access, address, size)

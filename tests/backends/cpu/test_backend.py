@@ -333,3 +333,22 @@ def test_subnormals_are_kept_when_torch_flushes_them():
         torch.set_flush_denormal(False)
     assert torch.equal(out.view(torch.int32), 2 * x.view(torch.int32))
     assert flushed_by_torch.item() == 0
+
+
+@triton.jit
+def pass_back(flags):
+    """Each program waits for the next one, with plain loads."""
+    mine = flags + tl.program_id(0)
+    seen = tl.load(mine + 1, cache_modifier=".cv")
+    while seen == 0:
+        tl.debug_barrier()
+        seen = tl.load(mine + 1, cache_modifier=".cv")
+    tl.store(mine, seen + 1)
+
+
+def test_a_loop_that_rereads_an_address_sees_what_other_programs_write():
+    pass_back[(3,)](torch.ones(4, dtype=torch.int32))
+    for _ in range(5):
+        flags = torch.tensor([0, 0, 0, 1], dtype=torch.int32)
+        pass_back[(3,)](flags)
+        assert flags.tolist() == [4, 3, 2, 1]
