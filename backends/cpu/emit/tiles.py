@@ -12,6 +12,7 @@ from knobs.backends.cpu.ir import Op, Type, Value, size_of
 Apply = Callable[[Op, Sequence[str]], list[str]]
 
 _LANES = 32  # Partial results of a reduction: enough vectors to hide the latency of an addition.
+_LONGEST_CHAIN = 128  # The rounding error of a sum grows with the number of terms that are added one after another.
 _MANY_ROWS = 8
 
 
@@ -66,16 +67,28 @@ def _reduce_rows(writer: Writer, op: Op, apply: Apply) -> None:
     lanes = min(total, _LANES if total >= 4 * _LANES else _LANES // 2)
     together = op.results if rows >= _MANY_ROWS else []
     trees = [writer.buffer(Type(result.type.element, (2, rows, lanes)), "tree") for result in together]
-    with writer.nest(_collapsed(type.shape, axis)) as row:
+    span = min(total, lanes * _LONGEST_CHAIN)
+
+    def partials(row: Index, first: str) -> list[str]:
+        """Arrays of lanes, into which `span` elements from `first` on are combined."""
         arrays = [writer.fresh("partial") for _ in op.results]
         for array, result in zip(arrays, op.results, strict=True):
             writer.line(f"{scalar.register_type(result.type)} {array}[{lanes}];")
         with writer.loop(lanes, vector=True, short=True) as lane:
-            _assign(writer, _at(arrays, lane), writer.operands(op, with_axis(row, axis, lane)))
-        if total > lanes:
-            with writer.loop(total, lanes, lanes) as start, writer.loop(lanes, vector=vector, short=True) as lane:
-                elements = writer.operands(op, with_axis(row, axis, f"({start} + {lane})"))
+            _assign(writer, _at(arrays, lane), writer.operands(op, with_axis(row, axis, f"({first} + {lane})")))
+        if span > lanes:
+            with writer.loop(span, lanes, lanes) as start, writer.loop(lanes, vector=vector, short=True) as lane:
+                elements = writer.operands(op, with_axis(row, axis, f"({first} + {start} + {lane})"))
                 _assign(writer, _at(arrays, lane), apply(op, _at(arrays, lane) + elements))
+        return arrays
+
+    with writer.nest(_collapsed(type.shape, axis)) as row:
+        arrays = partials(row, "0")
+        if total > span:
+            with writer.loop(total, span, span) as first:
+                more = partials(row, first)
+                with writer.loop(lanes, vector=vector, short=True) as lane:
+                    _assign(writer, _at(arrays, lane), apply(op, _at(arrays, lane) + _at(more, lane)))
         if trees:
             with writer.loop(lanes, vector=True, short=True) as lane:
                 place = flatten((*type.shape[:axis], lanes), (*row[:axis], lane))

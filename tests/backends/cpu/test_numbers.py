@@ -210,3 +210,20 @@ def test_every_libdevice_symbol_that_we_claim_builds(compiler):
     with knobs.build.scope(cc=compiler, cflags="-Wl,--no-undefined"):
         binary = toolchain.compile_kernel("\n".join(['#include "kernel.h"', *functions]), CPUOptions(opt_level=0))
     assert b"case_200" in binary
+
+
+@triton.jit
+def row_totals(x, sums, places, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    rows = tl.arange(0, ROWS)
+    tile = tl.load(x + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+    tl.store(sums + rows, tl.sum(tile, 1))
+    tl.store(places + rows, tl.argmax(tile, 1))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 2**17), (8, 2**14)])
+def test_a_long_sum_stays_accurate(rows, width):
+    x, sums, places = torch.full((rows, width), 0.1), torch.empty(rows), torch.empty(rows, dtype=torch.int64)
+    x[torch.arange(rows), torch.randint(width, (rows,))] = 0.2
+    row_totals[(1,)](x, sums, places, rows, width)
+    assert_close(sums.double(), x.double().sum(1), rtol=2e-6, atol=0)
+    assert torch.equal(places, x.argmax(1))
