@@ -163,7 +163,8 @@ class _Picks(dict[Any, Any]):
 
 def _moment() -> tuple[object, ...]:
     active = _driver.active
-    return memory._present(), autotuning.tag, active, None if active is _one_model else active.get_current_device()
+    device = None if active is _one_model else active.get_current_device()
+    return memory.present_identity(), autotuning.tag, active, device
 
 
 def _picks(tuner: Any) -> Any:

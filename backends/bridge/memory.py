@@ -47,7 +47,7 @@ def apply(patches: Patches) -> None:
 
 def _dated(stock: Callable[..., Any]) -> Callable[..., Any]:
     def pack_args(*args: Any, **kwargs: Any) -> Any:
-        _options_under.set(_present())
+        _options_under.set(present_identity())
         return stock(*args, **kwargs)
 
     return pack_args
@@ -59,7 +59,8 @@ def _forget(_: Slot | None = None) -> None:
     _identity = None
 
 
-def _present() -> str:
+def present_identity() -> str:
+    """The identity of this thread's conditions, as last found. Quick enough for a launch."""
     global _identity
     era, local = _era, _local_writes()
     if local is not None:
@@ -124,10 +125,10 @@ def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> dict[Any, A
 
 def _read(function: Any) -> Any:
     try:
-        return function._knobs_memory[_identity if _local_writes() is None else _present()]
+        return function._knobs_memory[_identity if _local_writes() is None else present_identity()]
     except (AttributeError, KeyError):
         pass
-    attributes, identity = vars(function), _present()
+    attributes, identity = vars(function), present_identity()
     if "_knobs_memory" not in attributes:  # It was made before we attached.
         earlier = attributes.get("device_caches")
         kept = {_before_attach: _devices(function, _before_attach, earlier)} if earlier and _before_attach else {}
@@ -138,4 +139,4 @@ def _read(function: Any) -> Any:
 def _write(function: Any, stock: dict[Any, Any]) -> None:
     attributes = vars(function)
     attributes["device_caches"] = stock  # for a process without us that unpickles the function
-    attributes["_knobs_memory"] = {_present(): _devices(function, _present(), stock)} if stock else {}
+    attributes["_knobs_memory"] = {(now := present_identity()): _devices(function, now, stock)} if stock else {}
