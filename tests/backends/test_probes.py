@@ -109,7 +109,7 @@ def test_they_agree_with_torch_on_a_gpu(torch):
         ({"capability": (10, 3), "hip": "6.4"}, set()),
         ({"xpu": True}, DEVICE),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_the_tma_table(torch, describe, device, expected):
     describe(**device)
