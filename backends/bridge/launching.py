@@ -1,4 +1,4 @@
-"""Skips the description of a launch that no hook would get. That pays for what the other parts add to a launch.
+"""Skips the work that a launch does for hooks while there are none. That pays for what the other parts add to a launch.
 
 Triton 3.4 does the same. Later releases mean to, but test for `None` where they keep an empty chain.
 """
@@ -27,5 +27,13 @@ def apply(patches: Patches) -> None:
 
         return launch_metadata
 
+    def unless_empty(stock: Callable[..., None]) -> Callable[..., None]:
+        def __call__(self: Any, *args: Any, **kwargs: Any) -> None:
+            if self.calls:
+                stock(self, *args, **kwargs)
+
+        return __call__
+
+    patches.wrap(chain, "__call__", unless_empty)
     kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
     patches.wrap(kernel, "launch_metadata", unless_unheard, params=("grid", "stream", "args"))

@@ -89,10 +89,11 @@ class _Kernels(dict[Any, Any]):
     identity: str | None = None
 
     def __setitem__(self, key: Any, kernel: Any) -> None:
-        if (
-            self.identity is None
-            or getattr(kernel, "__dict__", {}).get("_knobs_identity", self.identity) == self.identity
-        ):
+        try:  # `getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch.
+            identity = object.__getattribute__(kernel, "_knobs_identity")
+        except AttributeError:
+            identity = self.identity
+        if self.identity in (None, identity):
             super().__setitem__(key, kernel)
         else:
             self.pop(key, None)

@@ -29,7 +29,7 @@ def _checked(stock: Callable[..., Any]) -> Callable[..., Any]:
             fix = "Call knobs.install(), or use `knobs run`." if chosen is None else "Unset cache.manager_class."
             for slot in keys.departures(_NEED_OUR_MANAGER):
                 if slot.holder is not redis or not _is_ours(cache.remote_manager_class):
-                    warn_once(slot.name, f"{slot.name} has no effect, since Triton is not using our cache. {fix}")
+                    warn_once(slot.name, f"{slot.name} has no effect on kernels: Triton is not using our cache. {fix}")
         return stock(*args, **kwargs)
 
     return compile
