@@ -7,6 +7,7 @@ results in a pending file beside it, which readers include and the next writer f
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from knobs.namespaces import cache
 STORE_FILE = "autotune_configs.json"
 LONGEST_WAIT = 5.0
 _STALE_AFTER = 120.0
+_TEMPORARY = re.compile(r"[0-9a-f]{12}-\d+-[0-9a-f]{12}")  # as `files.replacing` names them
 
 _parsed: dict[str, tuple[object, Results]] = {}
 
@@ -74,9 +76,7 @@ def merge(path: str, results: Results) -> bool:
             _parsed.pop(path, None)
         for name in pending:
             files.delete(name)
-        for name in _siblings(path, ".tmp"):
-            if files.age(name) > _STALE_AFTER:  # its writer was killed
-                files.delete(name)
+        _sweep(folder)
     return True
 
 
@@ -114,17 +114,19 @@ def _write(path: str, results: Results, *, to: str) -> None:
     data = document.dumps(results).encode()
     if len(data) > files.MAX_FILE_SIZE:
         raise files.NotPlainFile(f"the results would take more than {files.MAX_FILE_SIZE} bytes")
-    temporary = _beside(path, f"{files.unique_name()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            with suppress(OSError):
-                os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())  # hours of tuning may be in this one file
-        os.replace(temporary, to)
-    finally:
-        files.delete(temporary)
+    with files.replacing(to, os.path.dirname(path)) as file:
+        with suppress(OSError):
+            os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())  # hours of tuning may be in this one file
+
+
+def _sweep(folder: str) -> None:
+    """Delete what writers left who were killed. The folder may be the user's, so the whole name must fit."""
+    for name in filter(_TEMPORARY.fullmatch, files.names_in(folder)):
+        if files.is_abandoned(name, files.age(path := os.path.join(folder, name))):
+            files.delete(path)
 
 
 def _beside(path: str, suffix: str) -> str:
@@ -132,18 +134,13 @@ def _beside(path: str, suffix: str) -> str:
     return os.path.join(folder, f".{name}.{suffix}")
 
 
-def _siblings(path: str, ending: str) -> list[str]:
-    folder, start = os.path.split(_beside(path, ""))
-    own = [name for name in files.names_in(folder) if name.startswith(start) and name.endswith(ending)]
-    return [os.path.join(folder, name) for name in sorted(own) if "." not in name[len(start) : -len(ending)]]
-
-
 def _pending(path: str) -> dict[str, Results]:
     """Oldest first."""
-    found = {}
-    for name in _siblings(path, ".pending"):
+    folder, start = os.path.split(_beside(path, ""))
+    own, found = re.compile(rf"{re.escape(start)}[^.]*\.pending"), {}
+    for name in sorted(filter(own.fullmatch, files.names_in(folder))):
         with suppress(OSError, Unreadable, Newer):
-            found[name] = document.loads(files.read_file(name))
+            found[os.path.join(folder, name)] = document.loads(files.read_file(os.path.join(folder, name)))
     return found
 
 

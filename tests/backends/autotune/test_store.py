@@ -15,6 +15,7 @@ import knobs
 from knobs.backends import autotune
 from knobs.backends.autotune import document, merging, session, store
 from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
+from knobs.backends.cache import files
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
 
@@ -233,12 +234,20 @@ def test_nothing_waits_on_a_lock_at_exit(tmp_path):
 
 
 def test_what_a_killed_writer_left_is_cleaned(tmp_path):
-    for name in (".all.json.old.tmp", ".all.json.new.tmp", ".other.json.old.tmp"):
+    code = """
+        import os
+        from knobs.backends.cache import files
+        with files.replacing("all.json", "."):
+            os._exit(0)
+    """
+    run_python(code, cwd=tmp_path)
+    (left,) = names_beside(tmp_path / "all.json")
+    kept = [files.unique_name(), f"{left}.txt"]  # of a writer that lives, and of the user
+    for name in kept:
         (tmp_path / name).touch()
-        if "old" in name:
-            os.utime(tmp_path / name, (0, 0))
+        os.utime(tmp_path / name, (0, 0))
     merging.merge(tmp_path / "all.json", made_up(0))
-    assert names_beside(tmp_path / "all.json") == [".all.json.new.tmp", ".other.json.old.tmp", "all.json"]
+    assert names_beside(tmp_path / "all.json") == sorted([*kept, "all.json"])
 
 
 @st.composite
