@@ -28,6 +28,7 @@ def choose(call: Call) -> bool:
         _tune_unnamed(call, error)
         return False
     if channel is None:
+        misses.note_lost_agreement(address)
         result = _find(call, address)
     else:
         result = together.agree_on_hit(channel, address, lambda: _find(call, address))

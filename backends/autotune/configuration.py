@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import hashlib
 import platform
+import sys
 from contextlib import suppress
 from typing import Any
 
-from knobs.backends.autotune.results import Configuration
+from knobs.backends.autotune.results import Configuration, digest
+from knobs.backends.bridge.inductor import _inductors_own
+from knobs.core import keys, state
 from knobs.core.errors import KnobError
-from knobs.core.keys import fingerprint
+from knobs.core.slots import Slot
 from knobs.namespaces import autotuning
 
 
 def current() -> Configuration:
-    knobs = fingerprint()[:32]
+    knobs = fingerprint()
     try:
         from triton.runtime import driver
 
@@ -28,6 +31,20 @@ def current() -> Configuration:
             "kernels run; without a GPU, set runtime.backend = 'cpu'."
         ) from error
     return Configuration(device, _triton(), knobs, autotuning.tag)
+
+
+def fingerprint() -> str:
+    """The start of `knobs.fingerprint()`, as it would be without the tools that Inductor selects.
+
+    It does that at its first compile, which would part a program's results from those before and from other ranks'.
+    """
+    state.using()
+    return digest(sorted((slot.name, text) for slot, text in keys.ingredients().items() if _is_chosen(slot)))[:32]
+
+
+def _is_chosen(slot: Slot) -> bool:
+    """Inductor also assigns what the user's own variable says, and that value then stands in two layers."""
+    return "torch" not in sys.modules or not _inductors_own(slot) or len(list(slot.layers())) > 1
 
 
 def device_model(active: Any) -> str:

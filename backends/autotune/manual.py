@@ -86,6 +86,7 @@ def sync(group: Any = None) -> int:
     ranks.require_one_configuration(what, ranks.step(channel, what, receive))
     before = session.known.copy()
     session.impose(results)
+    session.agreed |= {(at.kernel, at.key): at.configuration for at in results}
     lasting = {at: result for at, result in results.items() if autotuning.cache or at in session.persistent}
     store.keep(lasting)
     # What this rank tuned may have replaced rank 0's result in the remote tier.

@@ -1,10 +1,10 @@
-"""`autotuning.on_miss`: say why a call has no result."""
+"""Says why a call has no result: for `autotuning.on_miss`, and where that undoes a `sync`."""
 
 from __future__ import annotations
 
 from knobs.backends.autotune import session, store
 from knobs.backends.autotune.results import Address
-from knobs.core.errors import KnobError, warn
+from knobs.core.errors import KnobError, warn, warn_once
 from knobs.namespaces import autotuning
 
 _KEYS_SHOWN = 3
@@ -19,6 +19,17 @@ def report(subject: object, reason: str) -> None:
             "autotuning.on_miss = 'tune' and autotuning.cache on, or bring its result with `knobs tune import`."
         )
     warn(f"{message} Benchmarking its candidates now (autotuning.on_miss is 'warn').")
+
+
+def note_lost_agreement(address: Address) -> None:
+    """Another tag or device is a request for other results. Few who change a knob think of these."""
+    then, now = session.agreed.get((address.kernel, address.key)), address.configuration
+    if then is not None and address not in session.given and then._replace(knobs=now.knobs) == now:
+        warn_once(
+            ("autotune-agreement", now),
+            f"A knob that changes code is not as it was at sync(), so each rank now picks for itself for {address}, "
+            "and for other kernels. Set such knobs before tuning, call sync() again, or use autotuning.together.",
+        )
 
 
 def explain(address: Address, persistent: bool) -> str:

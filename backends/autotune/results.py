@@ -19,7 +19,7 @@ class Unwritable(KnobError):
     """A result that no other process could recognise or read."""
 
 
-def digest(parts: tuple[object, ...]) -> str:
+def digest(parts: Sequence[object]) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 

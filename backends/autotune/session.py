@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, NamedTuple
 
-from knobs.backends.autotune.results import Address, Result, Results
+from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results
 
 
 class Pick(NamedTuple):
@@ -23,6 +23,9 @@ known: Results = {}
 
 given: Results = {}
 """What `load` and `sync` brought. It answers a kernel whether or not `autotuning.cache` is on."""
+
+agreed: dict[tuple[Kernel, str], Configuration] = {}
+"""By kernel and key, the configuration for which the last `sync` gave all ranks one result."""
 
 persistent: set[Address] = set()
 """The addresses for which the store was asked."""
@@ -58,5 +61,5 @@ def complaint() -> str:
 
 def forget() -> None:
     """Start again as a new process would. Kernels keep their picks."""
-    for holder in (known, given, persistent, unwritable, _picks):
+    for holder in (known, given, agreed, persistent, unwritable, _picks):
         holder.clear()

@@ -16,7 +16,6 @@ from knobs.backends.bridge import memory
 from knobs.backends.bridge.conditions import Conditions
 from knobs.backends.bridge.patching import Patches
 from knobs.core.errors import KnobError
-from knobs.core.keys import fingerprint
 from knobs.namespaces import autotuning
 
 _driver: Any = None
@@ -24,6 +23,7 @@ _cached_at_attach = False
 _one_model: Any = None  # a driver whose devices are all alike
 # From what is quick to find at a launch, to what decides which picks apply.
 _situations: dict[tuple[object, ...], str] = {}
+_last: tuple[Any, ...] = (None,) * 4  # the identity, tag, driver and situation of the latest launch
 
 
 def apply(patches: Patches) -> None:
@@ -168,8 +168,15 @@ def _moment() -> tuple[object, ...]:
 
 
 def _picks(tuner: Any) -> Any:
+    """Triton asks twice a launch, and nearly always nothing has changed since the last."""
+    global _last
     try:
-        return tuner._knobs_picks[_situations[_moment()]]
+        identity, tag, active, situation = _last
+        if identity is not memory.present_identity() or active is not _driver.active or tag != autotuning.tag:
+            situation = _situations[moment := _moment()]
+            if moment[3] is None:  # Where the devices differ, each launch must ask which one is current.
+                _last = (*moment[:3], situation)
+        return tuner._knobs_picks[situation]
     except Exception:
         pass
     attributes = vars(tuner)
@@ -198,7 +205,7 @@ def _situation() -> str:
         _one_model = active
     moment = _moment()
     if (situation := _situations.get(moment)) is None:
-        situation = repr((fingerprint(), moment[1], configuration.device_model(active)))
+        situation = repr((configuration.fingerprint(), moment[1], configuration.device_model(active)))
         if moment[0] == Conditions().identity:  # else the environment has changed, and no compile has seen it yet
             if len(_situations) > 1000:
                 _situations.clear()

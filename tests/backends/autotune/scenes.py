@@ -61,6 +61,21 @@ def sync(rank):
 
 
 @scene
+def a_knob_changes_after_sync(rank):
+    kernel = Tuned(BLOCKS[rank % 2], blocks=BLOCKS[:2])
+    kernel()
+    autotune.sync()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with knobs.autotuning.scope(tag="other"):
+            kernel()
+        with knobs.nvidia.scope(disable_mma_v3=True):
+            apart = kernel()
+            autotune.sync()
+            return [apart, kernel(), ["not as it was at sync()" in str(each.message) for each in caught]]
+
+
+@scene
 def sync_by_broadcasts(rank):
     return agreeing(rank, Coordinator(rank))
 

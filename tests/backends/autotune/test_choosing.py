@@ -5,6 +5,7 @@ import enum
 import json
 import math
 import os
+import sys
 import threading
 import types
 from pathlib import Path
@@ -135,6 +136,27 @@ def test_each_configuration_has_its_own_picks_in_memory_and_on_disk(caching, set
     assert reused(kernel) == 32
     with verb(setting):
         assert reused(kernel) == reused(Tuned(32, blocks=(16, 32))) == 16
+
+
+def test_the_tools_that_inductor_selects_part_no_results(caching, tmp_path, monkeypatch):
+    import torch
+    from torch._inductor.runtime import compile_tasks
+
+    library = tmp_path / "nvvm/libdevice/libdevice.10.bc"
+    library.parent.mkdir(parents=True)
+    library.write_text("the toolkit's")
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setitem(sys.modules, "torch.utils.cpp_extension", types.SimpleNamespace(CUDA_HOME=str(tmp_path)))
+    kernel, plain = Tuned(32, blocks=(16, 32)), knobs.fingerprint()
+    kernel()
+    with knobs.scope():
+        compile_tasks._set_triton_libdevice_path_impl()
+        assert knobs.fingerprint() != plain
+        assert reused(kernel) == reused(Tuned(16, blocks=(16, 32))) == 32
+    os.environ["TRITON_LIBDEVICE_PATH"] = str(library)  # The user's choice counts, also once Inductor repeats it.
+    chosen = configuration.current()
+    compile_tasks._set_triton_libdevice_path_impl()
+    assert configuration.current() == chosen and chosen.knobs == knobs.fingerprint()[:32] != plain[:32]
 
 
 def test_a_direct_change_to_the_environment_is_never_filed_under_the_old_knobs(caching):

@@ -42,6 +42,10 @@ def test_after_sync_all_hold_the_winner_of_rank_0(seen, scene):
     assert seen[scene] == [{"before": block, "count": 2, "after": [16, 16], "timed": []} for block in BLOCKS]
 
 
+def test_a_knob_that_undoes_a_sync_is_not_silent(seen):
+    assert seen["a_knob_changes_after_sync"] == [[16, 16, [True]], [32, 16, [True]]] * 2
+
+
 def test_sync_in_a_subgroup_leaves_the_others_alone(seen):
     assert seen["sync_in_a_subgroup"] == [[0, 16], [1, 32], [0, 64], [1, 32]]
 
