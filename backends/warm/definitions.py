@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from knobs.backends.warm import record
+from knobs.backends.warm import parts, record
 from knobs.backends.warm.values import Encoder, reference
 from knobs.backends.why import functions as uses
 from knobs.backends.why.ingredients import digest, triton_build
@@ -46,8 +46,8 @@ class Describer:
 
     def _describe(self, function: Any) -> record.Line:
         plain, constant = function.fn, self.encoder.constant
-        code, closure = plain.__code__, uses.closure_of(plain)
-        names = {name for name, *_ in uses.dotted_names(function.src)} - {*code.co_varnames, *closure}
+        code, scope, closure = plain.__code__, plain.__globals__, uses.closure_of(plain)
+        names = parts.chains(function.src).keys() - {*code.co_varnames, *closure}
         parameters = getattr(function, "params", ())
         settings = {
             "do_not_specialize": [each.name for each in parameters if each.do_not_specialize],
@@ -69,10 +69,15 @@ class Describer:
             "annotations": {each.name: each.annotation for each in parameters if each.annotation},
             "defaults": constant(plain.__defaults__),
             "keyword_defaults": constant(plain.__kwdefaults__),
-            "globals": {name: constant(plain.__globals__[name]) for name in sorted(names & plain.__globals__.keys())},
-            "closure": {name: constant(value) for name, value in closure.items()},
+            "globals": self.variables(function, {name: scope[name] for name in sorted(names & scope.keys())}),
+            "closure": self.variables(function, closure),
             "source": function.src,
         }
+
+    def variables(self, function: Any, values: dict[str, Any]) -> record.Line:
+        """As much of each as `function` reads."""
+        read = parts.chains(function.src)
+        return {name: parts.encode(self.encoder, value, read.get(name, [])) for name, value in values.items()}
 
 
 def _root(module: str) -> str | None:

@@ -15,12 +15,12 @@ class Plan:
     """Without `names`, the targets are the recorded ones, each with the variants that were recorded on it."""
 
     def __init__(self, path: str, names: Iterable[str] = (), winners_only: bool = False) -> None:
-        self._path, self._winners_only = path, winners_only
+        self._path, self._winners_only = os.path.expanduser(path), winners_only
         self._named = list(dict.fromkeys(map(targets.canonical, names)))
         self._definitions: dict[str, record.Line] = {}
         self._damaged: list[int] = []
         recorded: dict[str, None] = {}
-        for number, line in record.read(path):
+        for number, line in record.read(self._path):
             if line and "definition" in line:
                 self._definitions[line["definition"]] = line
             elif line and line["of"] in self._definitions:

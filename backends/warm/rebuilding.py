@@ -67,7 +67,7 @@ class Functions:
     def _compare_globals(self, function: Any, recorded: record.Line) -> None:
         for name, data in recorded.items():
             describer = Describer(None)
-            now = describer.encoder.constant(function.fn.__globals__.get(name))
+            now = describer.variables(function, {name: function.fn.__globals__.get(name)})[name]
             if isinstance(data, dict) and "function" in data:
                 self(data["function"])
             elif now != data and not describer.functions:

@@ -139,7 +139,7 @@ def start(path: str, variables: dict[str, str]) -> dict[str, str]:
 
     Inductor's graph caches answer without asking Triton, which would hide their kernels, so they are turned off.
     """
-    writer = Writer(path)
+    writer = Writer(os.path.expanduser(path))
     writer.add()
     uncached = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
     return uncached | variables | {"KNOBS_CACHE_RECORD": writer.path}

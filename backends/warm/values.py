@@ -238,6 +238,8 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
             made = object.__new__(_class(name, object))
             vars(made).update({field: inner(member) for field, member in fields.items()})
             return made
+        case {"attributes": dict(fields)}:
+            return types.SimpleNamespace(**{field: inner(member) for field, member in fields.items()})
         case {"opaque": str(what)}:
             raise Irreproducible(f"a record cannot hold {what}")
     raise Irreproducible(f"{str(data)[:80]} is no value of a record")

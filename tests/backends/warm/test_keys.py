@@ -64,6 +64,43 @@ def test_a_script_and_a_module_on_another_target(tmp_path):
     run_strictly(tmp_path, "sm90")
 
 
+def test_of_a_programs_settings_only_what_kernels_read_is_kept(tmp_path):
+    library = """
+        import dataclasses, os, triton, triton.language as tl
+
+        @dataclasses.dataclass
+        class Settings:
+            block: int
+            token: str
+
+        settings = Settings(16, os.environ.get("APP_TOKEN"))
+
+        @triton.jit
+        def fill(x, BLOCK: tl.constexpr = settings.block):
+            tl.store(x + tl.arange(0, BLOCK), 0)
+    """
+    write(tmp_path, library, "library.py", "")
+    write(
+        tmp_path,
+        """
+        import argparse, library
+        options = argparse.Namespace(model=library.settings, token=library.settings.token)
+
+        @triton.jit
+        def put(x, VALUE: tl.constexpr = options.model.block):
+            tl.store(x, VALUE)
+
+        put.warmup(Tensor(), grid=(1,))
+        library.fill.warmup(Tensor(), grid=(1,))
+        """,
+    )
+    path = take_record(tmp_path, APP_TOKEN="swordfish")
+    assert "swordfish" not in path.read_text()
+    knobs.cache.layers = [*knobs.cache.layers, tmp_path / "recorded"]
+    report = warm(path)
+    assert (counts(report), report["notes"]) == ({"sm80": {"present": 2}}, [])
+
+
 @pytest.mark.contract
 def test_keys_do_not_depend_on_the_order_of_warming(tmp_path, absent_gpu):
     """In some releases, the first kernel to use a helper gets another key than it would as the second."""

@@ -131,3 +131,9 @@ def test_writers_share_a_file_and_outlast_a_cut_line(path):
     os.truncate(path, path.stat().st_size - 5)
     add_all(0)
     assert list(record.read(path))[-2:] == [(51, None), (52, line(49))]
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert record.start("~/record.jsonl", {})["KNOBS_CACHE_RECORD"] == str(tmp_path / "record.jsonl")
+    assert "holds no kernel" in warm("~/record.jsonl", status=1, as_json=False)

@@ -2,6 +2,7 @@ import collections
 import enum
 import json
 import signal
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from triton.experimental.gluon.language import BlockedLayout
 from triton.runtime.jit import mangle_type
 
-from knobs.backends.warm import values
+from knobs.backends.warm import parts, values
 
 LOCAL = [collections.namedtuple("Unnamed", "a b")(1, tl.int8), enum.IntEnum("Unnamed", "A B").B]
 RICH = [tl.float16, tl.pointer_type(tl.int8), torch.bfloat16, torch.Size([2]), signal.SIGINT, tl.sum, tl.exp, *LOCAL]
@@ -56,3 +57,15 @@ def test_what_cannot_be_kept_is_named_and_its_content_left_out():
         assert "12345" not in json.dumps(data)
         with pytest.raises(values.Irreproducible, match=what):
             through_json(data)
+
+
+@pytest.mark.parametrize(
+    ("expression", "whole"),
+    [("A['rows'] + A['inner'].rows", False), ("A.get('rows')", True), ("A['rows'] + len(A)", True), ("A[KEY]", True)],
+)
+def test_a_global_is_kept_whole_only_if_more_than_named_parts_may_be_read(expression, whole):
+    value = {"rows": 4, "inner": types.SimpleNamespace(rows=8, token="swordfish"), "token": "swordfish"}
+    data = parts.encode(encoder, value, parts.chains(expression)["A"])
+    assert ("swordfish" in json.dumps(data)) == whole
+    if not whole:
+        assert eval(expression, {"A": through_json(data)}) == 12
