@@ -17,16 +17,25 @@ def apply(patches: Patches) -> None:
 
 
 def _with_globals(stock: Callable[[Any], str]) -> Callable[[Any], str]:
+    from knobs.backends.why import functions
+
     language = sys.modules["triton.language"]
     plain = (language.constexpr, language.dtype, bool, int, float, str, tuple)
 
+    def read_by(function: Any) -> list[tuple[str, str]]:
+        """Triton's list also has the globals of those helpers that happened to be hashed earlier."""
+        _ = function.cache_key  # which makes that list
+        names = {name for name, _ in function.used_global_vals} & {
+            path[0] for path in functions.dotted_names(function.src)
+        }
+        closure, scope = functions.closure_of(function.fn), function.fn.__globals__
+        values = {name: closure.get(name, scope.get(name)) for name in sorted(names)}
+        return [(name, repr(value)) for name, value in values.items() if isinstance(value, plain)]
+
     def hash(self: Any) -> str:
-        digest = stock(self)  # which also finds the globals
-        used = [
-            (name, repr(value))
-            for (name, _), (value, scope) in getattr(self.fn, "used_global_vals", {}).items()
-            if isinstance(value, plain) and not scope.get("__name__", "").startswith("triton.")
-        ]
-        return hashlib.sha256(repr((digest, sorted(used))).encode()).hexdigest() if used else digest
+        digest = stock(self)
+        roots = filter(functions.is_jit, [self.fn, *self.constants.values()])
+        used = [read_by(each) for each in functions.reachable(roots) if not functions.is_tritons(each)]
+        return hashlib.sha256(repr((digest, used)).encode()).hexdigest() if any(used) else digest
 
     return hash

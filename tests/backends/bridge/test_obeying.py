@@ -265,8 +265,11 @@ def test_a_changed_global_is_not_served_the_earlier_binary(tmp_path):
         "import triton, triton.language as tl\n"
         "FACTOR = tl.constexpr(factor)\n"
         "@triton.jit\n"
+        "def helper(value):\n"
+        "    return value * FACTOR\n"
+        "@triton.jit\n"
         "def scaled(x, count, BLOCK: tl.constexpr):\n"
-        "    tl.store(x, tl.load(x) * FACTOR)\n"
+        "    tl.store(x, helper(tl.load(x)))\n"
     )
     binaries = [compile_for(kernel=runpy.run_path(path, {"factor": factor})["scaled"]).kernel for factor in (3, 5, 3)]
     assert binaries[0] == binaries[2] != binaries[1]
