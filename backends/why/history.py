@@ -6,13 +6,16 @@ A full file replaces the older one. The format's version is in the file names, s
 from __future__ import annotations
 
 import fcntl
+import glob
+import heapq
 import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from knobs.backends.cache import files, state_dir
+from knobs.backends.cache import files, places, state_dir
+from knobs.backends.cache.store import OWNER, STATE
 from knobs.backends.why.changes import Change
 from knobs.backends.why.ingredients import Ingredients
 
@@ -50,13 +53,13 @@ def append(event: Event) -> None:
                 os.replace(newer, os.path.join(state_dir(), _OLDER))
 
 
-def events(kernel: str | None = None, key: str | None = None) -> Iterator[Event]:
+def events(kernel: str | None = None, key: str | None = None, *, folder: str | None = None) -> Iterator[Event]:
     """All, or those of a kernel, or of one key of it; newest first. Damaged lines are passed over."""
     leading = {field: text for field, text in (("kernel", kernel), ("key", key)) if text}
     start = b"\n" + json.dumps(leading)[:-1].encode()
     for name in (_NEWER, _OLDER):
         try:
-            data = files.read_file(os.path.join(state_dir(), name), 4 * FILE_SIZE)
+            data = files.read_file(os.path.join(folder or state_dir(), name), 4 * FILE_SIZE)
         except OSError:
             continue
         at = len(data)
@@ -64,6 +67,14 @@ def events(kernel: str | None = None, key: str | None = None) -> Iterator[Event]
             end = data.find(b"\n", at + 1)
             if event := _parse(data[at : end if end >= 0 else None]):
                 yield event
+
+
+def of_all_processes() -> list[Event]:
+    """Those of `cache.dir` and of the folders that `cache.per_process` has made beside it; newest first."""
+    shared = places.shared_store()
+    marks = glob.glob(f"{glob.escape(shared.root)}_[0-9]*/{STATE}/{OWNER}")
+    histories = [events(folder=folder) for folder in (os.path.join(shared.root, STATE), *map(os.path.dirname, marks))]
+    return list(heapq.merge(*histories, key=lambda event: -event.time))
 
 
 def _parse(line: bytes) -> Event | None:

@@ -29,7 +29,7 @@ def command(kernel: str | None, last: int, as_json: bool) -> None:
     """
     from knobs.backends.why import churn, history
 
-    everything = list(history.events())
+    everything = history.of_all_processes()
     events = [event for event in everything if kernel is None or fnmatchcase(event.kernel, kernel)]
     if kernel is not None and everything and not events:
         hint = did_you_mean(kernel, {event.kernel for event in everything}, "`knobs why` lists the recent ones.")

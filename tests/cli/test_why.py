@@ -34,3 +34,12 @@ def test_text_and_json_give_the_same_reasons_and_churn(tmp_path, absent_gpu):
     assert report["compiles"][1]["against"] == report["compiles"][0]["key"]
     assert report["churn"][0]["advice"] == advice.strip()
     assert "Did you mean 'step'?" in why("stpe", status=1)
+
+
+def test_it_shows_the_compiles_of_processes_with_a_folder_each(tmp_path, absent_gpu):
+    knobs.install()
+    launch(tmp_path)
+    with knobs.cache.scope(per_process=True):
+        launch(tmp_path, BLOCK=128)
+    launch(tmp_path, BLOCK=32)
+    assert [each["ingredients"]["constants"]["BLOCK"] for each in why("--json")["compiles"]] == ["64", "128", "32"]
