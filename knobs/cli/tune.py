@@ -93,7 +93,7 @@ def export(file: str, pattern: str | None, as_json: bool) -> None:
     """Write the results for every device model to FILE, beside those that it already holds."""
     from knobs.backends.autotune import manual, store
 
-    results = _matching(store.everything(), pattern)
+    results = _matching(store.everything(layers=True), pattern)
     if not results:
         fix = f" match {pattern!r}" if pattern else ". Run your program with autotuning.cache on first"
         raise KnobError(f"Nothing to export: no autotune results in {store.root()}{fix}.")

@@ -59,6 +59,13 @@ def test_ls_goes_on_past_a_damaged_file(filled):
     assert "warning: Ignoring the autotune results" in listing and listing.count("matmul") == 2
 
 
+def test_export_writes_what_ls_lists_from_a_layer(tmp_path):
+    with knobs.autotuning.scope(dir=tmp_path / "layer/autotune"):
+        store.write(RESULTS)
+    knobs.cache.layers = [tmp_path / "layer"]
+    assert run("tune", "export", tmp_path / "out.json", "--json")["results"] == len(run("tune", "ls", "--json")) == 3
+
+
 def test_export_and_import(filled, tmp_path):
     file = tmp_path / "tuned.json"
     assert run("tune", "export", file, "--kernel", "softmax", "--json")["results"] == 1
