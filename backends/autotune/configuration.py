@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import platform
-import sys
 from contextlib import suppress
 from typing import Any
 
 from knobs.backends.autotune.results import Configuration, digest
-from knobs.backends.bridge.inductor import _inductors_own
+from knobs.backends.bridge.inductor import inductors_own
 from knobs.core import keys, state
 from knobs.core.errors import KnobError
-from knobs.core.slots import Slot
 from knobs.namespaces import autotuning
 
 
@@ -39,12 +37,8 @@ def fingerprint() -> str:
     It does that at its first compile, which would part a program's results from those before and from other ranks'.
     """
     state.using()
-    return digest(sorted((slot.name, text) for slot, text in keys.ingredients().items() if _is_chosen(slot)))[:32]
-
-
-def _is_chosen(slot: Slot) -> bool:
-    """Inductor also assigns what the user's own variable says, and that value then stands in two layers."""
-    return "torch" not in sys.modules or not _inductors_own(slot) or len(list(slot.layers())) > 1
+    chosen = [(slot.name, text) for slot, text in keys.ingredients().items() if not inductors_own(slot)]
+    return digest(sorted(chosen))[:32]
 
 
 def device_model(active: Any) -> str:

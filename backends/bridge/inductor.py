@@ -26,13 +26,16 @@ def apply(patches: Patches) -> None:
     patches.when_imported("torch._inductor.async_compile", _workers)
 
 
-def _inductors_own(slot: Slot) -> bool:
+def inductors_own(slot: Slot) -> bool:
     """Whether Inductor chose this value: at its first compile it points Triton at tools that come with torch."""
     if slot.name == "nvidia.ptxas_blackwell" and slot.top()[1] is None:
         slot = registry.find("nvidia.ptxas")  # which it follows
-    origin, write = slot.top()
-    if write is None or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
+    if "torch" not in sys.modules or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
         return False
+    layers = list(slot.layers())
+    if len(layers) != 1:  # Inductor also assigns what the user's own variable says, which then stands in two.
+        return False
+    origin, write = layers[0]
     folder = sys.modules["torch"].__path__[0] + os.sep
     return write.where.startswith(folder) or str(slot.setting(origin, write)).startswith(folder)
 
@@ -42,7 +45,7 @@ def _salt() -> str:
     conditions = Conditions()
     if conditions.forced:
         return os.urandom(8).hex()
-    chosen = {slot.name: text for slot, text in conditions.ingredients.items() if not _inductors_own(slot)}
+    chosen = {slot.name: text for slot, text in conditions.ingredients.items() if not inductors_own(slot)}
     return ",".join(f"{name}={text}" for name, text in sorted(chosen.items()))
 
 
@@ -109,7 +112,7 @@ def run_as_parent_would(texts: dict[str, str | None], installed: bool, job: Any,
         for variable, text in texts.items():
             slot = slots.get(variable)
             if slot is not None:
-                if text == _text(slot) or (text is None and _inductors_own(slot)):
+                if text == _text(slot) or (text is None and inductors_own(slot)):
                     continue
                 slot.writes = slot.files = ()
                 slot.changed()
