@@ -15,6 +15,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+extra_css: [style.css]
 hooks:
   - scripts/docs_hooks.py
 validation:
