@@ -21,7 +21,8 @@ def apply(patches: Patches) -> None:
         def launch_metadata(self: Any, *args: Any) -> Any:
             runtime = theirs.runtime
             enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-            if type(enter) is chain is type(leave) and not (enter.calls or leave.calls):
+            # Triton's also loads the kernel, which another thread's first launch may not have finished doing.
+            if type(enter) is chain is type(leave) and not (enter.calls or leave.calls) and self.function is not None:
                 return None
             return stock(self, *args)
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,6 +11,7 @@ import knobs
 from knobs.backends.bridge import children
 from knobs.backends.bridge.importing import when_imported
 from knobs.backends.bridge.patching import Patches
+from tests import kernels
 from tests.kernels import compile_for
 from tests.support import run_python
 
@@ -180,3 +182,23 @@ def test_a_knob_of_our_cache_warns_while_triton_uses_its_own(recwarn):
     knobs.uninstall()
     with pytest.warns(knobs.KnobWarning, match=r"cache.max_entries has no effect.*knobs.install\(\)"):
         compile_for()
+
+
+def test_a_launch_works_while_another_thread_is_loading_its_kernel():
+    import torch
+
+    knobs.runtime.backend = "cpu"
+    kernels.add.device_caches = {}
+    ones, out, launched = torch.ones(8), torch.zeros(8), []
+
+    def launch():
+        kernels.add[(1,)](ones, ones, out, 8, BLOCK=8)
+        return out.tolist()
+
+    def meanwhile(*_):
+        knobs.runtime.kernel_load_start_hook.remove(meanwhile)
+        with ThreadPoolExecutor(1) as other:
+            launched.append(other.submit(launch).result())
+
+    knobs.runtime.kernel_load_start_hook.add(meanwhile)
+    assert [launch(), *launched] == [[2.0] * 8] * 2

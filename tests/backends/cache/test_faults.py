@@ -169,7 +169,7 @@ def test_with_no_writable_folder_the_error_says_what_to_do(monkeypatch):
 
 def test_the_private_folder_of_a_dead_process_is_collected(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert finished(start(lambda: next(places.spare_stores()))) == [0]
+    assert finished(start(lambda: (next(places.spare_stores()), os._exit(0)))) == [0]  # without cleaning up
     [left] = tmp_path.glob("triton-knobs-private-*")
     ours = next(places.spare_stores())
     assert not left.exists() and files.owner() in ours.root
