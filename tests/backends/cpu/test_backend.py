@@ -94,7 +94,7 @@ def test_a_second_process_starts_no_compiler():
         knobs.install()
         out = Floats()
         kernels.copy[(1,)](Floats(1, 2, 3), out, 3, BLOCK=16)
-        print(list(out), bool(started))
+        print(list(out), bool(set(started) - {"/sbin/ldconfig"}))  # which a torch for CUDA runs on import
     """
     outputs = [run_python(code, env={"KNOBS_RUNTIME_BACKEND": "cpu"}).stdout for _ in range(2)]
     assert outputs == ["[1.0, 2.0, 3.0] True\n", "[1.0, 2.0, 3.0] False\n"]
