@@ -148,7 +148,7 @@ def test_a_global_of_a_helper_and_the_order_of_first_use(tmp_path):
     module.step.warmup(Tensor(), 64, None, 64, None, grid=(1,))
     assert latest().changes[0].kind == ("order" if release.has("3.5-3.7") else "first compile")
     launch(tmp_path, source.replace("constexpr(1)", "constexpr(2)"))
-    assert reasons() == ["global OFFSET 1 → 2" if release.has("3.5+") else "first compile"]
+    assert reasons() == ["global OFFSET 1 → 2"]
 
 
 def test_the_nearest_entry_is_not_the_latest(tmp_path):
