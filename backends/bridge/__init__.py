@@ -69,10 +69,11 @@ def _imported() -> None:
         _attached += _apply(parts.ATTACHED)
         _settle()
         if release.version() not in release.KNOWN:
+            first, *_, last = (f"{major}.{minor}" for major, minor in release.KNOWN)
             warn_once(
                 "unknown release",
                 f"Triton {getattr(sys.modules['triton'], '__version__', '?')} is not one of the releases that knobs "
-                "was tested with (3.4 to 3.9). It drives only what it could verify.",
+                f"was tested with ({first} to {last}). It drives only what it could verify.",
             )
 
 
