@@ -40,6 +40,14 @@ class runtime_knobs(triton_namespace):
         local=False,
         help="Where kernels run: auto leaves it to Triton, cpu selects our CPU backend.",
     )
+    log = env_choice(
+        "KNOBS_LOG",
+        "off",
+        ("off", "info", "debug"),
+        local=False,
+        help="Print the `knobs` logger to standard error: info has misses, waits and remote faults; debug adds hits "
+        "and each key's entries.",
+    )
     default_backend = env_opt_str(
         "TRITON_DEFAULT_BACKEND",
         releases="3.7+",

@@ -1,0 +1,50 @@
+"""The one logger, `logging.getLogger("knobs")`. `runtime.log` sends it to standard error."""
+
+from __future__ import annotations
+
+import sys
+
+from knobs.core.lean import TYPE_CHECKING
+from knobs.namespaces import runtime
+
+if TYPE_CHECKING:
+    from logging import Handler, Logger
+
+DEBUG, INFO = 10, 20
+
+_shown: tuple[str, Handler | None] = ("off", None)
+
+
+def _logger() -> Logger | None:
+    """`None` while nobody can be listening, so that `logging` stays unloaded."""
+    global _shown
+    wanted = runtime.log
+    if wanted == "off" and "logging" not in sys.modules:
+        return None
+    import logging
+
+    logger, (shown, handler) = logging.getLogger("knobs"), _shown
+    if wanted != shown:
+        handler = handler or logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("knobs[%(process)d]: %(message)s"))
+        (logger.removeHandler if wanted == "off" else logger.addHandler)(handler)
+        logger.setLevel("NOTSET" if wanted == "off" else wanted.upper())
+        _shown = (wanted, handler)
+    return logger
+
+
+def enabled(level: int) -> bool:
+    """Ask before working out what only a message needs."""
+    return (logger := _logger()) is not None and logger.isEnabledFor(level)
+
+
+def debug(message: str, *values: object) -> None:
+    """What happens all the time: a key's entries, a hit."""
+    if logger := _logger():
+        logger.debug(message, *values, stacklevel=2)
+
+
+def info(message: str, *values: object) -> None:
+    """What costs time: a miss, a wait, a fault of the remote tier."""
+    if logger := _logger():
+        logger.info(message, *values, stacklevel=2)
