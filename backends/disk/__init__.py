@@ -1,0 +1,1 @@
+"""What every stored thing needs: atomic files, locks, append-only logs, deadlines and format versions."""
