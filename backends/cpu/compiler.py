@@ -18,18 +18,6 @@ from knobs.backends.cpu.errors import UnsupportedError
 from knobs.core.errors import KnobValueError
 from knobs.namespaces import cpu, release
 
-# Triton's own passes, of which each release has most. They leave plain pointers and no helper functions.
-_PASSES = (
-    "common.add_inliner",
-    "ttir.add_rewrite_tensor_pointer",
-    "ttir.add_rewrite_tensor_descriptor_to_pointer",
-    "common.add_canonicalizer",
-    "ttir.add_combine",
-    "ttir.add_reorder_broadcast",
-    "common.add_cse",
-    "common.add_symbol_dce",
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class CPUOptions:
@@ -146,9 +134,11 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
 
 
 def make_ttir(module: Any) -> Any:
+    from knobs.backends.cpu.parse import PASSES
+
     manager = ir.pass_manager(module.context)
     manager.enable_debug()
-    for path in _PASSES:
+    for path in PASSES:
         group, name = path.split(".")
         if add := getattr(getattr(passes, group), name, None):
             add(manager)
@@ -163,4 +153,4 @@ def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
     kernel = simplify.simplify(parse.read(module))
     metadata["name"] = kernel.text("sym_name")
     metadata["shared"] = 1  # There is no shared memory, but callers divide by this.
-    return emit(kernel, fuse.Plan(kernel), options.check_bounds)
+    return emit(kernel, fuse.TilePlan(kernel), options.check_bounds)

@@ -67,7 +67,7 @@ def converts_halves(op: Op) -> bool:
     return {op.operands[0].type.element, op.result.type.element} == {"f16", "f32"}
 
 
-class Plan:
+class TilePlan:
     def __init__(self, kernel: Op) -> None:
         self.fused: set[Value] = set()
         self.borrowed: set[Value] = set()

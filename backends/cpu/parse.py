@@ -19,6 +19,18 @@ from typing import Any
 from knobs.backends.cpu.errors import UnsupportedError
 from knobs.backends.cpu.ir import Block, Location, Op, Type, Value, unquote
 
+# Triton's passes that run first, of which each release has most. They leave plain pointers and no helper functions.
+PASSES = (
+    "common.add_inliner",
+    "ttir.add_rewrite_tensor_pointer",
+    "ttir.add_rewrite_tensor_descriptor_to_pointer",
+    "common.add_canonicalizer",
+    "ttir.add_combine",
+    "ttir.add_reorder_broadcast",
+    "common.add_cse",
+    "common.add_symbol_dce",
+)
+
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _PUNCTUATION = re.compile(rf"{_STRING}|->|[(<\[{{]|[)>\]}}]|[, ]")
 _HEAD = re.compile(r'(?:(%[^=]+) = )?"([\w.]+)"\(([^)]*)\)(?:\[([^\]]*)\])?(.*)')

@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from knobs.backends import build
+from knobs.backends.cpu.flags import arch_flags, kernel_flags
+from knobs.backends.cpu.revision import generator_digest
 
 if TYPE_CHECKING:
     from knobs.backends.cpu.compiler import CPUOptions
@@ -18,28 +20,10 @@ _HERE = Path(__file__).resolve().parent
 _INCLUDE = _HERE / "include"
 _RUNTIME = _HERE / "runtime"
 
-# The generated code relies on the first two. The others only give up `errno` and the floating-point status flags.
-_SEMANTICS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
-_FAST_MATH = ("-DKNOBS_FAST_MATH", "-freciprocal-math", "-fno-signed-zeros")
-
-
-def arch_flags(arch: str) -> tuple[str, ...]:
-    on_x86 = platform.machine() == "x86_64"
-    choice = () if arch == "generic" else (f"-march={arch}" if on_x86 or arch.startswith("armv") else f"-mcpu={arch}",)
-    return (*choice, "-mprefer-vector-width=512") if on_x86 else choice
-
 
 def compile_kernel(source: str, options: CPUOptions) -> bytes:
     """The shared object for a kernel's C."""
-    flags = (
-        *(f"-O{options.opt_level}", "-ftree-vectorize", "-std=gnu11", "-nostartfiles"),
-        "-Werror=implicit-function-declaration",
-        "-fno-builtin",  # Else a short copy becomes a memcpy in narrow moves, on which the next vector load stalls.
-        f"-ffp-contract={'fast' if options.enable_fp_fusion or options.fast_math else 'off'}",
-        *_SEMANTICS,
-        *arch_flags(options.arch),
-        *(_FAST_MATH if options.fast_math else ()),
-    )
+    flags = kernel_flags(options.arch, options.opt_level, options.enable_fp_fusion, options.fast_math)
     try:
         path = build.build_library("kernel", source, include_dirs=[_INCLUDE], libraries=["m"], flags=flags)
     except build.BuildError as error:
@@ -59,13 +43,7 @@ def runtime() -> ModuleType:
     )
 
 
-@functools.cache
-def _own_source() -> str:
-    files = sorted(path for pattern in ("*.py", "emit/*.py", "include/*.h") for path in _HERE.glob(pattern))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
-
-
 def identity(arch: str) -> str:
-    """A digest of this backend's source, the C compiler, its flags and the processor."""
-    parts = (_own_source(), platform.machine(), build.compiler_identity("c", arch_flags(arch)))
+    """A digest of the code generator, the C compiler, its flags and the processor."""
+    parts = (generator_digest(), platform.machine(), build.compiler_identity("c", arch_flags(arch)))
     return hashlib.sha256("-".join(parts).encode()).hexdigest()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from knobs.backends.cpu.emit import debug, libdevice, memory, scalar, tiles
 from knobs.backends.cpu.emit.writer import Writer, flatten
-from knobs.backends.cpu.fuse import VIEWS, Plan, converts_halves, moves_data
+from knobs.backends.cpu.fuse import VIEWS, TilePlan, converts_halves, moves_data
 from knobs.backends.cpu.ir import FLOAT_BITS, Block, Location, Op, Value
 
 _RETURNS = ("tt.return", "scf.yield", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return")
@@ -19,7 +19,7 @@ _IGNORED = (
 )
 
 
-def emit(kernel: Op, plan: Plan, check_bounds: bool) -> str:
+def emit(kernel: Op, plan: TilePlan, check_bounds: bool) -> str:
     """A C file that defines `knobs_kernel`, as `abi.h` describes it."""
     writer = Writer(plan, check_bounds)
     kinds = "".join(_argument(writer, arg, slot) for slot, arg in enumerate(kernel.blocks[0].args))

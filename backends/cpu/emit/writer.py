@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from knobs.backends.cpu.emit import scalar
-from knobs.backends.cpu.fuse import Plan, regroups
+from knobs.backends.cpu.fuse import TilePlan, regroups
 from knobs.backends.cpu.ir import Op, Type, Value, size_of
 
 #: One C expression for each axis.
@@ -63,7 +63,7 @@ def source_index(value: Value, index: Index) -> Index | None:
 
 
 class Writer:
-    def __init__(self, plan: Plan, check_bounds: bool) -> None:
+    def __init__(self, plan: TilePlan, check_bounds: bool) -> None:
         self.plan = plan
         self.check_bounds = check_bounds
         #: The C variable of each scalar, and the buffer of each stored tile.
