@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROUNDS = 12
 TARGET = 0.5
+TARGET_WITH_FILE = 0.6
 KNOBS = os.path.join(os.path.dirname(sys.executable), "knobs")
 NOTHING = [sys.executable, "-c", "pass"]
 SETTINGS = '[cache]\ndir = "cache"\nmax_size = "10GB"\n\n[profiles.ci]\nextends = "debug"\n'
@@ -42,7 +43,8 @@ def main() -> None:
         label, cost = (
             (f"knobs {name} (added)", seconds - python) if name.startswith("run") else (f"knobs {name}", seconds)
         )
-        verdict = "no target" if "file" in name else f"target {TARGET}: {'met' if cost / peer <= TARGET else 'MISSED'}"
+        target = TARGET_WITH_FILE if "file" in name else TARGET
+        verdict = f"target {target}: {'met' if cost / peer <= target else 'MISSED'}"
         print(f"{label:<38}{cost * 1000:6.0f} ms  {cost / peer:5.2f} x  {verdict}")
 
 

@@ -48,5 +48,5 @@ def command(name: str, as_json: bool) -> None:
         output.warning(message)
 
 
-def _value(knob: env_base[Any, Any], layer: report.Layer) -> Styled:
+def _value(knob: env_base[Any, Any], layer: report.LayerReport) -> Styled:
     return Styled("invalid", "bad") if layer.error else Styled(report.as_text(knob, layer.value) or "-", "bold")

@@ -34,10 +34,10 @@ def command(argv: tuple[str, ...], record: str | None) -> None:
         from knobs.backends.warm.record import start
 
         variables = start(record, variables)
-    _become(argv, variables)
+    _exec(argv, variables)
 
 
-def _become(argv: tuple[str, ...], variables: dict[str, str]) -> None:
+def _exec(argv: tuple[str, ...], variables: dict[str, str]) -> None:
     """Replace this process by the program, without what Python's start-up changed for its own sake."""
     if (locale := environ.at_startup("LC_CTYPE")) is None:
         variables.pop("LC_CTYPE", None)

@@ -46,7 +46,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
             output.warning(top.error)
 
 
-def _row(slot: Slot, top: report.Layer) -> list[object]:
+def _row(slot: Slot, top: report.LayerReport) -> list[object]:
     value = Styled("invalid", "bad") if top.error else report.as_text(slot.knob, top.value) or Styled("-", "dim")
     origin = top.origin
     if origin == "file" and top.where:

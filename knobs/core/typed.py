@@ -47,7 +47,7 @@ class env_typed(env_base[T, T]):
         super().__init__(key, default, **options)
         self.annotation = annotation
         self.kind = _describe(annotation)
-        self.optional = default is None or type(None) in map(_bare, typing.get_args(_bare(annotation)))
+        self.optional = default is None or type(None) in map(_unannotated, typing.get_args(_unannotated(annotation)))
         self.stable = self.plain and all(issubclass(each, _IMMUTABLE) for each in classes)
 
     @functools.cached_property
@@ -82,11 +82,11 @@ class env_typed(env_base[T, T]):
         yield lambda: adapter.validate_json(text)
         yield lambda: adapter.validate_python(text)
         if not text.startswith(("[", "{")):
-            items = [self._spelt(item.strip()) for item in text.split(",") if item.strip()]
-            yield lambda: adapter.validate_python(self._spelt(text))
+            items = [self._choice_named(item.strip()) for item in text.split(",") if item.strip()]
+            yield lambda: adapter.validate_python(self._choice_named(text))
             yield lambda: adapter.validate_python(items)
 
-    def _spelt(self, text: str) -> Any:
+    def _choice_named(self, text: str) -> Any:
         """The choice of a `Literal` or an enum that the text names in any letter case, or else the text."""
         for choice in _choices(self.annotation):
             if text.lower() in (str(getattr(choice, "value", choice)).lower(), getattr(choice, "name", "").lower()):
@@ -110,7 +110,7 @@ class env_typed(env_base[T, T]):
     def to_data(self, val: T) -> Any:
         """A value as JSON data, secrets included, that is the same in every process."""
         dump = functools.partial(self.adapter.dump_python, val, by_alias=True, round_trip=True, warnings=False)
-        return _revealed(dump(mode="python"), dump(mode="json"), _MAX_DEPTH)
+        return _unmasked(dump(mode="python"), dump(mode="json"), _MAX_DEPTH)
 
     def to_env(self, val: T) -> tuple[str | None] | None:
         if val is None and self.derive is None and self._default is None:
@@ -146,13 +146,13 @@ def complaints(error: ValidationError, *, secret: bool) -> list[str]:
     return sentences
 
 
-def _bare(annotation: Any) -> Any:
+def _unannotated(annotation: Any) -> Any:
     return annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation
 
 
 def _classes(annotation: Any, seen: set[type]) -> Iterator[type]:
     """The classes of a value of this type and of all that is inside it."""
-    annotation = _bare(annotation)
+    annotation = _unannotated(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
         yield from map(type, arguments)
@@ -173,7 +173,7 @@ def _classes(annotation: Any, seen: set[type]) -> Iterator[type]:
 
 
 def _choices(annotation: Any) -> list[Any]:
-    annotation = _bare(annotation)
+    annotation = _unannotated(annotation)
     if typing.get_origin(annotation) is typing.Literal:
         return list(typing.get_args(annotation))
     if isinstance(annotation, enum.EnumMeta):
@@ -183,7 +183,7 @@ def _choices(annotation: Any) -> list[Any]:
 
 def _describe(annotation: Any) -> str:
     """A type as it is written, without modules and constraints."""
-    annotation = _bare(annotation)
+    annotation = _unannotated(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is None or origin is typing.Literal:
         if annotation is type(None) or annotation is ...:
@@ -194,7 +194,7 @@ def _describe(annotation: Any) -> str:
     return f"{origin.__name__}[{', '.join(map(_describe, arguments))}]"
 
 
-def _revealed(python: Any, data: Any, depth: int) -> Any:
+def _unmasked(python: Any, data: Any, depth: int) -> Any:
     """pydantic's JSON data with its secrets unmasked and its sets in order, guided by the same value's Python form."""
     if depth < 0:
         raise ValueError("nested too deeply")
@@ -205,7 +205,7 @@ def _revealed(python: Any, data: Any, depth: int) -> Any:
     if isinstance(python, set | frozenset) and isinstance(data, list):
         return sorted(data, key=json.dumps)
     if isinstance(python, dict) and isinstance(data, dict) and len(python) == len(data):
-        return {key: _revealed(p, d, depth - 1) for p, (key, d) in zip(python.values(), data.items(), strict=True)}
+        return {key: _unmasked(p, d, depth - 1) for p, (key, d) in zip(python.values(), data.items(), strict=True)}
     if isinstance(python, list | tuple) and isinstance(data, list) and len(python) == len(data):
-        return [_revealed(p, d, depth - 1) for p, d in zip(python, data, strict=True)]
+        return [_unmasked(p, d, depth - 1) for p, d in zip(python, data, strict=True)]
     return data

@@ -31,13 +31,13 @@ def findings() -> list[Finding]:
         warnings.simplefilter("ignore")  # what reading a knob warns of is among the findings
         found = [finding for slot in registry.slots() for finding in _of_knob(slot)]
         found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
-        found += [Finding("conflict", name, message) for name, message in contradictions()]
+        for one, other, consequence in contradictions():
+            found.append(Finding("conflict", one, f"{one} and {other} contradict each other: {consequence}"))
         for name, holder in registry.by_name().items():
             conflicts = getattr(type(holder), "conflicts", None)
             try:
-                found += [
-                    Finding("conflict", name, text) for text in (conflicts(holder) if callable(conflicts) else ())
-                ]
+                texts = conflicts(holder) if callable(conflicts) else ()
+                found += [Finding("conflict", name, text) for text in texts]
             except KnobError as error:
                 if not any(str(error) == finding.message for finding in found):
                     found.append(Finding("invalid", name, str(error)))
@@ -75,15 +75,15 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
     prefix of a knob that only we have.
     """
     known = {key: slot for slot in registry.slots() for key in (slot.knob.key, *slot.knob.old_keys) if key}
-    squeezed = {_squeeze(key): key for key in known if len(key) >= 8}
+    squeezed = {_letters(key): key for key in known if len(key) >= 8}
     by_name = {slot.name.replace(".", "_").upper(): slot.knob.key for slot in known.values()}
     ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.by_name())
     for name, where in names:
         if name in known or len(name) > 100:
             continue
         prefix, _, rest = name.upper().partition("_")
-        word = _squeeze(name)
-        slips, nearest = min(((_slips(word, other), key) for other, key in squeezed.items()), default=(3, ""))
+        word = _letters(name)
+        slips, nearest = min(((_edit_distance(word, other), key) for other, key in squeezed.items()), default=(3, ""))
         message = f"{name} is set in {where}, but belongs to no knob."
         if slips <= 1:
             yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?")
@@ -102,15 +102,15 @@ def misspelt_in(file: str) -> list[Finding]:
     content = text.read_text(file) if os.path.isfile(file) else ""
     if files.format_of(file, content) != "env":
         return []
-    names = dotenv.names(file, content)
-    return list(misspelt((profiles.fold(name).upper(), f"{file}:{line}") for name, line in names if "." not in name))
+    found = dotenv.scan(file, content, [], lambda name: False)
+    return list(misspelt((profiles.fold(name).upper(), f"{file}:{line}") for name, _, line in found if "." not in name))
 
 
-def _squeeze(name: str) -> str:
+def _letters(name: str) -> str:
     return name.upper().replace("_", "").replace("-", "")
 
 
-def _slips(one: str, other: str, most: int = 2) -> int:
+def _edit_distance(one: str, other: str, most: int = 2) -> int:
     """How many letters are added, dropped, changed or swapped; `most + 1` for any number past `most`."""
     if abs(len(one) - len(other)) > most:
         return most + 1
@@ -121,4 +121,4 @@ def _slips(one: str, other: str, most: int = 2) -> int:
     rests = [(one[1:], other), (one, other[1:]), (one[1:], other[1:])]
     if one[:2] == other[1::-1]:
         rests.append((one[2:], other[2:]))
-    return 1 + min(_slips(*rest, most - 1) for rest in rests)
+    return 1 + min(_edit_distance(*rest, most - 1) for rest in rests)

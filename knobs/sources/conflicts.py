@@ -3,106 +3,49 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from knobs.core import registry
 from knobs.core.errors import KnobValueError
 
 
-def _both(one: Any, other: Any) -> bool:
-    return bool(one and other)
-
-
-def _without(one: Any, other: Any) -> bool:
-    return bool(one and not other)
+def _value(name: str) -> Any:
+    try:
+        return registry.find(name).read()
+    except KnobValueError:
+        return None  # it is reported as invalid
 
 
 def _is_set(name: str) -> bool:
-    return registry.find(name).top()[0] != "default"
+    return registry.find(name).top()[0] != "default" and _value(name) is not None
 
 
-def _same_folder(one: str, other: str) -> bool:
-    return os.path.realpath(one) == os.path.realpath(other)
-
-
-# Two knobs, the test of their values, and what follows if it is true.
-RULES: list[tuple[str, str, Callable[[Any, Any], bool], str]] = [
-    (
-        "runtime.interpret",
-        "runtime.backend",
-        lambda interpret, backend: interpret and backend == "cpu",
-        "the interpreter runs the kernels, so the CPU backend never does. Choose one.",
-    ),
-    (
-        "runtime.interpret",
-        "compilation.dump_ir",
-        _both,
-        "the interpreter compiles nothing, so nothing is dumped. Turn one off.",
-    ),
-    (
-        "compilation.disable_line_info",
-        "compilation.use_ir_loc",
-        _both,
-        "without line information there are no lines to point at the IR. Unset one.",
-    ),
-    (
-        "compilation.disable_line_info",
-        "compilation.dump_ir_extract_di_local_variables",
-        _both,
-        "local variables are described only along with line information. Turn one off.",
-    ),
-    (
-        "compilation.override",
-        "cache.override_dir",
-        lambda override, folder: override and not os.path.isdir(folder),
-        "that folder does not exist, so nothing is overridden. Name the folder that has the edited stages.",
-    ),
-    (
-        "language.force_disable_fp_fusion",
-        "language.default_fp_fusion",
-        lambda never, default: never and default and _is_set("language.default_fp_fusion"),
-        "fusion is both forbidden and asked for. Unset one.",
-    ),
-    (
-        "amd.swap_mir_enable_misched",
-        "amd.swap_mir",
-        _without,
-        "the first applies only to MIR that the second swaps in. Set both or neither.",
-    ),
-    (
-        "cache.dir",
-        "cache.layers",
-        lambda folder, layers: any(_same_folder(folder, layer) for layer in layers),
-        "a layer is read-only, yet this one is the folder that is written to. Take it out of the layers.",
-    ),
-    (
-        "redis.url",
-        "redis.host",
-        lambda url, host: bool(url) and _is_set("redis.host"),
-        "the URL decides, so the host has no effect. Unset one.",
-    ),
-    (
-        "redis.url",
-        "redis.port",
-        lambda url, port: bool(url) and _is_set("redis.port"),
-        "the URL decides, so the port has no effect. Unset one.",
-    ),
-    (
-        "compilation.always_compile",
-        "cache.on_miss",
-        lambda always, on_miss: always and on_miss == "error",
-        "one demands a compile of every kernel, and the other forbids any. Unset one.",
-    ),
-]
-
-
-def contradictions() -> Iterator[tuple[str, str]]:
-    """The first knob's name and a message, for each rule that the present settings break."""
-    for first, second, test, consequence in RULES:
-        try:
-            broken = test(registry.find(first).read(), registry.find(second).read())
-        except KnobValueError:
-            continue  # it is reported as invalid
-        if broken:
-            yield first, f"{first} and {second} contradict each other: {consequence}"
+def contradictions() -> Iterator[tuple[str, str, str]]:
+    """Each two knobs that contradict each other now, and what follows from it."""
+    interpret, no_lines = "runtime.interpret", "compilation.disable_line_info"
+    if _value(interpret) and _value(other := "runtime.backend") == "cpu":
+        yield interpret, other, "the interpreter runs the kernels, so the CPU backend never does. Choose one."
+    if _value(interpret) and _value(other := "compilation.dump_ir"):
+        yield interpret, other, "the interpreter compiles nothing, so nothing is dumped. Turn one off."
+    if _value(no_lines) and _value(other := "compilation.use_ir_loc"):
+        yield no_lines, other, "without line information there are no lines to point at the IR. Unset one."
+    if _value(no_lines) and _value(other := "compilation.dump_ir_extract_di_local_variables"):
+        yield no_lines, other, "local variables are described only along with line information. Turn one off."
+    if _value(one := "compilation.override") and not os.path.isdir(_value(other := "cache.override_dir") or "."):
+        fix = "Name the folder that has the edited stages."
+        yield one, other, f"that folder does not exist, so nothing is overridden. {fix}"
+    one, other = "language.force_disable_fp_fusion", "language.default_fp_fusion"
+    if _value(one) and _value(other) and _is_set(other):
+        yield one, other, "fusion is both forbidden and asked for. Unset one."
+    if _value(one := "amd.swap_mir_enable_misched") and not _value(other := "amd.swap_mir"):
+        yield one, other, "the first applies only to MIR that the second swaps in. Set both or neither."
+    one, other = "cache.dir", "cache.layers"
+    if _value(one) and os.path.realpath(_value(one)) in map(os.path.realpath, _value(other) or ()):
+        fix = "Take it out of the layers."
+        yield one, other, f"a layer is read-only, yet this one is the folder that is written to. {fix}"
+    for part in ("host", "port"):
+        if _value("redis.url") and _is_set(f"redis.{part}"):
+            yield "redis.url", f"redis.{part}", f"the URL decides, so the {part} has no effect. Unset one."
+    if _value(one := "compilation.always_compile") and _value(other := "cache.on_miss") == "error":
+        yield one, other, "one demands a compile of every kernel, and the other forbids any. Unset one."

@@ -7,8 +7,6 @@ import stat
 
 from knobs.core.errors import warn
 
-PYPROJECT_TABLE = ("tool", "knobs")
-
 
 def nearest() -> str | None:
     """The first `knobs.toml`, or `pyproject.toml` with a `[tool.knobs]` table, from the working folder upward."""
@@ -28,8 +26,9 @@ def nearest() -> str | None:
 def _has_our_table(path: str) -> bool:
     from knobs.sources import text, toml
 
+    problems: list[text.Problem] = []
     try:
-        return toml.has_table(path, text.read_text(path), PYPROJECT_TABLE)
+        return bool(toml.read(path, text.read_text(path), problems, toml.PYPROJECT_TABLE) or problems)
     except text.FileError as error:
         # Unreadable, it may be any project's; a fault with a line was found inside our table.
         return bool(error.problems[0].line)

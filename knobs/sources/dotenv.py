@@ -1,7 +1,4 @@
-"""`.env` files. A scanner finds each statement and its line; pydantic-settings then reads the values.
-
-`$NAME` is expanded here and not there, to do as a shell does: never inside single quotes, and within a limit.
-"""
+"""`.env` files. `$NAME` expands as in a shell: never inside single quotes. No library does that, or gives lines."""
 
 from __future__ import annotations
 
@@ -16,121 +13,98 @@ from knobs.sources.text import FileError, Problem, Statement
 VERSION_COMMENT = "# knobs settings, version"
 MAX_VALUE = 100_000  # Linux refuses to start a process with a variable of more than 128 KiB
 
-_SPACE = r"[^\S\n]"
 _START = re.compile(
-    rf"""{_SPACE}*(?:(?P<export>(?i:export|set)|declare{_SPACE}+-x){_SPACE}+)?"""
-    rf"""["']?(?P<name>[\w.-]*)["']?{_SPACE}*(?P<equals>={_SPACE}*)?"""
+    r"""(?m)^ *(?:(?P<export>(?i:export|set)|declare +-x) +)?["']?(?P<name>[\w.-]+|(?=\[))["']? *(?P<equals>= *)?"""
+    r"(?P<rest>.*)".replace(" ", r"[^\S\n]")
 )
-_QUOTED = re.compile(rf"""("(?:\\[\s\S]|[^"\\])*"|'[^']*'){_SPACE}*(?:;{_SPACE}*)?(?:#.*)?$""", re.MULTILINE)
-_REFERENCE = re.compile(r"\0D(?:\{(\w+)(?::-([^}]*))?\}|([A-Za-z_]\w*)|(\())", re.ASCII)
-# A file holds no NUL, so these stand for a dollar sign that expands and one that does not.
-_EXPANDING, _LITERAL = "\0D", "\0L"
+_PIECE = r""" "[^"\\]*(?:\\[\s\S][^"\\]*)*"|'[^']*'|\\'""".strip()  # `shlex.quote` writes it's as 'it'"'"'s'
+_QUOTED = re.compile(rf"(?m)((?:{_PIECE})+)[^\S\n]*(?:;[^\S\n]*)?(?:#.*)?$")
+_SPECIAL = re.compile(r"\\([\s\S])|\$(?:\{(\w+)(?::-([^}]*))?\}|([A-Za-z_]\w*)|(\())", re.ASCII)
+_ESCAPES = dict(zip("abfnrtv\\'\"$`", "\a\b\f\n\r\t\v\\'\"$`", strict=True)) | {"\n": ""}
+
+
+class _NoValue(Exception):
+    """Why a value cannot be worked out."""
 
 
 def read(file: str, text: str, problems: list[Problem], is_ours: Callable[[str], bool]) -> list[Statement]:
     """The statements that set one of our variables. The other lines are some other program's, whatever they hold."""
-    version = re.search(rf"(?m)^{VERSION_COMMENT} ([0-9]{{1,9}})\b", text)
-    if version and int(version[1]) > texts.FORMAT_VERSION:
-        raise texts.newer_format(file, text.count("\n", 0, version.start()) + 1, version[1])
-    found = list(_scan(file, text, problems, is_ours))
-    values = _values(found) if any(is_ours(str(s.path[0])) for s in found) else {}
-    known: dict[str, str | _Unknown] = {}
+    if version := re.search(rf"(?m)^{VERSION_COMMENT} ([0-9]{{1,9}})\b", text):
+        texts.refuse_newer(file, text.count("\n", 0, version.start()) + 1, version[1])
+    found = list(scan(file, text, problems, is_ours))
+    known: dict[str, str | _NoValue] = {}
     statements = []
     size = 0
-    for path, _, line in found:
-        name = str(path[0])
-        known[name] = value = _expand(values.get(str(line)) or "", known)
-        size += len(value) if isinstance(value, str) else 0
-        if size > 4 * texts.MAX_BYTES:
+    for name, pieces, line in found if any(is_ours(name) for name, _, _ in found) else ():
+        try:
+            known[name] = value = "".join(_expand(p[1:-1], known) if p[0] == '"' else p[1:-1] for p in pieces)
+        except _NoValue as reason:
+            known[name] = reason
+            problems += [Problem(file, line, f"{name} {reason}")] if is_ours(name) else []
+            continue
+        if (size := size + len(value)) > 4 * texts.MAX_BYTES:
             raise FileError(Problem(file, line, "its `$` references expand past the limit of 4 MiB. Use fewer."))
-        if isinstance(value, _Unknown) and is_ours(name):
-            problems.append(Problem(file, line, f"{name} {value}"))
-        elif is_ours(name):
-            statements.append(Statement(path, value, line))
+        if is_ours(name):
+            statements.append(Statement((name,), value, line))
     return statements
 
 
-def names(file: str, text: str) -> list[tuple[str, int]]:
-    """Every variable that the text sets, with its line."""
-    return [(str(s.path[0]), s.line) for s in _scan(file, text, [], lambda name: False)]
-
-
-def _scan(file: str, text: str, problems: list[Problem], is_ours: Callable[[str], bool]) -> Iterator[Statement]:
-    """Each statement, with its value as pydantic-settings is to see it."""
-    line, start, count = 1, 0, 0
-    while start < len(text):
-        end = text.find("\n", start) % (len(text) + 1)
-        head = _START.match(text, start)
-        assert head is not None  # every part of the pattern is optional
-        name, rest = unicodedata.normalize("NFKC", head["name"]), texts.uncurl(text[head.end() : end])
-        value = fault = None
+def scan(
+    file: str, text: str, problems: list[Problem], is_ours: Callable[[str], bool]
+) -> Iterator[tuple[str, list[str], int]]:
+    """Each variable that the text sets, its value as pieces in quotes, and its line."""
+    line, start, end, count = 1, 0, 0, 0
+    while head := _START.search(text, end):
+        line, start, end = line + text.count("\n", start, head.start()), head.start(), head.end()
+        if (count := count + 1) > texts.MAX_STATEMENTS:
+            raise texts.too_many(file, line)
+        name, rest = unicodedata.normalize("NFKC", head["name"]), texts.uncurl(head["rest"])
+        pieces, fault = [], ""
         if not head["equals"]:
-            if re.fullmatch(r"\[[\w.-]+\]", text[start:end].strip()):
+            if re.fullmatch(r"\[[\w.-]+\]", head[0].strip()):
                 problems.append(Problem(file, line, "a [table] belongs in TOML. Give the file a name ending in .toml."))
             elif not (head["export"] and rest[:1] in ("", "#")):
                 fault = f"lacks an equals sign. Write {name}=VALUE."
         elif not rest.startswith(('"', "'")):
             value = "" if rest.startswith("#") and head["equals"] != "=" else re.split(r"\s#", rest)[0].strip()
-            value = '"' + _mask(re.sub(r'(\\(?!\$)|")', r"\\\1", value)) + '"'
-        elif quoted := _QUOTED.match(rest) or _QUOTED.match(text, head.end()):
+            pieces = ['"' + re.sub(r"\\(?!\$)", r"\\\\", value) + '"']
+        elif quoted := _QUOTED.match(rest) or _QUOTED.match(text, head.start("rest")):
             end = quoted.end() if quoted.string is text else end
-            value = quoted[1]
-            value = _mask(value) if value[0] == '"' else value.replace("\\", "\\\\").replace("$", _LITERAL)
+            pieces = ['"\'"' if piece == "\\'" else piece for piece in re.findall(_PIECE, quoted[1])]
         else:
             fault = "has a quote that is not closed, or text after the closing one. Put one pair around the value."
-        if value is not None and texts.is_undecoded(value):
-            fault = texts.NOT_UTF8
+        fault = texts.NOT_UTF8 if texts.is_undecoded("".join(pieces)) else fault
         if fault and is_ours(name):
             problems.append(Problem(file, line, f"{name} {fault}"))
-        elif name and value is not None and not fault:
-            yield Statement((name,), value, line)
-        count += bool(name or rest[:1] == "[")
-        if count > texts.MAX_STATEMENTS:
-            raise texts.too_many(file, line)
-        line, start = line + 1 + text.count("\n", start, end), end + 1
+        elif pieces and not fault:
+            yield name, pieces, line
 
 
-def _mask(value: str) -> str:
-    masks = {"$": _EXPANDING, "\\$": _LITERAL, "\\`": "`", "\\\n": ""}
-    return re.sub(r"\\[\s\S]|\$", lambda match: masks.get(match[0], match[0]), value)
-
-
-def _values(statements: list[Statement]) -> dict[str, str | None]:
-    from pydantic_settings import BaseSettings, DotEnvSettingsSource
-
-    with texts.as_path("".join(f"{s.line}={s.value}\n" for s in statements)) as path:
-        return dict(DotEnvSettingsSource(BaseSettings, env_file=path, env_file_encoding="utf-8").env_vars)
-
-
-class _Unknown(Exception):
-    """Why a value cannot be worked out."""
-
-
-def _expand(value: str, known: dict[str, str | _Unknown]) -> str | _Unknown:
+def _expand(value: str, known: dict[str, str | _NoValue]) -> str:
+    """Work out the escapes and references of what stands between double quotes."""
     size = len(value)
 
-    def replace(reference: re.Match[str]) -> str:
+    def replace(special: re.Match[str]) -> str:
         nonlocal size
-        if reference[4]:
-            raise _Unknown("uses $(...), and no command is run. Write the result, or single quotes for plain text.")
-        name = reference[1] or reference[3]
-        found = known[name] if name in known else getenv(name)
-        if not found and reference[2] is not None:
-            found = _REFERENCE.sub(replace, reference[2])
-        if found is None:
-            # The name is left out: in a password with a dollar sign it would be a part of the secret.
-            found = _Unknown("has a $NAME that is not set. Write ${NAME:-default}, or single quotes for plain text.")
-        if isinstance(found, _Unknown):
-            raise _Unknown(*found.args)
-        size += len(found)
-        if size > MAX_VALUE:
-            raise _Unknown(f"expands past the limit of {MAX_VALUE} characters. Shorten it.")
+        escaped, braced, default, plain, command = special.groups()
+        if escaped:
+            return _ESCAPES.get(escaped, special[0])
+        if command:
+            raise _NoValue("uses $(...), and no command is run. Write the result, or single quotes for plain text.")
+        found = known.get(braced or plain, getenv(braced or plain))
+        if not found and default is not None:
+            found = _expand(default, known)
+        if found is None:  # The name is left out: in a password with a dollar sign it would be a part of the secret.
+            raise _NoValue("has a $NAME that is not set. Write ${NAME:-default}, or single quotes for plain text.")
+        if isinstance(found, _NoValue):
+            raise _NoValue(*found.args)
+        if (size := size + len(found)) > MAX_VALUE:
+            raise _NoValue(f"expands past the limit of {MAX_VALUE} characters. Shorten it.")
         return found
 
-    try:
-        return _REFERENCE.sub(replace, value).replace(_EXPANDING, "$").replace(_LITERAL, "$")
-    except _Unknown as reason:
-        return reason
+    if value.rpartition("}")[2].count("${") > texts.MAX_DEPTH:  # each would search to the end for its brace
+        raise _NoValue(f"has ${{...}} nested deeper than the limit of {texts.MAX_DEPTH} levels. Flatten it.")
+    return _SPECIAL.sub(replace, value)
 
 
 def quote(text: str) -> str:

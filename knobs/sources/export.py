@@ -14,7 +14,7 @@ from typing import Any
 from knobs.core.descriptor import MASK
 from knobs.core.errors import warn
 from knobs.core.slots import Slot
-from knobs.sources import dotenv, report, toml, values
+from knobs.sources import dotenv, report, values
 from knobs.sources.text import FORMAT_VERSION
 
 FORMATS = ("env", "toml", "json")
@@ -30,7 +30,7 @@ def export(slots: Iterable[Slot], form: str) -> str:
             warn(f"{top.error} It is left out.")
         if top.error or not knob.key:
             continue
-        data, text = _written(slot)
+        data, text = _data_and_text(slot)
         is_set = top.origin != "default" and text is not None
         if knob.secret:
             data = text = MASK if is_set else None
@@ -50,7 +50,7 @@ def export(slots: Iterable[Slot], form: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _written(slot: Slot) -> tuple[Any, str | None]:
+def _data_and_text(slot: Slot) -> tuple[Any, str | None]:
     """The present setting as data, and as a variable's text."""
     knob = slot.knob
     origin, write = slot.top()
@@ -71,12 +71,12 @@ def _has_null(data: Any) -> bool:
 
 
 def _key(name: str) -> str:
-    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else toml.quote(name)
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name)
 
 
 def _toml(data: Any) -> str:
     if isinstance(data, str):
-        return toml.quote(data)
+        return re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(data, ensure_ascii=False))
     if isinstance(data, list):
         return f"[{', '.join(map(_toml, data))}]"
     if isinstance(data, dict):

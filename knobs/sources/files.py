@@ -10,20 +10,19 @@ from knobs.core import blocks, registry
 from knobs.core.descriptor import MASK
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.slots import Slot, Write
-from knobs.sources import profiles, values
+from knobs.sources import json, profiles, values
 from knobs.sources import text as texts
-from knobs.sources.discover import PYPROJECT_TABLE
 from knobs.sources.profiles import Profiles, fold
 from knobs.sources.text import FileError, Number, Problem, Statement
 
 _NO_FILE = "built-in profile"
 
 
-class _Unregistered(KnobNameError):
+class _UnknownNamespace(KnobNameError):
     pass
 
 
-class _Value(NamedTuple):
+class _Given(NamedTuple):
     data: Any
     line: int
 
@@ -51,10 +50,10 @@ def apply(path: str | os.PathLike[str] | None, profile: str | None, *, strict: b
     chosen: dict[Slot, tuple[str | None, str]] = {}
     # Every profile is checked, but one that is not in use may name tools and classes that only other machines have.
     for name in dict.fromkeys([*order, *found.statements]):
-        proper_name, built_in = profiles.built_in(name)
-        for knob_name, data in built_in.items() if name in order else ():
-            where = f"{file}: {_NO_FILE} {proper_name}" if path else f"{file}: {proper_name}"
-            chosen[registry.find(knob_name)] = ("1" if data else "0", where)
+        written = found.names.get(name, "")
+        for knob, on in profiles.BUILT_IN.get(written, {}).items() if name in order else ():
+            where = f"{file}: {_NO_FILE} {written}" if path else f"{file}: {written}"
+            chosen[registry.find(knob)] = (str(int(on)), where)
         for slot, (data, line) in _by_knob(file, found.statements[name], problems, strict).items():
             if name not in order and slot.knob.kind in ("tool", "class"):
                 continue
@@ -83,7 +82,7 @@ def apply(path: str | os.PathLike[str] | None, profile: str | None, *, strict: b
 def profile_names(file: str | None) -> list[str]:
     """The built-in profiles, and as many of the file's as can be read."""
     try:
-        return Profiles(file or _NO_FILE, _read(file, []) if file else (), []).names()
+        return list(Profiles(file or _NO_FILE, _read(file, []) if file else (), []).names.values())
     except KnobError:
         return list(profiles.BUILT_IN)
 
@@ -97,18 +96,25 @@ def format_of(file: str, text: str) -> str:
 
 
 def _read(file: str, problems: list[Problem]) -> list[Statement]:
-    from knobs.sources import dotenv, json, toml  # a built-in profile needs none of them
-
     text = texts.read_text(file)
-    kind = format_of(file, text)
-    if kind == "json":
+    if (kind := format_of(file, text)) == "json":
         return json.read(file, text)
-    if kind == "toml":
-        nested = os.path.basename(file).lower() == "pyproject.toml" or toml.has_table(file, text, PYPROJECT_TABLE)
-        statements = toml.read(file, text, problems, table=PYPROJECT_TABLE if nested else ())
-        if nested and not statements and not problems:
-            problems.append(Problem(file, 0, "has no [tool.knobs] table. Add one, such as [tool.knobs.cache]."))
+    return (_read_toml if kind == "toml" else _read_dotenv)(file, text, problems)
+
+
+def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]:
+    from knobs.sources import toml
+
+    if (statements := toml.read(file, text, problems, toml.PYPROJECT_TABLE)) or problems:
         return statements
+    if os.path.basename(file).lower() == "pyproject.toml":
+        raise FileError(Problem(file, 0, "has no [tool.knobs] table. Add one, such as [tool.knobs.cache]."))
+    return toml.read(file, text, problems)
+
+
+def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statement]:
+    from knobs.sources import dotenv
+
     registry.discover()
     names: dict[str, list[Slot]] = {}
     for slot in registry.slots():
@@ -123,9 +129,9 @@ def _read(file: str, problems: list[Problem]) -> list[Statement]:
     return list({statement.path: statement for statement in statements}.values())  # as in a shell, the last counts
 
 
-def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem], strict: bool) -> dict[Slot, _Value]:
+def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem], strict: bool) -> dict[Slot, _Given]:
     """Each knob's data. That of a model or a dict may be spread over the lines of a table of its own."""
-    found: dict[Slot, _Value] = {}
+    found: dict[Slot, _Given] = {}
     trees: dict[Slot, dict[Any, Any]] = {}
     unknown = set()
     for path, data, line in statements:
@@ -134,32 +140,32 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
         try:
             slot = _slot(path, data, f"{file}:{line}")
         except KnobError as error:
-            if isinstance(error, _Unregistered) and not strict:
+            if isinstance(error, _UnknownNamespace) and not strict:
                 warn(f"{file}:{line}: [{path[0]}] is passed over: no installed package declares that namespace.")
             else:
                 problems.append(Problem(file, line, str(error)))
-            if len(path) == 1 or _spelling(path[0], registry.by_name()) is None:
+            if len(path) == 1 or _known_name(path[0], registry.by_name()) is None:
                 unknown.add(path[0])
             continue
         if slot is None:
             continue
-        first = found.setdefault(slot, _Value(data, line))
+        first = found.setdefault(slot, _Given(data, line))
         tree = trees.setdefault(slot, {})
-        if not _graft(tree, ("value", *path[2:]), data.value if isinstance(data, Number) and path[2:] else data):
+        if not _put_nested(tree, ("value", *path[2:]), data.value if isinstance(data, Number) and path[2:] else data):
             message = f"{slot.name} already has another value, from line {first.line}. Remove one of them."
             problems.append(Problem(file, line, message))
-    return {slot: _Value(_with_lists(trees[slot]["value"]), first.line) for slot, first in found.items()}
+    return {slot: _Given(_with_lists(trees[slot]["value"]), first.line) for slot, first in found.items()}
 
 
-def _spelling(name: object, known: Collection[str]) -> str | None:
+def _known_name(name: object, known: Collection[str]) -> str | None:
     return str(name) if name in known else next((each for each in known if fold(each) == fold(name)), None)
 
 
 def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
     """The knob that a path names; `None` for the header of a namespace's table."""
-    if _spelling(path[0], registry.by_name()) is None:
+    if _known_name(path[0], registry.by_name()) is None:
         registry.discover()
-    name = _spelling(path[0], registry.by_name())
+    name = _known_name(path[0], registry.by_name())
     if len(path) == 1 and data != {}:
         homes = [s.name for s in registry.slots() if fold(path[0]) in (s.knob.name, fold(s.knob.key) or None)]
         table, _, knob = (homes[0] if homes else "cache.dir").partition(".")
@@ -167,13 +173,13 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
     if name is None:
         if hint := did_you_mean(str(path[0]), [*registry.by_name(), "profiles"]):
             raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
-        raise _Unregistered(f"there is no namespace {path[0]!r}. Register it first, or by an entry point.")
+        raise _UnknownNamespace(f"there is no namespace {path[0]!r}. Register it first, or by an entry point.")
     holder = registry.by_name()[name]
     if len(path) == 1:
         return None
     if isinstance(path[1], int):
         raise KnobNameError(f"{name} is one table, not a list of them. Write [{name}].")
-    knob = _spelling(path[1], [*holder._declared, *holder._aliases]) or path[1]
+    knob = _known_name(path[1], [*holder._declared, *holder._aliases]) or path[1]
     if knob in holder._aliases:
         old, knob = knob, holder._aliases[knob]
         if holder._declared[knob].releases is None:
@@ -181,7 +187,7 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
     return holder._slot(knob)
 
 
-def _graft(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool:
+def _put_nested(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool:
     """Put data into nested dicts; false if something else is there already."""
     for part in path[:-1]:
         tree = tree.setdefault(part, {})
@@ -192,7 +198,7 @@ def _graft(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool
 
 
 def _with_lists(data: Any) -> Any:
-    """The items of an `[[array]]` were grafted under their indexes."""
+    """The items of an `[[array]]` were put under their indexes."""
     if not isinstance(data, dict):
         return data
     items = {key: _with_lists(item) for key, item in data.items()}

@@ -148,7 +148,7 @@ def _default(knob: env_typed[Any], field: FieldInfo, name: str, validate: bool) 
         return missing
     if (factory := field.default_factory) is not None:
         if getattr(field, "default_factory_takes_validated_data", False):
-            return lambda holder: factory(_Earlier(holder))  # type: ignore[call-arg]
+            return lambda holder: factory(_OtherFields(holder))  # type: ignore[call-arg]
         value = factory()  # type: ignore[call-arg]
     else:
         value = field.default
@@ -157,7 +157,7 @@ def _default(knob: env_typed[Any], field: FieldInfo, name: str, validate: bool) 
     return (lambda: value) if callable(value) else value
 
 
-class _Earlier(dict[str, Any]):
+class _OtherFields(dict[str, Any]):
     """The other fields, as a default factory asks for them."""
 
     def __init__(self, holder: base_knobs) -> None:

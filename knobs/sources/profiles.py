@@ -26,25 +26,16 @@ def fold(name: object) -> str:
     return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
 
 
-_BUILT_IN = {fold(name): name for name in BUILT_IN}
-
-
-def built_in(profile: str) -> tuple[str, dict[str, bool]]:
-    """The proper name and the values of the built-in profile with this folded name; no values if there is none."""
-    name = _BUILT_IN.get(profile, profile)
-    return name, BUILT_IN.get(name, {})
-
-
 class Profiles:
     """`statements` has each profile's statements by its folded name, and under "" those outside any profile."""
 
     def __init__(self, file: str, statements: Iterable[Statement], problems: list[Problem]) -> None:
-        self.statements: dict[str, list[Statement]] = {"": [], **{name: [] for name in _BUILT_IN}}
-        self._names = dict(_BUILT_IN)
+        self.names = {fold(name): name for name in BUILT_IN}
+        self.statements: dict[str, list[Statement]] = {name: [] for name in ("", *self.names)}
         self._parents: dict[str, Statement] = {}
         self._file, self._problems = file, problems
         for statement in statements:
-            for each in _opened(statement):
+            for each in _flattened(statement):
                 self._add(each)
         for name in self._parents:
             self._check_ancestry(name)
@@ -56,8 +47,7 @@ class Profiles:
                 self._report(line, "tool.knobs must be a table. Write [tool.knobs.cache] and the like.")
         elif fold(path[0]) == "version" and len(path) == 1 and not isinstance(value, dict):
             version = str(value).strip().removesuffix(".0")[:9]
-            if version.isdecimal() and int(version) > texts.FORMAT_VERSION:
-                raise texts.newer_format(self._file, line, version)
+            texts.refuse_newer(self._file, line, version)
             if version != str(texts.FORMAT_VERSION):
                 self._report(line, f"version is the version of the file's format. Write {texts.FORMAT_VERSION}.")
         elif fold(path[0]) != "profiles":
@@ -68,7 +58,7 @@ class Profiles:
             self._report(line, "a profile needs a name. Write [profiles.NAME].")
         elif len(path) > 1:
             name = fold(path[1])
-            self._names.setdefault(name, str(path[1]))
+            self.names.setdefault(name, str(path[1]))
             own = self.statements.setdefault(name, [])
             if len(path) == 3 and fold(path[2]) == "extends":
                 if not isinstance(value, str) or self._parents.setdefault(name, statement).value != value:
@@ -79,11 +69,8 @@ class Profiles:
     def _report(self, line: int, message: str) -> None:
         self._problems.append(Problem(self._file, line, message))
 
-    def names(self) -> list[str]:
-        return list(self._names.values())
-
     def _unknown(self, name: str) -> str:
-        known = self.names()
+        known = list(self.names.values())
         return f"no profile is called {name!r}. " + did_you_mean(name, known[:50], f"Use {', '.join(known[:50])}.")
 
     def _ancestry(self, name: str) -> list[str]:
@@ -101,7 +88,7 @@ class Profiles:
         if fold(statement.value) not in self.statements:
             self._report(statement.line, self._unknown(statement.value))
         elif chain[-1] in self._parents and fold(self._parents[chain[-1]].value) == name:
-            circle = " -> ".join(self._names[each] for each in (*chain, name))
+            circle = " -> ".join(self.names[each] for each in (*chain, name))
             self._report(statement.line, f"profiles extend each other in a circle ({circle}). Remove one `extends`.")
 
     def order(self, profile: str | None) -> list[str]:
@@ -111,13 +98,13 @@ class Profiles:
         return ["", *reversed(self._ancestry(fold(profile or "")))]
 
 
-def _opened(statement: Statement) -> Iterator[Statement]:
+def _flattened(statement: Statement) -> Iterator[Statement]:
     """Open inline tables down to the level of knobs, so that `cache = {dir = "x"}` reads as `cache.dir = "x"`."""
-    path, value, line = statement[:3]
+    path, value, line = statement
     level = 4 if path and fold(path[0]) == "profiles" else 2
     if len(path) < level and isinstance(value, dict) and value:
         for key, item in value.items():
-            yield from _opened(Statement((*path, key), item, line))
+            yield from _flattened(Statement((*path, key), item, line))
     elif len(path) == level - 1 and "." in str(path[-1]):  # "cache.dir" in quotes
         yield statement._replace(path=(*path[:-1], *str(path[-1]).split(".", 1)))
     else:

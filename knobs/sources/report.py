@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from knobs.namespaces import release
 from knobs.sources import values
 
 
-class Layer(NamedTuple):
+class LayerReport(NamedTuple):
     """What one layer says. `where` is a file and line or a variable; `error` is set if its text is no value."""
 
     value: Any
@@ -21,7 +22,7 @@ class Layer(NamedTuple):
     error: str | None
 
 
-def layer(slot: Slot, origin: str, write: Write | None) -> Layer:
+def layer(slot: Slot, origin: str, write: Write | None) -> LayerReport:
     """A tool is given by its path, and is run only if someone chose it."""
     knob, where = slot.knob, None if write is None else write.where
     try:
@@ -30,19 +31,19 @@ def layer(slot: Slot, origin: str, write: Write | None) -> Layer:
             knob.accept(setting, slot)
         data = MASK if knob.secret and setting is not None else values.to_data(knob, setting)
     except KnobError as error:
-        return Layer(None, origin, where, str(error))
+        return LayerReport(None, origin, where, str(error))
     except Exception as error:  # a descriptor of someone else's may raise anything
         cause = type(error).__name__ + ("" if knob.secret else f": {error}")
-        return Layer(None, origin, where, f"{knob.key} cannot be read ({slot.name}): {cause}")
-    return Layer(data, origin, where, None)
+        return LayerReport(None, origin, where, f"{knob.key} cannot be read ({slot.name}): {cause}")
+    return LayerReport(data, origin, where, None)
 
 
-def current(slot: Slot) -> Layer:
+def current(slot: Slot) -> LayerReport:
     """The layer that decides the value."""
     return layer(slot, *slot.top())
 
 
-def layers(slot: Slot) -> list[Layer]:
+def layers(slot: Slot) -> list[LayerReport]:
     """Every layer that has a value, strongest first, down to the default."""
     found = [layer(slot, *each) for each in slot.layers()]
     if slot.knob.reads_itself and found:  # it answers from its variable, and keeps its default to itself
@@ -72,8 +73,6 @@ def as_text(knob: env_base[Any, Any], data: Any) -> str:
         return next((f"{data / size:.0f}{unit}" for unit, size in spans if data and data % size == 0), f"{data}s")
     if isinstance(data, str):
         return data
-    import json
-
     return json.dumps(data, ensure_ascii=False)
 
 

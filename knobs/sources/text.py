@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import os
+import json
 import re
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from knobs.backends.disk import formats
 from knobs.core.errors import KnobValueError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_STATEMENTS = 5000
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark starts the same
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+NOT_UTF8 = "has bytes that are not UTF-8, and their encoding cannot be told. Save the file as UTF-8."
 
 
 class Statement(NamedTuple):
@@ -54,11 +46,8 @@ class FileError(KnobValueError):
     """A settings file was refused, for all of these problems."""
 
     def __init__(self, *problems: Problem) -> None:
-        super().__init__(*sorted(set(problems)))
-
-    @property
-    def problems(self) -> tuple[Problem, ...]:
-        return self.args
+        self.problems = sorted(set(problems))
+        super().__init__(*self.problems)
 
     def __str__(self) -> str:
         if len(self.problems) == 1:
@@ -74,9 +63,9 @@ def too_many(file: str, line: int) -> FileError:
     return FileError(Problem(file, line, f"more than the limit of {MAX_STATEMENTS} statements. Split the file."))
 
 
-def newer_format(file: str, line: int, version: object) -> FileError:
-    message = f"the file has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade triton-knobs."
-    return FileError(Problem(file, line, message))
+def refuse_newer(file: str, line: int, version: str) -> None:
+    if version.isdecimal() and formats.is_newer(int(version), FORMAT_VERSION):
+        raise FileError(Problem(file, line, formats.refusal("the file", version, FORMAT_VERSION) + "."))
 
 
 def read_text(file: str) -> str:
@@ -93,7 +82,7 @@ def read_text(file: str) -> str:
     if len(data) > MAX_BYTES:
         raise FileError(Problem(file, 0, "larger than the limit of 1 MiB. Is it the settings file that you meant?"))
     try:
-        text = data.decode(_encoding(data), "surrogateescape")
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
@@ -103,42 +92,12 @@ def read_text(file: str) -> str:
     return re.sub(r"\A(\s*)```\w*[ \t]*\n((?s:.*)\n)```\s*\Z", r"\1\n\2", text)  # pasted with its code fence
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
 def is_undecoded(text: str) -> bool:
     """Whether the text holds bytes that were not UTF-8, and so could mean several things."""
     return re.search("[\ud800-\udfff]", text) is not None
-
-
-NOT_UTF8 = "has bytes that are not UTF-8, and their encoding cannot be told. Save the file as UTF-8."
 
 
 def uncurl(value: str) -> str:
     """Straighten the quotes that a word processor put around a value."""
     value = re.sub(r"\A[\u201c\u201d\u201e]([^\u201c\u201d]*)[\u201c\u201d]", r'"\1"', value)
     return re.sub(r"\A[\u2018\u2019]([^\u2018\u2019]*)[\u2018\u2019]", r"'\1'", value)
-
-
-@contextlib.contextmanager
-def as_path(text: str) -> Iterator[str]:
-    """A path that reads as this text, for pydantic-settings, which takes only paths. In memory where that works."""
-    with contextlib.ExitStack() as stack:
-        stream: IO[bytes]
-        if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
-            stream = stack.enter_context(open(os.memfd_create("knobs"), "wb"))
-            path = f"/proc/self/fd/{stream.fileno()}"
-        else:
-            import tempfile
-
-            stream = stack.enter_context(tempfile.NamedTemporaryFile())
-            path = stream.name
-        stream.write(text.encode())
-        stream.flush()
-        yield path

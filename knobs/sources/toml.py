@@ -1,12 +1,11 @@
-"""TOML. A scanner finds each statement and its line; pydantic-settings then reads the values.
-
-A TOML parser knows no line numbers and stops at the first fault. So each value is handed over by itself, under its
-line number as the key, and a fault in one leaves the others readable.
-"""
+"""TOML. `tomllib` knows no line numbers and stops at the first fault, so it gets one value at a time."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -14,88 +13,98 @@ from typing import Any
 from knobs.sources import text as texts
 from knobs.sources.text import Number, Problem, Statement
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+PYPROJECT_TABLE = ("tool", "knobs")
+
 _Path = tuple[str | int, ...]
 
-_SPACE = r"[^\S\n]*"
-_PART = r"""[\w-]+|"[^"\n]*"|'[^'\n]*'"""
-_KEY = rf"(?:{_PART})(?:{_SPACE}\.{_SPACE}(?:{_PART}))*"
-_GAP = re.compile(r"(?:\s+|#.*)*")
-_HEADER = re.compile(rf"\[(\[)?{_SPACE}({_KEY}){_SPACE}\](?(1)\]){_SPACE}(?:#.*)?$", re.MULTILINE)
-_ASSIGNMENT = re.compile(rf"({_KEY}){_SPACE}={_SPACE}")
-_TOKEN = re.compile(
-    r'''"""(?:\\[\s\S]|[^\\])*?"{3,5}'''
-    r"""|'''[\s\S]*?'{3,5}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|[\w.+-]+|[\s\S]"""
+_TEXT = (  # a string or a comment
+    r'''"""(?s:\\.|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?|''' r"""'''(?s:.)*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*"""
 )
-_NUMBER = re.compile(r"[+-]?(?:0|[1-9](?:_?[0-9]){0,30})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|0x[0-9a-fA-F]{1,32}|0o[0-7]+")
+_PART = r"""[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*'"""
+_STATEMENT = re.compile(  # a header, the start of an assignment, or any other line that is no comment
+    rf"(?m)^ *(?=[^\s#])(?:(?P<open>\[(\[)? *)?(?P<key>(?:{_PART})(?: *\. *(?:{_PART}))*) *"
+    r"(?(open)\](?(2)\]) *(?:#.*)?$|= *))?(?P<rest>.*)".replace(" *", r"[^\S\n]*")
+)
 
 
-def read(file: str, text: str, problems: list[Problem], *, table: tuple[str, ...] = ()) -> list[Statement]:
+def read(file: str, text: str, problems: list[Problem], table: tuple[str, ...] = ()) -> list[Statement]:
     """The statements inside `table`, with paths that count from it. A header is a statement of an empty table."""
     found: list[Statement] = []
-    for statement in _scan(file, text, problems, table):
-        if len(found) == texts.MAX_STATEMENTS:
-            raise texts.too_many(file, statement.line)
-        found.append(statement)
-    values = _values(file, found, problems) if found else {}
-    return [Statement(s.path, _spelt(values[str(s.line)], s.value), s.line) for s in found if str(s.line) in values]
-
-
-def _spelt(value: Any, text: str) -> Any:
-    return Number(value, text) if type(value) in (int, float) and str(value) != text else value
-
-
-def has_table(file: str, text: str, table: tuple[str, ...]) -> bool:
-    """Whether the text has anything in that table. It loads no parser."""
-    return table[-1] in text.lower() and any(_scan(file, text, [], table))
+    if table and table[-1] not in text.lower():
+        return found
+    for path, source, line in _scan(file, text + "\n", problems, table):
+        name = ".".join(map(str, path[len(table) :] or path))
+        try:
+            value = _value(source)
+            if texts.is_undecoded(json.dumps(value, ensure_ascii=False, default=str)):
+                problems.append(Problem(file, line, f"{name} {texts.NOT_UTF8}"))
+            elif len(path) >= len(table):
+                found.append(Statement(path[len(table) :], value, line))
+            elif isinstance(value, dict):  # tool = {knobs = ...}
+                found += [Statement((), item, line) for key, item in value.items() if key.lower() == table[-1]]
+        except ValueError as error:
+            cause = re.sub(r" \(at .*\)$", "", str(error))
+            message = f"the value of {name} is not valid TOML ({cause}). Check its quotes, brackets and backslashes."
+            problems.append(Problem(file, line, message))
+        if len(found) > texts.MAX_STATEMENTS:
+            raise texts.too_many(file, line)
+    return found
 
 
 def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...]) -> Iterator[Statement]:
-    """Each statement inside `table`, with the TOML text of its value."""
+    """Each statement on the way to `table` or inside it, with the text of its value."""
     section: _Path | None = ()
     arrays: dict[_Path, int] = {}
     line, start, end = 1, 0, 0
-    while (position := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, position), position
-        end = _line_end(text, start)
-        if header := _HEADER.match(text, start):
-            path = section = _section(_split(header[2]), arrays, is_array=bool(header[1]))
-            value, depth = "{}", 0
-        elif assignment := _ASSIGNMENT.match(text, start):
-            value, depth, end = _value(text, assignment.end())
+    while match := _STATEMENT.search(text, end):
+        line, start, end = line + text.count("\n", start, match.start()), match.start(), match.end()
+        if len(problems) > texts.MAX_STATEMENTS:
+            raise texts.too_many(file, line)
+        if match["open"]:
+            path = section = _section(_split(match["key"]), arrays, is_array=bool(match[2]))
+            source, depth = "{}", 0
+        elif match["key"]:
+            end, depth = _extent(text, match.start("rest"), end)
             if section is None:
                 continue
-            path = section + _split(assignment[1])
+            path, source = section + _split(match["key"]), text[match.start("rest") : end]
         else:
-            is_header = text[start] == "["
-            if _is_inside(section, table) or (is_header and table and table[-1] in text[start:end]):
+            is_header = match["rest"].startswith("[")
+            is_ours = section is not None and _folded(section, table) == table
+            if is_ours or (is_header and table and ".".join(table) in match[0]):
                 problems.append(Problem(file, line, "expected `name = value`, `[table]` or a `# comment`."))
-            if len(problems) > texts.MAX_STATEMENTS:
-                raise texts.too_many(file, line)
             section = None if is_header else section  # the keys that follow belong to no table that we know
             continue
-        if _is_inside(path, table):
+        if _folded(path, table) == table[: len(path)]:
             if len(path) - len(table) + depth > texts.MAX_DEPTH:
                 raise texts.too_deep(file, line)
-            yield Statement(path[len(table) :], value, line)
+            yield Statement(path, source, line)
 
 
-def _line_end(text: str, start: int) -> int:
-    end = text.find("\n", start)
-    return len(text) if end < 0 else end
-
-
-def _is_inside(path: _Path | None, table: tuple[str, ...]) -> bool:
-    return path is not None and tuple(str(part).lower() for part in path[: len(table)]) == table
+def _folded(path: _Path, table: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(str(part).lower() for part in path[: len(table)])
 
 
 def _split(key: str) -> _Path:
-    return tuple(p[1:-1] if p[0] in "\"'" else unicodedata.normalize("NFKC", p) for p in re.findall(_PART, key))
+    parts = re.findall(_PART, key)[: 2 * texts.MAX_DEPTH]
+    return tuple(_unquoted(part) if part[0] in "\"'" else unicodedata.normalize("NFKC", part) for part in parts)
+
+
+def _unquoted(part: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(_parsed(part))
+    return part[1:-1]
 
 
 def _section(parts: _Path, arrays: dict[_Path, int], *, is_array: bool) -> _Path:
     """The path that a header opens, with the index of the current item after each `[[array]]`."""
     path: _Path = ()
-    for count, part in enumerate(parts[: 2 * texts.MAX_DEPTH], 1):
+    for count, part in enumerate(parts, 1):
         path += (part,)
         if is_array and count == len(parts):
             arrays[path] = arrays.get(path, -1) + 1
@@ -104,61 +113,38 @@ def _section(parts: _Path, arrays: dict[_Path, int], *, is_array: bool) -> _Path
     return path
 
 
-def _value(text: str, start: int) -> tuple[str, int, int]:
-    """The value that starts here, as strict TOML; how deep it nests; and where it ends."""
-    end = _line_end(text, start)
-    rest = texts.uncurl(text[start:end])
-    if not text.startswith(('"', "'", "[", "{"), start):
-        return (rest if rest.startswith(('"', "'")) else _bare(rest)), 0, end
-    tokens: list[str] = []
+def _extent(text: str, start: int, line_end: int) -> tuple[int, int]:
+    """Where the value that starts here ends, and how deep it nests."""
     depth = deepest = dots = 0
-    for match in _TOKEN.finditer(text, start):
-        token = match[0]
-        if token == "\n" and depth <= 0:
-            return "".join(tokens), deepest, match.start()
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
-        dots = 0 if token in ",=[{" else dots + (token[0] not in "\"'#" and token.count("."))  # a dotted key nests too
-        deepest = max(deepest, depth + max(dots - 1, 0))
-        if token.isspace() and token != "\n":
-            token = " "
-        if not token.startswith("#"):
-            tokens.append(token.lower() if token.lower() in ("true", "false") else token)
-    if depth > 0 and deepest <= texts.MAX_DEPTH:
-        return rest, deepest, end  # never closed: a fault of this line, and the next ones still count
-    return "".join(tokens), deepest, len(text)
+    for token in re.compile(rf"{_TEXT}|[][{{}}\n.,=]").finditer(text, start) if text[start] in "\"'[{" else ():
+        if token[0] == "\n" and depth <= 0:
+            return token.start(), deepest
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        dots = 0 if token[0] in ",=[{" else dots + (token[0] == ".")  # a dotted key nests too
+        if (deepest := max(deepest, depth + dots - bool(dots))) > 2 * texts.MAX_DEPTH and depth > 0:
+            return len(text), deepest
+    return line_end, deepest  # bare, or never closed: a fault of this line, and the next ones still count
 
 
-def _bare(rest: str) -> str:
-    """A value without quotes. `True`, `10GB` and a blank are not TOML, yet each can mean only one thing."""
-    word = rest.partition("#")[0].strip()
+def _parsed(source: str) -> Any:
+    return tomllib.loads(f"value = {source}")["value"]
+
+
+def _value(source: str) -> Any:
+    """`True`, `10GB`, curly quotes and a blank are not TOML, yet each can mean only one thing."""
+    source = texts.uncurl(source)
+    if source.startswith(('"', "'", "[", "{")):
+        with contextlib.suppress(ValueError):
+            return _parsed(source)
+        return _parsed(re.sub(rf"({_TEXT})|(?i:(?<![\w.-])(?:true|false)(?![\w.-]))|[^\S\n]", _mended, source))
+    word = source.partition("#")[0].strip()
     if word.lower() in ("true", "false"):
-        return word.lower()
-    if _NUMBER.fullmatch(word):
-        return word
-    return quote(re.split(r"(?:^|\s)#", rest)[0].strip())
+        return word.lower() == "true"
+    with contextlib.suppress(ValueError):
+        if word.lstrip("+-")[:1].isdigit() and isinstance(number := _parsed(word), int | float):
+            return number if str(number) == word else Number(number, word)
+    return re.split(r"(?:^|\s)#", source)[0].strip()
 
 
-def quote(text: str) -> str:
-    """The text as a TOML string."""
-    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", escaped) + '"'
-
-
-def _values(file: str, statements: list[Statement], problems: list[Problem]) -> dict[str, Any]:
-    """The values by line number. A batch with a fault is halved until the fault stands alone."""
-    from pydantic_settings import BaseSettings, TomlConfigSettingsSource
-
-    try:
-        with texts.as_path("".join(f"{s.line} = {s.value}\n" for s in statements)) as path:
-            return TomlConfigSettingsSource(BaseSettings, toml_file=path).toml_data
-    except ValueError as error:
-        if half := len(statements) // 2:
-            return _values(file, statements[:half], problems) | _values(file, statements[half:], problems)
-        name = ".".join(map(str, statements[0].path))
-        if isinstance(error, UnicodeError):
-            message = f"{name} {texts.NOT_UTF8}"
-        else:
-            cause = re.sub(r" \(at .*\)$", "", str(error))
-            message = f"the value of {name} is not valid TOML ({cause}). Check its quotes, brackets and backslashes."
-        problems.append(Problem(file, statements[0].line, message))
-        return {}
+def _mended(token: re.Match[str]) -> str:
+    return "" if token[0][0] == "#" else token[1] or token[0].lower().strip() or " "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from typing import Any
@@ -24,8 +25,6 @@ def is_typed(knob: env_base[Any, Any]) -> bool:
 
 def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
     """What a file says of a knob, as the text of its variable; `None` for a blank. Paths count from `folder`."""
-    import json
-
     knob = slot.knob
     if not knob.key:
         raise KnobValueError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
@@ -85,8 +84,6 @@ def _command(text: str, folder: str) -> str:
 
 
 def _typed_text(knob: Any, data: Any, folder: str) -> str:
-    import json
-
     try:
         schema = knob.adapter.json_schema()
     except (RuntimeError, TypeError):

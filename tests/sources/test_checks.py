@@ -2,7 +2,6 @@ import pytest
 
 import knobs
 from knobs.sources.checks import findings, misspelt
-from knobs.sources.conflicts import RULES
 
 
 @pytest.mark.parametrize(
@@ -45,8 +44,7 @@ CONTRADICTIONS = [
 ]
 
 
-def test_each_rule_has_a_case_and_defaults_break_none():
-    assert [tuple(case) for case in CONTRADICTIONS] == [rule[:2] for rule in RULES]
+def test_the_defaults_contradict_nothing():
     assert findings() == []
 
 

@@ -143,7 +143,9 @@ def test_what_is_no_settings_file(path):
         knobs.load(path)
 
 
-def test_reading_needs_no_memfd(load, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    load("redis.port = 1")
-    assert knobs.redis.port == 1
+def test_ordinary_knobs_load_without_pydantic(tmp_path):
+    for name, text in {"a.toml": "redis.port = 1", "a.env": "CC='cc'", "a.json": '{"redis": {"host": "h"}}'}.items():
+        (tmp_path / name).write_text(text)
+    code = "import knobs, os, sys; [knobs.load(name) for name in os.listdir() if name.startswith('a.')]\n"
+    code += "print(knobs.redis.port, knobs.build.cc, knobs.redis.host, [m for m in sys.modules if 'pydantic' in m])"
+    assert run_python(code, cwd=tmp_path).stdout == "1 cc h []\n"

@@ -1,6 +1,8 @@
 """A file as people save it gives the same result as a clean one."""
 
 import contextlib
+import json
+import shlex
 import subprocess
 
 import pytest
@@ -57,6 +59,11 @@ class own_knobs(knobs.base_knobs):
         ("[cache]\nmax_entries =\n[redis]\n[cache]", "cache.max_entries", None),
         ("[cache]\ndir = \u201c/a b\u201d", "cache.dir", "/a b"),
         ("[cache]\ndir = /a#b", "cache.dir", "/a#b"),
+        ("redis.port = 0b101", "redis.port", 5),
+        ("redis.port = 0x0_5", "redis.port", 5),
+        ("redis.host = 2024-01-01T10:00:00Z", "redis.host", "2024-01-01T10:00:00Z"),
+        ('redis."\\u0070ort" = 5', "redis.port", 5),
+        ("tool = {other = 1, knobs = {redis = {port = 5}}}", "redis.port", 5),
         ('redis.port = "80"', "redis.port", 80),
         ("nvidia.mock_ptx_version = 8.10", "nvidia.mock_ptx_version", "8.10"),
         ("own.warps = 2", "own.warps", 2),
@@ -85,6 +92,7 @@ def test_toml_spellings(load, text, name, value):
         ("BASE=/b\nTRITON_CACHE_DIR=$BASE/${UNSET_HERE:-c}", "cache.dir", "/b/c"),
         ("TRITON_CACHE_DIR='/$BASE/${X}'", "cache.dir", "/$BASE/${X}"),
         (r'TRITON_CACHE_DIR=/a\b"c\$d#e', "cache.dir", r'/a\b"c$d#e'),
+        (r"TRITON_CACHE_DIR='/it'\''s'", "cache.dir", "/it's"),
         ("OWN_WARPS=2", "own.warps", 2),
         ("OWN_NAMES=a,b", "own.names", ["a", "b"]),
     ],
@@ -140,9 +148,9 @@ def read(module, text, *more):
 
 
 @quick
-@given(st.lists(texts, min_size=1, max_size=4))
-def test_what_we_quote_is_read_back_by_us_and_by_a_shell(values):
-    text = "".join(f"V{n}={dotenv.quote(value)}\n" for n, value in enumerate(values))
+@given(st.lists(texts, min_size=1, max_size=4), st.sampled_from([dotenv.quote, shlex.quote]))
+def test_a_quoted_value_is_read_back_by_us_and_by_a_shell(values, quote):
+    text = "".join(f"V{n}={quote(value)}\n" for n, value in enumerate(values))
     assert [statement.value for statement in read(dotenv, text, bool)] == values
     script = text + "printf '%s\\0' " + " ".join(f'"$V{n}"' for n in range(len(values)))
     assert subprocess.check_output(["sh", "-c", script]).decode().split("\0")[:-1] == values
@@ -151,7 +159,7 @@ def test_what_we_quote_is_read_back_by_us_and_by_a_shell(values):
 @quick
 @given(st.lists(st.tuples(texts, st.sampled_from(["{}", "[{}, # c\n{{a = {}}}]", '"""\n{1}"""']))))
 def test_valid_toml_reads_as_a_toml_parser_reads_it(items):
-    quoted = [(toml.quote(value), form) for value, form in items]
+    quoted = [(json.dumps(value), form) for value, form in items]
     text = "".join(
         f"k{n} = " + (form.replace("{1}", q[1:-1]) if "{1}" in form else form.format(q, q)) + "\n"
         for n, (q, form) in enumerate(quoted)
