@@ -43,7 +43,7 @@ def main() -> None:
         label, cost = (
             (f"knobs {name} (added)", seconds - python) if name.startswith("run") else (f"knobs {name}", seconds)
         )
-        target = TARGET_WITH_FILE if "file" in name else TARGET
+        target = TARGET_WITH_FILE if "with a file" in name else TARGET
         verdict = f"target {target}: {'met' if cost / peer <= target else 'MISSED'}"
         print(f"{label:<38}{cost * 1000:6.0f} ms  {cost / peer:5.2f} x  {verdict}")
 
