@@ -61,6 +61,7 @@ def written(name, text):
     return path
 
 
+os.environ.pop("TRITON_HIP_LLD_PATH", None)  # The tests set it for Triton 3.4, and nothing is linked here.
 os.environ["REAL_PTXAS"] = knobs.nvidia.ptxas.path
 EVERY_BACKEND = {
     "defaults": knobs.scope(),
