@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import json
 import sys
-import threading
 import time
 from typing import Any, Protocol
 
-from knobs.backends.cache.locks import attempts
+from knobs.backends.disk.deadlines import attempts, within
 from knobs.core.errors import KnobValueError
 from knobs.namespaces import autotuning
 
@@ -127,25 +126,15 @@ class _Broadcasts:
         self._group, self.rank, self.size = group, group.rank_in_group, group.world_size
 
     def gather(self, text: str) -> list[str]:
-        texts: list[str] = []
-        errors: list[BaseException] = []
         cuda: Any = sys.modules.get("torch.cuda")
         device = cuda.current_device() if cuda is not None and cuda.is_initialized() else None
 
-        def broadcast() -> None:
-            try:
-                if device is not None:  # a new thread starts on device 0
-                    cuda.set_device(device)
-                for rank in range(self.size):
-                    texts.append(self._group.broadcast_object(text if rank == self.rank else None, src=rank))
-            except BaseException as error:
-                errors.append(error)
+        def broadcast() -> list[str]:
+            if device is not None:  # a new thread starts on device 0
+                cuda.set_device(device)
+            return [
+                self._group.broadcast_object(text if rank == self.rank else None, src=rank) for rank in range(self.size)
+            ]
 
-        thread = threading.Thread(target=broadcast, name="knobs-autotune", daemon=True)
-        thread.start()
-        thread.join(autotuning.timeout)
-        if errors:
-            raise errors[0]
-        if len(texts) < self.size:
-            raise TimeoutError("a rank did not arrive (the group is still waiting for it, and is of no further use)")
-        return texts
+        too_late = "a rank did not arrive (the group is still waiting for it, and is of no further use)"
+        return within(autotuning.timeout, broadcast, too_late)

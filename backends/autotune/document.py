@@ -8,18 +8,16 @@ from contextlib import suppress
 from typing import Any
 
 from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results, Timings
+from knobs.backends.cache.entry import Damaged
+from knobs.backends.disk import formats
 from knobs.core.errors import KnobError
 
 FORMAT = "triton-knobs autotune results"
 VERSION = 1
 
 
-class Unreadable(KnobError):
+class Unreadable(KnobError, Damaged):
     """Text that is not a whole document."""
-
-
-class Newer(KnobError):
-    """A document in a later version of the format."""
 
 
 def dumps(results: Results) -> str:
@@ -60,7 +58,7 @@ def _block(brackets: str, items: list[str]) -> str:
 
 
 def loads(data: bytes | str) -> Results:
-    """All the results in a document. Raises `Unreadable` or `Newer`, with a cause that continues "FILE: "."""
+    """All the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: "."""
     # These objects form no cycles, and enough of them would set off a collection of the program's whole heap.
     collecting = gc.isenabled()
     gc.disable()
@@ -80,8 +78,7 @@ def _read(data: bytes | str) -> Results:
         raise Unreadable(f"it is cut short or is not JSON ({error})" if data.strip() else "it is empty") from None
     if not isinstance(top, dict) or top.get("format") != FORMAT:
         raise Unreadable(f'it does not hold autotune results (its "format" is not "{FORMAT}")')
-    if (version := _field(top, "version", int)) > VERSION:
-        raise Newer(f"its format is version {version}, and this triton-knobs reads {VERSION}. Upgrade triton-knobs")
+    formats.refuse_newer("it", version := _field(top, "version", int), VERSION)
     if version < 1:
         raise Unreadable(f"its version is {version}, which never existed")
     results: Results = {}

@@ -10,24 +10,22 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
+from knobs.backends import log
 from knobs.backends.autotune import document
-from knobs.backends.autotune.document import Newer, Unreadable
+from knobs.backends.autotune.document import Unreadable
 from knobs.backends.autotune.results import Results
-from knobs.backends.cache import files
-from knobs.backends.cache.locks import Lock, LocksUnsupported, attempts
-from knobs.core.digests import stamp
+from knobs.backends.disk import files
+from knobs.backends.disk.locks import Lock
+from knobs.core.digests import Stamp, while_unchanged
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache
 
 STORE_FILE = "autotune_configs.json"
 LONGEST_WAIT = 5.0
-_STALE_AFTER = 120.0
-_TEMPORARY = re.compile(r"[0-9a-f]{12}-\d+-[0-9a-f]{12}")  # as `files.replacing` names them
 
-_parsed: dict[str, tuple[object, Results]] = {}
+_parsed: dict[str, tuple[Stamp, Results]] = {}
 
 
 def read(path: str, *, strict: bool = False) -> Results:
@@ -37,16 +35,12 @@ def read(path: str, *, strict: bool = False) -> Results:
     """
     path = os.path.realpath(path)
     pending = _pending(path)  # first, since a writer deletes these only after the file has their results
+    if len(_parsed) > 64:
+        _parsed.clear()
     try:
-        state = stamp(path)
-        known = _parsed.get(path)
-        if known is None or known[0] != state:
-            known = (state, _load(path, strict))
-            if len(_parsed) > 64:
-                _parsed.clear()
-            if known[1]:
-                _parsed[path] = known
-        results = known[1]
+        results = while_unchanged(_parsed, path, lambda _: _load(path, strict))
+        if not results:  # it may be damaged, which is an error only to a strict reader
+            _parsed.pop(path, None)
     except FileNotFoundError:
         if strict and not pending:
             raise
@@ -61,7 +55,10 @@ def merge(path: str, results: Results) -> bool:
     path = os.path.realpath(path)
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    with _locked(_beside(path, "lock")) as held:
+    lock, exiting = Lock(_beside(path, "lock")), not threading.main_thread().is_alive()
+    with lock.held(0 if exiting else min(LONGEST_WAIT, cache.lock_timeout)) as held:
+        if lock.waited:
+            log.info("waited %.2f s for another process to save %s", lock.waited, path)
         pending = _pending(path)
         before = _to_merge_with(path, held)
         if not held:
@@ -73,10 +70,9 @@ def merge(path: str, results: Results) -> bool:
             after |= more
         if after != before:
             _write(path, after, to=path)
-            _parsed.pop(path, None)
         for name in pending:
             files.delete(name)
-        _sweep(folder)
+        files.sweep(folder)
     return True
 
 
@@ -122,13 +118,6 @@ def _write(path: str, results: Results, *, to: str) -> None:
         os.fsync(file.fileno())  # hours of tuning may be in this one file
 
 
-def _sweep(folder: str) -> None:
-    """Delete what writers left who were killed. The folder may be the user's, so the whole name must fit."""
-    for name in filter(_TEMPORARY.fullmatch, files.names_in(folder)):
-        if files.is_abandoned(name, files.age(path := os.path.join(folder, name))):
-            files.delete(path)
-
-
 def _beside(path: str, suffix: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.{suffix}")
@@ -139,35 +128,6 @@ def _pending(path: str) -> dict[str, Results]:
     folder, start = os.path.split(_beside(path, ""))
     own, found = re.compile(rf"{re.escape(start)}[^.]*\.pending"), {}
     for name in sorted(filter(own.fullmatch, files.names_in(folder))):
-        with suppress(OSError, Unreadable, Newer):
+        with suppress(OSError, Unreadable):
             found[os.path.join(folder, name)] = document.loads(files.read_file(os.path.join(folder, name)))
     return found
-
-
-@contextmanager
-def _locked(path: str) -> Iterator[bool]:
-    exiting = not threading.main_thread().is_alive()
-    deadline = time.monotonic() + (0 if exiting else min(LONGEST_WAIT, cache.lock_timeout))
-    lock = Lock(path)
-    release = lock.release
-    try:
-        held = lock.acquire(deadline)
-    except LocksUnsupported:
-        held = any(_claim(f"{path}-folder") for _ in attempts(deadline))
-        release = lambda: files.delete(f"{path}-folder")  # noqa: E731
-    try:
-        yield held
-    finally:
-        if held:
-            release()
-
-
-def _claim(folder: str) -> bool:
-    """Making a folder is atomic on the file systems that have no `flock`."""
-    try:
-        os.mkdir(folder)
-    except FileExistsError:
-        if files.age(folder) > _STALE_AFTER:
-            files.delete(folder)
-        return False
-    return True

@@ -7,15 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from knobs.backends.autotune import document, merging
-from knobs.backends.autotune.document import Newer, Unreadable
+from knobs.backends.autotune.document import Unreadable
 from knobs.backends.autotune.merging import STORE_FILE
 from knobs.backends.autotune.results import Address, Configuration, Result, Results
-from knobs.backends.cache import files, key_of, places
+from knobs.backends.cache import key_of
+from knobs.backends.cache.local import places
+from knobs.backends.cache.storage import Storage
+from knobs.backends.cache.tiers import Tier
+from knobs.backends.disk import files
+from knobs.backends.disk.formats import NewerFormat
 from knobs.core.errors import KnobError, warn_once
-from knobs.namespaces import autotuning, cache, redis
+from knobs.namespaces import autotuning, cache
 
 _FOLDER = "autotune"
-_BLOB = "autotune.json"
 
 
 def root() -> str:
@@ -37,7 +41,7 @@ def reporting(action: str, path: str) -> Iterator[None]:
         yield
     except Unreadable as error:
         raise KnobError(f"Cannot {action} {path}: {error}. Name a file of autotune results.") from None
-    except Newer as error:
+    except NewerFormat as error:
         raise KnobError(f"Cannot {action} {path}: {error}.") from None
     except OSError as error:
         knob = "autotuning.dir" if autotuning.dir else "cache.dir"
@@ -72,14 +76,38 @@ def everything(*, layers: bool = False) -> Results:
     return found
 
 
+class _Item:
+    """A result as an item of storage. On a server it is a value of its own, so machines have nothing to merge there."""
+
+    name = "autotune.json"
+
+    def __init__(self, address: Address) -> None:
+        self.address, self.key = address, key_of(address.digest())
+
+    def within(self, top: str) -> Result | None:
+        return _read_or_warn(file_of(self.address.configuration, top)).get(self.address)
+
+    def read(self, root: str) -> Result | None:
+        return self.within(os.path.join(root, _FOLDER))
+
+    def pack(self, value: Result) -> bytes:
+        return document.dumps({self.address: value}).encode()
+
+    def unpack(self, data: bytes) -> Result | None:
+        return document.loads(data).get(self.address)
+
+
+class _Root(Tier):
+    def get(self, item: _Item) -> Result | None:
+        return item.within(root())
+
+    def put(self, item: _Item, value: Result) -> None:
+        keep({item.address: value})
+
+
 def find(address: Address) -> Result | None:
     """Never fails: what cannot be read is a miss."""
-    for top in _roots():
-        if (result := _read_or_warn(file_of(address.configuration, top)).get(address)) is not None:
-            return result
-    if (result := _fetch(address)) is not None:
-        keep({address: result})
-    return result
+    return Storage(_Root(), places.config()).get(_Item(address))
 
 
 def write(results: Results) -> None:
@@ -106,33 +134,9 @@ def _by_file(results: Results) -> dict[str, Results]:
 
 
 def publish(results: Results) -> None:
-    """Each result is a value of its own in the remote tier, so that machines have nothing to merge there."""
-    if redis.url or cache.remote_manager_class:
-        from knobs.backends.cache import remote
-
-        for address, result in results.items():
-            if (tier := remote.tier()) is not None and address not in _newer_remotely:
-                tier.put(key_of(address.digest()), _BLOB, document.dumps({address: result}).encode())
-
-
-_newer_remotely: set[Address] = set()
-
-
-def _fetch(address: Address) -> Result | None:
-    if not (redis.url or cache.remote_manager_class):
-        return None
-    from knobs.backends.cache import remote
-
-    tier = remote.tier()
-    if tier is None or (data := tier.get(key_of(address.digest()), [_BLOB]).get(_BLOB)) is None:
-        return None
-    try:
-        return document.loads(data).get(address)
-    except (Unreadable, Newer) as error:
-        if isinstance(error, Newer):
-            _newer_remotely.add(address)
-        warn_once("autotune-remote", f"Ignoring an autotune result in the remote cache {tier.transport.name}: {error}.")
-        return None
+    storage = Storage(_Root(), places.config())
+    for address, result in results.items():
+        storage.put(_Item(address), result, servers_only=True)
 
 
 def export_files() -> Iterator[tuple[str, bytes]]:

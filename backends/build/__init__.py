@@ -29,15 +29,7 @@ def load_module(
     The result is cached under the source, the headers that it reads, the compiler, the flags, the libraries and
     Python's ABI. A hit starts no process. The module is not entered in `sys.modules`, so builds may share a name.
     """
-    request = make_request(
-        name,
-        source=source,
-        language=language,
-        include_dirs=include_dirs,
-        library_dirs=library_dirs,
-        libraries=libraries,
-        flags=flags,
-    )
+    request = make_request(name, include_dirs, library_dirs, libraries, flags, language, source=source)
     return loader.load(store.get_or_build(request.with_run_path()))
 
 
@@ -52,15 +44,7 @@ def build_library(
     language: str = "c",
 ) -> str:
     """As `load_module`, for a plain shared library: returns a path that `dlopen` accepts, and loads nothing."""
-    request = make_request(
-        name,
-        source=source,
-        language=language,
-        include_dirs=include_dirs,
-        library_dirs=library_dirs,
-        libraries=libraries,
-        flags=flags,
-    )
+    request = make_request(name, include_dirs, library_dirs, libraries, flags, language, source=source)
     return loader.loadable_path(store.get_or_build(request.with_run_path()))
 
 
@@ -81,15 +65,7 @@ def build_for_backend(
     from knobs.backends.build.run import compile_file
 
     src, srcdir = os.path.abspath(src), os.path.abspath(srcdir)
-    request = make_request(
-        name,
-        path=src,
-        language=compilers.language_of(src),
-        include_dirs=include_dirs,
-        library_dirs=library_dirs,
-        libraries=libraries,
-        flags=flags,
-    )
+    request = make_request(name, include_dirs, library_dirs, libraries, flags, compilers.language_of(src), path=src)
     if not os.path.isdir(srcdir) or not os.access(srcdir, os.W_OK):
         raise KnobValueError(f"srcdir={srcdir!r} is not a writable folder. Give one for the shared object to go in.")
     return compile_file(request.with_run_path(), impl.choose_compiler(request.language), src, srcdir)[0]

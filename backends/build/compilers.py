@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from knobs.backends.build.errors import BuildError, NoCompiler, install_hint
+from knobs.core.digests import stamp
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobValueError
 from knobs.namespaces import build
@@ -164,8 +165,8 @@ def _programs_behind(word: str) -> Iterator[str]:
 
 
 def _describe(path: str) -> tuple[str, int, int]:
-    status = os.stat(path)
-    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+    status = stamp(path)
+    return os.path.realpath(path), status.size, status.modified_ns
 
 
 @functools.cache

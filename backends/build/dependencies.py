@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from knobs.backends.build import python
 from knobs.backends.build.compilers import HEADER_VARIABLES, LANGUAGES, SYSTEM_LIBRARY_DIRS, Compiler
 from knobs.backends.build.request import Request, library_flag
+from knobs.backends.disk.files import read_or_empty
 
 _SOURCE_SUFFIXES = tuple(suffix for language in LANGUAGES.values() for suffix in language.suffixes)
 _INCLUDE = re.compile(rb'include(?:_next)?[ \t]*\(?[ \t]*[<"]([^>"\n\0]+)')
@@ -33,21 +34,21 @@ def collect(
     """
     words = [*(compiler.command[1:] + compiler.flags if compiler else ()), *request.flags]
     named = _named_files(words)
-    words += [word for flag in words if flag[:1] == "@" for word in os.fsdecode(_read(flag[1:])).split()]
+    words += [word for flag in words if flag[:1] == "@" for word in os.fsdecode(read_or_empty(flag[1:])).split()]
     header_dirs = [*request.search_dirs, *_values(words, "-I", "-isystem", "-iquote", "-idirafter")]
     header_dirs += _folders_in(compiler, HEADER_VARIABLES)
     if request.path:
         header_dirs.append(os.path.dirname(request.path))
 
     # The compiler reports on one source only, so others among the flags are followed here too.
-    unreported = [(path, _read(path)) for path in named if path.endswith(_SOURCE_SUFFIXES)]
+    unreported = [(path, read_or_empty(path)) for path in named if path.endswith(_SOURCE_SUFFIXES)]
     if reported is None:
         unreported.append((request.path or "", request.source))
     followed, looked_for = _follow(unreported, header_dirs)
     headers = [*(reported or ()), *followed]
 
     system = ("/usr/include/", "/usr/lib/", *python.header_folders())
-    for text in (request.source, *(_read(path) for path in headers if not path.startswith(system))):
+    for text in (request.source, *(read_or_empty(path) for path in headers if not path.startswith(system))):
         if b"__has_include" in text:
             looked_for.update(map(os.fsdecode, _PROBE.findall(text)))
     names = frozenset(part for path in (*headers, *looked_for) for part in path.split("/")) - {"", ".", ".."}
@@ -59,14 +60,6 @@ def collect(
     libraries = _libraries([*map(library_flag, request.libraries), *words], [*library_dirs, *SYSTEM_LIBRARY_DIRS])
     by_path = [library_flag(library) for library in request.libraries if os.sep in library]
     return list(dict.fromkeys([*headers, *named, *by_path, *libraries, *sorted(folders)])), names
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 def _values(words: Sequence[str], *options: str) -> Iterator[str]:
@@ -105,7 +98,7 @@ def _follow(pending: list[tuple[str, bytes]], folders: Sequence[str]) -> tuple[l
                 header = os.path.normpath(os.path.join(folder, name))
                 if header not in found and os.path.isfile(header):
                     found[header] = None
-                    pending.append((header, _read(header)))
+                    pending.append((header, read_or_empty(header)))
     return list(found), tried
 
 

@@ -13,12 +13,9 @@ import stat
 import time
 from collections.abc import Iterable, Sequence
 
-from knobs.core.digests import hash_file
+from knobs.core.digests import Stamp, hash_file, stamp
 
 Input = Sequence[str]
-
-# A file that changed this recently could change again without its times moving, on a file system with a coarse clock.
-_SETTLED_NS = 2_000_000_000
 ABSENT = "absent"
 
 
@@ -27,15 +24,15 @@ def record(paths: Iterable[str], names: frozenset[str], started_ns: int) -> list
     inputs: list[Input] = []
     for path in paths:
         try:
-            before = os.stat(path)
-            state = _state(path, before, names)
-            after = os.stat(path)
+            before = stamp(path)
+            short_cut = _text(before) if before.is_settled() else ""
+            state, after = _state(path, before, names), stamp(path)
         except OSError:
             inputs.append((path, "", ABSENT))
             continue
-        if stat.S_ISREG(after.st_mode) and started_ns < after.st_ctime_ns <= time.time_ns():
+        if stat.S_ISREG(after.mode) and started_ns < after.changed_ns <= time.time_ns():
             return None
-        inputs.append((path, _settled_stamp(before), state))
+        inputs.append((path, short_cut, state))
     return inputs
 
 
@@ -43,10 +40,9 @@ def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, st
     """The inputs that are no longer as recorded, each with its present state."""
     changed = []
     wanted = frozenset(names)
-    for path, stamp, recorded in inputs:
+    for path, short_cut, recorded in inputs:
         try:
-            status = os.stat(path)
-            if _stamp(status) == stamp:
+            if _text(status := stamp(path)) == short_cut:
                 continue
             state = _state(path, status, wanted)
         except OSError:
@@ -56,20 +52,16 @@ def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, st
     return changed
 
 
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+def _text(status: Stamp) -> str:
+    return f"{status.inode} {status.size} {status.changed_ns}"
 
 
-def _settled_stamp(status: os.stat_result) -> str:
-    return _stamp(status) if time.time_ns() - status.st_ctime_ns > _SETTLED_NS else ""
-
-
-def _state(path: str, status: os.stat_result, names: frozenset[str]) -> str:
-    if stat.S_ISDIR(status.st_mode):
+def _state(path: str, status: Stamp, names: frozenset[str]) -> str:
+    if stat.S_ISDIR(status.mode):
         return hashlib.sha256(os.fsencode("/".join(sorted(names.intersection(os.listdir(path)))))).hexdigest()[:32]
-    if not stat.S_ISREG(status.st_mode):
+    if not stat.S_ISREG(status.mode):
         return "special"
     if path.endswith(".so") or ".so." in os.path.basename(path):
         # None of a shared library's code is copied into the module, and libcuda is about 100 MB.
-        return f"{status.st_size} {status.st_mtime_ns}"
+        return f"{status.size} {status.modified_ns}"
     return hash_file(path)[:32]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from knobs.backends.build.compilers import SYSTEM_LIBRARY_DIRS
 from knobs.backends.build.errors import BuildError
+from knobs.backends.disk.files import read_or_empty
 from knobs.core.environ import getenv
 from knobs.core.errors import warn_once
 from knobs.namespaces import nvidia
@@ -69,11 +70,7 @@ def _candidates() -> Iterator[str]:
 
 def _in_loader_cache() -> Iterator[str]:
     """What `ldconfig -p` would list. In every version of the file, paths are plain NUL-terminated strings."""
-    try:
-        with open(_LOADER_CACHE, "rb") as file:
-            strings = file.read().split(b"\0")
-    except OSError:
-        return
+    strings = read_or_empty(_LOADER_CACHE).split(b"\0")
     ending = f"/{NAME}".encode()
     yield from (os.fsdecode(text) for text in strings if text.endswith(ending))
 

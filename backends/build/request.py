@@ -36,14 +36,14 @@ class Request(NamedTuple):
 
 def make_request(
     name: str,
-    *,
-    source: str | None = None,
-    path: StrPath | None = None,
-    language: str = "c",
     include_dirs: Iterable[StrPath | None] | None = (),
     library_dirs: Iterable[StrPath | None] | None = (),
     libraries: Iterable[str] | None = (),
     flags: Iterable[str] | None = (),
+    language: str = "c",
+    *,
+    source: str | None = None,
+    path: StrPath | None = None,
 ) -> Request:
     """Check a caller's arguments. The code is the file `path` if there is one, else the text `source`."""
     if not (isinstance(name, str) and name.isascii() and name.isidentifier() and len(name) <= MAX_NAME):

@@ -15,6 +15,7 @@ from knobs.backends.build import dependencies, impl, python
 from knobs.backends.build.compilers import LANGUAGES, Compiler
 from knobs.backends.build.errors import BuildError, install_hint
 from knobs.backends.build.request import Request, library_flag
+from knobs.backends.disk import files
 from knobs.core.environ import snapshot
 from knobs.namespaces import build
 
@@ -70,8 +71,7 @@ def compile_file(request: Request, compiler: Compiler | None, src: str, folder: 
             raise _failure(request, command, status, output)
         return target, _headers(rule, src)
     finally:
-        with contextlib.suppress(OSError):
-            os.unlink(rule)
+        files.delete(rule)
 
 
 def execute(command: Sequence[str], compiler: Compiler, timeout: float | None) -> tuple[int, str]:
@@ -105,11 +105,7 @@ def execute(command: Sequence[str], compiler: Compiler, timeout: float | None) -
 
 
 def _headers(rule: str, src: str) -> list[str] | None:
-    try:
-        with open(rule, "rb") as file:
-            paths = dependencies.read_rule(os.fsdecode(file.read()))
-    except OSError:
-        return None
+    paths = dependencies.read_rule(os.fsdecode(files.read_or_empty(rule)))
     # The list is of no use if it describes another source, or holds a name that make's syntax cannot carry.
     if src not in paths or not all(os.access(path, os.F_OK) for path in paths):
         return None

@@ -18,6 +18,7 @@ from knobs.backends.build.errors import NoCompiler
 from knobs.backends.build.loader import Built
 from knobs.backends.build.request import Request
 from knobs.backends.cache import FileCacheManager, manager_for
+from knobs.backends.disk.files import read_file
 from knobs.core.digests import file_digest
 from knobs.core.errors import warn_once
 
@@ -97,11 +98,8 @@ def _look_up(name: str, key: bytes) -> tuple[Any, _Entry | None]:
     if not group:
         return manager, None
     try:
-        with open(group[MANIFEST], "rb") as file:
-            manifest = json.loads(file.read())
-        path = group[manifest["file"]]
-        with open(path, "rb") as file:
-            data = file.read()
+        manifest = json.loads(read_file(group[MANIFEST]))
+        data = read_file(path := group[manifest["file"]])
         if manifest["format"] != FORMAT or manifest["file"] != _filename(name, data):
             raise ValueError("its content is not what was built")
         maker = manifest["maker"]

@@ -15,8 +15,7 @@ _PROCESSOR_SPECIFIC = 0x70000000
 
 
 def check_unvouched(entry: Entry) -> None:
-    """Raise `Damaged` unless the files look whole and belong together; mark the entry as having no digests."""
-    entry.vouched = False
+    """Raise `Damaged` unless the files look whole and belong together."""
     for name, data in entry.files.items():
         suffix = os.path.splitext(name)[1]
         if not data:

@@ -13,9 +13,10 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from knobs.backends.cache.files import MAX_FILE_SIZE, NotPlainFile
+from knobs.backends.disk import formats
 from knobs.core.errors import KnobValueError
 
 VERSION = 1
@@ -29,19 +30,12 @@ MAX_NAME_BYTES = 255 - len(NOTE)
 
 is_key = re.compile(r"[A-Z2-7]{52}").fullmatch
 
-Reader = Callable[[str, int], bytes]
-"""Gives the bytes of one of an entry's files, from its name and the most bytes that it may have."""
+Reader = Callable[[str], bytes]
+"""Gives the bytes of one of an entry's files, from its name."""
 
 
 class Damaged(Exception):
     """The entry is not what was written. The text says what is wrong."""
-
-
-class NewerFormat(OSError):
-    """A later release of this package wrote this. Like an unreadable folder, it is left alone."""
-
-    def __init__(self, what: str, version: int) -> None:
-        super().__init__(f"{what} has format {version}, and this triton-knobs reads format {VERSION}; upgrade it")
 
 
 def key_of(hex_digest: str) -> str:
@@ -88,10 +82,8 @@ def parse_json(data: bytes, what: str) -> dict[str, Any]:
 
 
 def check_version(document: dict[str, Any], what: str) -> None:
-    version = document.get("version")
-    if type(version) is int and version > VERSION:
-        raise NewerFormat(what, version)
-    if version != VERSION:
+    formats.refuse_newer(what, document.get("version"), VERSION)
+    if document.get("version") != VERSION:
         raise Damaged(f"{what} has no valid format version")
 
 
@@ -172,28 +164,21 @@ class Record:
         """Read and check the files. Notes only explain an entry, so a bad one is dropped."""
         files = {name: self._checked(read, name, digest) for name, digest in self.digests.items()}
         entry = Entry(self.key, self.name, files, self.read_notes(read) if notes else None, self.seconds)
-        if not self.vouched:
-            from knobs.backends.cache.adopt import check_unvouched
-
-            check_unvouched(entry)
+        entry.vouched = self.vouched
         return entry
 
     def read_notes(self, read: Reader) -> dict[str, bytes]:
         notes = {}
         for name, digest in self.notes.items():
-            try:
+            with suppress(Damaged, OSError):
                 notes[name] = self._checked(read, NOTE + name, digest)
-            except (Damaged, OSError):
-                continue
         return notes
 
     def _checked(self, read: Reader, name: str, digest: Any) -> bytes:
         try:
-            data = read(name, MAX_FILE_SIZE)
+            data = read(name)
         except (FileNotFoundError, KeyError):
             raise Damaged(f"{name} is missing") from None
-        except NotPlainFile as error:
-            raise Damaged(str(error)) from None
         if self.vouched and digest != [len(data), hashlib.sha256(data).hexdigest()]:
             raise Damaged(f"{name} {'does not match its digest' if data else 'is empty'}")
         return data

@@ -6,8 +6,9 @@ import hashlib
 import hmac
 import zlib
 
-from knobs.backends.cache.entry import VERSION, Damaged, NewerFormat
-from knobs.backends.cache.files import MAX_FILE_SIZE
+from knobs.backends.cache.entry import VERSION, Damaged
+from knobs.backends.disk import formats
+from knobs.backends.disk.files import MAX_FILE_SIZE
 from knobs.namespaces import cache
 
 _MAGIC = b"KNOBS"
@@ -52,8 +53,7 @@ def unseal(key: str, name: str, blob: object) -> bytes:
     if not isinstance(blob, bytes) or not blob.startswith(_MAGIC) or len(blob) < _HEADER_SIZE:
         raise Damaged("it is not in the format of triton-knobs")
     version, digest, signature, body = blob[5], blob[6:38], blob[38:_HEADER_SIZE], blob[_HEADER_SIZE:]
-    if version > VERSION:
-        raise NewerFormat("it", version)
+    formats.refuse_newer("it", version, VERSION)
     if version != VERSION or digest != _digest(key, name, body):
         raise Damaged("it does not match its digest")
     check_signature("blob", digest, None if signature == _UNSIGNED else signature)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from knobs.core.errors import KnobError
 
-class NewerFormat(OSError):
+
+class NewerFormat(OSError, KnobError):
     """An `OSError`, because such a file is treated like an unreadable one: it is left alone."""
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import tempfile
@@ -10,7 +9,8 @@ from collections.abc import Iterator
 
 from knobs.backends.build.loader import is_noexec
 from knobs.backends.cache import remote
-from knobs.backends.cache.store import STATE
+from knobs.backends.cache.local.store import STATE
+from knobs.backends.disk.locks import try_lock
 from knobs.backends.doctor.report import Check, origin
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
@@ -69,8 +69,9 @@ def check_layers() -> Iterator[Check]:
 def check_remote() -> Iterator[Check]:
     """Redis, or another remote tier. Nothing is contacted unless one is configured."""
     try:
-        if name := remote.ping():
-            yield Check("redis", "ok", f"the {name} answers")
+        for server in remote.servers():
+            server.ping()
+            yield Check("redis", "ok", f"the remote cache {server.transport.name} answers")
     except KnobError as error:
         fix = (
             "Start the server, correct redis.url (KNOBS_REDIS_URL), or unset it. Until then, jobs use the local cache."
@@ -82,13 +83,9 @@ def _try_locks(path: str) -> str:
     """Why `flock` cannot keep two holders apart here, or nothing."""
     with open(path, "r+b") as first, open(path, "r+b") as second:
         try:
-            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return ""
+            return "two holders were let in at once" if try_lock(first.fileno()) and try_lock(second.fileno()) else ""
         except OSError as error:
             return str(error.strerror)
-    return "two holders were let in at once"
 
 
 def mount_of(path: str) -> tuple[str, str]:

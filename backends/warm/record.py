@@ -6,7 +6,6 @@ After the header, a line is a `definition` (a kernel's functions, under an id) o
 from __future__ import annotations
 
 import codecs
-import fcntl
 import hashlib
 import json
 import os
@@ -15,10 +14,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
+from knobs.backends.disk import formats, locks
 from knobs.core.errors import KnobError
 
 FORMAT, VERSION = "knobs-record", 1
 MAX_LINE = 8 << 20
+_LONGEST_WAIT = 5.0
 
 Line = dict[str, Any]
 
@@ -47,15 +48,13 @@ def _parse(line: bytes) -> Line | None:
 
 
 def _check_header(data: Line | None, path: str) -> None:
-    if data is None or data.get("format") != FORMAT:
+    version = data.get("version") if data and data.get("format") == FORMAT else None
+    if formats.is_newer(version, VERSION):
+        raise KnobError(f"{formats.refusal(path, version, VERSION)}, or record to another file.")
+    if version != VERSION:
         raise KnobError(
             f"{path} is not a record of kernels: it does not begin with {_header().decode()} in UTF-8. "
             "Name a file that `knobs run --record` wrote, or a new one to record to."
-        )
-    if data.get("version") != VERSION:
-        raise KnobError(
-            f"{path} is a record of version {data.get('version')!r}, and this triton-knobs knows version {VERSION}. "
-            "Upgrade triton-knobs, or record to another file."
         )
 
 
@@ -105,21 +104,17 @@ class Writer:
         encoded = [json.dumps(line).encode() for line in lines]
         if any(len(line) >= MAX_LINE for line in encoded):
             raise KnobError(f"its description takes more than {MAX_LINE >> 20} MiB")
-        with _open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, "ab+") as file:
-            with suppress(OSError):  # Without locks, a line may be written twice, which does no harm.
-                fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                self._catch_up(file)
-                new = [line for line in encoded if hash(line) not in self._known]
-                if not self._known:
-                    new.insert(0, _header())
-                if new and self._read_to and os.pread(file.fileno(), 1, self._read_to - 1) != b"\n":
-                    new.insert(0, b"")
-                file.write(b"".join(line + b"\n" for line in new))
-                file.flush()
-            finally:
-                with suppress(OSError):  # Closing would not do, if another thread has forked meanwhile.
-                    fcntl.flock(file, fcntl.LOCK_UN)
+        # Without the lock, a line may be written twice, which does no harm.
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
+        with _open(self.path, flags, "ab+") as file, locks.holding(file.fileno(), _LONGEST_WAIT):
+            self._catch_up(file)
+            new = [line for line in encoded if hash(line) not in self._known]
+            if not self._known:
+                new.insert(0, _header())
+            if new and self._read_to and os.pread(file.fileno(), 1, self._read_to - 1) != b"\n":
+                new.insert(0, b"")
+            file.write(b"".join(line + b"\n" for line in new))
+            file.flush()
 
     def _catch_up(self, file: IO[bytes]) -> None:
         status = os.fstat(file.fileno())

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from knobs.backends import bridge
-from knobs.backends.cache import places
+from knobs.backends.cache.local import places
 from knobs.backends.warm import targets
 from knobs.backends.warm.rebuilding import Functions, forms_of
 from knobs.backends.warm.record import Line

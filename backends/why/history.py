@@ -5,7 +5,6 @@ A full file replaces the older one. The format's version is in the file names, s
 
 from __future__ import annotations
 
-import fcntl
 import glob
 import heapq
 import json
@@ -14,8 +13,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from knobs.backends.cache import files, places, state_dir
-from knobs.backends.cache.store import OWNER, STATE
+from knobs.backends.cache import state_dir
+from knobs.backends.cache.local import places
+from knobs.backends.cache.local.store import OWNER, STATE
+from knobs.backends.disk import files, logs
 from knobs.backends.why.changes import Change
 from knobs.backends.why.ingredients import Ingredients
 
@@ -44,13 +45,9 @@ def append(event: Event) -> None:
     if len(line) > FILE_SIZE // 8:
         return
     newer = os.path.join(state_dir(), _NEWER)
-    with suppress(OSError), open(files.create(newer, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
-        file.write(b"\n" + line)  # The break comes first, so that a line cut short spoils no other.
-        if file.tell() > FILE_SIZE:
-            with suppress(OSError):  # a file system without locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(newer)):
-                os.replace(newer, os.path.join(state_dir(), _OLDER))
+    with suppress(OSError):
+        if logs.append(newer, b"\n" + line) > FILE_SIZE:  # The break comes first, so that a cut line spoils no other.
+            logs.rotate(newer, os.path.join(state_dir(), _OLDER), FILE_SIZE)
 
 
 def events(kernel: str | None = None, key: str | None = None, *, folder: str | None = None) -> Iterator[Event]:
@@ -58,10 +55,7 @@ def events(kernel: str | None = None, key: str | None = None, *, folder: str | N
     leading = {field: text for field, text in (("kernel", kernel), ("key", key)) if text}
     start = b"\n" + json.dumps(leading)[:-1].encode()
     for name in (_NEWER, _OLDER):
-        try:
-            data = files.read_file(os.path.join(folder or state_dir(), name), 4 * FILE_SIZE)
-        except OSError:
-            continue
+        data = files.read_or_empty(os.path.join(folder or state_dir(), name), 4 * FILE_SIZE)
         at = len(data)
         while (at := data.rfind(start, 0, at)) >= 0:
             end = data.find(b"\n", at + 1)

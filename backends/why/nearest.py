@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from knobs.backends.cache import inventory, misses, places
+from knobs.backends.cache import misses
+from knobs.backends.cache.local import inventory, places
 from knobs.backends.why import history
 from knobs.backends.why.changes import Change, between
 from knobs.backends.why.ingredients import Ingredients

@@ -12,13 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from knobs.backends.cache.local import counters, inventory, limits, places
+from knobs.backends.cache.local import prune as pruning
+from knobs.backends.cache.local import verify as checks
+from knobs.backends.cache.local.inventory import Item
+from knobs.backends.cache.local.store import Store
 from knobs.cli import output
 from knobs.cli.output import Styled
+from knobs.namespaces import cache
 
 if TYPE_CHECKING:
     from knobs.backends.cache.bundle import Summary
-    from knobs.backends.cache.inventory import Item
-    from knobs.backends.cache.store import Store
 
 _target_option = click.option("--target", "targets", multiple=True, help="Only kernels for this target, such as sm90.")
 
@@ -28,16 +32,8 @@ def command() -> None:
     """Inspect, check, trim, export and import the compile cache in cache.dir."""
 
 
-def _store() -> Store:
-    from knobs.backends.cache.places import shared_store
-
-    return shared_store()
-
-
 def _each_key(store: Store, description: str) -> Iterator[str]:
-    from knobs.backends.cache.inventory import keys
-
-    names = list(keys(store.root))
+    names = list(inventory.keys(store.root))
     with output.progress(description, len(names)) as advance:
         for key in names:
             yield key
@@ -45,16 +41,12 @@ def _each_key(store: Store, description: str) -> Iterator[str]:
 
 
 def _items(store: Store) -> Iterator[Item]:
-    from knobs.backends.cache.inventory import inspect
-
-    return (item for key in _each_key(store, "Reading") if (item := inspect(store.root, key)))
+    return (item for key in _each_key(store, "Reading") if (item := inventory.inspect(store.root, key)))
 
 
 def _matching(store: Store, pattern: str | None, targets: tuple[str, ...]) -> Iterator[tuple[Item, str, str, str]]:
-    from knobs.backends.cache.inventory import describe
-
     for item in _items(store):
-        kind, name, target = describe(store, item)
+        kind, name, target = inventory.describe(store, item)
         if (pattern is None or fnmatch.fnmatchcase(name, pattern)) and (not targets or target in targets):
             yield item, kind, name, target
 
@@ -79,7 +71,7 @@ def _print_json_list(rows: Iterable[dict[str, object]]) -> None:
 @output.json_option
 def ls(pattern: str | None, targets: tuple[str, ...], sort: str, as_json: bool) -> None:
     """List entries, or those whose name matches PATTERN, such as 'matmul*'."""
-    store = _store()
+    store = places.shared_store()
     orders: dict[str, Callable[[tuple[Item, str, str, str]], Any]] = {
         "used": lambda row: -row[0].last_use,
         "size": lambda row: -row[0].size,
@@ -120,10 +112,7 @@ def _ago(seconds: float) -> str:
 @output.json_option
 def stats(zero: bool, as_json: bool) -> None:
     """Show the cache's size, and its kernel hits, misses and time saved."""
-    from knobs.backends.cache import counters
-    from knobs.namespaces import cache
-
-    store = _store()
+    store = places.shared_store()
     sizes = [item.size for item in _items(store)]
     by_tier, by_reason, saved = counters.read(store)
     hits, misses = sum(by_tier.values()), sum(by_reason.values())
@@ -168,9 +157,7 @@ def stats(zero: bool, as_json: bool) -> None:
 @output.json_option
 def verify(repair: bool, as_json: bool) -> None:
     """Check every file against its digest. Exits with 1 if an entry is still damaged or unreadable."""
-    from knobs.backends.cache import verify as checks
-
-    store = _store()
+    store = places.shared_store()
     states: Counter[str] = Counter()
     problems = []
     for key in _each_key(store, "Verifying"):
@@ -216,11 +203,7 @@ def prune(
 
     Safe while jobs run. With no limit, no entry is evicted.
     """
-    from knobs.backends.cache import limits
-    from knobs.backends.cache import prune as pruning
-    from knobs.namespaces import cache
-
-    store = _store()
+    store = places.shared_store()
     size_limit = cache.max_size if max_size is None else int(max_size)
     count_limit = cache.max_entries if max_entries is None else max_entries
     items = list(_items(store))
@@ -239,7 +222,7 @@ def prune(
                 pruning.remove_store(other)
     freed = sum(item.size for item in evicted)
     left, size = len(items) - len(evicted), sum(item.size for item in items) - freed
-    if limits.is_over(size, left, size_limit, count_limit):
+    if limits.is_over(size, left, places.config(store)._replace(max_size=size_limit, max_entries=count_limit)):
         output.warning(f"{store.root} is still over the limit: the rest is in use, or this user cannot remove it.")
     if as_json:
         keys, folders = [item.key for item in evicted], [other.root for other in dead]
@@ -289,12 +272,13 @@ def export(file: str, pattern: str | None, targets: tuple[str, ...], as_json: bo
 
     It is signed if cache.signing_key is set. Damaged entries are left out.
     """
+    from knobs.backends.autotune import store as results
     from knobs.backends.cache.bundle import export_bundle
 
-    store = _store()
+    store = places.shared_store()
     keys = [item.key for item, *_ in _matching(store, pattern, targets) if item.record]
     with _percent("Exporting") as progress:
-        summary = export_bundle(store, keys, file, progress)
+        summary = export_bundle(store, keys, file, {"autotune": results}, progress)
     _report(summary, as_json, f"Exported {{}} to {file}, {'signed' if summary.signed else 'unsigned'}.")
 
 
@@ -303,10 +287,11 @@ def export(file: str, pattern: str | None, targets: tuple[str, ...], as_json: bo
 @output.json_option
 def import_(file: str, as_json: bool) -> None:
     """Add the bundle FILE to the cache. Its files are code: import only what you trust, or set cache.signing_key."""
+    from knobs.backends.autotune import store as results
     from knobs.backends.cache.bundle import import_bundle
 
-    store = _store()
+    store = places.shared_store()
     with _percent("Importing") as progress:
-        summary = import_bundle(store, file, progress)
+        summary = import_bundle(store, file, {"autotune": results}, progress)
     present = f" ({summary.present} already there)" if summary.present else ""
     _report(summary, as_json, f"Imported {{}} into {store.root}{present}.")

@@ -1,20 +1,51 @@
-"""Digests of files that a knob names, remembered while the file stays as it is."""
+"""Whether a file is unchanged, and digests of files, remembered while they are."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-_known: dict[str, tuple[tuple[int, ...], str]] = {}
+T = TypeVar("T")
+
+# A file system's clock ticks coarsely, so a file that changed fewer seconds ago could change again unnoticed.
+SETTLED_AFTER = 2.0
+"""For a stamp that is stored, where a mistake would last, and reach other machines."""
+_SETTLED_IN_MEMORY = 0.05
 _LARGE = 256 << 10
-_SETTLED_NS = 50_000_000  # A file system's clock ticks coarsely: a file this fresh could change again unnoticed.
 
 
-def stamp(path: str) -> tuple[int, ...]:
-    """What changes whenever the file at `path` is written or replaced."""
+class Stamp(NamedTuple):
+    """Changes whenever a file is written or replaced. No program can set `changed_ns`, so no edit can hide."""
+
+    device: int
+    inode: int
+    mode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    def is_settled(self, *, stored: bool = True) -> bool:
+        """Whether any later change would give another stamp. Ask before reading the file."""
+        return time.time_ns() - self.changed_ns >= 1e9 * (SETTLED_AFTER if stored else _SETTLED_IN_MEMORY)
+
+
+def stamp(path: str) -> Stamp:
     found = os.stat(path)
-    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return Stamp(found.st_dev, found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def while_unchanged(known: dict[str, tuple[Stamp, T]], path: str, read: Callable[[Stamp], T]) -> T:
+    """What `read` makes of the file at `path`, kept in `known` until the file changes."""
+    current, last = stamp(path), known.get(path)
+    if last is not None and last[0] == current:
+        return last[1]
+    settled, value = current.is_settled(stored=False), read(current)
+    if settled:
+        known[path] = (current, value)
+    return value
 
 
 def hash_file(path: str) -> str:
@@ -30,19 +61,12 @@ def hash_file(path: str) -> str:
 
 
 hash_large_file = hash_file  # After `install()`, one that remembers across processes.
+_known: dict[str, tuple[Stamp, str]] = {}
 
 
 def file_digest(path: str) -> str:
     """The SHA-256 of a file's content, read again only once the file has changed."""
-    current = stamp(path)
-    known = _known.get(path)
-    if known is not None and known[0] == current:
-        return known[1]
-    settled = time.time_ns() - current[-1] > _SETTLED_NS
-    digest = hash_large_file(path) if current[2] > _LARGE else hash_file(path)
-    if settled:
-        _known[path] = (current, digest)
-    return digest
+    return while_unchanged(_known, path, lambda now: hash_large_file(path) if now.size > _LARGE else hash_file(path))
 
 
 def content_digest(path: str) -> str:

@@ -76,7 +76,6 @@ def test_a_changed_result_is_ignored(server, on_a_new_machine):
 
 
 def test_a_newer_result_is_not_overwritten(server, on_a_new_machine, monkeypatch):
-    monkeypatch.setattr(store, "_newer_remotely", set())
     with monkeypatch.context() as later:
         later.setattr(store.document, "VERSION", 2)
         on_a_new_machine(32)

@@ -15,7 +15,7 @@ import knobs
 from knobs.backends import autotune
 from knobs.backends.autotune import document, merging, session, store
 from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
-from knobs.backends.cache import files
+from knobs.backends.disk import files
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
 
@@ -236,7 +236,7 @@ def test_nothing_waits_on_a_lock_at_exit(tmp_path):
 def test_what_a_killed_writer_left_is_cleaned(tmp_path):
     code = """
         import os
-        from knobs.backends.cache import files
+        from knobs.backends.disk import files
         with files.replacing("all.json", "."):
             os._exit(0)
     """

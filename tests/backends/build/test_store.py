@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.build import BuildError, build_for_backend, inputs, load_module, python, store
+from knobs.backends.build import BuildError, build_for_backend, load_module, python, store
 from knobs.core.errors import KnobWarning
 from tests.backends.build.sources import CountingCompiler, module_source, script, static_library
 
@@ -61,7 +61,7 @@ def test_a_header_that_changes_back_finds_its_module(tmp_path, cc):
 
 
 def test_a_change_that_keeps_size_and_time_misses(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "_SETTLED_NS", 0)
+    monkeypatch.setattr("knobs.core.digests.SETTLED_AFTER", 0)
     header = tmp_path / "include/n.h"
     for value in (1, 2):
         define(header, value)

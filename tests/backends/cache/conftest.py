@@ -3,7 +3,8 @@ import warnings
 import pytest
 
 import knobs
-from knobs.backends.cache import misses, places, remote
+from knobs.backends.cache import misses, remote
+from knobs.backends.cache.local import places
 from knobs.core.errors import KnobWarning
 
 
@@ -15,7 +16,7 @@ def strict_and_fresh(monkeypatch):
         warnings.simplefilter("error", KnobWarning)
         yield
     places._private.clear()
-    remote._tiers.clear()
+    remote._servers.clear()
 
 
 @pytest.fixture

@@ -3,28 +3,25 @@ import io
 import json
 import random
 import subprocess
-import sys
 import tarfile
 import types
 
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, bundle, inventory, misses, places, read_note
+from knobs.backends.cache import FileCacheManager, bundle, misses, read_note
+from knobs.backends.cache.local import inventory, places
 from tests.backends.cache.support import contents, fetch, key, key_folders, root, store
 
 
-@pytest.fixture(autouse=True)
-def no_sections(monkeypatch):
-    monkeypatch.setattr(bundle, "SECTIONS", {})
+def export(path, **sections):
+    return bundle.export_bundle(
+        places.shared_store(), list(inventory.keys(str(root()))), str(path), sections, lambda *_: None
+    )
 
 
-def export(path):
-    return bundle.export_bundle(places.shared_store(), list(inventory.keys(str(root()))), str(path))
-
-
-def load(path):
-    return bundle.import_bundle(places.shared_store(), str(path))
+def load(path, **sections):
+    return bundle.import_bundle(places.shared_store(), str(path), sections, lambda *_: None)
 
 
 @pytest.fixture
@@ -134,7 +131,7 @@ def test_what_is_no_bundle_is_refused(exported, tmp_path):
 
 def test_a_newer_bundle_is_neither_read_nor_replaced(exported):
     repack(exported, lambda members: members.__setitem__(0, (members[0][0], b'{"version": 2}')))
-    refused(exported, "has format 2")
+    refused(exported, "has format version 2")
     with pytest.raises(knobs.KnobError, match="Will not replace"):
         export(exported)
 
@@ -169,7 +166,7 @@ def test_signatures(exported, tmp_path):
     assert load(tmp_path / "signed.tar") == bundle.Summary(entries=2, signed=True)
 
 
-def test_sections_travel_and_an_unknown_one_is_named(tmp_path, monkeypatch):
+def test_sections_travel_and_an_unknown_one_is_named(tmp_path):
     received = {}
 
     def import_file(path, data):
@@ -178,10 +175,7 @@ def test_sections_travel_and_an_unknown_one_is_named(tmp_path, monkeypatch):
         received[path] = data
 
     section = types.SimpleNamespace(export_files=lambda: [("a/b.json", b"1"), ("bad", b"")], import_file=import_file)
-    monkeypatch.setitem(sys.modules, "a_section", section)
-    bundle.SECTIONS["extra"] = "a_section"
-    assert export(tmp_path / "b.tar").other_files == 2
-    assert load(tmp_path / "b.tar") == bundle.Summary(other_files=1, skipped=["extra/bad: no use"])
+    assert export(tmp_path / "b.tar", extra=section).other_files == 2
+    assert load(tmp_path / "b.tar", extra=section) == bundle.Summary(other_files=1, skipped=["extra/bad: no use"])
     assert received == {"a/b.json": b"1"}
-    bundle.SECTIONS.clear()
     assert load(tmp_path / "b.tar").skipped == ["extra: this triton-knobs does not know the section"]

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, files, places
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.local import places
+from knobs.backends.disk import files
 from knobs.backends.doctor import storage
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import knobs
-from knobs.backends.cache import counters, inventory, places, verify
+from knobs.backends.cache.local import counters, inventory, places, verify
 
 PROGRAM = """
 import knobs

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, counters, misses, places, read_note
+from knobs.backends.cache import FileCacheManager, misses, read_note
+from knobs.backends.cache.local import counters, places
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (
     contents,
@@ -129,7 +130,7 @@ def test_an_entry_in_a_newer_format_is_neither_served_nor_overwritten():
     record = root() / key() / GROUP
     record.write_text(record.read_text().replace('"version": 1', '"version": 2'))
     before = tree(root() / key())
-    with pytest.warns(KnobWarning, match="has format 2.*upgrade"):
+    with pytest.warns(KnobWarning, match="has format version 2.*Upgrade"):
         assert read(store(binary=b"new")) == contents(binary=b"new")
     assert tree(root() / key()) == before
 

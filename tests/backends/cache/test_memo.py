@@ -3,8 +3,8 @@ import os
 import pytest
 
 import knobs
-from knobs.backends.cache import memo
 from knobs.backends.cache.triton_key import remembered_triton_key
+from knobs.core import digests
 from tests.backends.cache.support import root, wait_until
 from tests.support import run_python
 
@@ -14,7 +14,7 @@ MODULES = ["runtime/cache.py", "_C/libtriton.so", "compiler/compiler.py", "langu
 @pytest.fixture
 def triton(tmp_path, monkeypatch):
     """The files of a Triton whose backend is a link, as in an editable install. Calling it counts computations."""
-    monkeypatch.setattr(memo, "SETTLED_AFTER", 0)
+    monkeypatch.setattr(digests, "SETTLED_AFTER", 0)
     folder = tmp_path / "triton"
     for name in [*MODULES, "backends/__init__.py", "../third_party/__init__.py"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def test_a_new_module_a_removed_one_and_a_new_version_are_noticed(triton):
 
 
 def test_files_that_have_only_just_changed_are_not_trusted(triton, monkeypatch):
-    monkeypatch.setattr(memo, "SETTLED_AFTER", 1000)
+    monkeypatch.setattr(digests, "SETTLED_AFTER", 1000)
     assert [triton(), triton()] == ["key 1", "key 2"]
 
 
@@ -71,10 +71,9 @@ def test_after_install_a_large_file_is_hashed_once_for_all_processes(tmp_path):
     code = """
         import triton
         import knobs
-        from knobs.backends.cache import memo
         from knobs.core import digests
 
-        memo.SETTLED_AFTER, stock = 0, digests.hash_file
+        digests.SETTLED_AFTER, stock = 0, digests.hash_file
         digests.hash_file = digests.hash_large_file = lambda path: print("hashed") or stock(path)
         knobs.install()
         print(knobs.fingerprint())

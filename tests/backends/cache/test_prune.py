@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, inventory, limits, places, prune
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.local import inventory, limits, places, prune
 from tests.backends.cache.support import (
     FORK,
     contents,
@@ -193,7 +194,7 @@ def test_a_per_process_folder_is_collected_even_if_nothing_was_stored():
 def test_a_store_during_anothers_eviction_does_not_wait_and_is_still_counted():
     knobs.cache.max_entries = 3
     fill(1)
-    with places.own_store().lock(".tally").if_free():
+    with places.own_store().lock(".tally").held():
         assert finished(start(lambda: (store(1), store(2)))) == [0]
     store(3)
     assert key_folders() == {key(1), key(2), key(3)}

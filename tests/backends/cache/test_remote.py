@@ -11,19 +11,12 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import (
-    FileCacheManager,
-    RedisBackend,
-    counters,
-    files,
-    misses,
-    places,
-    read_note,
-    remote,
-    signing,
-)
+from knobs.backends.cache import FileCacheManager, RedisBackend, misses, read_note, remote, signing
 from knobs.backends.cache.entry import Damaged, Entry
+from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.redis_backend import RemoteCacheBackend
+from knobs.backends.disk import files
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.servers import free_port, redis_server
 from tests.backends.cache.support import (
@@ -87,10 +80,10 @@ def test_an_entry_travels_as_one_value_and_a_hit_is_one_command(server, new_mach
 
 def test_single_files_and_blobs_travel_too(server, new_machine):
     FileCacheManager(key()).put(b"launcher", "x.so")
-    remote.tier().put(key(), "results", b"{}")
+    remote.redis_server().put_blob(key(), "results", b"{}")
     new_machine()
     assert Path(FileCacheManager(key()).get_file("x.so")).read_bytes() == b"launcher"
-    assert remote.tier().get(key(), ["results", "absent"]) == {"results": b"{}"}
+    assert remote.redis_server().get_blobs(key(), ["results", "absent"]) == {"results": b"{}"}
 
 
 def test_ttl_key_format_and_read_only(server, new_machine):
@@ -139,10 +132,11 @@ def test_tls_a_password_and_a_database(tmp_path, new_machine):
         assert list(server.client.info("keyspace")) == ["db3"]
         new_machine()
         assert fetch() == contents()
-        assert remote.ping() == f"remote cache at 127.0.0.1:{port} (redis.url)"
+        remote.redis_server().ping()
+        assert remote.redis_server().transport.name == f"at 127.0.0.1:{port} (redis.url)"
         knobs.redis.url = f"rediss://:p%40ss@127.0.0.1:{port}/3"
         with pytest.raises(knobs.KnobError, match="certificate verify failed"):
-            remote.ping()
+            remote.redis_server().ping()
 
 
 def test_a_wrong_password_is_reported_and_not_shown():
@@ -178,7 +172,7 @@ def test_a_cluster_is_found_through_any_of_its_nodes(new_machine, tmp_path):
         assert sum(sizes) == 12 and min(sizes) > 0
         new_machine()
         knobs.redis.url = f"redis://127.0.0.1:{ports[1][0]}"
-        assert len(remote.tier().get(key(), [NAME, *"abcdef"])) == 1
+        assert len(remote.redis_server().get_blobs(key(), [NAME, *"abcdef"])) == 1
         assert [fetch(number) for number in range(12)] == [contents(number) for number in range(12)]
         nodes[0].stop()
         with one_warning("failed"):
@@ -212,7 +206,7 @@ def test_a_lease_is_renewed_while_its_holder_lives_and_expires_when_it_dies(serv
         process.kill()
     manager = FileCacheManager(key())
     assert manager.get_group("k.json") is None
-    assert manager._lease is not None
+    assert server.client.keys("*lease*")
     manager.abort()
     assert server.client.keys() == []
 
@@ -223,22 +217,22 @@ def test_the_lease_of_a_holder_that_died_on_this_machine_blocks_nobody(server):
     process.kill()
     finished(process)
     with FileCacheManager(key()) as manager:  # waiting for the lease would end in a warning
-        assert manager.get_group("k.json") is None and manager._lease is not None
+        assert manager.get_group("k.json") is None and server.client.keys("*lease*")
 
 
 @pytest.mark.parametrize("fault", ["stop", "stall"])
 def test_a_server_that_fails_is_asked_once(server, fault, monkeypatch):
     knobs.redis.timeout = 0.1
     getattr(server, fault)()
-    requests, within = [], remote._within
-    monkeypatch.setattr(remote, "_within", lambda *call: requests.append(1) or within(*call))
+    requests, within = [], remote.server.within
+    monkeypatch.setattr(remote.server, "within", lambda *call: requests.append(1) or within(*call))
     with one_warning("remote cache at .*redis.sock .* failed"):
         assert [read(store(number)) for number in range(5)] == [contents(number) for number in range(5)]
     assert len(requests) == 1
 
 
 def test_a_server_that_comes_back_is_used_again(server, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_AFTER", 0.01)
+    monkeypatch.setattr(remote.server, "RETRY_AFTER", 0.01)
     server.stop()
     with pytest.warns(KnobWarning, match="failed"):
         store()
@@ -283,7 +277,9 @@ JUNK = {
     "flipped": lambda good: good[:-9] + bytes([good[-9] ^ 1]) + good[-8:],
     "of another key": lambda good: signing.seal(key(1), NAME, zlib.decompress(good[70:])),
     "no entry": lambda good: signing.seal(key(), NAME, b'{"k.cubin": "x"}\n'),
-    "escaping": lambda good: signing.seal(key(), NAME, remote._pack(Entry(key(), NAME[9:], {"../x": b"x"}))),
+    "escaping": lambda good: signing.seal(
+        key(), NAME, EntryItem(key(), NAME[9:]).pack(Entry(key(), NAME[9:], {"../x": b"x"}))
+    ),
 }
 
 
@@ -305,7 +301,7 @@ def test_a_value_of_another_type_is_a_miss_and_a_newer_format_is_kept(server):
     store(0)
     assert server.client.type(address(0)) == b"string"
     server.client.set(address(1), b"KNOBS\x02" + bytes(100))
-    with pytest.warns(KnobWarning, match="format 2"):
+    with pytest.warns(KnobWarning, match="format version 2"):
         store(1)
     assert server.client.get(address(1)) == b"KNOBS\x02" + bytes(100)
 

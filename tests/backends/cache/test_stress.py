@@ -5,7 +5,7 @@ import traceback
 import warnings
 
 import knobs
-from knobs.backends.cache import inventory, places, prune, verify
+from knobs.backends.cache.local import inventory, places, prune, verify
 from tests.backends.cache.real import compile_fill
 from tests.backends.cache.support import root, start, tallied, tally, wait_until
 

@@ -12,7 +12,8 @@ import pytest
 import triton
 
 import knobs
-from knobs.backends.cache import FileCacheManager, key_of, memo
+from knobs.backends.cache import FileCacheManager, key_of
+from knobs.core import digests
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.real import GFX942, SM90, compile_fill
 from tests.backends.cache.servers import redis_server
@@ -88,7 +89,7 @@ def test_a_compile_that_raises_lets_go_while_its_exception_lives(installed):
 
 @contract
 def test_the_remembered_triton_key_is_stocks(monkeypatch):
-    monkeypatch.setattr(memo, "SETTLED_AFTER", 0)
+    monkeypatch.setattr(digests, "SETTLED_AFTER", 0)
     home = triton.runtime.cache if hasattr(triton.runtime.cache, "triton_key") else triton.compiler.compiler
     expected, computed = home.triton_key(), []
     for value, known_before in (("older than the files", True), (expected, False), (expected, False)):

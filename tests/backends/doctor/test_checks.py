@@ -218,7 +218,7 @@ def test_a_cache_without_locks(monkeypatch, fault):
         if fault == "refused":
             raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(storage.fcntl, "flock", flock)
+    monkeypatch.setattr("fcntl.flock", flock)
     assert "locks do not work" in only(storage.check_cache(), "warn")
 
 

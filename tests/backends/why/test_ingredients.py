@@ -10,7 +10,8 @@ import triton
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.cache import counters, key_of, places
+from knobs.backends.cache import key_of
+from knobs.backends.cache.local import counters, places
 from knobs.backends.why import history, nearest
 from knobs.cli.main import cli
 from knobs.namespaces import release

@@ -7,19 +7,10 @@ import os
 import time
 from contextlib import suppress
 
-from knobs.backends.cache import files
-from knobs.backends.cache.entry import (
-    GROUP,
-    MAX_RECORD_SIZE,
-    RECORDS,
-    SINGLE,
-    Damaged,
-    Entry,
-    Reader,
-    Record,
-    is_key,
-)
-from knobs.backends.cache.locks import Lock, Pin, attempts
+from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, RECORDS, SINGLE, Damaged, Entry, Record, is_key
+from knobs.backends.disk import files, logs
+from knobs.backends.disk.deadlines import attempts
+from knobs.backends.disk.locks import Lock, Pin
 from knobs.core.errors import warn_once
 
 STATE = ".knobs"
@@ -50,30 +41,10 @@ class Store:
         return Lock(self.state(f"locks/{name}"))
 
     def read_state(self, name: str) -> bytes:
-        """One of our own files; empty if it cannot be read."""
-        try:
-            return files.read_file(self.state(name))
-        except OSError:
-            return b""
-
-    def append_state(self, name: str, line: bytes) -> int:
-        """Add to a log without a lock, and return its new size."""
-        fd = files.create(self.state(name), os.O_WRONLY | os.O_APPEND)
-        try:
-            os.write(fd, line)
-            return os.lseek(fd, 0, os.SEEK_CUR)
-        finally:
-            os.close(fd)
+        return files.read_or_empty(self.state(name))
 
     def take_state(self, name: str) -> bytes:
-        """Empty a log, and return what it held."""
-        taken = f"tmp/{files.unique_name()}"
-        os.makedirs(self.state("tmp"), exist_ok=True)
-        with suppress(FileNotFoundError):
-            os.rename(self.state(name), self.state(taken))
-        lines = self.read_state(taken)
-        files.delete(self.state(taken))
-        return lines
+        return logs.take(self.state(name), self.state("tmp"))
 
     def write_state(self, name: str, data: bytes) -> None:
         os.makedirs(os.path.dirname(self.state(name)), exist_ok=True)
@@ -92,47 +63,57 @@ class Store:
                 break
         return pin
 
-    def reader(self, key: str) -> Reader:
-        return lambda name, limit: files.read_file(self.path(key, name), limit)
+    def read(self, key: str, name: str, limit: int = files.MAX_FILE_SIZE) -> bytes:
+        try:
+            return files.read_file(self.path(key, name), limit)
+        except files.NotPlainFile as error:
+            raise Damaged(str(error)) from None
 
     def record_names(self, key: str) -> list[str]:
         return sorted(name for name in files.names_in(self.folder(key)) if name.startswith(RECORDS))
 
     def record(self, key: str, name: str) -> Record | None:
         try:
-            return Record(key, name, files.read_file(self.path(key, name), MAX_RECORD_SIZE))
+            return Record(key, name, self.read(key, name, MAX_RECORD_SIZE))
         except FileNotFoundError:
             return None
-        except files.NotPlainFile as error:
-            raise Damaged(str(error)) from None
+
+    def notes(self, key: str, record_name: str) -> dict[str, bytes]:
+        with suppress(Damaged, OSError):
+            if record := self.record(key, record_name):
+                return record.read_notes(lambda name: self.read(key, name))
+        return {}
 
     def load(self, key: str, record_name: str, *, notes: bool = False) -> Entry | None:
         """The checked entry, or None if there is none. Raises `Damaged`."""
         record = self.record(key, record_name)
-        if record is None:
-            return self._load_unrecorded(key, record_name) if record_name.startswith(SINGLE) else None
+        if record is None and not record_name.startswith(SINGLE):
+            return None
         try:
-            return record.load(self.reader(key), notes=notes)
+            entry = (
+                record.load(lambda name: self.read(key, name), notes=notes) if record else self._bare(key, record_name)
+            )
+            if entry is not None and not entry.vouched:
+                from knobs.backends.cache.adopt import check_unvouched
+
+                check_unvouched(entry)
+            return entry
         except Damaged:
-            if not os.path.lexists(self.path(key, record_name)):  # withdrawn or evicted while we read
+            if record and not os.path.lexists(self.path(key, record_name)):  # withdrawn or evicted while we read
                 return None
             raise
 
-    def _load_unrecorded(self, key: str, record_name: str) -> Entry | None:
+    def _bare(self, key: str, record_name: str) -> Entry | None:
         """A file that has no record of its own is a member of a group, or stock Triton's."""
-        from knobs.backends.cache.adopt import check_unvouched
-
         name = record_name.removeprefix(SINGLE)
         for other in self.record_names(key):
             if other.startswith(GROUP) and (group := self.record(key, other)) and name in group.digests:
                 return self.load(key, other)
         try:
-            entry = Entry(key, record_name, {name: files.read_file(self.path(key, name))})
+            entry = Entry(key, record_name, {name: self.read(key, name)})
         except FileNotFoundError:
             return None
-        except files.NotPlainFile as error:
-            raise Damaged(str(error)) from None
-        check_unvouched(entry)
+        entry.vouched = False
         return entry
 
     def holds(self, key: str, name: str, data: bytes) -> bool:

@@ -10,28 +10,26 @@ from __future__ import annotations
 
 import gzip
 import hashlib
-import importlib
 import io
+import itertools
 import json
 import os
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Protocol
 
-from knobs.backends.cache import archive, files, inventory, limits, signing
-from knobs.backends.cache.entry import VERSION, Damaged, NewerFormat, check_version, is_key, parse_json
-from knobs.backends.cache.slot import Slot
-from knobs.backends.cache.store import Store
+from knobs.backends.cache import signing
+from knobs.backends.cache.bundle import archive
+from knobs.backends.cache.copying import add_missing
+from knobs.backends.cache.entry import VERSION, Damaged, check_version, is_key, parse_json
+from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local.store import Store
+from knobs.backends.disk import files
+from knobs.backends.disk.formats import NewerFormat
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
-
-SECTIONS: dict[str, str] = {"autotune": "knobs.backends.autotune.store"}
-"""A folder in the bundle, and the module that fills and reads it.
-
-The module defines `export_files() -> Iterable[tuple[str, bytes]]` and `import_file(path: str, data: bytes)`.
-"""
 
 HEADER = "knobs-bundle.json"
 SEAL = "knobs-seal.json"
@@ -39,6 +37,16 @@ ENTRIES = "entries"
 
 Progress = Callable[[int, int], None]
 """Gets the work done so far, and all the work."""
+
+
+class Section(Protocol):
+    """What fills and reads one more folder of a bundle."""
+
+    def export_files(self) -> Iterable[tuple[str, bytes]]: ...
+    def import_file(self, path: str, data: bytes) -> None: ...
+
+
+Sections = Mapping[str, Section]
 
 
 @dataclass
@@ -52,26 +60,18 @@ class Summary:
     skipped: list[str] = field(default_factory=list)
 
 
-class _Digest:
-    """A digest of a set of files. Their order does not count, so a bundle survives being packed again."""
-
-    def __init__(self) -> None:
-        self._parts: list[bytes] = []
-
-    def add(self, path: str, data: bytes) -> None:
-        self._parts.append(hashlib.sha256(path.encode() + b"\0" + data).digest())
-
-    def value(self) -> bytes:
-        self._parts.sort()
-        total = hashlib.sha256()
-        for part in self._parts:
-            total.update(part)
-        return total.digest()
+def _digest(path: str, data: bytes) -> bytes:
+    return hashlib.sha256(path.encode() + b"\0" + data).digest()
 
 
-def export_bundle(store: Store, keys: list[str], path: str, progress: Progress = lambda *_: None) -> Summary:
+def _total(digests: list[bytes]) -> bytes:
+    """The files' order does not count, so a bundle survives being packed again."""
+    return hashlib.sha256(b"".join(sorted(digests))).digest()
+
+
+def export_bundle(store: Store, keys: list[str], path: str, sections: Sections, progress: Progress) -> Summary:
     """Write the whole entries among `keys` and every section to `path`; gzipped unless it ends in `.tar`."""
-    summary, digest = Summary(), _Digest()
+    summary, digests = Summary(), []
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise KnobError(f"Cannot write the bundle {path}: it is not a regular file. Name a file, such as cache.tar.gz.")
@@ -83,10 +83,10 @@ def export_bundle(store: Store, keys: list[str], path: str, progress: Progress =
             if not path.endswith(".tar"):
                 file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
             tar = stack.enter_context(tarfile.open(fileobj=file, mode="w"))
-            for name, data in _contents(store, keys, summary, progress):
-                digest.add(name, data)
+            for name, data in itertools.chain(_entries(store, keys, summary, progress), _others(sections, summary)):
+                digests.append(_digest(name, data))
                 _add(tar, name, data)
-            value = digest.value()
+            value = _total(digests)
             signature = signing.sign("bundle", value)
             summary.signed = signature is not None
             _add(tar, SEAL, json.dumps({"sha256": value.hex(), "signature": signature and signature.hex()}).encode())
@@ -105,7 +105,7 @@ def _refuse_to_replace_newer(path: str) -> None:
             raise KnobError(f"Will not replace the bundle {path}: {error}, or name another file.") from None
 
 
-def _contents(store: Store, keys: list[str], summary: Summary, progress: Progress) -> Iterator[tuple[str, bytes]]:
+def _entries(store: Store, keys: list[str], summary: Summary, progress: Progress) -> Iterator[tuple[str, bytes]]:
     yield HEADER, json.dumps({"format": "triton-knobs bundle", "version": VERSION}).encode()
     for done, key in enumerate(sorted(keys), 1):
         try:
@@ -117,8 +117,11 @@ def _contents(store: Store, keys: list[str], summary: Summary, progress: Progres
         for name, data in {name: data for entry in entries for name, data in entry.contents().items()}.items():
             yield f"{ENTRIES}/{key}/{name}", data
         progress(done, len(keys))
-    for section, module in SECTIONS.items():
-        for name, data in importlib.import_module(module).export_files():
+
+
+def _others(sections: Sections, summary: Summary) -> Iterator[tuple[str, bytes]]:
+    for section, source in sections.items():
+        for name, data in source.export_files():
             if archive.is_plain_path(f"{section}/{name}"):
                 summary.other_files += 1
                 yield f"{section}/{name}", data
@@ -133,9 +136,9 @@ def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
     tar.members.clear()  # type: ignore[attr-defined]
 
 
-def import_bundle(store: Store, path: str, progress: Progress = lambda *_: None) -> Summary:
+def import_bundle(store: Store, path: str, sections: Sections, progress: Progress) -> Summary:
     """Add a bundle's entries to `store`. Nothing is written before all of it has passed its checks."""
-    summary = Summary(signed=bool(cache.signing_key))
+    summary, config = Summary(signed=bool(cache.signing_key)), places.config(store)
     staging = Store(store.state(f"tmp/{files.unique_name()}"))
     if not os.path.isfile(path):
         raise KnobError(f"Cannot read the bundle {path}: there is no such regular file.")
@@ -148,21 +151,21 @@ def import_bundle(store: Store, path: str, progress: Progress = lambda *_: None)
         unpacked = Store(os.path.join(staging.root, ENTRIES))
         keys = sorted(inventory.keys(unpacked.root))
         for done, key in enumerate(keys, 1):
-            _import_entry(unpacked, store, key, summary)
+            _import_entry(unpacked, config, key, summary)
             progress(2 * size + size * done // len(keys), 3 * size)
-        _import_sections(staging.root, summary)
+        _import_sections(staging.root, sections, summary)
     except (Damaged, NewerFormat) as error:
         raise KnobError(f"Refusing the bundle {path}: {error}. Nothing was imported.") from None
     except OSError as error:
         raise KnobError(f"Cannot import {path} into {store.root} (cache.dir): {error}.") from error
     finally:
         files.delete(staging.root)
-    limits.enforce(store)
+    limits.enforce(config)
     return summary
 
 
 def _check(members: Iterable[tuple[str, bytes]]) -> None:
-    digest, special = _Digest(), {}
+    digests, special = [], {}
     for name, data in members:
         parts = name.split("/")
         if name in (HEADER, SEAL):
@@ -172,10 +175,10 @@ def _check(members: Iterable[tuple[str, bytes]]) -> None:
         if parts[0] == ENTRIES and (len(parts) != 3 or not is_key(parts[1])):
             raise Damaged(f"{name!r} is not a file of a cache entry")
         if name != SEAL:
-            digest.add(name, data)
+            digests.append(_digest(name, data))
     if HEADER not in special:
         raise Damaged(f"it has no {HEADER}; bundles are made by `knobs cache export`")
-    seal, value = special.get(SEAL, {}), digest.value()
+    seal, value = special.get(SEAL, {}), _total(digests)
     if seal.get("sha256") != value.hex():
         raise Damaged("it was cut or changed after it was exported")
     try:
@@ -195,45 +198,29 @@ def _unpacked(members: Iterable[tuple[str, bytes]], folder: str) -> Iterator[tup
         yield name, data
 
 
-def _import_entry(source: Store, store: Store, key: str, summary: Summary) -> None:
+def _import_entry(source: Store, config: places.Config, key: str, summary: Summary) -> None:
+    where = ""
     try:
-        entries = inventory.load_all(source, key)
+        entries, where = inventory.load_all(source, key), "in the cache, "
+        added = add_missing(config, key, entries)
     except (Damaged, NewerFormat) as error:
-        summary.skipped.append(f"{key}: {error}")
+        summary.skipped.append(f"{key}: {where}{error}")
         return
-    slot = Slot(key, store)
-    try:
-        with slot.locked():
-            missing = [entry for entry in entries if not _has(store, key, entry.record)]
-            pin = store.open_folder(key) if missing else None
-            for entry in missing:
-                store.save(entry)
-            del pin
-    except NewerFormat as error:
-        summary.skipped.append(f"{key}: in the cache, {error}")
-        return
-    summary.entries += bool(missing)
-    summary.present += bool(entries) and not missing
+    summary.entries += added
+    summary.present += bool(entries) and not added
     files.delete(source.folder(key))
 
 
-def _has(store: Store, key: str, record: str) -> bool:
-    try:
-        return store.load(key, record) is not None
-    except Damaged:
-        return False
-
-
-def _import_sections(folder: str, summary: Summary) -> None:
+def _import_sections(folder: str, sections: Sections, summary: Summary) -> None:
     for section in sorted(set(files.names_in(folder)) - {HEADER, SEAL, ENTRIES}):
-        if section not in SECTIONS:
+        if section not in sections:
             summary.skipped.append(f"{section}: this triton-knobs does not know the section")
             continue
         top = os.path.join(folder, section)
         for path in sorted(os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names):
             name = os.path.relpath(path, top)
             try:
-                importlib.import_module(SECTIONS[section]).import_file(name, files.read_file(path))
+                sections[section].import_file(name, files.read_file(path))
                 summary.other_files += 1
             except KnobError as error:
                 summary.skipped.append(f"{section}/{name}: {error}")

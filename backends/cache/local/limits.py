@@ -10,9 +10,9 @@ import os
 import time
 from contextlib import suppress
 
-from knobs.backends.cache.entry import Entry
-from knobs.backends.cache.store import Store
-from knobs.namespaces import cache
+from knobs.backends.cache.local.places import Config
+from knobs.backends.cache.local.store import Store
+from knobs.backends.disk import logs
 
 _TALLY = "tally-v1"
 _ADDED = "tally-v1.log"
@@ -24,31 +24,30 @@ _swept: dict[str, float] = {}
 os.register_at_fork(after_in_child=_swept.clear)
 
 
-def after_store(store: Store, entry: Entry) -> None:
+def after_store(config: Config, key: str) -> None:
     """The housekeeping that follows a write. A fault in it is no reason to stop a job."""
-    max_size, max_entries = cache.max_size, cache.max_entries
+    store, limited = config.home, config.max_size is not None or config.max_entries is not None
     with suppress(OSError):
         if time.monotonic() >= _swept.get(store.root, 0):
             _swept[store.root] = time.monotonic() + _SWEEP_EVERY
             store.sweep()
-        limited = max_size is not None or max_entries is not None
         if not limited and not os.path.exists(store.state(_TALLY)):
             return
-        from knobs.backends.cache import inventory
+        from knobs.backends.cache.local import inventory
 
-        if (item := inventory.inspect(store.root, entry.key)) is None:
-            return
+        item = inventory.inspect(store.root, key)
+        log_size = logs.append(store.state(_ADDED), b"%d\n" % item.size) if item else 0
         if limited:
-            _account(store, item.size, max_size, max_entries)
-        elif store.append_state(_ADDED, b"%d\n" % item.size) > _MAX_ADDED:  # for the processes that have a limit
+            _account(config)
+        elif log_size > _MAX_ADDED:  # it was kept for processes that have a limit
             forget_tally(store)
 
 
-def enforce(store: Store) -> None:
+def enforce(config: Config) -> None:
     """Apply the limits now, after a change that the tally has not seen."""
-    forget_tally(store)
-    if cache.max_size is not None or cache.max_entries is not None:
-        _account(store, 0, cache.max_size, cache.max_entries)
+    forget_tally(config.home)
+    if config.max_size is not None or config.max_entries is not None:
+        _account(config)
 
 
 def forget_tally(store: Store) -> None:
@@ -58,11 +57,11 @@ def forget_tally(store: Store) -> None:
             os.unlink(store.state(name))
 
 
-def _account(store: Store, added: int, max_size: int | None, max_entries: int | None) -> None:
-    """Note a new entry's size. Whoever has the lock adds up such notes, so nobody waits for another's eviction."""
-    store.append_state(_ADDED, b"%d\n" % added)
+def _account(config: Config) -> None:
+    """Whoever has the lock adds up the sizes of new entries, so nobody waits for another's eviction."""
+    store = config.home
     for _ in range(3):
-        with store.lock(".tally").if_free() as ours:
+        with store.lock(".tally").held() as ours:
             if not ours:
                 return
             try:
@@ -71,25 +70,27 @@ def _account(store: Store, added: int, max_size: int | None, max_entries: int | 
                 size = count = counted_at = 0
             sizes = [int(word) for word in store.take_state(_ADDED).split() if word.isdigit()]
             size, count = size + sum(sizes), count + len(sizes)
-            if is_over(size, count, max_size, max_entries) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
-                size, count = _recount(store, max_size, max_entries)
+            if is_over(size, count, config) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
+                size, count = _recount(config)
                 counted_at = int(time.time())
             store.write_state(_TALLY, f"{size} {count} {counted_at}\n".encode())
         if not os.path.exists(store.state(_ADDED)):
             return
 
 
-def is_over(size: int, count: int, max_size: int | None, max_entries: int | None) -> bool:
-    return (max_size is not None and size > max_size) or (max_entries is not None and count > max_entries)
+def is_over(size: int, count: int, config: Config) -> bool:
+    return any(
+        limit is not None and used > limit for used, limit in ((size, config.max_size), (count, config.max_entries))
+    )
 
 
-def _recount(store: Store, max_size: int | None, max_entries: int | None) -> tuple[int, int]:
-    from knobs.backends.cache import inventory, prune
+def _recount(config: Config) -> tuple[int, int]:
+    from knobs.backends.cache.local import inventory, prune
 
-    items = list(inventory.scan(store.root))
+    items = list(inventory.scan(config.home.root))
     size, count = sum(item.size for item in items), len(items)
-    if is_over(size, count, max_size, max_entries):
-        size_goal, count_goal = (None if limit is None else limit - limit // 10 for limit in (max_size, max_entries))
-        for item in prune.evict(store, items, max_size=size_goal, max_entries=count_goal):
+    if is_over(size, count, config):
+        goals = [limit and limit - limit // 10 for limit in (config.max_size, config.max_entries)]
+        for item in prune.evict(config.home, items, max_size=goals[0], max_entries=goals[1]):
             size, count = size - item.size, count - 1
     return size, count

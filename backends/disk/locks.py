@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from knobs.backends.cache.files import create
+from knobs.backends.disk import files
+from knobs.backends.disk.deadlines import attempts
 
 _LOOK_UP_EVERY = 20
+_STALE_AFTER = 120.0
 
 _open: set[_Descriptor] = set()
 _holders: dict[str, int] = {}
@@ -23,6 +25,29 @@ class LocksUnsupported(OSError):
     """The file system refuses `flock`."""
 
 
+def try_lock(fd: int, mode: int = fcntl.LOCK_EX) -> bool:
+    """The only call that takes a lock. It never waits."""
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise LocksUnsupported(error.errno, error.strerror) from None
+    return True
+
+
+@contextmanager
+def holding(fd: int, seconds: float) -> Iterator[None]:
+    """Lock an open file for a block if that can be done within `seconds`. For work that is safe without it."""
+    try:
+        with suppress(LocksUnsupported):
+            any(try_lock(fd) for _ in attempts(time.monotonic() + seconds))
+        yield
+    finally:
+        with suppress(OSError):  # Closing would not do, if another thread has forked meanwhile.
+            fcntl.flock(fd, fcntl.LOCK_UN)
+
+
 class _Descriptor:
     """A descriptor that a forked child closes, since it would otherwise keep its parent's lock alive."""
 
@@ -32,15 +57,6 @@ class _Descriptor:
         with _listing:
             self.fd = opener()
             _open.add(self)
-
-    def try_lock(self, mode: int) -> bool:
-        try:
-            fcntl.flock(self.fd, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            raise LocksUnsupported(error.errno, error.strerror) from None
-        return True
 
     def is_at(self, path: str) -> bool:
         try:
@@ -74,32 +90,26 @@ os.register_at_fork(
 )
 
 
-def attempts(deadline: float, longest_pause: float = 0.05) -> Iterator[None]:
-    """Yield at once, then after ever longer pauses until `time.monotonic()` reaches `deadline`."""
-    start = time.monotonic()
-    yield
-    while (now := time.monotonic()) < deadline:
-        time.sleep(min(max((now - start) / 8, longest_pause / 16), longest_pause, deadline - now))
-        yield
-
-
 class Lock:
     """An exclusive lock on a file that exists only while it is held. A thread that holds it may take it again."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor: _Descriptor | None = None
+        self.waited = 0.0
+        """For how many seconds someone else had it, at the last try."""
 
     def acquire(self, deadline: float = 0.0, give_up: Callable[[], bool] = lambda: False) -> bool:
         """Wait for the lock until `deadline`, or until `give_up()` says that it is no longer wanted."""
         if self.held_by_this_thread():
             return True
-        descriptor = None
+        descriptor, start = None, time.monotonic()
         try:
-            for attempt, _ in enumerate(attempts(deadline), 1):
+            for attempt in attempts(deadline):
+                self.waited = time.monotonic() - start if attempt else 0.0
                 # Waiting is one call on an open file: looking paths up would slow the holder's file system down.
                 descriptor = descriptor or _Descriptor(self._open)
-                while descriptor.try_lock(fcntl.LOCK_EX):
+                while try_lock(descriptor.fd):
                     if descriptor.is_at(self._path):
                         self._descriptor, descriptor = descriptor, None
                         _holders[self._path] = threading.get_ident()
@@ -108,7 +118,7 @@ class Lock:
                     if give_up() or time.monotonic() > deadline + 1:
                         return False
                     descriptor = _Descriptor(self._open)
-                if attempt % _LOOK_UP_EVERY == 0 and give_up():
+                if (attempt + 1) % _LOOK_UP_EVERY == 0 and give_up():
                     break
             return False
         except LocksUnsupported:
@@ -120,23 +130,36 @@ class Lock:
                 descriptor.close()
 
     @contextmanager
-    def if_free(self) -> Iterator[bool]:
-        """Hold the lock for a block unless someone else has it, and say which. Without `flock`, it is always free."""
+    def held(self, seconds: float = 0) -> Iterator[bool]:
+        """Hold the lock for a block if it can be had within `seconds`, and say whether it could."""
+        deadline, by_folder = time.monotonic() + seconds, False
         try:
             try:
-                ours = self.acquire()
+                ours = self.acquire(deadline)
             except LocksUnsupported:
-                ours = True
+                ours = by_folder = any(self._make_folder() for _ in attempts(deadline))
             yield ours
         finally:
             self.release()
+            if by_folder:
+                files.delete(f"{self._path}-folder")
+
+    def _make_folder(self) -> bool:
+        """Making a folder is atomic on the file systems that have no `flock`."""
+        try:
+            os.mkdir(folder := f"{self._path}-folder")
+        except FileExistsError:
+            if files.age(folder) > _STALE_AFTER:
+                files.delete(folder)
+            return False
+        return True
 
     def held_by_this_thread(self) -> bool:
         return _holders.get(self._path) == threading.get_ident()
 
     def _open(self) -> int:
         try:
-            return create(self._path, os.O_RDWR)
+            return files.create(self._path, os.O_RDWR)
         except PermissionError:
             if not os.path.exists(self._path):
                 raise
@@ -163,7 +186,7 @@ class Pin:
     def __init__(self, folder: str, *, exclusive: bool = False) -> None:
         self._descriptor = _Descriptor(lambda: os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
         try:
-            locked = self._descriptor.try_lock(fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            locked = try_lock(self._descriptor.fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
             self.held = locked and self._descriptor.is_at(folder)
         except LocksUnsupported:
             self.held = True

@@ -7,21 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from knobs.backends.cache import files
 from knobs.backends.cache.adopt import ELF_SUFFIXES, TEXT_SUFFIXES
-from knobs.backends.cache.entry import (
-    GROUP,
-    MAX_RECORD_SIZE,
-    NOTE,
-    RECORDS,
-    SINGLE,
-    Damaged,
-    Entry,
-    is_kernel,
-    is_key,
-    parse_json,
-)
-from knobs.backends.cache.store import STOCK_SCRATCH, Store
+from knobs.backends.cache.entry import GROUP, NOTE, RECORDS, SINGLE, Damaged, Entry, is_kernel, is_key, parse_json
+from knobs.backends.cache.local.store import STOCK_SCRATCH, Store
+from knobs.backends.disk import files
 
 _STOCK_SINGLES = (".so", ".autotune.json")
 _TRITON_SUFFIXES = (*TEXT_SUFFIXES, *ELF_SUFFIXES, *_STOCK_SINGLES)
@@ -92,7 +81,7 @@ def describe(store: Store, item: Item) -> tuple[str, str, str]:
     if not is_kernel(item.record):
         return "file", name, ""
     try:
-        target = parse_json(files.read_file(store.path(item.key, name), MAX_RECORD_SIZE), name)["target"]
+        target = parse_json(store.read(item.key, name, 1 << 20), name)["target"]
         backend, arch = target["backend"], target["arch"]
         label = f"sm{arch}" if backend == "cuda" else str(arch if backend == "hip" else backend)
     except (Damaged, OSError, KeyError, TypeError):

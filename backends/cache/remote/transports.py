@@ -1,4 +1,4 @@
-"""Moving bytes to and from a server. These raise freely; `remote.Tier` checks, times and forgives them."""
+"""Moving bytes to and from a server. These raise freely; `Server` checks, times and forgives them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from knobs.backends.cache import files
+from knobs.backends.disk import files
 from knobs.core.errors import KnobError
 from knobs.namespaces import redis as settings
 
@@ -19,12 +19,23 @@ from knobs.namespaces import redis as settings
 class Transport:
     name: str
     """For messages. Holds no secret."""
+    has_leases = False
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
         raise NotImplementedError
 
     def put(self, key: str, name: str, data: bytes) -> None:
         raise NotImplementedError
+
+    def remove(self, key: str, name: str) -> None:
+        """Delete a value, on a server where we may."""
+
+    def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
+        """Take the right to make a value, if nobody has it."""
+        raise NotImplementedError
+
+    def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
+        """Make our lease last `seconds` from now; 0 ends it."""
 
     def prepare(self) -> None:
         """Do slow local work, which should not count against the server's time."""
@@ -56,6 +67,8 @@ class ClassTransport(Transport):
 
 class RedisTransport(Transport):
     """One Redis server, or the cluster that it turns out to belong to."""
+
+    has_leases = True
 
     def __init__(self, url: str | None, host: str, port: int, timeout: float) -> None:
         self._url = url or _url_of(host, port)
@@ -134,8 +147,11 @@ class RedisTransport(Transport):
         ttl = settings.ttl
         self._run(lambda client: client.set(self._address(key, name), data, px=_milliseconds(ttl) if ttl else None))
 
+    def remove(self, key: str, name: str) -> None:
+        self._run(lambda client: client.pexpire(self._address(key, name), 0))
+
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
-        """Take the lease if it is free. One whose holder died on this machine is ended, for the next attempt."""
+        """One whose holder died on this machine is ended, for the next attempt."""
         address = self._address(key, name)
         if self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))):
             return True
@@ -145,10 +161,7 @@ class RedisTransport(Transport):
         return False
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
-        """Make our lease last `seconds` from now; 0 ends it.
-
-        Two commands and no script, which managed servers may forbid. Losing the race between them costs one compile.
-        """
+        """Two commands and no script, which managed servers may forbid. Losing the race costs one compile."""
         address = self._address(key, name)
         if self._run(lambda client: client.get(address)) == token:
             self._run(lambda client: client.pexpire(address, _milliseconds(seconds) if seconds else 0))

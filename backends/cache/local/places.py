@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
-from knobs.backends.cache import files
-from knobs.backends.cache.store import OWNER, STATE, Store
-from knobs.core.errors import warn_once
+from knobs.backends.cache.local.store import OWNER, STATE, Store
+from knobs.backends.disk import files
+from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache
 
 _PRIVATE_PREFIX = "triton-knobs-private-"
@@ -53,6 +54,20 @@ def layers() -> list[Store]:
     return [Store(absolute(layer)) for layer in cache.layers]
 
 
+class Config(NamedTuple):
+    """The knobs that storage goes by, read once."""
+
+    home: Store
+    layers: list[Store]
+    lock_timeout: float
+    max_size: int | None
+    max_entries: int | None
+
+
+def config(home: Store | None = None) -> Config:
+    return Config(home or own_store(), layers(), cache.lock_timeout, cache.max_size, cache.max_entries)
+
+
 def private_stores() -> list[Store]:
     """The private folders that this process has had to make."""
     return list(_private.values())
@@ -89,7 +104,17 @@ def _collect_private(parent: str) -> None:
                     files.delete(path)
 
 
-def warn_unusable(knob: str, root: str, error: OSError) -> None:
+def write_to_spare(knob: str, root: str, error: OSError, write: Callable[[Store], object]) -> None:
+    """After `error` in `root`: `write` in the first private folder where that works."""
+    for spare in spare_stores():
+        with suppress(OSError):
+            write(spare)
+            break
+    else:
+        raise KnobError(
+            f"Cannot write to {root} ({knob}) or to any temporary folder: {error}. "
+            f"Triton needs one writable folder; free some space, or set {knob} or TMPDIR."
+        ) from error
     warn_once(
         f"cache-unusable:{root}",
         f"Cannot use {root} ({knob}): {error.strerror or error}. What does not fit there goes to a private "

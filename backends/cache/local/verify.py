@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from knobs.backends.cache import inventory, misses
 from knobs.backends.cache.entry import Damaged
-from knobs.backends.cache.store import Store
+from knobs.backends.cache.local import inventory, removals
+from knobs.backends.cache.local.store import Store
 
 
 class Verdict(NamedTuple):
@@ -22,7 +22,7 @@ def verify(store: Store, key: str, *, repair: bool = False) -> Verdict:
     if not repair or verdict.state not in ("damaged", "no digests"):
         return verdict
     try:
-        with store.lock(key).if_free() as ours:
+        with store.lock(key).held() as ours:
             return _check(store, key, repair=True) if ours else Verdict(key, "skipped", "another process is writing it")
     except OSError as error:
         return verdict._replace(detail=f"{verdict.detail} (cannot repair: {error.strerror or error})".lstrip())
@@ -35,7 +35,7 @@ def _check(store: Store, key: str, *, repair: bool) -> Verdict:
         if not repair:
             return Verdict(key, "damaged", str(damage))
         store.set_aside(key)
-        misses.note_removal(store, key, misses.DAMAGED)
+        removals.note_removal(store, key, removals.DAMAGED)
         return Verdict(key, "set aside", str(damage))
     except OSError as error:
         return Verdict(key, "unreadable", str(error.strerror or error))

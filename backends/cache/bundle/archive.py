@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from knobs.backends.cache.entry import Damaged, is_plain_name
-from knobs.backends.cache.files import MAX_FILE_SIZE
+from knobs.backends.disk.files import MAX_FILE_SIZE
 
 MAX_MEMBERS = 2_000_000
 MAX_DEPTH = 8

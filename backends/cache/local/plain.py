@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 
-from knobs.backends.cache import files, places
 from knobs.backends.cache.entry import Damaged, Record
-from knobs.core.errors import KnobError
+from knobs.backends.cache.local import places
+from knobs.backends.cache.local.store import Store
+from knobs.backends.disk import files
 from knobs.namespaces import cache
 
 
@@ -24,23 +25,15 @@ class PlainFolder:
         return path if os.path.exists(path) else None
 
     def put(self, data: bytes, name: str) -> str:
-        try:
-            return self._write(data, name)
-        except OSError as error:
-            for store in places.spare_stores():
-                self.folder = store.state(f"{self._knob}/{self._key}")
-                try:
-                    path = self._write(data, name)
-                except OSError:
-                    continue
-                places.warn_unusable(self._knob, self._root, error)
-                return path
-            raise KnobError(f"Cannot write to {self._root} ({self._knob}) or any temporary folder: {error}") from error
+        def write(spare: Store | None = None) -> None:
+            self.folder = spare.state(f"{self._knob}/{self._key}") if spare else self.folder
+            files.write_file(os.path.join(self.folder, name), data, scratch=self.folder)
 
-    def _write(self, data: bytes, name: str) -> str:
-        path = os.path.join(self.folder, name)
-        files.write_file(path, data, scratch=self.folder)
-        return path
+        try:
+            write()
+        except OSError as error:
+            places.write_to_spare(self._knob, self._root, error, write)
+        return os.path.join(self.folder, name)
 
     def get_group(self, record: str) -> dict[str, str] | None:
         try:

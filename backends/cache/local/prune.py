@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from knobs.backends.cache import counters, files, inventory, misses
-from knobs.backends.cache.inventory import Item
-from knobs.backends.cache.store import DAY, OWNER, STATE, STOCK_SCRATCH, Store
+from knobs.backends.cache.local import counters, inventory, removals
+from knobs.backends.cache.local.inventory import Item
+from knobs.backends.cache.local.store import DAY, OWNER, STATE, STOCK_SCRATCH, Store
+from knobs.backends.disk import files
 
 
 def evict(
@@ -52,7 +53,7 @@ def _evict_unless_used(store: Store, item: Item) -> bool:
     if not store.evict(item.key):
         return False
     if item.record:
-        misses.note_removal(store, item.key, misses.EVICTED)
+        removals.note_removal(store, item.key, removals.EVICTED)
     return True
 
 
@@ -76,11 +77,10 @@ def dead_process_stores(store: Store) -> list[Store]:
     for name in sorted(files.names_in(parent)):
         other = Store(os.path.join(parent, name))
         if re.fullmatch(rf"{re.escape(base)}_\d+", name) and not os.path.islink(other.root):
-            with suppress(OSError):
-                owner = files.read_file(other.state(OWNER), 100).decode(errors="replace")
-                idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or DAY * 2)
-                if files.is_abandoned(owner, idle, DAY):
-                    found.append(other)
+            owner = other.read_state(OWNER)[:100].decode(errors="replace")
+            idle = min(files.age(other.root), files.age(other.state(counters.LOG)) or DAY * 2)
+            if owner and files.is_abandoned(owner, idle, DAY):
+                found.append(other)
     return found
 
 

@@ -18,6 +18,7 @@ ABANDONED_AFTER = 3600.0
 """Seconds after which a leftover goes even though nobody can tell whether its writer lives."""
 
 _OWNER = re.compile(r"([0-9a-f]{12})-(\d{1,9})\b")
+_UNIQUE_NAME = re.compile(r"[0-9a-f]{12}-\d+-[0-9a-f]{12}")
 
 
 class NotPlainFile(OSError):
@@ -39,6 +40,13 @@ def read_file(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
         return data
     finally:
         os.close(fd)
+
+
+def read_or_empty(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
+    try:
+        return read_file(path, limit)
+    except OSError:
+        return b""
 
 
 def create(path: str, flags: int) -> int:
@@ -132,3 +140,10 @@ def is_abandoned(owner_text: str, idle: float, patience: float = ABANDONED_AFTER
     except PermissionError:
         pass
     return False
+
+
+def sweep(folder: str) -> None:
+    """Delete what killed writers left. The folder may be the user's, so the whole name must be a `unique_name`."""
+    for name in filter(_UNIQUE_NAME.fullmatch, names_in(folder)):
+        if is_abandoned(name, age(path := os.path.join(folder, name))):
+            delete(path)

@@ -1,7 +1,7 @@
 """Hits, misses and time saved, counted across processes.
 
-Each event is one appended line, which needs no lock and survives `kill -9`. A log that has grown is folded into
-a file of totals. The format's version is in the file names, so that releases never write to each other's.
+Each event is a line of a log, which is folded into a file of totals once it has grown.
+The format's version is in the file names, so that releases never write to each other's.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from collections import Counter
 from contextlib import suppress
 
 from knobs.backends.cache.entry import Damaged, parse_json
-from knobs.backends.cache.store import Store
+from knobs.backends.cache.local.store import Store
+from knobs.backends.disk import logs
 
 LOG = "counts-v1.log"
 TOTALS = "counts-v1.json"
@@ -26,12 +27,12 @@ def count(store: Store, kind: str, label: str, seconds: float = 0.0) -> None:
     """Count a "hit" by its tier or a "miss" by its reason. Counting never fails."""
     line = f"{kind} {' '.join(label.split())[:60]}\t{seconds:.4f}\n".encode(errors="replace")
     with suppress(OSError):
-        if store.append_state(LOG, line) > FOLD_AT:
+        if logs.append(store.state(LOG), line) > FOLD_AT:
             _fold(store)
 
 
 def _fold(store: Store) -> None:
-    with store.lock(".counts").if_free() as ours:
+    with store.lock(".counts").held() as ours:
         if ours:
             lines = store.take_state(LOG)
             store.write_state(TOTALS, json.dumps(dict(_totals(store, lines).most_common(_MAX_NAMES))).encode())

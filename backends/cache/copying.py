@@ -1,0 +1,42 @@
+"""Copying whole, checked entries from one cache folder to another. It counts as neither a hit nor a miss."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+
+from knobs.backends.cache.entry import Damaged, Entry, check_key
+from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local.store import Store
+
+
+def copy_entry(key: str, source_folder: str) -> bool:
+    """Copy the entry in `source_folder/key` to `cache.dir`. False if it is not whole, or cannot be written."""
+    source, config = Store(places.absolute(source_folder)), places.config()
+    with suppress(Damaged, OSError):
+        entries = inventory.load_all(source, check_key(key))
+        if add_missing(config, key, entries):
+            limits.after_store(config, key)
+        return bool(entries)
+    return False
+
+
+def add_missing(config: places.Config, key: str, entries: list[Entry]) -> bool:
+    """Save those of a key's entries that the folder does not have whole, and say whether there were any."""
+    store = config.home
+    if all(_has(store, entry) for entry in entries):
+        return False
+    with ExitStack() as stack:
+        with suppress(OSError):  # writing without the lock is safe
+            stack.enter_context(store.lock(key).held(config.lock_timeout))
+        pin = store.open_folder(key)
+        for entry in entries:
+            if not _has(store, entry):
+                store.save(entry)
+        pin.release()
+    return True
+
+
+def _has(store: Store, entry: Entry) -> bool:
+    with suppress(Damaged):
+        return store.load(entry.key, entry.record) is not None
+    return False

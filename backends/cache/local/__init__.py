@@ -1,0 +1,1 @@
+"""Cache folders: their entries, locks, counters and limits."""

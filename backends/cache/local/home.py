@@ -1,0 +1,183 @@
+"""The first tier: finding a key's entry in `cache.dir`, holding its lock, and writing it whatever the disk does."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from knobs.backends import log
+from knobs.backends.cache.entry import Damaged, Entry
+from knobs.backends.cache.local import places, removals
+from knobs.backends.cache.local.items import EntryItem
+from knobs.backends.cache.local.store import Store
+from knobs.backends.cache.tiers import Release, Tier
+from knobs.backends.disk.locks import Lock, LocksUnsupported, Pin
+from knobs.core.errors import warn, warn_once
+
+
+class Home(Tier):
+    """One key's place in `cache.dir`, or in a private folder if that fails. What it wrote is pinned until `close`."""
+
+    def __init__(self, key: str, config: places.Config) -> None:
+        self._key, self._config, self._home = key, config, config.home
+        self.target = config.home
+        """Where writes go."""
+        self._timed_out = self._waiting = False
+        self._error: OSError | None = None
+        self._lock: Lock | None = None
+        self._pin: Pin | None = None
+
+    # Finding
+
+    def get(self, item: EntryItem) -> Entry | None:
+        with suppress(Damaged):
+            return self._load(item) or self._load_private(item)
+        if not self._waiting:
+            # Only under the lock is it sure that this is damage, and not another process's rewrite.
+            took_it = self._take_lock()
+            try:
+                if entry := self._load(item):
+                    return entry
+            except Damaged as damage:
+                item.fault = removals.DAMAGED
+                self._set_aside(damage)
+            finally:
+                if took_it:
+                    self.unlock()
+        return self._load_private(item)
+
+    def _load(self, item: EntryItem) -> Entry | None:
+        try:
+            entry, self._error = item.load(self._home), None
+        except OSError as error:
+            entry, self._error, item.fault = None, error, removals.UNREADABLE
+        if entry is not None:
+            if not entry.vouched:  # it passed the checks, and gets digests if that takes no waiting
+                with suppress(OSError), self._home.lock(self._key).held() as ours:
+                    if ours and not os.path.islink(self._home.folder(self._key)):
+                        self._home.save(entry)
+            self._home.touch(self._key)
+        return entry
+
+    def _load_private(self, item: EntryItem) -> Entry | None:
+        for store in places.private_stores():
+            with suppress(OSError):
+                if entry := item.read(store.root):
+                    return entry
+        return None
+
+    def _set_aside(self, damage: Damaged) -> None:
+        folder = self._home.folder(self._key)
+        message = f"The cache entry {folder} is damaged: {damage}. It will be rebuilt."
+        try:
+            self._home.set_aside(self._key)
+        except OSError as error:
+            self._error = error
+            warn_once(f"cache-damaged:{folder}", message)
+        else:
+            self._error = None
+            removals.note_removal(self._home, self._key, removals.DAMAGED)
+            warn(message)
+
+    # Locking
+
+    def claim(self, item: EntryItem, deadline: float, arrived: Callable[[], bool]) -> Release:
+        self._take_lock(deadline, arrived)
+        return self.unlock
+
+    def _take_lock(self, deadline: float = 0, give_up: Callable[[], bool] = lambda: False) -> bool:
+        """Take the key's lock if it can be had; False if that was done before. Going without only repeats work."""
+        if self._lock is not None or self.target is not self._home:
+            return False
+        root, patience = self._home.root, self._config.lock_timeout
+        self._lock = lock = self._home.lock(self._key)
+        deadline, self._waiting = deadline or time.monotonic() + patience, True
+        try:
+            if not self._timed_out and not lock.acquire(deadline, give_up) and time.monotonic() >= deadline:
+                self._timed_out = True
+                if patience:
+                    warn_once(
+                        f"cache-lock-timeout:{root}",
+                        f"Waited {patience:g} s (cache.lock_timeout) for another process or thread to finish "
+                        f"{root}/{self._key}. Going on without it.",
+                    )
+        except LocksUnsupported as error:
+            warn_once(
+                f"cache-no-flock:{root}",
+                f"The file system of {root} (cache.dir) refuses flock: {error.strerror}. The cache works, "
+                "but processes may compile the same kernel at once. Mount it with locking, or set redis.url.",
+            )
+        except OSError:
+            pass  # writing will meet the same fault, and report it
+        finally:
+            self._waiting = False
+        if lock.waited:
+            log.info("waited %.2f s for another process or thread to finish %s/%s", lock.waited, root, self._key)
+        return True
+
+    def unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            lock.release()
+
+    # Writing
+
+    def write(self, name: str, data: bytes) -> str:
+        """Write one file of an entry that is not finished yet."""
+
+        def action(store: Store) -> None:
+            if not store.holds(self._key, name, data):  # a forced recompile mostly changes nothing, and need not queue
+                self._take_lock()
+                store.write(self._key, name, data)
+
+        self._anywhere(action)
+        return self.target.path(self._key, name)
+
+    def put(self, item: EntryItem, value: Entry) -> None:
+        """Publish the entry, and let this machine's waiters go on: they need not wait for an upload."""
+        try:
+            self._take_lock()
+            self._anywhere(lambda store: store.save(value))
+        finally:
+            self.unlock()
+        item.store = self.target
+        if self.target is self._home:
+            from knobs.backends.cache.local.limits import after_store
+
+            after_store(self._config, self._key)
+
+    def _anywhere(self, action: Callable[[Store], None]) -> None:
+        """Do `action` in the first folder where it works."""
+
+        def attempt(store: Store) -> None:
+            if store is not self.target:
+                self.close()  # those who wait would gain nothing from a private folder
+                self.target = store
+            try:
+                self._pin = self._pin or store.open_folder(self._key)
+                action(store)
+            except OSError:
+                self.drop_unfinished()
+                raise
+
+        try:
+            if self._error and self.target is self._home:
+                raise self._error
+            attempt(self.target)
+        except OSError as error:
+            places.write_to_spare("cache.dir", self._home.root, error, attempt)
+
+    def remove(self, item: EntryItem) -> None:
+        self._pin = item.pin = None
+        self.target.evict(self._key)
+
+    def drop_unfinished(self) -> None:
+        if self._pin is not None:
+            self._pin = None
+            self.target.drop_unfinished(self._key)
+
+    def close(self) -> None:
+        self.unlock()
+        self._pin = None

@@ -1,0 +1,45 @@
+"""The tiers behind the folders: Redis, or any class named by `cache.remote_manager_class`.
+
+Another kind of server is a `Transport` and a line in `servers`.
+"""
+
+from __future__ import annotations
+
+import os
+
+from knobs.backends.cache.remote.server import Server
+from knobs.backends.cache.remote.transports import ClassTransport, RedisTransport
+from knobs.namespaces import cache, redis
+
+_REDIS_CLASSES = {
+    "knobs.backends.cache.redis_backend.RedisBackend",
+    "triton.runtime.cache.RedisRemoteCacheBackend",  # Triton's own cannot be constructed; ours takes its place
+}
+
+_servers: dict[object, Server] = {}
+
+
+def _after_fork() -> None:
+    for server in _servers.values():
+        server.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def servers() -> list[Server]:
+    """Those that the knobs ask for, nearest first."""
+    backend = cache.remote_manager_class
+    if backend is None:
+        return [redis_server()] if redis.url else []
+    if f"{backend.__module__}.{backend.__qualname__}" in _REDIS_CLASSES:
+        return [redis_server()]
+    return [_servers.get(backend) or _servers.setdefault(backend, Server(ClassTransport(backend)))]
+
+
+def redis_server() -> Server:
+    """One object, and so one connection pool, for each server that the knobs name."""
+    # Beside a URL, host and port are not even read: Kubernetes sets TRITON_REDIS_PORT=tcp://... for such a service.
+    url, timeout = redis.url, redis.timeout
+    address = (url, "", 0, timeout) if url else (None, redis.host, redis.port, timeout)
+    return _servers.get(address) or _servers.setdefault(address, Server(RedisTransport(*address)))

@@ -1,0 +1,175 @@
+"""A server as a tier. Whatever it does, a call here returns within `redis.timeout` and does not raise."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from knobs.backends import log
+from knobs.backends.cache import signing
+from knobs.backends.cache.entry import Damaged
+from knobs.backends.cache.remote.transports import Transport
+from knobs.backends.cache.tiers import Item, Release, T, Tier
+from knobs.backends.disk import files
+from knobs.backends.disk.deadlines import attempts, in_background, within
+from knobs.backends.disk.formats import NewerFormat
+from knobs.core.errors import KnobError, warn_once
+from knobs.namespaces import cache, redis
+
+RETRY_AFTER = 30.0
+"""Seconds for which a server is left alone after a failure."""
+
+_PROBE = "A" * 52, ["__entry__"]
+
+
+class Server(Tier):
+    """Sealed values and leases, on a server that may fail."""
+
+    label = "remote"
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self._down = False
+        self._retry_at = 0.0
+        self._prober: threading.Thread | None = None
+        self._write_again_at = 0.0
+        self._last_asked: tuple[str, Sequence[str]] = _PROBE
+        self._newer: set[tuple[str, str]] = set()
+        self._leased: dict[tuple[str, str], int] = {}
+
+    def after_fork(self) -> None:
+        self._leased.clear()
+        self.transport.after_fork()
+
+    def get_blobs(self, key: str, names: Sequence[str]) -> dict[str, bytes]:
+        """Those of the named blobs that the server has and that pass their checks, in one round trip."""
+        if not self._down:
+            self._last_asked = key, names
+        blobs = self.call(lambda: self.transport.get(key, names)) or {}
+        found = {}
+        for name in names:
+            if blobs.get(name) is not None:
+                try:
+                    found[name] = signing.unseal(key, name, blobs[name])
+                except (Damaged, NewerFormat) as error:
+                    self._refuse(key, name, error)
+        return found
+
+    def put_blob(self, key: str, name: str, data: bytes) -> None:
+        if self._writable() and (key, name) not in self._newer and len(data) < files.MAX_FILE_SIZE:
+            blob = signing.seal(key, name, data)
+            self.call(lambda: self.transport.put(key, name, blob), writing=True)
+
+    def get(self, item: Item[T]) -> T | None:
+        data = self.get_blobs(item.key, [item.name]).get(item.name)
+        try:
+            return None if data is None else item.unpack(data)
+        except (Damaged, NewerFormat) as error:
+            self._refuse(item.key, item.name, error)
+            return None
+
+    def put(self, item: Item[T], value: T) -> None:
+        if self._writable():
+            self.put_blob(item.key, item.name, item.pack(value))
+
+    def remove(self, item: Item[T]) -> None:
+        if self._writable():
+            self.call(lambda: self.transport.remove(item.key, item.name), writing=True)
+
+    def claim(self, item: Item[T], deadline: float, arrived: Callable[[], bool]) -> Release | None:
+        address = item.key, f"__lease__{item.name.removeprefix('__entry__')}"
+        if not self.transport.has_leases or self._leased.get(address) == threading.get_ident():
+            return None
+        token, seconds, start = files.unique_name().encode(), redis.lease, time.monotonic()
+        for attempt in attempts(deadline, longest_pause=0.25):  # noqa: B007
+            if not self._writable():
+                return None
+            taken = self.call(lambda: self.transport.lease(*address, token, seconds), writing=True)
+            if taken is not False or arrived():
+                break
+        else:
+            if cache.lock_timeout:
+                text = f"shows another machine compiling {item.key} past cache.lock_timeout. Going on without it."
+                self._warn("lease", text)
+        if attempt:
+            log.info("waited %.2f s for another machine to finish %s", time.monotonic() - start, item.key)
+        return self._keep_lease(address, token, seconds) if taken else None
+
+    def _keep_lease(self, address: tuple[str, str], token: bytes, seconds: float) -> Release:
+        """Renew a lease while this process lives, up to `cache.lock_timeout`."""
+        released, pid, until = threading.Event(), os.getpid(), time.monotonic() + cache.lock_timeout
+        self._leased[address] = threading.get_ident()
+
+        def renew() -> None:
+            while not released.wait(seconds / 3) and time.monotonic() < until:
+                with suppress(Exception):
+                    self.transport.extend(*address, token, seconds)
+
+        def release() -> None:
+            if pid == os.getpid():
+                released.set()
+                self._leased.pop(address, None)
+                if not sys.is_finalizing():
+                    self.call(lambda: self.transport.extend(*address, token, 0), writing=True)
+
+        with suppress(RuntimeError):  # no thread to be had: the lease simply runs out
+            in_background(renew)
+        return release
+
+    def ping(self) -> None:
+        """Ask the server something now. Raises `KnobError`."""
+        try:
+            self._timed(lambda: self.transport.get(*_PROBE))
+        except Exception as error:
+            raise KnobError(f"The remote cache {self.transport.name} failed: {self.transport.explain(error)}") from None
+
+    def _timed(self, request: Callable[[], T]) -> T:
+        """Socket timeouts do not cover name look-ups, a trickle of bytes or someone else's backend. A thread does."""
+        self.transport.prepare()
+        return within(redis.timeout, request, f"no answer within {redis.timeout:g} s (redis.timeout)")
+
+    def call(self, request: Callable[[], T], *, writing: bool = False) -> T | None:
+        """The result of `request`, or None if the server fails or is known to be down."""
+        if self._down:
+            self._probe()
+            return None
+        try:
+            return self._timed(request)
+        except Exception as error:
+            cause = f"{self.transport.explain(error).rstrip('.')}."
+            if writing and self.transport.is_refusal(error):
+                self._write_again_at = time.monotonic() + RETRY_AFTER
+                self._warn("refuses", f"refuses writes: {cause} New kernels stay local. If meant, set redis.read_only.")
+            else:
+                self._down, self._retry_at = True, time.monotonic() + RETRY_AFTER
+                self._warn("down", f"failed: {cause} Going on with the local cache until it answers again.")
+            return None
+
+    def _probe(self) -> None:
+        """See whether the server is back, without making anyone wait for the answer."""
+
+        def probe() -> None:
+            with suppress(Exception):
+                self.transport.get(*self._last_asked)  # in a cluster, this goes to the node that failed
+                self._down = False
+
+        if time.monotonic() >= self._retry_at and not (self._prober and self._prober.is_alive()):
+            self._retry_at = time.monotonic() + RETRY_AFTER
+            with suppress(RuntimeError):
+                self._prober = in_background(probe)
+
+    def _writable(self) -> bool:
+        return not (self._down or redis.read_only) and time.monotonic() >= self._write_again_at
+
+    def _refuse(self, key: str, name: str, error: Exception) -> None:
+        if isinstance(error, NewerFormat):
+            self._newer.add((key, name))
+        self._warn("junk", f"returned a value for {key} that is ignored: {error}.")
+
+    def _warn(self, kind: str, text: str) -> None:
+        log.info("the remote cache %s %s", self.transport.name, text)
+        warn_once(f"cache-remote-{kind}:{self.transport.name}", f"The remote cache {self.transport.name} {text}")

@@ -1,0 +1,101 @@
+"""`get`, `put` and `remove` over an ordered list of tiers: the folder that is written, the layers, the servers."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from knobs.backends import log
+from knobs.backends.cache.local.places import Config
+from knobs.backends.cache.tiers import Item, Release, T, Tier
+from knobs.core.errors import warn_once
+from knobs.namespaces import cache, redis
+
+
+class ReadOnlyFolder(Tier):
+    """One of `cache.layers`. A hit is served where it lies."""
+
+    label = "layer"
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def get(self, item: Item[T]) -> T | None:
+        try:
+            if (value := item.read(self._root)) is None:
+                os.stat(self._root)  # a mistyped or unmounted one would otherwise miss in silence
+            return value
+        except OSError as error:
+            message = f"Cannot read from {self._root} (cache.layers): {error.strerror or error}. Passing over it."
+            warn_once(f"cache-layer:{self._root}", message)
+            return None
+
+
+def configured_servers() -> Sequence[Tier]:
+    if cache.remote_manager_class is None and not redis.url:
+        return ()  # and their modules stay unloaded
+    from knobs.backends.cache.remote import servers
+
+    return servers()
+
+
+class Storage:
+    """For one caller at a time. `servers` is called only once the folders have missed."""
+
+    def __init__(self, home: Tier, config: Config, servers: Callable[[], Sequence[Tier]] = configured_servers) -> None:
+        self._folders = [home, *(ReadOnlyFolder(layer.root) for layer in config.layers)]
+        self._servers, self._patience = servers, config.lock_timeout
+        self._claims: list[Release] = []
+        self.found_in = home
+        """The tier of the last hit."""
+
+    def _tiers(self) -> Iterator[Tier]:
+        yield from self._folders
+        yield from self._servers()
+
+    def get(self, item: Item[T], *, claim: bool = False) -> T | None:
+        """The value from the first tier that has it; one from a server is kept in the first tier too.
+
+        With `claim`, a miss means that the caller is the one to make it, and others wait until `release`.
+        This machine's processes queue first, so only one of them asks the servers.
+        """
+        value: T | None = None
+
+        def look(tiers: Iterator[Tier] | list[Tier]) -> bool:
+            nonlocal value
+            for tier in tiers if value is None else ():
+                if (value := tier.get(item)) is not None:
+                    self.found_in = tier
+                    break
+            return value is not None
+
+        deadline = time.monotonic() + self._patience
+        if not look(self._folders if claim else self._tiers()) and claim:
+            for tier in self._tiers():
+                if release := tier.claim(item, deadline, lambda: look(self._tiers())):
+                    self._claims.append(release)
+                    look(self._tiers())  # its last holder may just have delivered
+                if value is not None:
+                    break
+        if value is None:
+            log.info("miss: %s/%s", item.key, item.name)
+            return None
+        log.debug("hit (%s): %s/%s", self.found_in.label, item.key, item.name)
+        if self.found_in not in self._folders:
+            self._folders[0].put(item, value)
+        return value
+
+    def put(self, item: Item[T], value: T, *, servers_only: bool = False) -> None:
+        for tier in self._servers() if servers_only else self._tiers():
+            tier.put(item, value)
+
+    def remove(self, item: Item[T]) -> None:
+        """Take the value out of every tier that allows it."""
+        for tier in self._tiers():
+            tier.remove(item)
+
+    def release(self) -> None:
+        """Let those who wait for a value that `get` claimed go on."""
+        while self._claims:
+            self._claims.pop()()

@@ -1,0 +1,45 @@
+"""What storage asks of a tier, and of a thing that it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+Release = Callable[[], None]
+
+
+class Item(Protocol[T]):
+    """The address of one stored value, such as a kernel's entry or a tuning result. It knows the value's formats."""
+
+    key: str
+    name: str
+
+    def read(self, root: str) -> T | None:
+        """The value in the cache folder `root`, which must not be written to. May raise `OSError`."""
+
+    def pack(self, value: T) -> bytes:
+        """The value as one run of bytes, for a server."""
+
+    def unpack(self, data: bytes) -> T | None:
+        """May raise `Damaged` or `NewerFormat`."""
+
+
+class Tier:
+    """One place where values are kept. To the caller, a fault of it is a miss. By default it is read-only."""
+
+    label = "local"
+    """What its hits are counted as."""
+
+    def get(self, item: Any) -> Any:
+        raise NotImplementedError
+
+    def put(self, item: Any, value: Any) -> None:
+        pass
+
+    def remove(self, item: Any) -> None:
+        pass
+
+    def claim(self, item: Any, deadline: float, arrived: Callable[[], bool]) -> Release | None:
+        """Become the one to make the value, waiting for whoever else is until `deadline` or `arrived()`."""
+        return None

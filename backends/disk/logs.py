@@ -1,0 +1,37 @@
+"""Files that many processes add lines to. One appending write needs no lock, and survives `kill -9`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from knobs.backends.disk import files
+from knobs.backends.disk.locks import Lock
+
+
+def append(path: str, line: bytes) -> int:
+    """Add to a log, and return its new size."""
+    fd = files.create(path, os.O_WRONLY | os.O_APPEND)
+    try:
+        os.write(fd, line)
+        return os.lseek(fd, 0, os.SEEK_CUR)
+    finally:
+        os.close(fd)
+
+
+def take(path: str, scratch: str) -> bytes:
+    """Empty a log, and return what it held."""
+    taken = os.path.join(scratch, files.unique_name())
+    os.makedirs(scratch, exist_ok=True)
+    with suppress(FileNotFoundError):
+        os.rename(path, taken)
+    lines = files.read_or_empty(taken)
+    files.delete(taken)
+    return lines
+
+
+def rotate(path: str, older: str, size: int) -> None:
+    """Let a log of more than `size` bytes take the place of `older`. Of writers who try at once, one does."""
+    with Lock(f"{path}.lock").held() as ours:
+        if ours and os.path.getsize(path) > size:
+            os.replace(path, older)
