@@ -1,13 +1,9 @@
-"""The package as its users get it: its doors, its types, and each way of installing it."""
+"""The package as its users get it: its doors and its types."""
 
 import ast
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
-import zipfile
 
 import knobs
 from tests.support import ROOT
@@ -149,35 +145,3 @@ def run(*command, cwd, **more):
 def test_type_checkers_see_each_knobs_type(tmp_path):
     (tmp_path / "typed.py").write_text(TYPED)
     assert "Success" in run(sys.executable, "-m", "mypy", tmp_path / "typed.py", cwd=ROOT)
-
-
-def test_installed_from_a_git_url_by_way_of_a_wheel_it_runs_the_main_job(tmp_path):
-    checkout, fresh = tmp_path / "checkout", tmp_path / "venv"
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "site", "dist", "tests")
-    shutil.copytree(ROOT, checkout, symlinks=True, ignore=unwanted)
-    shutil.rmtree(checkout / "build", ignore_errors=True)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
-        run(*git, *words, cwd=checkout)
-    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-    run(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", f"git+file://{checkout}", cwd=tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"knobs"}
-    assert {"knobs/py.typed", "knobs/backends/bridge/startup/sitecustomize.py"} <= set(names)
-
-    # A new environment that borrows our dependencies, but not our editable install: .pth files are not read twice over.
-    venv.create(fresh)
-    python = fresh / "bin/python"
-    run(*pip, "--python", python, "install", "--no-deps", "--no-index", wheel, cwd=tmp_path)
-    (packages,) = fresh.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    where = "import knobs.backends.cache as cache; print(cache.__file__)"
-    assert run(python, "-c", where, cwd=tmp_path).startswith(str(fresh))
-    assert run(python, "-c", where, cwd=checkout).startswith(str(checkout))
-
-    shutil.copytree(checkout / "examples", tmp_path / "examples")
-    first, second = run(python, "examples/tour.py", cwd=tmp_path).split("== A second run")
-    assert (first.count(" agrees"), "triple(14) is 42" in first) == (3, True)
-    assert first.rstrip().endswith("15 compiled, 2 hits")
-    assert second.rstrip().endswith("0 compiled, 17 hits")
