@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from knobs.backends.build.errors import LoadError
 from knobs.backends.build.loader import NOEXEC_ERROR
+from knobs.backends.kernels.identity import triton_key
 from knobs.core.digests import file_digest
 from knobs.namespaces import cache
 
@@ -190,8 +191,7 @@ def _backend(target: Any, registered: tuple[type, ...]) -> Any:
 def triton_hash_with_backend() -> str:
     """An upper-case SHA-256 of Triton's own key and the current backend's hash."""
     backend = triton_backend()
-    home = "triton.runtime.cache" if _has("triton.runtime.cache", "triton_key") else "triton.compiler.compiler"
-    return hashlib.sha256(f"{_module(home).triton_key()}-{backend.hash()}".encode()).hexdigest().upper()
+    return hashlib.sha256(f"{triton_key()}-{backend.hash()}".encode()).hexdigest().upper()
 
 
 def extern_libs_key(backend: Any = None) -> str:

@@ -49,8 +49,8 @@ _NAMESPACES = (
 # The names that load on first use, by module. Type checkers read the imports below instead.
 _LAZY = {
     "knobs.backends.bridge": ("install", "uninstall"),
+    "knobs.backends.kernels.snapshot": ("fingerprint",),
     "knobs.core.explaining": ("explain",),
-    "knobs.core.keys": ("fingerprint",),
     "knobs.namespaces": (*_NAMESPACES, *[f"{name}_knobs" for name in _NAMESPACES]),
     "knobs.namespaces.inputs": ("env_nvidia_tool",),
     "knobs.namespaces.protocols": (
@@ -74,8 +74,8 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from knobs.backends.bridge import install, uninstall
+    from knobs.backends.kernels.snapshot import fingerprint
     from knobs.core.explaining import explain
-    from knobs.core.keys import fingerprint
     from knobs.core.typed import env_typed
     from knobs.namespaces import (
         amd,

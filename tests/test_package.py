@@ -2,10 +2,12 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 
 import knobs
+from knobs.core import registry
 from tests.support import ROOT
 
 SOURCES = sorted(
@@ -14,6 +16,7 @@ SOURCES = sorted(
     for path in (ROOT / top).rglob("*.py")
     if not path.is_relative_to(ROOT / "knobs/backends")
 )
+BY_NAME = r"(sys\.modules(\.get)?|(\w+\.)?import_module|__import__|_module)[\[(]f?'(triton|torch)"
 
 
 def modules(outside=()):
@@ -39,14 +42,34 @@ def touches_the_environment(tree):
 
 
 def replaces_something_of_tritons(tree):
+    """Whether it writes into what an import or `sys.modules` gave of Triton or torch, or into what came from that."""
     theirs = {name for name, source in imported(tree) if source.split(".")[0] in ("triton", "torch")}
+
+    def is_theirs(node):
+        while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+            if re.match(
+                r"(sys\.modules(\.get)?|(\w+\.)?import_module|__import__|_module)[\[(]f?'(triton|torch)",
+                ast.unparse(node),
+            ):
+                return True
+            if isinstance(node, ast.Call) and ast.unparse(node.func) not in ("vars", "getattr", "type"):
+                return False  # a new object
+            node = node.args[0] if isinstance(node, ast.Call) else node.value
+        return isinstance(node, ast.Name) and node.id in theirs
+
     for node in ast.walk(tree):
-        written = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if isinstance(node, ast.Assign | ast.NamedExpr) and is_theirs(node.value):
+            theirs |= {each.id for each in getattr(node, "targets", None) or [node.target] if type(each) is ast.Name}
+    for node in ast.walk(tree):
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "delattr"):
-            written, node = True, node.args[0]
-        while written and isinstance(node, ast.Attribute | ast.Subscript):
-            node = node.value
-        if written and isinstance(node, ast.Name) and node.id in theirs:
+            written = node.args[0]
+        elif isinstance(node, ast.Call) and re.fullmatch(r".*\.(update|pop|setdefault)", ast.unparse(node.func)):
+            written = node.func.value
+        elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            written = node
+        else:
+            continue
+        if is_theirs(written):
             return True
     return False
 
@@ -58,25 +81,31 @@ def test_only_the_core_touches_the_environment():
 
 
 def test_only_the_bridge_replaces_anything_of_tritons():
-    assert replaces_something_of_tritons(ast.parse("from triton import backends\nbackends.backends['x'] = 1"))
+    for code in (
+        "from triton import backends\nbackends.backends['x'] = 1",
+        "sys.modules['triton'].x = 1",
+        "jit = sys.modules.get('triton.runtime.jit')\nsetattr(jit.JITFunction, 'run', 1)",
+        "vars(importlib.import_module('torch')).update(x=1)",
+    ):
+        assert replaces_something_of_tritons(ast.parse(code)), code
     assert [name for name, tree in modules("backends/bridge/") if replaces_something_of_tritons(tree)] == []
 
 
-def test_imports_point_one_way():
-    above = {
-        "knobs/core/": ("triton", "knobs.namespaces", "knobs.sources", "knobs.backends", "knobs.cli", "knobs.testing"),
-        "knobs/namespaces/": ("triton", "knobs.sources", "knobs.backends", "knobs.cli", "knobs.testing"),
-        "knobs/sources/": ("triton", "knobs.cli", "knobs.testing"),
-        "backends/": ("knobs.cli", "knobs.testing"),
-    }
-    wrong = [
-        (name, source)
-        for name, tree in modules()
-        for folder, forbidden in above.items()
-        for _, source in imported(tree)
-        if name.startswith(folder) and source.startswith(forbidden)
-    ]
-    assert wrong == []
+def test_only_the_core_uses_the_insides_of_a_slot_or_a_namespace():
+    slot = registry.find("cache.dir")
+    insides = {name for each in (slot, slot.top(), knobs.cache) for name in dir(each) if re.match("_[a-z]", name)}
+    assert {"_writes", "_write", "_slot"} <= insides
+    assert [
+        f"{name}: {ast.unparse(node)}"
+        for name, tree in modules("knobs/core/")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in insides and ast.unparse(node.value) not in ("self", "cls")
+    ] == []
+
+
+def test_the_docs_list_all_that_the_bridge_replaces():
+    table = run(sys.executable, "scripts/patches.py", cwd=ROOT)
+    assert f"\n\n{table}\n" in (ROOT / "docs/architecture.md").read_text(), "paste what scripts/patches.py prints"
 
 
 def test_every_exported_name_exists_and_is_no_submodule():

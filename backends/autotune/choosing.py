@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from knobs.backends.autotune import configuration, misses, naming, session, store
+from knobs.backends.autotune.calls import Call
 from knobs.backends.autotune.results import Address, Result, Unwritable, as_measured, fastest, timing_of
 from knobs.core.errors import warn_once
 from knobs.namespaces import autotuning
-
-if TYPE_CHECKING:
-    from knobs.backends.bridge.autotune import Call
 
 
 def choose(call: Call) -> bool:

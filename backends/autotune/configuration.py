@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import platform
 from contextlib import suppress
 from typing import Any
 
-from knobs.backends.autotune.results import Configuration, digest
-from knobs.backends.bridge.inductor import inductors_own
-from knobs.core import keys, state
+from knobs.backends.autotune.results import Configuration
+from knobs.backends.kernels import identity, processor
+from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor, digest_of
+from knobs.core import state
 from knobs.core.errors import KnobError
 from knobs.namespaces import autotuning
 
 
 def current() -> Configuration:
-    knobs = fingerprint()
+    state.using()
     try:
-        from triton.runtime import driver
+        import triton
 
-        device = device_model(driver.active)
+        device = device_model(active := triton.runtime.driver.active)
     except KnobError:
         raise
     except (ImportError, RuntimeError) as error:
@@ -28,17 +27,15 @@ def current() -> Configuration:
             f"Autotune results belong to a device model, and Triton finds no device ({error}). Run this where the "
             "kernels run; without a GPU, set runtime.backend = 'cpu'."
         ) from error
-    return Configuration(device, _triton(), knobs, autotuning.tag)
+    build = f"{triton.__version__} {identity.digest(identity.triton_key(), 16)}"
+    return Configuration(device, build, fingerprint(active, Snapshot()), autotuning.tag)
 
 
-def fingerprint() -> str:
-    """The start of `knobs.fingerprint()`, as it would be without the tools that Inductor selects.
-
-    It does that at its first compile, which would part a program's results from those before and from other ranks'.
-    """
-    state.using()
-    chosen = [(slot.name, text) for slot, text in keys.ingredients().items() if not inductors_own(slot)]
-    return digest(sorted(chosen))[:32]
+def fingerprint(active: Any, snapshot: Snapshot) -> str:
+    """A digest of the knobs that change the code for the driver's device."""
+    entries = Snapshot(active.get_current_target().backend, of=snapshot).entries
+    chosen = [entry for entry in entries if entry.layer.slot.in_key or not entry.layer.slot.knob.recompiles]
+    return digest_of(entry for entry in chosen if not chosen_by_inductor(entry.layer.slot))[:32]
 
 
 def device_model(active: Any) -> str:
@@ -68,22 +65,5 @@ def _gpu(active: Any, device: object) -> str:
     return ""
 
 
-@functools.cache
 def _processor() -> str:
-    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
-        for line in lines:
-            label, _, text = line.partition(":")
-            if label.strip() in ("model name", "CPU part", "cpu", "uarch"):
-                return text.strip()
-    return platform.machine()
-
-
-@functools.cache
-def _triton() -> str:
-    """Forks and nightly builds share version numbers, so Triton's digest of its own files is part of its name."""
-    import triton
-    from triton.compiler import compiler
-    from triton.runtime import cache
-
-    key = (cache if hasattr(cache, "triton_key") else compiler).triton_key()
-    return f"{triton.__version__} {hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    return processor.field("model name", "CPU part", "cpu", "uarch") or platform.machine()

@@ -14,7 +14,7 @@ from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
-    from knobs.backends.bridge.autotune import Call, Trial
+    from knobs.backends.autotune.calls import Call, Trial
 
 _BUDGET_MS = 100.0  # for a candidate, as in Triton's own benchmark
 _FIRST_RUNS = 5

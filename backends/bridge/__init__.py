@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from knobs.backends.bridge import children, parts
+from knobs.backends.bridge import children, parts, status
 from knobs.backends.bridge.importing import when_imported
 from knobs.core import state
 from knobs.core.errors import warn_after, warn_once
@@ -25,7 +25,6 @@ _lock = _thread.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _waiting = False  # attach() has been called
-_wanted = False  # install() is in force
 _attached: list[Patches] | None = None
 _installed: list[Patches] | None = None
 
@@ -41,8 +40,7 @@ def attach() -> None:
 
 def install() -> None:
     """Make Triton use our cache and builder, in this process and in the Python processes that it starts."""
-    global _wanted
-    _wanted = True  # before attaching, which then already uses what the cache remembers
+    status.installed = True  # before attaching, which then already uses what the cache remembers
     state.using()
     with _lock:
         children.include()
@@ -51,15 +49,19 @@ def install() -> None:
 
 def uninstall() -> None:
     """Give Triton its own cache and builder back. It still obeys the knobs."""
-    global _wanted
     with _lock:
-        _wanted = False
+        status.installed = False
         children.exclude()
         _settle()
 
 
 def installed() -> bool:
-    return _wanted
+    return status.installed
+
+
+def replaced() -> list[tuple[str, str]]:
+    """Each thing that is replaced now, after the name of the part that did it."""
+    return [(patches.part, label) for patches in (*(_attached or ()), *(_installed or ())) for label in patches.labels]
 
 
 def _imported() -> None:
@@ -79,10 +81,10 @@ def _imported() -> None:
 
 def _settle() -> None:
     global _installed
-    if _wanted and _installed is None and _attached is not None:
+    if status.installed and _installed is None and _attached is not None:
         _installed = []
         _installed += _apply(parts.INSTALLED)
-    elif not _wanted and _installed is not None:
+    elif not status.installed and _installed is not None:
         applied, _installed = _installed, None
         for patches in reversed(applied):
             patches.undo()
@@ -96,7 +98,7 @@ def _apply(table: dict[str, str]) -> list[Patches]:
 
     applied = []
     for name, loss in table.items():
-        patches = Patches(loss)
+        patches = Patches(loss, name)
         patches.attempt(lambda patches, name=name: import_module(f"{__name__}.{name}").apply(patches))  # type: ignore[misc]
         applied.append(patches)
     return applied

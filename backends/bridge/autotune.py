@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from knobs.backends.bridge import memory
-from knobs.backends.bridge.conditions import Conditions
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
+from knobs.core.pinning import Pin
 from knobs.namespaces import autotuning
 
 _driver: Any = None
@@ -81,12 +82,11 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
         return False
     from knobs.backends.autotune.choosing import choose
 
-    return choose(Call(self, function, tuning_key, list(configs), bench_fn))
+    with Pin():  # Every candidate is compiled under the knobs for which the result is kept.
+        return choose(_Call(self, function, tuning_key, list(configs), bench_fn))
 
 
-class Call:
-    """A launch whose key has no pick."""
-
+class _Call:
     def __init__(
         self, tuner: Any, function: Any, key: tuple[Any, ...], configs: list[Any], stock: Callable[[], None]
     ) -> None:
@@ -95,14 +95,13 @@ class Call:
         asked = attributes.get("_knobs_asked", attributes.get("cache_results") and not _cached_at_attach)
         self.persistent = bool(asked or autotuning.cache)
 
-    def benchmark(self, measure: Callable[[Trial], dict[Any, Any]] | None = None) -> tuple[Any, dict[Any, Any]]:
-        """Let Triton tune, with the timings that `measure` returns if it is given. Returns its winner and timings."""
+    def benchmark(self, measure: Callable[[_Trial], dict[Any, Any]] | None = None) -> tuple[Any, dict[Any, Any]]:
         tuner, bench = self.tuner, self.tuner._bench
         timings: dict[Any, Any] = {}
 
         def look_up(*args: Any, config: Any, **kwargs: Any) -> Any:
             if not timings and measure is not None:
-                timings.update(measure(Trial(tuner, bench, args, kwargs)))
+                timings.update(measure(_Trial(tuner, bench, args, kwargs)))
             return timings[config]
 
         with contextlib.nullcontext() if measure is None else _shadowed(tuner, "_bench", look_up):
@@ -110,9 +109,7 @@ class Call:
         return tuner.cache[self.key], tuner.configs_timings
 
 
-class Trial:
-    """Runs single candidates on a launch's arguments, with the kernel's hooks and Triton's tolerance of failures."""
-
+class _Trial:
     def __init__(self, tuner: Any, bench: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._tuner, self._bench, self._args, self._kwargs = tuner, bench, args, kwargs
         # The old parameters `warmup`, `rep` and `use_cuda_graph` select one of Triton's benchmarks.
@@ -124,8 +121,6 @@ class Trial:
             return self._bench(*self._args, config=config, **self._kwargs)
 
     def loads(self, config: Any) -> bool:
-        """Whether the candidate compiles and fits the device. It is not launched."""
-
         def load(launch: object, quantiles: object) -> list[float]:
             options = self._kwargs | config.all_kwargs()
             if config.pre_hook is not None:
@@ -205,8 +200,9 @@ def _situation() -> str:
         _one_model = active
     moment = _moment()
     if (situation := _situations.get(moment)) is None:
-        situation = repr((configuration.fingerprint(), moment[1], configuration.device_model(active)))
-        if moment[0] == Conditions().identity:  # else the environment has changed, and no compile has seen it yet
+        snapshot = Snapshot()
+        situation = repr((configuration.fingerprint(active, snapshot), moment[1], configuration.device_model(active)))
+        if moment[0] == memory.identity_of(snapshot):  # else the environment has changed, and no compile has seen it
             if len(_situations) > 1000:
                 _situations.clear()
             _situations[moment] = situation

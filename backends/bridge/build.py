@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends import bridge
-from knobs.backends.bridge.patching import Patches, Unverified
+from knobs.backends.bridge import status
+from knobs.backends.bridge.patching import Patches, Unverified, forgetful
 from knobs.core import registry
 from knobs.core.environ import getenv
 from knobs.namespaces import build, release
@@ -31,12 +31,12 @@ def apply(patches: Patches) -> None:
         if release.has(releases):
             patches.wrap(stock, name, functools.partial(_routed, counterpart, len(params)), params=params)
     if hasattr(stock, "_find_compiler"):  # it may remember a CC that has been unset since
-        patches.wrap(stock, "_find_compiler", lambda memo: functools.lru_cache(0)(memo.__wrapped__))
+        patches.wrap(stock, "_find_compiler", lambda memo: forgetful(memo.__wrapped__))
 
 
 def _any_knob_is_set() -> bool:
     """A blank `CC` counts: it means unset to us, but stock Triton would try to run it."""
-    return any(slot.top()[0] != "default" or getenv(slot.knob.key) is not None for slot in registry.slots(build))
+    return any(slot.top().origin != "default" or getenv(slot.knob.key) is not None for slot in registry.slots(build))
 
 
 def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,7 +45,7 @@ def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Cal
         raise Unverified(f"{original.__name__} also takes {', '.join(sorted(unknown))}")
 
     def route(*args: Any, **kwargs: Any) -> Any:
-        if not bridge.installed() and not _any_knob_is_set():
+        if not status.installed and not _any_knob_is_set():
             return original(*args, **kwargs)
         from knobs.backends.build import drivers
 

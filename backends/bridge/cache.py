@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 from collections.abc import Callable
+from pathlib import PosixPath
 from typing import TYPE_CHECKING, Any
 
-from knobs.backends.cache import FileCacheManager, key_of, serving
+from knobs.backends.cache import FileCacheManager, key_of
 from knobs.backends.cache.triton_key import remembered_triton_key
+from knobs.backends.kernels.compiling import current
+from knobs.backends.kernels.identity import home_of_triton_key
 
 if TYPE_CHECKING:
     from knobs.backends.bridge.patching import Patches
@@ -41,14 +45,22 @@ def apply(patches: Patches) -> None:
 
     for name, kind in _FACTORIES.items():
         patches.wrap(cache, name, functools.partial(ours_by_default, kind=kind), params=("key",))
-    patches.wrap(compiler, "compile", _spanned, params=("src", "target", "options"))
-    patches.set(compiler, "Path", serving.CheckedPath)
-    patches.wrap(cache if hasattr(cache, "triton_key") else compiler, "triton_key", remembering, params=())
+    patches.set(compiler, "Path", _CheckedPath)
+    patches.wrap(home_of_triton_key(), "triton_key", remembering, params=())
 
 
-def _spanned(original: Callable[..., Any]) -> Callable[..., Any]:
-    def compile(*args: Any, **kwargs: Any) -> Any:
-        with serving.Compile():
-            return original(*args, **kwargs)
+class _CheckedPath(PosixPath):
+    """Triton reads an entry's files again after our manager has checked them. It gets the very bytes that passed."""
 
-    return compile
+    def _checked(self) -> bytes | None:
+        return None if (call := current.get()) is None else call.checked.get(str(self))
+
+    def read_bytes(self) -> bytes:
+        data = self._checked()
+        return super().read_bytes() if data is None else data
+
+    def read_text(self, *args: Any, **kwargs: Any) -> str:
+        data = self._checked()
+        if data is None or args or kwargs:
+            return super().read_text(*args, **kwargs)
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8").read() if b"\r" in data else data.decode()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +21,17 @@ def apply(patches: Patches) -> None:
 
     patches.wrap(compiler, "make_backend", _knowing_our_target, params=("target",))
     patches.wrap(compiler, "parse", _reading_our_stages, params=("full_name", "ext"))
-    patches.wrap(compiler.CompiledKernel, "__init__", _marking_our_kernels, params=("self",))
+    if hasattr(compiler.CompiledKernel, "__del__"):
+        patches.wrap(compiler.CompiledKernel, "__del__", _unloading_only_a_gpus)
+    selection = patches.branch()
 
-    selection = _Selection()
-    patches.on_undo(selection.leave)
-    patches.follow("runtime.backend", lambda: selection.enter() if runtime.backend == "cpu" else selection.leave())
+    def follow() -> None:
+        if runtime.backend != "cpu":
+            selection.undo()
+        elif not selection.applied:
+            _select(selection)
+
+    patches.follow("runtime.backend", follow)
     patches.when_imported("torch._inductor.async_compile", _keep_inductor_in_process)
 
 
@@ -37,37 +42,23 @@ def _keep_inductor_in_process(patches: Patches) -> None:
     patches.set(compiler, "use_process_pool", staticmethod(lambda: runtime.backend != "cpu" and stock()))
 
 
-class _Selection:
-    def __init__(self) -> None:
-        self._undo: ExitStack | None = None
+def _select(patches: Patches) -> None:
+    from triton import backends
+    from triton.runtime import driver
 
-    def enter(self) -> None:
-        if self._undo is not None:
-            return
-        from triton.backends import Backend, backends
-        from triton.runtime import driver
+    from knobs.backends.cpu.compiler import CPUBackend
+    from knobs.backends.cpu.driver import CPUDriver
 
-        from knobs.backends.cpu.compiler import CPUBackend
-        from knobs.backends.cpu.driver import CPUDriver
-
-        self._undo = undo = ExitStack()
-        if "cpu" in backends:
-            undo.callback(backends.__setitem__, "cpu", backends["cpu"])
-        undo.callback(backends.pop, "cpu", None)
-        backends["cpu"] = Backend(CPUBackend, CPUDriver)
-
-        # Reading `driver.active` would start a GPU's driver, or fail for want of one, so we go by its attributes.
-        state = vars(driver)
-        undo.callback(state.update, dict(state))
-        ours = CPUDriver(displaced=state.get("_active", state.get("active")))
-        state.update({name: ours for name in state if name.lstrip("_") in ("active", "default")})
-        undo.callback(_forget_what_torch_found)
-        _forget_what_torch_found()
-
-    def leave(self) -> None:
-        undo, self._undo = self._undo, None
-        if undo is not None:
-            undo.close()
+    patches.on_undo(_forget_what_torch_found)
+    patches.set_item(backends.backends, "cpu", backends.Backend(CPUBackend, CPUDriver))
+    patches.note(backends, "backends")
+    # Reading `driver.active` would start a GPU's driver, or fail for want of one, so we go by its attributes.
+    attributes = vars(driver)
+    ours = CPUDriver(displaced=attributes.get("_active", attributes.get("active")))
+    for name in [name for name in attributes if name.lstrip("_") in ("active", "default")]:
+        patches.set_item(attributes, name, ours)
+    patches.note(type(driver), "active")
+    _forget_what_torch_found()
 
 
 def _forget_what_torch_found() -> None:
@@ -100,12 +91,11 @@ def _reading_our_stages(original: Callable[..., Any]) -> Callable[..., Any]:
     return parse
 
 
-def _marking_our_kernels(original: Callable[..., None]) -> Callable[..., None]:
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if hasattr(self.metadata, "check_bounds") and self.metadata.target.backend == "cpu":
-            from knobs.backends.cpu.driver import CPUKernel
+def _unloading_only_a_gpus(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Triton would ask the active driver to unload a CPU kernel, and by now that may be a GPU's, or none."""
 
-            self.__class__ = CPUKernel
+    def __del__(self: Any) -> None:
+        if not hasattr(getattr(self, "metadata", None), "check_bounds"):
+            original(self)
 
-    return __init__
+    return __del__

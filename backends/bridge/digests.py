@@ -5,7 +5,7 @@ This part comes first, since attaching already takes such digests.
 
 from __future__ import annotations
 
-from knobs.backends import bridge
+from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Patches
 from knobs.core import digests
 
@@ -15,7 +15,7 @@ def apply(patches: Patches) -> None:
 
 
 def _hash_large_file(path: str) -> str:
-    if not bridge.installed():
+    if not status.installed:
         return digests.hash_file(path)
     from knobs.backends.cache.memo import remembered
 

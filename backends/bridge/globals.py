@@ -17,7 +17,7 @@ def apply(patches: Patches) -> None:
 
 
 def _with_globals(stock: Callable[[Any], str]) -> Callable[[Any], str]:
-    from knobs.backends.why import functions
+    from knobs.backends.kernels import functions
 
     language = sys.modules["triton.language"]
     plain = (language.constexpr, language.dtype, bool, int, float, str, tuple)
@@ -25,9 +25,7 @@ def _with_globals(stock: Callable[[Any], str]) -> Callable[[Any], str]:
     def read_by(function: Any) -> list[tuple[str, str]]:
         """Triton's list also has the globals of those helpers that happened to be hashed earlier."""
         _ = function.cache_key  # which makes that list
-        names = {name for name, _ in function.used_global_vals} & {
-            path[0] for path in functions.dotted_names(function.src)
-        }
+        names = {name for name, _ in function.used_global_vals} & functions.chains(function.src).keys()
         closure, scope = functions.closure_of(function.fn), function.fn.__globals__
         values = {name: closure.get(name, scope.get(name)) for name in sorted(names)}
         return [(name, repr(value)) for name, value in values.items() if isinstance(value, plain)]

@@ -36,7 +36,8 @@ class _Watcher:
     def join(self) -> None:
         """Finish when a running import ends, which Python marks on the module's spec.
 
-        Waiting for it will not do: this thread may be part of that import, or hold a lock that it needs.
+        Waiting for it will not do: this thread may be part of that import, or hold a lock that it needs. Nor does the
+        import call anything at its end, so the spec's class is changed for that while to see the mark.
         """
         spec = _running(self.name)
         if spec is None or spec is self._joined:

@@ -12,12 +12,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends import bridge
-from knobs.backends.bridge.conditions import Conditions
+from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Patches
-from knobs.core import environ, registry, state
-from knobs.core.blocks import refresh_knobs
-from knobs.core.slots import Slot
+from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor
+from knobs.core import transfer
+from knobs.namespaces import runtime
 
 
 def apply(patches: Patches) -> None:
@@ -26,27 +25,14 @@ def apply(patches: Patches) -> None:
     patches.when_imported("torch._inductor.async_compile", _workers)
 
 
-def inductors_own(slot: Slot) -> bool:
-    """Whether Inductor chose this value: at its first compile it points Triton at tools that come with torch."""
-    if slot.name == "nvidia.ptxas_blackwell" and slot.top()[1] is None:
-        slot = registry.find("nvidia.ptxas")  # which it follows
-    if "torch" not in sys.modules or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
-        return False
-    layers = list(slot.layers())
-    if len(layers) != 1:  # Inductor also assigns what the user's own variable says, which then stands in two.
-        return False
-    origin, write = layers[0]
-    folder = sys.modules["torch"].__path__[0] + os.sep
-    return write.where.startswith(folder) or str(slot.setting(origin, write)).startswith(folder)
-
-
 def _salt() -> str:
     """Empty while every knob is at its default, so that Inductor's keys stay its own."""
-    conditions = Conditions()
-    if conditions.forced:
+    gpu = "hip" if sys.modules["torch"].version.hip else "cuda"
+    snapshot = Snapshot("cpu" if runtime.backend == "cpu" else gpu)
+    if snapshot.forcing:
         return os.urandom(8).hex()
-    chosen = {slot.name: text for slot, text in conditions.ingredients.items() if not inductors_own(slot)}
-    return ",".join(f"{name}={text}" for name, text in sorted(chosen.items()))
+    chosen = {entry.name: entry for entry in snapshot.entries if not chosen_by_inductor(entry.layer.slot)}
+    return ",".join(str(chosen[name]) for name in sorted(chosen))
 
 
 def _graph_keys(patches: Patches) -> None:
@@ -77,7 +63,7 @@ def _workers(patches: Patches) -> None:
     def carrying(stock: Callable[..., Any]) -> Callable[..., Any]:
         def submit(self: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
             if getattr(job, "__name__", None) == "_worker_compile_triton":
-                job = functools.partial(run_as_parent_would, _texts(), bridge.installed(), job)
+                job = functools.partial(run_as_parent_would, transfer.variables(), status.installed, job)
             return stock(self, job, *args, **kwargs)
 
         return submit
@@ -88,36 +74,9 @@ def _workers(patches: Patches) -> None:
         patches.wrap(module.TrackedProcessPoolExecutor, "submit", carrying)
 
 
-def _text(slot: Slot) -> str | None:
-    """The text for a variable that gives its knob the value that it has in this thread."""
-    origin, write = slot.top()
-    if write is not None and origin in ("local", "assigned"):
-        text = slot.knob.to_env(write.value)
-        return text and text[0]
-    return os.fsdecode(write.text) if write is not None and write.text else None
-
-
-def _texts() -> dict[str, str | None]:
-    return {slot.knob.key: _text(slot) for slot in registry.slots() if slot.key}
-
-
 def run_as_parent_would(texts: dict[str, str | None], installed: bool, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs in a worker, one job at a time.
-
-    The worker may have inherited a file's values or, by fork, assignments and local values, that have ended since.
-    """
-    state.local_writes.set(None)
-    slots = {slot.knob.key: slot for slot in registry.slots()}
-    with state.lock:
-        for variable, text in texts.items():
-            slot = slots.get(variable)
-            if slot is not None:
-                if text == _text(slot) or (text is None and inductors_own(slot)):
-                    continue
-                slot.writes = slot.files = ()
-                slot.changed()
-            environ.put(os.fsencode(variable), None if text is None else os.fsencode(text))
-    refresh_knobs()
-    if installed != bridge.installed():
-        (bridge.install if installed else bridge.uninstall)()
+    """Runs in a worker, one job at a time."""
+    transfer.take_over(texts, chosen_by_inductor)
+    if installed != status.installed:
+        getattr(sys.modules["knobs"], "install" if installed else "uninstall")()
     return job(*args, **kwargs)

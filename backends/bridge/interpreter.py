@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from knobs.backends.bridge.patching import Patches
+from knobs.core import registry
 from knobs.core.errors import KnobError
 from knobs.namespaces import runtime
 from knobs.namespaces.base import too_late
@@ -18,7 +19,7 @@ _INTERPRETER = "triton.runtime.interpreter"
 
 def apply(patches: Patches) -> None:
     patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "__call__", _callable_when_interpreted)
-    patches.set_item(too_late, runtime._slot("interpret"), _too_late)
+    patches.set_item(too_late, registry.find("runtime.interpret"), _too_late)
 
 
 def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +37,7 @@ def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _defined(module: str, name: str) -> list[Any]:
-    """The Python functions behind every living instance of a class."""
+    """The Python functions behind every living instance of a class. Triton keeps no list of them."""
     cls = getattr(sys.modules.get(module), name, None)
     return [each.fn for each in gc.get_referrers(cls) if type(each) is cls and hasattr(each, "fn")] if cls else []
 

@@ -1,34 +1,40 @@
 """Keeps each `@triton.jit` function's compiled kernels apart by the knobs that they were compiled with.
 
 Triton holds them in `device_caches`, which would hide every later change. Here that attribute gives the set for the
-present conditions, so a kernel compiled before a scope is there again after it.
+present knobs, so a kernel compiled before a scope is there again after it.
+
+An identity is a snapshot as text, which is quick to look up and can be pickled with its function.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from knobs.backends.bridge.conditions import C_COMPILER, Conditions
 from knobs.backends.bridge.patching import Patches, Unverified
+from knobs.backends.kernels.compiling import Listener
+from knobs.backends.kernels.snapshot import Snapshot, affects_compiles
 from knobs.core import state
 from knobs.core.errors import KnobError
 from knobs.core.slots import Slot
 from knobs.namespaces import cache
 
-_local_writes = state.local_writes.get
-_also_in_identity = (cache._slot("dump_dir"), cache._slot("override_dir"), cache._slot("home_dir"), *C_COMPILER)
+_FOLDERS = ("cache.dump_dir", "cache.override_dir", "cache.home_dir")
+_TARGET = -3  # its place in an entry of `device_caches`
 
-# The identity of the process-wide conditions, or None while it is not known. Finding it is too slow for a launch.
+_local_writes = state.local_writes.get
+# The identity of the process-wide knobs, or None while it is not known. Finding it is too slow for a launch.
 _identity: str | None = None
 _era = object()  # replaced whenever that may have changed
+_switches = 0  # counts the writes to knobs that act only during a compile: each time one is on, it acts again
 _before_attach: str | None = None
-# The identity under which the launch that is about to compile took its options from the knobs.
+_functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# A launch takes its options from the knobs just before it compiles. This is the identity at that moment.
 _options_under: ContextVar[str | None] = ContextVar("knobs.options_under", default=None)
 
 
@@ -38,14 +44,57 @@ def apply(patches: Patches) -> None:
     if not hasattr(function, "create_binder"):
         raise Unverified("JITFunction keeps no device_caches")
     with contextlib.suppress(KnobError):
-        _before_attach = Conditions().identity
+        _before_attach = identity_of(Snapshot())
     patches.set(function, "device_caches", property(_read, _write), new=True)
     if hasattr(function, "_pack_args"):
-        patches.wrap(function, "_pack_args", _dated)
-    patches.observe(_forget, lambda slot: slot.in_key or slot.knob.recompiles or slot in _also_in_identity)
+        patches.wrap(function, "_pack_args", _noting_the_identity)
+    patches.observe(_knob_changed, lambda slot: affects_compiles(slot) or slot.name in _FOLDERS)
+    patches.listen(_Marker)
 
 
-def _dated(stock: Callable[..., Any]) -> Callable[..., Any]:
+def forget_kernels() -> None:
+    """Make every `@triton.jit` function go to the cache on disk for its next launch."""
+    global _before_attach
+    _before_attach = None
+    for function in list(_functions.values()):
+        function.device_caches = defaultdict(function.create_binder)
+
+
+def identity_of(snapshot: Snapshot) -> str:
+    """Equal for two snapshots exactly if a kernel in memory may serve both. A line each, which names its backend."""
+    again = f" {cache.dump_dir!r} {_switches}" if snapshot.forcing else ""
+    lines = [f"{each.backend} {each[:2]}{again if each in snapshot.forcing else ''}" for each in snapshot.entries]
+    return sys.intern("\n".join(lines))
+
+
+def _for_backend(identity: str, backend: str | None) -> str:
+    return "\n".join([line for line in identity.split("\n") if line.startswith(("None ", f"{backend} "))])
+
+
+def present_identity() -> str:
+    """The identity of this thread's knobs, as last found. Quick enough for a launch."""
+    global _identity
+    era, local = _era, _local_writes()
+    if local is not None:
+        if local.memo is None or local.memo[0] is not era:
+            local.memo = (era, identity_of(Snapshot()))
+        return local.memo[1]  # type: ignore[no-any-return]
+    identity = _identity
+    if identity is None:
+        _identity = identity = identity_of(Snapshot())
+        if era is not _era:  # another thread wrote meanwhile
+            _identity = None
+    return identity
+
+
+def _knob_changed(slot: Slot | None = None) -> None:
+    global _identity, _era, _switches
+    if slot is not None and slot.knob.recompiles:
+        _switches += 1
+    _era, _identity = object(), None
+
+
+def _noting_the_identity(stock: Callable[..., Any]) -> Callable[..., Any]:
     def pack_args(*args: Any, **kwargs: Any) -> Any:
         _options_under.set(present_identity())
         return stock(*args, **kwargs)
@@ -53,38 +102,24 @@ def _dated(stock: Callable[..., Any]) -> Callable[..., Any]:
     return pack_args
 
 
-def _forget(_: Slot | None = None) -> None:
-    global _identity, _era
-    _era = object()
-    _identity = None
+class _Marker(Listener):
+    """Marks a kernel with its identity. A compile is also where a direct change to the environment comes to light."""
 
-
-def present_identity() -> str:
-    """The identity of this thread's conditions, as last found. Quick enough for a launch."""
-    global _identity
-    era, local = _era, _local_writes()
-    if local is not None:
-        if local.memo is None or local.memo[0] is not era:
-            local.memo = (era, Conditions().identity)
-        return local.memo[1]  # type: ignore[no-any-return]
-    _identity = identity = _identity or Conditions().identity
-    if era is not _era:  # another thread wrote meanwhile
-        _identity = None
-    return identity
-
-
-def compiled(kernel: Any, conditions: Conditions) -> None:
-    """Mark a kernel with its conditions. A compile is also where a direct change to the environment comes to light."""
-    mixed = _options_under.get() not in (None, conditions.identity)  # another thread wrote in between
-    _options_under.set(None)
-    kernel._knobs_identity = None if mixed else conditions.identity
-    local = _local_writes()
-    if conditions.identity != (_identity if local is None else local.memo and local.memo[1]):
-        _forget()
+    def ended(self, kernel: Any) -> None:
+        if kernel is None:
+            return
+        backend, identity = self.call.snapshot.backend, identity_of(self.call.snapshot)
+        local, options_under = _local_writes(), _options_under.get()
+        mixed = options_under is not None and _for_backend(options_under, backend) != identity
+        kernel._knobs_identity = None if mixed or self.call.salt else identity
+        _options_under.set(None)
+        known = _identity if local is None else local.memo and local.memo[1]
+        if known is None or _for_backend(known, backend) != identity:
+            _knob_changed()
 
 
 class _Kernels(dict[Any, Any]):
-    """The kernels of one function, device and identity. One that was compiled under other conditions is not kept."""
+    """The kernels of one function, device and identity. One that was compiled under other knobs is not kept."""
 
     identity: str | None = None
 
@@ -100,28 +135,41 @@ class _Kernels(dict[Any, Any]):
             vars(self).setdefault("strays", []).append(kernel)  # freeing one would unload it, perhaps while it runs
 
 
-def _entry(stock: tuple[Any, ...], identity: str) -> tuple[Any, ...]:
-    kernels = _Kernels(stock[0])
-    kernels.identity = identity
-    return (kernels, *stock[1:])
-
-
-def _bind(function: Any, identity: str) -> tuple[Any, ...]:
-    return _entry(function.create_binder(), identity)
-
-
 class _Devices(defaultdict[Any, Any]):
-    """One identity's `device_caches`. A program clears that after it has edited the source, so all must go."""
+    """One identity's `device_caches`. Identities that differ only for other backends share a device's entry."""
+
+    function: Any
+    identity: str
+
+    def __missing__(self, device: Any) -> Any:
+        for other in list(self.function._knobs_memory.values()):
+            if (entry := other.get(device)) and getattr(entry[0], "identity", None) == self._narrowed(entry):
+                return self.setdefault(device, entry)
+        return self.take(device, self.function.create_binder())
+
+    def take(self, device: Any, stock: tuple[Any, ...]) -> Any:
+        kernels = _Kernels(stock[0])
+        kernels.identity = self._narrowed(stock)
+        return self.setdefault(device, (kernels, *stock[1:]))
+
+    def _narrowed(self, entry: tuple[Any, ...]) -> str:
+        return _for_backend(self.identity, entry[_TARGET].backend)
 
     def clear(self) -> None:
-        bind: Any = self.default_factory
-        for devices in (self, *bind.args[0]._knobs_memory.values()):
+        """A program does this after it has edited the source, so all must go."""
+        for devices in (self, *self.function._knobs_memory.values()):
             dict.clear(devices)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _devices, (self.function, self.identity, {}), None, None, iter(self.items())
 
-def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> dict[Any, Any]:
-    entries = {device: _entry(entry, identity) for device, entry in stock.items()}
-    return _Devices(functools.partial(_bind, function, identity), entries)
+
+def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> _Devices:
+    devices = _Devices()
+    devices.function, devices.identity = _functions.setdefault(id(function), function), identity
+    for device, entry in stock.items():
+        devices.take(device, entry)
+    return devices
 
 
 def _read(function: Any) -> Any:
@@ -131,10 +179,11 @@ def _read(function: Any) -> Any:
         pass
     attributes, identity = vars(function), present_identity()
     if "_knobs_memory" not in attributes:  # It was made before we attached.
-        earlier = attributes.get("device_caches")
-        kept = {_before_attach: _devices(function, _before_attach, earlier)} if earlier and _before_attach else {}
+        earlier, then = attributes.get("device_caches"), _before_attach
+        kept = {then: _devices(function, then, earlier)} if earlier and then is not None else {}
         attributes.setdefault("_knobs_memory", kept)
-    return attributes["_knobs_memory"].setdefault(identity, _devices(function, identity, {}))
+    known = attributes["_knobs_memory"]
+    return known[identity] if identity in known else known.setdefault(identity, _devices(function, identity, {}))
 
 
 def _write(function: Any, stock: dict[Any, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Makes the code that reads a variable with C's `getenv` see the value that its knob has.
+"""Makes the code that reads a variable with C's `getenv` see the value that its knob has, and watches for changes.
 
 Triton's C++ takes only 1, true and on as true, and knows nothing of assignments. So it is shown each value in the
 plainest spelling, beside `os.environ`, which keeps what the user wrote.
@@ -6,25 +6,32 @@ plainest spelling, beside `os.environ`, which keeps what the user wrote.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels import snapshot
+from knobs.backends.kernels.compiling import Compile, current
 from knobs.core import environ, registry, state
 from knobs.core.errors import KnobError
-from knobs.core.slots import Slot, Write
+from knobs.core.pinning import deciding_layers
+from knobs.core.slots import Layer, Slot
 from knobs.namespaces import runtime
 from knobs.namespaces.base import too_late
 
-_slots: list[Slot] = []
+_slots: dict[bytes, Slot] = {}
 
 
 def apply(patches: Patches) -> None:
-    _slots[:] = [slot for slot in registry.slots() if slot.knob.native and slot.knob.releases]
+    _slots.update({slot.knob.raw_key: slot for slot in registry.slots() if slot.knob.native and slot.knob.releases})
     patches.on_undo(_slots.clear)
-    patches.observe(lambda _: align(), _slots.__contains__)
-    patches.set_item(too_late, runtime._slot("default_backend"), _driver_is_chosen)
-    align()
+    patches.observe(lambda _: _align(), lambda slot: slot in _slots.values())
+    patches.append(snapshot.mismatches, _align)
+    patches.set_item(too_late, registry.find("runtime.default_backend"), _driver_is_chosen)
+    for name in ("putenv", "unsetenv"):  # `os.environ` calls these, and nothing else tells of a write that is undone.
+        patches.wrap(os, name, lambda stock: functools.partial(environ.watched, stock))
+    _align()
 
 
 def _driver_is_chosen(backend: str | None) -> str | None:
@@ -36,27 +43,58 @@ def _driver_is_chosen(backend: str | None) -> str | None:
     )
 
 
-def _text(slot: Slot, origin: str, write: Write) -> bytes | None:
-    text = slot.knob.to_env(slot.setting(origin, write))
-    return os.fsencode(text[0]) if text and text[0] else None
+def _plainest(layer: Layer) -> str:
+    text = layer.slot.knob.to_env(layer.setting())
+    return (text and text[0]) or ""
 
 
-def align() -> dict[Slot, str]:
+def _align() -> dict[Slot, str]:
     """Show C++ the knobs' values. Returns what it sees instead for those that may not be mirrored."""
     unreached = {}
     with state.lock:
-        for slot in _slots:
-            if not (slot.writes or slot.files or slot.key in environ.data):
-                continue
+        for top in deciding_layers(_slots.values()):
             try:
-                layers = list(slot.layers())
-                reaching = next(
-                    ((origin, write) for origin, write in layers if origin == "env" or write.mirrored), None
-                )
-                shown = _text(slot, *reaching) if reaching else None
-                if layers and layers[0] != reaching and shown != _text(slot, *layers[0]):
-                    unreached[slot] = os.fsdecode(shown or b"")
+                shown = next((_plainest(layer) for layer in top.slot.layers() if layer.in_environment), "")
+                if top.slot.in_key and top.origin != "default" and shown != _plainest(top):
+                    unreached[top.slot] = f"C++ sees {shown!r}"
             except KnobError:
                 continue  # whoever reads the knob is told
-            environ.show_native(slot.key, shown)
+            environ.show_native(top.slot.knob.raw_key, os.fsencode(shown) or None)
     return unreached
+
+
+class Watch:
+    """Notes what others write, during a compile, to the variables in its key that C++ reads."""
+
+    def __init__(self, call: Compile) -> None:
+        self._call = call
+        self._written: set[tuple[Slot, bytes | None]] = set()
+
+    def __enter__(self) -> Watch:
+        with state.lock:  # not in the middle of a write of ours
+            environ.watchers[self] = self._note
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        environ.watchers.pop(self, None)
+
+    def _note(self, key: bytes, raw: bytes | None) -> None:
+        if (slot := _slots.get(key)) and slot.in_key and current.get() is not self._call:
+            self._written.add((slot, raw))
+
+    def saw_a_change(self) -> bool:
+        """Whether one of them had, for however short a time, another value than in the snapshot."""
+        taken = self._call.snapshot
+        for slot, raw in self._written.copy():
+            if slot.backend in (None, taken.backend):
+                layer = next((entry.layer for entry in taken.key if entry.layer.slot is slot), slot.default())
+                if not _reads_as(os.fsdecode(raw or b""), layer):
+                    return True
+        return False
+
+
+def _reads_as(text: str, layer: Layer) -> bool:
+    setting = layer.setting()
+    if not text or not isinstance(setting, bool):
+        return text == _plainest(layer) or (not text and layer.origin == "default")
+    return text.lower() in (("1", "true", "on") if setting else ("0", "false", "off"))

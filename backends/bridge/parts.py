@@ -1,4 +1,4 @@
-"""The parts of the bridge, in the order in which they are applied.
+"""The parts of the bridge, in the order in which they are applied and their listeners hear of a compile.
 
 Each is a module of this package with `apply(patches)`. Beside its name stands what is lost if it does not fit the
 installed Triton, for the warning.
@@ -11,11 +11,11 @@ ATTACHED = {
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",
     "globals": "a kernel may get the binary for an earlier value of one of its globals",
-    "unserved": "nothing warns of a knob that only our cache obeys",
+    "other_manager": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
     "launching": "a launch takes a few percent longer",
-    "tools": "a change of ptxas or its options may be ignored",
-    "toolchain": "a change of libcuda, libhip or libdevice may be ignored, and an old ptxas ends the process",
+    "ptxas": "a change of ptxas or its options may be ignored, and an old ptxas ends the process",
+    "libraries": "a change of libcuda, libhip or libdevice may be ignored",
     "build": "Triton's drivers keep their own builder, and a changed build knob may be ignored",
     "interpreter": "runtime.interpret works only when set before `import triton`",
     "inductor": "torch.compile may reuse a graph, or compile in a worker, without a changed knob",

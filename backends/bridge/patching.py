@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import sys
 import types
@@ -10,12 +11,15 @@ from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 from knobs.backends.bridge.importing import when_imported
-from knobs.core import registry, state
+from knobs.backends.kernels.compiling import Listener
+from knobs.core import observers, registry
 from knobs.core.errors import KnobError, KnobValueError, warn_after, warn_once
 from knobs.core.slots import Slot
 from knobs.namespaces import release
 
 _ABSENT = object()
+
+listeners: list[type[Listener]] = []
 
 
 class Unverified(KnobError):
@@ -29,8 +33,9 @@ def _redirect(*args: Any, _knobs_target: Callable[..., Any], **kwargs: Any) -> A
 class Patches:
     """The replacements of one part of the bridge."""
 
-    def __init__(self, loss: str = "") -> None:
-        self._loss = loss
+    def __init__(self, loss: str = "", part: str = "") -> None:
+        self._loss, self.part = loss, part
+        self.labels: list[str] = []  # what was replaced, for the docs
         self._undo: list[Callable[[], object]] = []
 
     def attempt(self, apply: Callable[[Patches], None]) -> None:
@@ -48,6 +53,10 @@ class Patches:
                 f"({type(error).__name__}: {error}).",
             )
 
+    @property
+    def applied(self) -> bool:
+        return bool(self._undo)
+
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
@@ -55,12 +64,18 @@ class Patches:
     def on_undo(self, callback: Callable[[], object]) -> None:
         self._undo.append(callback)
 
+    def note(self, owner: Any, name: str) -> None:
+        path = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
+        self.labels.append(label := f"{path}.{name}")
+        self.on_undo(lambda: self.labels.remove(label))
+
     def set(self, owner: Any, name: str, value: Any, *, new: bool = False) -> None:
         """Replace an attribute. It must exist, unless it is `new`."""
         if not new and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
             raise Unverified(f"{getattr(owner, '__name__', owner)} has no {name}")
         before = getattr(owner, "__dict__", {}).get(name, _ABSENT)
         setattr(owner, name, value)
+        self.note(owner, name)
         self.on_undo(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
@@ -68,12 +83,21 @@ class Patches:
         mapping[key] = value
         self.on_undo(lambda: mapping.pop(key, None) if before is _ABSENT else mapping.update({key: before}))
 
+    def append(self, items: list[Any], item: Any) -> None:
+        items.append(item)
+        self.on_undo(lambda: items.remove(item))
+
+    def listen(self, listener: type[Listener]) -> None:
+        self.append(listeners, listener)
+
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any], *, params: Sequence[str] | None = None) -> None:
         """Replace a function or method by `make(original)`, if its parameters (after `self`) begin with `params`.
 
         Code that imported a module's function by name follows too.
         """
         original = getattr(owner, name, None)
+        if isinstance(owner, types.ModuleType):
+            original = _under_wrappers(owner, name, original)
         label = f"{getattr(owner, '__name__', owner)}.{name}"
         if not callable(original):
             raise Unverified(f"there is no function {label}")
@@ -88,17 +112,23 @@ class Patches:
             self.set(owner, name, staticmethod(replacement) if static else replacement)
         elif isinstance(original, types.FunctionType) and original.__closure__ is None:
             self._swap_body(original, make)
+            self.note(owner, name)
         else:
             replacement = _like(original, make(original))
             _rebind(owner, name, original, replacement)
             self.on_undo(lambda: _rebind(owner, name, replacement, original))
+            self.note(owner, name)
 
     def _swap_body(self, function: types.FunctionType, make: Callable[[Any], Any]) -> None:
-        """Make the function object itself call the replacement, whoever holds it."""
+        """Make the function object itself call the replacement.
+
+        Setting the module's name would miss all who hold it already: a program's `from triton import compile`, each
+        `@triton.jit` function that has run, another library's wrapper. Their binaries would lack our keys.
+        """
         twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         twin.__kwdefaults__ = function.__kwdefaults__
         twin.__dict__.update(function.__dict__)
-        self.set(function, "__wrapped__", twin, new=True)
+        self.set_item(vars(function), "__wrapped__", twin)
         function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_knobs_target": make(twin)}
         function.__code__ = _redirect.__code__
 
@@ -109,8 +139,8 @@ class Patches:
 
     def observe(self, observer: Callable[[Slot | None], object], wants: Callable[[Slot], bool]) -> None:
         """Call `observer` with each knob that it `wants` when that may have changed; with `None` when any may have."""
-        state.observe(observer, wants)
-        self.on_undo(lambda: state.observe(observer, None))
+        observers.observe(observer, wants)
+        self.on_undo(lambda: observers.observe(observer, None))
 
     def follow(self, knob: str, callback: Callable[[], None]) -> None:
         """Call `callback` now, and whenever the knob may have changed."""
@@ -121,11 +151,34 @@ class Patches:
         except KnobValueError as error:  # The part fits, and must follow once the variable is mended.
             warn_once(("followed", knob), f"{knob} is ignored while its value is invalid: {error}")
 
+    def branch(self) -> Patches:
+        """Further patches of this part, which can be undone alone."""
+        later = Patches(self._loss)
+        later.labels = self.labels
+        self.on_undo(later.undo)
+        return later
+
     def when_imported(self, module: str, apply: Callable[[Patches], None]) -> None:
         """Apply further patches once the program has imported `module`."""
-        later = Patches(self._loss)
-        self.on_undo(later.undo)
+        later = self.branch()
         self.on_undo(when_imported(module, lambda: later.attempt(apply)))
+
+
+def forgetful(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with the interface of the memo that it replaces, remembering nothing."""
+    return functools.lru_cache(0)(function)
+
+
+def _under_wrappers(module: types.ModuleType, name: str, found: Any) -> Any:
+    """The module's own function, if another library has put a wrapper in its place. That then goes on around ours.
+
+    Triton's other modules still hold the function itself, and a wrapper need not say what it wraps: hence the search.
+    """
+    scope = vars(module)
+    if getattr(found, "__globals__", None) is scope or hasattr(found, "cache_info") or inspect.isbuiltin(found):
+        return found
+    functions = (each for each in gc.get_referrers(scope) if isinstance(each, types.FunctionType))
+    return next((each for each in functions if each.__code__.co_name == name and not each.__closure__), found)
 
 
 def _like(original: Any, replacement: Any) -> Any:

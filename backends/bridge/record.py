@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels.compiling import Listener
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
 
@@ -17,85 +19,82 @@ if TYPE_CHECKING:
 
 _USED, _BENCHMARKED, _LISTED = "used", "benchmarked", "listed"
 
+
+class _Launch(NamedTuple):
+    """What this thread is in the middle of."""
+
+    role: str = _USED
+    compiled: list[tuple[Any, Snapshot]] | None = None  # within a launch, the kernels that it compiled
+    news: list[bool] | None = None  # within an autotuned call, whether each winner was new to the record
+
+
 _recorder: Recorder | None = None
-_role: ContextVar[str] = ContextVar("knobs.role", default=_USED)
-# Within a launch, the kernels that it compiled; within an autotuned call, whether each winner was new to the record.
-_compiled: ContextVar[list[Any] | None] = ContextVar("knobs.compiled", default=None)
-_news: ContextVar[list[bool] | None] = ContextVar("knobs.news", default=None)
+_launch = ContextVar("knobs.launch", default=_Launch())  # noqa: B039
+
+
+@contextlib.contextmanager
+def _within(**changes: Any) -> Iterator[None]:
+    token = _launch.set(_launch.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        _launch.reset(token)
 
 
 def apply(patches: Patches) -> None:
-    patches.wrap(sys.modules["triton.compiler.compiler"], "compile", _compile, params=("src", "target", "options"))
-    wrapped = False
+    patches.listen(_Compiles)
+    launches = patches.branch()
 
     def follow() -> None:
         global _recorder
-        nonlocal wrapped
         _recorder = None
         with contextlib.suppress(KnobError):  # whoever reads the knob is told
             if path := cache.record:
                 from knobs.backends.warm.recording import recorder
 
-                if not wrapped:
-                    wrapped = True
+                if not launches.applied:
                     autotuner = sys.modules["triton.runtime.autotuner"].Autotuner
-                    patches.wrap(autotuner, "_bench", _bench, params=("args", "config"))
-                    patches.wrap(autotuner, "run", _tuned, params=("args", "kwargs"))
-                    patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", _run, params=("args", "grid"))
+                    launches.wrap(autotuner, "_bench", _bench, params=("args", "config"))
+                    launches.wrap(autotuner, "run", _tuned, params=("args", "kwargs"))
+                    launches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", _run, params=("args", "grid"))
                 _recorder = recorder(path)
 
     patches.follow("cache.record", follow)
+
+
+class _Compiles(Listener):
+    def ended(self, kernel: Any) -> None:
+        if kernel is not None and (recorder := _recorder) is not None:
+            if (compiled := _launch.get().compiled) is None:
+                recorder.compiled(self.call, kernel)
+            else:
+                compiled.append((kernel, self.call.snapshot))
 
 
 def _run(stock: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if (recorder := _recorder) is None:
             return stock(self, *args, grid=grid, warmup=warmup, **kwargs)
-        if _role.get() is _LISTED:
-            return recorder.launched(self, args, kwargs, None, role="candidate")
-        compiled: list[Any] = []
-        token, kernel = _compiled.set(compiled), None
+        if (outer := _launch.get()).role is _LISTED:
+            return recorder.launched(self, args, kwargs, None, "candidate", None)
+        compiled: list[tuple[Any, Snapshot]] = []
+        token, kernel = _launch.set(_Launch(outer.role, compiled, outer.news)), None
         try:
             return (kernel := stock(self, *args, grid=grid, warmup=warmup, **kwargs))
         finally:
-            _compiled.reset(token)
+            _launch.reset(token)
             if kernel is not None or compiled:  # It counts even if it then does not fit the device.
-                _launched(recorder, self, args, kwargs, compiled[0] if kernel is None else kernel)
+                first, snapshot = compiled[0] if compiled else (None, None)
+                role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
+                new = recorder.launched(self, args, kwargs, first if kernel is None else kernel, role, snapshot)
+                if role == "winner" and outer.news is not None:
+                    outer.news.append(new)
 
     return run
 
 
-def _launched(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any], kernel: Any) -> None:
-    if _role.get() is _BENCHMARKED:
-        recorder.launched(function, args, kwargs, kernel, role="candidate")
-    elif (news := _news.get()) is not None:
-        news.append(recorder.launched(function, args, kwargs, kernel, role="winner"))
-    else:
-        recorder.launched(function, args, kwargs, kernel, role=None)
-
-
-def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def compile(src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any) -> Any:
-        kernel = stock(src, target, options, *args, **kwargs)
-        if (recorder := _recorder) is not None:
-            if (compiled := _compiled.get()) is None:
-                recorder.compiled(src, target, options, kernel)
-            else:
-                compiled.append(kernel)
-        return kernel
-
-    return compile
-
-
 def _bench(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _role.set(_BENCHMARKED)
-        try:
-            return stock(self, *args, **kwargs)
-        finally:
-            _role.reset(token)
-
-    return bench
+    return _within(role=_BENCHMARKED)(stock)
 
 
 def _tuned(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,11 +102,8 @@ def _tuned(stock: Callable[..., Any]) -> Callable[..., Any]:
         if _recorder is None or len(self.configs) < 2:
             return stock(self, *args, **kwargs)
         news: list[bool] = []
-        token = _news.set(news)
-        try:
+        with _within(news=news):
             result = stock(self, *args, **kwargs)
-        finally:
-            _news.reset(token)
         if any(news):
             _list_candidates(self, args, kwargs)
         return result
@@ -120,13 +116,12 @@ def _list_candidates(tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
     A configuration's `pre_hook` may write to tensors, so one that has it is recorded only when it really runs.
     """
-    before, token = tuner.nargs, _role.set(_LISTED)
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    before, tuner.nargs = tuner.nargs, dict(zip(tuner.arg_names, args, strict=False))
     try:
-        with contextlib.suppress(Exception):  # The user's pruning and heuristics were not asked for by the user.
+        # The user's pruning and heuristics were not asked for by the user.
+        with _within(role=_LISTED), contextlib.suppress(Exception):
             for config in tuner.prune_configs(kwargs):
                 if config.pre_hook is None:
                     tuner.fn.run(*args, **kwargs, **config.all_kwargs())
     finally:
-        _role.reset(token)
         tuner.nargs = before

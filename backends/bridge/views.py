@@ -1,7 +1,7 @@
 """Turns each namespace of `triton.knobs` into a view of ours: Triton reads our values, and its writes are ours.
 
-The objects stay, so code that holds one follows; only their class changes. Hooks are kept as plain attributes, since
-Triton reads several at each launch.
+Programs and Triton's own modules hold these objects by name, so the objects must stay, and only their class can change.
+Hooks are kept as plain attributes, since Triton reads several at each launch.
 """
 
 from __future__ import annotations
@@ -12,17 +12,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from knobs import namespaces
-from knobs.backends.bridge import conditions
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels import snapshot
+from knobs.backends.kernels.compiling import current
 from knobs.core import environ, registry, state
-from knobs.core.blocks import refresh_knobs
+from knobs.core.blocks import Scope, refresh_knobs
 from knobs.core.errors import KnobError, warn_once
-from knobs.core.hooks import HookChain
-from knobs.core.namespace import base_knobs
+from knobs.core.holder import Holder
+from knobs.core.hooks import HookChain, twin_of
 from knobs.core.reading import reader
-from knobs.core.slots import Slot, Write, env
+from knobs.core.slots import Slot, env
 from knobs.namespaces import protocols, tools
 from knobs.namespaces.base import lacking
+
+_views: dict[str, Any] = {}  # the objects of `triton.knobs` that show our values, by name
 
 
 def apply(patches: Patches) -> None:
@@ -31,8 +34,9 @@ def apply(patches: Patches) -> None:
     for name, holder in list(registry.by_name().items()):
         if isinstance(target := getattr(theirs, name, None), theirs.base_knobs):
             view = View(theirs, target, holder, patches)
-            patches.set_item(conditions.views, name, target)
-            hooks |= {slot: (view, name) for name, slot in view.slots.items() if not slot.key}
+            patches.set_item(_views, name, target)
+            patches.note(theirs, f"{name}.__class__")
+            hooks |= {slot: (view, name) for name, slot in view.slots.items() if not slot.knob.key}
 
     def push(slot: Slot | None) -> None:
         if slot is not None:
@@ -40,6 +44,7 @@ def apply(patches: Patches) -> None:
             view.push(name)
 
     patches.observe(push, hooks.__contains__)
+    patches.append(snapshot.mismatches, _read_from_copies)
     patches.set(theirs, "CompileTimes", protocols.CompileTimes)
     patches.set(theirs, "NvidiaTool", tools.NvidiaTool)
     patches.set(type(theirs.compilation), "always_compile", property(_always_compile))
@@ -47,7 +52,7 @@ def apply(patches: Patches) -> None:
     if hasattr(theirs, "refresh_knobs"):
         patches.wrap(theirs, "refresh_knobs", lambda _: _refresh)
     for slot in registry.slots():
-        if slot.top()[0] == "env" and (message := lacking(slot)):
+        if slot.top().origin == "env" and (message := lacking(slot)):
             warn_once(slot.name, message)
 
 
@@ -55,13 +60,37 @@ def _refresh() -> None:
     """Ours, and what Triton's does for a copy that stands in for one of its namespaces."""
     refresh_knobs()
     for name, frozen in (("runtime", "debug"), ("compilation", "instrumentation_mode")):
-        if (other := getattr(sys.modules["triton.knobs"], name)) is not conditions.views[name]:
+        if (other := getattr(sys.modules["triton.knobs"], name)) is not _views[name]:
             setattr(other, frozen, getattr(registry.by_name()[name], frozen))
 
 
 def _always_compile(_: object) -> bool:
-    compiling = conditions.compiling.get()
-    return namespaces.compilation.always_compile or (compiling is not None and compiling.forced)
+    call = current.get()
+    return namespaces.compilation.always_compile or (call is not None and bool(call.snapshot.forcing))
+
+
+def _read_from_copies() -> dict[Slot, str]:
+    """What Triton reads in place of our values, where a program has replaced one of its namespaces by a copy."""
+    found, theirs = {}, sys.modules.get("triton.knobs")
+    for name, view in _views.items():
+        if (other := getattr(theirs, name, view)) is view:
+            continue
+        for slot in registry.slots(registry.by_name()[name]):
+            written = slot.top().written
+            if not (slot.knob.key and (slot.in_key or written) and hasattr(view, slot.knob.name)):
+                continue
+            if (value := getattr(other, slot.knob.name, None)) == slot.read():
+                continue
+            if slot.in_key:
+                text = slot.knob.key_text(getattr(value, "path", value), slot.holder) or "the default"
+                found[slot] = f"Triton sees {text!r}"
+            if written:
+                warn_once(
+                    ("replaced", slot.name),
+                    f"{slot.name} does not reach Triton while triton.knobs.{name} is replaced by another object. "
+                    f"Put the original back, and use knobs.{name}.scope() to undo changes.",
+                )
+    return found
 
 
 def _lenient(slot: Slot, value: Any) -> Any:
@@ -91,21 +120,20 @@ class _Attributes(dict[str, Any]):
 class View:
     """Ties one of Triton's namespaces, `target`, to ours, `holder`."""
 
-    def __init__(self, theirs: Any, target: Any, holder: base_knobs, patches: Patches) -> None:
+    def __init__(self, theirs: Any, target: Any, holder: Holder, patches: Patches) -> None:
         self.theirs, self.target, self.holder = theirs, target, holder
         self.stock = stock = type(target)
         self.slots = {
-            name: holder._slot(name)
-            for name in (*holder._declared, *holder._aliases)
+            name: slot
+            for name, slot in registry.spellings(holder).items()
             if any(name in vars(base) for base in stock.__mro__)
         }
         self.descriptors = dict(target.knob_descriptors)
-        self.adopted: list[tuple[Slot, Write]] = []
         for name, slot in self.slots.items():
-            if not slot.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
-                self._link(slot.knob.default_for(holder), chain)
+            if not slot.knob.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
+                twin_of(slot.default().setting(), lambda chain=chain: chain)  # type: ignore[misc]
 
-        members = {name: property(reader(slot.knob, slot)) for name, slot in self.slots.items() if slot.key}
+        members = {name: property(reader(slot.knob, slot)) for name, slot in self.slots.items() if slot.knob.key}
         attributes = _Attributes(vars(target))
         attributes.view = self
         target.__dict__ = attributes
@@ -155,7 +183,7 @@ class View:
             knob.key: environ.getenv(knob.key) for name, knob in self.descriptors.items() if name not in self.slots
         }
         try:
-            with self.holder.scope():
+            with Scope(self.holder, None):
                 yield
         finally:
             for name in attributes.keys() - self.slots.keys():
@@ -168,64 +196,48 @@ class View:
         """The `__dict__` with which an object of Triton's own class reads as this view does."""
         found = dict(vars(self.target))
         for name, slot in self.slots.items():
-            origin, write = slot.top()
-            if slot.key and (origin in ("local", "assigned") or name not in self.descriptors):
-                found[name] = slot.setting(origin, write)
+            if slot.knob.key and ((layer := slot.top()).written or name not in self.descriptors):
+                found[name] = layer.setting()
         return found
 
     def adopt(self) -> None:
         """Take what was written to Triton's object before we came as assignments. Triton has mirrored them itself."""
         attributes = vars(self.target)
-        adopted = []
-        for name in attributes.keys() & self.slots.keys():
-            slot = self.slots[name]
-            try:
-                value = self._inward(name, attributes.pop(name))
-                refreshed = slot.key and name not in self.descriptors and not slot.writes and value == slot.read()
-                if value is not env and not refreshed:  # Triton's `refresh_knobs()` stores the variable's own value
-                    adopted.append((slot, Write(slot.knob.accept(value, slot), "triton.knobs")))
-            except KnobError as error:
-                warn_once(("adopted", slot.name), f"A write to triton.knobs is ignored: {error}")
-        earlier, self.adopted = self.adopted, adopted
-        with state.lock:
-            for slot, write in earlier:
-                slot.writes = tuple(each for each in slot.writes if each is not write)
-                slot.changed()
-            for slot, write in adopted:
-                slot.writes = (write, *slot.writes)
-                slot.changed()
+        found = {self.slots[name]: (name, attributes.pop(name)) for name in attributes.keys() & self.slots.keys()}
+        for slot in set(self.slots.values()):
+            slot.adopt(env, "")
+            if slot in found:
+                name, value = found[slot]
+                try:
+                    value = self._inward(name, value)
+                    # Triton's `refresh_knobs()` stores the variable's own value, which is no assignment.
+                    if not slot.knob.key or name in self.descriptors or slot.top().written or value != slot.read():
+                        slot.adopt(value, "triton.knobs")
+                except KnobError as error:
+                    warn_once(("adopted", slot.name), f"A write to triton.knobs is ignored: {error}")
         for name, slot in self.slots.items():
-            if not slot.key:
+            if not slot.knob.key:
                 self.push(name)
-        for slot, _ in earlier:
-            state.notify(slot)
 
     def push(self, name: str) -> None:
         """Show Triton a hook's value. Once a `local` has named the hook, Triton asks for it each time instead."""
         slot = self.slots[name]
-        if slot.localised:
+        if slot.ever_local:
             setattr(type(self.target), name, property(lambda _: self._outward(getattr(self.holder, name))))
         with state.lock:
             vars(self.target)[name] = self._outward(slot.read())
-
-    def _link(self, ours: HookChain[Any], theirs: Any) -> Any:
-        """Make a chain of Triton's share its attributes with one of ours: Triton and Inductor know only their class."""
-        ours.calls[:0] = [call for call in theirs.calls if call not in ours.calls]
-        vars(ours).update(add=ours.add, remove=ours.remove)
-        theirs.__dict__, ours._twin = vars(ours), theirs
-        return theirs
 
     def _outward(self, value: Any) -> Any:
         if type(value) is not HookChain:
             return value
         if not hasattr(self.theirs, "HookChain"):
             return value if value.calls else None
-        return value._twin or self._link(value, self.theirs.HookChain(value.reversed))
+        return twin_of(value, lambda: self.theirs.HookChain(value.reversed))  # Triton and Inductor know only that class
 
     def _inward(self, name: str, value: Any) -> Any:
         if value is env or isinstance(value, self.theirs.Env):
             return env
         ours = getattr(getattr(value, "add", None), "__self__", None)
-        if isinstance(ours, HookChain) and ours._twin is value:
+        if isinstance(ours, HookChain) and twin_of(ours) is value:
             return ours
         return _lenient(self.slots[name], value)

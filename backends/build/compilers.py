@@ -1,11 +1,11 @@
 """Which compiler to run, and what identifies it. Nothing here starts a process."""
 
-import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from knobs.backends.build.errors import BuildError, NoCompiler, install_hint
+from knobs.backends.kernels.processor import cpuinfo
 from knobs.core.digests import stamp
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobValueError
@@ -169,17 +169,6 @@ def _describe(path: str) -> tuple[str, int, int]:
     return os.path.realpath(path), status.size, status.modified_ns
 
 
-@functools.cache
 def _this_cpu() -> str:
     """What `-march=native` depends on."""
-    lines = []
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
-            for line in file:
-                if not line.strip():
-                    break
-                if line.startswith(_CPU_FIELDS):
-                    lines.append(line)
-    except OSError:
-        pass
-    return "".join(lines) or os.uname().nodename
+    return "".join(line for line in cpuinfo() if line.startswith(_CPU_FIELDS)) or os.uname().nodename

@@ -38,7 +38,7 @@ def assembler_for(capability: int) -> str:
 
 def deciding_knob(capability: int) -> str:
     """The knob to change for another assembler: `ptxas_blackwell` follows `ptxas` while only that one is set."""
-    is_set = {knob: registry.find(f"nvidia.{knob}").top()[0] != "default" for knob in _VARIABLES}
+    is_set = {knob: registry.find(f"nvidia.{knob}").top().origin != "default" for knob in _VARIABLES}
     return "ptxas" if is_set["ptxas"] and not is_set["ptxas_blackwell"] else assembler_for(capability)
 
 

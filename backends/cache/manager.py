@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 from knobs.backends import log
-from knobs.backends.cache import misses, serving
 from knobs.backends.cache.entry import GROUP, RESERVED, SINGLE, Entry, check_key, check_name, is_kernel, key_of
 from knobs.backends.cache.local import counters, places, removals
 from knobs.backends.cache.local.home import Home
@@ -15,6 +14,7 @@ from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.plain import PlainFolder
 from knobs.backends.cache.storage import Storage
 from knobs.backends.disk import files
+from knobs.backends.kernels import compiling
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
 
@@ -41,7 +41,8 @@ class FileCacheManager(CacheManager):
         self._config = places.config()
         self._home = Home(key, self._config)
         self._storage = Storage(self._home, self._config)
-        serving.at_end(self._end)
+        if (call := compiling.current.get()) is not None:
+            call.clean_ups.append(self._end)
 
     @property
     def cache_dir(self) -> str:
@@ -103,7 +104,7 @@ class FileCacheManager(CacheManager):
         self._found = item
         if is_kernel(record):
             counters.count(self._config.home, "hit", self._storage.found_in.label, entry.seconds)
-        return serving.serve(item.store.folder(self.key), entry.files)
+        return _serve(item.store.folder(self.key), entry.files)
 
     def put_group(self, filename: str, group: dict[str, str]) -> str:
         """Publish files as one entry. The paths in `group` are corrected if the files had to move."""
@@ -150,10 +151,9 @@ class FileCacheManager(CacheManager):
         self._home.unlock()
 
     def _report_miss(self, filename: str, fault: str | None) -> None:
-        miss = misses.Miss(self.key, filename, fault or removals.why_gone(self._config.home, self.key))
+        miss = compiling.Miss(self.key, filename, fault or removals.why_gone(self._config.home, self.key))
         try:
-            for listener in tuple(misses.listeners):
-                listener(miss)
+            compiling.report(miss)
         finally:
             counters.count(self._config.home, "miss", miss.reason)
             log.info("%s is not in the cache: %s", filename.removesuffix(".json"), miss.reason)
@@ -172,7 +172,15 @@ class FileCacheManager(CacheManager):
     def _publish(self, entry: Entry) -> dict[str, str]:
         self._storage.put(item := EntryItem(self.key, entry.record), entry)
         self._release()
-        return serving.serve(item.store.folder(self.key), entry.files)
+        return _serve(item.store.folder(self.key), entry.files)
+
+
+def _serve(folder: str, contents: dict[str, bytes]) -> dict[str, str]:
+    """The paths of checked files. Until the compile ends, Triton reads them from memory."""
+    paths = {name: f"{folder}/{name}" for name in contents}
+    if (call := compiling.current.get()) is not None:
+        call.checked.update(zip(paths.values(), contents.values(), strict=True))
+    return paths
 
 
 def manager_for(hex_digest: str) -> Any:

@@ -1,29 +1,11 @@
-"""Why a look-up missed, and who wants to know."""
+"""Why a look-up missed."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.removals import ABSENT, DAMAGED, EVICTED, UNREADABLE
 
-__all__ = ["ABSENT", "DAMAGED", "EVICTED", "UNREADABLE", "Miss", "listeners", "read_note"]
-
-
-class Miss:
-    """A kernel that no tier had, about to be compiled."""
-
-    def __init__(self, key: str, name: str, reason: str) -> None:
-        self.key = key
-        self.name = name
-        self.reason = reason
-        """Counted by `knobs cache stats`. A listener that knows better may replace it."""
-        self.notes: dict[str, bytes] = {}
-        """Stored with the entry. They travel with it, and a hit does not read them."""
-
-
-listeners: list[Callable[[Miss], None]] = []
-"""Called in the compiling thread. One that raises refuses the compile."""
+__all__ = ["ABSENT", "DAMAGED", "EVICTED", "UNREADABLE", "read_note"]
 
 
 def read_note(key: str, name: str) -> bytes | None:

@@ -1,6 +1,6 @@
 """Runs `@triton.jit` kernels on the CPU, compiled to native code.
 
-A kernel goes through `parse`, `simplify`, `fuse`, `runs` and `emit` to C, then through `toolchain` to a shared
+A kernel goes through `parse`, `simplify` and `emit` to C, then through `toolchain` to a shared
 object, which `launch` runs on a pool of threads. `compiler` and `driver` present these to Triton.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from knobs.backends.cpu.errors import KernelAssertionError, OutOfBoundsError, UnsupportedError
+from knobs.core import state
 from knobs.namespaces import runtime
 
 __all__ = [
@@ -34,10 +35,9 @@ def deactivate() -> None:
 
 def target(arch: str | None = None) -> Any:
     """A target for `triton.compile`, which needs no `activate()`. `arch` stands in for `cpu.arch`."""
-    from knobs.backends import bridge
     from knobs.backends.cpu.compiler import make_target
 
-    bridge.attach()
+    state.using()
     return make_target(arch)
 
 

@@ -147,7 +147,8 @@ def make_ttir(module: Any) -> Any:
 
 
 def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
-    from knobs.backends.cpu import fuse, parse, simplify
+    from knobs.backends.cpu import parse, simplify
+    from knobs.backends.cpu.emit import fuse
     from knobs.backends.cpu.emit.kernel import emit
 
     kernel = simplify.simplify(parse.read(module))

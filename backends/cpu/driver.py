@@ -8,7 +8,6 @@ from typing import Any
 
 import triton
 from triton.backends.driver import DriverBase
-from triton.compiler import CompiledKernel
 
 from knobs.backends.cpu import launch
 from knobs.backends.cpu.compiler import make_target
@@ -16,11 +15,6 @@ from knobs.namespaces import cpu
 
 DEVICE = "cpu"  # The key of a kernel's `device_caches`, which must differ from every GPU's number.
 _PLENTY = 2**31 - 1
-
-
-class CPUKernel(CompiledKernel):  # type: ignore[misc]
-    def __del__(self) -> None:
-        """Triton would ask the active driver to unload this, and by now that may be a GPU's, or none."""
 
 
 class Utils:

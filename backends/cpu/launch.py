@@ -16,6 +16,7 @@ import triton
 from knobs.backends.build import LoadError, loader
 from knobs.backends.cpu import toolchain
 from knobs.backends.cpu.errors import KernelAssertionError, OutOfBoundsError
+from knobs.backends.kernels import processor
 from knobs.core.errors import KnobError, KnobValueError
 from knobs.namespaces import cpu
 
@@ -46,11 +47,7 @@ def load(name: str, binary: bytes) -> int:
 
 @functools.cache
 def _host_features() -> frozenset[str]:
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8") as lines:
-            return frozenset(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
-    except OSError:
-        return frozenset()
+    return frozenset(processor.field("flags", "Features").split())
 
 
 def usable_cores() -> int:

@@ -14,7 +14,7 @@ _NOT_GENERATING = {"__init__.py", "compiler.py", "driver.py", "errors.py", "laun
 # Source that generates the very code of an earlier release keeps that release's digest. After an edit that changes no
 # kernel, put the new `source_digest()` on the left; tests/released/test_upgrade.py compares the binaries.
 _SAME_CODE_AS = {
-    "16986bb061835f592e6a879f9325f42921e21079931ff3a3b971c7df89eba4a6": (
+    "3e4c3701adf2ea310ad7e8f28e3c0e07632fe51c60d5047a534116658a337f10": (
         "72e89a2d624882be9669034da2c84d811e55ba4c92873f94f411e70fc1638ac0"
     ),
 }

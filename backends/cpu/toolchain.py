@@ -7,21 +7,18 @@ import hashlib
 import platform
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
 from knobs.backends import build
 from knobs.backends.cpu.flags import arch_flags, kernel_flags
 from knobs.backends.cpu.revision import generator_digest
-
-if TYPE_CHECKING:
-    from knobs.backends.cpu.compiler import CPUOptions
 
 _HERE = Path(__file__).resolve().parent
 _INCLUDE = _HERE / "include"
 _RUNTIME = _HERE / "runtime"
 
 
-def compile_kernel(source: str, options: CPUOptions) -> bytes:
+def compile_kernel(source: str, options: Any) -> bytes:
     """The shared object for a kernel's C."""
     flags = kernel_flags(options.arch, options.opt_level, options.enable_fp_fusion, options.fast_math)
     try:

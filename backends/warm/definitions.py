@@ -6,10 +6,10 @@ import os
 import sys
 from typing import Any
 
+from knobs.backends.kernels import functions as uses
+from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.warm import parts, record
 from knobs.backends.warm.values import Encoder, reference
-from knobs.backends.why import functions as uses
-from knobs.backends.why.ingredients import digest, triton_build
 from knobs.core.digests import file_digest
 
 
@@ -47,7 +47,7 @@ class Describer:
     def _describe(self, function: Any) -> record.Line:
         plain, constant = function.fn, self.encoder.constant
         code, scope, closure = plain.__code__, plain.__globals__, uses.closure_of(plain)
-        names = parts.chains(function.src).keys() - {*code.co_varnames, *closure}
+        names = uses.chains(function.src).keys() - {*code.co_varnames, *closure}
         parameters = getattr(function, "params", ())
         settings = {
             "do_not_specialize": [each.name for each in parameters if each.do_not_specialize],
@@ -76,7 +76,7 @@ class Describer:
 
     def variables(self, function: Any, values: dict[str, Any]) -> record.Line:
         """As much of each as `function` reads."""
-        read = parts.chains(function.src)
+        read = uses.chains(function.src)
         return {name: parts.encode(self.encoder, value, read.get(name, [])) for name, value in values.items()}
 
 

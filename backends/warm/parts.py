@@ -2,33 +2,11 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import inspect
 from typing import Any
 
+from knobs.backends.kernels.functions import Chain
 from knobs.backends.warm.values import MAX_DEPTH, Encoder
-
-Chain = tuple[tuple[str, Any], ...]
-"""The steps from a name to what is read: `("attribute", name)` or `("item", key)`."""
-
-
-@functools.lru_cache(256)
-def chains(source: str) -> dict[str, list[Chain]]:
-    """For each name in a function's source, how far each mention of it goes, as in `config.tiles["rows"]`."""
-    found: dict[str, list[Chain]] = {}
-    pending: list[tuple[ast.AST, Chain]] = [(ast.parse(source), ())]
-    for node, steps in pending:
-        match node:
-            case ast.Name(name):
-                found.setdefault(name, []).append(steps)
-            case ast.Attribute(holder, name):
-                pending.append((holder, (("attribute", name), *steps)))
-            case ast.Subscript(holder, ast.Constant(key)):
-                pending.append((holder, (("item", key), *steps)))
-            case _:
-                pending += [(child, ()) for child in ast.iter_child_nodes(node)]
-    return found
 
 
 def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> Any:

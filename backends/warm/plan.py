@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from knobs.backends.warm import pool, record, targets
+from knobs.backends.kernels import targets
+from knobs.backends.warm import pool, record
 from knobs.backends.warm.report import MAX_GROUPS, Report
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release

@@ -17,6 +17,13 @@ from typing import NamedTuple
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import FAILED, Outcome
 
+# The working folder goes last on the path, so that a file there cannot hide one of Python's own modules.
+_PROGRAM = f"""
+import sys; sys.path.sort(key=lambda folder: not folder)
+import knobs; knobs.install()
+from {__package__}.worker import main; main()
+"""
+
 
 class Task(NamedTuple):
     target: str
@@ -32,7 +39,7 @@ class _Worker:
         self._output = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.worker", target, str(theirs.fileno())],
+                [sys.executable, "-c", _PROGRAM, target, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

@@ -13,11 +13,11 @@ import sys
 import types
 from typing import Any
 
+from knobs.backends.kernels import functions as uses
+from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.warm import record
 from knobs.backends.warm.definitions import Describer, digest_of
 from knobs.backends.warm.values import Irreproducible, decode, resolve, unwrapped
-from knobs.backends.why import functions as uses
-from knobs.backends.why.ingredients import digest, triton_build
 from knobs.namespaces import release
 
 _MAX_LINE_NUMBER = 10_000_000

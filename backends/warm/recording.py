@@ -10,11 +10,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from knobs.backends.kernels import targets
+from knobs.backends.kernels.compiling import Compile
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.warm import record
 from knobs.backends.warm.definitions import Describer
 from knobs.backends.warm.values import is_large, reference
-from knobs.backends.why.ingredients import target_name
-from knobs.core import keys
 from knobs.core.errors import KnobError, warn_once
 
 _DIGESTS = re.compile(r"[0-9a-f]{64}(,|$)")  # how a knob that names files stands in the key
@@ -25,10 +26,13 @@ class Recorder:
         self._writer = record.Writer(path)
         self._seen: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
-    def launched(self, function: Any, args: Any, kwargs: dict[str, Any], kernel: Any, role: str | None) -> bool:
+    def launched(
+        self, function: Any, args: Any, kwargs: dict[str, Any], kernel: Any, role: str | None, knobs: Snapshot | None
+    ) -> bool:
         """Record a launch, and say whether it was new.
 
-        In an autotuned call, `role` is "candidate" or "winner". `kernel` is `None` for a candidate that is only listed.
+        In an autotuned call, `role` is "candidate" or "winner". `kernel` is `None` for a candidate that is only listed,
+        and `knobs` for a launch that compiled nothing.
         """
         if kernel is not None:
             # One compiled kernel serves calls that differ only in the size of a tensor, where AMD's need two.
@@ -49,11 +53,12 @@ class Recorder:
                 **({"autotune": role} if role else {}),
             }
 
-        self._write(function, None, None if role == "candidate" else kernel, describe)
+        self._write(function, None, None if role == "candidate" else kernel, describe, knobs)
         return True
 
-    def compiled(self, src: Any, target: Any, options: dict[str, Any] | None, kernel: Any) -> None:
+    def compiled(self, call: Compile, kernel: Any) -> None:
         """Record a direct `triton.compile`, such as Inductor's."""
+        src, options = call.src, call.options
 
         def describe(describer: Describer) -> record.Line:
             constant = describer.encoder.constant
@@ -65,9 +70,16 @@ class Recorder:
                 source["class"] = next(filter(None, map(reference, type(src).__mro__)))
             return {"source": source, "options": {name: constant(value) for name, value in _chosen(options, kernel)}}
 
-        self._write(None if isinstance(src, str) else src.fn, target, kernel, describe)
+        self._write(None if isinstance(src, str) else src.fn, call.target, kernel, describe, call.snapshot)
 
-    def _write(self, function: Any, target: Any, kernel: Any, describe: Callable[[Describer], record.Line]) -> None:
+    def _write(
+        self,
+        function: Any,
+        target: Any,
+        kernel: Any,
+        describe: Callable[[Describer], record.Line],
+        knobs: Snapshot | None,
+    ) -> None:
         name = kernel.name if function is None else function.__name__
         try:
             describer = Describer(function)
@@ -77,8 +89,8 @@ class Recorder:
                 "variant": name,
                 "of": definition["definition"],
                 **call,
-                **_knobs(),
-                "target": target_name(target),
+                **_knobs(Snapshot(of=knobs)),
+                "target": targets.name_of(target.backend, target.arch),
             }
             if key := getattr(kernel, "__dict__", {}).get("hash"):  # An asynchronous compile has none yet.
                 variant["hash"] = key
@@ -109,14 +121,13 @@ def _chosen(options: dict[str, Any] | None, kernel: Any) -> list[tuple[str, Any]
     return [(name, value) for name, value in options.items() if name not in usual or usual[name] != value]
 
 
-def _knobs() -> record.Line:
+def _knobs(snapshot: Snapshot) -> record.Line:
     """Those of every backend, since the record may warm another. A knob that names a file keeps its digest too."""
     texts, contents = {}, {}
-    for slot, key_text in keys.ingredients().items():
-        origin, write = slot.top()
-        if write is not None and not slot.knob.secret:
-            text = slot.knob.to_env(slot.setting(origin, write))
-            texts[slot.name] = text and (text[0] or "")
+    for name, key_text, layer, _ in snapshot.key:
+        if layer.origin != "default":
+            text = layer.slot.knob.to_env(layer.setting())
+            texts[name] = text and (text[0] or "")
             if _DIGESTS.match(key_text):
-                contents[slot.name] = key_text
+                contents[name] = key_text
     return {"knobs": texts, **({"contents": contents} if contents else {})}

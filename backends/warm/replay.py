@@ -11,15 +11,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from knobs.backends import bridge
 from knobs.backends.cache.local import places
-from knobs.backends.warm import targets
+from knobs.backends.kernels import targets
+from knobs.backends.kernels.identity import triton_build
+from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.warm.absent_device import AbsentDevice
 from knobs.backends.warm.rebuilding import Functions, forms_of
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
 from knobs.backends.warm.values import Irreproducible, decode, resolve
-from knobs.backends.why.ingredients import triton_build
-from knobs.core import blocks, keys, registry
+from knobs.core import blocks, registry
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime
 
@@ -32,14 +33,13 @@ class Replayer:
 
     def __init__(self, target: str) -> None:
         self._target, self._backend = target, targets.backend_of(target)
-        self._callers = {slot.name for slot in registry.slots() if slot.top()[1] is not None}
+        self._callers = {slot.name for slot in registry.slots() if slot.top().origin != "default"}
         self._last: tuple[str, list[Functions], list[str]] = ("", [], [])
         cache.record, runtime.interpret, runtime.backend = None, False, "cpu" if target == "cpu" else "auto"
-        bridge.install()
         import triton
 
         self._triton = triton
-        self._driver = triton.runtime.driver.active if target == "cpu" else targets.AbsentDevice(target)
+        self._driver = triton.runtime.driver.active if target == "cpu" else AbsentDevice(target)
 
     def warm(self, definition: Line, variant: Line) -> Outcome:
         notes: list[str] = []
@@ -103,27 +103,26 @@ class Replayer:
     def _knobs(self, variant: Line, notes: list[str], listener: Any) -> Iterator[bool]:
         """Apply the variant's knobs where the caller set none. Yields whether they are then all as recorded."""
         values: dict[str, Any] = {
-            slot.name: slot.knob.default_for(slot.holder)  # An imported module has set it.
-            for slot in keys.ingredients()
-            if slot.name not in self._callers and slot.top()[1] is not None
+            entry.name: entry.layer.slot.default().setting()  # An imported module has set it.
+            for entry in Snapshot().key
+            if entry.name not in self._callers and entry.layer.origin != "default"
         }
         recorded = {}
         for name, text in variant["knobs"].items():
             try:
                 slot = registry.find(name)
-                if not (slot.in_key and keys.serves(slot, self._backend)):
+                if not (slot.in_key and slot.backend in (None, self._backend)):
                     continue
                 recorded[slot] = text
                 if slot.name not in self._callers:
                     if text is None:
                         raise KnobError("Its value has no text.")
                     text = _relocated(text) if name in variant.get("contents", ()) else text
-                    values[name] = slot.knob.parse(text, name=name, source="the record") if text else None
-                    slot.knob.accept(values[name], slot)
+                    values[name] = slot.parse(text, "the record") if text else slot.knob.accept(None, name)
             except KnobError as error:
                 raise Irreproducible(f"the recorded knob {name} cannot be applied; set it yourself. {error}") from None
         with blocks.scope({**values, **_FIXED, "compilation.listener": listener}):
-            now = keys.ingredients(backend=self._backend)
+            now = {entry.layer.slot: entry.text for entry in Snapshot(self._backend).key}
             differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
             notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
             yield not differing
@@ -172,10 +171,9 @@ def _relocated(path: str) -> str:
 def _same(slot: Any, now: dict[Any, str], recorded: dict[Any, str | None], variant: Line) -> bool:
     if slot.name in variant.get("contents", ()):
         return bool(now.get(slot) == variant["contents"][slot.name])
-    origin, write = slot.top()
     if slot not in recorded:
-        return write is None
-    return (slot.knob.to_env(slot.setting(origin, write)) or (None,))[0] == (recorded[slot] or None)
+        return bool(slot.top().origin == "default")
+    return (slot.knob.to_env(slot.top().setting()) or (None,))[0] == (recorded[slot] or None)
 
 
 def _warm_up(function: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:

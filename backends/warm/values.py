@@ -18,7 +18,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends.why.functions import is_jit, is_tritons
+from knobs.backends.kernels.functions import is_jit, is_tritons
 from knobs.core.errors import KnobError
 
 MAX_DEPTH = 32

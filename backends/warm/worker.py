@@ -1,4 +1,4 @@
-"""A process that compiles for one target: `python -m knobs.backends.warm.worker TARGET SOCKET`."""
+"""A process that compiles for one target. Its arguments are that target and a socket."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def serve(target: str, connection: Connection) -> None:
             connection.send_bytes(json.dumps([outcome, _resident() - first > MAX_GROWTH]).encode())
 
 
-if __name__ == "__main__":
+def main() -> None:
     name, socket = sys.argv[1], int(sys.argv[2])
     del sys.argv[1:]  # A kernel's module may parse them.
     os.set_inheritable(socket, False)

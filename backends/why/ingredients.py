@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 import re
 import sys
 from typing import Any, NamedTuple
 
-from knobs.backends.why.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
+from knobs.backends.kernels import targets
+from knobs.backends.kernels.compiling import Compile
+from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
+from knobs.backends.kernels.identity import digest, triton_build
 from knobs.core import registry
-from knobs.core.descriptor import MASK
 from knobs.core.digests import file_digest
-from knobs.core.slots import Slot
-from knobs.namespaces import compilation, release, runtime
+from knobs.core.slots import Layer
+from knobs.namespaces import release
 
 VERSION = 1
 _MAX_TEXT = 120
@@ -66,41 +67,25 @@ def _is_table(table: Any) -> bool:
     return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
-
-
-def target_name(target: Any) -> str:
-    return {"cuda": f"sm{target.arch}", "cpu": "cpu"}.get(target.backend, str(target.arch))
-
-
-def triton_build() -> str:
-    """The release, and a digest of the files that Triton puts in every key."""
-    home = sys.modules["triton.runtime.cache" if release.has("3.5+") else "triton.compiler.compiler"]
-    return f"{release.full_version()} (build {digest(home.triton_key())})"
-
-
-def place_of(slot: Slot) -> str:
+def place_of(layer: Layer) -> str:
     """Where a knob's value comes from, to follow the word "set"."""
-    origin, write = slot.top()
-    if write is None:
-        return "by default"
-    return f"by {write.where} in the environment" if origin == "env" else f"at {write.where}"
+    return {"default": "by default", "env": f"by {layer.where} in the environment"}.get(
+        layer.origin, f"at {layer.where}"
+    )
 
 
-def gather(name: str, src: Any, target: Any, options: Any, knobs: dict[Slot, str]) -> Ingredients:
-    """The ingredients of the compile that `triton.compile(src, target, options)` is about to make."""
-    compiler = sys.modules["triton.compiler.compiler"]
-    backend = compiler.make_backend(target)
-    knobs = {slot: text for slot, text in knobs.items() if slot.top()[1] is not None}  # The rest follow these.
-    implied = {
-        "debug": runtime.debug,
-        "instrumentation_mode": compilation.instrumentation_mode,
-        "fpsan_homomorphic_casts": compilation.fpsan_homomorphic_casts,
-    }
-    parsed = backend.parse_options({**implied, **(options or {})})
+def gather(name: str, call: Compile) -> Ingredients:
+    """The ingredients of the compile that is about to be made."""
+    compiler, src, target = sys.modules["triton.compiler.compiler"], call.src, call.target
+    backend, implied = compiler.make_backend(target), call.snapshot.options()
+    knobs = [entry for entry in call.snapshot.key if entry.layer.origin != "default"]  # The rest follow these.
+    parsed = backend.parse_options({**implied, **(call.options or {})})
     actual, usual = _options(parsed), _options(backend.parse_options(implied))
-    system = {"target": target_name(target), "triton": triton_build(), "tools": _tools(backend)}
+    system = {
+        "target": targets.name_of(target.backend, target.arch),
+        "triton": triton_build(),
+        "tools": _tools(backend),
+    }
     if release.has("3.7+") and (hook := sys.modules["triton"].knobs.runtime.add_stages_inspection_hook):
         system["pipeline"] = digest(hook()[0])
     declared = {slot.knob.key for slot in registry.slots()}
@@ -112,11 +97,11 @@ def gather(name: str, src: Any, target: Any, options: Any, knobs: dict[Slot, str
     found = Ingredients(name, "", *({} for _ in Ingredients._fields[2:]))._replace(
         options=actual,
         chosen={option: text for option, text in actual.items() if usual.get(option) != text},
-        knobs={slot.name: _knob_text(slot, text) for slot, text in knobs.items()},
+        knobs={entry.name: _knob_text(entry.text) for entry in knobs},
         variables=variables,
         system=system,
         digests={"options": parsed.hash()[:12]},
-        places={slot.name: place_of(slot) for slot in knobs},
+        places={entry.name: place_of(entry.layer) for entry in knobs},
     )
     if isinstance(src, str):
         found.functions[name] = found.digests["source"] = file_digest(src)[:12]
@@ -135,10 +120,8 @@ def _text(value: Any) -> str:
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 20]}... ({digest(text)})"
 
 
-def _knob_text(slot: Slot, text: str) -> str:
+def _knob_text(text: str) -> str:
     """A knob that names a file stands in the key for the file's content."""
-    if slot.knob.secret:
-        return MASK
     return f"content {text[:12]}" if re.fullmatch(r"[0-9a-f]{64}", text) else _text(text)
 
 

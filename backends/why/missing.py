@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import json
 import time
-from typing import Any
 
-from knobs.backends.cache.misses import ABSENT, Miss
+from knobs.backends.cache import key_of
+from knobs.backends.cache.misses import ABSENT
+from knobs.backends.kernels.compiling import Compile, Miss
 from knobs.backends.why import history, nearest
 from knobs.backends.why.changes import Change
 from knobs.backends.why.ingredients import Ingredients, gather, place_of
-from knobs.core import keys, registry
+from knobs.core import registry
 from knobs.core.errors import KnobError, warn, warn_once
-from knobs.core.slots import Slot
 from knobs.namespaces import cache
 
 
-class Compile:
+class Explained:
     """One call of `triton.compile` that the cache did not answer."""
 
-    def __init__(self, src: Any, target: Any, options: Any, knobs: dict[Slot, str]) -> None:
-        self._call = src, target, options, knobs
+    def __init__(self, call: Compile) -> None:
+        self._call = call
         self._event: history.Event | None = None
 
     def missed(self, miss: Miss) -> None:
         """Raises if `cache.on_miss` says so."""
         policy = cache.on_miss
         kernel, reasons = miss.name.removesuffix(".json"), "the reason is not known"
-        if found := self._gather(miss):
+        if found := self._gather(miss.name):
             against, changes = nearest.explain(miss.key, miss.name, miss.reason, found, policy != "compile")
             miss.notes[nearest.NOTE] = json.dumps(found.to_json()).encode()
             if miss.reason == ABSENT:
@@ -38,35 +38,37 @@ class Compile:
         if policy == "error":
             raise KnobError(
                 f"Kernel {kernel} is not in the cache: {reasons}. cache.on_miss is 'error', set "
-                f"{place_of(cache._slot('on_miss'))}. Add this variant with `knobs run --record` and `knobs warm`, "
-                "or set cache.on_miss to 'compile'."
+                f"{place_of(registry.find('cache.on_miss').top())}. Add this variant with `knobs run --record` "
+                "and `knobs warm`, or set cache.on_miss to 'compile'."
             )
         if policy == "warn":
             warn(f"Compiling kernel {kernel}: {reasons}.")
         if self._event:
             self._event = self._event._replace(outcome=history.FAILED, time=time.time())
 
-    def forced(self, miss: Miss) -> None:
+    def missed_elsewhere(self, name: str) -> None:
+        """The same for another cache manager than ours."""
+        self.missed(Miss(key_of(self._call.hash), name, ABSENT))
+
+    def forced(self, name: str) -> None:
         """The entry is there, but a knob that acts only during a compile is on."""
-        slots = keys.departures(slot for slot in registry.slots() if slot.knob.recompiles)
+        key = key_of(self._call.hash)
         changes = [
-            Change("forced", f"{slot.name} makes every kernel compile, set {place_of(slot)}", slot.name, None, text)
-            for slot, text in slots.items()
+            Change("forced", f"{knob} makes every kernel compile, set {place_of(layer)}", knob, None, text)
+            for knob, text, layer, _ in self._call.snapshot.forcing
         ]
-        if changes and (found := self._gather(miss)):
-            self._event = history.Event(
-                found.kernel, miss.key, time.time(), 0, history.FAILED, miss.key, changes, found
-            )
+        if changes and (found := self._gather(name)):
+            self._event = history.Event(found.kernel, key, time.time(), 0, history.FAILED, key, changes, found)
 
     def end(self, succeeded: bool) -> None:
         if event := self._event:
             outcome = history.COMPILED if succeeded else event.outcome
             history.append(event._replace(outcome=outcome, seconds=round(max(time.time() - event.time, 0), 4)))
 
-    def _gather(self, miss: Miss) -> Ingredients | None:
-        kernel = miss.name.removesuffix(".json")
+    def _gather(self, name: str) -> Ingredients | None:
+        kernel = name.removesuffix(".json")
         try:
-            return gather(kernel, *self._call)
+            return gather(kernel, self._call)
         except Exception as error:  # An explanation is not worth a job.
             warn_once("why", f"`knobs why` cannot explain the compile of {kernel} ({type(error).__name__}: {error}).")
             return None

@@ -9,7 +9,7 @@ import click
 from knobs.cli import options, output
 from knobs.cli.output import Styled
 from knobs.core import registry
-from knobs.core.descriptor import env_base
+from knobs.core.declaration import Declaration
 from knobs.core.explaining import Explanation
 from knobs.namespaces.base import lacking
 from knobs.sources import report
@@ -48,5 +48,5 @@ def command(name: str, as_json: bool) -> None:
         output.warning(message)
 
 
-def _value(knob: env_base[Any, Any], layer: report.LayerReport) -> Styled:
+def _value(knob: Declaration[Any, Any], layer: report.LayerReport) -> Styled:
     return Styled("invalid", "bad") if layer.error else Styled(report.as_text(knob, layer.value) or "-", "bold")

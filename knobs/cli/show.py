@@ -30,7 +30,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
     if namespace is None:
         registry.discover()
     slots = registry.slots(None if namespace is None else registry.namespace(namespace))
-    slots = (slot for slot in slots if not changed or slot.top()[0] != "default")
+    slots = tuple(slot for slot in slots if not changed or slot.top().origin != "default")
     if form:
         from knobs.sources.export import export
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from knobs.core import direct, registry, state
+import os
+
+from knobs.core import direct_changes, environ, observers, registry, state
 from knobs.core.errors import KnobError
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 from knobs.core.slots import caller
+from knobs.core.state import Write
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-    from knobs.core.namespace import base_knobs
-    from knobs.core.slots import Place, Slot, Write
+    from knobs.core.holder import Holder
+    from knobs.core.slots import Slot
+    from knobs.core.state import Place
 
 F = TypeVar("F", bound="Callable[..., Any]")
 
@@ -22,7 +26,7 @@ class Override:
 
     __slots__ = ("_entered", "_holder", "_values", "_where")
 
-    def __init__(self, holder: base_knobs | None, values: Mapping[str, Any] | None, where: Place = "") -> None:
+    def __init__(self, holder: Holder | None, values: Mapping[str, Any] | None, where: Place = "") -> None:
         self._holder = holder
         self._values = values
         self._where = where
@@ -37,7 +41,7 @@ class Override:
             slot = find(name)
             if local:
                 slot.knob.require_local(slot.name)
-            prepared.append((slot, slot.prepare(value, where, local)))
+            prepared.append((slot, slot._prepare(value, where, local)))
         return prepared
 
     def _begin(self, block: state.Block) -> None:
@@ -47,7 +51,7 @@ class Override:
     def _announce(self, prepared: list[tuple[Slot, Write]]) -> None:
         try:
             for slot, _ in prepared:
-                state.notify(slot)
+                observers.notify(slot)
         except BaseException:
             self.__exit__()
             raise
@@ -89,9 +93,7 @@ def _others(blocks: tuple[state.Block, ...], block: state.Block) -> tuple[state.
 
 def _drop_locals(local: state.Locals, block: state.Block) -> None:
     logs = {slot: tuple([write for write in log if write.owner is not block]) for slot, log in local.items()}
-    naming = any(each.named is not None for each in state.blocks.get())
-    kept = state.Locals({slot: log for slot, log in logs.items() if log})
-    state.local_writes.set(kept if kept or naming else None)
+    state.set_locals({slot: log for slot, log in logs.items() if log}, local.pin)
 
 
 class Scope(Override):
@@ -110,14 +112,14 @@ class Scope(Override):
         else:
             block.attributes = ((holder, {**holder.__dict__}),)
         with state.lock:
-            block.before = direct.glance(holder)
+            block.before = direct_changes.variables_now(holder)
             state.scopes.append(block)
             self._begin(block)
             for slot, write in prepared:
-                if state.local_writes.get() is not None and state.owning_local(slot) and slot.knob.local:
-                    slot.commit_local(write, block)
+                if state.local_writes.get() is not None and slot._owning_local() and slot.knob.local:
+                    slot._commit_local(write, block)
                 else:
-                    slot.commit(write, block)
+                    slot._commit(write, block)
         if prepared:
             self._announce(prepared)
 
@@ -126,12 +128,12 @@ class Scope(Override):
             block = self._end()
             changed = []
             for written in block.written:
-                changed.append(written.drop(block))
+                changed.append(written._drop(block))
             position = state.scopes.index(block)
             del state.scopes[position]
             later = state.scopes[position:]
-            untouched = not later and not block.inherited and direct.glance(block.holder) == block.before
-            undone = not untouched and direct.undo(block, later)
+            touched = later or block.inherited or direct_changes.variables_now(block.holder) != block.before
+            undone = touched and direct_changes.undo(block, later)
         for holder, attributes in block.attributes:
             if attributes or holder.__dict__:
                 holder.__dict__.clear()
@@ -139,13 +141,13 @@ class Scope(Override):
         if undone:
             refresh_knobs()
         for slot in changed:
-            state.notify(slot)
+            observers.notify(slot)
 
 
 class _Everything:
     """What a `local` without values names: every knob of its namespace."""
 
-    def __init__(self, holder: base_knobs | None) -> None:
+    def __init__(self, holder: Holder | None) -> None:
         self.holder = holder
 
     def __contains__(self, slot: Any) -> bool:
@@ -165,7 +167,7 @@ class Local(Override):
         if state.local_writes.get() is None:
             state.local_writes.set(state.Locals())
         for slot, write in prepared:
-            slot.commit_local(write, block)
+            slot._commit_local(write, block)
         self._announce(prepared)
 
     def __exit__(self, *_: object) -> None:
@@ -195,15 +197,20 @@ def refresh_knobs() -> None:
     state.using()
     with state.lock:
         for slot in registry.slots():
-            if slot.files:
-                slot.changed()
-    state.notify(None)
+            if slot._files:
+                slot._changed()
+    observers.notify(None)
 
 
-def commit_file(prepared: list[tuple[Slot, Write]]) -> None:
-    """Put the results of `Slot.prepare_file` in the file layer, all at once. Open scopes undo this too."""
+def set_from_files(values: Mapping[Slot, tuple[str, str] | None]) -> None:
+    """Put each text, with its file and line, in the file layer: all or none. `None` withdraws what a file has set."""
+    writes = {slot: Write(None, "") for slot, found in values.items() if found is None and slot._files}
+    for slot, (text, where) in ((slot, found) for slot, found in values.items() if found is not None):
+        value, writes[slot] = slot.parse(text, where), Write(None, where, os.fsencode(text), environ.propagating())
+        if slot._announce is not None:
+            slot._announce(slot, value, writes[slot].mirrored)
     state.using()
     with state.lock:
-        for slot, write in prepared:
-            slot.commit(write, state.owning_scope(slot), file=True)
-    state.notify(None)
+        for slot, write in writes.items():
+            slot._commit(write, slot._owning_scope(), file=True)
+    observers.notify(None)

@@ -1,32 +1,17 @@
-"""`env_base`: the declaration of a knob, and the descriptor through which it is read and written."""
+"""`env_base`: the descriptor through which a knob is read and written."""
 
 from __future__ import annotations
 
-import os
-
-from knobs.core import environ, registry
-from knobs.core.errors import Invalid, KnobError, KnobValueError
-from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar, overload
+from knobs.core import registry
+from knobs.core.declaration import Declaration
+from knobs.core.lean import TYPE_CHECKING, TypeVar, overload
 from knobs.core.reading import reader
-from knobs.core.slots import Env, Slot, env, slot_of
+from knobs.core.slots import Env, env, slot_of
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any, TypedDict
+    from typing import Any
 
-    from typing_extensions import Self, Unpack
-
-    class Options(TypedDict, total=False):
-        """What any knob may declare; `env_base` explains each."""
-
-        help: str
-        aliases: Sequence[str]
-        releases: str
-        in_key: bool | str
-        recompiles: bool
-        secret: bool
-        native: bool
-        local: bool
+    from typing_extensions import Self
 
     _Descriptor = object
 else:
@@ -35,21 +20,8 @@ else:
 SetType = TypeVar("SetType")
 GetType = TypeVar("GetType")
 
-MASK = "********"
-_MAX_TEXT = 100_000  # Linux refuses to start a child with a variable of more than 128 KiB.
 
-
-def _deriver(default: Any) -> Callable[[Any], Any] | None:
-    """A callable default as a function of the namespace, whether or not it takes that argument."""
-    if not callable(default):
-        return None
-    code = getattr(default, "__code__", None)
-    if code is not None and code.co_argcount - len(default.__defaults__ or ()) - hasattr(default, "__self__") == 1:
-        return default  # type: ignore[no-any-return]
-    return lambda _: default()
-
-
-class env_base(_Descriptor, Generic[SetType, GetType]):
+class env_base(Declaration[SetType, GetType], _Descriptor):
     """A setting that is read from the variable `key`. `SetType` is what it is set as, `GetType` what it reads as.
 
     `default` may be a function, of nothing or of the namespace; it is asked at each read. The options:
@@ -67,53 +39,13 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
     and reads the variable itself. `check` and `to_env` let it refuse assignments and mirror its own types.
     """
 
-    kind = "value"  # how the docs and the command line name the type
-    optional = False
-    stable = True  # `transform` gives one immutable value for one setting
-    plain = True  # so does `from_env`
-    reads_itself = False  # `get` decides the value, not our layers
-    key_varies = False  # it may add to a key while no layer sets it
-    aliases: tuple[str, ...] = ()
-    old_keys: tuple[str, ...] = ()
-    _foreign = False
-
-    name: str
-
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if not cls.__module__.startswith("knobs."):
             cls._foreign = True
             cls.stable = cls.plain = False
-            cls.reads_itself = cls.get is not env_base.get or cls.env_val is not env_base.env_val
+            cls.reads_itself = cls.get is not Declaration.get or cls.env_val is not Declaration.env_val
             cls.key_varies = cls.reads_itself
-
-    def __init__(
-        self, key: str, default: SetType | Callable[..., SetType] | None = None, **options: Unpack[Options]
-    ) -> None:
-        self.key = key
-        self.raw_key = os.fsencode(key)
-        self._default = default
-        self.derive = _deriver(default)
-        # Descriptors in Triton 3.4's form call `self.default()`; later ones, which define `get`, use it as a value.
-        calls_default = self._foreign and type(self).get is env_base.get
-        self.default: Any = self._own_default if calls_default else default
-        self.help = options.pop("help", "")
-        if aliases := options.pop("aliases", None):
-            aliases = (aliases,) if isinstance(aliases, str) else aliases
-            self.aliases = tuple([alias for alias in aliases if not alias.isupper()])
-            self.old_keys = tuple([alias for alias in aliases if alias.isupper()])
-        self.releases = options.pop("releases", None)
-        self.in_key = options.pop("in_key", None)
-        self.recompiles = options.pop("recompiles", False)
-        self.secret = options.pop("secret", False)
-        self.native = options.pop("native", False)
-        self.local = options.pop("local", True) and not self.native
-        if options:
-            raise TypeError(f"{type(self).__name__}({key!r}) has no option {next(iter(options))!r}")
-        if "=" in key or "\0" in key:
-            raise KnobValueError(f"{key!r} cannot be the name of a variable. Leave out '=' and NUL.")
-        if self.secret and self.in_key is True:
-            raise KnobValueError(f"{key} is secret, so it cannot be part of a key. Drop in_key=True.")
 
     def __set_name__(self, objclass: type[object], name: str) -> None:
         self.name = name
@@ -134,103 +66,11 @@ class env_base(_Descriptor, Generic[SetType, GetType]):
         def __set__(self, obj: object, value: SetType | Env) -> None: ...
         def __delete__(self, obj: object) -> None: ...
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.key!r})"
-
-    # What a kind of knob defines
-
-    def from_env(self, val: str) -> SetType:
-        """Parse text that is not blank. Raise `ValueError` for text that is no value."""
-        return val  # type: ignore[return-value]
-
-    def check(self, val: Any) -> SetType:
-        """Return an assigned value as it is to be kept. Raise `ValueError` to refuse it."""
-        return val  # type: ignore[no-any-return]
-
-    def transform(self, val: SetType) -> GetType:
-        """Turn a setting into the value that is read."""
-        return val  # type: ignore[return-value]
-
-    def to_env(self, val: SetType) -> tuple[str | None] | None:
-        """The variable's text for a setting, in the form of `toenv`."""
-        return environ.toenv(val)
-
-    def key_text(self, val: SetType, holder: Any) -> str | None:
-        """What a setting adds to a cache key; nothing if it is the default."""
-        if val == self.default_for(holder) and not self.reads_itself:
-            return None
-        if isinstance(val, bool):
-            return "true" if val else "false"
-        text = self.to_env(val)
-        return repr(val) if text is None or text[0] is None else text[0]
-
-    @property
-    def env_val(self) -> str | None:
-        """The variable's text, or `None` if it is unset or blank."""
-        return environ.getenv(self.key) or None
-
-    def get(self) -> GetType:
-        """The value that the variable and the default give, whatever is assigned."""
-        text = self.env_val
-        return self.transform(self._own_default() if text is None else self.parse(text))
-
-    # What is the same for all kinds
-
-    def default_for(self, holder: Any) -> SetType:
-        return self._default if self.derive is None else self.derive(holder)  # type: ignore[return-value]
-
     def _own_default(self) -> SetType:
         """The default for a caller who has only the descriptor: that of the registered namespace, if there is one."""
         holders = registry.holders() if self.derive else ()
         name = getattr(self, "name", "")
         return self.default_for(next((each for each in holders if each._declared.get(name) is self), None))
-
-    def enters_key(self, holder: Any) -> bool:
-        if self.in_key is None:
-            return bool(self.key and not self.secret and getattr(holder, "_in_key", False))
-        return self.in_key is True
-
-    def shown(self, value: Any) -> str:
-        """A value as a message may quote it."""
-        text = repr(MASK if self.secret and value is not None else value)
-        return text if len(text) <= 200 else f"{text[:200]}..."
-
-    def parse(self, text: str, *, name: str = "", source: str = "the environment", variable: str = "") -> SetType:
-        """`from_env`, with an error that names the variable, the text, the knob and where the text came from."""
-        text = text.strip()
-        try:
-            return self.from_env(text)
-        except KnobError:
-            raise
-        except ValueError as error:
-            context = f"{name}, from {source}" if name else f"from {source}"
-            raise self._refusal(f"{variable or self.key}={self.shown(text)}", error, f" ({context})") from None
-
-    def accept(self, value: Any, slot: Slot) -> SetType:
-        """`check`, with an error that names the knob and the value."""
-        if value is None and self.optional:
-            return None  # type: ignore[return-value]
-        try:
-            checked = self.check(value)
-            if isinstance(checked, (str, list)) and self.key:
-                text = checked if isinstance(checked, str) else ",".join(map(str, checked))
-                if "\0" in text or len(text) > _MAX_TEXT:
-                    raise Invalid("does not fit in a variable", f"Use no NUL and at most {_MAX_TEXT} characters.")
-            return checked
-        except KnobError:
-            raise
-        except ValueError as error:
-            raise self._refusal(f"{slot.name} = {self.shown(value)}", error, "") from None
-
-    def _refusal(self, subject: str, error: ValueError, context: str) -> KnobValueError:
-        if not isinstance(error, Invalid):
-            error = Invalid("is not valid" if self.secret else f"is not valid: {error}")
-        return KnobValueError(f"{subject} {error.cause}{context}. {error.fix}".strip())
-
-    def require_local(self, name: str) -> None:
-        if not self.local:
-            reason = f"{self.key} is read from the environment, outside Python" if self.native else "it is process-wide"
-            raise KnobError(f"{name} cannot be local to a thread or task: {reason}. Use scope() instead.")
 
 
 class env_opt_base(env_base["SetType | None", "GetType | None"]):

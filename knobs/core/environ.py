@@ -1,11 +1,9 @@
-"""The one door to the process environment.
-
-Names and texts are bytes here, as `os.environ` stores them: going to its store directly is what makes a read fast.
-"""
+"""The one door to the process environment. Names and texts are bytes here, as `os.environ` stores them."""
 
 from __future__ import annotations
 
 import os
+import posix
 
 from knobs.core.lean import TYPE_CHECKING
 
@@ -13,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+# Through `os.environ` itself, a read takes ten times as long: it encodes the name, and raises for an unset one.
 data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
 # Whether writes are mirrored. The package points this at its `propagate_env`.
@@ -60,12 +59,27 @@ def at_startup(key: str) -> str | None:
     return next((os.fsdecode(entry[len(prefix) :]).strip() for entry in entries if entry.startswith(prefix)), None)
 
 
+# Each is called with a variable and its new text whenever what C's `getenv` answers is written.
+watchers: dict[object, Callable[[bytes, bytes | None], None]] = {}
+os.register_at_fork(after_in_child=watchers.clear)
+
+
+def watched(write: Callable[..., None], key: Any, *text: Any) -> None:
+    """Call `os.putenv` or `os.unsetenv`. A watcher may begin or end at any moment, so it is told before and after."""
+    for step in (write, None):
+        for watcher in tuple(watchers.values()):
+            watcher(os.fsencode(key), os.fsencode(*text) if text else None)
+        if step:
+            step(key, *text)
+
+
 def put(key: bytes, raw: bytes | None) -> None:
+    system = os if watchers else posix  # the same functions, but the bridge has `os` call `watched`
     if raw is None:
-        os.unsetenv(key)
+        system.unsetenv(key)
         data.pop(key, None)
     else:
-        os.putenv(key, raw)
+        system.putenv(key, raw)
         data[key] = raw
 
 

@@ -5,31 +5,30 @@ from __future__ import annotations
 import os
 
 from knobs.core import environ, mirrors, registry, state
-from knobs.core.descriptor import MASK
+from knobs.core.declaration import MASK
 from knobs.core.errors import KnobError
 from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from typing import Any
 
-    from knobs.core.slots import Slot, Write
+    from knobs.core.slots import Layer, Slot
 
 
-class Layer:
+class ShownLayer:
     """What one layer says. `where` is a file and line, or a variable; `error` is set if its text is no value."""
 
     __slots__ = ("error", "origin", "value", "where")
 
-    def __init__(self, slot: Slot, origin: str, write: Write | None) -> None:
-        self.origin = origin
-        self.where: str | None = None if write is None else write.where
+    def __init__(self, layer: Layer) -> None:
+        self.origin, self.where = layer.origin, layer.where
         self.value: Any = None
         self.error: str | None = None
         try:
-            self.value = slot.value(origin, write)
+            self.value = layer.value()
         except KnobError as error:
             self.error = str(error)
-        if slot.knob.secret and self.value is not None:
+        if layer.slot.knob.secret and self.value is not None:
             self.value = MASK
 
     def __repr__(self) -> str:
@@ -45,9 +44,9 @@ class Explanation:
 
     def __init__(self, slot: Slot) -> None:
         knob = slot.knob
-        layers = [Layer(slot, *layer) for layer in slot.layers()]
+        layers = list(map(ShownLayer, slot.layers()))
         if not (layers and knob.reads_itself and layers[-1].origin in ("env", "file")):
-            layers.append(Layer(slot, "default", None))
+            layers.append(ShownLayer(slot.default()))
         top, *self.hides = layers
         self.value, self.origin, self.where, self.error = top.value, top.origin, top.where, top.error
         self.name = slot.name
@@ -59,8 +58,8 @@ class Explanation:
     @property
     def overwritten(self) -> str | None:
         slot = self._slot
-        original = environ.at_startup(slot.knob.key) if slot.key else None
-        texts = [mirrors.outside(slot.key, slot), *(write.text for write in slot.files)]
+        original = environ.at_startup(slot.knob.key) if slot._key else None
+        texts = [mirrors.outside(slot._key, slot), *(write.text for write in slot._files)]
         if not original or any(text is not None and os.fsdecode(text).strip() == original for text in texts):
             return None
         return MASK if slot.knob.secret else original

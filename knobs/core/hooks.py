@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from knobs.core import state
+from knobs.core import observers, state
 from knobs.core.descriptor import env_base
 from knobs.core.errors import Invalid, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
-from knobs.core.slots import Write, caller, slot_of
+from knobs.core.slots import caller, slot_of
+from knobs.core.state import Write
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
-    from knobs.core.descriptor import Options
+    from knobs.core.declaration import Options
     from knobs.core.slots import Slot
 
 F = TypeVar("F", bound="Callable[..., Any]")
@@ -25,7 +26,7 @@ GetType = TypeVar("GetType")
 class HookChain(Generic[F]):
     """Functions that are called one after the other; last first if `reversed`."""
 
-    # The `__dict__` holds what any program may see, so that a `_twin` of another class can share it.
+    # The `__dict__` holds what any program may see, so that a twin of another class can share it.
     __slots__ = ("__dict__", "__weakref__", "_base", "_log", "_slot", "_twin")
 
     def __init__(self, reversed: bool = False) -> None:
@@ -60,34 +61,34 @@ class HookChain(Generic[F]):
 
     def _change(self, func: F, present: bool) -> None:
         slot = self._slot
-        if slot is not None and slot.source is slot:
+        if slot is not None and slot._source is slot:
             state.using()
-        if slot is not None and (block := state.owning_local(slot)) is not None:
+        if slot is not None and (block := slot._owning_local()) is not None:
             present_chain = slot.read()
-            if isinstance(present_chain, HookChain) and self in (present_chain, slot.chain):
+            if isinstance(present_chain, HookChain) and self in (present_chain, slot._chain):
                 self._local(slot, block, present_chain, func, present)
                 return
         with state.lock:
-            if slot is not None and (owner := state.owning_scope(slot)) is not None:
+            if slot is not None and (owner := slot._owning_scope()) is not None:
                 if not self._log:
                     self._base = list(self.calls)
                 self._log.append((owner, func, present))
                 owner.written[self] = None
             _apply(self.calls, func, present)
         if slot is not None:
-            state.notify(slot)
+            observers.notify(slot)
 
     @staticmethod
     def _local(slot: Slot, block: state.Block, chain: HookChain[F], func: F, present: bool) -> None:
         """Inside a `local` that names the knob, the change goes to a chain of that block's own."""
-        origin, write = slot.top()
-        if origin != "local" or write is None or write.owner is not block:
+        layer = slot.top()
+        if layer.origin != "local" or layer._write is None or layer._write.owner is not block:
             chain = chain._copy(slot)
-            slot.commit_local(Write(chain, caller()), block)
+            slot._commit_local(Write(chain, caller()), block)
         _apply(chain.calls, func, present)
-        state.notify(slot)
+        observers.notify(slot)
 
-    def drop(self, owner: state.Block) -> Slot | None:
+    def _drop(self, owner: state.Block) -> Slot | None:
         self._log = [entry for entry in self._log if entry[0] is not owner]
         calls = list(self._base)
         for _, func, present in self._log:
@@ -99,6 +100,16 @@ class HookChain(Generic[F]):
         twin: HookChain[F] = HookChain(self.reversed)
         twin.calls, twin._slot = list(self.calls), slot
         return twin
+
+
+def twin_of(chain: HookChain[Any], make: Callable[[], Any] | None = None) -> Any:
+    """The object of another class that shares its attributes with `chain`. If there is none, `make` gives one."""
+    if chain._twin is None and make is not None:
+        twin = make()
+        chain.calls[:0] = [call for call in twin.calls if call not in chain.calls]
+        vars(chain).update(add=chain.add, remove=chain.remove)
+        twin.__dict__, chain._twin = vars(chain), twin
+    return chain._twin
 
 
 def _apply(calls: list[F], func: F, present: bool) -> None:
@@ -137,11 +148,10 @@ class env_hook_chain(_hook["F | HookChain[F] | None", "HookChain[F]"]):
     def default_for(self, holder: Any) -> Any:
         slot = slot_of(holder, self)
         with state.lock:
-            if slot.chain is None:
-                slot.chain = HookChain(self.reversed)._copy(slot)
-        return slot.chain
+            if slot._chain is None:
+                slot._chain = HookChain(self.reversed)._copy(slot)
+        return slot._chain
 
-    def accept(self, value: Any, slot: Slot) -> Any:
+    def kept(self, value: Any, slot: Slot) -> None:
         if isinstance(value, HookChain) and value._slot is None:
             value._slot = slot
-        return super().accept(value, slot)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from knobs.core.descriptor import MASK, env_base, env_opt_base
+from knobs.core.declaration import MASK
+from knobs.core.descriptor import env_base, env_opt_base
 from knobs.core.environ import getenv
 from knobs.core.errors import Invalid, did_you_mean
 from knobs.core.lean import TYPE_CHECKING, TypeVar
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
-    from knobs.core.descriptor import Options
+    from knobs.core.declaration import Options
 
 T = TypeVar("T")
 SetType = TypeVar("SetType")

@@ -2,127 +2,45 @@
 
 from __future__ import annotations
 
-import os
-import sys
-
 from knobs.core import registry
 from knobs.core.blocks import Local, Scope
-from knobs.core.descriptor import env_base
-from knobs.core.errors import KnobNameError, did_you_mean, warn
+from knobs.core.holder import Holder
 from knobs.core.hooks import HookChain
 from knobs.core.lean import TYPE_CHECKING
-from knobs.core.slots import Slot, Write, env, slot_of
+from knobs.core.slots import Slot, env
+from knobs.core.state import Write
 
 if TYPE_CHECKING:
-    from typing import Any, ClassVar
+    from typing import Any
 
     from typing_extensions import Self
+
+    from knobs.core.descriptor import env_base
 
     # A namespace's ordinary attributes, its assigned values, and the functions in its hook chains.
     Settings = tuple[dict[str, Any], dict[str, Any], dict[str, list[Any]]]
 
-_WRITTEN = ("local", "assigned")
-
-
-def _alias(alias: str) -> property:
-    return property(
-        lambda self: getattr(self, self._slot(alias).knob.name),
-        lambda self, value: self._slot(alias).assign(value),
-        lambda self: self._slot(alias).assign(env),
-    )
-
-
-class _Attributes(dict[str, "Any"]):
-    """A namespace's `__dict__`. `mock.patch` looks there for the value to put back, and deletes one that it lacks."""
-
-    __slots__ = ("slots",)
-    slots: dict[str, Slot]
-
-    def __missing__(self, name: str) -> Any:
-        origin, write = self.slots[name].top()
-        if write is None or origin not in _WRITTEN:
-            raise KeyError(name)
-        return write.value
-
 
 def _unpickled(cls: type[base_knobs], name: str, settings: Settings) -> base_knobs:
     original = registry.registered.get(name)
-    twin = (original if original is not None and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
+    twin = (original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
     twin._name = name
     twin._take(settings)
     return twin
 
 
-class base_knobs:
+class base_knobs(Holder):
     """A namespace. Declare knobs as class attributes; a subclass inherits them.
 
     `class mine(base_knobs, in_key=True)` puts each of its knobs in the fingerprint unless the knob says otherwise.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_name", "_slots")
-
-    _declared: ClassVar[dict[str, env_base[Any, Any]]] = {}
-    _aliases: ClassVar[dict[str, str]] = {}
-    _variables: ClassVar[tuple[bytes, ...]] = ()
-    _in_key: ClassVar[bool] = False
-    _backend: ClassVar[str | None] = None  # the one backend whose keys these knobs enter
-
-    _name: str
-    _slots: dict[str, Slot]
-
-    def __init_subclass__(cls, in_key: bool | None = None, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if in_key is not None:
-            cls._in_key = in_key
-        members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
-        cls._declared = {name: member for name, member in members.items() if isinstance(member, env_base)}
-        cls._variables = tuple(
-            [os.fsencode(key) for knob in cls._declared.values() for key in (knob.key, *knob.old_keys) if key]
-        )
-        cls._aliases = {alias: name for name, knob in cls._declared.items() for alias in knob.aliases}
-        for alias in cls._aliases:
-            setattr(cls, alias, _alias(alias))
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
-        attributes = _Attributes()
-        attributes.slots = {}
-        object.__setattr__(self, "__dict__", attributes)
-        object.__setattr__(self, "_slots", attributes.slots)
-        object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
-        return self
-
-    if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.
-
-        def __setattr__(self, name, value):
-            frame, slot = sys._getframe(1), self._slots.get(name)
-            if slot is not None and not slot.knob._foreign:
-                return slot.assign(value, True, (frame.f_code, frame.f_lasti))
-            known = name[0] == "_" or hasattr(type(self), name) or name in self.__dict__
-            if not known and frame.f_locals.get("self") is not self:  # its own methods may keep what they like
-                self._slot(name)
-            object.__setattr__(self, name, value)
-
-    def _slot(self, name: str) -> Slot:
-        """The state of the knob called `name`, now or formerly."""
-        if slot := self._slots.get(name):
-            return slot
-        if name in self._aliases:
-            old, name = name, self._aliases[name]
-            if self._declared[name].releases is None:  # Triton's own old name is right for some of its releases
-                warn(f"{self._name}.{old} has been renamed: use {self._name}.{name}.", DeprecationWarning)
-        if name not in self._declared:
-            hint = did_you_mean(name, self._declared, f"Its knobs are: {', '.join(self._declared)}.")
-            raise KnobNameError(f"{self._name} has no knob {name!r}. {hint}")
-        return slot_of(self, self._declared[name])
-
-    def __repr__(self) -> str:
-        return f"<knobs namespace {self._name!r}>"
+    __slots__ = ()
 
     @property
     def knob_descriptors(self) -> dict[str, env_base[Any, Any]]:
         """Each knob's declaration, by name. A hook's `key` is empty."""
-        return dict(self._declared)
+        return {name: getattr(type(self), name) for name in self._declared}
 
     @property
     def knobs(self) -> dict[str, Any]:
@@ -131,22 +49,21 @@ class base_knobs:
 
     def copy(self) -> Self:
         """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
-        from knobs.core import standins
+        from knobs.core import replacing
 
-        standins.expect()
+        replacing.expect()
         twin = base_knobs.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         twin._name = self._name
         for name, knob in self._declared.items():
             original = self._slot(name)
-            slot = twin._slots[name] = Slot(twin, knob, original.source)
-            slot.files = tuple([Write(None, write.where, write.text) for write in original.files[-1:]])
-            if original.chain is not None:
-                slot.chain = original.chain._copy(slot)
-            origin, write = original.top()
-            if write is not None and origin in _WRITTEN:
-                value = write.value._copy(slot) if isinstance(write.value, HookChain) else write.value
-                slot.writes = (Write(value, write.where),)
+            slot = twin._slots[name] = Slot(twin, knob, original._source)
+            slot._files = tuple([Write(None, write.place, write.text) for write in original._files[-1:]])
+            if original._chain is not None:
+                slot._chain = original._chain._copy(slot)
+            if (layer := original.top()).written:
+                value = layer.setting()
+                slot._writes = (Write(value._copy(slot) if isinstance(value, HookChain) else value, layer.where or ""),)
         return twin
 
     def __copy__(self) -> Self:
@@ -159,10 +76,10 @@ class base_knobs:
         return _unpickled, (type(self), self._name, self._settings())
 
     def _settings(self) -> Settings:
-        slots = list(registry.slots(self))
-        tops = {slot.knob.name: slot.top() for slot in slots}
-        assigned = {name: write.value for name, (origin, write) in tops.items() if write and origin in _WRITTEN}
-        return dict(self.__dict__), assigned, {slot.knob.name: list(slot.chain.calls) for slot in slots if slot.chain}
+        slots = {slot.knob.name: slot for slot in registry.slots(self)}
+        assigned = {name: layer.setting() for name, slot in slots.items() if (layer := slot.top()).written}
+        chains = {name: list(slot._chain.calls) for name, slot in slots.items() if slot._chain}
+        return dict(self.__dict__), assigned, chains
 
     def _take(self, settings: Settings) -> None:
         attributes, assigned, chains = settings
@@ -177,10 +94,10 @@ class base_knobs:
     def reset(self) -> Self:
         """Withdraw every assignment and hook, so that the environment, files and defaults decide again."""
         for slot in list(self._slots.values()):
-            if any(origin in _WRITTEN for origin, _ in slot.layers()):
+            if any(layer.written for layer in slot.layers()):
                 slot.assign(env)
-            for hook in list(slot.chain.calls) if slot.chain is not None else ():
-                slot.chain.remove(hook)
+            for hook in list(slot._chain.calls) if slot._chain is not None else ():
+                slot._chain.remove(hook)
         return self
 
     def scope(self, /, **values: Any) -> Scope:
@@ -190,3 +107,12 @@ class base_knobs:
     def local(self, /, **values: Any) -> Local:
         """Give knobs values for this thread or task alone. Without values, every write to this namespace is local."""
         return Local(self, values)
+
+
+def at_defaults(namespace: base_knobs) -> base_knobs:
+    """A copy in which each knob with a fixed default has that, whatever the environment says."""
+    twin = namespace.copy()
+    for slot in registry.slots(twin):
+        if slot.knob.derive is None and slot.knob.key:
+            slot._writes = (Write(slot.default().setting(), "the default"),)
+    return twin

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
-    from knobs.core.descriptor import Options
+    from knobs.core.declaration import Options
 
 SetType = TypeVar("SetType")
 GetType = TypeVar("GetType")

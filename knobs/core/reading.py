@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from knobs.core.descriptor import env_base
+    from knobs.core.declaration import Declaration
     from knobs.core.slots import Memo, Slot
 
 
-def reader(knob: env_base[Any, Any], shown: Slot | None = None) -> Callable[[Any], Any]:
+def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[Any], Any]:
     """A getter for `knob`, or for the slot `shown` whatever it is called on.
 
     It holds the memo of the first object that it serves, and answers from that while the variable holds the very same
@@ -33,12 +33,12 @@ def reader(knob: env_base[Any, Any], shown: Slot | None = None) -> Callable[[Any
     def look_up(holder: Any) -> Any:
         nonlocal owner
         slot = shown or slot_of(holder, knob)
-        if owner is None and slot.source is slot:
+        if owner is None and slot._source is slot:
             with state.lock:
                 if owner is None:
                     owner = holder
-                    slot.readers.append(remember)
-                    slot.set_memo(slot.memo)
+                    slot._readers.append(remember)
+                    slot._set_memo(slot._memo)
         return slot.read()
 
     def read(holder: Any) -> Any:

@@ -9,18 +9,19 @@ from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.lean import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from typing import Any
 
-    from knobs.core.namespace import base_knobs
+    from knobs.core.holder import Holder
     from knobs.core.slots import Slot
 
-N = TypeVar("N", bound="base_knobs")
+N = TypeVar("N", bound="Holder")
 
 ENTRY_POINTS = "knobs.namespaces"
 
-registered: dict[str, base_knobs] = {}
+registered: dict[str, Holder] = {}
 _discovered = False
+_everything: tuple[list[Holder], tuple[Slot, ...]] = ([], ())
 
 # Registers the package's own namespaces, which load on first need. Called before `registered` is looked at.
 load_builtin: Callable[[], object] = lambda: None  # noqa: E731
@@ -75,16 +76,16 @@ def discover() -> None:
             warn(f"The namespace {entry.name!r} ({entry.value}) is left out: {type(error).__name__}: {error}")
 
 
-def by_name() -> dict[str, base_knobs]:
+def by_name() -> dict[str, Holder]:
     load_builtin()
     return registered
 
 
-def holders() -> list[base_knobs]:
+def holders() -> list[Holder]:
     return list(by_name().values())
 
 
-def namespace(name: str) -> base_knobs:
+def namespace(name: str) -> Holder:
     if name not in registered and name not in by_name():
         discover()
     if name not in registered:
@@ -93,11 +94,24 @@ def namespace(name: str) -> base_knobs:
     return registered[name]
 
 
-def slots(holder: base_knobs | None = None) -> Iterator[Slot]:
-    """Every knob of one namespace, or of all that are registered so far."""
-    for each in holders() if holder is None else (holder,):
-        for name in each._declared:
-            yield each._slot(name)
+def slots(holder: Holder | None = None) -> tuple[Slot, ...]:
+    """Every knob of one namespace, or of all that are registered so far: the same tuple, until that changes."""
+    global _everything
+    if holder is not None:
+        return tuple(map(holder._slot, holder._declared))
+    if (present := holders()) != _everything[0]:
+        _everything = (present, tuple([slot for each in present for slot in slots(each)]))
+    return _everything[1]
+
+
+def name_of(holder: Holder) -> str:
+    return holder._name
+
+
+def spellings(holder: Holder) -> dict[str, Slot]:
+    """Every knob of a namespace by its name, and by each former one."""
+    names = {name: name for name in holder._declared} | holder._aliases
+    return {spelling: holder._slot(name) for spelling, name in names.items()}
 
 
 def variables(holder: Any) -> set[bytes]:

@@ -1,22 +1,24 @@
-"""One knob of one namespace object: its logs of writes, and the order of the layers."""
+"""One knob of one namespace object: its logs of writes, and the order of the layers.
+
+Outside `core`, only the names without an underscore are used.
+"""
 
 from __future__ import annotations
 
 import os
 
-from knobs.core import environ, handoff, mirrors, state
+from knobs.core import environ, handoff, mirrors, observers, state
 from knobs.core.errors import user_frame, warn_once
 from knobs.core.lean import TYPE_CHECKING
+from knobs.core.state import Write
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from types import CodeType
     from typing import Any
 
-    from knobs.core.descriptor import env_base
+    from knobs.core.declaration import Declaration
+    from knobs.core.state import Block, Place
 
-    # Text, or a code object and the offset of an instruction: finding its line can wait until someone asks.
-    Place = str | tuple[CodeType, int]
     # The variable's text at the last read, and the value then; or else the function that gives the default.
     Memo = tuple[object, Any, Callable[[Any], Any] | None]
 
@@ -33,26 +35,59 @@ env = Env()
 NO_MEMO: Memo = (object(), None, None)
 
 
-class Write:
-    """An entry of a log. One from a file has only its text, which is parsed like a variable's."""
+class Layer:
+    """What one layer says of a knob. `origin` is "local", "assigned", "env", "file" or "default"."""
 
-    __slots__ = ("mirrored", "owner", "place", "text", "value")
+    __slots__ = ("_write", "origin", "slot", "written")
 
-    def __init__(self, value: Any, place: Place, text: bytes | None = None, mirrored: bool = False) -> None:
-        self.value = value
-        self.place = place
-        self.text = text
-        self.mirrored = mirrored
-        self.owner: state.Block | None = None
+    def __init__(self, slot: Slot, origin: str, write: Write | None = None) -> None:
+        self.slot, self.origin, self._write = slot, origin, write
+        self.written = origin == "assigned" or origin == "local"  # by the program, as opposed to parsed or default
 
     @property
-    def where(self) -> str:
+    def where(self) -> str | None:
         """A file and line, or a variable."""
-        if isinstance(self.place, str):
-            return self.place
-        code, offset = self.place
+        place = None if self._write is None else self._write.place
+        if not isinstance(place, tuple):
+            return place
+        code, offset = place
         line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
         return f"{code.co_filename}:{line}"
+
+    @property
+    def in_environment(self) -> bool:
+        """Whether the variable shows it, while no stronger layer does."""
+        return self.origin == "env" or (self._write is not None and self._write.mirrored)
+
+    def text(self) -> str | None:
+        """The text for a variable that would say the same, if there is one. It is not checked."""
+        if self._write is None:
+            return None
+        if self.written:
+            text = self.slot.knob.to_env(self._write.value)
+            return text and text[0]
+        return os.fsdecode(self._write.text or b"") or None
+
+    def setting(self) -> Any:
+        """The value in the form in which it is set. Raises if a variable's or file's text is none."""
+        slot, write, knob = self.slot, self._write, self.slot.knob
+        if write is None:
+            return knob.default_for(slot.holder)
+        if self.written:
+            return write.value
+        text, value = slot._parsed
+        if text != write.text:
+            where = self.where or ""
+            variable, source = (where, "the environment") if self.origin == "env" else (knob.key, where)
+            value = knob.parse(os.fsdecode(write.text or b""), name=slot.name, source=source, variable=variable)
+            if knob.plain:
+                slot._parsed = (write.text, value)
+        return value
+
+    def value(self) -> Any:
+        """The value in the form in which it is read."""
+        knob = self.slot.knob
+        return knob.get() if knob.reads_itself and not self.written else knob.transform(self.setting())
 
 
 def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
@@ -61,7 +96,7 @@ def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
     return (*_without(log, write.owner), write)
 
 
-def _without(log: tuple[Write, ...], owner: state.Block) -> tuple[Write, ...]:
+def _without(log: tuple[Write, ...], owner: Block) -> tuple[Write, ...]:
     if log and log[-1].owner is owner:  # the usual case; an owner has one entry at most
         return log[:-1]
     return tuple([write for write in log if write.owner is not owner])
@@ -73,7 +108,7 @@ def caller() -> Place:
     return frame.f_code, frame.f_lasti
 
 
-def slot_of(holder: Any, knob: env_base[Any, Any]) -> Slot:
+def slot_of(holder: Any, knob: Declaration[Any, Any]) -> Slot:
     """The state of `knob` in `holder`, made on first use."""
     try:
         return holder._slots[knob.name]  # type: ignore[no-any-return]
@@ -86,195 +121,216 @@ def slot_of(holder: Any, knob: env_base[Any, Any]) -> Slot:
 
 
 class Slot:
-    def __init__(self, holder: Any, knob: env_base[Any, Any], source: Slot | None = None) -> None:
+    """`knob` is the declaration and `holder` the namespace. `backend` is the only one whose keys it enters, if any."""
+
+    def __init__(self, holder: Any, knob: Declaration[Any, Any], source: Slot | None = None) -> None:
         self.holder = holder
         self.knob = knob
-        self.source = source or self  # a copy's slot names the one it was copied from, and touches nothing else
-        self.key = knob.raw_key
         self.in_key: bool = knob.enters_key(holder)
-        self.writes: tuple[Write, ...] = ()
-        self.files: tuple[Write, ...] = ()
-        self.memo = NO_MEMO
-        self.readers: list[Callable[[Memo], None]] = []  # each keeps a copy of the memo
-        self.localised = False  # a `local` has named it, and tasks that began in that block may outlive it
-        self.observers: tuple[object, list[Callable[[Slot | None], object]]] = (None, [])
-        self.announce = getattr(holder, "_announce", None)
-        self.parsed: tuple[bytes | None, Any] = (None, None)
-        self.checked: tuple[Any, Any, bytes | None, bool] = (NO_MEMO, None, None, False)
-        self.chain: Any = None
-        if source is None and handoff.shown and (inherited := handoff.claim(self.key, self)):
-            self.files = (Write(None, inherited[1], inherited[0], True),)
+        self.backend: str | None = getattr(holder, "_backend", None)
+        self.ever_local = False  # a `local` has named it, and tasks that began in that block may outlive it
+        self._source = source or self  # a copy's slot names the one it was copied from, and touches nothing else
+        self._key = knob.raw_key
+        self._writes: tuple[Write, ...] = ()
+        self._files: tuple[Write, ...] = ()
+        self._memo = NO_MEMO
+        self._readers: list[Callable[[Memo], None]] = []  # each keeps a copy of the memo
+        self._observers: tuple[object, list[Callable[[Any], object]]] = (None, [])
+        self._announce = getattr(holder, "_announce", None)
+        self._parsed: tuple[bytes | None, Any] = (None, None)
+        self._checked: tuple[Any, Any, bytes | None, bool] = (NO_MEMO, None, None, False)
+        self._chain: Any = None
+        self._adopted: Write | None = None
+        if source is None and handoff.shown and (inherited := handoff.claim(self._key, self)):
+            self._files = (Write(None, inherited[1], inherited[0], True),)
 
     @property
     def name(self) -> str:
         """The knob's full name, such as `cache.dir`."""
         return f"{getattr(self.holder, '_name', None) or type(self.holder).__name__}.{self.knob.name}"
 
-    # Reading
-
-    def layers(self) -> Iterator[tuple[str, Write]]:
-        """The layers that set this knob, strongest first. Those of "env" and "file" hold unparsed text."""
+    def layers(self) -> Iterator[Layer]:
+        """The layers that set this knob, strongest first. The default is not among them."""
         local = state.local_writes.get()
         if local is not None and (log := local.get(self)) and log[-1].value is not env:
-            yield "local", log[-1]
-        with state.lock:
-            writes, files = self.writes, self.files
-            raw = mirrors.outside(self.key, self.source)
+            yield Layer(self, "local", log[-1])
+        writes, files, raw = self._shared()
         if writes and writes[-1].value is not env:
-            yield "assigned", writes[-1]
+            yield Layer(self, "assigned", writes[-1])
         if raw and not raw.isspace():
-            yield "env", Write(None, self.knob.key, raw)
+            yield Layer(self, "env", Write(None, self.knob.key, raw))
         for old in self.knob.old_keys:
             if text := environ.getenv(old):
                 warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
-                yield "env", Write(None, old, os.fsencode(text))
+                yield Layer(self, "env", Write(None, old, os.fsencode(text)))
         if files and files[-1].text is not None:  # one without text withdraws an earlier file's
-            yield "file", files[-1]
+            yield Layer(self, "file", files[-1])
 
-    def top(self) -> tuple[str, Write | None]:
+    def top(self) -> Layer:
         """The layer that decides the value."""
         local = state.local_writes.get()
-        if self.writes or self.files or self.key in environ.data or self.knob.old_keys or (local and self in local):
+        if self._writes or self._files or self._key in environ.data or self.knob.old_keys or local is not None:
             for layer in self.layers():
                 return layer
-        return "default", None
+        return Layer(self, "default")
 
-    def setting(self, origin: str, write: Write | None) -> Any:
-        """One layer's value, in the form in which it is set."""
-        if write is None:
-            return self.knob.default_for(self.holder)
-        if origin == "assigned" or origin == "local":
-            return write.value
-        text, value = self.parsed
-        if text != write.text:
-            assert write.text is not None
-            variable, source = (write.where, "the environment") if origin == "env" else (self.knob.key, write.where)
-            value = self.knob.parse(os.fsdecode(write.text), name=self.name, source=source, variable=variable)
-            if self.knob.plain:
-                self.parsed = (write.text, value)
-        return value
-
-    def value(self, origin: str, write: Write | None) -> Any:
-        """One layer's value, in the form in which it is read."""
-        if self.knob.reads_itself and origin != "assigned" and origin != "local":
-            return self.knob.get()
-        return self.knob.transform(self.setting(origin, write))
+    def default(self) -> Layer:
+        return Layer(self, "default")
 
     def read(self) -> Any:
         """The value, which is remembered until the next write or change of the variable."""
         knob = self.knob
-        writes, files, raw = self.writes, self.files, environ.data.get(self.key)
-        text, value, derive = self.memo
+        writes, files, raw = self._writes, self._files, environ.data.get(self._key)
+        text, value, derive = self._memo
         if text is raw and self not in (state.local_writes.get() or ()):
             return value if derive is None else derive(self.holder)
-        origin, write = self.top()
-        value = self.value(origin, write)
-        if knob.stable and origin != "local" and self.source is self and not knob.old_keys:
+        pins, layer = tuple(state.pins.values()), self.top()
+        value = layer.value()
+        if knob.stable and layer.origin != "local" and self._source is self and not knob.old_keys:
             with state.lock:
-                if writes is self.writes and files is self.files and raw is environ.data.get(self.key):
-                    self.set_memo((raw, value, knob.derive if write is None else None))
+                now = (writes, files, mirrors.outside(self._key, self))
+                still = writes is self._writes and files is self._files and raw is environ.data.get(self._key)
+                # Every thread reads the memo, so it must be right under each pin too.
+                if still and all(pin.get(self, now) == now for pin in (*pins, *state.pins.values())):
+                    self._set_memo((raw, value, knob.derive if layer.origin == "default" else None))
         return value
 
-    def set_memo(self, memo: Memo) -> None:
-        self.memo = memo
-        for remember in self.readers:
-            remember(NO_MEMO if self.localised else memo)
+    def parse(self, text: str, source: str) -> Any:
+        """Text from `source` as a setting that may be assigned. Raises if it is none."""
+        return self.knob.accept(self.knob.parse(text, name=self.name, source=source), self.name)
 
-    # Writing
+    def assign(self, value: Any, mirror: bool = True, place: Place | None = None) -> None:
+        place = place or caller()
+        if state.before_use and self._source is self:
+            state.using()
+        block = self._owning_local() if state.local_writes.get() is not None else None
+        if block is None or (block.named is None and not self.knob.local):
+            write = self._prepare(value, place, False, mirror)
+            with state.lock:
+                self._commit(write, self._owning_scope())
+        else:
+            self.knob.require_local(self.name)
+            self._commit_local(self._prepare(value, place, True), block)
+        observers.notify(self)
 
-    def prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
+    def adopt(self, value: Any, where: str) -> None:
+        """Take `value` as the earliest assignment, in place of the one adopted before. No scope undoes it."""
+        write = None if value is env else Write(self._check(value)[0], where)
+        if write or self._adopted:
+            with state.lock:
+                others = [each for each in self._writes if each is not self._adopted]
+                self._writes, self._adopted = (write, *others) if write else tuple(others), write
+                self._changed()
+            observers.notify(self)
+
+    def _shared(self) -> state.Shared:
+        """The process-wide layers, as this thread or task sees them."""
+        local = state.local_writes.get()
+        if local is not None and id(pin := local.pin) in state.pins and pin is not None and self in pin:
+            if not pin.own:
+                return pin[self]
+            writes, files, raw = pin[self]
+            own_writes, own_files = ([each for each in log if each in pin.own] for log in (self._writes, self._files))
+            return (*writes, *own_writes), (*files, *own_files), raw
+        with state.lock:
+            return self._writes, self._files, mirrors.outside(self._key, self._source)
+
+    def _set_memo(self, memo: Memo) -> None:
+        self._memo = memo
+        for remember in self._readers:
+            remember(NO_MEMO if self.ever_local else memo)
+
+    def _prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
         """Check a value and give any warning about it. Nothing changes yet."""
-        last, checked, text, has_text = self.checked
+        last, checked, text, has_text = self._checked
         if value is not last:
             if isinstance(value, Env):
                 return Write(env, where)
             checked, text, has_text = self._check(value)
-        if self.source is not self:
+        if self._source is not self:
             return Write(checked, where)
         write = Write(checked, where, text, has_text and mirror and not local and environ.propagating())
-        if self.announce is not None:
-            self.announce(self, checked, write.mirrored)
+        if self._announce is not None:
+            self._announce(self, checked, write.mirrored)
         return write
 
     def _check(self, value: Any) -> tuple[Any, bytes | None, bool]:
         """A value as it is kept, its text, and whether it has one. Loops tend to assign the same one again."""
         knob = self.knob
-        checked = knob.accept(value, self)
-        text = knob.to_env(checked) if self.key else None
+        checked = knob.accept(value, self.name)
+        knob.kept(checked, self)
+        text = knob.to_env(checked) if self._key else None
         found = checked, None if text is None or text[0] is None else os.fsencode(text[0]), text is not None
         if knob.stable and type(value) in (bool, int, str) and checked == value:
-            self.checked = (value, *found)
+            self._checked = (value, *found)
         return found
 
-    def prepare_file(self, text: str, where: str) -> Write:
-        """The same for text from a settings file."""
-        value = self.knob.accept(self.knob.parse(text, name=self.name, source=where), self)
-        write = Write(None, where, os.fsencode(text), environ.propagating())
-        if self.announce is not None:
-            self.announce(self, value, write.mirrored)
-        return write
+    def _owning_scope(self) -> Block | None:
+        """The writer's innermost open scope that covers the knob, or else the newest such scope in the process."""
+        if scopes := state.scopes:
+            holder, mine = self.holder, state.blocks.get()
+            if mine and (block := mine[-1]).holder is holder and block is scopes[-1]:  # the usual case
+                return block
+            everything = None if self._source is self else holder  # a copy belongs to no scope but its own
+            for block in (*scopes, *mine)[::-1]:
+                if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
+                    return block
+        return None
 
-    def assign(self, value: Any, mirror: bool = True, place: Place | None = None) -> None:
-        place = place or caller()
-        if state.before_use and self.source is self:
-            state.using()
-        block = state.owning_local(self) if state.local_writes.get() is not None else None
-        if block is None or (block.named is None and not self.knob.local):
-            write = self.prepare(value, place, False, mirror)
-            with state.lock:
-                self.commit(write, state.owning_scope(self))
-        else:
-            self.knob.require_local(self.name)
-            self.commit_local(self.prepare(value, place, True), block)
-        state.notify(self)
+    def _owning_local(self) -> Block | None:
+        """If a `local` of the writer names the knob: that block, or an open scope inside it that covers the knob."""
+        inner = None
+        for block in reversed(state.blocks.get()):
+            if block.named is not None:
+                if self in block.named:
+                    return inner or block
+            elif inner is None and block.open and (block.holder is None or block.holder is self.holder):
+                inner = block
+        return None
 
-    def commit(self, write: Write, owner: state.Block | None, file: bool = False) -> None:
+    def _commit(self, write: Write, owner: Block | None, file: bool = False) -> None:
         """Log a prepared write. The caller holds the lock."""
         write.owner = owner
         if owner is not None:
             owner.written[self] = None
+        if state.pins and (local := state.local_writes.get()) is not None and local.pin is not None:
+            local.pin.own += (write,)
         if file:
-            self.files = _with(self.files, write)
+            self._files = _with(self._files, write)
         else:
-            self.writes = _with(self.writes, write) if self.writes else (write,)
-        self.changed()
+            self._writes = _with(self._writes, write) if self._writes else (write,)
+        self._changed()
 
-    def commit_local(self, write: Write, owner: state.Block) -> None:
+    def _commit_local(self, write: Write, owner: Block) -> None:
         write.owner = owner
-        if not self.localised:
+        if not self.ever_local:
             with state.lock:
-                self.localised = True
-                self.set_memo(self.memo)
-        local = state.Locals(state.local_writes.get() or ())
-        local[self] = _with(local.get(self, ()), write)
-        state.local_writes.set(local)
+                self.ever_local = True
+                self._set_memo(self._memo)
+        local = state.local_writes.get()
+        logs = dict(local or ())
+        state.set_locals({**logs, self: _with(logs.get(self, ()), write)}, None if local is None else local.pin)
 
-    def drop(self, owner: state.Block) -> Slot:
-        self.writes = _without(self.writes, owner)
-        if self.files:
-            self.files = _without(self.files, owner)
-        self.changed()
+    def _drop(self, owner: Block) -> Slot:
+        self._writes = _without(self._writes, owner)
+        if self._files:
+            self._files = _without(self._files, owner)
+        self._changed()
         return self
 
-    def changed(self) -> None:
+    def _changed(self) -> None:
         """Bring the variable in line with the logs. The caller holds the lock."""
-        if self.memo is not NO_MEMO:
-            self.set_memo(NO_MEMO)
-        if self.source is not self:
+        if self._memo is not NO_MEMO:
+            self._set_memo(NO_MEMO)
+        if self._source is not self:
             return
-        if self.in_key or self.knob.recompiles:
-            state.generation += 1
-            if self.knob.recompiles:
-                state.switches += 1
-            if (own := state.own_writes.get()) is not None:
-                own.append(self)
-        key, from_file = self.key, None
-        write = self.writes[-1] if self.writes else None
+        key, from_file = self._key, None
+        write = self._writes[-1] if self._writes else None
         if write is None or write.value is env:
             write = None
-            if self.files and self.files[-1].text is not None and not (mirrors.outside(key, self) or b"").strip():
-                write = self.files[-1]
-                from_file = (write.text, write.where) if write.mirrored and write.text else None
+            if self._files and self._files[-1].text is not None and not (mirrors.outside(key, self) or b"").strip():
+                write = self._files[-1]
+                from_file = (write.text, str(write.place)) if write.mirrored and write.text else None
         if write is not None and write.mirrored:
             mirrors.cover(key, self, write.text)
         else:

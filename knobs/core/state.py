@@ -1,4 +1,4 @@
-"""What all knobs of a process share: the lock, the open blocks, the local values and the observers."""
+"""What all knobs of a process share: the lock, the open blocks, the local values and the pins."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Container, Sequence
-    from typing import Any, Protocol
+    from types import CodeType
+    from typing import Any
 
-    from knobs.core.direct import Seen
-    from knobs.core.slots import Slot, Write
-
-    class Undoable(Protocol):
-        def drop(self, owner: Block, /) -> Slot | None:
-            """Forget what `owner` wrote; return the knob whose value that changes."""
+    # Text, or a code object and the offset of an instruction: finding its line can wait until someone asks.
+    Place = str | tuple[CodeType, int]
+    # A knob's process-wide layers: its assignments, its values from files, and its variable's text.
+    Shared = tuple[tuple["Write", ...], tuple["Write", ...], bytes | None]
 
 
 lock = _thread.RLock()
@@ -29,37 +28,53 @@ class Block:
 
     # Of a scope: the variables when it began, and the namespaces' ordinary attributes.
     before: tuple[Any, Any]
-    inherited: dict[bytes, Seen] = {}  # noqa: RUF012  # earlier texts, left to it by scopes that ended first
+    inherited: dict[bytes, Any] = {}  # noqa: RUF012  # earlier texts, left to it by scopes that ended first
     attributes: Sequence[tuple[object, dict[str, Any]]]
 
-    def __init__(self, holder: Any, named: Container[Slot] | None = None) -> None:
+    def __init__(self, holder: Any, named: Container[Any] | None = None) -> None:
         self.holder = holder  # the namespace, or None for all of them
-        self.named = named  # the knobs of a `local`; None for a `scope`
+        self.named = named  # the slots of a `local`; None for a `scope`
         self.open = True
-        self.written: dict[Undoable, None] = {}
+        self.written: dict[Any, None] = {}  # the slots and hook chains that must `_drop` its writes
 
 
-class Locals(dict["Slot", "tuple[Write, ...]"]):
-    """The local writes of one thread or task. Never changed once set, so `memo` may hold what derives from it."""
+class Write:
+    """An entry of a knob's log. One from a file has only its text, which is parsed like a variable's."""
+
+    __slots__ = ("mirrored", "owner", "place", "text", "value")
+
+    def __init__(self, value: Any, place: Place, text: bytes | None = None, mirrored: bool = False) -> None:
+        self.value = value
+        self.place = place
+        self.text = text
+        self.mirrored = mirrored
+        self.owner: Block | None = None
+
+
+class Pinned(dict[object, "Shared"]):
+    """By slot, the process-wide layers at one moment. `own` are the later writes of the code that runs under it."""
+
+    own: tuple[Write, ...] = ()
+
+
+class Locals(dict[object, "tuple[Write, ...]"]):
+    """What one thread or task sees and others do not. Never changed once set, so `memo` may hold what derives."""
 
     memo: Any = None
+
+    def __init__(self, writes: Any = (), pin: Pinned | None = None) -> None:
+        super().__init__(writes)
+        self.pin = pin
 
 
 scopes: list[Block] = []
 blocks: ContextVar[tuple[Block, ...]] = ContextVar("knobs.blocks", default=())
 local_writes: ContextVar[Locals | None] = ContextVar("knobs.locals", default=None)
-
-# Counts the process-wide writes to knobs that a compile depends on.
-generation = 0
-# While it holds a list, that gets each of those knobs that this thread or task writes.
-own_writes: ContextVar[list[Slot] | None] = ContextVar("knobs.own_writes", default=None)
-# Counts the writes to knobs that act only during a compile.
-switches = 0
+pins: dict[int, Pinned] = {}  # those in force, by `id`
+os.register_at_fork(after_in_child=pins.clear)
 
 # Called before every write, `scope` and `local`; one that has done its job removes itself.
 before_use: list[Callable[[], None]] = []
-# Each observer is called after a knob that it wants may have changed; with None, after any knob may have.
-observers: dict[Callable[[Slot | None], object], Callable[[Slot], bool]] = {}  # replaced, never changed
 
 
 def using() -> None:
@@ -67,45 +82,6 @@ def using() -> None:
         callback()
 
 
-def notify(slot: Slot | None) -> None:
-    if slot is None:
-        for observer in observers:
-            observer(None)
-        return
-    if slot.observers[0] is not (everyone := observers):
-        slot.observers = (everyone, [each for each, wants in everyone.items() if slot.source is slot and wants(slot)])
-    for observer in slot.observers[1]:
-        observer(slot)
-
-
-def observe(observer: Callable[[Slot | None], object], wants: Callable[[Slot], bool] | None) -> None:
-    """Add an observer, or remove it for `None`."""
-    global observers
-    with lock:
-        others = {each: wanted for each, wanted in observers.items() if each is not observer}
-        observers = others if wants is None else others | {observer: wants}
-
-
-def owning_scope(slot: Slot) -> Block | None:
-    """The writer's innermost open scope that covers the knob, or else the newest such scope in the process."""
-    if scopes:
-        holder, mine = slot.holder, blocks.get()
-        if mine and (block := mine[-1]).holder is holder and block is scopes[-1]:  # the usual case
-            return block
-        everything = None if slot.source is slot else holder  # a copy belongs to no scope but its own
-        for block in (*scopes, *mine)[::-1]:
-            if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
-                return block
-    return None
-
-
-def owning_local(slot: Slot) -> Block | None:
-    """If a `local` of the writer names the knob: that block, or an open scope inside it that covers the knob."""
-    inner = None
-    for block in reversed(blocks.get()):
-        if block.named is not None:
-            if slot in block.named:
-                return inner or block
-        elif inner is None and block.open and (block.holder is None or block.holder is slot.holder):
-            inner = block
-    return None
+def set_locals(writes: Any, pin: Pinned | None) -> None:
+    naming = any(block.named is not None for block in blocks.get())
+    local_writes.set(Locals(writes, pin) if writes or pin is not None or naming else None)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
     from typing_extensions import Unpack
 
-    from knobs.core.descriptor import Options
+    from knobs.core.declaration import Options
 
 T = TypeVar("T")
 

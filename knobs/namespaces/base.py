@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, ClassVar, TypedDict
 
-    from knobs.core.descriptor import env_base
     from knobs.core.slots import Slot
 
     class _Prints(TypedDict):
@@ -47,9 +46,6 @@ class triton_namespace(base_knobs):
         for name, knob in cls._declared.items() if cls.__module__.startswith("knobs.") else ():
             if not knob.help or (cls._in_key and knob.in_key is False):
                 raise KnobError(f"{cls.__name__}.{name} needs help, and in_key='why not' if it stays out of the key.")
-
-    def _applies(self, knob: env_base[Any, Any]) -> bool:
-        return release.has(knob.releases)
 
     def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
         knob = slot.knob

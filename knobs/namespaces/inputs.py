@@ -7,6 +7,7 @@ import os
 from knobs.core.errors import Invalid, KnobError, warn_once
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import as_path, env_opt_path, env_path_list, path_base
+from knobs.core.slots import slot_of
 from knobs.namespaces import release
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
     from typing_extensions import Unpack
 
-    from knobs.core.descriptor import Options
+    from knobs.core.declaration import Options
     from knobs.namespaces.tools import NvidiaTool
 
 
@@ -68,10 +69,10 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
 
     def _inherited(self, holder: Any) -> str:
         if self.follows is not None and holder is not None:
-            leader = holder._slot(self.follows)
-            chosen = leader.knob.chosen(leader.setting(*leader.top()))
+            leader = getattr(type(holder), self.follows)
+            chosen = leader.chosen(slot_of(holder, leader).top().setting())
             if chosen is not None or not release.has(self.releases):
-                return str(chosen or leader.knob.default_path)
+                return str(chosen or leader.default_path)
         return self.default_path
 
     def _probe(self, path: str) -> NvidiaTool:

@@ -59,7 +59,7 @@ def _of_knob(slot: Slot) -> Iterator[Finding]:
 
 def hidden(slot: Slot) -> str | None:
     """Say so if a variable overrules a file's value with another."""
-    if not slot.files:
+    if not any(layer.origin == "file" for layer in slot.layers()):
         return None
     top, *below = report.layers(slot)
     for each in below:

@@ -18,7 +18,7 @@ def _value(name: str) -> Any:
 
 
 def _is_set(name: str) -> bool:
-    return registry.find(name).top()[0] != "default" and _value(name) is not None
+    return registry.find(name).top().origin != "default" and _value(name) is not None
 
 
 def contradictions() -> Iterator[tuple[str, str, str]]:

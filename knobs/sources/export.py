@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from knobs.core.descriptor import MASK
+from knobs.core.declaration import MASK
 from knobs.core.errors import warn
 from knobs.core.slots import Slot
 from knobs.sources import dotenv, report, values
@@ -53,13 +53,12 @@ def export(slots: Iterable[Slot], form: str) -> str:
 def _data_and_text(slot: Slot) -> tuple[Any, str | None]:
     """The present setting as data, and as a variable's text."""
     knob = slot.knob
-    origin, write = slot.top()
-    if write is not None and write.text and not type(knob).__module__.startswith("knobs."):
-        text = os.fsdecode(write.text).strip()  # someone else's descriptor may have no way back from its value
-        return text, text
-    setting = values.anchored(knob, knob.get() if knob.reads_itself else slot.setting(origin, write), os.curdir)
+    layer = slot.top()
+    if (text := layer.text()) and not type(knob).__module__.startswith("knobs."):
+        return text.strip(), text.strip()  # someone else's descriptor may have no way back from its value
+    setting = values.anchored(knob, knob.get() if knob.reads_itself else layer.setting(), os.curdir)
     data, canonical = values.to_data(knob, setting), values.variable_text(knob, setting)
-    if canonical is None and write is not None and setting is not None:
+    if canonical is None and layer.origin != "default" and setting is not None:
         warn(f"{slot.name} is left out: no text stands for its value. Set it in code.")
     return canonical if isinstance(data, str) else data, canonical  # a string in a file is read as a variable's text
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from knobs.core import blocks, registry
-from knobs.core.descriptor import MASK
+from knobs.core.declaration import MASK
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
-from knobs.core.slots import Slot, Write
+from knobs.core.slots import Slot
 from knobs.sources import json, profiles, values
 from knobs.sources import text as texts
 from knobs.sources.profiles import Profiles, fold
@@ -47,7 +47,7 @@ def apply(path: str | os.PathLike[str] | None, profile: str | None, *, strict: b
     order = found.order(profile)
     folder = os.path.dirname(file) if path and os.path.isfile(file) else os.curdir  # a pipe lies in no folder
 
-    chosen: dict[Slot, tuple[str | None, str]] = {}
+    chosen: dict[Slot, tuple[str, str] | None] = {}
     # Every profile is checked, but one that is not in use may name tools and classes that only other machines have.
     for name in dict.fromkeys([*order, *found.statements]):
         written = found.names.get(name, "")
@@ -63,20 +63,18 @@ def apply(path: str | os.PathLike[str] | None, profile: str | None, *, strict: b
             try:
                 text = values.to_text(slot, data, folder, "this file")
                 if text is not None:
-                    slot.knob.accept(slot.knob.parse(text, name=slot.name, source="this file"), slot)
+                    slot.parse(text, "this file")
             except KnobError as error:
                 problems.append(Problem(file, line, str(error)))
             else:
                 if name in order:
-                    chosen[slot] = (text, f"{file}:{line}")
+                    chosen[slot] = None if text is None else (text, f"{file}:{line}")
     if problems:
         raise FileError(*problems)
 
-    stale = [slot for slot in registry.slots() if slot.files and slot.files[-1].where.startswith(f"{file}:")]
-    chosen = dict.fromkeys(stale, (None, "")) | chosen
-    writes = {slot: slot.prepare_file(text, where) for slot, (text, where) in chosen.items() if text is not None}
-    withdrawn = {slot: Write(None, "") for slot in chosen if slot not in writes and slot.files}
-    blocks.commit_file(list((writes | withdrawn).items()))
+    loaded = (layer for slot in registry.slots() for layer in slot.layers() if layer.origin == "file")
+    stale = [layer.slot for layer in loaded if str(layer.where).startswith(f"{file}:")]
+    blocks.set_from_files(dict.fromkeys(stale) | chosen)
 
 
 def profile_names(file: str | None) -> list[str]:
@@ -179,12 +177,12 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
         return None
     if isinstance(path[1], int):
         raise KnobNameError(f"{name} is one table, not a list of them. Write [{name}].")
-    knob = _known_name(path[1], [*holder._declared, *holder._aliases]) or path[1]
-    if knob in holder._aliases:
-        old, knob = knob, holder._aliases[knob]
-        if holder._declared[knob].releases is None:
-            warn(f"{where}: {name}.{old} has been renamed: use {name}.{knob}.", FutureWarning)
-    return holder._slot(knob)
+    spellings = registry.spellings(holder)
+    knob = _known_name(path[1], spellings) or path[1]
+    slot = spellings.get(knob) or registry.find(f"{name}.{knob}")
+    if knob != slot.knob.name and slot.knob.releases is None:
+        warn(f"{where}: {name}.{knob} has been renamed: use {slot.name}.", FutureWarning)
+    return slot
 
 
 def _put_nested(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool:

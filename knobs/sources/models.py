@@ -12,7 +12,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from knobs.core import registry
-from knobs.core.descriptor import env_base
+from knobs.core.declaration import Declaration
 from knobs.core.errors import KnobError, KnobValueError, warn
 from knobs.core.namespace import base_knobs
 from knobs.core.typed import complaints, env_typed
@@ -36,7 +36,7 @@ _VALIDATORS: dict[str, Any] = {
 }
 
 
-def annotation_of(knob: env_base[Any, Any]) -> Any:
+def annotation_of(knob: Declaration[Any, Any]) -> Any:
     """The type of a knob's setting, with its bounds. A tool is its path, and a class its name."""
     if isinstance(knob, env_typed):
         return knob.annotation
@@ -66,7 +66,7 @@ def to_model(namespace: str | base_knobs) -> pydantic.BaseModel:
         if not knob.key:
             continue
         annotation = pydantic.SecretStr if knob.secret and annotation_of(knob) is str else annotation_of(knob)
-        present[knob.name] = slot.read() if knob.reads_itself else _field_value(knob, slot.setting(*slot.top()))
+        present[knob.name] = slot.read() if knob.reads_itself else _field_value(knob, slot.top().setting())
         default = present[knob.name] if knob.reads_itself else _field_value(knob, knob.default_for(holder))
         field = pydantic.Field(default, description=knob.help or None, repr=not knob.secret)
         fields[knob.name] = (annotation | None if knob.optional and annotation is not Any else annotation, field)
@@ -74,12 +74,12 @@ def to_model(namespace: str | base_knobs) -> pydantic.BaseModel:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Field name .* shadows")  # a knob may be called `schema` or `json`
         model: type[pydantic.BaseModel] = pydantic.create_model(
-            holder._name, __config__=config, __doc__=type(holder).__doc__, **fields
+            registry.name_of(holder), __config__=config, __doc__=type(holder).__doc__, **fields
         )
     return model.model_construct(**present)
 
 
-def _field_value(knob: env_base[Any, Any], setting: Any) -> Any:
+def _field_value(knob: Declaration[Any, Any], setting: Any) -> Any:
     if isinstance(knob, env_typed) or isinstance(setting, list):
         setting = knob.transform(setting)
     elif knob.kind == "class" and setting is not None:
@@ -107,7 +107,7 @@ class _settings_knobs(base_knobs):
         try:
             self._validated()
         except pydantic.ValidationError as error:
-            secret = any(slot.knob.secret and slot.top()[1] is not None for slot in registry.slots(self))
+            secret = any(slot.knob.secret and slot.top().origin != "default" for slot in registry.slots(self))
             yield from (f"{self._name}: {sentence}" for sentence in complaints(error, secret=secret))
 
 

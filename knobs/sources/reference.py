@@ -6,16 +6,16 @@ import inspect
 import re
 
 from knobs.core import registry
-from knobs.core.namespace import base_knobs
+from knobs.core.holder import Holder
 from knobs.core.slots import Slot
 from knobs.namespaces import release
 from knobs.sources import report
 
 
-def reference(namespace: str | base_knobs, level: int = 2) -> str:
+def reference(namespace: str | Holder, level: int = 2) -> str:
     """Markdown for a namespace: a heading of this level, its docstring, and a table of its knobs."""
     holder = registry.namespace(namespace) if isinstance(namespace, str) else namespace
-    lines = [f"{'#' * level} {holder._name}", ""]
+    lines = [f"{'#' * level} {registry.name_of(holder)}", ""]
     if doc := type(holder).__doc__:
         lines += [inspect.cleandoc(doc), ""]
     lines += ["| Knob and variable | Type and default | What it does |", "|---|---|---|"]

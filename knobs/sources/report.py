@@ -6,9 +6,11 @@ import json
 import os
 from typing import Any, NamedTuple
 
-from knobs.core.descriptor import MASK, env_base
+from knobs.core import registry
+from knobs.core.declaration import MASK, Declaration
 from knobs.core.errors import KnobError
-from knobs.core.slots import Slot, Write
+from knobs.core.namespace import at_defaults
+from knobs.core.slots import Layer, Slot
 from knobs.namespaces import release
 from knobs.sources import values
 
@@ -22,13 +24,13 @@ class LayerReport(NamedTuple):
     error: str | None
 
 
-def layer(slot: Slot, origin: str, write: Write | None) -> LayerReport:
+def layer(found: Layer) -> LayerReport:
     """A tool is given by its path, and is run only if someone chose it."""
-    knob, where = slot.knob, None if write is None else write.where
+    slot, knob, origin, where = found.slot, found.slot.knob, found.origin, found.where
     try:
-        setting = slot.value(origin, write) if knob.reads_itself else slot.setting(origin, write)
-        if write is not None and knob.kind == "tool":
-            knob.accept(setting, slot)
+        setting = found.value() if knob.reads_itself else found.setting()
+        if origin != "default" and knob.kind == "tool":
+            knob.accept(setting, slot.name)
         data = MASK if knob.secret and setting is not None else values.to_data(knob, setting)
     except KnobError as error:
         return LayerReport(None, origin, where, str(error))
@@ -40,18 +42,18 @@ def layer(slot: Slot, origin: str, write: Write | None) -> LayerReport:
 
 def current(slot: Slot) -> LayerReport:
     """The layer that decides the value."""
-    return layer(slot, *slot.top())
+    return layer(slot.top())
 
 
 def layers(slot: Slot) -> list[LayerReport]:
     """Every layer that has a value, strongest first, down to the default."""
-    found = [layer(slot, *each) for each in slot.layers()]
+    found = list(map(layer, slot.layers()))
     if slot.knob.reads_itself and found:  # it answers from its variable, and keeps its default to itself
         return found
-    return [*found, layer(slot, "default", None)]
+    return [*found, layer(slot.default())]
 
 
-def type_name(knob: env_base[Any, Any]) -> str:
+def type_name(knob: Declaration[Any, Any]) -> str:
     """The type in words, with its choices or bounds."""
     if choices := getattr(knob, "choices", None):
         return "one of " + ", ".join(str(getattr(choice, "value", choice)) for choice in choices)
@@ -61,7 +63,7 @@ def type_name(knob: env_base[Any, Any]) -> str:
     return knob.kind + (f", at least {least}" if least is not None else f", at most {most}" if most is not None else "")
 
 
-def as_text(knob: env_base[Any, Any], data: Any) -> str:
+def as_text(knob: Declaration[Any, Any], data: Any) -> str:
     """Data for a person to read; blank for no value."""
     if data is None or data == []:
         return ""
@@ -84,13 +86,10 @@ def portable_default(slot: Slot) -> Any:
     knob = slot.knob
     if knob.kind == "tool":
         return None
-    twin = slot.holder.copy()
-    for name, each in twin._declared.items():  # a default may derive from others, so those must be at theirs
-        if each.derive is None and each.key:
-            twin._slot(name).writes = (Write(each.default_for(twin), "the default"),)
+    twins = registry.spellings(at_defaults(slot.holder))  # A default may derive from other knobs.
     if knob.reads_itself and not isinstance(knob.default, bool | int | float | str):
         return None
-    data = values.to_data(knob, knob.default) if knob.reads_itself else layer(twin._slot(knob.name), "default", None)[0]
+    data = values.to_data(knob, knob.default) if knob.reads_itself else layer(twins[knob.name].default())[0]
     if knob.kind != "path" or not data:
         return data
     if data.startswith(release.bundled("")):

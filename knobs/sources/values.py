@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from knobs.core.descriptor import env_base
+from knobs.core.declaration import Declaration
 from knobs.core.errors import KnobValueError
 from knobs.core.kinds import listing
 from knobs.core.paths import env_path_list, path_base
@@ -18,7 +18,7 @@ _PATH_FORMATS = ("path", "file-path", "directory-path")
 _COMMANDS = ("CC", "CXX")  # free text that starts with a program
 
 
-def is_typed(knob: env_base[Any, Any]) -> bool:
+def is_typed(knob: Declaration[Any, Any]) -> bool:
     """Whether this is an `env_typed`, without the time that importing it takes."""
     return hasattr(knob, "annotation") and hasattr(knob, "to_data")
 
@@ -47,11 +47,11 @@ def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
         return _from_folder(text, folder) if isinstance(knob, path_base) else text
     # The canonical text, because Triton's C++ and programs without knobs read it too.
     setting = anchored(knob, knob.parse(text, name=slot.name, source=source), folder)
-    canonical = knob.to_env(knob.accept(setting, slot))
+    canonical = knob.to_env(knob.accept(setting, slot.name))
     return text if canonical is None else canonical[0]
 
 
-def anchored(knob: env_base[Any, Any], setting: Any, folder: str) -> Any:
+def anchored(knob: Declaration[Any, Any], setting: Any, folder: str) -> Any:
     """A setting whose relative paths count from `folder`."""
     if isinstance(knob, env_path_list):
         return [_from_folder(path, folder) for path in setting]
@@ -121,13 +121,13 @@ def _for_system(text: str) -> str:
     return text if sys.getfilesystemencoding() == "utf-8" else os.fsdecode(text.encode("utf-8", "surrogateescape"))
 
 
-def variable_text(knob: env_base[Any, Any], setting: Any) -> str | None:
+def variable_text(knob: Declaration[Any, Any], setting: Any) -> str | None:
     """A setting as its variable would hold it, if one can."""
     text = knob.to_env(setting) if knob.key else None
     return None if text is None else text[0]
 
 
-def to_data(knob: env_base[Any, Any], setting: Any) -> Any:
+def to_data(knob: Declaration[Any, Any], setting: Any) -> Any:
     """A setting as TOML or JSON data."""
     if setting is None:
         return None

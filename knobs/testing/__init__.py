@@ -31,7 +31,7 @@ class Compiles:
 @contextlib.contextmanager
 def count_compiles() -> Iterator[Compiles]:
     """Count the compiles in a block."""
-    from knobs.backends.bridge import testing
+    from knobs.backends.bridge import replaced, testing
 
     state.using()
     compiles = Compiles()
@@ -41,7 +41,7 @@ def count_compiles() -> Iterator[Compiles]:
         yield compiles
     finally:
         testing.observers.remove(observer)
-    if "triton" in sys.modules and not testing.watching:
+    if "triton" in sys.modules and not any(part == "compiling" for part, _ in replaced()):
         raise KnobError("Compiles cannot be counted with this release of Triton. Use one that knobs supports.")
 
 

@@ -13,11 +13,11 @@ _Snapshot = dict[Slot, list[tuple[str, Any]]]
 
 def _layers(slot: Slot) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    for origin, write in slot.layers():
-        value: Any = write.text if origin in ("env", "file") else write.value
-        found.append((origin, list(value.calls) if hasattr(value, "calls") else value))
-    if slot.chain is not None and slot.chain.calls:
-        found.append(("hooks", list(slot.chain.calls)))
+    for layer in slot.layers():
+        value: Any = layer.setting() if layer.written else layer.text()
+        found.append((layer.origin, list(value.calls) if hasattr(value, "calls") else value))
+    if slot.knob.kind == "hook chain" and (calls := slot.default().setting().calls):
+        found.append(("hooks", list(calls)))
     return found
 
 

@@ -100,7 +100,7 @@ def restore_knobs() -> Iterator[ModuleType]:
 @pytest.fixture
 def fresh_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     """An empty cache folder. No layer, remote tier or kernel in memory answers in its place."""
-    from knobs.backends.bridge.testing import forget_kernels
+    from knobs.backends.bridge.memory import forget_kernels
 
     folder = tmp_path_factory.mktemp("triton-cache")
     with knobs.scope({"cache.dir": folder, "cache.layers": [], "cache.remote_manager_class": None, "redis.url": None}):

@@ -5,14 +5,13 @@ import sys
 import pytest
 
 import knobs
-from knobs.core.blocks import commit_file
+from knobs.core.blocks import set_from_files
 from tests.core.sample import app_knobs
 from tests.support import run_python
 
 
 def from_file(name, text):
-    slot = knobs.core.registry.find(name)
-    commit_file([(slot, slot.prepare_file(text, "team.toml:3"))])
+    set_from_files({knobs.core.registry.find(name): (text, "team.toml:3")})
 
 
 def test_the_order_of_the_layers(app):

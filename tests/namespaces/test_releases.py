@@ -49,7 +49,7 @@ def names_in_the_library():
 
 @pytest.fixture(scope="module")
 def stock():
-    candidates = names_in_the_library() + [slot.knob.key for slot in registry.slots() if slot.key]
+    candidates = names_in_the_library() + [slot.knob.key for slot in registry.slots() if slot.knob.key]
     return json.loads(run_python(STOCK.replace("CANDIDATES", repr(candidates)), env={"TRITON_HOME": "/h"}).stdout)
 
 
@@ -103,5 +103,5 @@ def test_a_renamed_knob_answers_to_both_names():
 def test_our_own_knobs_have_help_and_a_regular_variable():
     for slot in registry.slots():
         assert slot.knob.help.endswith("."), slot.name
-        if slot.key and slot.knob.releases is None and slot.knob.key != "CXX":
+        if slot.knob.key and slot.knob.releases is None and slot.knob.key not in ("CXX", "KNOBS_LOG"):
             assert slot.knob.key == "KNOBS_" + slot.name.upper().replace(".", "_")

@@ -11,6 +11,7 @@ from knobs.backends.cache.adopt import ELF_SUFFIXES, TEXT_SUFFIXES
 from knobs.backends.cache.entry import GROUP, NOTE, RECORDS, SINGLE, Damaged, Entry, is_kernel, is_key, parse_json
 from knobs.backends.cache.local.store import STOCK_SCRATCH, Store
 from knobs.backends.disk import files
+from knobs.backends.kernels import targets
 
 _STOCK_SINGLES = (".so", ".autotune.json")
 _TRITON_SUFFIXES = (*TEXT_SUFFIXES, *ELF_SUFFIXES, *_STOCK_SINGLES)
@@ -82,8 +83,7 @@ def describe(store: Store, item: Item) -> tuple[str, str, str]:
         return "file", name, ""
     try:
         target = parse_json(store.read(item.key, name, 1 << 20), name)["target"]
-        backend, arch = target["backend"], target["arch"]
-        label = f"sm{arch}" if backend == "cuda" else str(arch if backend == "hip" else backend)
+        label = targets.name_of(target["backend"], target["arch"])
     except (Damaged, OSError, KeyError, TypeError):
         label = "?"
     return "kernel", name.removesuffix(".json"), label

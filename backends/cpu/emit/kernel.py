@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from knobs.backends.cpu.emit import debug, libdevice, memory, scalar, tiles
+from knobs.backends.cpu.emit.fuse import VIEWS, TilePlan, converts_halves, moves_data
 from knobs.backends.cpu.emit.writer import Writer, flatten
-from knobs.backends.cpu.fuse import VIEWS, TilePlan, converts_halves, moves_data
 from knobs.backends.cpu.ir import FLOAT_BITS, Block, Location, Op, Value
 
 _RETURNS = ("tt.return", "scf.yield", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from knobs.backends.cpu.emit import scalar
+from knobs.backends.cpu.emit.fuse import MIN_RUN
+from knobs.backends.cpu.emit.runs import Run, has_runs
 from knobs.backends.cpu.emit.writer import Index, Writer, flatten, with_axis
-from knobs.backends.cpu.fuse import MIN_RUN
 from knobs.backends.cpu.ir import Op, Type, Value, size_of
-from knobs.backends.cpu.runs import Run, has_runs
 
 # By the number that Triton gives each kind of read-modify-write: a builtin, or an operation to retry.
 _FETCH = {1: "fetch_and", 2: "fetch_or", 3: "fetch_xor", 4: "fetch_add", 10: "exchange_n"}

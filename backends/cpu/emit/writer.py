@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from knobs.backends.cpu.emit import scalar
-from knobs.backends.cpu.fuse import TilePlan, regroups
+from knobs.backends.cpu.emit.fuse import TilePlan, regroups
 from knobs.backends.cpu.ir import Op, Type, Value, size_of
 
 #: One C expression for each axis.

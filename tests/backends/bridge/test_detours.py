@@ -1,7 +1,6 @@
 """Programs that reach Triton past the knobs, or at a bad moment, leave no wrong binary behind."""
 
 import os
-import threading
 
 import pytest
 import triton
@@ -57,28 +56,17 @@ def test_default_backend_says_when_it_is_too_late(monkeypatch):
         knobs.runtime.default_backend = "amd"
 
 
-@pytest.mark.parametrize(("elsewhere", "compiles"), [(False, 1), (True, 2)])
-def test_a_passing_change_repeats_a_compile_only_if_another_thread_made_it(
-    monkeypatch, compile_counter, elsewhere, compiles
-):
+def test_a_compiles_own_passing_change_does_not_repeat_it(monkeypatch, compile_counter):
     stock = CUDABackend.make_ptx
 
-    def flicker():
-        with knobs.nvidia.scope(disable_ptxas_opt=True):
-            pass
-
     def make_ptx(*args):
-        if not elsewhere:
-            flicker()
-        elif compile_counter.count == 1:
-            thread = threading.Thread(target=flicker)
-            thread.start()
-            thread.join()
+        with knobs.scope({"nvidia.disable_ptxas_opt": True, "compilation.disable_line_info": True}):
+            pass
         return stock(*args)
 
     monkeypatch.setattr(CUDABackend, "make_ptx", make_ptx)
     assert compile_for().hash == compile_for().hash
-    assert compile_counter.count == compiles
+    assert compile_counter.count == 1
 
 
 def test_clearing_a_functions_kernels_clears_those_of_every_setting(absent_gpu):

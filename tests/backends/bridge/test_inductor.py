@@ -34,9 +34,10 @@ def test_a_worker_drops_what_it_inherited_and_has_ended_since():
     done = run_python("""
         import knobs
         from knobs.backends.bridge import inductor
+        from knobs.core import transfer
 
         knobs.redis.port = 1
-        texts = inductor._texts()
+        texts = transfer.variables()
         knobs.load(profile="debug")
         knobs.redis.port = 2
         with knobs.redis.local(host="far"):

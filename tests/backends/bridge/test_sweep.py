@@ -94,7 +94,7 @@ def test_whatever_changes_the_code_changes_the_key(target, tmp_path, monkeypatch
         slot
         for holder in (knobs.compilation, knobs.language, knobs.nvidia, knobs.amd, knobs.runtime)
         for slot in registry.slots(holder)
-        if slot.key and release.has(slot.knob.releases) and holder._backend in (None, backend)
+        if slot.knob.key and release.has(slot.knob.releases) and holder._backend in (None, backend)
         if slot.knob.name not in holder._at_import and (holder is not knobs.runtime or slot.in_key)
     ]
     for slot in swept:
@@ -111,7 +111,7 @@ def test_whatever_changes_the_code_changes_the_key(target, tmp_path, monkeypatch
 
     with contextlib.ExitStack() as stack:
         for slot in swept:
-            if (setting := slot.knob.default_for(slot.holder)) is not None and slot.top()[0] == "default":
+            if (setting := slot.knob.default_for(slot.holder)) is not None and slot.top().origin == "default":
                 stack.enter_context(knobs.scope({slot.name: setting}))
         assert "TRITON_DISABLE_LINE_INFO" in os.environ
         assert from_cold(target, tmp_path) == (key, code)

@@ -61,7 +61,9 @@ def test_a_launch_hook_stays_none_or_tritons_own_chain():
 
 def test_hooks_fire_and_install_occupies_none(absent_gpu):
     knobs.install()
-    assert not [slot.name for slot in registry.slots() if not slot.key and getattr(slot.read(), "calls", slot.read())]
+    assert not [
+        slot.name for slot in registry.slots() if not slot.knob.key and getattr(slot.read(), "calls", slot.read())
+    ]
     absent_gpu()
     seen = []
     knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: seen.append(fn.name)

@@ -103,3 +103,7 @@ def tally(path, text="x"):
 
 def tallied(path):
     return Path(path).read_text().split() if Path(path).exists() else []
+
+
+miss_listeners = []
+"""They hear of each miss as the listeners of a compile do, also where a test calls a manager itself."""

@@ -9,9 +9,9 @@ import types
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, bundle, misses, read_note
+from knobs.backends.cache import FileCacheManager, bundle, read_note
 from knobs.backends.cache.local import inventory, places
-from tests.backends.cache.support import contents, fetch, key, key_folders, root, store
+from tests.backends.cache.support import contents, fetch, key, key_folders, miss_listeners, root, store
 
 
 def export(path, **sections):
@@ -27,7 +27,7 @@ def load(path, **sections):
 @pytest.fixture
 def exported(tmp_path):
     """A bundle of two entries, and an empty cache."""
-    misses.listeners.append(lambda miss: miss.notes.update(why=b"note"))
+    miss_listeners.append(lambda miss: miss.notes.update(why=b"note"))
     store(0)
     FileCacheManager(key(1)).put(b"launcher", "x.so")
     export(tmp_path / "bundle.tar.gz")

@@ -25,10 +25,10 @@ def model(x, weight):
 
 
 if __name__ == "__main__":
-    from knobs.backends.cache import misses
-
     missed_here = []
-    misses.listeners.append(missed_here.append)
+    import knobs
+
+    knobs.compilation.listener = lambda *, cache_hit, **_: cache_hit or missed_here.append(1)
     AsyncCompile.warm_pool()
     AsyncCompile.wait_pool_ready()
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, misses, read_note
+from knobs.backends.cache import FileCacheManager, read_note
 from knobs.backends.cache.local import counters, places
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (
@@ -18,6 +18,7 @@ from tests.backends.cache.support import (
     finished,
     key,
     key_folders,
+    miss_listeners,
     one_warning,
     read,
     root,
@@ -264,7 +265,7 @@ def test_layers_are_searched_in_order_and_never_written(tmp_path):
 
 
 def test_notes_stay_with_the_entry_and_a_hit_does_not_need_them():
-    misses.listeners.append(lambda miss: miss.notes.update(why=b"ingredients"))
+    miss_listeners.append(lambda miss: miss.notes.update(why=b"ingredients"))
     assert set(store()) == set(contents())
     store(binary=b"forced recompile")
     assert read_note(key(), "why") == b"ingredients"
@@ -278,7 +279,7 @@ def test_a_listener_can_relabel_and_refuse_a_miss():
         miss.reason = "new constant"
         raise knobs.KnobError("no")
 
-    misses.listeners.append(refuse)
+    miss_listeners.append(refuse)
     manager = FileCacheManager(key())
     with pytest.raises(knobs.KnobError):
         manager.get_group("k.json")

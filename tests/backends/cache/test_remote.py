@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, RedisBackend, misses, read_note, remote, signing
+from knobs.backends.cache import FileCacheManager, RedisBackend, read_note, remote, signing
 from knobs.backends.cache.entry import Damaged, Entry
 from knobs.backends.cache.local import counters, places
 from knobs.backends.cache.local.items import EntryItem
@@ -27,6 +27,7 @@ from tests.backends.cache.support import (
     finished,
     key,
     key_folders,
+    miss_listeners,
     one_warning,
     read,
     start,
@@ -67,7 +68,7 @@ def new_machine(tmp_path):
 
 
 def test_an_entry_travels_as_one_value_and_a_hit_is_one_command(server, new_machine):
-    misses.listeners.append(lambda miss: miss.notes.update(why=b"note"))
+    miss_listeners.append(lambda miss: miss.notes.update(why=b"note"))
     store()
     assert server.client.keys() == [address().encode()] and server.client.ttl(address()) == -1
     new_machine()

@@ -11,7 +11,18 @@ from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.storage import Storage
 from tests.backends.cache.servers import redis_server
-from tests.backends.cache.support import contents, fetch, finish, key, key_folders, one_warning, root, store, tree
+from tests.backends.cache.support import (
+    contents,
+    fetch,
+    finish,
+    key,
+    key_folders,
+    miss_listeners,
+    one_warning,
+    root,
+    store,
+    tree,
+)
 
 
 def test_get_put_and_remove_span_the_tiers_and_spare_the_layers(tmp_path):
@@ -33,7 +44,7 @@ def test_get_put_and_remove_span_the_tiers_and_spare_the_layers(tmp_path):
 
 
 def test_an_entry_is_copied_whole_or_not_at_all_and_is_not_counted(tmp_path):
-    knobs.backends.cache.misses.listeners.append(lambda miss: miss.notes.update(why=b"note"))
+    miss_listeners.append(lambda miss: miss.notes.update(why=b"note"))
     store(0), store(1)
     source, knobs.cache.dir = root(), tmp_path / "new"
     (source / key(1) / "k.cubin").write_bytes(b"cut")

@@ -1,7 +1,7 @@
 import pytest
 
 import knobs
-from knobs.backends.why.ingredients import triton_build
+from knobs.backends.kernels.identity import triton_build
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import linecache
 
 import triton
 
-from knobs.backends.warm.targets import AbsentDevice
+from knobs.backends.warm.absent_device import AbsentDevice
 from knobs.backends.why import history
 
 SOURCE = """\

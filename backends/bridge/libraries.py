@@ -1,4 +1,4 @@
-"""The GPU backends' libraries follow their knobs and their content, and a ptxas that is too old is an exception."""
+"""The GPU backends' libraries follow their knobs and their content."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.bridge.patching import Patches, forgetful
 from knobs.namespaces import amd, release
 
 
@@ -18,11 +18,6 @@ def apply(patches: Patches) -> None:
     patches.when_imported("triton.backends.nvidia.compiler", _nvidia_compiler)
     patches.when_imported("triton.backends.amd.driver", _amd_driver)
     patches.when_imported("triton.backends.amd.compiler", _amd_compiler)
-
-
-def _forgetful(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with the interface of the memo that it replaces, remembering nothing."""
-    return functools.lru_cache(0)(function)
 
 
 def _libcuda_dirs() -> list[str]:
@@ -39,44 +34,28 @@ def _file_hash(path: str) -> str:
 
 def _nvidia_driver(patches: Patches) -> None:
     driver = sys.modules["triton.backends.nvidia.driver"]
-    patches.wrap(driver, "libcuda_dirs", lambda _: _forgetful(_libcuda_dirs))
-    patches.wrap(driver, "library_dirs", lambda memo: _forgetful(memo.__wrapped__))
+    patches.wrap(driver, "libcuda_dirs", lambda _: forgetful(_libcuda_dirs))
+    patches.wrap(driver, "library_dirs", lambda memo: forgetful(memo.__wrapped__))
 
 
 def _amd_driver(patches: Patches) -> None:
     def by_knob(memo: Any) -> Callable[[], Any]:
         search = memo.__wrapped__
         remembered = functools.lru_cache(lambda _: search())
-        return _forgetful(lambda: remembered(amd.libhip_path))
+        return forgetful(lambda: remembered(amd.libhip_path))
 
     patches.wrap(sys.modules["triton.backends.amd.driver"], "_get_path_to_hip_runtime_dylib", by_knob)
 
 
 def _nvidia_compiler(patches: Patches) -> None:
     compiler = sys.modules["triton.backends.nvidia.compiler"]
-
-    def checked(original: Callable[..., Any]) -> Callable[..., Any]:
-        def add_stages(self: Any, stages: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-            from knobs.backends.build import ptxas
-
-            target = self.target.arch
-            tool = compiler.get_ptxas(target) if release.has("3.6+") else compiler.get_ptxas()
-            for capability in {target, self._parse_arch(options.arch)}:
-                ptxas.check_ptxas(tool.path, tool.version, capability, ptxas.deciding_knob(target))
-                if options.ptx_version is not None:
-                    ptxas.check_ptx_version(options.ptx_version, capability)
-            return original(self, stages, options, *args, **kwargs)
-
-        return add_stages
-
-    patches.wrap(compiler, "file_hash", lambda _: _forgetful(_file_hash), params=("path",))
-    patches.wrap(compiler.CUDABackend, "add_stages", checked, params=("stages", "options"))
+    patches.wrap(compiler, "file_hash", lambda _: forgetful(_file_hash), params=("path",))
 
 
 def _amd_compiler(patches: Patches) -> None:
     compiler = sys.modules["triton.backends.amd.compiler"]
     if release.has("3.9+"):
-        patches.wrap(compiler, "file_hash", lambda _: _forgetful(_file_hash), params=("path",))
+        patches.wrap(compiler, "file_hash", lambda _: forgetful(_file_hash), params=("path",))
         return
     # Earlier releases key a library by its path. The bundled ones stay out here, so that default keys are stock's.
     bundled = os.path.join(os.path.dirname(compiler.__file__ or ""), "lib")

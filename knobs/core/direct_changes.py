@@ -19,15 +19,15 @@ if TYPE_CHECKING:
     Seen = tuple[bytes | None, bytes | bool | None]
 
 
-def glance(holder: Any) -> tuple[Any, Any]:
-    """A snapshot of one namespace's variables, or of all, that is quick to take and to compare."""
+def variables_now(holder: Any) -> tuple[Any, Any]:
+    """A copy of one namespace's variables, or of all, that is quick to take and to compare."""
     if holder is None:
         return environ.data.copy(), mirrors.copy()
     return list(map(environ.data.get, holder._variables)), mirrors.copy()
 
 
-def _seen(key: bytes, holder: Any, snapshot: tuple[Any, Any]) -> Seen:
-    texts, covered = snapshot
+def _seen(key: bytes, holder: Any, variables: tuple[Any, Any]) -> Seen:
+    texts, covered = variables
     raw = texts.get(key) if holder is None else texts[holder._variables.index(key)]
     if key not in covered:
         return raw, False
@@ -36,22 +36,23 @@ def _seen(key: bytes, holder: Any, snapshot: tuple[Any, Any]) -> Seen:
 
 
 def _at_start(key: bytes, block: Block) -> Seen:
-    return block.inherited[key] if key in block.inherited else _seen(key, block.holder, block.before)
+    return block.inherited.get(key) or _seen(key, block.holder, block.before)
 
 
 def undo(block: Block, later: list[Block]) -> bool:
     """Undo the changes that `block` owns, given the open scopes that began after it. Say whether there were any."""
-    now, undone = glance(None), False
+    now, undone = variables_now(None), False
     for key in registry.variables(block.holder):
-        heirs = [each for each in later if each.holder is None or key in each.holder._variables]
+        followers = [each for each in later if each.holder is None or key in each.holder._variables]
         start, present = _at_start(key, block), _seen(key, None, now)
-        left = _at_start(key, heirs[0]) if heirs else present  # the variable as this scope left it
-        if left[0] == start[0] and (left[1] is False or left[1] == start[1]) and (heirs or _still(key, start, left)):
+        left = _at_start(key, followers[0]) if followers else present  # the variable as this scope left it
+        same = left[0] == start[0] and (left[1] is False or left[1] == start[1])
+        if same and (followers or _still(key, start, left)):
             continue
-        for heir in heirs:
-            if _at_start(key, heir) != left:
+        for follower in followers:
+            if _at_start(key, follower) != left:
                 break
-            heir.inherited = {**heir.inherited, key: start}
+            follower.inherited = {**follower.inherited, key: start}
         else:
             if present == left:
                 _restore(key, start)

@@ -30,5 +30,5 @@ class _Package(ModuleType):
 
 
 def expect() -> None:
-    """Watch the package's attributes. That slows their look-up a little, so it waits until a copy exists."""
+    """Watch the package's attributes, which only a module's class can. That slows them, so it waits for a copy."""
     sys.modules["knobs"].__class__ = _Package

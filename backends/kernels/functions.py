@@ -32,30 +32,50 @@ def closure_of(function: Any) -> dict[str, Any]:
     return {name: cell.cell_contents for name, cell in cells}
 
 
+Chain = tuple[tuple[str, Any], ...]
+"""The steps from a name to what is read: `("attribute", name)` or `("item", key)`."""
+
+
 @functools.lru_cache(256)
-def dotted_names(source: str) -> tuple[tuple[str, ...], ...]:
-    """Each `a`, `a.b` and `a.b.c` in a function's source."""
-    names: dict[tuple[str, ...], None] = {}
+def _mentions(source: str) -> list[tuple[str, Chain, bool]]:
+    """Each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
+    found, inner = [], set()
     for node in ast.walk(ast.parse(source)):
-        path: list[str] = []
-        while isinstance(node, ast.Attribute):
-            path.insert(0, node.attr)
-            node = node.value
+        whole, steps = node not in inner, list[tuple[str, Any]]()
+        while True:
+            match node:
+                case ast.Attribute(node, name):
+                    steps.insert(0, ("attribute", name))
+                case ast.Subscript(node, ast.Constant(key)):
+                    steps.insert(0, ("item", key))
+                case _:
+                    break
+            inner.add(node)
         if isinstance(node, ast.Name):
-            names[(node.id, *path)] = None
-    return tuple(names)
+            found.append((node.id, tuple(steps), whole))
+    return found
+
+
+@functools.lru_cache(256)
+def chains(source: str) -> dict[str, list[Chain]]:
+    """For each name in a function's source, how far each mention of it goes."""
+    found: dict[str, list[Chain]] = {}
+    for name, steps, whole in _mentions(source):
+        if whole:
+            found.setdefault(name, []).append(steps)
+    return found
 
 
 def helpers_of(function: Any) -> Iterator[Any]:
     """The JIT functions that one names. Triton does not look behind `tl.`: its own key covers that."""
     scope, closure = function.fn.__globals__, closure_of(function.fn)
-    for first, *rest in dotted_names(function.src):
+    for first, steps, _ in _mentions(function.src):
         if first in function.fn.__code__.co_varnames:
             continue
         value = closure.get(first, scope.get(first))
-        for attribute in rest:
+        for kind, attribute in steps:
             searchable = isinstance(value, type | types.ModuleType) and value is not sys.modules["triton.language"]
-            value = vars(value).get(attribute) if searchable else None
+            value = vars(value).get(attribute) if searchable and kind == "attribute" else None
         aggregate = isinstance(value, type) and getattr(value, "__triton_aggregate__", False)
         yield from filter(is_jit, getattr(value, "hash_attrs", ()) if aggregate else [value])
 

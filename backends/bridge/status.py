@@ -1,0 +1,3 @@
+"""What the parts of the bridge need to know of `install()`."""
+
+installed = False

@@ -1,0 +1,64 @@
+"""One call of `triton.compile`, as the bridge, the cache and the listeners share it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from knobs.backends.kernels.snapshot import Snapshot
+
+
+class Miss:
+    """A kernel that no tier had, about to be compiled."""
+
+    def __init__(self, key: str, name: str, reason: str) -> None:
+        self.key = key
+        self.name = name
+        self.reason = reason
+        """Counted by `knobs cache stats`. A listener that knows better may replace it."""
+        self.notes: dict[str, bytes] = {}
+        """Stored with the entry. They travel with it, and a hit does not read them."""
+
+
+class Compile:
+    snapshot: Snapshot
+    """It is taken again, and the compile repeated, if something changes that a snapshot cannot hold still."""
+
+    def __init__(self, src: Any, target: Any, options: dict[str, Any] | None) -> None:
+        self.src, self.target, self.options = src, target, options
+        self.listeners: list[Listener] = []
+        self.hash = ""
+        """Triton's key, once it has asked the cache."""
+        self.salt = ""
+        """If set, it makes the key one that is never asked for again."""
+        self.checked: dict[str, bytes] = {}
+        """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
+        self.clean_ups: list[Callable[[bool], None]] = []
+        """One for each cache manager of ours that took part. Called at the end, with whether the compile failed."""
+
+
+class Listener:
+    """Made for each compile, and called in its thread. One that raises refuses the compile."""
+
+    def __init__(self, call: Compile) -> None:
+        self.call = call
+
+    def missed(self, miss: Miss) -> None:
+        """Our cache does not have the kernel. Another cache manager does not tell."""
+
+    def looked_up(self, name: str, found: bool, compiles: bool) -> None:
+        """The cache has answered for the group `name`. A knob may force a compile though the kernel was `found`."""
+
+    def ended(self, kernel: Any) -> None:
+        """`kernel` is `None` after an error."""
+
+
+current: ContextVar[Compile | None] = ContextVar("knobs.compile", default=None)
+
+
+def report(miss: Miss) -> None:
+    if (call := current.get()) is not None:
+        for listener in call.listeners:
+            listener.missed(miss)

@@ -1,0 +1,111 @@
+"""The knobs that a compile depends on, taken once. Every key is made from a `Snapshot`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from knobs.core import registry, state
+from knobs.core.holder import Holder
+from knobs.core.pinning import deciding_layers
+from knobs.core.slots import Layer, Slot
+from knobs.namespaces import release
+from knobs.namespaces.base import triton_namespace
+
+# They enter the keys of what the builder builds, and that way change the CPU backend's kernels.
+_C_COMPILER = ("build.cc", "build.cflags")
+# A `@triton.jit` launch passes these as options. A direct `triton.compile` gets them from us.
+_OPTIONS = ("runtime.debug", "compilation.instrumentation_mode", "compilation.fpsan_homomorphic_casts")
+
+# From the bridge: each names the knobs for which Triton sees another value than ours, and says what it sees.
+mismatches: list[Callable[[], dict[Slot, str]]] = []
+
+_watched: tuple[object, list[Slot]] = (None, [])
+
+
+class Entry(NamedTuple):
+    """A knob that is not at its default. `text` stands for its value, or for the content of the file that it names."""
+
+    name: str
+    text: str
+    layer: Layer
+    backend: str | None
+    """The only one that it acts on, if any."""
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.text}"
+
+
+class Snapshot:
+    """`backend` ("cuda", "hip", "cpu") leaves out the other backends' knobs."""
+
+    def __init__(self, backend: str | None = None, of: Snapshot | None = None) -> None:
+        self.backend = backend
+        self._everything: list[Entry] = _take() if of is None else of._everything
+        self.entries = [entry for entry in self._everything if backend is None or entry.backend in (None, backend)]
+        # Those that enter a kernel's key on disk.
+        self.key = [entry for entry in self.entries if entry.layer.slot.in_key]
+        # Those that act only during a compile, so that the cache must not answer.
+        self.forcing = [entry for entry in self.entries if entry.layer.slot.knob.recompiles]
+
+    def options(self) -> dict[str, Any]:
+        return {entry.layer.slot.knob.name: entry.layer.value() for entry in self.key if entry.name in _OPTIONS}
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.entries)) or "every knob at its default"
+
+
+def affects_compiles(slot: Slot) -> bool:
+    return slot.in_key or slot.knob.recompiles or slot.name in _C_COMPILER
+
+
+def changed_knobs(slots: Iterable[Slot]) -> list[Entry]:
+    """Those of `slots` that can take effect and are not at their default."""
+    found = []
+    for layer in deciding_layers(slots):
+        slot, knob = layer.slot, layer.slot.knob
+        if release.has(knob.releases) or not isinstance(slot.holder, triton_namespace):
+            text = knob.key_text(layer.value() if knob.reads_itself else layer.setting(), slot.holder)
+            if text is not None:
+                found.append(Entry(name := slot.name, text, layer, "cpu" if name in _C_COMPILER else slot.backend))
+    return found
+
+
+def _take() -> list[Entry]:
+    global _watched
+    if _watched[0] is not (slots := registry.slots()):
+        _watched = (slots, list(filter(affects_compiles, slots)))
+    seen = [each for find in mismatches for each in find().items()]
+    found = {entry.name: entry for entry in changed_knobs(_watched[1])}
+    for slot, instead in seen:
+        entry = found.get(slot.name) or Entry(slot.name, "", slot.top(), slot.backend)
+        found[slot.name] = entry._replace(text=f"{entry.text} ({instead})")
+    return list(found.values())
+
+
+def digest_of(entries: Iterable[Entry]) -> str:
+    return hashlib.sha256(ascii(sorted(entry[:2] for entry in entries)).encode()).hexdigest()
+
+
+def fingerprint(namespace: str | Holder | None = None) -> str:
+    """A SHA-256 of all that changes generated code, or of one namespace's share. A default adds nothing to it."""
+    state.using()
+    holder = registry.namespace(namespace) if isinstance(namespace, str) else namespace
+    return digest_of(changed_knobs(slot for slot in registry.slots(holder) if slot.in_key))
+
+
+def chosen_by_inductor(slot: Slot) -> bool:
+    """At its first compile, Inductor points Triton at tools that come with torch.
+
+    What is keyed before and after that moment, such as a graph or an autotune result, must leave them out.
+    """
+    if slot.name == "nvidia.ptxas_blackwell" and slot.top().origin == "default":
+        slot = registry.find("nvidia.ptxas")  # which it follows
+    if "torch" not in sys.modules or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
+        return False
+    layers, folder = list(slot.layers()), sys.modules["torch"].__path__[0] + os.sep
+    # Inductor also assigns what the user's own variable says, which then stands in two layers.
+    return len(layers) == 1 and any(str(text).startswith(folder) for text in (layers[0].where, layers[0].setting()))

@@ -1,0 +1,28 @@
+"""The names of targets: sm90, gfx942, cpu."""
+
+from __future__ import annotations
+
+import re
+
+from knobs.core.errors import KnobValueError
+
+_NAME = re.compile(r"sm([5-9]\d|[12]\d\d)|gfx(9|1\d)[0-9a-f]{2}|cpu")
+
+
+def name_of(backend: str, arch: object) -> str:
+    return f"sm{arch}" if backend == "cuda" else str(arch if backend == "hip" else backend)
+
+
+def canonical(text: str) -> str:
+    """Also takes the spellings `sm_90`, `sm_90a` and `gfx942:xnack-`."""
+    name = re.sub(r"^sm_?(\d+)a?$", r"sm\1", text.strip().lower().partition(":")[0])
+    if not _NAME.fullmatch(name):
+        raise KnobValueError(
+            f"{text!r} is not a target. Name an NVIDIA architecture (sm80 for the A100, sm90 for the H100), "
+            "an AMD one (gfx942 for the MI300), or cpu."
+        )
+    return name
+
+
+def backend_of(name: str) -> str:
+    return "cuda" if name.startswith("sm") else "hip" if name.startswith("gfx") else name

@@ -1,0 +1,187 @@
+"""What a knob is, apart from its value: its variable, type, default and share of the key."""
+
+from __future__ import annotations
+
+import os
+
+from knobs.core import environ
+from knobs.core.errors import Invalid, KnobError, KnobValueError
+from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any, TypedDict
+
+    from typing_extensions import Unpack
+
+    class Options(TypedDict, total=False):
+        """What any knob may declare; `env_base` explains each."""
+
+        help: str
+        aliases: Sequence[str]
+        releases: str
+        in_key: bool | str
+        recompiles: bool
+        secret: bool
+        native: bool
+        local: bool
+
+
+SetType = TypeVar("SetType")
+GetType = TypeVar("GetType")
+
+MASK = "********"
+_MAX_TEXT = 100_000  # Linux refuses to start a child with a variable of more than 128 KiB.
+
+
+def _deriver(default: Any) -> Callable[[Any], Any] | None:
+    """A callable default as a function of the namespace, whether or not it takes that argument."""
+    if not callable(default):
+        return None
+    code = getattr(default, "__code__", None)
+    if code is not None and code.co_argcount - len(default.__defaults__ or ()) - hasattr(default, "__self__") == 1:
+        return default  # type: ignore[no-any-return]
+    return lambda _: default()
+
+
+class Declaration(Generic[SetType, GetType]):
+    """All of `env_base` that needs no namespace's state."""
+
+    kind = "value"  # how the docs and the command line name the type
+    optional = False
+    stable = True  # `transform` gives one immutable value for one setting
+    plain = True  # so does `from_env`
+    reads_itself = False  # `get` decides the value, not our layers
+    key_varies = False  # it may add to a key while it is not assigned and its variable is unset
+    aliases: tuple[str, ...] = ()
+    old_keys: tuple[str, ...] = ()
+    _foreign = False
+
+    name: str
+
+    def __init__(
+        self, key: str, default: SetType | Callable[..., SetType] | None = None, **options: Unpack[Options]
+    ) -> None:
+        self.key = key
+        self.raw_key = os.fsencode(key)
+        self._default = default
+        self.derive = _deriver(default)
+        # Descriptors in Triton 3.4's form call `self.default()`; later ones, which define `get`, use it as a value.
+        calls_default = self._foreign and type(self).get is Declaration.get
+        self.default: Any = self._own_default if calls_default else default
+        self.help = options.pop("help", "")
+        if aliases := options.pop("aliases", None):
+            aliases = (aliases,) if isinstance(aliases, str) else aliases
+            self.aliases = tuple([alias for alias in aliases if not alias.isupper()])
+            self.old_keys = tuple([alias for alias in aliases if alias.isupper()])
+            self.key_varies = self.key_varies or bool(self.old_keys)
+        self.releases = options.pop("releases", None)
+        self.in_key = options.pop("in_key", None)
+        self.recompiles = options.pop("recompiles", False)
+        self.secret = options.pop("secret", False)
+        self.native = options.pop("native", False)
+        self.local = options.pop("local", True) and not self.native
+        if options:
+            raise TypeError(f"{type(self).__name__}({key!r}) has no option {next(iter(options))!r}")
+        if "=" in key or "\0" in key:
+            raise KnobValueError(f"{key!r} cannot be the name of a variable. Leave out '=' and NUL.")
+        if self.secret and self.in_key is True:
+            raise KnobValueError(f"{key} is secret, so it cannot be part of a key. Drop in_key=True.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.key!r})"
+
+    # What a kind of knob defines
+
+    def from_env(self, val: str) -> SetType:
+        """Parse text that is not blank. Raise `ValueError` for text that is no value."""
+        return val  # type: ignore[return-value]
+
+    def check(self, val: Any) -> SetType:
+        """Return an assigned value as it is to be kept. Raise `ValueError` to refuse it."""
+        return val  # type: ignore[no-any-return]
+
+    def transform(self, val: SetType) -> GetType:
+        """Turn a setting into the value that is read."""
+        return val  # type: ignore[return-value]
+
+    def to_env(self, val: SetType) -> tuple[str | None] | None:
+        """The variable's text for a setting, in the form of `toenv`."""
+        return environ.toenv(val)
+
+    def key_text(self, val: SetType, holder: Any) -> str | None:
+        """What a setting adds to a cache key; nothing if it is the default."""
+        if val == self.default_for(holder) and not self.reads_itself:
+            return None
+        if isinstance(val, bool):
+            return "true" if val else "false"
+        text = self.to_env(val)
+        return repr(val) if text is None or text[0] is None else text[0]
+
+    @property
+    def env_val(self) -> str | None:
+        """The variable's text, or `None` if it is unset or blank."""
+        return environ.getenv(self.key) or None
+
+    def get(self) -> GetType:
+        """The value that the variable and the default give, whatever is assigned."""
+        text = self.env_val
+        return self.transform(self._own_default() if text is None else self.parse(text))
+
+    # What is the same for all kinds
+
+    def default_for(self, holder: Any) -> SetType:
+        return self._default if self.derive is None else self.derive(holder)  # type: ignore[return-value]
+
+    def _own_default(self) -> SetType:
+        return self.default_for(None)
+
+    def enters_key(self, holder: Any) -> bool:
+        if self.in_key is None:
+            return bool(self.key and not self.secret and getattr(holder, "_in_key", False))
+        return self.in_key is True
+
+    def shown(self, value: Any) -> str:
+        """A value as a message may quote it."""
+        text = repr(MASK if self.secret and value is not None else value)
+        return text if len(text) <= 200 else f"{text[:200]}..."
+
+    def parse(self, text: str, *, name: str = "", source: str = "the environment", variable: str = "") -> SetType:
+        """`from_env`, with an error that names the variable, the text, the knob and where the text came from."""
+        text = text.strip()
+        try:
+            return self.from_env(text)
+        except KnobError:
+            raise
+        except ValueError as error:
+            context = f"{name}, from {source}" if name else f"from {source}"
+            raise self._refusal(f"{variable or self.key}={self.shown(text)}", error, f" ({context})") from None
+
+    def accept(self, value: Any, name: str) -> SetType:
+        """`check`, with an error that names the knob and the value."""
+        if value is None and self.optional:
+            return None  # type: ignore[return-value]
+        try:
+            checked = self.check(value)
+            if isinstance(checked, (str, list)) and self.key:
+                text = checked if isinstance(checked, str) else ",".join(map(str, checked))
+                if "\0" in text or len(text) > _MAX_TEXT:
+                    raise Invalid("does not fit in a variable", f"Use no NUL and at most {_MAX_TEXT} characters.")
+            return checked
+        except KnobError:
+            raise
+        except ValueError as error:
+            raise self._refusal(f"{name} = {self.shown(value)}", error, "") from None
+
+    def kept(self, value: Any, slot: Any) -> None:
+        """Called with a value that `slot` has accepted."""
+
+    def _refusal(self, subject: str, error: ValueError, context: str) -> KnobValueError:
+        if not isinstance(error, Invalid):
+            error = Invalid("is not valid" if self.secret else f"is not valid: {error}")
+        return KnobValueError(f"{subject} {error.cause}{context}. {error.fix}".strip())
+
+    def require_local(self, name: str) -> None:
+        if not self.local:
+            reason = f"{self.key} is read from the environment, outside Python" if self.native else "it is process-wide"
+            raise KnobError(f"{name} cannot be local to a thread or task: {reason}. Use scope() instead.")

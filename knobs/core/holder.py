@@ -1,0 +1,101 @@
+"""What holds the slots of a group of knobs, and knows their names."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from knobs.core.declaration import Declaration
+from knobs.core.errors import KnobNameError, did_you_mean, warn
+from knobs.core.lean import TYPE_CHECKING
+from knobs.core.slots import Slot, env, slot_of
+
+if TYPE_CHECKING:
+    from typing import Any, ClassVar
+
+    from typing_extensions import Self
+
+
+def _alias(alias: str) -> property:
+    return property(
+        lambda self: getattr(self, self._slot(alias).knob.name),
+        lambda self, value: self._slot(alias).assign(value),
+        lambda self: self._slot(alias).assign(env),
+    )
+
+
+class _Attributes(dict[str, "Any"]):
+    """A namespace's `__dict__`. `mock.patch` looks there for the value to put back, and deletes one that it lacks."""
+
+    __slots__ = ("slots",)
+    slots: dict[str, Slot]
+
+    def __missing__(self, name: str) -> Any:
+        if not (layer := self.slots[name].top()).written:
+            raise KeyError(name)
+        return layer.setting()
+
+
+class Holder:
+    """The part of `base_knobs` that the registry and the scopes work with."""
+
+    __slots__ = ("__dict__", "__weakref__", "_name", "_slots")
+
+    _declared: ClassVar[dict[str, Declaration[Any, Any]]] = {}
+    _aliases: ClassVar[dict[str, str]] = {}
+    _variables: ClassVar[tuple[bytes, ...]] = ()
+    _in_key: ClassVar[bool] = False
+    _backend: ClassVar[str | None] = None  # the one backend whose keys these knobs enter
+
+    _name: str
+    _slots: dict[str, Slot]
+
+    def __init_subclass__(cls, in_key: bool | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if in_key is not None:
+            cls._in_key = in_key
+        members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
+        cls._declared = {name: member for name, member in members.items() if isinstance(member, Declaration)}
+        cls._variables = tuple(
+            [os.fsencode(key) for knob in cls._declared.values() for key in (knob.key, *knob.old_keys) if key]
+        )
+        cls._aliases = {alias: name for name, knob in cls._declared.items() for alias in knob.aliases}
+        for alias in cls._aliases:
+            setattr(cls, alias, _alias(alias))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        attributes = _Attributes()
+        attributes.slots = {}
+        object.__setattr__(self, "__dict__", attributes)
+        object.__setattr__(self, "_slots", attributes.slots)
+        object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
+        return self
+
+    if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.
+
+        def __setattr__(self, name, value):
+            frame, slot = sys._getframe(1), self._slots.get(name)
+            if slot is not None and not slot.knob._foreign:
+                return slot.assign(value, True, (frame.f_code, frame.f_lasti))
+            known = name[0] == "_" or hasattr(type(self), name) or name in self.__dict__
+            # A new name is a typo, unless the namespace's own method keeps something. Only the frame tells them apart.
+            if not known and frame.f_locals.get("self") is not self:
+                self._slot(name)
+            object.__setattr__(self, name, value)
+
+    def _slot(self, name: str) -> Slot:
+        """The state of the knob called `name`, now or formerly."""
+        if slot := self._slots.get(name):
+            return slot
+        if name in self._aliases:
+            old, name = name, self._aliases[name]
+            if self._declared[name].releases is None:  # Triton's own old name is right for some of its releases
+                warn(f"{self._name}.{old} has been renamed: use {self._name}.{name}.", DeprecationWarning)
+        if name not in self._declared:
+            hint = did_you_mean(name, self._declared, f"Its knobs are: {', '.join(self._declared)}.")
+            raise KnobNameError(f"{self._name} has no knob {name!r}. {hint}")
+        return slot_of(self, self._declared[name])
+
+    def __repr__(self) -> str:
+        return f"<knobs namespace {self._name!r}>"

@@ -1,0 +1,32 @@
+"""Tells those who remember a knob's value, or pass it on, that it may have changed."""
+
+from __future__ import annotations
+
+from knobs.core import state
+from knobs.core.lean import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+# Each is called with a slot that it wants, after that may have changed; with None, after any may have.
+_observers: dict[Callable[[Any], object], Callable[[Any], bool]] = {}  # replaced, never changed
+
+
+def notify(slot: Any) -> None:
+    if slot is None:
+        for observer in _observers:
+            observer(None)
+        return
+    if slot._observers[0] is not (known := _observers):
+        slot._observers = (known, [each for each, wants in known.items() if slot._source is slot and wants(slot)])
+    for observer in slot._observers[1]:
+        observer(slot)
+
+
+def observe(observer: Callable[[Any], object], wants: Callable[[Any], bool] | None) -> None:
+    """Add an observer, or remove it for `None`."""
+    global _observers
+    with state.lock:
+        others = {each: wanted for each, wanted in _observers.items() if each is not observer}
+        _observers = others if wants is None else others | {observer: wants}
