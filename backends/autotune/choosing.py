@@ -7,6 +7,7 @@ from typing import Any
 from knobs.backends.autotune import configuration, misses, naming, session, store
 from knobs.backends.autotune.calls import Call
 from knobs.backends.autotune.results import Address, Result, Unwritable, as_measured, fastest, timing_of
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import warn_once
 from knobs.namespaces import autotuning
 
@@ -60,7 +61,12 @@ def _address(call: Call) -> tuple[Address, list[Any]]:
 def _find(call: Call, address: Address) -> Result | None:
     if call.persistent:
         session.persistent.add(address)
-    return session.given.get(address) or (store.find(address) if call.persistent else None)
+    # Version 0.1 filed a result under the other backends' knobs too.
+    former = address._replace(configuration=address.configuration._replace(knobs=configuration.fingerprint(Snapshot())))
+    for each in dict.fromkeys([address, former]):
+        if result := session.given.get(each) or (store.find(each) if call.persistent else None):
+            return result
+    return None
 
 
 def _tune(call: Call, configs: list[Any]) -> Result | None:

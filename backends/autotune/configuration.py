@@ -11,15 +11,15 @@ from knobs.backends.kernels import identity, processor
 from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor, digest_of
 from knobs.core import state
 from knobs.core.errors import KnobError
-from knobs.namespaces import autotuning
+from knobs.namespaces import autotuning, release
 
 
 def current() -> Configuration:
     state.using()
     try:
-        import triton
+        from triton.runtime import driver
 
-        device = device_model(active := triton.runtime.driver.active)
+        device = device_model(active := driver.active)
     except KnobError:
         raise
     except (ImportError, RuntimeError) as error:
@@ -27,15 +27,15 @@ def current() -> Configuration:
             f"Autotune results belong to a device model, and Triton finds no device ({error}). Run this where the "
             "kernels run; without a GPU, set runtime.backend = 'cpu'."
         ) from error
-    build = f"{triton.__version__} {identity.digest(identity.triton_key(), 16)}"
-    return Configuration(device, build, fingerprint(active, Snapshot()), autotuning.tag)
+    return Configuration(device, _triton(), fingerprint(Snapshot(active.get_current_target().backend)), autotuning.tag)
 
 
-def fingerprint(active: Any, snapshot: Snapshot) -> str:
-    """A digest of the knobs that change the code for the driver's device."""
-    entries = Snapshot(active.get_current_target().backend, of=snapshot).entries
-    chosen = [entry for entry in entries if entry.layer.slot.in_key or not entry.layer.slot.knob.recompiles]
-    return digest_of(entry for entry in chosen if not chosen_by_inductor(entry.layer.slot))[:32]
+def fingerprint(snapshot: Snapshot) -> str:
+    return digest_of(entry for entry in snapshot.key if not chosen_by_inductor(entry.layer.slot))[:32]
+
+
+def _triton() -> str:
+    return f"{release.full_version()} {identity.digest(identity.triton_key(), 16)}"
 
 
 def device_model(active: Any) -> str:

@@ -201,7 +201,8 @@ def _situation() -> str:
     moment = _moment()
     if (situation := _situations.get(moment)) is None:
         snapshot = Snapshot()
-        situation = repr((configuration.fingerprint(active, snapshot), moment[1], configuration.device_model(active)))
+        knobs = configuration.fingerprint(Snapshot(active.get_current_target().backend, of=snapshot))
+        situation = repr((knobs, moment[1], configuration.device_model(active)))
         if moment[0] == memory.identity_of(snapshot):  # else the environment has changed, and no compile has seen it
             if len(_situations) > 1000:
                 _situations.clear()

@@ -69,7 +69,7 @@ def a_knob_changes_after_sync(rank):
         warnings.simplefilter("always")
         with knobs.autotuning.scope(tag="other"):
             kernel()
-        with knobs.nvidia.scope(disable_mma_v3=True):
+        with knobs.cpu.scope(opt_level=1):
             apart = kernel()
             autotune.sync()
             return [apart, kernel(), ["not as it was at sync()" in str(each.message) for each in caught]]

@@ -20,6 +20,7 @@ from knobs.backends import autotune
 from knobs.backends.autotune import configuration, naming, session, store
 from knobs.backends.autotune.results import Unwritable
 from knobs.backends.bridge import autotune as part
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.namespaces import release
 from tests.backends.autotune.kernels import BLOCKS, Tuned, Vector, double, double_by_adding
 from tests.support import run_python
@@ -151,12 +152,12 @@ def test_the_tools_that_inductor_selects_part_no_results(caching, tmp_path, monk
     kernel()
     with knobs.scope():
         compile_tasks._set_triton_libdevice_path_impl()
-        assert knobs.fingerprint() != plain
+        assert knobs.fingerprint() != plain and configuration.fingerprint(Snapshot("cuda")) == plain[:32]
         assert reused(kernel) == reused(Tuned(16, blocks=(16, 32))) == 32
     os.environ["TRITON_LIBDEVICE_PATH"] = str(library)  # The user's choice counts, also once Inductor repeats it.
-    chosen = configuration.current()
+    chosen = configuration.fingerprint(Snapshot("cuda"))
     compile_tasks._set_triton_libdevice_path_impl()
-    assert configuration.current() == chosen and chosen.knobs == knobs.fingerprint()[:32] != plain[:32]
+    assert configuration.fingerprint(Snapshot("cuda")) == chosen == knobs.fingerprint()[:32] != plain[:32]
 
 
 def test_a_direct_change_to_the_environment_is_never_filed_under_the_old_knobs(caching):
@@ -196,7 +197,7 @@ def test_results_from_one_gpu_model_are_not_used_on_another(caching, monkeypatch
     for name in ("device_model", "has_one_model"):
         ask = getattr(configuration, name)
         monkeypatch.setattr(configuration, name, lambda _, ask=ask: ask(gpu))
-    stand_in = type("Driver", (), {"get_current_device": staticmethod(gpu.get_current_device)})()
+    stand_in = type("Driver", (), {name: staticmethod(function) for name, function in vars(gpu).items()})()
     monkeypatch.setattr(part, "_driver", types.SimpleNamespace(active=stand_in))
     kernel = Tuned(32)
     assert kernel() == 32

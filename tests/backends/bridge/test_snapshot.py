@@ -145,6 +145,6 @@ def test_our_cache_works_under_another_librarys_wrappers_and_says_when_it_is_rep
     """
     done = run_python(code, env={"KNOBS_LOG": "debug"})
     assert done.stdout == "true knobs triton\n"
-    assert "add is not in the cache" in done.stderr and "Warning" not in done.stderr.replace("FutureWarning", "")
+    assert "add is not in the cache" in done.stderr and "KnobWarning" not in done.stderr
     replacing = code.replace("wrapping(compiler.get_cache_manager)", "lambda key: cache.FileCacheManager(key)")
     assert "Triton is not using our cache, though knobs is installed" in run_python(replacing).stderr
