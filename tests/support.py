@@ -1,10 +1,13 @@
 """Helpers that the tests share."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,3 +32,17 @@ def executable(path, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return path
+
+
+@contextlib.contextmanager
+def handler_after(seconds, handler):
+    """A signal comes once the block has run for `seconds`. It is not SIGALRM, which is pytest-timeout's."""
+    before = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    try:
+        timer.start()
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGUSR1, before)

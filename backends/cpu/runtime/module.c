@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <stddef.h>
 #include <structmember.h>
+#include <sys/syscall.h>
 
 #include "pool.h"
 
@@ -35,18 +36,25 @@ struct reader {
   Py_ssize_t position;
 };
 
+// Drops an error that only says that an object is of the wrong sort. Any other, such as Ctrl-C's, stays and gives 0.
+static int drop_mismatch(void) {
+  if (PyErr_ExceptionMatches(PyExc_AttributeError) || PyErr_ExceptionMatches(PyExc_TypeError) ||
+      PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_OverflowError))
+    PyErr_Clear();
+  return !PyErr_Occurred();
+}
+
 // What does not say where it lives is taken to be here. `triton.reinterpret` wraps the tensor that says.
+// An error also gives 1.
 static int is_elsewhere(PyObject *object) {
   PyObject *is_cpu = PyObject_GetAttr(object, is_cpu_name);
-  if (!is_cpu) {
-    PyErr_Clear();
+  if (!is_cpu && drop_mismatch()) {
     PyObject *base = PyObject_GetAttrString(object, "base");
     is_cpu = base ? PyObject_GetAttr(base, is_cpu_name) : NULL;
     Py_XDECREF(base);
-    PyErr_Clear();
   }
   Py_XDECREF(is_cpu);
-  return is_cpu == Py_False;
+  return is_cpu ? is_cpu == Py_False : !drop_mismatch();
 }
 
 static int read_pointer(PyObject *object, i64 *address) {
@@ -111,7 +119,7 @@ static int refuse(Launcher *self, const char *method, PyObject *arguments) {
 static int read_arguments(struct reader *reader, PyObject *const *args, Py_ssize_t count) {
   for (; reader->position < count; reader->position++)
     if (read_argument(reader, args[reader->position])) {
-      PyErr_Clear();
+      if (!drop_mismatch()) return -1;
       return refuse(reader->launcher, "refuse_argument", Py_BuildValue("nO", reader->position, args[reader->position]));
     }
   return *reader->layout || *reader->kinds ? refuse(reader->launcher, "refuse_count", Py_BuildValue("(n)", count)) : 0;
@@ -123,8 +131,7 @@ static int read_grid(Launcher *self, PyObject *const *args, struct job *job) {
     long long extent = PyLong_AsLongLong(args[axis]);
     if (extent < 0 || extent > INT32_MAX || __builtin_mul_overflow(job->total, extent, &job->total) ||
         job->total > INT64_MAX / 16) {
-      PyErr_Clear();
-      return refuse(self, "refuse_grid", PyTuple_Pack(3, args[0], args[1], args[2]));
+      return drop_mismatch() ? refuse(self, "refuse_grid", PyTuple_Pack(3, args[0], args[1], args[2])) : -1;
     }
     job->first.grid[axis] = extent;
   }
@@ -154,6 +161,16 @@ static int call_hook(Launcher *self, PyObject *hook, PyObject *metadata) {
   return result ? 0 : -1;
 }
 
+// Runs the handlers of the signals that have come, and says whether one raised. Python runs them in its main thread
+// alone, so no other takes the GIL for this.
+static int handler_raised(struct watch *watch) {
+  if (syscall(SYS_gettid) != getpid()) return 0;
+  PyEval_RestoreThread(watch->context);
+  int raised = PyErr_CheckSignals() != 0;
+  PyEval_SaveThread();
+  return raised;
+}
+
 static int run(Launcher *self, struct function *function, struct job *job, PyObject *tensors) {
   PyObject *extents = NULL;
   if (tensors) {
@@ -162,15 +179,17 @@ static int run(Launcher *self, struct function *function, struct job *job, PyObj
     job->first.extent_count = PyBytes_GET_SIZE(extents) / sizeof(struct extent);
   }
   launch_count++;
+  struct watch watch = {handler_raised};
   if (job->total) {
     f64 program_ns = function->program_ns;
-    Py_BEGIN_ALLOW_THREADS
-    run_job(job, &program_ns);
-    Py_END_ALLOW_THREADS
+    watch.context = PyEval_SaveThread();
+    run_job(job, &program_ns, &watch);
+    PyEval_RestoreThread(watch.context);
     function->program_ns = program_ns;
   }
   Py_XDECREF(extents);
   if (!job->failed) return 0;
+  if (watch.gave_up) return -1;
   const i32 *id = job->culprit.id;
   struct failure failure = job->culprit.failure;
   return refuse(self, "report",

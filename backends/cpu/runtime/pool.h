@@ -17,6 +17,16 @@
 #define SPIN_NS 500000      // how long a thread stays awake for what it is waiting for
 #define CHUNKS 4            // a thread takes this share of what is left of a stretch, so that all finish together
 #define MAX_THREADS 1024
+#define WATCH_NS 50000000   // how often the launching thread asks whether to give up
+#define MAX_STRIDE 16       // it reads the clock for that once in at most so many programs
+
+// Only the launching thread has one. A launch that is over within `WATCH_NS` never asks.
+struct watch {
+  int (*gives_up)(struct watch *);
+  void *context;
+  int gave_up, stride, countdown;
+  i64 last_read, due;
+};
 
 struct job {
   const struct kernel *kernel;
@@ -43,11 +53,13 @@ static struct {
 static pthread_key_t arena_key; // frees a thread's arena when the thread ends
 static __thread u64 arena_size;
 
-static i64 now_ns(void) {
+static i64 read_clock(clockid_t clock) {
   struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
+
+static i64 now_ns(void) { return read_clock(CLOCK_MONOTONIC); }
 
 static char *arena_of_thread(u64 size) {
   void *arena = pthread_getspecific(arena_key);
@@ -89,8 +101,25 @@ static u64 float_mode(void) { return IEEE_MODE; }
 static void set_float_mode(u64 mode) {}
 #endif
 
-// Runs `count` programs, from number `start` on.
-static void run_programs(struct job *job, struct program *program, i64 start, i64 count) {
+// Whether it is time to ask. The coarse clock takes a few nanoseconds, and is read less often while it stands still.
+static int is_due(struct watch *watch) {
+  i64 now = read_clock(CLOCK_MONOTONIC_COARSE);
+  watch->stride = now != watch->last_read ? 1 : watch->stride < MAX_STRIDE ? 2 * watch->stride : MAX_STRIDE;
+  watch->countdown = watch->stride, watch->last_read = now;
+  if (watch->gave_up || now < watch->due) return 0;
+  watch->due = now + WATCH_NS;
+  return 1;
+}
+
+// Giving up ends the job as a failure does: each thread finishes the program that it is in.
+static void ask(struct job *job, struct program *program, struct watch *watch) {
+  if ((watch->gave_up = watch->gives_up(watch))) __atomic_store_n(&job->failed, 1, __ATOMIC_RELAXED);
+  // The answer came from the user's code, which may have launched a kernel and so moved the arena.
+  if (!(program->arena = arena_of_thread(job->kernel->arena_size))) fail_for_memory(job);
+}
+
+// Runs `count` programs, from number `start` on. A helper has no `watch`.
+static void run_programs(struct job *job, struct program *program, i64 start, i64 count, struct watch *watch) {
   u64 mode = float_mode();
   if (mode != IEEE_MODE) set_float_mode(IEEE_MODE);
   i32 *id = program->id, *grid = program->grid;
@@ -99,12 +128,18 @@ static void run_programs(struct job *job, struct program *program, i64 start, i6
     job->kernel->run(program);
     if (program->failure.kind) fail(job, program);
     if (++id[0] == grid[0] && (id[0] = 0, ++id[1] == grid[1])) id[1] = 0, id[2]++;
+    if (watch && --watch->countdown <= 0 && is_due(watch)) {
+      set_float_mode(mode);
+      ask(job, program, watch);
+      mode = float_mode();
+      set_float_mode(IEEE_MODE);
+    }
   }
   if (mode != IEEE_MODE) set_float_mode(mode);
 }
 
 // Runs programs until none is left to take. Returns how many.
-static i64 run_share(struct job *job, struct program *program, i64 seat) {
+static i64 run_share(struct job *job, struct program *program, i64 seat, struct watch *watch) {
   i64 done = 0;
   for (i64 turn = 0; turn < job->threads; turn++) {
     struct stretch *stretch = &stretches[(seat + turn) % job->threads];
@@ -112,7 +147,7 @@ static i64 run_share(struct job *job, struct program *program, i64 seat) {
       i64 count = (stretch->end - start) / CHUNKS + 1;
       if (!__atomic_compare_exchange_n(&stretch->next, &start, start + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         continue;
-      run_programs(job, program, start, count);
+      run_programs(job, program, start, count, watch);
       start += count, done += count;
     }
   }
@@ -151,7 +186,7 @@ static void *worker(void *number) {
     pthread_mutex_unlock(&pool.lock);
 
     struct program program = job->first;
-    if ((program.arena = arena_of_thread(job->kernel->arena_size))) run_share(job, &program, seat);
+    if ((program.arena = arena_of_thread(job->kernel->arena_size))) run_share(job, &program, seat, NULL);
     else fail_for_memory(job);
 
     lock_pool();
@@ -192,44 +227,54 @@ static int call_helpers(struct job *job, i64 start) {
 }
 
 // Only helpers that have begun are waited for.
-static void dismiss_helpers(void) {
+static void dismiss_helpers(struct job *job, struct program *program, struct watch *watch) {
   lock_pool();
   pool.job = NULL;
   pthread_mutex_unlock(&pool.lock);
   spin(&pool.helping, 0, 1);
   lock_pool();
-  while (pool.helping) pthread_cond_wait(&pool.drained, &pool.lock);
+  while (pool.helping) {
+    i64 end = read_clock(CLOCK_REALTIME) + WATCH_NS;
+    pthread_cond_timedwait(&pool.drained, &pool.lock, &(struct timespec){end / 1000000000, end % 1000000000});
+    pthread_mutex_unlock(&pool.lock);
+    if (is_due(watch)) ask(job, program, watch);
+    lock_pool();
+  }
   pthread_mutex_unlock(&pool.lock);
   __atomic_store_n(&pool.taken, 0, __ATOMIC_RELEASE);
 }
 
 // Runs the whole grid. `program_ns` is how long a program took the last time, and is brought up to date.
-static void run_job(struct job *job, f64 *program_ns) {
+static void run_job(struct job *job, f64 *program_ns, struct watch *watch) {
   struct program program = job->first;
   if (!(program.arena = arena_of_thread(job->kernel->arena_size))) return fail_for_memory(job);
   if (job->threads > job->total) job->threads = job->total;
   if (job->threads > MAX_THREADS) job->threads = MAX_THREADS;
-  if (job->threads == 1) return run_programs(job, &program, 0, job->total);
+  if (job->total == 1) return run_programs(job, &program, 0, 1, NULL);
+  watch->due = (watch->last_read = read_clock(CLOCK_MONOTONIC_COARSE)) + WATCH_NS, watch->stride = 1;
+  if (job->threads == 1) return run_programs(job, &program, 0, job->total, watch);
 
   if (job->kernel->may_wait) {
     // If all of its programs can run at once they may count on that, so it waits its turn for the helpers.
     int helped;
-    while (!(helped = call_helpers(job, 0)) && job->total == job->threads)
+    while (!(helped = call_helpers(job, 0)) && job->total == job->threads && !has_failed(job)) {
       nanosleep(&(struct timespec){0, 50000}, NULL);
-    if (!helped) return run_programs(job, &program, 0, job->total);
-    run_share(job, &program, 0);
-    return dismiss_helpers();
+      if (is_due(watch)) ask(job, &program, watch);
+    }
+    if (!helped) return run_programs(job, &program, 0, job->total, watch);
+    run_share(job, &program, 0, watch);
+    return dismiss_helpers(job, &program, watch);
   }
 
   for (i64 done = 0, start = now_ns(); done < job->total && !has_failed(job);) {
     if (done) *program_ns = (f64)(now_ns() - start) / done;
     i64 left = job->total - done, count = 1 + 7 * done < left ? 1 + 7 * done : left;
     if (*program_ns * left > WORTH_HELP_NS && call_helpers(job, done)) {
-      done += run_share(job, &program, 0);
+      done += run_share(job, &program, 0, watch);
       if (done) *program_ns = (f64)(now_ns() - start) / done;
-      return dismiss_helpers();
+      return dismiss_helpers(job, &program, watch);
     }
-    run_programs(job, &program, done, count);
+    run_programs(job, &program, done, count, watch);
     done += count;
   }
 }
