@@ -13,6 +13,7 @@ from tests.support import ROOT
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
+STARTUP = ("knobs-startup.pth", "sitecustomize.py")
 
 
 def run(*command, cwd):
@@ -57,6 +58,19 @@ def place_of_the_backends(python, cwd):
     return run(python, "-c", "import knobs.backends.cache as cache; print(cache.__file__)", cwd=cwd)
 
 
+def assert_run_survives_a_new_pythonpath(python, cwd):
+    """Also when a .pth file, read before or after ours, imports Triton. Other programs load nothing of ours."""
+    code = "import triton; print(type(triton.runtime.cache.get_cache_manager('00' * 32)).__module__)"
+    wrapped = (python, "-m", "knobs", "run", "--", "env", "PYTHONPATH=.", python, "-c", code)
+    (packages,) = python.parent.parent.glob("lib/*/site-packages")
+    assert run(*wrapped, cwd=cwd).startswith("knobs.")
+    for name in ("early.pth", "late.pth"):
+        (packages / name).write_text("import os; 'KNOBS_INSTALL' in os.environ and __import__('triton')")
+        assert run(*wrapped, cwd=cwd).startswith("knobs.")
+        (packages / name).unlink()
+    assert "_knobs_startup" not in run(python, "-c", "import sys; print(*sys.modules)", cwd=cwd)
+
+
 def assert_is_a_cold_tour(output):
     assert (output.count(" agrees"), "triple(14) is 42" in output) == (3, True)
     assert output.rstrip().endswith("15 compiled, 2 hits")
@@ -66,6 +80,8 @@ def test_a_git_url_an_sdist_and_a_zip_give_one_wheel_and_it_runs_the_tour(checko
     tracked = run("git", "ls-files", "knobs", "backends", ":!knobs/backends", cwd=checkout).splitlines()
     whole = {"knobs/" + name.removeprefix("knobs/"): (checkout / name).read_bytes() for name in tracked}
     assert {"knobs/py.typed", "knobs/backends/cpu/runtime/module.c"} <= whole.keys()
+    startup = "knobs/backends/bridge/startup/"
+    whole["knobs-startup.pth"], whole["_knobs_startup.py"] = (whole[startup + name] for name in STARTUP)
 
     run("git", "archive", "--prefix=triton-knobs-main/", "--output", tmp_path / "main.zip", "HEAD", cwd=checkout)
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, cwd=checkout)
@@ -79,6 +95,7 @@ def test_a_git_url_an_sdist_and_a_zip_give_one_wheel_and_it_runs_the_tour(checko
     run(*PIP, "--python", python, "install", *OFFLINE, wheel, cwd=tmp_path)
     assert place_of_the_backends(python, tmp_path).startswith(str(tmp_path / "venv"))
     assert place_of_the_backends(python, checkout).startswith(str(checkout))
+    assert_run_survives_a_new_pythonpath(python, tmp_path)
     first, second = run(python, ROOT / "examples/tour.py", cwd=tmp_path).split("== A second run")
     assert_is_a_cold_tour(first)
     assert second.rstrip().endswith("0 compiled, 17 hits")
@@ -93,5 +110,7 @@ def test_an_editable_install_has_the_backends_under_their_name_alone(checkout, t
     run(*PIP, "--python", python, "install", *OFFLINE, "--editable", checkout, cwd=tmp_path)
     assert place_of_the_backends(python, tmp_path).startswith(str(checkout))
     run(python, "-c", "import importlib.util; assert not importlib.util.find_spec('backends')", cwd=tmp_path)
-    if not linked:  # The whole suite runs on the other.
+    if linked:
+        assert_run_survives_a_new_pythonpath(python, tmp_path)
+    else:  # The whole suite runs on the other.
         assert_is_a_cold_tour(run(python, ROOT / "examples/tour.py", tmp_path / "tour", cwd=tmp_path))

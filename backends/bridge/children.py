@@ -1,4 +1,4 @@
-"""Carries `install()` into child processes, through a `sitecustomize` on their path."""
+"""Carries `install()` into child processes, through a `.pth` file and a `sitecustomize` on their path."""
 
 from __future__ import annotations
 
@@ -29,8 +29,9 @@ def include() -> None:
 
 
 def exclude() -> None:
-    if environ.getenv(VARIABLE) is not None:
-        environ.setenv(VARIABLE, None)
-        environ.setenv("PYTHONPATH", os.pathsep.join(_other_paths()) or None)
+    """Whatever `propagate_env` says: it may have been true at `install()`, or in the process that started this one."""
+    environ.put(VARIABLE.encode(), None)
+    if FOLDER in (environ.getenv("PYTHONPATH") or "").split(os.pathsep):
+        environ.put(b"PYTHONPATH", os.fsencode(os.pathsep.join(_other_paths())) or None)
     if FOLDER in sys.path:
         sys.path.remove(FOLDER)

@@ -1,5 +1,8 @@
 """Installs knobs when this process imports Triton, and runs the `sitecustomize` that this file hides.
 
+It also ships as `_knobs_startup`, which `knobs-startup.pth` imports while KNOBS_INSTALL is set. That way survives a
+script that replaces PYTHONPATH; this one reaches a Python whose knobs lies outside its site-packages.
+
 Any Python may find this file on its path, even an old one or one without knobs. So it imports nothing until Triton is
 asked for, and keeps to syntax that every Python reads; its types are in comments.
 """
@@ -43,12 +46,13 @@ class _Loader(object):  # noqa: UP004
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _Installer)]
-        if os.environ.get("KNOBS_INSTALL") == "1":
-            _install()
+        _install()
 
 
 def _install():
     # type: () -> None
+    if os.environ.get("KNOBS_INSTALL") != "1":
+        return
     from importlib.util import find_spec
 
     try:
@@ -76,10 +80,13 @@ def _run_hidden():
     finally:
         sys.path[:0] = ours[:1]
         sys.modules.setdefault("sitecustomize", own)
-        sys.modules["_knobs_startup"] = own
+        sys.modules.setdefault("_knobs_startup", own)
 
 
-if __name__ == "sitecustomize":
-    if sys.version_info >= (3, 10):  # noqa: UP036
+if __name__ in ("sitecustomize", "_knobs_startup") and sys.version_info >= (3, 10):
+    if "triton" in sys.modules:  # a .pth file has imported it
+        _install()
+    elif __name__ == "_knobs_startup" or "_knobs_startup" not in sys.modules:
         sys.meta_path.insert(0, _Installer())  # type: ignore[arg-type]
+if __name__ == "sitecustomize":
     _run_hidden()

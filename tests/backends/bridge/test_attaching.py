@@ -105,6 +105,14 @@ def test_install_reaches_children_and_their_own_sitecustomize_still_runs(tmp_pat
     assert done.stdout == f"theirs False {tmp_path}/sitecustomize.py\nknobs\n"
 
 
+def test_uninstall_withdraws_from_children_whatever_propagate_env_says():
+    before = os.environ.get("PYTHONPATH")
+    knobs.install()
+    knobs.propagate_env = False
+    knobs.uninstall()
+    assert "KNOBS_INSTALL" not in os.environ and os.environ.get("PYTHONPATH") == before
+
+
 def test_a_python_without_knobs_is_not_disturbed(tmp_path):
     (tmp_path / "triton.py").write_text("print('their triton')")
     command = [sys.executable, "-S", "-c", "import sitecustomize, triton"]
