@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from knobs.core.lean import TYPE_CHECKING
+from knobs.core.printable import printable
 from knobs.namespaces import runtime
 
 if TYPE_CHECKING:
@@ -40,11 +41,14 @@ def enabled(level: int) -> bool:
 
 def debug(message: str, *values: object) -> None:
     """What happens all the time: a key's entries, a hit."""
-    if logger := _logger():
-        logger.debug(message, *values, stacklevel=2)
+    _write(DEBUG, message, values)
 
 
 def info(message: str, *values: object) -> None:
     """What costs time: a miss, a wait, a fault of the remote tier."""
-    if logger := _logger():
-        logger.info(message, *values, stacklevel=2)
+    _write(INFO, message, values)
+
+
+def _write(level: int, message: str, values: tuple[object, ...]) -> None:
+    if (logger := _logger()) and logger.isEnabledFor(level):
+        logger.log(level, printable(message % values if values else message, keep=""), stacklevel=3)

@@ -68,7 +68,8 @@ _LAZY = {
     "knobs.namespaces.tools": ("NvidiaTool",),
     "knobs.core.typed": ("env_typed",),
     "knobs.sources.files": ("load",),
-    "knobs.sources.models": ("from_settings", "to_model"),
+    "knobs.sources.models": ("to_model",),
+    "knobs.sources.settings_namespace": ("from_settings",),
     "knobs.sources.reference": ("reference",),
 }
 
@@ -116,8 +117,9 @@ if TYPE_CHECKING:
     )
     from knobs.namespaces.tools import NvidiaTool
     from knobs.sources.files import load
-    from knobs.sources.models import from_settings, to_model
+    from knobs.sources.models import to_model
     from knobs.sources.reference import reference
+    from knobs.sources.settings_namespace import from_settings
 else:
 
     def __getattr__(name):

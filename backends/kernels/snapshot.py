@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from knobs.core import registry, state
 from knobs.core.holder import Holder
 from knobs.core.pinning import deciding_layers
+from knobs.core.printable import without_passwords
 from knobs.core.slots import Layer, Slot
 from knobs.namespaces import release
 from knobs.namespaces.base import triton_namespace
@@ -70,6 +71,8 @@ def changed_knobs(slots: Iterable[Slot]) -> list[Entry]:
         if release.has(knob.releases) or not isinstance(slot.holder, triton_namespace):
             text = knob.key_text(layer.value() if knob.reads_itself else layer.setting(), slot.holder)
             if text is not None:
+                if (masked := without_passwords(text)) is not text:  # Triton stores the text in the kernel's metadata.
+                    text = f"{masked} ({hashlib.sha256(ascii(text).encode()).hexdigest()})"
                 found.append(Entry(name := slot.name, text, layer, "cpu" if name in _C_COMPILER else slot.backend))
     return found
 

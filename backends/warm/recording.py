@@ -17,6 +17,7 @@ from knobs.backends.warm import record
 from knobs.backends.warm.definitions import Describer
 from knobs.backends.warm.values import is_large, reference
 from knobs.core.errors import KnobError, warn_once
+from knobs.core.printable import has_password
 
 _DIGESTS = re.compile(r"[0-9a-f]{64}(,|$)")  # how a knob that names files stands in the key
 
@@ -127,7 +128,7 @@ def _knobs(snapshot: Snapshot) -> record.Line:
     for name, key_text, layer, _ in snapshot.key:
         if layer.origin != "default":
             text = layer.slot.knob.to_env(layer.setting())
-            texts[name] = text and (text[0] or "")
+            texts[name] = None if has_password(text) else text and (text[0] or "")
             if _DIGESTS.match(key_text):
                 contents[name] = key_text
     return {"knobs": texts, **({"contents": contents} if contents else {})}

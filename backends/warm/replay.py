@@ -116,7 +116,7 @@ class Replayer:
                 recorded[slot] = text
                 if slot.name not in self._callers:
                     if text is None:
-                        raise KnobError("Its value has no text.")
+                        raise KnobError("Its value has no text, or holds a password.")
                     text = _relocated(text) if name in variant.get("contents", ()) else text
                     values[name] = slot.parse(text, "the record") if text else slot.knob.accept(None, name)
             except KnobError as error:

@@ -14,6 +14,7 @@ from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.core import registry
 from knobs.core.digests import file_digest
+from knobs.core.printable import printable
 from knobs.core.slots import Layer
 from knobs.namespaces import release
 
@@ -116,7 +117,7 @@ def _text(value: Any) -> str:
     """What a value adds to the key, cut to a length that people read."""
     if is_jit(value):
         return str(value.__name__)
-    text = str(value)
+    text = printable(str(value), keep="")
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 20]}... ({digest(text)})"
 
 

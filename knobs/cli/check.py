@@ -11,6 +11,7 @@ from knobs.cli.output import Styled
 from knobs.core import registry
 from knobs.core.errors import KnobError
 from knobs.sources.checks import Finding, findings, misspelt_in
+from knobs.sources.text import FileError
 
 
 @options.loads_itself
@@ -23,17 +24,19 @@ def command(strict: bool, as_json: bool) -> None:
     It finds invalid values, misspelt variables, knobs that the installed Triton lacks, and contradictions.
     """
     found: list[Finding] = []
-    file = None
+    files: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         registry.discover()
         try:
-            file = options.apply_settings(strict=True)
-            found += misspelt_in(file) if file else ()
+            files = options.apply_settings(strict=True)
+            found += [finding for file in files for finding in misspelt_in(file)]
+        except FileError as error:
+            files = list(dict.fromkeys(problem.file for problem in error.problems))
+            found += [Finding("invalid", problem.file, str(problem)) for problem in error.problems]
         except KnobError as error:
-            problems = getattr(error, "problems", None)
-            file = problems[0].file if problems else None
-            found += [Finding("invalid", file or "--set", str(problem)) for problem in problems or [error]]
+            found.append(Finding("invalid", "--set", str(error)))
+    file = files[-1] if files else None
     found += findings()
     for message, category in dict.fromkeys((str(each.message), each.category) for each in caught):
         if not any(finding.kind == "unsupported" and message.startswith(f"{finding.name} ") for finding in found):
@@ -43,11 +46,11 @@ def command(strict: bool, as_json: bool) -> None:
     faults = sum(finding.fault for finding in found)
     ok = not (found if strict else faults)
     if as_json:
-        output.print_json({"ok": ok, "file": file, "findings": [finding._asdict() for finding in found]})
+        output.print_json({"ok": ok, "file": file, "files": files, "findings": [each._asdict() for each in found]})
     else:
         for finding in sorted(found, key=lambda finding: not finding.fault):
             output.echo(Styled(finding.kind, "bad") if finding.fault else Styled("note", "warn"), ": ", finding.message)
-        summary = f"{faults or 'No'} fault{'s' * (faults != 1)} in the environment{f' and {file}' if file else ''}."
+        summary = f"{faults or 'No'} fault{'s' * (faults != 1)} in {' and '.join(['the environment', *files])}."
         output.echo(Styled(summary, "good" if ok else "bad"))
     if not ok:
         raise SystemExit(1)

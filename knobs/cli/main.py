@@ -10,6 +10,7 @@ import click
 
 from knobs.cli import options, output
 from knobs.core.errors import KnobError, KnobWarning
+from knobs.core.printable import printable
 
 COMMANDS = ("show", "explain", "check", "schema", "run", "doctor", "cache", "tune", "why", "warm")
 
@@ -39,6 +40,9 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise  # click ends quietly, as `knobs show | head` expects
+            except click.ClickException as error:
+                vars(error)["message"] = printable(error.message)  # it may quote an argument
+                raise
             except (KnobError, OSError) as error:
                 output.error(str(error))
                 ctx.exit(1)

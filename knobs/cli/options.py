@@ -10,7 +10,7 @@ import click
 
 from knobs.core import handoff, registry
 from knobs.core.blocks import Scope
-from knobs.core.errors import KnobError
+from knobs.core.errors import KnobError, warn
 
 _CHOICES = "knobs.settings"
 _LOADS_ITSELF = "knobs_loads_itself"
@@ -39,19 +39,25 @@ def complete_knob(ctx: click.Context, param: click.Parameter, start: str) -> lis
 def _complete_profile(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
     from knobs.sources import discover, files
 
-    file = ctx.meta.get(_CHOICES, {}).get("settings_file") or discover.nearest()
-    return [name for name in files.profile_names(file) if name.startswith(start)]
+    named = ctx.meta.get(_CHOICES, {}).get("settings_file") or [discover.nearest()]
+    return list({name: None for file in named for name in files.profile_names(file) if name.startswith(start)})
 
 
 def settings_options() -> list[click.Parameter]:
     """The shared options. Their values go to the context, so no command has to take them as parameters."""
     option = functools.partial(click.Option, expose_value=False, callback=_remember)
     return [
-        option(["--file", "settings_file"], type=click.Path(), help="Read this TOML or .env file, not the nearest."),
+        option(
+            ["--file", "settings_file"],
+            type=click.Path(),
+            multiple=True,
+            help="Read this TOML or .env file, not the nearest. May be repeated; a later one wins.",
+        ),
         option(["--no-file", "settings_no_file"], is_flag=True, help="Look for no settings file."),
         option(
             ["--profile", "settings_profile"],
             metavar="NAME",
+            multiple=True,  # so that a second one is noticed
             shell_complete=_complete_profile,
             help="Apply one of the file's profiles, or debug, dump-ir or production.",
         ),
@@ -87,34 +93,47 @@ def with_settings(command: click.Command) -> click.Command:
     return command
 
 
-def settings_file() -> str | None:
-    """The file that the command line names, or else the nearest.
+def settings_files() -> list[str]:
+    """The files that the command line names, or else the nearest.
 
     Below `knobs run` a file's values arrive with the environment, and reading it again would undo its profile.
     """
-    file: str | None = chosen("file")
-    if file is not None and chosen("no_file"):
+    files = list(chosen("file") or ())
+    if files and chosen("no_file"):
         raise click.UsageError("--file and --no-file contradict each other. Give one.")
-    if file == "":
+    if "" in files:
         raise click.UsageError("--file is empty. Give a path.")
-    if file or chosen("no_file") or (handoff.shown and not chosen("profile")):
-        return file
+    if files or chosen("no_file") or (handoff.shown and not chosen("profile")):
+        return files
     from knobs.sources.discover import nearest
 
-    return nearest()
+    return [file] if (file := nearest()) else []
 
 
-def apply_settings(*, strict: bool = False) -> str | None:
-    """Apply `--set`, the file and the profile until the command ends. Returns the file's path, if there is one."""
-    file, profile = settings_file(), chosen("profile")
+def apply_settings(*, strict: bool = False) -> list[str]:
+    """Apply `--set`, the files and the profile until the command ends. Returns the files' paths.
+
+    `strict` is for `check`, which reports misspelt variables itself.
+    """
+    files = settings_files()
+    *dropped, profile = chosen("profile") or [None]
+    for name in dict.fromkeys(name for name in dropped if name != profile):
+        warn(f"--profile {name} has no effect: only the last one counts. To join profiles, use `extends` in the file.")
     assignments = dict(map(_assignment, chosen("set") or ()))
-    if file or profile or assignments:
+    if files or profile or assignments:
         click.get_current_context().with_resource(Scope(None, assignments, "--set"))
-    if file or profile:
+    if files or profile:
         from knobs.sources.files import apply
 
-        apply(file, profile, strict=strict)
-    return file
+        idle = apply(files, profile, strict=strict)
+        for file in idle if chosen("file") else ():
+            warn(f"{file} sets no knob. Only TOML (in a file named *.toml), JSON and NAME=VALUE lines are read.")
+    if chosen("file") and not strict:
+        from knobs.sources.checks import misspelt_in
+
+        for finding in (finding for file in files for finding in misspelt_in(file) if finding.fault):
+            warn(finding.message)
+    return files
 
 
 def _assignment(argument: str) -> tuple[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TextIO
 import click
 
 from knobs.core.environ import getenv
+from knobs.core.printable import printable, without_passwords
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -21,9 +22,6 @@ _STYLES: dict[str, dict[str, Any]] = {
     "bold": {"bold": True},
     "dim": {"dim": True},
 }
-# Values and file names are the user's text: none of it may steer the terminal.
-_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
-_CONTROLS_BUT_LAYOUT = {code: text for code, text in _CONTROLS.items() if chr(code) not in "\n\t"}
 
 
 class Styled(NamedTuple):
@@ -46,7 +44,7 @@ def echo(*parts: object, err: bool = False) -> None:
     pieces = []
     for part in parts:
         text, style = part if isinstance(part, Styled) else (str(part), "")
-        text = text.translate(_CONTROLS_BUT_LAYOUT)
+        text = printable(text)
         pieces.append(click.style(text, **_STYLES[style]) if style and colour else text)
     encoding = stream.encoding or "utf-8"
     click.echo("".join(pieces).encode(encoding, "backslashreplace").decode(encoding), file=stream, color=colour)
@@ -66,7 +64,7 @@ def print_json(data: object) -> None:
     """Print one JSON document. What JSON has no type for, such as a path, becomes its text."""
     import json
 
-    click.echo(json.dumps(data, indent=2, default=str))
+    click.echo(json.dumps(without_passwords(json.loads(json.dumps(data, default=str))), indent=2))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()) -> None:
@@ -93,7 +91,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Co
 
 def _cell(value: object) -> Styled:
     text, style = value if isinstance(value, Styled) else ("" if value is None else str(value), "")
-    return Styled(text.translate(_CONTROLS), style)
+    return Styled(printable(text, keep=""), style)
 
 
 @contextlib.contextmanager

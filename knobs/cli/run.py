@@ -24,11 +24,13 @@ def command(argv: tuple[str, ...], record: str | None) -> None:
     """
     from knobs.backends.bridge import children
 
-    if options.chosen("profile"):
+    if options.chosen("profile") or options.chosen("file"):
         from knobs.sources.checks import hidden
 
         for message in filter(None, map(hidden, registry.slots())):
             output.warning(message)
+    if record is not None:
+        registry.find("cache.record").knob.parse(record, source="the command line", variable="--record")
     variables = environ.snapshot() | children.variables()
     if (record := cache.record if record is None else record) is not None:
         from knobs.backends.warm.record import start

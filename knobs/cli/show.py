@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 
 import click
 
 from knobs.cli import output
 from knobs.cli.output import Styled
 from knobs.core import registry
+from knobs.core.printable import printable
 from knobs.core.slots import Slot
 from knobs.sources import report
 
@@ -30,11 +32,12 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
     if namespace is None:
         registry.discover()
     slots = registry.slots(None if namespace is None else registry.namespace(namespace))
-    slots = tuple(slot for slot in slots if not changed or slot.top().origin != "default")
+    slots = tuple(slot for slot in slots if not changed or slot.top().origin != "default" or slot.knob.found_in())
     if form:
         from knobs.sources.export import export
 
-        click.echo(export(slots, form).encode("utf-8", "surrogateescape"), nl=False)
+        text = export(slots, form)  # No escapes are common to all shells, so in a pipe the `env` form keeps its bytes.
+        click.echo((printable(text) if sys.stdout.isatty() else text).encode("utf-8", "surrogateescape"), nl=False)
         return
     found = [(slot, report.current(slot)) for slot in slots]
     if as_json:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ
+from knobs.core import environ, handoff
 from knobs.core.errors import Invalid, KnobError, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
+from knobs.core.printable import MASK, without_passwords
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -30,8 +31,13 @@ if TYPE_CHECKING:
 SetType = TypeVar("SetType")
 GetType = TypeVar("GetType")
 
-MASK = "********"
-_MAX_TEXT = 100_000  # Linux refuses to start a child with a variable of more than 128 KiB.
+_MAX_TEXT, _MAX_BYTES = 100_000, 130_000  # Linux refuses to start a child with a variable of more than 128 KiB.
+
+
+def require_fits_a_variable(text: str) -> None:
+    if "\0" in text or len(text) > _MAX_TEXT or len(text.encode(errors="replace")) > _MAX_BYTES:
+        fix = f"Use no NUL, and at most {_MAX_TEXT} characters in {_MAX_BYTES} bytes."
+        raise Invalid("does not fit in a variable", fix)
 
 
 def _deriver(default: Any) -> Callable[[Any], Any] | None:
@@ -55,6 +61,7 @@ class Declaration(Generic[SetType, GetType]):
     key_varies = False  # it may add to a key while it is not assigned and its variable is unset
     aliases: tuple[str, ...] = ()
     old_keys: tuple[str, ...] = ()
+    renamed = True  # `old_keys` are out of date, as opposed to equally good
     _foreign = False
 
     name: str
@@ -79,6 +86,8 @@ class Declaration(Generic[SetType, GetType]):
         self.in_key = options.pop("in_key", None)
         self.recompiles = options.pop("recompiles", False)
         self.secret = options.pop("secret", False)
+        if self.secret:
+            handoff.secret.add(self.raw_key)
         self.native = options.pop("native", False)
         self.local = options.pop("local", True) and not self.native
         if options:
@@ -128,6 +137,14 @@ class Declaration(Generic[SetType, GetType]):
         text = self.env_val
         return self.transform(self._own_default() if text is None else self.parse(text))
 
+    def value_in(self, layer: Any) -> GetType:
+        """If it `reads_itself`: its value in a layer that the program did not write."""
+        return self.get()
+
+    def found_in(self) -> str | None:
+        """Where `get` finds a value, if it has sources beside the layers and one of them does."""
+        return None
+
     # What is the same for all kinds
 
     def default_for(self, holder: Any) -> SetType:
@@ -143,13 +160,15 @@ class Declaration(Generic[SetType, GetType]):
 
     def shown(self, value: Any) -> str:
         """A value as a message may quote it."""
-        text = repr(MASK if self.secret and value is not None else value)
+        text: str = without_passwords(repr(MASK if self.secret and value is not None else value))
         return text if len(text) <= 200 else f"{text[:200]}..."
 
     def parse(self, text: str, *, name: str = "", source: str = "the environment", variable: str = "") -> SetType:
         """`from_env`, with an error that names the variable, the text, the knob and where the text came from."""
         text = text.strip()
         try:
+            if len(text) > _MAX_BYTES:
+                require_fits_a_variable(text)
             return self.from_env(text)
         except KnobError:
             raise
@@ -164,9 +183,7 @@ class Declaration(Generic[SetType, GetType]):
         try:
             checked = self.check(value)
             if isinstance(checked, (str, list)) and self.key:
-                text = checked if isinstance(checked, str) else ",".join(map(str, checked))
-                if "\0" in text or len(text) > _MAX_TEXT:
-                    raise Invalid("does not fit in a variable", f"Use no NUL and at most {_MAX_TEXT} characters.")
+                require_fits_a_variable(checked if isinstance(checked, str) else ",".join(map(str, checked)))
             return checked
         except KnobError:
             raise

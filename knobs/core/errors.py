@@ -6,6 +6,7 @@ import sys
 from contextvars import ContextVar
 
 from knobs.core.lean import TYPE_CHECKING
+from knobs.core.printable import printable
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Iterable
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 class KnobError(RuntimeError):
     """The base of every error that knobs raises."""
+
+    def __init__(self, *args: object, **details: object) -> None:
+        super().__init__(*[printable(arg) if isinstance(arg, str) else arg for arg in args], **details)
 
 
 class KnobValueError(KnobError, ValueError):
@@ -82,7 +86,7 @@ def warn(message: str, category: type[Warning] = KnobWarning) -> None:
     level, frame = 1, user_frame()
     while sys._getframe(level - 1) is not frame:
         level += 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 _warned: set[Hashable] = set()

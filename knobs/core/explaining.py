@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from knobs.core import environ, mirrors, registry, state
-from knobs.core.declaration import MASK
 from knobs.core.errors import KnobError
 from knobs.core.lean import TYPE_CHECKING
+from knobs.core.printable import MASK, printable, without_passwords
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from knobs.core.slots import Layer, Slot
@@ -20,19 +21,33 @@ class ShownLayer:
 
     __slots__ = ("error", "origin", "value", "where")
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, read: Callable[[Layer], Any] | None = None) -> None:
+        slot, knob = layer.slot, layer.slot.knob
         self.origin, self.where = layer.origin, layer.where
         self.value: Any = None
         self.error: str | None = None
         try:
-            self.value = layer.value()
+            if layer.origin != "default" and knob.kind == "tool":  # a read would fall back to Triton's own
+                knob.accept(layer.setting(), slot.name)
+            if layer.origin == "default" and (where := knob.found_in()) and slot.top().origin == "default":
+                self.origin, self.where = "env", where
+            value = layer.value() if read is None else read(layer)
+            self.value = MASK if knob.secret and value is not None else without_passwords(value)
         except KnobError as error:
             self.error = str(error)
-        if layer.slot.knob.secret and self.value is not None:
-            self.value = MASK
+        except Exception as error:  # a descriptor of someone else's may raise anything
+            cause = type(error).__name__ + ("" if knob.secret else f": {error}")
+            self.error = printable(f"{knob.key} cannot be read ({slot.name}): {cause}")
 
     def __repr__(self) -> str:
         return f"{self.error or repr(self.value)} ({self.origin}{f', {self.where}' if self.where else ''})"
+
+
+def all_layers(slot: Slot) -> list[Layer]:
+    """Strongest first, down to the default, unless someone else's descriptor keeps that to itself."""
+    layers = list(slot.layers())
+    hidden = layers and slot.knob.reads_itself and slot.knob._foreign and not layers[-1].written
+    return layers if hidden else [*layers, slot.default()]
 
 
 class Explanation:
@@ -44,10 +59,7 @@ class Explanation:
 
     def __init__(self, slot: Slot) -> None:
         knob = slot.knob
-        layers = list(map(ShownLayer, slot.layers()))
-        if not (layers and knob.reads_itself and layers[-1].origin in ("env", "file")):
-            layers.append(ShownLayer(slot.default()))
-        top, *self.hides = layers
+        top, *self.hides = map(ShownLayer, all_layers(slot))
         self.value, self.origin, self.where, self.error = top.value, top.origin, top.where, top.error
         self.name = slot.name
         self.variable = knob.key or None
@@ -62,7 +74,7 @@ class Explanation:
         texts = [mirrors.outside(slot._key, slot), *(write.text for write in slot._files)]
         if not original or any(text is not None and os.fsdecode(text).strip() == original for text in texts):
             return None
-        return MASK if slot.knob.secret else original
+        return MASK if slot.knob.secret else str(without_passwords(original))
 
     def __repr__(self) -> str:
         place = f", {self.where}" if self.where else ""
@@ -70,7 +82,7 @@ class Explanation:
         lines += [f"  hides {layer}" for layer in self.hides]
         if (original := self.overwritten) is not None:
             lines.append(f"  {self.variable} was {original!r} at start-up; this process has changed it")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
 
 def explain(name: str) -> Explanation:

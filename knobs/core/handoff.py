@@ -2,6 +2,9 @@
 
 `KNOBS_FROM_FILES` is JSON: `{"version": 1, "variables": {NAME: [CRC-32 of its text, "file:line"]}}`. A variable whose
 text has changed since, or a newer version of the note, counts as plain environment.
+
+A whole checksum would confirm a guess of a secret to whoever sees the note alone. So a secret, or a URL with a
+password, has only the last 8 bits there, which still tell 255 changes of 256.
 """
 
 from __future__ import annotations
@@ -10,13 +13,16 @@ import os
 
 from knobs.core import environ
 from knobs.core.mirrors import mirrors
+from knobs.core.printable import has_password
 
 VARIABLE = "KNOBS_FROM_FILES"
 _KEY = VARIABLE.encode()
 
 # The variables that show a file's value now: their text, and where it was written.
 shown: dict[bytes, tuple[bytes, str]] = {}
+secret: set[bytes] = set()  # the variables of secret knobs
 _INHERITED = object()
+_MAX_BYTES = 100_000  # a longer variable would keep children from starting
 
 
 def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
@@ -30,8 +36,12 @@ def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
         del shown[key]
     else:
         shown[key] = entry
-    variables = {os.fsdecode(name): [zlib.crc32(text), where] for name, (text, where) in sorted(shown.items())}
-    environ.put(_KEY, json.dumps({"version": 1, "variables": variables}).encode() if variables else None)
+    variables = {
+        os.fsdecode(name): [zlib.crc32(text) & (0xFF if name in secret or has_password(text) else -1), where]
+        for name, (text, where) in sorted(shown.items())
+    }
+    written = json.dumps({"version": 1, "variables": variables}).encode()
+    environ.put(_KEY, written if variables and len(written) <= _MAX_BYTES else None)
 
 
 def claim(key: bytes, writer: object) -> tuple[bytes, str] | None:
@@ -51,10 +61,12 @@ def _inherit(text: bytes) -> None:
         for name, (checksum, where) in received["variables"].items() if received["version"] == 1 else ():
             key = os.fsencode(name)
             raw = environ.data.get(key)
-            if raw is not None and zlib.crc32(raw) == checksum:
+            if raw is not None and checksum in (zlib.crc32(raw), zlib.crc32(raw) & 0xFF):
+                if checksum <= 0xFF:
+                    secret.add(key)  # its knob may not be declared in this process
                 mirrors[key] = (raw, None, {_INHERITED: raw})
                 shown[key] = (raw, str(where))
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass  # The values still arrive; they only explain themselves as environment.
 
 

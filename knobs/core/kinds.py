@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
-from knobs.core.declaration import MASK
 from knobs.core.descriptor import env_base, env_opt_base
 from knobs.core.environ import getenv
 from knobs.core.errors import Invalid, did_you_mean
 from knobs.core.lean import TYPE_CHECKING, TypeVar
+from knobs.core.printable import MASK
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Sequence  # noqa: F401

@@ -21,11 +21,20 @@ SetType = TypeVar("SetType")
 GetType = TypeVar("GetType")
 
 
+def refuse_url(text: str) -> None:
+    """`s3://bucket` would make a folder called `s3:`. One slash is enough, because a `Path` keeps only one."""
+    scheme, found, _ = text.strip().partition(":/")
+    if found and len(scheme) > 1 and scheme[0].isalpha() and scheme.replace("+", "").isalnum():
+        fix = "Name a place on a local or mounted file system. For a folder that really has this name, start with ./"
+        raise Invalid("is a URL, not a path", fix)
+
+
 def as_path(val: Any) -> str:
     if not isinstance(val, str | os.PathLike):
         raise Invalid("is not a path", "Assign a str or a Path.")
     if not (text := os.fsdecode(val)).strip():
         raise Invalid("is an empty path", "Name a file or folder, or `del` the knob to get its default.")
+    refuse_url(text)
     return os.path.expanduser(text)
 
 
@@ -62,6 +71,12 @@ class env_path_list(listing["Sequence[str | os.PathLike[str]]"]):
 
     kind = "list of paths"
     separators = ":,"
+
+    def from_env(self, val: str) -> Any:
+        if "://" in val and not val.startswith("["):  # its colon would split a URL into two paths
+            for before in val.split("://")[:-1]:
+                refuse_url(before.replace(",", ":").rpartition(":")[2] + ":/")
+        return super().from_env(val)
 
     def item(self, val: Any) -> str:
         return as_path(val)

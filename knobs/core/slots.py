@@ -87,7 +87,7 @@ class Layer:
     def value(self) -> Any:
         """The value in the form in which it is read."""
         knob = self.slot.knob
-        return knob.get() if knob.reads_itself and not self.written else knob.transform(self.setting())
+        return knob.value_in(self) if knob.reads_itself and not self.written else knob.transform(self.setting())
 
 
 def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
@@ -161,7 +161,8 @@ class Slot:
             yield Layer(self, "env", Write(None, self.knob.key, raw))
         for old in self.knob.old_keys:
             if text := environ.getenv(old):
-                warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
+                if self.knob.renamed:
+                    warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
                 yield Layer(self, "env", Write(None, old, os.fsencode(text)))
         if files and files[-1].text is not None:  # one without text withdraws an earlier file's
             yield Layer(self, "file", files[-1])

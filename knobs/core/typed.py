@@ -13,8 +13,10 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from knobs.core.declaration import require_fits_a_variable
 from knobs.core.descriptor import env_base
 from knobs.core.errors import Invalid, KnobError
+from knobs.core.printable import without_passwords
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
@@ -97,9 +99,13 @@ class env_typed(env_base[T, T]):
         from pydantic import ValidationError
 
         try:
-            return self.transform(self.adapter.validate_python(val))
+            checked = self.transform(self.adapter.validate_python(val))
         except ValidationError as error:
             raise self._invalid(error) from None
+        except RecursionError:
+            raise Invalid("is nested too deeply", f"Use at most {_MAX_DEPTH} levels.") from None
+        require_fits_a_variable((self.to_env(checked) or ("",))[0] or "")
+        return checked
 
     def _invalid(self, error: ValidationError) -> Invalid:
         return Invalid(f"is not a valid {self.kind}", " ".join(complaints(error, secret=self.secret)))
@@ -142,7 +148,9 @@ def complaints(error: ValidationError, *, secret: bool) -> list[str]:
         quotes = detail["type"] in ("value_error", "assertion_error", "union_tag_invalid")
         message = "A validator refused it" if secret and quotes else detail["msg"].removeprefix("Value error, ")
         place = ".".join(map(str, detail["loc"]))
-        sentences.append(f"{place[:80]}{': ' if place else ''}{message[:300].rstrip('.')}.")
+        if secret and (detail["type"] == "extra_forbidden" or "[key]" in place):
+            place = ""  # the user's own words
+        sentences.append(f"{place[:80]}{': ' if place else ''}{without_passwords(message)[:300].rstrip('.')}.")
     return sentences
 
 

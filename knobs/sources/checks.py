@@ -49,7 +49,7 @@ def _of_knob(slot: Slot) -> Iterator[Finding]:
     for each in layers:
         if each.error and (each.origin != "default" or each is layers[0]):
             yield Finding("invalid", slot.name, each.error)
-        if each.where in knob.old_keys:
+        if knob.renamed and each.where in knob.old_keys:
             yield Finding("deprecated", slot.name, f"{each.where} has been renamed: set {knob.key} instead.", False)
     if layers[0].origin != "default" and (message := lacking(slot)):
         yield Finding("unsupported", slot.name, f"{message.removesuffix(' The value is kept.')} Unset it.")
@@ -78,12 +78,16 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
     squeezed = {_letters(key): key for key in known if len(key) >= 8}
     by_name = {slot.name.replace(".", "_").upper(): slot.knob.key for slot in known.values()}
     ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.by_name())
+    adopted = [slot.knob.reads for slot in known.values() if hasattr(slot.knob, "reads")]  # from settings classes
     for name, where in names:
-        if name in known or len(name) > 100:
+        if name in known or len(name) > 100 or any(reads(name) for reads in adopted):
             continue
         prefix, _, rest = name.upper().partition("_")
-        word = _letters(name)
-        slips, nearest = min(((_edit_distance(word, other), key) for other, key in squeezed.items()), default=(3, ""))
+        letters = set(word := _letters(name))
+        slips, nearest = min(
+            ((_edit_distance(word, other), key) for other, key in squeezed.items() if len(letters ^ set(other)) <= 4),
+            default=(3, ""),
+        )
         message = f"{name} is set in {where}, but belongs to no knob."
         if slips <= 1:
             yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?")

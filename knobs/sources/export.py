@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from knobs.core.declaration import MASK
 from knobs.core.errors import warn
+from knobs.core.printable import MASK, has_password, printable, without_passwords
 from knobs.core.slots import Slot
 from knobs.sources import dotenv, report, values
 from knobs.sources.text import FORMAT_VERSION
@@ -31,9 +31,11 @@ def export(slots: Iterable[Slot], form: str) -> str:
         if top.error or not knob.key:
             continue
         data, text = _data_and_text(slot)
-        is_set = top.origin != "default" and text is not None
+        is_set = slot.top().origin != "default" and text is not None
         if knob.secret:
             data = text = MASK if is_set else None
+        if masked := has_password(text):
+            data, text = without_passwords((data, text))
         namespace = slot.name.partition(".")[0]
         if namespace not in tables:
             lines += ["", f"# {namespace}" if form == "env" else f"[{_key(namespace)}]"]
@@ -44,7 +46,7 @@ def export(slots: Iterable[Slot], form: str) -> str:
             line = f"export {knob.key}={dotenv.quote(text or '')}"
         else:
             line = f"{_key(knob.name)} = {_toml((text or '') if _has_null(data) else data)}"
-        lines.append(line if is_set and not knob.secret else "# " + re.sub(r"[\r\n]", " ", line))
+        lines.append(line if is_set and not (knob.secret or masked) else "# " + printable(line, keep=""))
     if form == "json":
         return json.dumps({"version": FORMAT_VERSION} | {k: v for k, v in tables.items() if v}, indent=2) + "\n"
     return "\n".join(lines) + "\n"
@@ -54,9 +56,10 @@ def _data_and_text(slot: Slot) -> tuple[Any, str | None]:
     """The present setting as data, and as a variable's text."""
     knob = slot.knob
     layer = slot.top()
-    if (text := layer.text()) and not type(knob).__module__.startswith("knobs."):
+    foreign = not type(knob).__module__.startswith("knobs.")
+    if (text := layer.text()) and foreign:
         return text.strip(), text.strip()  # someone else's descriptor may have no way back from its value
-    setting = values.anchored(knob, knob.get() if knob.reads_itself else layer.setting(), os.curdir)
+    setting = values.anchored(knob, knob.get() if knob.reads_itself and foreign else layer.setting(), os.curdir)
     data, canonical = values.to_data(knob, setting), values.variable_text(knob, setting)
     if canonical is None and layer.origin != "default" and setting is not None:
         warn(f"{slot.name} is left out: no text stands for its value. Set it in code.")
@@ -75,7 +78,7 @@ def _key(name: str) -> str:
 
 def _toml(data: Any) -> str:
     if isinstance(data, str):
-        return re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(data, ensure_ascii=False))
+        return "".join(c if printable(c) == c else f"\\u{ord(c):04x}" for c in json.dumps(data, ensure_ascii=False))
     if isinstance(data, list):
         return f"[{', '.join(map(_toml, data))}]"
     if isinstance(data, dict):

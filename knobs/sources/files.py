@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from knobs.core import blocks, registry
-from knobs.core.declaration import MASK
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
+from knobs.core.printable import MASK
 from knobs.core.slots import Slot
 from knobs.sources import json, profiles, values
 from knobs.sources import text as texts
@@ -16,6 +16,8 @@ from knobs.sources.profiles import Profiles, fold
 from knobs.sources.text import FileError, Number, Problem, Statement
 
 _NO_FILE = "built-in profile"
+
+_Chosen = dict[Slot, tuple[str, str] | None]  # each knob's text and its place; `None` for a blank
 
 
 class _UnknownNamespace(KnobNameError):
@@ -36,45 +38,71 @@ def load(path: str | os.PathLike[str] | None = None, profile: str | None = None)
     """
     if not isinstance(path, str | os.PathLike | None) or not isinstance(profile, str | None) or not (path or profile):
         raise KnobError(f"load({path!r}, profile={profile!r}) names nothing to load. Give a path, a profile or both.")
-    apply(path, profile, strict=True)
+    apply([path] if path else [], profile, strict=True)
 
 
-def apply(path: str | os.PathLike[str] | None, profile: str | None, *, strict: bool) -> None:
-    """`load`. Unless `strict`, a table that is like no known namespace is left to the program that registers it."""
-    file = os.path.abspath(os.path.expanduser(os.fsdecode(path))) if path else _NO_FILE
+def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, strict: bool) -> list[str]:
+    """`load` for several files, each over the one before, and the profile over all. Returns those that set nothing.
+
+    Unless `strict`, a table that is like no known namespace is left to the program that registers it.
+    """
     problems: list[Problem] = []
-    found = Profiles(file, _read(file, problems) if path else (), problems)
-    order = found.order(profile)
-    folder = os.path.dirname(file) if path and os.path.isfile(file) else os.curdir  # a pipe lies in no folder
+    files = [os.path.abspath(os.path.expanduser(os.fsdecode(path))) for path in paths]
+    read = {file: Profiles(file, _read(file, problems), problems) for file in files}
+    read = read or {_NO_FILE: Profiles(_NO_FILE, (), problems)}
+    if profile and not any(fold(profile) in found.statements for found in read.values()):
+        list(read.values())[-1].report_unknown(profile)
 
-    chosen: dict[Slot, tuple[str, str] | None] = {}
-    # Every profile is checked, but one that is not in use may name tools and classes that only other machines have.
-    for name in dict.fromkeys([*order, *found.statements]):
-        written = found.names.get(name, "")
-        for knob, on in profiles.BUILT_IN.get(written, {}).items() if name in order else ():
-            where = f"{file}: {_NO_FILE} {written}" if path else f"{file}: {written}"
-            chosen[registry.find(knob)] = (str(int(on)), where)
-        for slot, (data, line) in _by_knob(file, found.statements[name], problems, strict).items():
-            if name not in order and slot.knob.kind in ("tool", "class"):
-                continue
-            if slot.knob.secret and data == MASK:
-                warn(f"{file}:{line}: {slot.name} is masked in this file, so it is left out. Set {slot.knob.key}.")
-                continue
-            try:
-                text = values.to_text(slot, data, folder, "this file")
-                if text is not None:
-                    slot.parse(text, "this file")
-            except KnobError as error:
-                problems.append(Problem(file, line, str(error)))
-            else:
-                if name in order:
-                    chosen[slot] = None if text is None else (text, f"{file}:{line}")
+    plain: _Chosen = {}
+    of_profile: _Chosen = {}
+    for file, found in read.items():
+        order = found.order(profile)
+        # Every profile is checked, but one not in use may name tools and classes that only other machines have.
+        given = {
+            name: _checked(file, statements, problems, strict=strict, in_use=name in order)
+            for name, statements in found.statements.items()
+        }
+        plain |= given[""]
+        own: _Chosen = {}
+        for name in order[1:]:
+            built_in = _built_in(file, found.names[name])
+            own |= {slot: entry for slot, entry in built_in.items() if slot not in of_profile} | given[name]
+        of_profile |= own
     if problems:
         raise FileError(*problems)
 
+    places = tuple(f"{file}:" for file in read)
     loaded = (layer for slot in registry.slots() for layer in slot.layers() if layer.origin == "file")
-    stale = [layer.slot for layer in loaded if str(layer.where).startswith(f"{file}:")]
-    blocks.set_from_files(dict.fromkeys(stale) | chosen)
+    stale = [layer.slot for layer in loaded if str(layer.where).startswith(places)]
+    blocks.set_from_files(dict.fromkeys(stale) | plain | of_profile)
+    return [file for file in files if not any(read[file].statements.values())]
+
+
+def _built_in(file: str, profile: str) -> _Chosen:
+    where = f"{file}: {profile}" if file == _NO_FILE else f"{file}: {_NO_FILE} {profile}"
+    return {registry.find(knob): (str(int(on)), where) for knob, on in profiles.BUILT_IN.get(profile, {}).items()}
+
+
+def _checked(file: str, statements: list[Statement], problems: list[Problem], *, strict: bool, in_use: bool) -> _Chosen:
+    """The valid values among the statements of one profile."""
+    chosen: _Chosen = {}
+    folder = os.path.dirname(file) if statements and os.path.isfile(file) else os.curdir  # a pipe lies in no folder
+    for slot, (data, line) in _by_knob(file, statements, problems, strict).items():
+        if not in_use and slot.knob.kind in ("tool", "class"):
+            continue
+        if data == MASK if slot.knob.secret else MASK in str(data) and "://" in str(data):
+            warn(f"{file}:{line}: {slot.name} is masked in this file, so it is left out. Set {slot.knob.key}.")
+            continue
+        try:
+            text = values.to_text(slot, data, folder, "this file")
+            if text is not None:
+                slot.parse(text, "this file")
+            chosen[slot] = None if text is None else (text, f"{file}:{line}")
+        except KnobError as error:
+            problems.append(Problem(file, line, str(error)))
+        except RecursionError:
+            raise texts.too_deep(file, line) from None
+    return chosen
 
 
 def profile_names(file: str | None) -> list[str]:
@@ -103,7 +131,8 @@ def _read(file: str, problems: list[Problem]) -> list[Statement]:
 def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]:
     from knobs.sources import toml
 
-    if (statements := toml.read(file, text, problems, toml.PYPROJECT_TABLE)) or problems:
+    earlier = len(problems)
+    if (statements := toml.read(file, text, problems, toml.PYPROJECT_TABLE)) or problems[earlier:]:
         return statements
     if os.path.basename(file).lower() == "pyproject.toml":
         raise FileError(Problem(file, 0, "has no [tool.knobs] table. Add one, such as [tool.knobs.cache]."))
@@ -121,7 +150,7 @@ def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statemen
     statements = []
     for (name,), value, line in dotenv.read(file, text, problems, lambda name: bool(name) and fold(name) in names):
         for slot in names[fold(name)]:
-            if fold(name) in map(fold, slot.knob.old_keys):
+            if slot.knob.renamed and fold(name) in map(fold, slot.knob.old_keys):
                 warn(f"{file}:{line}: {name} has been renamed: set {slot.knob.key} instead.", FutureWarning)
             statements.append(Statement(tuple(slot.name.split(".")), value, line))
     return list({statement.path: statement for statement in statements}.values())  # as in a shell, the last counts
@@ -133,6 +162,7 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
     trees: dict[Slot, dict[Any, Any]] = {}
     unknown = set()
     for path, data, line in statements:
+        texts.give_up_if_hopeless(file, problems)
         if path[0] in unknown:
             continue
         try:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from knobs.sources import text as texts
 from knobs.sources.text import FileError, Problem, Statement
 
-_TOKEN = re.compile(r'("(?:\\.|[^"\\\n])*"?)(\s*:)?|[\[\]{}]')
+_TOKEN = re.compile(r'("(?:[^"\\\n]+|\\.)*"?)(\s*:)?|[\[\]{},]')
 
 
 def read(file: str, text: str) -> list[Statement]:
@@ -31,15 +31,17 @@ def read(file: str, text: str) -> list[Statement]:
 def _key_lines(file: str, text: str) -> Iterator[tuple[tuple[str, ...], int]]:
     path: list[str] = []
     line, start, count = 1, 0, 0
-    for token in _TOKEN.finditer(text):
+    for number, token in enumerate(_TOKEN.finditer(text)):
         line, start = line + text.count("\n", start, token.start()), token.start()
+        if number > 2 * texts.MAX_ITEMS:  # an item and its comma
+            raise texts.too_many_items(file, line)
         if token[0] in "[{":
             path.append("")
             if len(path) > texts.MAX_DEPTH:
                 raise texts.too_deep(file, line)
         elif token[0] in "]}":
             del path[-1:]
-        elif texts.is_undecoded(token[1]):
+        elif texts.is_undecoded(token[0]):
             raise FileError(Problem(file, line, f"a string {texts.NOT_UTF8}"))
         elif token[2] and path:
             path[-1] = token[1][1:-1]

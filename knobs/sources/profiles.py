@@ -68,10 +68,12 @@ class Profiles:
 
     def _report(self, line: int, message: str) -> None:
         self._problems.append(Problem(self._file, line, message))
+        texts.give_up_if_hopeless(self._file, self._problems)
 
-    def _unknown(self, name: str) -> str:
-        known = list(self.names.values())
-        return f"no profile is called {name!r}. " + did_you_mean(name, known[:50], f"Use {', '.join(known[:50])}.")
+    def report_unknown(self, name: str, line: int = 0) -> None:
+        known = [each[:60] for each in self.names.values()][:50]
+        hint = did_you_mean(name, known, f"Use {', '.join(known)}.")
+        self._report(line, f"no profile is called {name[:200]!r}. {hint}")
 
     def _ancestry(self, name: str) -> list[str]:
         """The profile and those above it, up to one that is unknown, repeated or too far up."""
@@ -86,15 +88,13 @@ class Profiles:
         if len(chain) > texts.MAX_DEPTH:
             raise texts.too_deep(self._file, statement.line)
         if fold(statement.value) not in self.statements:
-            self._report(statement.line, self._unknown(statement.value))
+            self.report_unknown(statement.value, statement.line)
         elif chain[-1] in self._parents and fold(self._parents[chain[-1]].value) == name:
             circle = " -> ".join(self.names[each] for each in (*chain, name))
             self._report(statement.line, f"profiles extend each other in a circle ({circle}). Remove one `extends`.")
 
     def order(self, profile: str | None) -> list[str]:
         """The keys of `statements` that apply with this profile, weakest first."""
-        if profile and fold(profile) not in self.statements:
-            self._report(0, self._unknown(profile))
         return ["", *reversed(self._ancestry(fold(profile or "")))]
 
 

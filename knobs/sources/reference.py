@@ -7,6 +7,7 @@ import re
 
 from knobs.core import registry
 from knobs.core.holder import Holder
+from knobs.core.printable import printable
 from knobs.core.slots import Slot
 from knobs.namespaces import release
 from knobs.sources import report
@@ -19,7 +20,7 @@ def reference(namespace: str | Holder, level: int = 2) -> str:
     if doc := type(holder).__doc__:
         lines += [inspect.cleandoc(doc), ""]
     lines += ["| Knob and variable | Type and default | What it does |", "|---|---|---|"]
-    return "\n".join([*lines, *map(_row, registry.slots(holder)), ""])
+    return printable("\n".join([*lines, *map(_row, registry.slots(holder)), ""]))
 
 
 def notes(slot: Slot) -> list[str]:

@@ -7,9 +7,10 @@ import os
 from typing import Any, NamedTuple
 
 from knobs.core import registry
-from knobs.core.declaration import MASK, Declaration
-from knobs.core.errors import KnobError
+from knobs.core.declaration import Declaration
+from knobs.core.explaining import ShownLayer, all_layers
 from knobs.core.namespace import at_defaults
+from knobs.core.printable import without_passwords
 from knobs.core.slots import Layer, Slot
 from knobs.namespaces import release
 from knobs.sources import values
@@ -24,20 +25,18 @@ class LayerReport(NamedTuple):
     error: str | None
 
 
+def _setting(found: Layer) -> Any:
+    return values.to_data(found.slot.knob, found.setting())
+
+
+def _value(found: Layer) -> Any:
+    return values.to_data(found.slot.knob, found.value())
+
+
 def layer(found: Layer) -> LayerReport:
     """A tool is given by its path, and is run only if someone chose it."""
-    slot, knob, origin, where = found.slot, found.slot.knob, found.origin, found.where
-    try:
-        setting = found.value() if knob.reads_itself else found.setting()
-        if origin != "default" and knob.kind == "tool":
-            knob.accept(setting, slot.name)
-        data = MASK if knob.secret and setting is not None else values.to_data(knob, setting)
-    except KnobError as error:
-        return LayerReport(None, origin, where, str(error))
-    except Exception as error:  # a descriptor of someone else's may raise anything
-        cause = type(error).__name__ + ("" if knob.secret else f": {error}")
-        return LayerReport(None, origin, where, f"{knob.key} cannot be read ({slot.name}): {cause}")
-    return LayerReport(data, origin, where, None)
+    shown = ShownLayer(found, _value if found.slot.knob.reads_itself else _setting)
+    return LayerReport(shown.value, shown.origin, shown.where, shown.error)
 
 
 def current(slot: Slot) -> LayerReport:
@@ -47,10 +46,7 @@ def current(slot: Slot) -> LayerReport:
 
 def layers(slot: Slot) -> list[LayerReport]:
     """Every layer that has a value, strongest first, down to the default."""
-    found = list(map(layer, slot.layers()))
-    if slot.knob.reads_itself and found:  # it answers from its variable, and keeps its default to itself
-        return found
-    return [*found, layer(slot.default())]
+    return list(map(layer, all_layers(slot)))
 
 
 def type_name(knob: Declaration[Any, Any]) -> str:
@@ -87,9 +83,10 @@ def portable_default(slot: Slot) -> Any:
     if knob.kind == "tool":
         return None
     twins = registry.spellings(at_defaults(slot.holder))  # A default may derive from other knobs.
-    if knob.reads_itself and not isinstance(knob.default, bool | int | float | str):
-        return None
-    data = values.to_data(knob, knob.default) if knob.reads_itself else layer(twins[knob.name].default())[0]
+    if knob.reads_itself and not values.is_typed(knob):
+        data = without_passwords(knob.default) if isinstance(knob.default, bool | int | float | str) else None
+    else:
+        data = ShownLayer(twins[knob.name].default(), _setting).value
     if knob.kind != "path" or not data:
         return data
     if data.startswith(release.bundled("")):

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from knobs.backends.disk import formats
 from knobs.core.errors import KnobValueError
+from knobs.core.printable import printable
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_STATEMENTS = 5000
+MAX_ITEMS = 50_000  # statements and items of lists together, also other tools' in a pyproject.toml
+MAX_PROBLEMS = 100
 NOT_UTF8 = "has bytes that are not UTF-8, and their encoding cannot be told. Save the file as UTF-8."
 
 
@@ -39,7 +42,7 @@ class Problem(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"
+        return printable(f"{self.file}{f':{self.line}' if self.line else ''}: {self.message}", keep="")
 
 
 class FileError(KnobValueError):
@@ -55,12 +58,22 @@ class FileError(KnobValueError):
         return "\n  ".join([f"{len(self.problems)} problems, so nothing was loaded:", *map(str, self.problems)])
 
 
+def give_up_if_hopeless(file: str, problems: list[Problem]) -> None:
+    """Each suggestion of a name takes time, and nobody reads thousands."""
+    if len(problems) >= MAX_PROBLEMS:
+        raise FileError(Problem(file, 0, f"was read only up to the limit of {MAX_PROBLEMS} faults."), *problems)
+
+
 def too_deep(file: str, line: int) -> FileError:
     return FileError(Problem(file, line, f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."))
 
 
 def too_many(file: str, line: int) -> FileError:
     return FileError(Problem(file, line, f"more than the limit of {MAX_STATEMENTS} statements. Split the file."))
+
+
+def too_many_items(file: str, line: int) -> FileError:
+    return FileError(Problem(file, line, f"more than the limit of {MAX_ITEMS} values and items. Split the file."))
 
 
 def refuse_newer(file: str, line: int, version: str) -> None:

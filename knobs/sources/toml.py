@@ -22,12 +22,14 @@ PYPROJECT_TABLE = ("tool", "knobs")
 
 _Path = tuple[str | int, ...]
 
-_TEXT = (  # a string or a comment
-    r'''"""(?s:\\.|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?|''' r"""'''(?s:.)*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*"""
+_TEXT = (  # a string, closed or not, or a comment
+    r""""{3}(?:[^"\\]+|\\[\s\S]|"(?!""))*"{0,5}|"(?:[^"\\\n]+|\\.)*"?|""" r"'{3}[\s\S]*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*"
 )
-_PART = r"""[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*'"""
+_PART = r"""[\w-]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\n]*'"""
+# Past 32 parts a key is refused anyway, and matching each of them would take memory.
+_KEY = rf"(?:{_PART})(?:(?: *\. *(?:{_PART})){{32}}[^]=\n]*|(?: *\. *(?:{_PART})){{0,32}})"
 _STATEMENT = re.compile(  # a header, the start of an assignment, or any other line that is no comment
-    rf"(?m)^ *(?=[^\s#])(?:(?P<open>\[(\[)? *)?(?P<key>(?:{_PART})(?: *\. *(?:{_PART}))*) *"
+    rf"(?m)^ *(?=[^\s#])(?:(?P<open>\[(\[)? *)?(?P<key>{_KEY}) *"
     r"(?(open)\](?(2)\]) *(?:#.*)?$|= *))?(?P<rest>.*)".replace(" *", r"[^\S\n]*")
 )
 
@@ -60,16 +62,18 @@ def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...])
     """Each statement on the way to `table` or inside it, with the text of its value."""
     section: _Path | None = ()
     arrays: dict[_Path, int] = {}
-    line, start, end = 1, 0, 0
+    line, start, end, items = 1, 0, 0, 0
     while match := _STATEMENT.search(text, end):
         line, start, end = line + text.count("\n", start, match.start()), match.start(), match.end()
         if len(problems) > texts.MAX_STATEMENTS:
             raise texts.too_many(file, line)
+        end, depth, inner = _extent(text, match.start("rest"), end) if match["key"] else (end, 0, 0)
+        if (items := items + 1 + inner) > texts.MAX_ITEMS:
+            raise texts.too_many_items(file, line)
         if match["open"]:
             path = section = _section(_split(match["key"]), arrays, is_array=bool(match[2]))
-            source, depth = "{}", 0
+            source = "{}"
         elif match["key"]:
-            end, depth = _extent(text, match.start("rest"), end)
             if section is None:
                 continue
             path, source = section + _split(match["key"]), text[match.start("rest") : end]
@@ -113,17 +117,18 @@ def _section(parts: _Path, arrays: dict[_Path, int], *, is_array: bool) -> _Path
     return path
 
 
-def _extent(text: str, start: int, line_end: int) -> tuple[int, int]:
-    """Where the value that starts here ends, and how deep it nests."""
-    depth = deepest = dots = 0
+def _extent(text: str, start: int, line_end: int) -> tuple[int, int, int]:
+    """Where the value that starts here ends, how deep it nests, and about how many items it has."""
+    depth = deepest = dots = items = 0
     for token in re.compile(rf"{_TEXT}|[][{{}}\n.,=]").finditer(text, start) if text[start] in "\"'[{" else ():
         if token[0] == "\n" and depth <= 0:
-            return token.start(), deepest
+            return token.start(), deepest, items
         depth += (token[0] in "[{") - (token[0] in "]}")
         dots = 0 if token[0] in ",=[{" else dots + (token[0] == ".")  # a dotted key nests too
-        if (deepest := max(deepest, depth + dots - bool(dots))) > 2 * texts.MAX_DEPTH and depth > 0:
-            return len(text), deepest
-    return line_end, deepest  # bare, or never closed: a fault of this line, and the next ones still count
+        deepest, items = max(deepest, depth + dots - bool(dots)), items + (token[0] in "[{,")
+        if deepest > 2 * texts.MAX_DEPTH or items > texts.MAX_ITEMS:
+            break
+    return line_end, deepest, items  # bare, or never closed: a fault of this line, and the next ones still count
 
 
 def _parsed(source: str) -> Any:

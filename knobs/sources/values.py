@@ -33,7 +33,10 @@ def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
     if data is None or (isinstance(data, str) and not data.strip()):
         return None
     if is_typed(knob):
-        return _for_system(_typed_text(knob, data, folder))
+        text = _for_system(_typed_text(knob, data, folder))
+        if not knob.reads_itself:
+            return text
+        return variable_text(knob, knob.parse(text, name=slot.name, source=source)) or text  # for its settings class
     if isinstance(data, list) and isinstance(knob, listing):
         text = json.dumps([str(item) if type(item) in (int, float) else item for item in data], default=str)
     elif isinstance(data, list | dict) or (isinstance(data, bool) and knob.kind in ("path", "list of paths")):
@@ -105,7 +108,7 @@ def _anchored_data(data: Any, schema: Any, definitions: dict[str, Any], folder: 
     for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
         data = _anchored_data(data, option, definitions, folder)
     if isinstance(data, str) and schema.get("format") in _PATH_FORMATS:
-        return _from_folder(data.strip(), folder)
+        return data if "://" in data else _from_folder(data.strip(), folder)
     if isinstance(data, str) and schema.get("items", {}).get("format") in _PATH_FORMATS:
         data = [item for item in data.split(",") if item.strip()]
     if isinstance(data, list):

@@ -12,6 +12,7 @@ import pytest
 
 import knobs
 from knobs.core import registry
+from knobs.core.printable import has_password
 from knobs.testing import Compiles, count_compiles, leaks
 
 
@@ -42,7 +43,7 @@ def _label(values: Mapping[str, Any], index: int) -> str:
             plain = isinstance(value, str | int | float | None) and not registry.find(name).knob.secret
         except knobs.KnobError:
             plain = False  # its namespace may be registered later, by a fixture
-        labels.append(f"{name}={value}" if plain else f"{name}{index}")
+        labels.append(f"{name}={value}" if plain and not has_password(value) else f"{name}{index}")
     return ",".join(labels) or "unchanged"
 
 

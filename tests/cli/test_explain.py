@@ -1,3 +1,4 @@
+import knobs
 from tests.cli.installed import knobs_command, knobs_json
 
 
@@ -32,3 +33,10 @@ def test_a_variable_overwritten_since_start_up(tmp_path):
 
 def test_an_unknown_name(tmp_path):
     assert "Did you mean 'dir'?" in knobs_command("explain", "cache.dri", cwd=tmp_path, status=1).stderr
+
+
+def test_the_function_reports_a_bad_tool_as_the_command_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_PTXAS_PATH", "/absent/ptxas")
+    told = knobs.explain("nvidia.ptxas")
+    assert told.value is None and "does not exist" in told.error
+    assert told.error == knobs_json("explain", "nvidia.ptxas", cwd=tmp_path)["error"]

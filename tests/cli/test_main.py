@@ -31,6 +31,7 @@ def test_python_m_is_the_same_command(tmp_path):
         (["show", "--set", "runtime.debug=ture"], 1, "from --set). Did you mean 'true'?"),
         (["show", "--file", "absent.toml"], 1, "absent.toml: cannot be read"),
         (["show", "--file", "a", "--no-file"], 2, "contradict"),
+        (["run", "--record", "s3://a/b", "true"], 1, "is a URL, not a path"),
         (["show", "--profile", "degub"], 1, "Did you mean 'debug'?"),
     ],
 )
@@ -95,6 +96,25 @@ def test_completion(tmp_path, line, expected):
     (tmp_path / "knobs.toml").write_text("[profiles.nightly]\n")
     env = {"_KNOBS_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": line.count(" ")}
     assert knobs_command(cwd=tmp_path, env=env).stdout.split() == [f"plain,{expected}"]
+
+
+def test_each_file_lies_over_the_one_before_and_the_profile_over_all(tmp_path):
+    profile = "[profiles.debug]\nautotuning.print = false\nredis.lease = 3\n"
+    (tmp_path / "a.toml").write_text("[redis]\nhost = 'a'\nport = 1\n" + profile)
+    (tmp_path / "b.env").write_text("TRITON_REDIS_PORT=2\nKNOBS_REDIS_LEASE=2")
+    shown = knobs_json("show", "--changed", "--file", "a.toml", "--file", "b.env", "--profile", "debug", cwd=tmp_path)
+    names = ("redis.host", "redis.port", "redis.lease", "autotuning.print", "runtime.debug")
+    assert [shown[name]["value"] for name in names] == ["a", 2, 3, False, True]
+
+
+def test_a_request_without_effect_gets_a_warning(tmp_path):
+    (tmp_path / "a.yaml").write_text("cache:\n  dir: x\n")
+    (tmp_path / "b.env").write_text("TRITON_CACHE_DIRR=x\nTRITON_REDIS_PORT=1")
+    options = ["--file", "a.yaml", "--file", "b.env", "--profile", "debug", "--profile", "dump-ir"]
+    said = knobs_command("run", *options, "true", cwd=tmp_path, env={"TRITON_REDIS_PORT": 2}).stderr
+    for words in ("a.yaml sets no knob", "'TRITON_CACHE_DIR'?", "--profile debug has no", "while TRITON_REDIS_PORT is"):
+        assert words in said
+    assert "--file has no effect" in knobs_command("schema", "--file", "b.env", cwd=tmp_path).stderr
 
 
 def test_the_nearest_file_is_read_unless_told_otherwise(tmp_path):

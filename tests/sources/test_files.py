@@ -1,9 +1,11 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
 import knobs
+from knobs.sources.checks import findings
 from tests.support import executable, run_python
 
 
@@ -127,6 +129,12 @@ def test_a_newer_format_is_refused(refused, name, text):
         ("a.toml", "".join(f"profiles.p{n}.extends = 'p{n + 1}'\n" for n in range(40)), "16 levels"),
         ("a.toml", "a = 1\n" * 6000, "5000 statements"),
         ("a.toml", "?\n" * 6000, "5000 statements"),
+        ("a.toml", "cache.layers = [" + "1," * 400_000 + "]", "50000 values"),
+        ("pyproject.toml", "# knobs\n" + "a = 1\n" * 100_000, "50000 values"),
+        ("a.toml", "".join(f"cache.name{n} = 1\n" for n in range(4000)), "100 faults"),
+        ("a.toml", "".join(f"profiles.p{n}.extends = 'q'\n" for n in range(4000)), "100 faults"),
+        ("a.json", '{"cache": {"layers": [' + "1," * 400_000 + "1]}}", "50000 values"),
+        ("a.env", "CC=" + "${A:-" * 150_000, "16 levels"),
         ("a.json", '{"a":' * 100_000, "16 levels"),
         ("a.env", "A=1\n" * 6000, "5000 statements"),
         ("a.env", "A=x\n" + "A=$A$A$A$A\n" * 50 + "CC=$A", "100000 characters"),
@@ -135,6 +143,39 @@ def test_a_newer_format_is_refused(refused, name, text):
 )
 def test_limits(refused, name, text, limit):
     assert f"limit of {limit}" in refused(text, name)
+
+
+def test_a_value_too_large_for_a_child_is_refused(refused):
+    class own_knobs(knobs.base_knobs):
+        table = knobs.env_typed("OWN_TABLE", dict[int, int], {})
+
+    own = knobs.register("own", own_knobs())
+    with pytest.raises(knobs.KnobError, match="does not fit in a variable"):
+        own.table = dict.fromkeys(range(20_000), 0)
+    assert "does not fit in a variable" in refused(f"redis.host = '{'€' * 50_000}'")
+
+
+def test_a_damaged_note_from_the_parent_is_passed_over():
+    run_python("import knobs", env={"KNOBS_FROM_FILES": "[" * 100_000})
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/cache", "gs://bucket", "file:///data"])
+def test_a_url_is_no_path(url, refused, monkeypatch):
+    for name, value in [("dir", url), ("dir", Path(url)), ("layers", ["/a", url])]:
+        with pytest.raises(knobs.KnobError, match="is a URL, not a path"):
+            setattr(knobs.cache, name, value)
+    assert "is a URL, not a path" in refused(f"cache.dir = '{url}'")
+    monkeypatch.setenv("KNOBS_CACHE_LAYERS", f"/a:{url}")
+    monkeypatch.setenv("TRITON_DUMP_DIR", url)
+    assert ["is a URL" in finding.message for finding in findings()] == [True, True]
+    knobs.cache.dir = f"./{url}"
+
+
+@pytest.mark.contract
+def test_a_url_in_the_variable_makes_no_folder(tmp_path):
+    code = "import knobs; knobs.install(); from tests import kernels; kernels.compile_for()"
+    done = run_python(code, env={"TRITON_CACHE_DIR": "s3://bucket"}, cwd=tmp_path, check=False)
+    assert "is a URL, not a path" in done.stderr and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("path", [None, "", 5, "/absent.toml", "/", "/dev/zero", "a\0b", sys.executable])

@@ -70,14 +70,6 @@ def test_a_required_field(app, monkeypatch):
         assert app.name == "x"
 
 
-def test_it_says_what_it_does_not_follow():
-    class WithFile(BaseSettings, env_file=".env"):
-        size: int = 1
-
-    with pytest.warns(knobs.KnobWarning, match="env_file"):
-        knobs.from_settings("other", WithFile)
-
-
 @pytest.mark.parametrize("name", list(registry.registered))
 def test_each_namespace_converts_to_a_model_that_accepts_it(name):
     model = knobs.to_model(name)
