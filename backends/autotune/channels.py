@@ -69,6 +69,11 @@ class _Store:
         self._store, self.rank, self.size = store, rank, size
 
     def gather(self, text: str) -> list[str]:
+        """A client of torch's store waits for ever if the process that serves it is stopped."""
+        patience = autotuning.timeout * (1 if self.rank else 2) + 2 * _FAREWELL
+        return within(patience, lambda: self._gather(text), "the group's store, which rank 0 serves, did not answer")
+
+    def _gather(self, text: str) -> list[str]:
         store, meeting = self._store, self._next_meeting()
         seats = [f"{meeting}/{rank}" for rank in range(self.size)]
         store.set(seats[self.rank], text if self.rank else "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results, Timings
@@ -14,6 +15,8 @@ from knobs.core.errors import KnobError
 
 FORMAT = "triton-knobs autotune results"
 VERSION = 1
+MAX_VALUES = 8_000_000
+"""Numbers, lists and objects in one document. This, and not its size, bounds the time and memory of parsing."""
 
 
 class Unreadable(KnobError, Damaged):
@@ -57,6 +60,10 @@ def _block(brackets: str, items: list[str]) -> str:
     return brackets[0] + ("\n" + ",\n".join(items)).replace("\n", "\n  ") + "\n" + brackets[1] if items else brackets
 
 
+def is_too_large(data: bytes) -> bool:
+    return len(data) > MAX_VALUES and any(total > MAX_VALUES for total in accumulate(map(data.count, b",[{")))
+
+
 def loads(data: bytes | str) -> Results:
     """All the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: "."""
     # These objects form no cycles, and enough of them would set off a collection of the program's whole heap.
@@ -70,6 +77,8 @@ def loads(data: bytes | str) -> Results:
 
 
 def _read(data: bytes | str) -> Results:
+    if is_too_large(data.encode() if isinstance(data, str) else data):
+        raise Unreadable(f"it holds more than the limit of {MAX_VALUES} values")
     try:
         top = json.loads(data, object_hook=_packed)
     except RecursionError:

@@ -108,8 +108,8 @@ def _to_merge_with(path: str, held: bool) -> Results | None:
 
 def _write(path: str, results: Results, *, to: str) -> None:
     data = document.dumps(results).encode()
-    if len(data) > files.MAX_FILE_SIZE:
-        raise files.NotPlainFile(f"the results would take more than {files.MAX_FILE_SIZE} bytes")
+    if len(data) > files.MAX_FILE_SIZE or document.is_too_large(data):
+        raise files.NotPlainFile(f"it would pass {files.MAX_FILE_SIZE} bytes or {document.MAX_VALUES} values")
     with files.replacing(to, os.path.dirname(path)) as file:
         with suppress(OSError):
             os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)

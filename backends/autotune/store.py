@@ -79,7 +79,7 @@ def everything(*, layers: bool = False) -> Results:
 class _Item:
     """A result as an item of storage. On a server it is a value of its own, so machines have nothing to merge there."""
 
-    name = "autotune.json"
+    name, max_size = "autotune.json", 4 << 20
 
     def __init__(self, address: Address) -> None:
         self.address, self.key = address, key_of(address.digest())

@@ -134,8 +134,9 @@ class _Manager:
         """The pin leaves out what C++ reads, files, and the compile's own writes; those count while they last."""
         call = self._call
         then, now = ([entry[:2] for entry in each.key] for each in (call.snapshot, Snapshot(call.snapshot.backend)))
-        if not call.salt and (then != now or call.watch.saw_a_change()):
+        if not call.salt and (then != now or call.outdated or call.watch.saw_a_change()):
             log.info("compiling %s again: a knob changed meanwhile", getattr(call.src, "name", call.src))
+            call.outdated = False
             getattr(self._manager, "abort", lambda: None)()
             raise _Changed
         return self._manager.put(*args, **kwargs)

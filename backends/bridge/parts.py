@@ -17,6 +17,7 @@ ATTACHED = {
     "ptxas": "a change of ptxas or its options may be ignored, and an old ptxas ends the process",
     "libraries": "a change of libcuda, libhip or libdevice may be ignored",
     "build": "Triton's drivers keep their own builder, and a changed build knob may be ignored",
+    "compiler_secrets": "ptxas gets secret knobs in its environment",
     "interpreter": "runtime.interpret works only when set before `import triton`",
     "inductor": "torch.compile may reuse a graph, or compile in a worker, without a changed knob",
     "cpu": "the CPU backend cannot be selected",
@@ -29,4 +30,5 @@ ATTACHED = {
 # From `install()` until `uninstall()`.
 INSTALLED: dict[str, str] = {
     "cache": "Triton keeps its own cache manager",
+    "remote_manager": "an outage stops a job that uses Triton's own RemoteCacheManager",
 }

@@ -72,8 +72,9 @@ def build_for_backend(
 
 
 def compiler_identity(language: str = "c", flags: Iterable[str] = ()) -> str:
-    """A digest of the compiler, the `build` knobs and `flags`, for a backend's hash. It starts no process.
+    """A digest of the compiler, the `build` knobs, `flags` and the files that they name, for a backend's hash.
 
-    With `-march=native` and its kin, it covers this machine's processor too.
+    With `-march=native` and its kin, it covers this machine's processor too. It starts no process, except one cached
+    run of the compiler if flags or variables name files or header folders.
     """
-    return store.toolchain_digest(language, flags)
+    return store.toolchain_state(language, flags)[0]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from knobs.backends.build.errors import BuildError, NoCompiler, install_hint
+from knobs.backends.disk.files import read_or_empty
 from knobs.backends.kernels.processor import cpuinfo
 from knobs.core.digests import stamp
 from knobs.core.environ import getenv
@@ -30,6 +31,7 @@ LANGUAGES = {
 
 # Programs that can stand on PATH under a compiler's name, and then run the next program of that name.
 _LAUNCHERS = frozenset({"ccache", "sccache", "distcc", "icecc", "buildcache"})
+_MAX_RESPONSE_FILE = 1 << 20
 _MULTIARCH = f"{os.uname().machine}-linux-gnu"
 SYSTEM_LIBRARY_DIRS = (f"/usr/lib/{_MULTIARCH}", "/usr/lib64", "/usr/lib", "/usr/local/lib", "/lib64", "/lib")
 HEADER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
@@ -69,17 +71,37 @@ class Compiler(NamedTuple):
         """A variable as the compiler will see it."""
         return dict(self.variables).get(name, getenv(name))
 
+    def programs(self) -> list[str]:
+        return [path for word in self.command if word[:1] != "-" for path in _programs_behind(word)]
+
     def identity(self) -> str:
         """A text that changes whenever a program that this runs does."""
-        return repr([_describe(path) for word in self.command if word[:1] != "-" for path in _programs_behind(word)])
+        return repr([_describe(path) for path in self.programs()])
 
 
 def settings(language: str, flags: Iterable[str]) -> str:
     """A text that changes whenever the knobs, the environment or the processor would give other code."""
     spec = get_language(language)
     words = [_words(spec.knob), list(flags), _words(spec.flags_knob)]
-    cpu = _this_cpu() if "=native" in repr(words) else None
+    cpu = _this_cpu() if "=native" in repr([with_response_files(each) for each in words]) else None
     return repr((words, sorted(build.backend_dirs), [getenv(name) for name in _VARIABLES], cpu))
+
+
+def with_response_files(words: Iterable[str]) -> list[str]:
+    """`words`, and then those in each `@file` among them, however deep."""
+    expanded, seen = list(words), set()
+    for word in expanded:  # which grows meanwhile
+        for part in word.split(",") if word.startswith("-W") else [word]:
+            if part.startswith("@") and part not in seen:
+                import shlex
+
+                seen.add(part)
+                text = os.fsdecode(read_or_empty(part[1:], _MAX_RESPONSE_FILE))
+                try:
+                    expanded += shlex.split(text)
+                except ValueError:  # compilers forgive an open quote
+                    expanded += text.split()
+    return expanded
 
 
 def get_language(language: str) -> Language:

@@ -7,13 +7,23 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from knobs.backends.build import python
-from knobs.backends.build.compilers import HEADER_VARIABLES, LANGUAGES, SYSTEM_LIBRARY_DIRS, Compiler
+from knobs.backends.build.compilers import (
+    HEADER_VARIABLES,
+    LANGUAGES,
+    SYSTEM_LIBRARY_DIRS,
+    Compiler,
+    with_response_files,
+)
 from knobs.backends.build.request import Request, library_flag
 from knobs.backends.disk.files import read_or_empty
 
 _SOURCE_SUFFIXES = tuple(suffix for language in LANGUAGES.values() for suffix in language.suffixes)
 _INCLUDE = re.compile(rb'include(?:_next)?[ \t]*\(?[ \t]*[<"]([^>"\n\0]+)')
 _PROBE = re.compile(rb'__has_include(?:_next)?[ \t]*\([ \t]*[<"]([^>"\n\0]+)')
+_HEADER_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
+_OUTPUT_OPTION = re.compile(r"(-Wl,)?--?(Map|MF|MJ|fopt-info|fdump|foptimization-record|ftime-trace|dependency-file)")
+_UNDER_PREFIX = ("cc1", "cc1plus", "as", "collect2", "ld", "specs")  # what `-B` makes gcc look for
+SYSTEM_HEADERS = ("/usr/include/", "/usr/lib/")
 
 
 def read_rule(text: str) -> list[str]:
@@ -25,6 +35,30 @@ def read_rule(text: str) -> list[str]:
     return [re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words]
 
 
+def _words(request: Request, compiler: Compiler | None) -> list[str]:
+    return with_response_files([*(compiler.command[1:] + compiler.flags if compiler else ()), *request.flags])
+
+
+def named_files(request: Request, compiler: Compiler | None) -> list[str]:
+    """Files that flags name: headers, objects, sources, `@file`, `-Wl,--version-script=file`, plugins and the like."""
+    words = _words(request, compiler)
+    outputs = {at + (word in ("-MF", "-MJ")) for at, word in enumerate(words) if _OUTPUT_OPTION.match(word)}
+    words = [word for at, word in enumerate(words) if at not in outputs]
+    parts = {part.strip('"') for word in words for part in (word, *re.split("[@=,]", word))}
+    parts.update(_values(sorted(parts), "-T", "-include", "-imacros"))
+    parts.update(
+        prefix + slash + name for prefix in _values(words, "-B") for slash in ("", "/") for name in _UNDER_PREFIX
+    )
+    return sorted(set(filter(os.path.isfile, parts)).difference(compiler.programs() if compiler else ()))
+
+
+def reaches_files(request: Request, compiler: Compiler) -> bool:
+    """Whether flags or variables can make the compiler read a file that it would not read without them."""
+    options = ("-I", "-i", "-L", "-l", "-Wl,-l", "-Wp,", "--include", "--sysroot")
+    named = any(word.startswith(options) for word in _words(request, compiler)) or named_files(request, compiler)
+    return bool(named or _folders_in(compiler, HEADER_VARIABLES))
+
+
 def collect(
     request: Request, compiler: Compiler | None, reported: list[str] | None
 ) -> tuple[list[str], frozenset[str]]:
@@ -32,22 +66,20 @@ def collect(
 
     `reported` is the compiler's own list of headers. Without one, as from `build.impl`, `#include` lines are followed.
     """
-    words = [*(compiler.command[1:] + compiler.flags if compiler else ()), *request.flags]
-    named = _named_files(words)
-    words += [word for flag in words if flag[:1] == "@" for word in os.fsdecode(read_or_empty(flag[1:])).split()]
-    header_dirs = [*request.search_dirs, *_values(words, "-I", "-isystem", "-iquote", "-idirafter")]
+    words, named = _words(request, compiler), named_files(request, compiler)
+    header_dirs = [*request.search_dirs, *_values(words, *_HEADER_OPTIONS)]
     header_dirs += _folders_in(compiler, HEADER_VARIABLES)
     if request.path:
         header_dirs.append(os.path.dirname(request.path))
 
-    # The compiler reports on one source only, so others among the flags are followed here too.
-    unreported = [(path, read_or_empty(path)) for path in named if path.endswith(_SOURCE_SUFFIXES)]
+    # The compiler reports on one source only, and one set of macros, so those among the flags are followed here too.
+    unreported = [(path, read_or_empty(path)) for path in named if path.endswith((*_SOURCE_SUFFIXES, ".h"))]
     if reported is None:
         unreported.append((request.path or "", request.source))
     followed, looked_for = _follow(unreported, header_dirs)
     headers = [*(reported or ()), *followed]
 
-    system = ("/usr/include/", "/usr/lib/", *python.header_folders())
+    system = (*SYSTEM_HEADERS, *python.header_folders())
     for text in (request.source, *(read_or_empty(path) for path in headers if not path.startswith(system))):
         if b"__has_include" in text:
             looked_for.update(map(os.fsdecode, _PROBE.findall(text)))
@@ -59,7 +91,11 @@ def collect(
     library_dirs = [*request.library_dirs, *_values(words, "-L"), *_folders_in(compiler, ["LIBRARY_PATH"])]
     libraries = _libraries([*map(library_flag, request.libraries), *words], [*library_dirs, *SYSTEM_LIBRARY_DIRS])
     by_path = [library_flag(library) for library in request.libraries if os.sep in library]
-    return list(dict.fromkeys([*headers, *named, *by_path, *libraries, *sorted(folders)])), names
+    return list(
+        dict.fromkeys(
+            [*headers, *named, *(compiler.programs() if compiler else ()), *by_path, *libraries, *sorted(folders)]
+        )
+    ), names
 
 
 def _values(words: Sequence[str], *options: str) -> Iterator[str]:
@@ -73,17 +109,6 @@ def _values(words: Sequence[str], *options: str) -> Iterator[str]:
 def _folders_in(compiler: Compiler | None, variables: Iterable[str]) -> list[str]:
     values = [compiler.getenv(name) for name in variables] if compiler else []
     return [folder or "." for value in values if value for folder in value.split(os.pathsep)]
-
-
-def _named_files(words: Iterable[str]) -> list[str]:
-    """Files that flags name: objects, archives, sources, `@file`, `-Wl,--version-script=file` and the like."""
-    parts = {part for word in words for part in (word, *re.split("[@=,]", word))}
-    return sorted(part for part in parts if os.path.isfile(part) and not _is_program(part))
-
-
-def _is_program(path: str) -> bool:
-    """The compiler behind a launcher, which is large and already part of the compiler's identity."""
-    return os.access(path, os.X_OK) and not path.endswith((".a", ".o", ".so", ".h", *_SOURCE_SUFFIXES))
 
 
 def _follow(pending: list[tuple[str, bytes]], folders: Sequence[str]) -> tuple[list[str], set[str]]:

@@ -11,29 +11,46 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
-from knobs.core.digests import Stamp, hash_file, stamp
+from knobs.core.digests import Stamp, file_digest, stamp
 
 Input = Sequence[str]
 ABSENT = "absent"
 
 
-def record(paths: Iterable[str], names: frozenset[str], started_ns: int) -> list[Input] | None:
-    """Describe `paths`, or return None if a file changed during the build, which may have read either version."""
+def record(paths: Iterable[str], names: frozenset[str], started_ns: int, in_full: Container[str]) -> list[Input] | None:
+    """Describe `paths`, or return None if one changed during the build, which may have read either version.
+
+    Those `in_full` count by their content even if they are shared libraries.
+    """
     inputs: list[Input] = []
+    touched: set[str] = set()
+    ways: set[str] = set()
     for path in paths:
         try:
             before = stamp(path)
             short_cut = _text(before) if before.is_settled() else ""
-            state, after = _state(path, before, names), stamp(path)
+            inputs.append((path, short_cut, _state(path, before, names, path in in_full)))
+            if stat.S_ISDIR(before.mode):  # a new file here may hide the one that was read
+                touched.update(os.path.join(path, name) for name in names.intersection(os.listdir(path)))
         except OSError:
             inputs.append((path, "", ABSENT))
             continue
-        if stat.S_ISREG(after.mode) and started_ns < after.changed_ns <= time.time_ns():
-            return None
-        inputs.append((path, short_cut, state))
-    return inputs
+        ways.update((os.path.abspath(path), os.path.realpath(path)))
+    while ways := ways - {"/", "//"}:  # A link or a folder on the way to a file can be swapped too.
+        touched |= ways
+        ways = set(map(os.path.dirname, ways))
+    return None if any(_was_replaced(path, started_ns) for path in touched) else inputs
+
+
+def _was_replaced(path: str, since_ns: int) -> bool:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    only_its_names = stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns
+    return since_ns < found.st_ctime_ns <= time.time_ns() and not only_its_names
 
 
 def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, str]]:
@@ -44,7 +61,7 @@ def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, st
         try:
             if _text(status := stamp(path)) == short_cut:
                 continue
-            state = _state(path, status, wanted)
+            state = _state(path, status, wanted, in_full=" " not in recorded and recorded != ABSENT)
         except OSError:
             state = ABSENT
         if state != recorded:
@@ -56,12 +73,12 @@ def _text(status: Stamp) -> str:
     return f"{status.inode} {status.size} {status.changed_ns}"
 
 
-def _state(path: str, status: Stamp, names: frozenset[str]) -> str:
+def _state(path: str, status: Stamp, names: frozenset[str], in_full: bool) -> str:
     if stat.S_ISDIR(status.mode):
         return hashlib.sha256(os.fsencode("/".join(sorted(names.intersection(os.listdir(path)))))).hexdigest()[:32]
     if not stat.S_ISREG(status.mode):
         return "special"
-    if path.endswith(".so") or ".so." in os.path.basename(path):
+    if not in_full and (path.endswith(".so") or ".so." in os.path.basename(path)):
         # None of a shared library's code is copied into the module, and libcuda is about 100 MB.
         return f"{status.size} {status.modified_ns}"
-    return hash_file(path)[:32]
+    return file_digest(path)[:32]

@@ -23,6 +23,7 @@ class Built(NamedTuple):
     filename: str  # holds a digest of the content, since the dynamic loader knows a library by its path
     data: bytes
     path: str | None  # None if the cache does not hold it
+    inputs: tuple[str, ...] = ()  # the files and folders that the build depended on
 
 
 _modules: dict[str, ModuleType] = {}

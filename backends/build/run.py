@@ -16,7 +16,7 @@ from knobs.backends.build.compilers import LANGUAGES, Compiler
 from knobs.backends.build.errors import BuildError, install_hint
 from knobs.backends.build.request import Request, library_flag
 from knobs.backends.disk import files
-from knobs.core.environ import snapshot
+from knobs.core.secret_variables import environment_without_secrets
 from knobs.namespaces import build
 
 _MAX_OUTPUT = 20_000
@@ -82,7 +82,7 @@ def execute(command: Sequence[str], compiler: Compiler, timeout: float | None) -
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**snapshot(), **dict(compiler.variables)},
+            env={**environment_without_secrets(), **dict(compiler.variables)},
             start_new_session=True,
         )
     except OSError as error:

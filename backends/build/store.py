@@ -6,25 +6,30 @@ present state extends the key, and the look-up goes on from there. So no entry i
 changes back finds its old module.
 """
 
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from knobs.backends.build import compilers, impl, inputs, python
 from knobs.backends.build.compilers import Compiler
-from knobs.backends.build.errors import NoCompiler
+from knobs.backends.build.errors import BuildError, NoCompiler
 from knobs.backends.build.loader import Built
-from knobs.backends.build.request import Request
+from knobs.backends.build.request import Request, make_request
 from knobs.backends.cache import FileCacheManager, manager_for
+from knobs.backends.cache.memo import remembered
 from knobs.backends.disk.files import read_file
-from knobs.core.digests import file_digest
+from knobs.core.digests import Stamp, content_digest, file_digest, stamp
 from knobs.core.errors import warn_once
+from knobs.namespaces import cache
 
 # Part of every key, so releases with different formats never read or overwrite each other's entries.
 FORMAT = 1
 MANIFEST = "module.meta"  # JSON, but a file that ends in .json is taken for a kernel's metadata
+_MAX_MANIFEST_SIZE = 8 << 20
 _SYSTEM = ("/usr/include/", "/usr/local/include/", "/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/")
 
 
@@ -47,7 +52,7 @@ def get_or_build(request: Request) -> Built:
         manager, entry = _look_up(request.name, key)
         if entry is None:
             try:
-                return _build(request, compiler, manager)
+                return _build(request, compiler, manager, maker)
             finally:
                 _release(manager)
         if entry.maker == maker and not entry.changes:
@@ -55,9 +60,54 @@ def get_or_build(request: Request) -> Built:
         key = _digest(key, maker, entry.changes)
 
 
-def toolchain_digest(language: str, flags: Iterable[str]) -> str:
-    """A digest of what turns a source into a module: the compiler or `build.impl`, the flags and the knobs."""
-    return _digest(_maker(impl.choose_compiler(language)), compilers.settings(language, flags)).hex()
+def toolchain_state(language: str, flags: Iterable[str]) -> tuple[str, list[Stamp]]:
+    """A digest of what turns a source into a module: the compiler or `build.impl`, the flags, the knobs, their files.
+
+    With it come the files' stamps, which show a change even if it is undone.
+    """
+    probe = make_request("knobs_probe", flags=flags, language=language, source="#include <stdint.h>\n")
+    compiler = impl.choose_compiler(language)
+    parts: list[object] = [_maker(compiler), compilers.settings(language, probe.flags)]
+    if compiler is None:
+        return _digest(*parts).hex(), []
+    programs, others = compiler.programs(), _files_behind_flags(probe, compiler)
+    stamps = _stamps([*programs, *others])
+    # Path, size and time name a compiler in the keys that users have. Its content is added once it differs under those.
+    content = repr([content_digest(path) for path in programs])
+    if content != _first_seen(parts[0], content, cache.dir):
+        parts.append(content)
+    parts += [(path, content_digest(path)) for path in others]
+    return _digest(*parts).hex(), stamps
+
+
+@functools.lru_cache(64)
+def _first_seen(maker: object, content: str, folder: str) -> str:
+    """The content that the compiler had when the cache in `folder` first met it."""
+    return remembered(f"content of {maker}", [], lambda: content)
+
+
+def _files_behind_flags(probe: Request, compiler: Compiler) -> list[str]:
+    """Only the compiler knows which headers a flag brings in, so an empty library is built with them, and cached."""
+    words = (*compiler.command[1:], *compiler.flags, *probe.flags)
+    if all(word.startswith(("-m", "-O")) for word in words) and not any(
+        map(compiler.getenv, compilers.HEADER_VARIABLES)
+    ):
+        return []
+    from knobs.backends.build import dependencies
+
+    paths: set[str] = set()
+    if dependencies.reaches_files(probe, compiler):
+        with suppress(BuildError):  # the real build will report it
+            paths = {path for path in get_or_build(probe).inputs if not path.startswith(dependencies.SYSTEM_HEADERS)}
+    return sorted(
+        filter(os.path.isfile, paths.difference(compiler.programs()).union(dependencies.named_files(probe, compiler)))
+    )
+
+
+def _stamps(paths: list[str]) -> list[Stamp]:
+    with suppress(OSError):
+        return list(map(stamp, paths))
+    return []
 
 
 def _digest(*parts: object) -> bytes:
@@ -98,18 +148,19 @@ def _look_up(name: str, key: bytes) -> tuple[Any, _Entry | None]:
     if not group:
         return manager, None
     try:
-        manifest = json.loads(read_file(group[MANIFEST]))
+        manifest = json.loads(read_file(group[MANIFEST], _MAX_MANIFEST_SIZE))
         data = read_file(path := group[manifest["file"]])
         if manifest["format"] != FORMAT or manifest["file"] != _filename(name, data):
             raise ValueError("its content is not what was built")
         maker = manifest["maker"]
         changes = inputs.changes(manifest["inputs"], manifest["names"])
+        paths = tuple(each[0] for each in manifest["inputs"])
     except FileNotFoundError:  # pruned just now
         return manager, None
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         warn_once(f"damaged module {key.hex()}", f"The cached module {name} is damaged ({error}). Building it again.")
         return manager, None
-    return manager, _Entry(Built(name, manifest["file"], data, path), maker, changes)
+    return manager, _Entry(Built(name, manifest["file"], data, path, paths), maker, changes)
 
 
 def _filename(name: str, data: bytes) -> str:
@@ -117,25 +168,27 @@ def _filename(name: str, data: bytes) -> str:
 
 
 def build_uncached(request: Request, compiler: Compiler | None) -> Built:
-    return _build(request, compiler, None)
+    return _build(request, compiler, None, "")
 
 
-def _build(request: Request, compiler: Compiler | None, manager: Any) -> Built:
+def _build(request: Request, compiler: Compiler | None, manager: Any, maker: str) -> Built:
     from knobs.backends.build import dependencies, run
 
+    named = dependencies.named_files(request, compiler)
+    before = _stamps(named)
     data, headers, started_ns = run.compile_apart(request, compiler)
     built = Built(request.name, _filename(request.name, data), data, None)
     if manager is None:
         return built
     paths, names = dependencies.collect(request, compiler, headers)
-    recorded = inputs.record(paths, names, started_ns)
-    if recorded is None or not _source_is_unchanged(request):
+    built, recorded = built._replace(inputs=tuple(paths)), inputs.record(paths, names, started_ns, named)
+    if recorded is None or not _source_is_unchanged(request) or _stamps(named) != before or _maker(compiler) != maker:
         return built
     manifest = {
         "format": FORMAT,
         "name": request.name,
         "file": built.filename,
-        "maker": _maker(compiler),
+        "maker": maker,
         "inputs": recorded,
         "names": sorted(names),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 
-from knobs.backends.cache.entry import GROUP, Damaged, Entry, is_kernel, is_key, key_of, parse_json
+from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, Damaged, Entry, is_kernel, is_key, key_of, parse_json
 
 TEXT_SUFFIXES = frozenset({".source", ".ttir", ".ttgir", ".glir", ".llir", ".ptx", ".amdgcn", ".sass"})
 ELF_SUFFIXES = frozenset({".cubin", ".hsaco", ".so"})
@@ -20,7 +20,7 @@ def check_unvouched(entry: Entry) -> None:
         suffix = os.path.splitext(name)[1]
         if not data:
             raise Damaged(f"{name} is empty")
-        if suffix == ".json":
+        if suffix == ".json" and len(data) <= MAX_RECORD_SIZE:
             parse_json(data, name)
         elif suffix in ELF_SUFFIXES and not _is_whole_elf(data):
             raise Damaged(f"{name} is not a whole ELF file")

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 
 from knobs.backends.cache.entry import Damaged, Entry, check_key
 from knobs.backends.cache.local import inventory, limits, places
-from knobs.backends.cache.local.store import Store
+from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 
 
 def copy_entry(key: str, source_folder: str) -> bool:
@@ -27,7 +27,7 @@ def add_missing(config: places.Config, key: str, entries: list[Entry]) -> bool:
         return False
     with ExitStack() as stack:
         with suppress(OSError):  # writing without the lock is safe
-            stack.enter_context(store.lock(key).held(config.lock_timeout))
+            stack.enter_context(store.lock(key).held(min(config.lock_timeout, BRIEF_WAIT)))
         pin = store.open_folder(key)
         for entry in entries:
             if not _has(store, entry):

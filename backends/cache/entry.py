@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 from knobs.backends.disk import formats
+from knobs.backends.disk.files import MAX_FILE_SIZE
 from knobs.core.errors import KnobValueError
 
 VERSION = 1
@@ -26,12 +27,14 @@ NOTE = "__note-"
 RECORDS = (GROUP, SINGLE)
 RESERVED = (GROUP, SINGLE, NOTE)
 MAX_RECORD_SIZE = 1 << 20
+"""Also of a kernel's metadata and other JSON of ours. Parsing can take 25 times the size in memory."""
+MAX_ENTRY_SIZE = 512 << 20
 MAX_NAME_BYTES = 255 - len(NOTE)
 
 is_key = re.compile(r"[A-Z2-7]{52}").fullmatch
 
-Reader = Callable[[str], bytes]
-"""Gives the bytes of one of an entry's files, from its name."""
+Reader = Callable[[str, int], bytes]
+"""Gives the bytes of one of an entry's files, from its name and the most bytes that it may have."""
 
 
 class Damaged(Exception):
@@ -72,6 +75,8 @@ def check_name(name: str) -> str:
 
 
 def parse_json(data: bytes, what: str) -> dict[str, Any]:
+    if len(data) > MAX_RECORD_SIZE:
+        raise Damaged(f"{what} is longer than {MAX_RECORD_SIZE} bytes")
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
@@ -150,19 +155,24 @@ class Record:
                     raise Damaged(f"{name} belongs to another key")
                 self.digests, self.notes = dict(ours["files"]), dict(ours["notes"])
                 self.seconds = ours["seconds"] if 0 <= ours["seconds"] < 1e9 else 0.0
+                if not sum(abs(each[0]) for each in (*self.digests.values(), *self.notes.values())) <= MAX_ENTRY_SIZE:
+                    raise Damaged(f"{name} lists more than {MAX_ENTRY_SIZE >> 20} MiB")
                 if name.startswith(SINGLE) and list(self.digests) != [name.removeprefix(SINGLE)]:
                     raise Damaged(f"{name} belongs to another file")
             else:
                 # The paths are ignored: they name the place where the cache first was.
                 self.digests = dict.fromkeys(document["child_paths"])
-        except (KeyError, TypeError, ValueError, AttributeError):
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise Damaged(f"{name} does not list the entry's files") from None
         if not all(is_plain_name(file) and not file.startswith(RESERVED) for file in (*self.digests, *self.notes)):
             raise Damaged(f"{name} lists a file outside the entry")
 
     def load(self, read: Reader, *, notes: bool = False) -> Entry:
         """Read and check the files. Notes only explain an entry, so a bad one is dropped."""
-        files = {name: self._checked(read, name, digest) for name, digest in self.digests.items()}
+        files, room = {}, MAX_ENTRY_SIZE
+        for name, digest in self.digests.items():
+            files[name] = self._checked(read, name, digest, room)
+            room -= len(files[name])
         entry = Entry(self.key, self.name, files, self.read_notes(read) if notes else None, self.seconds)
         entry.vouched = self.vouched
         return entry
@@ -174,9 +184,9 @@ class Record:
                 notes[name] = self._checked(read, NOTE + name, digest)
         return notes
 
-    def _checked(self, read: Reader, name: str, digest: Any) -> bytes:
+    def _checked(self, read: Reader, name: str, digest: Any, room: int = MAX_ENTRY_SIZE) -> bytes:
         try:
-            data = read(name)
+            data = read(name, min(digest[0] if self.vouched else room, MAX_FILE_SIZE))
         except (FileNotFoundError, KeyError):
             raise Damaged(f"{name} is missing") from None
         if self.vouched and digest != [len(data), hashlib.sha256(data).hexdigest()]:

@@ -36,6 +36,7 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
         with suppress(OSError):  # ranks that start together work it out once
             if not cache.per_process:
                 stack.enter_context((lock := store.lock(f".memo-{name}")).held(min(cache.lock_timeout, _LONGEST_WAIT)))
+                files.refresh(store.state(_FOLDER))
                 if lock.waited:
                     log.info("waited %.2f s for another process to work out %s", lock.waited, label)
         if (value := _recall(store, name)) is None:

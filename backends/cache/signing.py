@@ -8,7 +8,6 @@ import zlib
 
 from knobs.backends.cache.entry import VERSION, Damaged
 from knobs.backends.disk import formats
-from knobs.backends.disk.files import MAX_FILE_SIZE
 from knobs.namespaces import cache
 
 _MAGIC = b"KNOBS"
@@ -46,12 +45,14 @@ def seal(key: str, name: str, data: bytes) -> bytes:
     return _MAGIC + bytes([VERSION]) + digest + (sign("blob", digest) or _UNSIGNED) + body
 
 
-def unseal(key: str, name: str, blob: object) -> bytes:
+def unseal(key: str, name: str, blob: object, limit: int) -> bytes:
     """The data in a sealed blob. Nothing is unpacked before digest and signature have passed."""
     if isinstance(blob, bytearray | memoryview):
         blob = bytes(blob)
     if not isinstance(blob, bytes) or not blob.startswith(_MAGIC) or len(blob) < _HEADER_SIZE:
         raise Damaged("it is not in the format of triton-knobs")
+    if len(blob) > limit + limit // 64:
+        raise Damaged(f"it has more than {limit >> 20} MiB")
     version, digest, signature, body = blob[5], blob[6:38], blob[38:_HEADER_SIZE], blob[_HEADER_SIZE:]
     formats.refuse_newer("it", version, VERSION)
     if version != VERSION or digest != _digest(key, name, body):
@@ -59,9 +60,9 @@ def unseal(key: str, name: str, blob: object) -> bytes:
     check_signature("blob", digest, None if signature == _UNSIGNED else signature)
     unpacker = zlib.decompressobj()
     try:
-        data = unpacker.decompress(body, MAX_FILE_SIZE)
+        data = unpacker.decompress(body, limit)
     except zlib.error:
         raise Damaged("it cannot be unpacked") from None
     if not unpacker.eof:
-        raise Damaged(f"it is cut, or unpacks to more than {MAX_FILE_SIZE >> 20} MiB")
+        raise Damaged(f"it is cut, or unpacks to more than {limit >> 20} MiB")
     return data

@@ -14,6 +14,8 @@ class Item(Protocol[T]):
 
     key: str
     name: str
+    max_size: int
+    """The most bytes that it may have when packed."""
 
     def read(self, root: str) -> T | None:
         """The value in the cache folder `root`, which must not be written to. May raise `OSError`."""

@@ -15,6 +15,7 @@ from triton.backends.compiler import BaseBackend, GPUTarget
 
 from knobs.backends.cpu import toolchain
 from knobs.backends.cpu.errors import UnsupportedError
+from knobs.backends.kernels import compiling
 from knobs.core.errors import KnobValueError
 from knobs.namespaces import cpu, release
 
@@ -65,6 +66,7 @@ def make_target(arch: str | None = None) -> Any:
 
 class CPUBackend(BaseBackend):  # type: ignore[misc]
     supports_tensor_descriptors = True
+    _keyed: tuple[str, object] | None = None
 
     @staticmethod
     def supports_target(target: Any) -> bool:
@@ -81,7 +83,8 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
 
     def hash(self) -> str:
         settings = (self.arch, cpu.opt_level, cpu.fast_math, cpu.check_bounds, self.binary_ext)
-        return f"{toolchain.identity(self.arch)}-{settings}"
+        self._keyed = toolchain.state(self.arch)
+        return f"{self._keyed[0]}-{settings}"
 
     def parse_options(self, options: dict[str, Any]) -> CPUOptions:
         chosen = {
@@ -128,9 +131,15 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
             raise UnsupportedError("The CPU backend does not compile Gluon, which describes a GPU's own layouts.")
         stages["ttir"] = lambda module, metadata: make_ttir(module)
         stages["c"] = lambda module, metadata: make_c(module, metadata, options)
-        stages[self.binary_ext] = lambda source, metadata: toolchain.compile_kernel(source, options)
+        stages[self.binary_ext] = lambda source, metadata: self._make_binary(source, options)
         if hook := getattr(triton.knobs.runtime, "add_stages_inspection_hook", None):
             hook(self, stages, options, language, None)
+
+    def _make_binary(self, source: str, options: CPUOptions) -> bytes:
+        binary = toolchain.compile_kernel(source, options)
+        if (call := compiling.current.get()) is not None and self._keyed not in (None, toolchain.state(self.arch)):
+            call.outdated = True
+        return binary
 
 
 def make_ttir(module: Any) -> Any:

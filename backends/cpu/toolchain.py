@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from knobs.backends import build
+from knobs.backends.build.store import toolchain_state
 from knobs.backends.cpu.flags import arch_flags, kernel_flags
 from knobs.backends.cpu.revision import generator_digest
 
@@ -41,6 +42,11 @@ def runtime() -> ModuleType:
 
 
 def identity(arch: str) -> str:
-    """A digest of the code generator, the C compiler, its flags and the processor."""
-    parts = (generator_digest(), platform.machine(), build.compiler_identity("c", arch_flags(arch)))
-    return hashlib.sha256("-".join(parts).encode()).hexdigest()
+    """A digest of the code generator, the C compiler, its flags, their files and the processor."""
+    return state(arch)[0]
+
+
+def state(arch: str) -> tuple[str, object]:
+    """`identity`, and what shows that one of its files has changed, even if that was undone."""
+    digest, stamps = toolchain_state("c", arch_flags(arch))
+    return hashlib.sha256(f"{generator_digest()}-{platform.machine()}-{digest}".encode()).hexdigest(), stamps

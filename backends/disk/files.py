@@ -94,6 +94,12 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+def refresh(folder: str) -> None:
+    """NFS believes a failed look-up for up to a minute, unless the folder in which it failed is opened."""
+    with suppress(OSError):
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
 def age(path: str) -> float:
     """Seconds since `path` was changed; 0 if it is gone."""
     try:

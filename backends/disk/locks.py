@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import threading
@@ -13,10 +14,13 @@ from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import attempts
 
 _LOOK_UP_EVERY = 20
+_REOPENINGS = 200
 _STALE_AFTER = 120.0
 
 _open: set[_Descriptor] = set()
 _holders: dict[str, int] = {}
+_stuck: set[str] = set()
+"""Locks that a wait ran out on. Their holder may be stopped, so `held` does not wait for them again."""
 # Keeps a fork from falling between opening a descriptor and listing it.
 _listing = threading.RLock()
 
@@ -29,20 +33,21 @@ def try_lock(fd: int, mode: int = fcntl.LOCK_EX) -> bool:
     """The only call that takes a lock. It never waits."""
     try:
         fcntl.flock(fd, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
     except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):  # SMB says the latter of a lock that is held
+            return False
         raise LocksUnsupported(error.errno, error.strerror) from None
     return True
 
 
 @contextmanager
-def holding(fd: int, seconds: float) -> Iterator[None]:
-    """Lock an open file for a block if that can be done within `seconds`. For work that is safe without it."""
+def holding(fd: int, seconds: float) -> Iterator[bool]:
+    """Lock an open file for a block, for work that is safe without it. False if someone kept it for `seconds`."""
     try:
+        in_time = True
         with suppress(LocksUnsupported):
-            any(try_lock(fd) for _ in attempts(time.monotonic() + seconds))
-        yield
+            in_time = any(try_lock(fd) for _ in attempts(time.monotonic() + seconds))
+        yield in_time
     finally:
         with suppress(OSError):  # Closing would not do, if another thread has forked meanwhile.
             fcntl.flock(fd, fcntl.LOCK_UN)
@@ -57,6 +62,18 @@ class _Descriptor:
         with _listing:
             self.fd = opener()
             _open.add(self)
+
+    def take(self, path: str) -> bool:
+        try:
+            return try_lock(self.fd)
+        except LocksUnsupported as error:
+            if error.errno != errno.EBADF:
+                raise
+        # On another user's file, NFS gives only a shared lock. That shows when the file may be replaced by our own.
+        if (free := try_lock(self.fd, fcntl.LOCK_SH)) and self.is_at(path):
+            with suppress(PermissionError):
+                os.unlink(path)
+        return free
 
     def is_at(self, path: str) -> bool:
         try:
@@ -109,15 +126,19 @@ class Lock:
                 self.waited = time.monotonic() - start if attempt else 0.0
                 # Waiting is one call on an open file: looking paths up would slow the holder's file system down.
                 descriptor = descriptor or _Descriptor(self._open)
-                while try_lock(descriptor.fd):
+                for _ in range(_REOPENINGS):
+                    if not self._is_free(descriptor):
+                        break
                     if descriptor.is_at(self._path):
                         self._descriptor, descriptor = descriptor, None
                         _holders[self._path] = threading.get_ident()
                         return True
                     descriptor.close()  # its last holder has finished, and unlinked it
-                    if give_up() or time.monotonic() > deadline + 1:
+                    if give_up() or time.monotonic() > max(deadline, start + 0.1):
                         return False
                     descriptor = _Descriptor(self._open)
+                else:
+                    raise LocksUnsupported(errno.ESTALE, "a locked file is never the one at its path")
                 if (attempt + 1) % _LOOK_UP_EVERY == 0 and give_up():
                     break
             return False
@@ -129,15 +150,29 @@ class Lock:
             if descriptor is not None:
                 descriptor.close()
 
+    def _is_free(self, descriptor: _Descriptor) -> bool:
+        """Lock the file, or close it if it is of no more use. False while someone else holds it."""
+        try:
+            return descriptor.take(self._path)
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.ENOENT):  # NFS says so of a file that its holder has unlinked
+                raise
+        descriptor.close()
+        return True
+
     @contextmanager
     def held(self, seconds: float = 0) -> Iterator[bool]:
         """Hold the lock for a block if it can be had within `seconds`, and say whether it could."""
-        deadline, by_folder = time.monotonic() + seconds, False
+        deadline, by_folder = time.monotonic() + (0 if self._path in _stuck else seconds), False
         try:
             try:
                 ours = self.acquire(deadline)
             except LocksUnsupported:
                 ours = by_folder = any(self._make_folder() for _ in attempts(deadline))
+            if ours:
+                _stuck.discard(self._path)
+            elif seconds:
+                _stuck.add(self._path)
             yield ours
         finally:
             self.release()
@@ -161,9 +196,9 @@ class Lock:
         try:
             return files.create(self._path, os.O_RDWR)
         except PermissionError:
-            if not os.path.exists(self._path):
-                raise
-            return os.open(self._path, os.O_RDONLY)  # another user's
+            with suppress(FileNotFoundError):
+                return os.open(self._path, os.O_RDONLY)  # another user's
+        return files.create(self._path, os.O_RDWR)
 
     def release(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -19,13 +19,13 @@ def append(path: str, line: bytes) -> int:
         os.close(fd)
 
 
-def take(path: str, scratch: str) -> bytes:
-    """Empty a log, and return what it held."""
+def take(path: str, scratch: str, limit: int) -> bytes:
+    """Empty a log, and return what it held; nothing if that was more than `limit` bytes."""
     taken = os.path.join(scratch, files.unique_name())
     os.makedirs(scratch, exist_ok=True)
     with suppress(FileNotFoundError):
         os.rename(path, taken)
-    lines = files.read_or_empty(taken)
+    lines = files.read_or_empty(taken, limit)
     files.delete(taken)
     return lines
 

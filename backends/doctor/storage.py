@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from knobs.backends.build.loader import is_noexec
 from knobs.backends.cache import remote
+from knobs.backends.cache.local import inventory
 from knobs.backends.cache.local.store import STATE
 from knobs.backends.disk.locks import try_lock
 from knobs.backends.doctor.report import Check, origin
@@ -61,9 +62,15 @@ def check_cache() -> Iterator[Check]:
 
 def check_layers() -> Iterator[Check]:
     for layer in cache.layers:
+        named = f"the layer {layer} ({origin('cache.layers')})"
         if not (os.path.isdir(layer) and os.access(layer, os.X_OK)):
-            summary = f"the layer {layer} ({origin('cache.layers')}) is not a folder that can be read"
-            yield Check("cache", "warn", summary, "Mount it, or correct cache.layers (KNOBS_CACHE_LAYERS).")
+            fix = "Mount it, or correct cache.layers (KNOBS_CACHE_LAYERS)."
+            yield Check("cache", "warn", f"{named} is not a folder that can be read", fix)
+        elif count := sum(1 for _ in inventory.keys(layer)):
+            yield Check("cache", "ok", f"{named} has {count} {'entry' if count == 1 else 'entries'}")
+        else:
+            fix = "Name the folder that holds the keys' folders, such as `entries` in an unpacked bundle."
+            yield Check("cache", "warn", f"{named} has no entries", fix)
 
 
 def check_remote() -> Iterator[Check]:

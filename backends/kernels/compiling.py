@@ -33,6 +33,8 @@ class Compile:
         """Triton's key, once it has asked the cache."""
         self.salt = ""
         """If set, it makes the key one that is never asked for again."""
+        self.outdated = False
+        """Set by a backend when a file in its hash has changed meanwhile. The compile is then repeated."""
         self.checked: dict[str, bytes] = {}
         """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
         self.clean_ups: list[Callable[[bool], None]] = []

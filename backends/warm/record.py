@@ -16,10 +16,14 @@ from typing import IO, Any
 
 from knobs.backends.disk import formats, locks
 from knobs.core.errors import KnobError
+from knobs.namespaces import cache
 
 FORMAT, VERSION = "knobs-record", 1
 MAX_LINE = 8 << 20
-_LONGEST_WAIT = 5.0
+MAX_LINES = 1_000_000
+MAX_SIZE = 1 << 30
+_DAMAGED_LINES = 1000
+_LONGEST_WAIT = 1.0
 
 Line = dict[str, Any]
 
@@ -33,11 +37,20 @@ def _header() -> bytes:
     return json.dumps({"format": FORMAT, "version": VERSION}).encode()
 
 
+def _too_much(path: str, what: str) -> KnobError:
+    return KnobError(f"{path} has {what}, so it is no record. Record again.")
+
+
 def _lines(file: IO[bytes], path: str) -> Iterator[bytes]:
-    while line := file.readline(MAX_LINE + 1):
+    if os.fstat(file.fileno()).st_size > MAX_SIZE:
+        raise _too_much(path, f"more than {MAX_SIZE >> 30} GiB")
+    for _ in range(MAX_LINES + 1):
+        if not (line := file.readline(MAX_LINE + 1)):
+            return
         if len(line) > MAX_LINE:
-            raise KnobError(f"{path} has a line of more than {MAX_LINE >> 20} MiB, so it is no record. Record again.")
+            raise _too_much(path, f"a line of more than {MAX_LINE >> 20} MiB")
         yield line.removeprefix(codecs.BOM_UTF8).strip()
+    raise _too_much(path, f"more than {MAX_LINES} lines")
 
 
 def _parse(line: bytes) -> Line | None:
@@ -71,7 +84,7 @@ def _open(path: str, flags: int, mode: str) -> IO[bytes]:
 
 def read(path: str) -> Iterator[tuple[int, Line | None]]:
     """Each definition and variant with its line number; `None` for a line that is neither."""
-    started = False
+    started, damage = False, 0
     with _open(path, os.O_RDONLY, "rb") as file:
         for number, line in enumerate(_lines(file, path), 1):
             if not line:
@@ -83,6 +96,9 @@ def read(path: str) -> Iterator[tuple[int, Line | None]]:
                 continue
             fields = next((fields for kind, fields in _FIELDS.items() if data and kind in data), None)
             whole = data and fields and all(isinstance(data.get(name), kind) for name, kind in fields.items())
+            damage += 0 if whole else max(len(line), MAX_LINE // _DAMAGED_LINES)
+            if damage > MAX_LINE:
+                raise _too_much(path, f"more than {_DAMAGED_LINES} damaged lines, or {MAX_LINE >> 20} MiB of them")
             yield number, data if whole else None
     if not started:
         _check_header(None, path)
@@ -99,6 +115,7 @@ class Writer:
         self.path = os.path.abspath(path)
         self._known: set[int] = set()
         self._inode = self._read_to = 0
+        self._patience = min(_LONGEST_WAIT, cache.lock_timeout)
 
     def add(self, *lines: Line) -> None:
         encoded = [json.dumps(line).encode() for line in lines]
@@ -106,7 +123,8 @@ class Writer:
             raise KnobError(f"its description takes more than {MAX_LINE >> 20} MiB")
         # Without the lock, a line may be written twice, which does no harm.
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
-        with _open(self.path, flags, "ab+") as file, locks.holding(file.fileno(), _LONGEST_WAIT):
+        with _open(self.path, flags, "ab+") as file, locks.holding(file.fileno(), self._patience) as in_time:
+            self._patience = min(_LONGEST_WAIT, cache.lock_timeout) if in_time else 0  # the holder may be stopped
             self._catch_up(file)
             new = [line for line in encoded if hash(line) not in self._known]
             if not self._known:

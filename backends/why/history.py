@@ -21,6 +21,7 @@ from knobs.backends.why.changes import Change
 from knobs.backends.why.ingredients import Ingredients
 
 FILE_SIZE = 2 << 20
+_MAX_DAMAGED = 10_000
 _NEWER, _OLDER = "why/history-v1.jsonl", "why/history-v1.older.jsonl"
 
 COMPILED, FAILED, REFUSED = "compiled", "failed", "refused"
@@ -56,11 +57,14 @@ def events(kernel: str | None = None, key: str | None = None, *, folder: str | N
     start = b"\n" + json.dumps(leading)[:-1].encode()
     for name in (_NEWER, _OLDER):
         data = files.read_or_empty(os.path.join(folder or state_dir(), name), 4 * FILE_SIZE)
-        at = len(data)
-        while (at := data.rfind(start, 0, at)) >= 0:
+        at, damaged = len(data), 0
+        while damaged < _MAX_DAMAGED and (at := data.rfind(start, 0, at)) >= 0:
             end = data.find(b"\n", at + 1)
-            if event := _parse(data[at : end if end >= 0 else None]):
+            line = data[at : end if end >= 0 else None]
+            if len(line) <= FILE_SIZE // 8 + 1 and (event := _parse(line)):
                 yield event
+            else:
+                damaged += 1
 
 
 def of_all_processes() -> list[Event]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -17,19 +18,34 @@ from knobs.backends.cache.local import prune as pruning
 from knobs.backends.cache.local import verify as checks
 from knobs.backends.cache.local.inventory import Item
 from knobs.backends.cache.local.store import Store
+from knobs.backends.kernels.targets import canonical
 from knobs.cli import output
 from knobs.cli.output import Styled
+from knobs.core.errors import KnobValueError
 from knobs.namespaces import cache
 
 if TYPE_CHECKING:
     from knobs.backends.cache.bundle import Summary
 
 _target_option = click.option("--target", "targets", multiple=True, help="Only kernels for this target, such as sm90.")
+_layers_option = click.option("--layers", is_flag=True, help="Also look at cache.layers. Nothing is written to them.")
 
 
 @click.group(name="cache")
 def command() -> None:
     """Inspect, check, trim, export and import the compile cache in cache.dir."""
+
+
+def _stores(layers: bool) -> list[Store]:
+    stores = [places.shared_store(), *(places.layers() if layers else ())]
+    for layer in stores[1:]:
+        if not os.path.isdir(layer.root):
+            output.warning(f"the layer {layer.root} (cache.layers) is not a folder.")
+    return [stores[0], *(layer for layer in stores[1:] if os.path.isdir(layer.root))]
+
+
+def _roots(stores: list[Store]) -> str:
+    return ", ".join(store.root for store in stores)
 
 
 def _each_key(store: Store, description: str) -> Iterator[str]:
@@ -44,11 +60,28 @@ def _items(store: Store) -> Iterator[Item]:
     return (item for key in _each_key(store, "Reading") if (item := inventory.inspect(store.root, key)))
 
 
-def _matching(store: Store, pattern: str | None, targets: tuple[str, ...]) -> Iterator[tuple[Item, str, str, str]]:
-    for item in _items(store):
-        kind, name, target = inventory.describe(store, item)
-        if (pattern is None or fnmatch.fnmatchcase(name, pattern)) and (not targets or target in targets):
-            yield item, kind, name, target
+class _Row(NamedTuple):
+    item: Item
+    kind: str
+    name: str
+    target: str
+    dir: str
+
+
+def _target_name(text: str) -> str:
+    """Any other backend's kernels are listed under that backend's name, so an unknown word is no error."""
+    with contextlib.suppress(KnobValueError):
+        return canonical(text)
+    return text
+
+
+def _matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...]) -> Iterator[_Row]:
+    wanted = {_target_name(text) for text in targets}
+    for store in stores:
+        for item in _items(store):
+            row = _Row(item, *inventory.describe(store, item), store.root)
+            if (pattern is None or fnmatch.fnmatchcase(row.name, pattern)) and (not wanted or row.target in wanted):
+                yield row
 
 
 def _entries(count: int) -> str:
@@ -68,16 +101,17 @@ def _print_json_list(rows: Iterable[dict[str, object]]) -> None:
 @click.argument("pattern", required=False)
 @_target_option
 @click.option("--sort", type=click.Choice(["used", "size", "name"]), default="used", show_default=True)
+@_layers_option
 @output.json_option
-def ls(pattern: str | None, targets: tuple[str, ...], sort: str, as_json: bool) -> None:
+def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, as_json: bool) -> None:
     """List entries, or those whose name matches PATTERN, such as 'matmul*'."""
-    store = places.shared_store()
-    orders: dict[str, Callable[[tuple[Item, str, str, str]], Any]] = {
-        "used": lambda row: -row[0].last_use,
-        "size": lambda row: -row[0].size,
-        "name": lambda row: row[2:],
+    stores = _stores(layers)
+    orders: dict[str, Callable[[_Row], Any]] = {
+        "used": lambda row: -row.item.last_use,
+        "size": lambda row: -row.item.size,
+        "name": lambda row: (row.name, row.target),
     }
-    rows, now = sorted(_matching(store, pattern, targets), key=orders[sort]), time.time()
+    rows, now = sorted(_matching(stores, pattern, targets), key=orders[sort]), time.time()
     if as_json:
         _print_json_list(
             {
@@ -88,19 +122,27 @@ def ls(pattern: str | None, targets: tuple[str, ...], sort: str, as_json: bool) 
                 "size": item.size,
                 "last_use": item.last_use,
             }
-            for item, kind, name, target in rows
+            | ({"dir": folder} if layers else {})
+            for item, kind, name, target, folder in rows
         )
     elif rows:
         output.table(
-            ("name", "target", "size", "last use", "key"),
+            ("name", "target", "size", "last use", "key", *["folder"] * layers),
             (
-                (name or f"({kind})", target, output.size(item.size), _ago(now - item.last_use), item.key)
-                for item, kind, name, target in rows
+                (
+                    name or f"({kind})",
+                    target,
+                    output.size(item.size),
+                    _ago(now - item.last_use),
+                    item.key,
+                    *[at] * layers,
+                )
+                for item, kind, name, target, at in rows
             ),
             right=("size", "last use"),
         )
     else:
-        output.echo(f"No {'matching ' if pattern or targets else ''}entries in {store.root}.")
+        output.echo(f"No {'matching ' if pattern or targets else ''}entries in {_roots(stores)}.")
 
 
 def _ago(seconds: float) -> str:
@@ -154,26 +196,34 @@ def stats(zero: bool, as_json: bool) -> None:
 
 @command.command()
 @click.option("--repair", is_flag=True, help="Set damaged entries aside, and add digests where they are missing.")
+@_layers_option
 @output.json_option
-def verify(repair: bool, as_json: bool) -> None:
+def verify(repair: bool, layers: bool, as_json: bool) -> None:
     """Check every file against its digest. Exits with 1 if an entry is still damaged or unreadable."""
-    store = places.shared_store()
+    stores = _stores(layers)
     states: Counter[str] = Counter()
     problems = []
-    for key in _each_key(store, "Verifying"):
-        verdict = checks.verify(store, key, repair=repair)
-        states[verdict.state] += 1
-        if verdict.detail:
-            problems.append(verdict)
+    for store in stores:
+        for key in _each_key(store, "Verifying"):
+            verdict = checks.verify(store, key, repair=repair and store is stores[0])
+            states[verdict.state] += 1
+            if verdict.detail:
+                problems.append(verdict._asdict() | ({"dir": store.root} if layers else {}))
     failed = bool(states["damaged"] or states["unreadable"])
     if as_json:
-        output.print_json({"ok": not failed, "counts": states, "problems": [each._asdict() for each in problems]})
+        output.print_json({"ok": not failed, "counts": states, "problems": problems})
     else:
-        output.table((), ((Styled(each.state, "bad"), each.key, each.detail) for each in problems))
+        rows = ((each["state"], os.path.join(each.get("dir", ""), each["key"]), each["detail"]) for each in problems)
+        output.table((), ((Styled(state, "bad"), *rest) for state, *rest in rows))
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
-        output.echo(f"{_entries(states.total())} in {store.root}" + (f": {counts}." if counts else "."))
-        if states["damaged"] and not repair:
+        output.echo(f"{_entries(states.total())} in {_roots(stores)}" + (f": {counts}." if counts else "."))
+        in_layers = [
+            each.get("dir", stores[0].root) != stores[0].root for each in problems if each["state"] == "damaged"
+        ]
+        if not repair and not all(in_layers):
             output.echo("Run `knobs cache verify --repair` to set the damaged ones aside.")
+        if any(in_layers):
+            output.echo("A layer is never repaired: jobs pass over its damaged entries. Build it again.")
     if failed:
         raise SystemExit(1)
 
@@ -276,9 +326,15 @@ def export(file: str, pattern: str | None, targets: tuple[str, ...], as_json: bo
     from knobs.backends.cache.bundle import export_bundle
 
     store = places.shared_store()
-    keys = [item.key for item, *_ in _matching(store, pattern, targets) if item.record]
+    keys = [item.key for item, *_ in _matching([store], pattern, targets) if item.record]
     with _percent("Exporting") as progress:
         summary = export_bundle(store, keys, file, {"autotune": results}, progress)
+    if not summary.entries:
+        wanted = " that match --name and --target" if pattern or targets else ""
+        output.warning(
+            f"{store.root} (cache.dir) has no whole entries{wanted}, so {file} holds no kernel. `knobs cache ls` lists "
+            "what it has. A job may have used another folder: torch.compile picks its own unless cache.dir is set."
+        )
     _report(summary, as_json, f"Exported {{}} to {file}, {'signed' if summary.signed else 'unsigned'}.")
 
 

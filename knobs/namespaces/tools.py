@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from knobs.core.digests import stamp
 from knobs.core.errors import Invalid
+from knobs.core.secret_variables import environment_without_secrets
 from knobs.namespaces import release
 
 TIME_LIMIT = 5.0  # seconds for `--version`
@@ -46,7 +47,12 @@ def _ask(path: str) -> tuple[str, str] | Invalid:
     limit = None if path.startswith(release.bundled("")) else TIME_LIMIT
     try:
         process = subprocess.Popen(
-            [path, "--version"], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+            [path, "--version"],
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            env=environment_without_secrets(),
+            start_new_session=True,
         )
     except OSError as error:  # Raised, so that it is not remembered: a lack of memory or processes may pass.
         raise Invalid(f"cannot be run: {error.strerror}", "Name an executable file.") from None

@@ -122,3 +122,24 @@ def test_export_and_import(filled, tmp_path):
     assert "not a tar archive" in run("import", __file__, status=1)
     assert "No such file or directory" in run("export", tmp_path / "missing/b.tar", status=1)
     assert "not a regular file" in run("export", tmp_path, status=1)
+
+
+def test_layers_are_listed_and_verified_and_never_written(filled, tmp_path):
+    layer, knobs.cache.dir = root(), tmp_path / "own"
+    store(5)
+    (layer / key(0) / "k.cubin").write_bytes(b"cut")
+    knobs.cache.layers, before = [layer, tmp_path / "typo"], tree(layer)
+    assert len(run("ls", "--json")) == 1 and run("verify", "--json")["ok"]
+    assert [row["dir"] for row in run("ls", "--layers", "--json")] == [str(root()), *[str(layer)] * 3]
+    assert "typo (cache.layers) is not a folder" in run("ls", "--layers") and str(layer) in run("ls", "--layers")
+    said = run("verify", "--layers", "--repair", status=1)
+    assert f"{layer}/{key(0)}" in said and "3 ok, 1 damaged" in said and "never repaired" in said
+    assert tree(layer) == before
+
+
+def test_an_export_of_nothing_warns_and_a_target_is_spelt_as_for_warm(filled, tmp_path):
+    assert run("export", tmp_path / "b.tar", "--target", "SM_90a", "--json")["entries"] == 1
+    assert [row["name"] for row in run("ls", "--target", "sm_80", "--json")] == ["matmul"]
+    assert "no whole entries" not in run("export", tmp_path / "b.tar")
+    assert f"{root()} (cache.dir) has no whole entries that match" in run("export", tmp_path / "b.tar", "--name", "x")
+    assert "No matching entries" in run("ls", "--target", "tracer")

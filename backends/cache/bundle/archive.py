@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from knobs.backends.cache.entry import Damaged, is_plain_name
+from knobs.backends.cache.entry import MAX_RECORD_SIZE, RECORDS, Damaged, is_plain_name
 from knobs.backends.disk.files import MAX_FILE_SIZE
 
 MAX_MEMBERS = 2_000_000
 MAX_DEPTH = 8
 _MAX_HEADER_SIZE = 16 << 10
 _EXTENDED_HEADERS = (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+_FAULTS = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RecursionError, MemoryError, ValueError, OSError)
 _PLAIN = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.DIRTYPE)
 
 
@@ -42,8 +43,10 @@ def members(file: IO[bytes], max_size: int, progress: Callable[[int], None]) -> 
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
                 total, count = total + member.size, count + 1
                 path = _checked_path(member)
-                if not 0 <= member.size <= MAX_FILE_SIZE:
-                    raise Damaged(f"{path!r} is larger than the limit of {MAX_FILE_SIZE >> 20} MiB a file")
+                # A bundle's own files lie at its top. Like the records, they are small JSON.
+                small = "/" not in path or path.rpartition("/")[2].startswith(RECORDS)
+                if not 0 <= member.size <= (limit := MAX_RECORD_SIZE if small else MAX_FILE_SIZE):
+                    raise Damaged(f"{path!r} is larger than the limit of {limit >> 20} MiB for such a file")
                 if total > max_size:
                     raise Damaged(f"it unpacks to more than {max_size} bytes (cache.max_bundle_size)")
                 if count > MAX_MEMBERS:
@@ -51,7 +54,7 @@ def members(file: IO[bytes], max_size: int, progress: Callable[[int], None]) -> 
                 if not member.isdir() and (content := archive.extractfile(member)):
                     yield path, content.read()
                 progress(file.tell())
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RecursionError, ValueError, OSError) as error:
+    except _FAULTS as error:
         raise Damaged(f"it is cut or corrupt ({error})" if count else "it is not a tar archive") from None
 
 

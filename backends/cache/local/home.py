@@ -11,8 +11,9 @@ from knobs.backends import log
 from knobs.backends.cache.entry import Damaged, Entry
 from knobs.backends.cache.local import places, removals
 from knobs.backends.cache.local.items import EntryItem
-from knobs.backends.cache.local.store import Store
+from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 from knobs.backends.cache.tiers import Release, Tier
+from knobs.backends.disk import files
 from knobs.backends.disk.locks import Lock, LocksUnsupported, Pin
 from knobs.core.errors import warn, warn_once
 
@@ -24,7 +25,7 @@ class Home(Tier):
         self._key, self._config, self._home = key, config, config.home
         self.target = config.home
         """Where writes go."""
-        self._timed_out = self._waiting = False
+        self._waiting = False
         self._error: OSError | None = None
         self._lock: Lock | None = None
         self._pin: Pin | None = None
@@ -34,18 +35,17 @@ class Home(Tier):
     def get(self, item: EntryItem) -> Entry | None:
         with suppress(Damaged):
             return self._load(item) or self._load_private(item)
-        if not self._waiting:
-            # Only under the lock is it sure that this is damage, and not another process's rewrite.
-            took_it = self._take_lock()
-            try:
-                if entry := self._load(item):
-                    return entry
-            except Damaged as damage:
-                item.fault = removals.DAMAGED
-                self._set_aside(damage)
-            finally:
-                if took_it:
-                    self.unlock()
+        # Only under the lock is it sure that this is damage, and not another process's rewrite.
+        claimed = self._lock is not None
+        try:
+            if not self._waiting and self._lock_briefly() and (entry := self._load(item)):
+                return entry
+        except Damaged as damage:
+            item.fault = removals.DAMAGED
+            self._set_aside(damage)
+        finally:
+            if not claimed:
+                self.unlock()
         return self._load_private(item)
 
     def _load(self, item: EntryItem) -> Entry | None:
@@ -84,25 +84,32 @@ class Home(Tier):
     # Locking
 
     def claim(self, item: EntryItem, deadline: float, arrived: Callable[[], bool]) -> Release:
-        self._take_lock(deadline, arrived)
+        def delivered() -> bool:
+            files.refresh(root)
+            return arrived()
+
+        root, patience = self._home.root, self._config.lock_timeout
+        if not self._take_lock(deadline, delivered) and time.monotonic() >= deadline and patience and not delivered():
+            warn_once(
+                f"cache-lock-timeout:{root}",
+                f"Waited {patience:g} s (cache.lock_timeout) for another process or thread to finish "
+                f"{root}/{self._key}. Going on without it.",
+            )
+        files.refresh(root)
         return self.unlock
 
-    def _take_lock(self, deadline: float = 0, give_up: Callable[[], bool] = lambda: False) -> bool:
-        """Take the key's lock if it can be had; False if that was done before. Going without only repeats work."""
+    def _lock_briefly(self) -> bool:
+        """For a write. Going without the lock is safe, so a holder that is stopped must not hold it up."""
+        return self._take_lock(time.monotonic() + min(self._config.lock_timeout, BRIEF_WAIT))
+
+    def _take_lock(self, deadline: float, give_up: Callable[[], bool] = lambda: False) -> bool:
+        """Try for the key's lock, once until `unlock`. False if someone else kept it."""
         if self._lock is not None or self.target is not self._home:
-            return False
-        root, patience = self._home.root, self._config.lock_timeout
+            return True
         self._lock = lock = self._home.lock(self._key)
-        deadline, self._waiting = deadline or time.monotonic() + patience, True
+        root, self._waiting = self._home.root, True
         try:
-            if not self._timed_out and not lock.acquire(deadline, give_up) and time.monotonic() >= deadline:
-                self._timed_out = True
-                if patience:
-                    warn_once(
-                        f"cache-lock-timeout:{root}",
-                        f"Waited {patience:g} s (cache.lock_timeout) for another process or thread to finish "
-                        f"{root}/{self._key}. Going on without it.",
-                    )
+            return lock.acquire(deadline, give_up)
         except LocksUnsupported as error:
             warn_once(
                 f"cache-no-flock:{root}",
@@ -113,8 +120,8 @@ class Home(Tier):
             pass  # writing will meet the same fault, and report it
         finally:
             self._waiting = False
-        if lock.waited:
-            log.info("waited %.2f s for another process or thread to finish %s/%s", lock.waited, root, self._key)
+            if lock.waited:
+                log.info("waited %.2f s for another process or thread to finish %s/%s", lock.waited, root, self._key)
         return True
 
     def unlock(self) -> None:
@@ -129,7 +136,7 @@ class Home(Tier):
 
         def action(store: Store) -> None:
             if not store.holds(self._key, name, data):  # a forced recompile mostly changes nothing, and need not queue
-                self._take_lock()
+                self._lock_briefly()
                 store.write(self._key, name, data)
 
         self._anywhere(action)
@@ -138,7 +145,7 @@ class Home(Tier):
     def put(self, item: EntryItem, value: Entry) -> None:
         """Publish the entry, and let this machine's waiters go on: they need not wait for an upload."""
         try:
-            self._take_lock()
+            self._lock_briefly()
             self._anywhere(lambda store: store.save(value))
         finally:
             self.unlock()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 
-from knobs.backends.cache.entry import Damaged, Entry, Record, parse_json
+from knobs.backends.cache.entry import MAX_RECORD_SIZE, Damaged, Entry, Record, parse_json
 from knobs.backends.cache.local import removals
 from knobs.backends.cache.local.store import Store
+from knobs.backends.disk.files import MAX_FILE_SIZE
 from knobs.backends.disk.locks import Pin
 from knobs.core.errors import warn_once
 
@@ -14,6 +15,7 @@ from knobs.core.errors import warn_once
 class EntryItem:
     """A group or a single file, by its key and the name of its record."""
 
+    max_size = MAX_FILE_SIZE
     store: Store
     """The folder where it was found or put."""
     pin: Pin | None = None
@@ -46,14 +48,14 @@ class EntryItem:
         return b"".join([sizes.encode(), b"\n", *contents.values()])
 
     def unpack(self, data: bytes) -> Entry:
-        header, _, body = data.partition(b"\n")
-        contents, offset = {}, 0
+        header = data[: MAX_RECORD_SIZE + 1].partition(b"\n")[0]
+        contents, offset = {}, len(header) + 1
         for name, size in parse_json(header, "its table of contents").items():
             if type(size) is not int or size < 0:
                 raise Damaged("its table of contents is not valid")
-            contents[name] = body[offset : offset + size]
+            contents[name] = data[offset : offset + size]
             offset += size
         record = Record(self.key, self.record, contents.get(self.record, b""))
         if not record.vouched:
             raise Damaged(f"{self.record} has no digests")
-        return record.load(contents.__getitem__, notes=True)
+        return record.load(lambda name, _: contents[name], notes=True)

@@ -2,23 +2,33 @@
 
 A store adds to a running tally. Only when the tally passes a limit is the folder listed, and then a tenth of the
 limit is cleared, which pays for the listing. The tally is also redone hourly, since stock Triton does not keep it.
+A large folder is listed by a process of its own, so that no compile waits for it, and a short job still gets it done.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 import time
 from contextlib import suppress
+from itertools import islice
 
 from knobs.backends.cache.local.places import Config
 from knobs.backends.cache.local.store import Store
-from knobs.backends.disk import logs
+from knobs.backends.disk import files, logs
+from knobs.backends.disk.deadlines import in_background
+from knobs.core.environ import getenv
 
 _TALLY = "tally-v1"
 _ADDED = "tally-v1.log"
 _MAX_ADDED = 64 << 10
 _RECOUNT_AFTER = 3600
 _SWEEP_EVERY = 600
+_LISTED_IN_PLACE = 128
+_STARTED = "evicting"
+_RESTART_AFTER = 60
+_DETACH = '[ -x "$0" ] || exit 1; "$0" "$@" &'  # The shell ends at once, so the job has no child to wait for.
+_PROGRAM = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import _main; _main(*sys.argv[2:])"
 
 _swept: dict[str, float] = {}
 os.register_at_fork(after_in_child=_swept.clear)
@@ -38,7 +48,7 @@ def after_store(config: Config, key: str) -> None:
         item = inventory.inspect(store.root, key)
         log_size = logs.append(store.state(_ADDED), b"%d\n" % item.size) if item else 0
         if limited:
-            _account(config)
+            _account(config, in_place=False)
         elif log_size > _MAX_ADDED:  # it was kept for processes that have a limit
             forget_tally(store)
 
@@ -47,7 +57,7 @@ def enforce(config: Config) -> None:
     """Apply the limits now, after a change that the tally has not seen."""
     forget_tally(config.home)
     if config.max_size is not None or config.max_entries is not None:
-        _account(config)
+        _account(config, in_place=True)
 
 
 def forget_tally(store: Store) -> None:
@@ -57,11 +67,13 @@ def forget_tally(store: Store) -> None:
             os.unlink(store.state(name))
 
 
-def _account(config: Config) -> None:
+def _account(config: Config, *, in_place: bool, patience: float = 0) -> None:
     """Whoever has the lock adds up the sizes of new entries, so nobody waits for another's eviction."""
-    store = config.home
+    from knobs.backends.cache.local import inventory
+
+    store, due = config.home, False
     for _ in range(3):
-        with store.lock(".tally").held() as ours:
+        with store.lock(".tally").held(patience) as ours:
             if not ours:
                 return
             try:
@@ -70,12 +82,48 @@ def _account(config: Config) -> None:
                 size = count = counted_at = 0
             sizes = [int(word) for word in store.take_state(_ADDED).split() if word.isdigit()]
             size, count = size + sum(sizes), count + len(sizes)
-            if is_over(size, count, config) or abs(time.time() - counted_at) > _RECOUNT_AFTER:
-                size, count = _recount(config)
-                counted_at = int(time.time())
+            due = is_over(size, count, config) or abs(time.time() - counted_at) > _RECOUNT_AFTER
+            if due and (in_place or not any(islice(inventory.keys(store.root), _LISTED_IN_PLACE, None))):
+                (size, count), counted_at, due = _recount(config), int(time.time()), False
             store.write_state(_TALLY, f"{size} {count} {counted_at}\n".encode())
-        if not os.path.exists(store.state(_ADDED)):
-            return
+        if due or not os.path.exists(store.state(_ADDED)):
+            break
+    if due and not 0 < abs(files.age(store.state(_STARTED))) < _RESTART_AFTER:
+        _start_evictor(config)
+
+
+def _start_evictor(config: Config) -> None:
+    import subprocess
+
+    config.home.write_state(_STARTED, b"")
+    arguments = [config.home.root, str(config.max_size), str(config.max_entries)]
+    packages = os.path.dirname(os.path.dirname(os.path.abspath(sys.modules["knobs"].__file__ or "")))
+    try:
+        subprocess.run(
+            ["/bin/sh", "-c", _DETACH, sys.executable or "", "-I", "-S", "-c", _PROGRAM, packages, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={"LD_LIBRARY_PATH": getenv("LD_LIBRARY_PATH") or ""},
+            start_new_session=True,
+            timeout=5,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        with suppress(RuntimeError):
+            in_background(lambda: _main(*arguments))
+
+
+def _main(root: str, *limits: str) -> None:
+    """The evictor. It reads no knob, and yields the processor to the job."""
+    max_size, max_entries = (int(text) if text.isdigit() else None for text in limits)
+    with suppress(OSError):
+        os.nice(10)  # on Linux, of this thread alone
+    with suppress(OSError):
+        os.stat((store := Store(root)).state(_STARTED))  # the folder may have been deleted meanwhile
+        _account(Config(store, [], 0, max_size, max_entries), in_place=True, patience=_RESTART_AFTER)
+        os.unlink(store.state(_STARTED))
 
 
 def is_over(size: int, count: int, config: Config) -> bool:

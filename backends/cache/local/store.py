@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import time
 from contextlib import suppress
@@ -17,6 +18,9 @@ STATE = ".knobs"
 OWNER = "owner"
 STOCK_SCRATCH = "tmp.pid_"
 KEPT_DAMAGED = 16
+MAX_STATE_SIZE = 1 << 20
+BRIEF_WAIT = 0.25
+"""Seconds to wait for a lock that only keeps writers tidy, and saves no compile."""
 DAY = 86400.0
 
 
@@ -41,10 +45,10 @@ class Store:
         return Lock(self.state(f"locks/{name}"))
 
     def read_state(self, name: str) -> bytes:
-        return files.read_or_empty(self.state(name))
+        return files.read_or_empty(self.state(name), MAX_STATE_SIZE)
 
     def take_state(self, name: str) -> bytes:
-        return logs.take(self.state(name), self.state("tmp"))
+        return logs.take(self.state(name), self.state("tmp"), MAX_STATE_SIZE)
 
     def write_state(self, name: str, data: bytes) -> None:
         os.makedirs(os.path.dirname(self.state(name)), exist_ok=True)
@@ -54,7 +58,7 @@ class Store:
 
     def pin(self, key: str) -> Pin | None:
         """Keep the key's folder from being evicted while the result lives. None if there is no such folder."""
-        for _ in attempts(time.monotonic() + 1):
+        for _ in attempts(time.monotonic() + BRIEF_WAIT):  # an evictor holds it for one rename
             try:
                 pin = Pin(self.folder(key))
             except FileNotFoundError:
@@ -81,7 +85,7 @@ class Store:
     def notes(self, key: str, record_name: str) -> dict[str, bytes]:
         with suppress(Damaged, OSError):
             if record := self.record(key, record_name):
-                return record.read_notes(lambda name: self.read(key, name))
+                return record.read_notes(functools.partial(self.read, key))
         return {}
 
     def load(self, key: str, record_name: str, *, notes: bool = False) -> Entry | None:
@@ -91,7 +95,7 @@ class Store:
             return None
         try:
             entry = (
-                record.load(lambda name: self.read(key, name), notes=notes) if record else self._bare(key, record_name)
+                record.load(functools.partial(self.read, key), notes=notes) if record else self._bare(key, record_name)
             )
             if entry is not None and not entry.vouched:
                 from knobs.backends.cache.adopt import check_unvouched

@@ -34,7 +34,12 @@ def servers() -> list[Server]:
         return [redis_server()] if redis.url else []
     if f"{backend.__module__}.{backend.__qualname__}" in _REDIS_CLASSES:
         return [redis_server()]
-    return [_servers.get(backend) or _servers.setdefault(backend, Server(ClassTransport(backend)))]
+    return [class_server(backend)]
+
+
+def class_server(backend: type, *, sealed: bool = True) -> Server:
+    known = _servers.get((backend, sealed))
+    return known or _servers.setdefault((backend, sealed), Server(ClassTransport(backend), sealed=sealed))
 
 
 def redis_server() -> Server:

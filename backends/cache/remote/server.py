@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import cast
 
 from knobs.backends import log
 from knobs.backends.cache import signing
@@ -31,8 +32,9 @@ class Server(Tier):
 
     label = "remote"
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport, *, sealed: bool = True) -> None:
+        """Values that are not `sealed` are stored as they are, with no digest or signature."""
+        self.transport, self._sealed = transport, sealed
         self._down = False
         self._retry_at = 0.0
         self._prober: threading.Thread | None = None
@@ -45,27 +47,28 @@ class Server(Tier):
         self._leased.clear()
         self.transport.after_fork()
 
-    def get_blobs(self, key: str, names: Sequence[str]) -> dict[str, bytes]:
+    def get_blobs(self, key: str, names: Sequence[str], limit: int = files.MAX_FILE_SIZE) -> dict[str, bytes]:
         """Those of the named blobs that the server has and that pass their checks, in one round trip."""
         if not self._down:
             self._last_asked = key, names
         blobs = self.call(lambda: self.transport.get(key, names)) or {}
         found = {}
         for name in names:
-            if blobs.get(name) is not None:
+            if (blob := blobs.get(name)) is not None:
                 try:
-                    found[name] = signing.unseal(key, name, blobs[name])
+                    as_it_is = not self._sealed and isinstance(blob, bytes | str)
+                    found[name] = cast(bytes, blob) if as_it_is else signing.unseal(key, name, blob, limit)
                 except (Damaged, NewerFormat) as error:
                     self._refuse(key, name, error)
         return found
 
     def put_blob(self, key: str, name: str, data: bytes) -> None:
         if self._writable() and (key, name) not in self._newer and len(data) < files.MAX_FILE_SIZE:
-            blob = signing.seal(key, name, data)
+            blob = signing.seal(key, name, data) if self._sealed else data
             self.call(lambda: self.transport.put(key, name, blob), writing=True)
 
     def get(self, item: Item[T]) -> T | None:
-        data = self.get_blobs(item.key, [item.name]).get(item.name)
+        data = self.get_blobs(item.key, [item.name], item.max_size).get(item.name)
         try:
             return None if data is None else item.unpack(data)
         except (Damaged, NewerFormat) as error:
@@ -73,8 +76,8 @@ class Server(Tier):
             return None
 
     def put(self, item: Item[T], value: T) -> None:
-        if self._writable():
-            self.put_blob(item.key, item.name, item.pack(value))
+        if self._writable() and len(data := item.pack(value)) < item.max_size:
+            self.put_blob(item.key, item.name, data)
 
     def remove(self, item: Item[T]) -> None:
         if self._writable():

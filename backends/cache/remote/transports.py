@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import ipaddress
 import re
@@ -78,6 +79,13 @@ class RedisTransport(Transport):
         self.name = f"at {place or 'an invalid address'} ({'redis.url' if url else 'redis.host'})"
         passwords = [parts.password, unquote(parts.password or ""), *parse_qs(parts.query).get("password", [])]
         self._secrets = [password for password in passwords if password]
+        # Before redis-py 6, any certificate of a trusted authority passes, whichever host it is for.
+        options = {name: values[0].lower() for name, values in parse_qs(parts.query).items()}
+        self._checks_host = (
+            parts.scheme == "rediss"
+            and options.get("ssl_cert_reqs") != "none"
+            and options.get("ssl_check_hostname") not in ("0", "f", "false", "n", "no")
+        )
         self._is_cluster = False
         self._library: Any = None
         self.after_fork()
@@ -103,8 +111,15 @@ class RedisTransport(Transport):
                 # One more try mends a connection that the server dropped while it was idle. redis-py's default
                 # also retries timeouts, with pauses, which would multiply redis.timeout.
                 retry = library.retry.Retry(library.backoff.NoBackoff(), 1, (library.ConnectionError,))
+                options: dict[str, Any] = {"ssl_check_hostname": True} if self._checks_host else {}
+                if options and self._is_cluster and "ssl_check_hostname" not in library.cluster.REDIS_ALLOWED_KEYS:
+                    options = {"connection_pool_class": functools.partial(library.ConnectionPool, **options)}
                 self._client = (library.RedisCluster if self._is_cluster else library.Redis).from_url(
-                    self._url, socket_timeout=self._timeout, socket_connect_timeout=self._timeout, retry=retry
+                    self._url,
+                    socket_timeout=self._timeout,
+                    socket_connect_timeout=self._timeout,
+                    retry=retry,
+                    **options,
                 )
             return self._client
 
@@ -118,11 +133,13 @@ class RedisTransport(Transport):
             from_a_cluster = isinstance(error, errors.AskError | errors.ClusterCrossSlotError) or str(error).startswith(
                 ("MOVED ", "ASK ", "CROSSSLOT ")
             )
-            if not from_a_cluster or isinstance(client, self._library.RedisCluster):
+            # After a failover, this connection leads to a replica, while the address leads to the new primary.
+            demoted = isinstance(error, errors.ReadOnlyError) or "MASTER is down" in str(error)
+            if not (from_a_cluster or demoted) or isinstance(client, self._library.RedisCluster):
                 raise
             with self._connecting:
                 if self._client is client:
-                    self._is_cluster, self._client = True, None
+                    self._is_cluster, self._client = from_a_cluster, None
             return command(self._connect())
 
     @staticmethod
@@ -151,13 +168,17 @@ class RedisTransport(Transport):
         self._run(lambda client: client.pexpire(self._address(key, name), 0))
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
-        """One whose holder died on this machine is ended, for the next attempt."""
+        """One whose holder died on this machine, or that never expires, is ended for the next attempt."""
         address = self._address(key, name)
         if self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))):
             return True
         holder = self.get(key, [name])[name]
         if isinstance(holder, bytes) and files.is_abandoned(holder.decode(errors="replace"), idle=0):
             self.extend(key, name, holder, 0)
+        else:
+            with suppress(self._library.ResponseError):  # an ACL may leave PTTL out
+                if self._run(lambda client: client.pttl(address)) == -1:
+                    self.remove(key, name)
         return False
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:

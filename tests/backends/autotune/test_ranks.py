@@ -4,12 +4,14 @@ import json
 import math
 import os
 import re
+import threading
 import types
 
 import pytest
 
 import knobs
 from knobs.backends import autotune
+from knobs.backends.autotune import channels
 from tests.backends.autotune.kernels import BLOCKS, Tuned
 from tests.backends.cache.servers import free_port, redis_server
 from tests.support import run_python
@@ -173,3 +175,12 @@ def test_lockstep_fits_this_triton():
     kernel = Tuned(blocks=(16, 32, 1024), do_bench=None)
     assert kernel() in (16, 32)
     assert [math.isfinite(timing[0]) for timing in kernel.kernel.configs_timings.values()] == [True, True, False]
+
+
+def test_a_store_that_never_answers_is_a_timeout(monkeypatch):
+    monkeypatch.setattr(channels, "_FAREWELL", 0)
+    knobs.autotuning.timeout, resumed = 0.05, threading.Event()
+    stopped = types.SimpleNamespace(add=lambda *_: resumed.wait(60))
+    with pytest.raises(TimeoutError, match="did not answer"):
+        channels._Store(stopped, 1, 2).gather("text")
+    resumed.set()

@@ -293,3 +293,14 @@ def test_no_wrong_value_anywhere_gets_past_the_reader_as_another_error():
                 refused += 1
         holder[key] = value
     assert refused > 150
+
+
+def test_too_many_values_are_refused_before_they_are_parsed_or_written(tmp_path, monkeypatch):
+    (file := tmp_path / "large.json").write_bytes(b"[" + b"[]," * 5_000_000 + b"[]]")
+    with pytest.raises(knobs.KnobError, match=r"large\.json: it holds more than the limit of 8000000 values"):
+        autotune.load(file)
+    monkeypatch.setattr(document, "MAX_VALUES", 10)
+    session.known |= made_up(1)
+    with pytest.raises(knobs.KnobError, match="10 values"):
+        autotune.save(tmp_path / "new.json")
+    assert not (tmp_path / "new.json").exists()

@@ -1,6 +1,7 @@
 """Triton's own drivers, launchers and compiles, with the bridge in place."""
 
 import importlib
+import os
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from knobs.backends.build import BuildError, ptxas
 from knobs.namespaces import release
 from tests.backends.build.cuda import described_libcuda
 from tests.backends.build.sources import module_source, script
+from tests.support import run_python
 
 nvidia = importlib.import_module("triton.backends.nvidia.driver")
 amd = importlib.import_module("triton.backends.amd.driver")
@@ -181,3 +183,55 @@ def test_a_real_driver_and_launcher_build_through_us(tmp_path, cc):
         assert ours()[-1] == "cuda_utils"
         assert ("__triton_launcher" in ours()) is (release.version() < (3, 7))
         assert len(cc.runs) == len(ours())
+
+
+@pytest.mark.contract
+def test_compilers_get_no_secret(tmp_path, monkeypatch):
+    log = tmp_path / "environments"
+    knobs.cache.signing_key, knobs.redis.host = "hunter2", "redis://:hunter2@name"
+    monkeypatch.setenv("KEPT", "for the compiler")
+    knobs.build.cc = script(tmp_path / "cc", f'env | grep -e KEPT -e hunter2 >> {log}; exec gcc "$@"')
+    real = knobs.nvidia.ptxas.path
+    knobs.nvidia.ptxas = script(tmp_path / "ptxas", f'env | grep -e KEPT -e hunter2 >> {log}; exec {real} "$@"')
+    stock.compile_module_from_src(module_source(), "probe")
+    compile_for("cuda", 80, 32)
+    assert os.environ["KNOBS_CACHE_SIGNING_KEY"] == "hunter2"
+    assert log.read_text().count("KEPT=for the compiler") >= 2 and "hunter2" not in log.read_text()
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("vendor", ["in its source", "set before", "set after"])
+def test_another_vendors_builder_stays_in_charge(tmp_path, vendor):
+    """The first stands for a Triton whose `runtime/build.py` looks for Intel's compiler."""
+    source = (
+        Path(stock.__file__)
+        .read_text()
+        .replace('which("gcc")', 'which("icpx")')
+        .replace('which("clang")', 'which("icpx")')
+    )
+    (tmp_path / "build.py").write_text(source)
+    script(tmp_path / "bin/icpx", f'echo icpx > {tmp_path}/used; exec gcc "$@"')
+    code = f"""
+        import subprocess, warnings, knobs
+        from triton.runtime import build
+
+        def theirs(name, src, srcdir, *rest, **more):
+            subprocess.run(["icpx", "-shared", "-fPIC", src, "-o", f"{{srcdir}}/{{name}}.so"], check=True)
+            return f"{{srcdir}}/{{name}}.so"
+
+        if {vendor!r} == "in its source":
+            build.__file__ = "{tmp_path}/build.py"
+            exec(compile(open(build.__file__).read(), build.__file__, "exec"), vars(build))
+        if {vendor!r} == "set before":
+            build._build = theirs
+        knobs.install()
+        if {vendor!r} == "set after":
+            build._build = theirs
+        with warnings.catch_warnings(record=True) as said:
+            knobs.build.cflags = "-O0"
+            module = build.compile_module_from_src({module_source("7")!r}, "probe")
+        print(module.value(), *(each.message for each in said))
+    """
+    done = run_python(code, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "CC": None})
+    assert done.stdout.startswith("7 build.cflags may not reach") and done.stderr == ""
+    assert (tmp_path / "used").exists() and ours() == []

@@ -114,10 +114,14 @@ def test_a_bad_last_member_is_refused_before_anything_is_written(exported, name,
 def test_sizes_past_the_limits_are_refused_unread(exported):
     with knobs.cache.scope(max_bundle_size=200):
         refused(exported, "more than 200 bytes .cache.max_bundle_size")
-    member = tarfile.TarInfo("huge")
+    member = tarfile.TarInfo("section/huge")
     member.size = 1 << 32
     exported.write_bytes(member.tobuf())
     refused(exported, "larger than the limit of 256 MiB")
+    for name in (bundle.HEADER, bundle.SEAL, f"entries/{key()}/__grp__k.json"):
+        member.name, member.size = name, 2 << 20
+        exported.write_bytes(member.tobuf())
+        refused(exported, "larger than the limit of 1 MiB")
 
 
 def test_what_is_no_bundle_is_refused(exported, tmp_path):

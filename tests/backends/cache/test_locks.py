@@ -8,6 +8,7 @@ import pytest
 
 import knobs
 from knobs.backends.cache import FileCacheManager
+from knobs.backends.disk.locks import Lock
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (
     FORK,
@@ -96,6 +97,32 @@ def test_a_holder_that_hangs_costs_one_timeout():
             store()
         assert fetch() == contents()
         store(1)
+    finally:
+        process.kill()
+
+
+def test_a_stopped_holder_holds_up_no_write_and_no_reader_of_another_tier(tmp_path):
+    knobs.cache.lock_timeout = 3600
+    with knobs.cache.scope(dir=tmp_path / "layer"):
+        store()
+    process = holder()
+    try:
+        FileCacheManager(key()).put(b"launcher", "x.so")
+        knobs.cache.layers = [tmp_path / "layer"]
+        store(binary=b"forced recompile")
+        assert fetch() == contents(binary=b"forced recompile")
+        (root() / key() / "k.cubin").write_bytes(b"damaged")
+        assert fetch() == contents()
+    finally:
+        process.kill()
+
+
+def test_a_lock_that_a_wait_ran_out_on_is_not_waited_for_again():
+    process, lock = holder(), Lock(f"{root()}/.knobs/locks/{key()}")
+    try:
+        for seconds in (0.02, 3600):
+            with lock.held(seconds) as ours:
+                assert not ours
     finally:
         process.kill()
 

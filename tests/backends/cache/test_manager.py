@@ -126,6 +126,17 @@ def test_no_change_to_a_record_serves_other_bytes_or_raises():
     assert len(os.listdir(root() / ".knobs/damaged")) == 16
 
 
+def test_a_record_that_lists_too_much_and_a_file_longer_than_listed_are_refused_unread():
+    store(0), store(1)
+    record = json.loads((root() / key(0) / GROUP).read_text())
+    record["knobs"]["files"] |= {f"more{number}": [200 << 20, ""] for number in range(3)}
+    (root() / key(0) / GROUP).write_text(json.dumps(record))
+    os.truncate(root() / key(1) / "k.cubin", 200 << 20)
+    for number, cause in enumerate(["lists more than 512 MiB", "k.cubin is longer than 160 bytes"]):
+        with one_warning(cause):
+            assert fetch(number) is None
+
+
 def test_an_entry_in_a_newer_format_is_neither_served_nor_overwritten():
     store()
     record = root() / key() / GROUP

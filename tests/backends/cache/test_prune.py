@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tests.backends.cache.support import (
     start,
     store,
     tree,
+    wait_until,
 )
 
 
@@ -72,6 +74,21 @@ def test_a_full_cache_is_listed_once_for_every_tenth_of_its_limit(monkeypatch):
         store(number)
     assert len(scans) == 1 + 5
     assert 90 <= len(key_folders()) <= 100
+
+
+@pytest.mark.parametrize("can_start_python", [True, False])
+def test_a_large_folder_is_trimmed_apart_from_the_compile(monkeypatch, can_start_python):
+    scanners, scan = [], inventory.scan
+    monkeypatch.setattr(inventory, "scan", lambda folder: scanners.append(threading.current_thread()) or scan(folder))
+    monkeypatch.setattr(limits, "_LISTED_IN_PLACE", 10)
+    if not can_start_python:
+        monkeypatch.setattr("sys.executable", "")
+    fill(30)
+    knobs.cache.max_entries = 10
+    store(30)
+    wait_until(lambda: not (root() / ".knobs/evicting").exists())
+    assert key_folders() == set(map(key, range(22, 31)))
+    assert len(scanners) == (not can_start_python) and threading.current_thread() not in scanners
 
 
 def test_stores_without_a_limit_are_counted_and_cause_no_listing(monkeypatch):

@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+import redis
 
 import knobs
 from knobs.backends.cache import FileCacheManager, RedisBackend, read_note, remote, signing
@@ -121,7 +122,12 @@ def test_one_connection_serves_a_process_and_a_forked_child_makes_its_own(server
     assert server.client.info("stats")["total_connections_received"] == 4
 
 
-def test_tls_a_password_and_a_database(tmp_path, new_machine):
+def test_tls_a_password_and_a_database(tmp_path, new_machine, monkeypatch):
+    def as_in_redis_py_5(self, ssl_check_hostname=False, **options):
+        initialise(self, ssl_check_hostname=ssl_check_hostname, **options)
+
+    initialise = redis.SSLConnection.__init__
+    monkeypatch.setattr(redis.SSLConnection, "__init__", as_in_redis_py_5)
     certificate, secret, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
     request += " -addext subjectAltName=IP:127.0.0.1"
@@ -137,6 +143,12 @@ def test_tls_a_password_and_a_database(tmp_path, new_machine):
         assert remote.redis_server().transport.name == f"at 127.0.0.1:{port} (redis.url)"
         knobs.redis.url = f"rediss://:p%40ss@127.0.0.1:{port}/3"
         with pytest.raises(knobs.KnobError, match="certificate verify failed"):
+            remote.redis_server().ping()
+        knobs.redis.url = by_name = f"rediss://:p%40ss@localhost:{port}/3?ssl_ca_certs={certificate}"
+        with pytest.raises(knobs.KnobError, match="Hostname mismatch"):
+            remote.redis_server().ping()
+        for waiver in ("ssl_check_hostname=false", "ssl_cert_reqs=none"):
+            knobs.redis.url = f"{by_name}&{waiver}"
             remote.redis_server().ping()
 
 
@@ -307,10 +319,44 @@ def test_a_value_of_another_type_is_a_miss_and_a_newer_format_is_kept(server):
     assert server.client.get(address(1)) == b"KNOBS\x02" + bytes(100)
 
 
-def test_a_blob_that_unpacks_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(signing, "MAX_FILE_SIZE", 1 << 20)
-    with pytest.raises(Damaged, match="more than 1 MiB"):
-        signing.unseal("key", "name", signing.seal("key", "name", bytes(2 << 20)))
+def test_a_value_past_its_limit_is_refused():
+    for blob in (signing.seal("key", "name", bytes(2 << 20)), b"KNOBS\1" + bytes(2 << 20)):
+        with pytest.raises(Damaged, match="more than 1 MiB"):
+            signing.unseal("key", "name", blob, 1 << 20)
+    with pytest.raises(Damaged, match="table of contents is longer than"):
+        EntryItem(key(), NAME[9:]).unpack(b"[" + b"[]," * 1_000_000 + b"[]]\n")
+
+
+@pytest.mark.parametrize("leave", ["set", "rpush"])
+def test_a_lease_that_never_expires_is_replaced(server, leave):
+    lease = f"triton:{key()}:__lease____grp__k.json"
+    getattr(server.client, leave)(lease, "someone")
+    with FileCacheManager(key()) as manager:  # waiting for the lease would end in a warning
+        assert manager.get_group("k.json") is None and server.client.pttl(lease) > 0
+
+
+def test_a_stopped_holder_delays_nobody_once_the_server_has_the_entry(server):
+    with knobs.redis.scope(url=None):
+        process = holder()
+    try:
+        with knobs.cache.scope(dir=f"{knobs.cache.dir}-elsewhere"):
+            store()
+        assert fetch() == contents()  # waiting for the lock would end in a warning
+    finally:
+        process.kill()
+
+
+def test_after_a_failover_writes_go_to_the_new_primary():
+    with redis_server() as old, redis_server() as new:
+        address_of_primary = Path(old.socket).with_name("primary")
+        address_of_primary.symlink_to(old.socket)
+        knobs.redis.url = f"unix://{address_of_primary}"
+        store(0)
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            old.client.execute_command("REPLICAOF", *silent.getsockname())
+            address_of_primary.unlink(), address_of_primary.symlink_to(new.socket)
+            store(1)
+        assert new.client.keys() == [address(1).encode()]
 
 
 @pytest.mark.parametrize(
@@ -377,6 +423,27 @@ def test_redis_backend_behind_tritons_own_remote_manager(new_machine):
         assert read(RemoteCacheManager(key()).get_group("k.json")) == contents()
         server.client.delete(f"triton:{key()}:k.cubin")
         assert not RemoteCacheManager(key()).get_group("k.json")
+
+
+@pytest.mark.contract
+def test_tritons_own_remote_manager_outlasts_its_backend(installed, new_machine):
+    from triton.runtime.cache import RemoteCacheManager
+
+    def served():
+        new_machine()
+        return read(RemoteCacheManager(key()).get_group("k.json"))
+
+    knobs.cache.remote_manager_class = working = backend_with()
+    finish(RemoteCacheManager(key()), contents())
+    assert served() == contents() and working(key()).get(["k.cubin"]) == {"k.cubin": contents()["k.cubin"]}
+    working(key()).put("__grp__k.json", b"junk")
+    assert served() is None
+    knobs.redis.timeout = 0.2
+    for methods in ({"__init__": lambda *_: 1 / 0}, {"get": lambda *_: time.sleep(5)}, {"put": lambda *_: 1 / 0}):
+        knobs.cache.remote_manager_class = backend_with(**methods)
+        knobs.cache.remote_manager_class.__qualname__ = f"Without{next(iter(methods))}"
+        with one_warning("remote_manager_class"):
+            assert served() is None and read(finish(RemoteCacheManager(key()), contents())) == contents()
 
 
 def test_beside_a_url_host_and_port_are_not_read(server, new_machine, monkeypatch):

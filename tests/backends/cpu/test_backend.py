@@ -17,7 +17,7 @@ import knobs
 from knobs.backends import cpu, probes
 from knobs.backends.build import BuildError, LoadError
 from tests.backends.cpu import kernels
-from tests.support import run_python
+from tests.support import executable, run_python
 
 SIGNATURE = {"source": "*fp32", "target": "*fp32", "count": "i32", "BLOCK": "constexpr"}
 
@@ -352,3 +352,21 @@ def test_a_loop_that_rereads_an_address_sees_what_other_programs_write():
         flags = torch.tensor([0, 0, 0, 1], dtype=torch.int32)
         pass_back[(3,)](flags)
         assert flags.tolist() == [4, 3, 2, 1]
+
+
+def test_a_header_that_a_flag_names_is_in_the_key_even_if_it_changes_during_the_compile(tmp_path, copy):
+    def marker():
+        kernel = triton.compile(ASTSource(copy, SIGNATURE, {"BLOCK": 16}), target=cpu.target()).kernel
+        return [name for name in ("first", "other") if f"marker_{name}".encode() in kernel]
+
+    header, edit = tmp_path / "site.h", tmp_path / "edit"
+    knobs.build.cflags = f"-include {header}"
+    knobs.build.cc = executable(
+        tmp_path / "cc", f'case "$*" in *kernel.c*) [ -e {edit} ] && mv {edit} {header};; esac; exec gcc "$@"'
+    )
+    header.write_text("int marker_first;")
+    edit.write_text("int marker_other;")
+    assert marker() == ["other"]
+    for name in ("first", "other"):
+        header.write_text(f"int marker_{name};")
+        assert marker() == [name]

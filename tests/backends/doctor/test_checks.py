@@ -222,9 +222,12 @@ def test_a_cache_without_locks(monkeypatch, fault):
     assert "locks do not work" in only(storage.check_cache(), "warn")
 
 
-def test_a_missing_layer(tmp_path):
-    knobs.cache.layers = [tmp_path, tmp_path / "typo"]
-    assert "typo" in only(storage.check_layers(), "warn")
+def test_each_layer_is_reported(tmp_path):
+    (tmp_path / "full" / ("A" * 52)).mkdir(parents=True)
+    knobs.cache.layers = [tmp_path / "full", tmp_path, tmp_path / "typo"]
+    full, empty, missing = storage.check_layers()
+    assert (full.status, empty.status, missing.status) == ("ok", "warn", "warn")
+    assert "has 1 entry" in full.summary and "has no entries" in empty.summary and "typo" in missing.summary
 
 
 def test_redis_is_asked_only_if_configured(tmp_path_factory):

@@ -82,3 +82,13 @@ def test_other_churn(change, advice):
     events = [event(n, change=change) for n in range(churn.THRESHOLD)]
     (found,) = churn.find(events)
     assert advice in found.advice and churn.find(events[1:]) == []
+
+
+def test_a_file_of_junk_is_given_up(monkeypatch):
+    history.append(event())
+    (path,) = Path(state_dir(), "why").iterdir()
+    line = path.read_bytes()
+    path.write_bytes(line + b"\n{" * 20_000)
+    assert list(history.events()) == []
+    path.write_bytes(line + b"\n{" * 20 + line[:-1] + b" " * (1 << 20) + b"}")
+    assert list(history.events()) == [event()]
