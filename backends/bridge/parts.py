@@ -10,7 +10,7 @@ ATTACHED = {
     "views": "Triton sees only the knobs that reach it through the environment",
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",
-    "globals": "a kernel may get the binary for an earlier value of one of its globals",
+    "globals": "a kernel may get the binary for an earlier value of something that it reads",
     "other_manager": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
     "launching": "a launch takes a few percent longer",

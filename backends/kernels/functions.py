@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from knobs.backends.kernels.sources import chains, mentions
 from knobs.namespaces import release
 
 # In these releases, a helper's constexpr globals enter its caller's hash only if the helper was hashed before. So a
@@ -29,47 +28,21 @@ def is_tritons(function: Any) -> bool:
 def closure_of(function: Any) -> dict[str, Any]:
     """The variables that a Python function takes from the functions around it."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
 
-Chain = tuple[tuple[str, Any], ...]
-"""The steps from a name to what is read: `("attribute", name)` or `("item", key)`."""
-
-
-@functools.lru_cache(256)
-def _mentions(source: str) -> list[tuple[str, Chain, bool]]:
-    """Each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
-    found, inner = [], set()
-    for node in ast.walk(ast.parse(source)):
-        whole, steps = node not in inner, list[tuple[str, Any]]()
-        while True:
-            match node:
-                case ast.Attribute(node, name):
-                    steps.insert(0, ("attribute", name))
-                case ast.Subscript(node, ast.Constant(key)):
-                    steps.insert(0, ("item", key))
-                case _:
-                    break
-            inner.add(node)
-        if isinstance(node, ast.Name):
-            found.append((node.id, tuple(steps), whole))
-    return found
-
-
-@functools.lru_cache(256)
-def chains(source: str) -> dict[str, list[Chain]]:
-    """For each name in a function's source, how far each mention of it goes."""
-    found: dict[str, list[Chain]] = {}
-    for name, steps, whole in _mentions(source):
-        if whole:
-            found.setdefault(name, []).append(steps)
-    return found
+def keyed_globals() -> tuple[type, ...]:
+    """The types of the globals whose text is in a key. Triton 3.4 has none there, so the bridge adds them."""
+    language = sys.modules["triton.language"]
+    if hasattr(sys.modules["triton.runtime.jit"], "JITCallable"):
+        return (language.constexpr,)
+    return (language.constexpr, language.dtype, bool, int, float, str, tuple)
 
 
 def helpers_of(function: Any) -> Iterator[Any]:
     """The JIT functions that one names. Triton does not look behind `tl.`: its own key covers that."""
     scope, closure = function.fn.__globals__, closure_of(function.fn)
-    for first, steps, _ in _mentions(function.src):
+    for first, steps, _ in mentions(function.src):
         if first in function.fn.__code__.co_varnames:
             continue
         value = closure.get(first, scope.get(first))
@@ -114,3 +87,12 @@ def hashed_late(roots: Iterable[Any]) -> list[str]:
             if constexpr_globals(helper).keys() - caller.used_global_vals.keys()
         }
     )
+
+
+def globals_of(function: Any) -> list[tuple[str, str]]:
+    """Those that the bridge keys on Triton 3.4. Its own list also has those of helpers that were hashed earlier."""
+    _ = function.cache_key  # which makes that list
+    names = {name for name, _ in function.used_global_vals} & chains(function.src).keys()
+    closure, scope = closure_of(function.fn), function.fn.__globals__
+    values = {name: closure.get(name, scope.get(name)) for name in sorted(names)}
+    return [(name, repr(value)) for name, value in values.items() if isinstance(value, keyed_globals())]

@@ -8,6 +8,7 @@ from typing import Any
 
 from knobs.backends.kernels import functions as uses
 from knobs.backends.kernels.identity import digest, triton_build
+from knobs.backends.kernels.sources import chains
 from knobs.backends.warm import parts, record
 from knobs.backends.warm.values import Encoder, reference
 from knobs.core.digests import file_digest
@@ -47,7 +48,7 @@ class Describer:
     def _describe(self, function: Any) -> record.Line:
         plain, constant = function.fn, self.encoder.constant
         code, scope, closure = plain.__code__, plain.__globals__, uses.closure_of(plain)
-        names = uses.chains(function.src).keys() - {*code.co_varnames, *closure}
+        names = chains(function.src).keys() - {*code.co_varnames, *closure}
         parameters = getattr(function, "params", ())
         settings = {
             "do_not_specialize": [each.name for each in parameters if each.do_not_specialize],
@@ -76,7 +77,7 @@ class Describer:
 
     def variables(self, function: Any, values: dict[str, Any]) -> record.Line:
         """As much of each as `function` reads."""
-        read = uses.chains(function.src)
+        read = chains(function.src)
         return {name: parts.encode(self.encoder, value, read.get(name, [])) for name, value in values.items()}
 
 

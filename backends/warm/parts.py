@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from knobs.backends.kernels.functions import Chain
+from knobs.backends.kernels.sources import Chain
 from knobs.backends.warm.values import MAX_DEPTH, Encoder
 
 

@@ -84,7 +84,7 @@ def _source(old: Ingredients, new: Ingredients) -> Iterator[Change]:
     yield from edits
     for name, before, after in _differing(old.globals, new.globals):
         if before and after:
-            yield Change("global", f"global {name} {before} → {after}", name, before, after)
+            yield Change("global", f"{'' if ' ' in name else 'global '}{name} {before} → {after}", name, before, after)
     if edits:  # Lines move, and helpers come and go, with an edit.
         return
     if old.functions.keys() != new.functions.keys() and old.constants == new.constants:

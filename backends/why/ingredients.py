@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from knobs.backends.kernels import targets
+from knobs.backends.kernels import reads, targets
 from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
 from knobs.backends.kernels.identity import digest, triton_build
@@ -166,6 +166,8 @@ def _add_functions(found: Ingredients, src: Any) -> None:
         for (name, _), value in constexpr_globals(function).items():
             values.setdefault(name, set()).add(_text(value))
     found.globals.update({name: " and ".join(sorted(texts)) for name, texts in values.items()})
+    for name, text in reads.unkeyed_in(src).items():  # Any text in a program's settings could be a secret.
+        found.globals[name] = f"a text ({digest(text)})" if "'" in text or '"' in text else _text(text)
 
 
 def _add_arguments(found: Ingredients, src: Any) -> None:

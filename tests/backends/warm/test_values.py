@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from triton.experimental.gluon.language import BlockedLayout
 from triton.runtime.jit import mangle_type
 
-from knobs.backends.kernels import functions
+from knobs.backends.kernels import sources
 from knobs.backends.warm import parts, values
 
 LOCAL = [collections.namedtuple("Unnamed", "a b")(1, tl.int8), enum.IntEnum("Unnamed", "A B").B]
@@ -66,7 +66,7 @@ def test_what_cannot_be_kept_is_named_and_its_content_left_out():
 )
 def test_a_global_is_kept_whole_only_if_more_than_named_parts_may_be_read(expression, whole):
     value = {"rows": 4, "inner": types.SimpleNamespace(rows=8, token="swordfish"), "token": "swordfish"}
-    data = parts.encode(encoder, value, functions.chains(expression)["A"])
+    data = parts.encode(encoder, value, sources.chains(expression)["A"])
     assert ("swordfish" in json.dumps(data)) == whole
     if not whole:
         assert eval(expression, {"A": through_json(data)}) == 12

@@ -1,0 +1,113 @@
+"""What the text of a function mentions."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any, NamedTuple
+
+Chain = tuple[tuple[str, Any], ...]
+"""The steps from a name to what is read: `("attribute", name)`, `("item", key)` or, for `.get(key)`, `("get", key)`."""
+
+
+def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.AST, Chain]:
+    """Where an expression such as `a.b["c"]` starts, and its steps. The nodes on the way are added to `inner`."""
+    steps: list[tuple[str, Any]] = []
+    while True:
+        match node:
+            case ast.Attribute(node, name):
+                steps.insert(0, ("attribute", name))
+            case ast.Subscript(node, ast.Constant(key)):
+                steps.insert(0, ("item", key))
+            case ast.Call(ast.Attribute(node, "get") as method, [ast.Constant(key), *_]) if gets:
+                steps.insert(0, ("get", key))
+                inner.add(method)
+            case _:
+                return node, tuple(steps)
+        inner.add(node)
+
+
+@functools.lru_cache(256)
+def mentions(source: str) -> list[tuple[str, Chain, bool]]:
+    """Each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
+    found, inner = [], set[ast.AST]()
+    for node in ast.walk(ast.parse(source)):
+        whole, (start, steps) = node not in inner, follow(node, inner)
+        if isinstance(start, ast.Name):
+            found.append((start.id, steps, whole))
+    return found
+
+
+@functools.lru_cache(256)
+def chains(source: str) -> dict[str, list[Chain]]:
+    """For each name in a function's source, how far each mention of it goes."""
+    found: dict[str, list[Chain]] = {}
+    for name, steps, whole in mentions(source):
+        if whole:
+            found.setdefault(name, []).append(steps)
+    return found
+
+
+class Source(NamedTuple):
+    free: dict[str, list[Chain]]
+    """The names that its body may read from outside. Unlike Python, Triton looks there for a local that is not set."""
+    assigned: frozenset[str]
+    attributes: frozenset[str]
+    """Each name after a dot, and each text that could be one for `getattr`."""
+    computed_defaults: dict[str, str]
+    """By parameter, the expression of a default that the source alone does not tell."""
+
+
+@functools.lru_cache(256)
+def analyse(source: str) -> Source:
+    tree, free, assigned, inner = ast.parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
+
+    def visit(node: ast.AST, bound: set[str]) -> None:
+        """`bound` has the names that are certain to be local by now."""
+        start, steps = (node, ()) if node in inner else follow(node, inner, gets=True)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            bound.add(node.id)
+            assigned.add(node.id)
+        elif isinstance(start, ast.Name) and node not in inner and start.id not in bound:
+            known = free.setdefault(start.id, [])
+            known += [steps] * (steps not in known)
+        if isinstance(node, ast.If):
+            visit(node.test, bound)
+            bound |= block(node.body, bound) & block(node.orelse, bound)
+        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+            parameters = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+            block(node.body if isinstance(node.body, list) else [node.body], bound | parameters)
+        elif isinstance(node, ast.For | ast.While | ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp):
+            block([*getattr(node, "generators", ()), *ast.iter_child_nodes(node)], bound)
+        else:
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                visit(ast.Name(node.target.id, ast.Load()), bound)
+            children = list(ast.iter_child_nodes(node))
+            for child in (
+                reversed(children) if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) else children
+            ):
+                visit(child, bound)
+
+    def block(nodes: list[Any], bound: set[str]) -> set[str]:
+        own = set(bound)
+        for node in nodes:
+            visit(node, own)
+        return own
+
+    visit(tree, set())
+    attributes, defaults = set(), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Constant):
+            attributes.add(node.attr if isinstance(node, ast.Attribute) else str(node.value))
+        elif isinstance(node, ast.arguments):
+            positional = zip(reversed([*node.posonlyargs, *node.args]), reversed(node.defaults), strict=False)
+            for parameter, default in (*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)):
+                if default is not None and not _is_literal(default):
+                    defaults[parameter.arg] = ast.unparse(default)
+    return Source(free, frozenset(assigned), frozenset(filter(str.isidentifier, attributes)), defaults)
+
+
+def _is_literal(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("constexpr"):
+        return all(map(_is_literal, node.args))
+    return not any(isinstance(each, ast.Name) and each.id != "float" for each in ast.walk(node))

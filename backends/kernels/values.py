@@ -1,0 +1,168 @@
+"""Any Python value as text that changes whenever what a kernel could make of it does, and is equal across processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from knobs.backends.kernels.functions import is_jit
+
+MAX_DEPTH = 12
+PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+
+_LIBRARIES = frozenset({"triton", "torch", "numpy", "knobs", *sys.stdlib_module_names})
+# An operator, or the class itself, calls these without naming them.
+_UNNAMED = re.compile(r"__(?!(init|new|post_init|repr|hash|del|reduce|reduce_ex|[gs]etstate|(del|set)attr)__)\w+__")
+
+
+def python_function(value: Any) -> types.FunctionType | None:
+    """The function under a decorator. Triton 3.4's `constexpr_function` even takes on Triton's module name."""
+    inner = inspect.unwrap(value) if callable(value) and not isinstance(value, type) else None
+    return inner if isinstance(inner, types.FunctionType) else None
+
+
+def is_library(value: Any) -> bool:
+    """Whether a module, class or function is Triton's, which its own key covers, or is taken to be as fixed."""
+    if isinstance(value, types.ModuleType):
+        module = value.__name__
+    elif function := python_function(value.fn if is_jit(value) else value):
+        module = str(function.__globals__.get("__name__"))
+    else:
+        module = str(getattr(value, "__module__", None) or type(value).__module__)
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith("torch._inductor")
+
+
+class Describer:
+    """An object is described by those of its attributes that `names` has, since code reads no others.
+
+    Each function on the way goes to `meet`, which gives its text and may add to `names`.
+    """
+
+    def __init__(self, names: set[str], meet: Callable[[Any], str]) -> None:
+        self._names, self._meet = names, meet
+        self._open: list[int] = []
+        self.used_names = False
+        language = sys.modules["triton.language"]
+        self._constexpr, self._dtype, self._tuple = language.constexpr, language.dtype, language.tuple
+
+    def text(self, value: Any) -> str:
+        if type(value) in PLAIN or isinstance(value, self._dtype):
+            return str(value) if isinstance(value, self._dtype) else repr(value)
+        if id(value) in self._open or len(self._open) > MAX_DEPTH or type(value).__name__ == "_Environ":
+            return "..."
+        self._open.append(id(value))
+        try:
+            return self._compound(value)
+        finally:
+            self._open.pop()
+
+    def _compound(self, value: Any) -> str:
+        text, kind = self.text, type(value)
+        if isinstance(value, self._constexpr):
+            return text(value.value)
+        if isinstance(value, self._tuple):
+            return text(tuple(value.values))
+        if isinstance(value, functools.partial):
+            return text((value.func, value.args, value.keywords))
+        if inspect.isroutine(value) and not isinstance(getattr(value, "__self__", None), types.ModuleType | None):
+            return f"{text(value.__self__)}.{text(getattr(value, '__func__', value.__name__))}"  # type: ignore[union-attr]
+        if (
+            isinstance(value, type | types.ModuleType)
+            or inspect.isroutine(value)
+            or is_jit(value)
+            or python_function(value)
+        ):
+            name = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}".lstrip(".")
+            if is_library(value):
+                return name
+            if isinstance(value, type | types.ModuleType):
+                return f"{value.__name__}{self._members(value, '__init__', '_fields')}"
+            return self._meet(value) if is_jit(value) or python_function(value) else name
+        if isinstance(value, Mapping):
+            items = "{" + ", ".join(f"{text(key)}: {text(each)}" for key, each in value.items()) + "}"
+        elif isinstance(value, set | frozenset):
+            items = "{" + ", ".join(sorted(map(text, value))) + "}"
+        elif isinstance(value, tuple | list):
+            items = "(" + ", ".join(map(text, value)) + ")"
+        elif isinstance(value, PLAIN) or (is_library(kind) and kind is not types.SimpleNamespace):
+            items = "" if hasattr(value, "data_ptr") else _stable(value.tolist() if hasattr(value, "tolist") else value)
+        else:
+            items = ""
+        if is_library(kind) and items:
+            return items
+        return f"{kind.__name__}{items}{self._members(value)}"
+
+    def _members(self, value: Any, *also: str) -> str:
+        return "[" + ", ".join(f"{name}={self.text(each)}" for name, each in self.members(value, *also).items()) + "]"
+
+    def members(self, value: Any, *also: str) -> dict[str, Any]:
+        """The attributes that code may read, and a dataclass's fields, which it may compare."""
+        self.used_names = True
+        kind = value if isinstance(value, type) else type(value)
+        names = {*self._names, *also, *(field.name for field in getattr(kind, "__dataclass_fields__", {}).values())}
+        own = [vars(base) for base in kind.__mro__ if not is_library(base)]
+        names.update(
+            name for each in own for name in each if _UNNAMED.fullmatch(name) and inspect.isfunction(each[name])
+        )
+        found = {}
+        for name in sorted(names):
+            try:
+                member = getattr(value, name)
+            except Exception:  # as it would for the kernel
+                continue
+            if not (inspect.isroutine(member) and is_library(getattr(member, "__func__", member))):
+                found[name] = getattr(member, "__func__", member) if getattr(member, "__self__", 0) is value else member
+        return {name: member for name, member in found.items() if not inspect.isbuiltin(member)}
+
+    def shows_whole(self, value: Any) -> bool:
+        """Whether `str(value)`, which is all that Triton puts in its key, tells it from every other value."""
+        if isinstance(value, str) and type(value) is str:
+            return not _LOOKS_OTHERWISE.fullmatch(value)
+        return self._repr_is_whole(value)
+
+    def _repr_is_whole(self, value: Any) -> bool:
+        kind = type(value)
+        if kind in PLAIN or isinstance(value, self._dtype):
+            return True
+        if isinstance(value, self._constexpr):
+            return self.shows_whole(value.value)
+        if kind in (tuple, list, dict, self._tuple):
+            return all(map(self._repr_is_whole, value.items() if kind is dict else value))
+        if is_library(kind) and not (callable(value) or isinstance(value, types.ModuleType)):
+            return kind is not types.SimpleNamespace or self._repr_is_whole(vars(value))
+        if isinstance(value, enum.Enum):
+            return self.members(value).keys() <= {"name"}
+        shown = getattr(value, "_fields", None) or [each.name for each in _fields(value) if each.repr]
+        if not shown or _is_handwritten(kind.__str__) or _is_handwritten(kind.__repr__):
+            return False
+        members = {name: each for name, each in self.members(value).items() if not _is_generated(each)}
+        return members.keys() <= set(shown) and all(self._repr_is_whole(getattr(value, name)) for name in shown)
+
+
+# Text that Triton's key would not tell from a number, a constant, a dtype, or two texts in a row.
+_LOOKS_OTHERWISE = re.compile(r"None|True|False|\d[\d.e+]*|(u?int|fp|bf)\d\w*|.*-.*|\(.*\)", re.DOTALL)
+
+
+def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else ()
+
+
+def _is_generated(value: Any) -> bool:
+    function = python_function(value)
+    return function is not None and function.__code__.co_filename.startswith("<")
+
+
+def _is_handwritten(method: Any) -> bool:
+    return not (_is_generated(method) or is_library(method))
+
+
+def _stable(value: Any) -> str:
+    """A `repr` without the address, which would make each process's key its own."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
