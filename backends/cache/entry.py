@@ -87,8 +87,8 @@ def parse_json(data: bytes, what: str) -> dict[str, Any]:
 
 
 def check_version(document: dict[str, Any], what: str) -> None:
-    formats.refuse_newer(what, document.get("version"), VERSION)
-    if document.get("version") != VERSION:
+    if (version := document.get("version")) != VERSION:
+        formats.refuse_newer(what, version, VERSION)
         raise Damaged(f"{what} has no valid format version")
 
 
@@ -164,8 +164,9 @@ class Record:
                 self.digests = dict.fromkeys(document["child_paths"])
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise Damaged(f"{name} does not list the entry's files") from None
-        if not all(is_plain_name(file) and not file.startswith(RESERVED) for file in (*self.digests, *self.notes)):
-            raise Damaged(f"{name} lists a file outside the entry")
+        for file in (*self.digests, *self.notes):
+            if not is_plain_name(file) or file.startswith(RESERVED):
+                raise Damaged(f"{name} lists a file outside the entry")
 
     def load(self, read: Reader, *, notes: bool = False) -> Entry:
         """Read and check the files. Notes only explain an entry, so a bad one is dropped."""

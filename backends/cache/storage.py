@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from knobs.backends import log
 from knobs.backends.cache.local.places import Config
+from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.tiers import Item, Release, T, Tier
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache, redis
@@ -18,8 +19,8 @@ class ReadOnlyFolder(Tier):
 
     label = "layer"
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, store: Store) -> None:
+        self._root = store.root
 
     def get(self, item: Item[T]) -> T | None:
         try:
@@ -44,7 +45,7 @@ class Storage:
     """For one caller at a time. `servers` is called only once the folders have missed."""
 
     def __init__(self, home: Tier, config: Config, servers: Callable[[], Sequence[Tier]] = configured_servers) -> None:
-        self._folders = [home, *(ReadOnlyFolder(layer.root) for layer in config.layers)]
+        self._folders = [home, *map(ReadOnlyFolder, config.layers)]
         self._servers, self._patience = servers, config.lock_timeout
         self._claims: list[Release] = []
         self.found_in = home

@@ -85,12 +85,13 @@ class _Descriptor:
         """Unlocking first frees the lock also from copies of the descriptor in children that we never heard of."""
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            if unlock:
-                with suppress(OSError):
-                    fcntl.flock(fd, fcntl.LOCK_UN)
-            _open.discard(self)
             with suppress(OSError):
-                os.close(fd)
+                try:
+                    if unlock:
+                        fcntl.flock(fd, fcntl.LOCK_UN)
+                finally:
+                    _open.discard(self)
+                    os.close(fd)
 
 
 def _forget_in_child() -> None:

@@ -33,9 +33,13 @@ class Home(Tier):
     # Finding
 
     def get(self, item: EntryItem) -> Entry | None:
-        with suppress(Damaged):
+        try:
             return self._load(item) or self._load_private(item)
-        # Only under the lock is it sure that this is damage, and not another process's rewrite.
+        except Damaged:
+            return self._repair(item) or self._load_private(item)
+
+    def _repair(self, item: EntryItem) -> Entry | None:
+        """Only under the lock is it sure that this is damage, and not another process's rewrite."""
         claimed = self._lock is not None
         try:
             if not self._waiting and self._lock_briefly() and (entry := self._load(item)):
@@ -46,7 +50,7 @@ class Home(Tier):
         finally:
             if not claimed:
                 self.unlock()
-        return self._load_private(item)
+        return None
 
     def _load(self, item: EntryItem) -> Entry | None:
         try:

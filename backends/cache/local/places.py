@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=_private.clear)
 
 def absolute(path: str) -> str:
     try:
-        return os.path.abspath(path)
+        return os.path.normpath(path) if path[:1] == "/" else os.path.abspath(path)
     except OSError:  # the working directory was deleted; using the path will say so
         return path
 

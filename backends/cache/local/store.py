@@ -58,18 +58,18 @@ class Store:
 
     def pin(self, key: str) -> Pin | None:
         """Keep the key's folder from being evicted while the result lives. None if there is no such folder."""
-        for _ in attempts(time.monotonic() + BRIEF_WAIT):  # an evictor holds it for one rename
-            try:
-                pin = Pin(self.folder(key))
-            except FileNotFoundError:
-                return None
-            if pin.held:
-                break
+        try:
+            pin = Pin(self.folder(key))
+            for _ in () if pin.held else attempts(time.monotonic() + BRIEF_WAIT):  # an evictor has it for one rename
+                if (pin := Pin(self.folder(key))).held:
+                    break
+        except FileNotFoundError:
+            return None
         return pin
 
     def read(self, key: str, name: str, limit: int = files.MAX_FILE_SIZE) -> bytes:
         try:
-            return files.read_file(self.path(key, name), limit)
+            return files.read_file(f"{self.root}/{key}/{name}", limit)
         except files.NotPlainFile as error:
             raise Damaged(str(error)) from None
 
