@@ -17,7 +17,6 @@ class amd_knobs(triton_namespace, in_key=True):
     use_buffer_ops = env_bool(
         "AMDGCN_USE_BUFFER_OPS",
         lambda: release.has("3.6+"),
-        releases="3.4+",
         help="Use buffer instructions for loads and stores in tensors under 2 GiB. On by default from Triton 3.6.",
     )
     use_buffer_atomics = env_bool(
@@ -33,18 +32,15 @@ class amd_knobs(triton_namespace, in_key=True):
     )
     use_block_pingpong = env_opt_bool(
         "TRITON_HIP_USE_BLOCK_PINGPONG",
-        releases="3.4+",
         help="Make two warps take turns at memory and matrix work. Unset, the target decides.",
     )
     use_in_thread_transpose = env_opt_bool(
         "TRITON_HIP_USE_IN_THREAD_TRANSPOSE",
-        releases="3.4+",
         help="Transpose operands of `tl.dot` in registers on their way to shared memory. Unset, the target decides.",
     )
     use_async_copy = env_opt_bool(
         "TRITON_HIP_USE_ASYNC_COPY",
         lambda: None if release.has("3.7+") else False,
-        releases="3.4+",
         help="Copy from global to shared memory asynchronously. Unset, it is off up to Triton 3.6; later the "
         "target decides.",
     )
@@ -72,10 +68,9 @@ class amd_knobs(triton_namespace, in_key=True):
     )
     scalarize_packed_fops = env_bool(
         "AMDGCN_SCALARIZE_PACKED_FOPS",
-        releases="3.4+",
         help="Split packed float arithmetic into scalar instructions beside matrix instructions.",
     )
-    dump_amdgcn = env_bool("AMDGCN_ENABLE_DUMP", releases="3.4+", **PRINTS, help="Print each kernel's assembly.")
+    dump_amdgcn = env_bool("AMDGCN_ENABLE_DUMP", **PRINTS, help="Print each kernel's assembly.")
     dump_mir = env_opt_path(
         "TRITON_DUMP_MIR",
         releases="3.7+",
@@ -101,5 +96,5 @@ class amd_knobs(triton_namespace, in_key=True):
     )
     lld_path = env_input("TRITON_HIP_LLD_PATH", releases="3.4", help="The `ld.lld` that links a kernel.")
     libhip_path = env_opt_path(
-        "TRITON_LIBHIP_PATH", releases="3.4+", in_key="only the driver loads it", help="The path of `libamdhip64.so`."
+        "TRITON_LIBHIP_PATH", in_key="only the driver loads it", help="The path of `libamdhip64.so`."
     )

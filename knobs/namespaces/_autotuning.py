@@ -18,12 +18,8 @@ if TYPE_CHECKING:
 class autotuning_knobs(triton_namespace):
     """How `@triton.autotune` picks and remembers configurations."""
 
-    cache = env_bool(
-        "TRITON_CACHE_AUTOTUNING", releases="3.4+", help="Keep the results of autotuning on disk, and reuse them."
-    )
-    print = env_bool(
-        "TRITON_PRINT_AUTOTUNING", releases="3.4+", help="Print the winner and the time taken after each tuning."
-    )
+    cache = env_bool("TRITON_CACHE_AUTOTUNING", help="Keep the results of autotuning on disk, and reuse them.")
+    print = env_bool("TRITON_PRINT_AUTOTUNING", help="Print the winner and the time taken after each tuning.")
     listener: env_hook[AutotuneListener] = env_hook(
         releases="3.8+", help="Called after each choice with the winner, the timings and whether they were reused."
     )

@@ -18,7 +18,6 @@ class build_knobs(triton_namespace):
 
     cc = env_opt_str(
         "CC",
-        releases="3.4+",
         help="The C compiler, written as for make: `clang`, `ccache gcc -O2`. Unset, the first of gcc, clang and cc.",
     )
     cxx = env_opt_str("CXX", help="The C++ compiler, written like `cc`. Unset, the first of g++, clang++ and c++.")
@@ -30,14 +29,10 @@ class build_knobs(triton_namespace):
         help="Where a module is copied to be loaded if the cache is mounted noexec. Unset, a temporary folder.",
     )
     cudacrt_path = env_opt_path(
-        "TRITON_CUDACRT_PATH",
-        releases="3.4+",
-        help="A folder with CUDA's crt headers, added to the include path of each build.",
+        "TRITON_CUDACRT_PATH", help="A folder with CUDA's crt headers, added to the include path of each build."
     )
     cudart_path = env_opt_path(
-        "TRITON_CUDART_PATH",
-        releases="3.4+",
-        help="A folder with the CUDA runtime's headers, added to the include path of each build.",
+        "TRITON_CUDART_PATH", help="A folder with the CUDA runtime's headers, added to the include path of each build."
     )
     impl: env_hook[BuildImpl] = env_hook(
         releases="3.4+", help="A function that builds a module in place of the compiler command, and returns its path."

@@ -36,37 +36,27 @@ class cache_knobs(triton_namespace):
     home_dir = env_path(
         "TRITON_HOME",
         "~/",
-        releases="3.4+",
         help="The folder that holds `.triton`, and with it the default cache, dump and override folders.",
     )
-    dir = env_path(
-        "TRITON_CACHE_DIR",
-        _in_triton_dir("cache"),
-        releases="3.4+",
-        help="The folder of compiled kernels and modules.",
-    )
+    dir = env_path("TRITON_CACHE_DIR", _in_triton_dir("cache"), help="The folder of compiled kernels and modules.")
     dump_dir = env_path(
         "TRITON_DUMP_DIR",
         _in_triton_dir("dump"),
-        releases="3.4+",
         help="The folder to which `compilation.dump_ir` writes each stage of a kernel.",
     )
     override_dir = env_path(
         "TRITON_OVERRIDE_DIR",
         _in_triton_dir("override"),
-        releases="3.4+",
         help="The folder from which `compilation.override` takes stages. It is laid out like the dump folder.",
     )
     manager_class: env_class[Any] = env_class(
         "TRITON_CACHE_MANAGER",
         "CacheManager",
-        releases="3.4+",
         help="The cache manager, as MODULE:CLASS. `install()` leaves one alone that is chosen here.",
     )
     remote_manager_class: env_class[Any] = env_class(
         "TRITON_REMOTE_CACHE_BACKEND",
         "RemoteCacheBackend",
-        releases="3.4+",
         help="The class that stores entries on another machine, as MODULE:CLASS.",
     )
     layers = env_path_list(

@@ -30,12 +30,10 @@ class compilation_knobs(triton_namespace, in_key=True):
 
     override = _override(
         "TRITON_KERNEL_OVERRIDE",
-        releases="3.4+",
         help="Replace a stage of a kernel by the file of the same name in `cache.override_dir`.",
     )
     dump_ir = env_bool(
         "TRITON_KERNEL_DUMP",
-        releases="3.4+",
         recompiles=True,
         help="Write every stage of each kernel to `cache.dump_dir`. Triton 3.9 also stamps its version into the code.",
     )
@@ -47,44 +45,34 @@ class compilation_knobs(triton_namespace, in_key=True):
     )
     store_binary_only = env_bool(
         "TRITON_STORE_BINARY_ONLY",
-        releases="3.4+",
         help="Cache the binary without the stages before it. Such an entry is kept apart from a full one.",
     )
     always_compile = env_bool(
         "TRITON_ALWAYS_COMPILE",
-        releases="3.4+",
         in_key="the code is the same",
         recompiles=True,
         help="Compile a kernel even if the cache has it.",
     )
     use_ir_loc = env_opt_str(
         "USE_IR_LOC",
-        releases="3.4+",
         help="A stage (ttir or ttgir) whose lines the binary's line information names, in place of the Python "
         "source's.",
     )
     enable_asan = env_bool(
-        "TRITON_ENABLE_ASAN",
-        releases="3.4+",
-        native=True,
-        help="Build kernels with AddressSanitizer. Only AMD targets support it.",
+        "TRITON_ENABLE_ASAN", native=True, help="Build kernels with AddressSanitizer. Only AMD targets support it."
     )
     disable_line_info = env_bool(
         "TRITON_DISABLE_LINE_INFO",
-        releases="3.4+",
         native=True,
         help="Leave source lines out of binaries. Profilers then cannot name them.",
     )
     front_end_debugging = env_bool(
         "TRITON_FRONT_END_DEBUGGING",
-        releases="3.4+",
         in_key="it changes only tracebacks",
         help="Keep the compiler's own frames in the traceback of a compile error.",
     )
     allow_non_constexpr_globals = env_bool(
-        "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS",
-        releases="3.4+",
-        help="Let a kernel read a global that is not a `tl.constexpr`.",
+        "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", help="Let a kernel read a global that is not a `tl.constexpr`."
     )
     instrumentation_mode = env_str(
         "TRITON_INSTRUMENTATION_MODE",
@@ -111,7 +99,6 @@ class compilation_knobs(triton_namespace, in_key=True):
     # Triton reads these in C++ alone, and has no knob for them.
     disable_llvm_opt = env_bool_or_str(
         "DISABLE_LLVM_OPT",
-        releases="3.4+",
         native=True,
         help="Skip LLVM's optimisation; or LLVM switches to turn on, between commas, such as disable-lsr.",
     )
@@ -134,10 +121,7 @@ class compilation_knobs(triton_namespace, in_key=True):
         help="Whether the concurrency sanitizer fills new shared and tensor memory before use. Unset, Triton decides.",
     )
     llvm_pass_plugin_path = env_input(
-        "LLVM_PASS_PLUGIN_PATH",
-        releases="3.4+",
-        native=True,
-        help="A shared library with an LLVM pass to run on each kernel.",
+        "LLVM_PASS_PLUGIN_PATH", native=True, help="A shared library with an LLVM pass to run on each kernel."
     )
     plugin_paths = env_inputs(
         "TRITON_PLUGIN_PATHS",
@@ -155,65 +139,53 @@ class compilation_knobs(triton_namespace, in_key=True):
     )
     mlir_enable_dump = env_bool_or_str(
         "MLIR_ENABLE_DUMP",
-        releases="3.4+",
         native=True,
         **PRINTS,
         help="Print the IR before each MLIR pass; or a kernel's name, to print only that kernel's.",
     )
     mlir_dump_path = env_opt_path(
         "MLIR_DUMP_PATH",
-        releases="3.4+",
         native=True,
         in_key="it names only where output goes",
         help="The file that takes the output of `mlir_enable_dump`, in place of standard error.",
     )
     mlir_enable_diagnostics = env_opt_str(
         "MLIR_ENABLE_DIAGNOSTICS",
-        releases="3.4+",
         native=True,
         **PRINTS,
         help="What MLIR reports beyond errors, between commas: warnings, remarks, stacktraces, operations.",
     )
-    mlir_enable_timing = env_bool(
-        "MLIR_ENABLE_TIMING", releases="3.4+", native=True, **PRINTS, help="Print the time of each MLIR pass."
-    )
+    mlir_enable_timing = env_bool("MLIR_ENABLE_TIMING", native=True, **PRINTS, help="Print the time of each MLIR pass.")
     mlir_disable_multithreading = env_bool(
         "MLIR_DISABLE_MULTITHREADING",
-        releases="3.4+",
         native=True,
         in_key="the code is the same",
         help="Run MLIR's passes on one thread.",
     )
     llvm_ir_enable_dump = env_bool(
-        "LLVM_IR_ENABLE_DUMP", releases="3.4+", native=True, **PRINTS, help="Print the IR after each LLVM pass."
+        "LLVM_IR_ENABLE_DUMP", native=True, **PRINTS, help="Print the IR after each LLVM pass."
     )
-    llvm_enable_timing = env_bool(
-        "LLVM_ENABLE_TIMING", releases="3.4+", native=True, **PRINTS, help="Print the time of each LLVM pass."
-    )
+    llvm_enable_timing = env_bool("LLVM_ENABLE_TIMING", native=True, **PRINTS, help="Print the time of each LLVM pass.")
     enable_llvm_debug = env_bool(
         "TRITON_ENABLE_LLVM_DEBUG",
-        releases="3.4+",
         native=True,
         **PRINTS,
         help="Print all of LLVM's and MLIR's debug output. It is very long.",
     )
     llvm_debug_only = env_opt_str(
         "TRITON_LLVM_DEBUG_ONLY",
-        releases="3.4+",
         native=True,
         **PRINTS,
         help="Print the debug output of these passes or components alone, between commas.",
     )
     reproducer_path = env_opt_path(
         "TRITON_REPRODUCER_PATH",
-        releases="3.4+",
         native=True,
         **PRINTS,
         help="The file to which MLIR writes the input and pipeline of a stage, so that a crash can be replayed.",
     )
     enable_python_stacktrace = env_bool(
         "TRITON_ENABLE_PYTHON_STACKTRACE",
-        releases="3.4+",
         native=True,
         in_key="it acts only on a crash",
         help="Print Python's stack too when the compiler crashes. Read by `import triton`.",

@@ -13,13 +13,11 @@ class language_knobs(triton_namespace, in_key=True):
         "TRITON_F32_DEFAULT",
         None,
         ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
-        releases="3.4+",
         help="The precision of `tl.dot` on float32 when the call names none. Unset, tf32 where the target has it.",
     )
     default_fp_fusion = env_bool(
         "TRITON_DEFAULT_FP_FUSION",
         True,
-        releases="3.4+",
         help="Fuse a multiply and an add into one rounding, unless a launch passes `enable_fp_fusion`.",
     )
     force_disable_fp_fusion = env_bool(

@@ -15,7 +15,6 @@ class nvidia_knobs(triton_namespace, in_key=True):
 
     ptxas = env_nvidia_tool(
         "ptxas",
-        releases="3.4+",
         help="The assembler from PTX to a binary. Once set, it serves every target for which `ptxas_blackwell` is "
         "not set.",
     )
@@ -27,13 +26,11 @@ class nvidia_knobs(triton_namespace, in_key=True):
     )
     cuobjdump = env_nvidia_tool(
         "cuobjdump",
-        releases="3.4+",
         in_key="it only reads binaries",
         help="The program that turns a binary into SASS, for dumps and `asm['sass']`.",
     )
     nvdisasm = env_nvidia_tool(
         "nvdisasm",
-        releases="3.4+",
         in_key="it only reads binaries",
         help="NVIDIA's disassembler, for tools that ask Triton where it is.",
     )
@@ -42,15 +39,11 @@ class nvidia_knobs(triton_namespace, in_key=True):
         releases="3.6+",
         help="More arguments for ptxas, between spaces, unless a launch passes `ptx_options`.",
     )
-    disable_ptxas_opt = env_bool(
-        "DISABLE_PTXAS_OPT", releases="3.4+", help="Run ptxas without optimisation, for debugging."
-    )
+    disable_ptxas_opt = env_bool("DISABLE_PTXAS_OPT", help="Run ptxas without optimisation, for debugging.")
     mock_ptx_version = env_opt_str(
-        "TRITON_MOCK_PTX_VERSION",
-        releases="3.4+",
-        help="Text that stands for ptxas's version in the cache key, for tests.",
+        "TRITON_MOCK_PTX_VERSION", help="Text that stands for ptxas's version in the cache key, for tests."
     )
-    dump_nvptx = env_bool("NVPTX_ENABLE_DUMP", releases="3.4+", **PRINTS, help="Print each kernel's PTX.")
+    dump_nvptx = env_bool("NVPTX_ENABLE_DUMP", **PRINTS, help="Print each kernel's PTX.")
     dump_ptxas_log = env_bool(
         "TRITON_DUMP_PTXAS_LOG",
         releases="3.5+",
@@ -60,32 +53,21 @@ class nvidia_knobs(triton_namespace, in_key=True):
     libdevice_path = env_input(
         "TRITON_LIBDEVICE_PATH",
         "backends/nvidia/lib/libdevice.10.bc",
-        releases="3.4+",
         help="The bitcode of CUDA's math library, in place of the one that Triton bundles.",
     )
     libcuda_path = env_opt_path(
-        "TRITON_LIBCUDA_PATH",
-        releases="3.4+",
-        in_key="only launchers link to it",
-        help="The folder of the driver's `libcuda.so.1`.",
+        "TRITON_LIBCUDA_PATH", in_key="only launchers link to it", help="The folder of the driver's `libcuda.so.1`."
     )
 
     # Triton reads these in C++ alone, and has no knob for them.
     disable_mma_v3 = env_bool(
-        "DISABLE_MMA_V3",
-        releases="3.4+",
-        native=True,
-        help="Do not use Hopper's warp-group matrix instructions for `tl.dot`.",
+        "DISABLE_MMA_V3", native=True, help="Do not use Hopper's warp-group matrix instructions for `tl.dot`."
     )
     disable_mma_v5 = env_bool(
-        "DISABLE_MMA_V5",
-        releases="3.4+",
-        native=True,
-        help="Do not use Blackwell's tensor-memory matrix instructions for `tl.dot`.",
+        "DISABLE_MMA_V5", native=True, help="Do not use Blackwell's tensor-memory matrix instructions for `tl.dot`."
     )
     allow_lhs_tmem_layout_conversion = env_bool(
         "ALLOW_LHS_TMEM_LAYOUT_CONVERSION",
-        releases="3.4+",
         native=True,
         help="On Blackwell, move the left operand of a `tl.dot` to tensor memory even if that takes a change of "
         "layout.",

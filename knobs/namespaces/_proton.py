@@ -21,7 +21,6 @@ class proton_knobs(triton_namespace):
         "TRITON_CUPTI_LIB_PATH",
         lambda: _nvidia_library("cupti") if release.has("3.6+") else None,
         aliases=("cupti_dir",),
-        releases="3.4+",
         native=True,
         help="The folder of NVIDIA's CUPTI library. Up to Triton 3.5 it is called `cupti_dir`.",
     )

@@ -38,14 +38,11 @@ class _env_redis_url(env_secret):
 class redis_knobs(triton_namespace):
     """The Redis server that shares a cache between machines."""
 
-    host = env_str("TRITON_REDIS_HOST", "localhost", releases="3.4+", help="The server's host name, if `url` is unset.")
-    port = env_int(
-        "TRITON_REDIS_PORT", 6379, min=0, max=65535, releases="3.4+", help="The server's port, if `url` is unset."
-    )
+    host = env_str("TRITON_REDIS_HOST", "localhost", help="The server's host name, if `url` is unset.")
+    port = env_int("TRITON_REDIS_PORT", 6379, min=0, max=65535, help="The server's port, if `url` is unset.")
     key_format = env_str(
         "TRITON_REDIS_KEY_FORMAT",
         "triton:{key}:{filename}",
-        releases="3.4+",
         help="How an entry's `{key}` and a `{filename}` make the name of a Redis key.",
     )
     url = _env_redis_url(

@@ -16,20 +16,13 @@ class runtime_knobs(triton_namespace):
 
     _at_import = ("backends_in_tree",)
 
-    debug = env_bool(
-        "TRITON_DEBUG",
-        releases="3.4+",
-        in_key=True,
-        help="Compile `tl.device_assert` and overflow checks into kernels.",
-    )
+    debug = env_bool("TRITON_DEBUG", in_key=True, help="Compile `tl.device_assert` and overflow checks into kernels.")
     interpret = env_bool(
         "TRITON_INTERPRET",
-        releases="3.4+",
         help="Run kernels in Triton's interpreter. It is read when `@triton.jit` decorates a function.",
     )
     override_arch = env_opt_str(
         "TRITON_OVERRIDE_ARCH",
-        releases="3.4+",
         in_key=True,
         help="Compile for this architecture, such as sm80 or gfx942, in place of the device's.",
     )

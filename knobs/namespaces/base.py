@@ -39,6 +39,8 @@ def lacking(slot: Slot) -> str | None:
 
 
 class triton_namespace(base_knobs):
+    """A variable that is not ours is in every release of Triton, unless `releases` says otherwise."""
+
     _at_import: ClassVar[tuple[str, ...]] = ()  # the knobs that `import triton` reads once and for all
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -46,6 +48,8 @@ class triton_namespace(base_knobs):
         for name, knob in cls._declared.items() if cls.__module__.startswith("knobs.") else ():
             if not knob.help or (cls._in_key and knob.in_key is False):
                 raise KnobError(f"{cls.__name__}.{name} needs help, and in_key='why not' if it stays out of the key.")
+            if knob.releases is None and knob.key and not knob.key.startswith(("KNOBS_", "CXX")):
+                knob.releases = "3.4+"
 
     def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
         knob = slot.knob
