@@ -32,45 +32,19 @@ from knobs.core.quantities import env_duration, env_opt_duration, env_opt_size, 
 from knobs.core.registry import register
 from knobs.core.slots import Env, env
 
-_NAMESPACES = (
-    "amd",
-    "autotuning",
-    "build",
-    "cache",
-    "compilation",
-    "cpu",
-    "language",
-    "nvidia",
-    "proton",
-    "redis",
-    "runtime",
-)
-
-# The names that load on first use, by module. Type checkers read the imports below instead.
+# The names that load on first use, beside the namespaces and the hooks' types. Type checkers read the imports below.
 _LAZY = {
-    "knobs.backends.bridge": ("install", "uninstall"),
-    "knobs.backends.kernels.snapshot": ("fingerprint",),
-    "knobs.core.explaining": ("explain",),
-    "knobs.namespaces": (*_NAMESPACES, *[f"{name}_knobs" for name in _NAMESPACES]),
-    "knobs.namespaces.inputs": ("env_nvidia_tool",),
-    "knobs.namespaces.protocols": (
-        "AutotuneListener",
-        "BuildImpl",
-        "CompilationListener",
-        "CompileTimes",
-        "InitHandleHook",
-        "JITHook",
-        "JITHookCompileInfo",
-        "KernelAttr",
-        "LaunchHook",
-        "PipelineStagesHook",
-    ),
-    "knobs.namespaces.tools": ("NvidiaTool",),
-    "knobs.core.typed": ("env_typed",),
-    "knobs.sources.files": ("load",),
-    "knobs.sources.models": ("to_model",),
-    "knobs.sources.settings_namespace": ("from_settings",),
-    "knobs.sources.reference": ("reference",),
+    "install": "knobs.backends.bridge",
+    "uninstall": "knobs.backends.bridge",
+    "fingerprint": "knobs.backends.kernels.snapshot",
+    "explain": "knobs.core.explaining",
+    "env_typed": "knobs.core.typed",
+    "env_nvidia_tool": "knobs.namespaces.inputs",
+    "NvidiaTool": "knobs.namespaces.tools",
+    "load": "knobs.sources.files",
+    "to_model": "knobs.sources.models",
+    "reference": "knobs.sources.reference",
+    "from_settings": "knobs.sources.settings_namespace",
 }
 
 if TYPE_CHECKING:
@@ -78,43 +52,9 @@ if TYPE_CHECKING:
     from knobs.backends.kernels.snapshot import fingerprint
     from knobs.core.explaining import explain
     from knobs.core.typed import env_typed
-    from knobs.namespaces import (
-        amd,
-        amd_knobs,
-        autotuning,
-        autotuning_knobs,
-        build,
-        build_knobs,
-        cache,
-        cache_knobs,
-        compilation,
-        compilation_knobs,
-        cpu,
-        cpu_knobs,
-        language,
-        language_knobs,
-        nvidia,
-        nvidia_knobs,
-        proton,
-        proton_knobs,
-        redis,
-        redis_knobs,
-        runtime,
-        runtime_knobs,
-    )
+    from knobs.namespaces import *
     from knobs.namespaces.inputs import env_nvidia_tool
-    from knobs.namespaces.protocols import (
-        AutotuneListener,
-        BuildImpl,
-        CompilationListener,
-        CompileTimes,
-        InitHandleHook,
-        JITHook,
-        JITHookCompileInfo,
-        KernelAttr,
-        LaunchHook,
-        PipelineStagesHook,
-    )
+    from knobs.namespaces.protocols import *
     from knobs.namespaces.tools import NvidiaTool
     from knobs.sources.files import load
     from knobs.sources.models import to_model
@@ -127,10 +67,10 @@ else:
 
         if name == "backends":
             return import_module("knobs.backends")
-        for module, names in _LAZY.items():
-            if name in names:
-                return globals().setdefault(name, getattr(import_module(module), name))
-        raise AttributeError(f"module 'knobs' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'knobs' has no attribute {name!r}")
+        module = _LAZY.get(name, "knobs.namespaces.protocols" if name[0].isupper() else "knobs.namespaces")
+        return globals().setdefault(name, getattr(import_module(module), name))
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -172,5 +172,5 @@ def run(*command, cwd, **more):
 
 
 def test_type_checkers_see_each_knobs_type(tmp_path):
-    (tmp_path / "typed.py").write_text(TYPED)
+    (tmp_path / "typed.py").write_text(TYPED + "".join(f"knobs.{name}\n" for name in knobs.__all__))
     assert "Success" in run(sys.executable, "-m", "mypy", tmp_path / "typed.py", cwd=ROOT)
