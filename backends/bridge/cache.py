@@ -7,15 +7,13 @@ import io
 import os
 from collections.abc import Callable
 from pathlib import PosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from knobs.backends.bridge.patching import Patches
 from knobs.backends.cache import FileCacheManager, key_of
 from knobs.backends.cache.triton_key import remembered_triton_key
 from knobs.backends.kernels.compiling import current
 from knobs.backends.kernels.identity import home_of_triton_key
-
-if TYPE_CHECKING:
-    from knobs.backends.bridge.patching import Patches
 
 _FACTORIES = {"get_cache_manager": {}, "get_dump_manager": {"dump": True}, "get_override_manager": {"override": True}}
 

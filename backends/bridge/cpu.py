@@ -8,12 +8,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from knobs.backends.bridge.patching import Patches
 from knobs.namespaces import runtime
-
-if TYPE_CHECKING:
-    from knobs.backends.bridge.patching import Patches
 
 
 def apply(patches: Patches) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.bridge.patching import Patches, forgetful
+from knobs.core.digests import file_digest
 from knobs.namespaces import amd, release
 
 
@@ -27,8 +28,6 @@ def _libcuda_dirs() -> list[str]:
 
 
 def _file_hash(path: str) -> str:
-    from knobs.core.digests import file_digest
-
     return file_digest(os.fspath(path))
 
 

@@ -103,9 +103,8 @@ class Patches:
             raise Unverified(f"there is no function {label}")
         if params:
             found = [each for each in inspect.signature(original).parameters if each != "self"]
-            expected = [each for each in params if each != "self"]
-            if found[: len(expected)] != expected:
-                raise Unverified(f"{label} takes ({', '.join(found)}), not ({', '.join(expected)})")
+            if found[: len(params)] != list(params):
+                raise Unverified(f"{label} takes ({', '.join(found)}), not ({', '.join(params)})")
         if not isinstance(owner, types.ModuleType):
             replacement = _like(original, make(original))
             static = isinstance(inspect.getattr_static(owner, name), staticmethod) and isinstance(owner, type)

@@ -11,8 +11,9 @@ from importlib.util import find_spec
 
 from knobs.backends.doctor.report import Check, Status, from_error
 from knobs.backends.doctor.trials import Facts
+from knobs.namespaces.release import KNOWN
 
-OLDEST, NEWEST = (3, 4), (3, 9)
+OLDEST, *_, NEWEST = KNOWN
 _RANGE = f"'triton>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}'"
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "pytorch-triton-xpu", "triton-xpu")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from knobs.core import observers, state
+from knobs.core.declaration import GetType, SetType
 from knobs.core.descriptor import env_base
 from knobs.core.errors import Invalid, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from knobs.core.slots import Slot
 
 F = TypeVar("F", bound="Callable[..., Any]")
-SetType = TypeVar("SetType")
-GetType = TypeVar("GetType")
 
 
 class HookChain(Generic[F]):

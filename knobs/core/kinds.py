@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from knobs.core.declaration import GetType, SetType
 from knobs.core.descriptor import env_base, env_opt_base
 from knobs.core.environ import getenv
 from knobs.core.errors import Invalid, did_you_mean
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from knobs.core.declaration import Options
 
 T = TypeVar("T")
-SetType = TypeVar("SetType")
-GetType = TypeVar("GetType")
 
 BOOLEANS = {
     **dict.fromkeys(("1", "true", "yes", "on", "y"), True),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 
+from knobs.core.declaration import GetType, SetType
 from knobs.core.descriptor import env_base, env_opt_base
 from knobs.core.errors import Invalid
 from knobs.core.kinds import listing
-from knobs.core.lean import TYPE_CHECKING, TypeVar
+from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence  # noqa: F401
@@ -16,9 +17,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from knobs.core.declaration import Options
-
-SetType = TypeVar("SetType")
-GetType = TypeVar("GetType")
 
 
 def refuse_url(text: str) -> None:

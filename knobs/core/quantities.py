@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from knobs.core.declaration import GetType, SetType
 from knobs.core.descriptor import env_opt_base
 from knobs.core.errors import Invalid
 from knobs.core.kinds import number
-from knobs.core.lean import TYPE_CHECKING, TypeVar
+from knobs.core.lean import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from datetime import timedelta  # noqa: F401
     from typing import Any
-
-SetType = TypeVar("SetType")
-GetType = TypeVar("GetType")
 
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
