@@ -22,6 +22,7 @@ from knobs.backends.kernels.targets import canonical
 from knobs.cli import output
 from knobs.cli.output import Styled
 from knobs.core.errors import KnobValueError
+from knobs.core.quantities import parse_duration, parse_size
 from knobs.namespaces import cache
 
 if TYPE_CHECKING:
@@ -61,10 +62,12 @@ def _items(store: Store) -> Iterator[Item]:
 
 
 class _Row(NamedTuple):
-    item: Item
+    key: str
     kind: str
     name: str
     target: str
+    size: int
+    last_use: float
     dir: str
 
 
@@ -79,7 +82,7 @@ def _matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...]
     wanted = {_target_name(text) for text in targets}
     for store in stores:
         for item in _items(store):
-            row = _Row(item, *inventory.describe(store, item), store.root)
+            row = _Row(item.key, *inventory.describe(store, item), item.size, item.last_use, store.root)
             if (pattern is None or fnmatch.fnmatchcase(row.name, pattern)) and (not wanted or row.target in wanted):
                 yield row
 
@@ -107,39 +110,21 @@ def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, a
     """List entries, or those whose name matches PATTERN, such as 'matmul*'."""
     stores = _stores(layers)
     orders: dict[str, Callable[[_Row], Any]] = {
-        "used": lambda row: -row.item.last_use,
-        "size": lambda row: -row.item.size,
+        "used": lambda row: -row.last_use,
+        "size": lambda row: -row.size,
         "name": lambda row: (row.name, row.target),
     }
     rows, now = sorted(_matching(stores, pattern, targets), key=orders[sort]), time.time()
     if as_json:
-        _print_json_list(
-            {
-                "key": item.key,
-                "kind": kind,
-                "name": name,
-                "target": target,
-                "size": item.size,
-                "last_use": item.last_use,
-            }
-            | ({"dir": folder} if layers else {})
-            for item, kind, name, target, folder in rows
-        )
+        fields = _Row._fields if layers else _Row._fields[:-1]
+        _print_json_list({field: getattr(row, field) for field in fields} for row in rows)
     elif rows:
+        cells = (
+            (name or f"({kind})", target, output.size(size), _ago(now - last_use), key, *[folder] * layers)
+            for key, kind, name, target, size, last_use, folder in rows
+        )
         output.table(
-            ("name", "target", "size", "last use", "key", *["folder"] * layers),
-            (
-                (
-                    name or f"({kind})",
-                    target,
-                    output.size(item.size),
-                    _ago(now - item.last_use),
-                    item.key,
-                    *[at] * layers,
-                )
-                for item, kind, name, target, at in rows
-            ),
-            right=("size", "last use"),
+            ("name", "target", "size", "last use", "key", *["folder"] * layers), cells, right=("size", "last use")
         )
     else:
         output.echo(f"No {'matching ' if pattern or targets else ''}entries in {_roots(stores)}.")
@@ -228,33 +213,31 @@ def verify(repair: bool, layers: bool, as_json: bool) -> None:
         raise SystemExit(1)
 
 
-def _amount(kind: str) -> Callable[[click.Context, click.Parameter, str | None], float | None]:
-    def parse(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-        from knobs.core import quantities
-
+def _amount(parse: Callable[[str], float]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
         try:
-            return None if text is None else float(getattr(quantities, f"parse_{kind}")(text))
+            return parse(text)
         except ValueError as error:
             raise click.BadParameter(f"{text!r} {error}") from None
 
-    return parse
+    return convert
 
 
 @command.command()
-@click.option("--max-size", metavar="SIZE", callback=_amount("size"), help="Such as 10GB. Default: cache.max_size.")
+@click.option("--max-size", metavar="SIZE", type=_amount(parse_size), help="Such as 10GB. Default: cache.max_size.")
 @click.option("--max-entries", metavar="N", type=click.IntRange(min=0), help="Default: cache.max_entries.")
-@click.option("--older-than", metavar="TIME", callback=_amount("duration"), help="Also evict all unused for, say, 30d.")
+@click.option("--older-than", metavar="TIME", type=_amount(parse_duration), help="Also evict all unused for, say, 30d.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
 @output.json_option
 def prune(
-    max_size: float | None, max_entries: int | None, older_than: float | None, dry_run: bool, as_json: bool
+    max_size: int | None, max_entries: int | None, older_than: float | None, dry_run: bool, as_json: bool
 ) -> None:
     """Evict the least recently used entries down to the limits, and clear what dead processes left.
 
     Safe while jobs run. With no limit, no entry is evicted.
     """
     store = places.shared_store()
-    size_limit = cache.max_size if max_size is None else int(max_size)
+    size_limit = cache.max_size if max_size is None else max_size
     count_limit = cache.max_entries if max_entries is None else max_entries
     items = list(_items(store))
     dead = pruning.dead_process_stores(store)
@@ -290,16 +273,8 @@ def prune(
 
 @contextlib.contextmanager
 def _percent(description: str) -> Iterator[Callable[[int, int], None]]:
-    shown = 0
     with output.progress(description, 100) as advance:
-
-        def report(done: int, total: int) -> None:
-            nonlocal shown
-            if step := 100 * done // total - shown:
-                shown += step
-                advance(step)
-
-        yield report
+        yield lambda done, total: advance(completed=100 * done // total)
 
 
 def _report(summary: Summary, as_json: bool, sentence: str) -> None:
@@ -326,7 +301,7 @@ def export(file: str, pattern: str | None, targets: tuple[str, ...], as_json: bo
     from knobs.backends.cache.bundle import export_bundle
 
     store = places.shared_store()
-    keys = [item.key for item, *_ in _matching([store], pattern, targets) if item.record]
+    keys = [row.key for row in _matching([store], pattern, targets) if row.kind != "unfinished"]
     with _percent("Exporting") as progress:
         summary = export_bundle(store, keys, file, {"autotune": results}, progress)
     if not summary.entries:

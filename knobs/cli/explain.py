@@ -10,7 +10,7 @@ from knobs.cli import options, output
 from knobs.cli.output import Styled
 from knobs.core import registry
 from knobs.core.declaration import Declaration
-from knobs.core.explaining import Explanation
+from knobs.core.explaining import Explanation, ShownLayer
 from knobs.namespaces.base import lacking
 from knobs.sources import report
 
@@ -32,7 +32,7 @@ def command(name: str, as_json: bool) -> None:
         default = layers[-1].value if layers[-1].origin == "default" else None
         about = {"name": slot.name, "variable": knob.key or None, "help": knob.help, "type": report.type_name(knob)}
         facts = {"default": default, "in_key": slot.in_key, "releases": knob.releases, "overwritten": overwritten}
-        output.print_json({**about, **layers[0]._asdict(), **facts, "layers": [each._asdict() for each in layers]})
+        output.print_json({**about, **vars(layers[0]), **facts, "layers": list(map(vars, layers))})
         return
 
     output.echo(Styled(slot.name, "name"), " = ", _value(knob, layers[0]))
@@ -48,5 +48,5 @@ def command(name: str, as_json: bool) -> None:
         output.warning(message)
 
 
-def _value(knob: Declaration[Any, Any], layer: report.LayerReport) -> Styled:
+def _value(knob: Declaration[Any, Any], layer: ShownLayer) -> Styled:
     return Styled("invalid", "bad") if layer.error else Styled(report.as_text(knob, layer.value) or "-", "bold")

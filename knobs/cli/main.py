@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from knobs.cli import options, output
-from knobs.core.errors import KnobError, KnobWarning
+from knobs.core.errors import KnobError, KnobWarning, did_you_mean
 from knobs.core.printable import printable
 
 COMMANDS = ("show", "explain", "check", "schema", "run", "doctor", "cache", "tune", "why", "warm")
@@ -27,10 +27,7 @@ class _Commands(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            import difflib
-
-            close = difflib.get_close_matches(args[0], COMMANDS, n=1)
-            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+            ctx.fail(f"No such command {args[0]!r}. {did_you_mean(args[0], COMMANDS)}".strip())
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -96,9 +96,9 @@ def _cell(value: object) -> Styled:
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """A progress bar on standard error, if that is a terminal. Yields `advance(steps=1, total=None)`."""
+    """A progress bar on standard error, if that is a terminal. Yields `advance(steps=1, total=, completed=)`."""
     if not sys.stderr.isatty():
-        yield lambda steps=1, total=None: None
+        yield lambda *_, **__: None
         return
     from rich import progress as bars
     from rich.console import Console
@@ -111,7 +111,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[..
     )
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda steps=1, total=None: bar.update(task, advance=steps, total=total)
+        yield lambda steps=1, **more: bar.update(task, advance=steps, **more)
 
 
 def size(count: float) -> str:

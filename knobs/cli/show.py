@@ -10,6 +10,7 @@ import click
 from knobs.cli import output
 from knobs.cli.output import Styled
 from knobs.core import registry
+from knobs.core.explaining import ShownLayer
 from knobs.core.printable import printable
 from knobs.core.slots import Slot
 from knobs.sources import report
@@ -41,7 +42,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
         return
     found = [(slot, report.current(slot)) for slot in slots]
     if as_json:
-        output.print_json({slot.name: {**top._asdict(), "variable": slot.knob.key or None} for slot, top in found})
+        output.print_json({slot.name: {**vars(top), "variable": slot.knob.key or None} for slot, top in found})
         return
     output.table(["knob", "value", "origin", "variable"], [_row(slot, top) for slot, top in found])
     for _, top in found:
@@ -49,7 +50,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
             output.warning(top.error)
 
 
-def _row(slot: Slot, top: report.LayerReport) -> list[object]:
+def _row(slot: Slot, top: ShownLayer) -> list[object]:
     value = Styled("invalid", "bad") if top.error else report.as_text(slot.knob, top.value) or Styled("-", "dim")
     origin = top.origin
     if origin == "file" and top.where:

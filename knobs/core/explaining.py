@@ -19,12 +19,10 @@ if TYPE_CHECKING:
 class ShownLayer:
     """What one layer says. `where` is a file and line, or a variable; `error` is set if its text is no value."""
 
-    __slots__ = ("error", "origin", "value", "where")
-
     def __init__(self, layer: Layer, read: Callable[[Layer], Any] | None = None) -> None:
         slot, knob = layer.slot, layer.slot.knob
-        self.origin, self.where = layer.origin, layer.where
         self.value: Any = None
+        self.origin, self.where = layer.origin, layer.where
         self.error: str | None = None
         try:
             if layer.origin != "default" and knob.kind == "tool":  # a read would fall back to Triton's own

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from knobs.core import registry
 from knobs.core.declaration import Declaration
@@ -16,15 +16,6 @@ from knobs.namespaces import release
 from knobs.sources import values
 
 
-class LayerReport(NamedTuple):
-    """What one layer says. `where` is a file and line or a variable; `error` is set if its text is no value."""
-
-    value: Any
-    origin: str
-    where: str | None
-    error: str | None
-
-
 def _setting(found: Layer) -> Any:
     return values.to_data(found.slot.knob, found.setting())
 
@@ -33,18 +24,17 @@ def _value(found: Layer) -> Any:
     return values.to_data(found.slot.knob, found.value())
 
 
-def layer(found: Layer) -> LayerReport:
+def layer(found: Layer) -> ShownLayer:
     """A tool is given by its path, and is run only if someone chose it."""
-    shown = ShownLayer(found, _value if found.slot.knob.reads_itself else _setting)
-    return LayerReport(shown.value, shown.origin, shown.where, shown.error)
+    return ShownLayer(found, _value if found.slot.knob.reads_itself else _setting)
 
 
-def current(slot: Slot) -> LayerReport:
+def current(slot: Slot) -> ShownLayer:
     """The layer that decides the value."""
     return layer(slot.top())
 
 
-def layers(slot: Slot) -> list[LayerReport]:
+def layers(slot: Slot) -> list[ShownLayer]:
     """Every layer that has a value, strongest first, down to the default."""
     return list(map(layer, all_layers(slot)))
 
