@@ -1,6 +1,5 @@
 """Importing a built module, also from a file system that does not allow it."""
 
-import atexit
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from knobs.backends.build.errors import LoadError
+from knobs.backends.disk.files import delete_at_exit
 from knobs.core.environ import getenv
 from knobs.namespaces import build
 
@@ -29,14 +29,7 @@ class Built(NamedTuple):
 _modules: dict[str, ModuleType] = {}
 _copies: dict[str, str] = {}
 _lock = threading.RLock()
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def is_noexec(path: str) -> bool:
@@ -114,7 +107,7 @@ def _private_copy(built: Built) -> str:
                 refusals.append(f"{folder} (noexec)")
                 continue
             descriptor, path = tempfile.mkstemp(prefix="knobs-", suffix=f"-{built.filename}", dir=folder)
-            atexit.register(_remove, path, os.getpid())
+            delete_at_exit(path)
             with open(descriptor, "wb") as file:
                 file.write(built.data)
         except OSError as error:
@@ -130,11 +123,6 @@ def _private_copy(built: Built) -> str:
         f"{built.name}: {cause}, and no other folder can take a copy: {', '.join(refusals)}. Set cache.dir "
         "(TRITON_CACHE_DIR) or build.exec_dir (KNOBS_BUILD_EXEC_DIR) to a writable folder that is not mounted noexec."
     )
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner and os.path.exists(path):
-        os.unlink(path)
 
 
 def _advice(built: Built, error: ImportError) -> str:

@@ -151,7 +151,7 @@ def make_ttir(module: Any) -> Any:
         group, name = path.split(".")
         if add := getattr(getattr(passes, group), name, None):
             add(manager)
-    manager.run(module, *(("make_ttir",) if (release.version() or (0, 0)) >= (3, 6) else ()))
+    manager.run(module, *(("make_ttir",) if release.has("3.6+") else ()))
     return module
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import hashlib
 import os
@@ -84,6 +85,11 @@ def delete(path: str) -> None:
         os.unlink(path)
     except OSError:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def delete_at_exit(path: str) -> None:
+    pid = os.getpid()
+    atexit.register(lambda: delete(path) if pid == os.getpid() else None)  # a forked child leaves it
 
 
 def names_in(folder: str) -> list[str]:

@@ -95,17 +95,14 @@ class _Descriptor:
 
 
 def _forget_in_child() -> None:
-    global _listing
-    _listing = threading.RLock()
+    _listing.release()
     for descriptor in list(_open):
         descriptor.close(unlock=False)
     _open.clear()
     _holders.clear()
 
 
-os.register_at_fork(
-    before=lambda: _listing.acquire(), after_in_parent=lambda: _listing.release(), after_in_child=_forget_in_child
-)
+os.register_at_fork(before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_forget_in_child)
 
 
 class Lock:

@@ -6,7 +6,7 @@ import json
 import time
 
 from knobs.backends.cache import key_of
-from knobs.backends.cache.misses import ABSENT
+from knobs.backends.cache.local.removals import ABSENT
 from knobs.backends.kernels.compiling import Compile, Miss
 from knobs.backends.why import history, nearest
 from knobs.backends.why.changes import Change

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from knobs.backends.cache import misses
 from knobs.backends.cache.local import inventory, places
+from knobs.backends.cache.local.removals import ABSENT, DAMAGED, EVICTED, UNREADABLE
 from knobs.backends.why import history
 from knobs.backends.why.changes import Change, between
 from knobs.backends.why.ingredients import Ingredients
@@ -18,10 +18,10 @@ from knobs.backends.why.ingredients import Ingredients
 NOTE = "ingredients"
 
 _GONE = {
-    misses.EVICTED: "evicted (by cache.max_size, cache.max_entries or `knobs cache prune`)",
-    misses.DAMAGED: "damaged (the entry failed its check)",
-    misses.UNREADABLE: "unreadable (the entry is there, but could not be read)",
-    misses.ABSENT: "removed (it was compiled before, and something else has deleted the entry)",
+    EVICTED: "evicted (by cache.max_size, cache.max_entries or `knobs cache prune`)",
+    DAMAGED: "damaged (the entry failed its check)",
+    UNREADABLE: "unreadable (the entry is there, but could not be read)",
+    ABSENT: "removed (it was compiled before, and something else has deleted the entry)",
 }
 # How many earlier compiles are compared, and for how many seconds folders are searched: if nobody waits for the
 # answer, and if somebody does.
@@ -33,7 +33,7 @@ def explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool) 
 
     `file` is the name of the kernel's metadata, and `reason` is what the cache knows of the miss.
     """
-    if reason != misses.ABSENT:
+    if reason != ABSENT:
         return key, [Change(reason, _GONE.get(reason, reason))]
     if any(event.outcome == history.COMPILED for event in history.events(new.kernel, key)):
         return key, [Change("removed", _GONE[reason])]
@@ -86,6 +86,6 @@ def _earlier(file: str, kernel: str, thorough: bool) -> Iterator[tuple[str, Ingr
 def of_entry(key: str) -> Ingredients | None:
     """What an entry says that it was made of."""
     try:
-        return Ingredients.from_json(json.loads(misses.read_note(key, NOTE) or b"null"))
+        return Ingredients.from_json(json.loads(places.read_note(key, NOTE) or b"null"))
     except (ValueError, RecursionError):
         return None

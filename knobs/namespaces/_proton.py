@@ -9,24 +9,20 @@ from knobs.namespaces import release
 from knobs.namespaces.base import triton_namespace
 
 
-def _nvidia_library(name: str) -> str:
-    return release.bundled("backends", "nvidia", "lib", name)
-
-
 class proton_knobs(triton_namespace):
     """Proton, Triton's profiler. Its C++ reads these variables when a session starts."""
 
     disable = env_bool("TRITON_PROTON_DISABLE", releases="3.6+", help="Make `proton.start` do nothing.")
     cupti_lib_dir = env_opt_path(
         "TRITON_CUPTI_LIB_PATH",
-        lambda: _nvidia_library("cupti") if release.has("3.6+") else None,
+        lambda: release.bundled("backends/nvidia/lib/cupti") if release.has("3.6+") else None,
         aliases=("cupti_dir",),
         native=True,
         help="The folder of NVIDIA's CUPTI library. Up to Triton 3.5 it is called `cupti_dir`.",
     )
     cupti_lib_blackwell_dir = env_path(
         "TRITON_CUPTI_LIB_BLACKWELL_PATH",
-        lambda: _nvidia_library("cupti-blackwell"),
+        lambda: release.bundled("backends/nvidia/lib/cupti-blackwell"),
         releases="3.8+",
         native=True,
         help="The folder of the CUPTI library for sm100 and up.",

@@ -63,8 +63,7 @@ def enforce(config: Config) -> None:
 def forget_tally(store: Store) -> None:
     """Make the next store under a limit count the folder afresh."""
     for name in (_TALLY, _ADDED):
-        with suppress(OSError):
-            os.unlink(store.state(name))
+        files.delete(store.state(name))
 
 
 def _account(config: Config, *, in_place: bool, patience: float = 0) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -73,6 +72,15 @@ def private_stores() -> list[Store]:
     return list(_private.values())
 
 
+def read_note(key: str, name: str) -> bytes | None:
+    """A note that a listener left with the entry of `key`, from the first folder that has it intact."""
+    for store in (own_store(), *private_stores(), *layers()):
+        for record_name in store.record_names(key):
+            if (note := store.notes(key, record_name).get(name)) is not None:
+                return note
+    return None
+
+
 def spare_stores() -> Iterator[Store]:
     """Private folders to try in turn, each made on first need and deleted at exit."""
     parents = list(_SPARE_PARENTS)
@@ -85,14 +93,9 @@ def spare_stores() -> Iterator[Store]:
                 root = tempfile.mkdtemp(prefix=f"{_PRIVATE_PREFIX}{files.owner()}-", dir=parent)
             except OSError:
                 continue
-            atexit.register(_delete_private, root, os.getpid())
+            files.delete_at_exit(root)
             _private[parent] = Store(root)
         yield _private[parent]
-
-
-def _delete_private(root: str, pid: int) -> None:
-    if pid == os.getpid():
-        files.delete(root)
 
 
 def _collect_private(parent: str) -> None:
