@@ -1,0 +1,58 @@
+"""What a tuner sees of its candidates while they compile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+
+class Compiles(Protocol):
+    """The candidates of one tuning, each a `triton.Config`. It holds no tensor, so it may stay open across launches."""
+
+    @property
+    def pending(self) -> Sequence[Any]:
+        """The candidates that `next` has yet to return, in the declared order."""
+
+    @property
+    def lost(self) -> Sequence[Any]:
+        """Those whose worker crashed or hung. `next` never returns them, and they must not be launched."""
+
+    def next(self, timeout: float | None = None) -> Any | None:
+        """A candidate to launch. That compiles nothing, unless it could not be compiled ahead, or raises its error.
+
+        None after `timeout` seconds, or when none is pending.
+        """
+
+    def seconds(self, config: Any) -> float:
+        """How long it has been or was compiling ahead: 0 if it is cached, has not begun, or is left to its launch."""
+
+    def cancel(self) -> None:
+        """Give up the pending candidates. Leaving the `with` block does this."""
+
+    def __enter__(self) -> Compiles: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+
+class InPlace:
+    """Compiles nothing ahead: each candidate is left to its launch."""
+
+    lost = ()
+
+    def __init__(self, configs: Sequence[Any]) -> None:
+        self.pending = list(configs)
+
+    def next(self, timeout: float | None = None) -> Any | None:
+        return self.pending.pop(0) if self.pending else None
+
+    def seconds(self, config: Any) -> float:
+        return 0.0
+
+    def cancel(self) -> None:
+        self.pending = []
+
+    def __enter__(self) -> InPlace:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.cancel()
