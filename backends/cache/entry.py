@@ -159,6 +159,8 @@ class Record:
                     raise Damaged(f"{name} lists more than {MAX_ENTRY_SIZE >> 20} MiB")
                 if name.startswith(SINGLE) and list(self.digests) != [name.removeprefix(SINGLE)]:
                     raise Damaged(f"{name} belongs to another file")
+            elif any(isinstance(member, dict) and {"key", "files"} <= member.keys() for member in document.values()):
+                raise Damaged(f"{name} has its digests under another name")  # It must not pass for stock's.
             else:
                 # The paths are ignored: they name the place where the cache first was.
                 self.digests = dict.fromkeys(document["child_paths"])

@@ -15,9 +15,10 @@ import knobs
 from knobs.backends.cache import FileCacheManager, key_of
 from knobs.core import digests
 from knobs.core.errors import KnobWarning
+from tests import kernels
 from tests.backends.cache.real import GFX942, SM90, compile_fill
 from tests.backends.cache.servers import redis_server
-from tests.backends.cache.support import FORK, finished, key_folders, root, start, tallied, tally, tree
+from tests.backends.cache.support import FORK, finished, key_folders, one_warning, root, start, tallied, tally, tree
 
 contract = pytest.mark.contract
 
@@ -213,3 +214,13 @@ def test_an_entry_survives_inductors_bundler(installed, compiles, tmp_path):
         TritonBundler.read_and_emit(bundle)
     assert "knobs" in record(root() / folder_of(good).name)
     assert compile_fill().kernel == good.kernel and compiles() == 1
+
+
+def test_a_flipped_bit_cannot_make_our_record_pass_for_stocks_and_so_hide_another(installed):
+    right = kernels.compile_for().kernel
+    (record,), (cubin,) = root().glob("*/__grp__*"), root().glob("*/*.cubin")
+    record.write_bytes(record.read_bytes().replace(b'"knobs":', b'"Knobs":'))
+    middle = len(right) // 2
+    cubin.write_bytes(right[:middle] + bytes([right[middle] ^ 1]) + right[middle + 1 :])
+    with one_warning("is damaged"):
+        assert kernels.compile_for().kernel == right
