@@ -9,6 +9,7 @@ from typing import Any
 from knobs.backends.autotune import document
 from knobs.backends.autotune.channels import Channel, name_ranks
 from knobs.backends.autotune.results import Configuration
+from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.core.errors import KnobError
 from knobs.namespaces import autotuning
 
@@ -26,10 +27,12 @@ def step(channel: Channel, what: str, work: Callable[[], object]) -> list[Any]:
     try:
         texts = channel.gather(text)
     except TimeoutError as error:
+        reraise_interruption(error)
         raise KnobError(
             f"{what} failed: {error} within {autotuning.timeout:g} s (autotuning.timeout). {_SAME_CALLS}"
         ) from failure
     except Exception as error:
+        reraise_interruption(error)
         raise KnobError(
             f"{what} failed: the other ranks cannot be reached ({type(error).__name__}: {error})."
         ) from error

@@ -15,6 +15,7 @@ from knobs.backends.cache.local import places
 from knobs.backends.cache.storage import Storage
 from knobs.backends.cache.tiers import Tier
 from knobs.backends.disk import files
+from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.disk.formats import NewerFormat
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning, cache
@@ -44,6 +45,7 @@ def reporting(action: str, path: str) -> Iterator[None]:
     except NewerFormat as error:
         raise KnobError(f"Cannot {action} {path}: {error}.") from None
     except OSError as error:
+        reraise_interruption(error)
         knob = "autotuning.dir" if autotuning.dir else "cache.dir"
         fix = f"Mend the folder, or point {knob} at another" if path.startswith(root()) else "Check the path"
         raise KnobError(f"Cannot {action} {path}: {error.strerror or error}. {fix}.") from error

@@ -21,6 +21,7 @@ from knobs.backends.build.loader import Built
 from knobs.backends.build.request import Request, make_request
 from knobs.backends.cache import FileCacheManager, manager_for
 from knobs.backends.cache.memo import remembered
+from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.disk.files import read_file
 from knobs.core.digests import Stamp, content_digest, file_digest, stamp
 from knobs.core.errors import warn_once
@@ -143,6 +144,7 @@ def _look_up(name: str, key: bytes) -> tuple[Any, _Entry | None]:
         manager = manager_for(key.hex())
         group = manager.get_group(f"{name}.module")
     except OSError as error:
+        reraise_interruption(error)
         _warn_uncached(error)
         return None, None
     if not group:

@@ -11,6 +11,7 @@ from knobs.backends import log
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
+from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.core.digests import stamp
 from knobs.namespaces import cache
 
@@ -33,12 +34,14 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
     if not all(each.is_settled() for each in stamps):
         return compute()
     with ExitStack() as stack:
-        with suppress(OSError):  # ranks that start together work it out once
+        try:  # ranks that start together work it out once
             if not cache.per_process:
                 stack.enter_context((lock := store.lock(f".memo-{name}")).held(min(cache.lock_timeout, _LONGEST_WAIT)))
                 files.refresh(store.state(_FOLDER))
                 if lock.waited:
                     log.info("waited %.2f s for another process to work out %s", lock.waited, label)
+        except OSError as error:
+            reraise_interruption(error)
         if (value := _recall(store, name)) is None:
             value = compute()
             with suppress(OSError):

@@ -11,12 +11,26 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def _wait(wait: Callable[[float], object], seconds: float) -> None:
+    """Every wait passes through here. None fails by itself, so what it raises came from a signal's handler."""
+    wait(seconds)
+
+
+def reraise_interruption(error: BaseException) -> None:
+    """For an `except` around a wait: a test's timeout, which may well be an `OSError`, is no fault to get past."""
+    trace = error.__traceback__
+    while trace is not None:
+        if trace.tb_frame.f_code is _wait.__code__:
+            raise error
+        trace = trace.tb_next
+
+
 def attempts(deadline: float, longest_pause: float = 0.05) -> Iterator[int]:
     """Yield 0 at once, then 1, 2, ... after ever longer pauses, until `time.monotonic()` reaches `deadline`."""
     start, number = time.monotonic(), 0
     yield number
     while (now := time.monotonic()) < deadline:
-        time.sleep(min(max((now - start) / 8, longest_pause / 16), longest_pause, deadline - now))
+        _wait(time.sleep, min(max((now - start) / 8, longest_pause / 16), longest_pause, deadline - now))
         yield (number := number + 1)
 
 
@@ -38,7 +52,7 @@ def within(seconds: float, call: Callable[[], T], too_late: str) -> T:
         except BaseException as error:
             errors.append(error)
 
-    in_background(work).join(seconds)
+    _wait(in_background(work).join, seconds)
     if results:
         return results[0]
     raise errors[0] if errors else TimeoutError(too_late)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.kernels import targets
 from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.snapshot import Snapshot
@@ -97,6 +98,7 @@ class Recorder:
                 variant["hash"] = key
             self._writer.add(definition, variant)
         except Exception as error:  # A record is not worth a job.
+            reraise_interruption(error)
             cause = str(error) if isinstance(error, KnobError | OSError) else f"{type(error).__name__}: {error}"
             warn_once(("record", cause), f"cache.record: {self._writer.path} lacks kernel {name}: {cause}")
 

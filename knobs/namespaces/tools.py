@@ -59,9 +59,11 @@ def _ask(path: str) -> tuple[str, str] | Invalid:
     with process:
         try:
             out, err = (text.decode(errors="replace") for text in process.communicate(timeout=limit))
-        except subprocess.TimeoutExpired:
+        except BaseException as error:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            if not isinstance(error, subprocess.TimeoutExpired):
+                raise
             return Invalid(f"did not answer --version within {TIME_LIMIT:g} s", "Check that it runs in a shell.")
     if process.returncode:
         return Invalid(f"failed on --version with status {process.returncode}", "Check that it runs in a shell.")

@@ -2,8 +2,8 @@
 
 import contextlib
 import fcntl
-import os
 import threading
+import time
 import types
 import warnings
 
@@ -31,9 +31,8 @@ def anothers_compile(folder):
 
 @contextlib.contextmanager
 def anothers_build(folder):
-    knobs.build.cc = executable(
-        folder / "cc", f'touch "{folder}/on"\nwhile [ -e "{folder}/on" ]; do sleep 0.02; done\nexec cc "$@"'
-    )
+    pause = f'touch "{folder}/on"; for i in $(seq 150); do [ -e "{folder}/on" ] && sleep 0.02; done'
+    knobs.build.cc = executable(folder / "cc", f'{pause}; exec cc "$@"')
     thread = threading.Thread(target=build.build_library, args=["slow", "int x;"])
     thread.start()
     wait_until((folder / "on").exists)
@@ -46,9 +45,9 @@ def anothers_build(folder):
 
 @contextlib.contextmanager
 def hung_program(folder):
-    yield executable(folder / "hung", f'echo $$ > "{folder}/pid"\nexec sleep 3')
-    with contextlib.suppress(FileNotFoundError, ValueError):  # It was ended before it could write.
-        assert not os.path.exists(f"/proc/{int((folder / 'pid').read_text())}")
+    yield executable(folder / "hung", f'sleep 0.5; touch "{folder}/outlived"')
+    time.sleep(0.3)
+    assert not (folder / "outlived").exists()
 
 
 @contextlib.contextmanager
@@ -106,6 +105,6 @@ def test_a_wait_for(wait, error, tmp_path):
     knobs.cache.lock_timeout = 3
     with wait(tmp_path) as call, warnings.catch_warnings():
         warnings.simplefilter("error", knobs.KnobWarning)
-        with pytest.raises(type(error)) as caught, handler_after(0.3, handler):
+        with pytest.raises(type(error)) as caught, handler_after(0.25, handler):
             call()
     assert caught.value is error

@@ -14,6 +14,7 @@ from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 from knobs.backends.cache.tiers import Release, Tier
 from knobs.backends.disk import files
+from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.disk.locks import Lock, LocksUnsupported, Pin
 from knobs.core.errors import warn, warn_once
 
@@ -56,6 +57,7 @@ class Home(Tier):
         try:
             entry, self._error = item.load(self._home), None
         except OSError as error:
+            reraise_interruption(error)
             entry, self._error, item.fault = None, error, removals.UNREADABLE
         if entry is not None:
             if not entry.vouched:  # it passed the checks, and gets digests if that takes no waiting
@@ -120,8 +122,8 @@ class Home(Tier):
                 f"The file system of {root} (cache.dir) refuses flock: {error.strerror}. The cache works, "
                 "but processes may compile the same kernel at once. Mount it with locking, or set redis.url.",
             )
-        except OSError:
-            pass  # writing will meet the same fault, and report it
+        except OSError as error:  # writing will meet the same fault, and report it
+            reraise_interruption(error)
         finally:
             self._waiting = False
             if lock.waited:
@@ -178,6 +180,7 @@ class Home(Tier):
                 raise self._error
             attempt(self.target)
         except OSError as error:
+            reraise_interruption(error)
             places.write_to_spare("cache.dir", self._home.root, error, attempt)
 
     def remove(self, item: EntryItem) -> None:

@@ -16,7 +16,7 @@ from knobs.backends.cache.entry import Damaged
 from knobs.backends.cache.remote.transports import Transport
 from knobs.backends.cache.tiers import Item, Release, T, Tier
 from knobs.backends.disk import files
-from knobs.backends.disk.deadlines import attempts, in_background, within
+from knobs.backends.disk.deadlines import attempts, in_background, reraise_interruption, within
 from knobs.backends.disk.formats import NewerFormat
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache, redis
@@ -143,6 +143,7 @@ class Server(Tier):
         try:
             return self._timed(request)
         except Exception as error:
+            reraise_interruption(error)
             cause = f"{self.transport.explain(error).rstrip('.')}."
             if writing and self.transport.is_refusal(error):
                 self._write_again_at = time.monotonic() + RETRY_AFTER
