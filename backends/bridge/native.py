@@ -49,17 +49,19 @@ def _plainest(layer: Layer) -> str:
 
 
 def _align() -> dict[Slot, str]:
-    """Show C++ the knobs' values. Returns what it sees instead for those that may not be mirrored."""
+    """Show C++ the knobs' values. Returns what it sees instead, for want of a mirror or after a direct `putenv`."""
     unreached = {}
     with state.lock:
-        for top in deciding_layers(_slots.values()):
+        tops = {top.slot.knob.raw_key: top for top in deciding_layers(_slots.values())}
+        environ.native_only.intersection_update(tops)  # the others have been removed, for C too
+        for key, top in tops.items():
             try:
                 shown = next((_plainest(layer) for layer in top.slot.layers() if layer.in_environment), "")
-                if top.slot.in_key and top.origin != "default" and shown != _plainest(top):
-                    unreached[top.slot] = f"C++ sees {shown!r}"
+                environ.show_native(key, os.fsencode(shown) or None)
+                if top.slot.in_key and top.origin != "default" and not _reads_as(seen := environ.native_text(key), top):
+                    unreached[top.slot] = f"C++ sees {seen!r}"
             except KnobError:
-                continue  # whoever reads the knob is told
-            environ.show_native(top.slot.knob.raw_key, os.fsencode(shown) or None)
+                pass  # whoever reads the knob is told
     return unreached
 
 

@@ -101,6 +101,19 @@ def show_native(key: bytes, raw: bytes | None) -> None:
         os.putenv(key, raw)
 
 
+_c_getenv: Any = None
+
+
+def native_text(key: bytes) -> str:
+    """What C's `getenv` answers; blank if it is unset."""
+    global _c_getenv
+    if _c_getenv is None:
+        import ctypes
+
+        _c_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.PyDLL(None)))
+    return os.fsdecode(_c_getenv(key) or b"")
+
+
 def accounts_for(key: str) -> bool:
     """Whether what C's `getenv` answers for a variable came from `os.environ` or from `show_native`."""
     return (raw_key := os.fsencode(key)) in data or raw_key in native_only

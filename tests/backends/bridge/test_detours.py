@@ -27,13 +27,28 @@ def test_tritons_refresh_reaches_such_a_copy(monkeypatch):
     assert triton.knobs.runtime.debug
 
 
-def test_a_variable_that_only_c_sees_poisons_no_entry():
+@pytest.mark.parametrize("before", ["unset", "set", "respelt and removed"])
+def test_a_variable_that_only_c_sees_poisons_no_entry(before):
+    if before == "set":
+        os.environ["DISABLE_LLVM_OPT"] = "0"
+    elif before != "unset":
+        os.environ["DISABLE_LLVM_OPT"] = "no"
+        knobs.refresh_knobs()
+        del os.environ["DISABLE_LLVM_OPT"]
     os.putenv("DISABLE_LLVM_OPT", "1")
     try:
         unoptimised = compile_for()
     finally:
         os.unsetenv("DISABLE_LLVM_OPT")
     assert compile_for().asm["llir"] != unoptimised.asm["llir"]
+
+
+def test_a_variable_that_only_c_lacks_poisons_no_entry():
+    os.environ["DISABLE_LLVM_OPT"] = "1"
+    os.unsetenv("DISABLE_LLVM_OPT")
+    optimised = compile_for()
+    os.environ["DISABLE_LLVM_OPT"] = "1"
+    assert compile_for().asm["llir"] != optimised.asm["llir"]
 
 
 def test_options_from_before_a_write_are_not_kept_for_after_it(absent_gpu, monkeypatch):
