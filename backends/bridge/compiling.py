@@ -13,13 +13,14 @@ from typing import Any
 from knobs.backends import log
 from knobs.backends.bridge.native import Watch
 from knobs.backends.bridge.patching import Patches, listeners
+from knobs.backends.kernels import named_files
 from knobs.backends.kernels.compiling import Compile, current
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core import environ, registry
 from knobs.core.errors import warn_once
 from knobs.core.pinning import Pin
 from knobs.core.slots import Slot
-from knobs.namespaces import compilation, release
+from knobs.namespaces import compilation, release, runtime
 
 _ATTEMPTS = 3
 
@@ -33,6 +34,13 @@ class _Changed(Exception):
 
 class _Watched(Compile):
     watch: Watch
+    beyond_knobs: dict[str, str]  # what else we add to the key
+    at_start: object
+
+
+def _unpinned(call: _Watched, snapshot: Snapshot) -> object:
+    """What no pin holds still: files, a hook, what reads itself, and the compile's own writes while they last."""
+    return [entry[:2] for entry in snapshot.key], named_files.stamps(call), runtime.add_stages_inspection_hook
 
 
 def apply(patches: Patches) -> None:
@@ -47,6 +55,8 @@ def apply(patches: Patches) -> None:
 
 
 def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
+    keys_the_hook = "add_stages_inspection_hook" in stock.__code__.co_names
+
     def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
         if target is None:
             target = sys.modules["triton.runtime.driver"].driver.active.get_current_target()
@@ -59,7 +69,8 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
                     _give_up_on_the_cache(call)
                 with contextlib.suppress(_Changed), Watch(call) as call.watch, Pin():
                     call.snapshot = Snapshot(getattr(target, "backend", None))
-                    implied = call.snapshot.options()
+                    call.beyond_knobs = _beyond_knobs(call, keys_the_hook)
+                    call.at_start, implied = _unpinned(call, call.snapshot), call.snapshot.options()
                     if _env_vars is not None:
                         more["_env_vars"] = _keyed(_env_vars)
                     return (kernel := stock(src, target, implied | (options or {}) if implied else options, **more))
@@ -71,6 +82,15 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
                 listener.ended(kernel)
 
     return compile
+
+
+def _beyond_knobs(call: Compile, keys_the_hook: bool) -> dict[str, str]:
+    found = {f"KNOBS_FILES_IN_{name}": text for name, text in named_files.unkeyed(call).items()}
+    if not keys_the_hook and (hook := runtime.add_stages_inspection_hook) and release.has("3.6+"):
+        from knobs.backends.kernels.reads import describe
+
+        found["KNOBS_STAGES_HOOK"] = describe(hook)
+    return found
 
 
 def _give_up_on_the_cache(call: Compile) -> None:
@@ -86,8 +106,8 @@ def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
     """Triton keys variables by their text; those that we know are keyed by value, and only if it is no default."""
     call = current.get()
     ours = {_field(entry.layer.slot): entry.text for entry in (call.snapshot if call else Snapshot()).key}
-    if call and call.salt:
-        ours["KNOBS_UNSETTLED"] = call.salt
+    if isinstance(call, _Watched):
+        ours |= call.beyond_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
     return {name: text for name, text in stock.items() if name not in _known} | ours
 
 
@@ -131,11 +151,10 @@ class _Manager:
         return group
 
     def put(self, *args: Any, **kwargs: Any) -> Any:
-        """The pin leaves out what C++ reads, files, and the compile's own writes; those count while they last."""
         call = self._call
-        then, now = ([entry[:2] for entry in each.key] for each in (call.snapshot, Snapshot(call.snapshot.backend)))
-        if not call.salt and (then != now or call.outdated or call.watch.saw_a_change()):
-            log.info("compiling %s again: a knob changed meanwhile", getattr(call.src, "name", call.src))
+        changed = _unpinned(call, Snapshot(call.snapshot.backend)) != call.at_start or call.watch.saw_a_change()
+        if changed and not call.salt:
+            log.info("compiling %s again: a knob or a file changed meanwhile", getattr(call.src, "name", call.src))
             call.outdated = False
             getattr(self._manager, "abort", lambda: None)()
             raise _Changed

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -19,6 +21,9 @@ _INTERPRETER = "triton.runtime.interpreter"
 
 def apply(patches: Patches) -> None:
     patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "__call__", _callable_when_interpreted)
+    patches.when_imported(
+        _INTERPRETER, lambda later: later.wrap(sys.modules[_INTERPRETER].GridExecutor, "__call__", _tidying_up)
+    )
     patches.set_item(too_late, registry.find("runtime.interpret"), _too_late)
 
 
@@ -34,6 +39,37 @@ def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
         return sys.modules[_INTERPRETER].InterpretedFunction(self.fn)(*args, **kwargs)
 
     return call
+
+
+def _tidying_up(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter replaces the functions of `triton.language`, and leaves some that a later compile would need."""
+    lock, running, before = threading.Lock(), set[object](), list[tuple[Any, dict[str, Any]]]()
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with lock:
+            if not running:
+                language = sys.modules["triton.language"]
+                classes = [
+                    each
+                    for each in vars(language.core).values()
+                    if getattr(each, "__module__", 0) == language.core.__name__
+                ]
+                owners = [language, language.core, language.math, *filter(inspect.isclass, classes)]
+                before[:] = [(owner, dict(vars(owner))) for owner in owners]
+            running.add(token := object())
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            with lock:
+                running.discard(token)
+                for owner, attributes in () if running else before:
+                    for name, value in list(vars(owner).items()):
+                        if name in attributes and attributes[name] is not value:
+                            setattr(owner, name, attributes[name])
+                        elif name not in attributes and not inspect.ismodule(value):
+                            delattr(owner, name)
+
+    return launch
 
 
 def _defined(module: str, name: str) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from knobs.backends.bridge.patching import Patches, forgetful
 from knobs.core.digests import file_digest
-from knobs.namespaces import amd, release
+from knobs.namespaces import amd
 
 
 def apply(patches: Patches) -> None:
@@ -53,7 +53,7 @@ def _nvidia_compiler(patches: Patches) -> None:
 
 def _amd_compiler(patches: Patches) -> None:
     compiler = sys.modules["triton.backends.amd.compiler"]
-    if release.has("3.9+"):
+    if hasattr(compiler, "file_hash"):
         patches.wrap(compiler, "file_hash", lambda _: forgetful(_file_hash), params=("path",))
         return
     # Earlier releases key a library by its path. The bundled ones stay out here, so that default keys are stock's.

@@ -24,7 +24,7 @@ from knobs.core.errors import KnobError
 from knobs.core.slots import Slot
 from knobs.namespaces import cache
 
-_FOLDERS = ("cache.dump_dir", "cache.override_dir", "cache.home_dir")
+_FOLDERS = ("cache.dir", "cache.dump_dir", "cache.override_dir", "cache.home_dir")
 _TARGET = -3  # its place in an entry of `device_caches`
 
 _local_writes = state.local_writes.get
@@ -61,10 +61,13 @@ def forget_kernels() -> None:
 
 
 def identity_of(snapshot: Snapshot) -> str:
-    """Equal for two snapshots exactly if a kernel in memory may serve both. A line each, which names its backend."""
+    """Equal for two snapshots exactly if a kernel in memory may serve both. A line each, which names its backend.
+
+    The last line is the cache folder, which parts no kernels but has tables of its own.
+    """
     again = f" {cache.dump_dir!r} {_switches}" if snapshot.forcing else ""
     lines = [f"{each.backend} {each[:2]}{again if each in snapshot.forcing else ''}" for each in snapshot.entries]
-    return sys.intern("\n".join(lines))
+    return sys.intern("\n".join([*lines, f"in {cache.dir!r}"]))
 
 
 def _for_backend(identity: str, backend: str | None) -> str:
@@ -108,7 +111,8 @@ class _Marker(Listener):
     def ended(self, kernel: Any) -> None:
         if kernel is None:
             return
-        backend, identity = self.call.snapshot.backend, identity_of(self.call.snapshot)
+        backend = self.call.snapshot.backend
+        identity = _for_backend(identity_of(self.call.snapshot), backend)
         local, options_under = _local_writes(), _options_under.get()
         mixed = options_under is not None and _for_backend(options_under, backend) != identity
         kernel._knobs_identity = None if mixed or self.call.salt else identity
@@ -122,6 +126,7 @@ class _Kernels(dict[Any, Any]):
     """The kernels of one function, device and identity. One that was compiled under other knobs is not kept."""
 
     identity: str | None = None
+    folder = ""
 
     def __setitem__(self, key: Any, kernel: Any) -> None:
         try:  # `getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch.
@@ -130,9 +135,38 @@ class _Kernels(dict[Any, Any]):
             identity = self.identity
         if self.identity in (None, identity):
             super().__setitem__(key, kernel)
+            if stages := _stages_of(kernel):
+                vars(self).setdefault("stages", {})[key] = dict(stages)
         else:
             self.pop(key, None)
             vars(self).setdefault("strays", []).append(kernel)  # freeing one would unload it, perhaps while it runs
+
+
+class _Filling(_Kernels):
+    """The kernels of `first`, under another cache folder. Each is copied to that folder when it is first launched."""
+
+    first: _Kernels
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        kernel = dict.get(self, key)
+        if kernel is None and (kernel := self.first.get(key)) is not None:
+            if (stages := _stages_of(kernel)) and cache.manager_class is None:
+                from knobs.backends.cache.filling import fill
+
+                fill(kernel, vars(self.first).get("stages", {}).get(key, stages))
+            dict.__setitem__(self, key, kernel)
+        return default if kernel is None else kernel
+
+    def __setitem__(self, key: Any, kernel: Any) -> None:
+        super().__setitem__(key, kernel)
+        if _stages_of(kernel):
+            self.first[key] = kernel
+
+
+def _stages_of(kernel: Any) -> Any:
+    """`None` while it is still being compiled."""
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(kernel, "asm")
 
 
 class _Devices(defaultdict[Any, Any]):
@@ -142,14 +176,20 @@ class _Devices(defaultdict[Any, Any]):
     identity: str
 
     def __missing__(self, device: Any) -> Any:
-        for other in list(self.function._knobs_memory.values()):
-            if (entry := other.get(device)) and getattr(entry[0], "identity", None) == self._narrowed(entry):
+        entries = [entry for other in list(self.function._knobs_memory.values()) if (entry := other.get(device))]
+        alike = [entry for entry in entries if getattr(entry[0], "identity", None) == self._narrowed(entry)]
+        if not alike:
+            return self.take(device, self.function.create_binder())
+        for entry in alike:
+            if entry[0].folder == self.identity.rpartition("\n")[2]:
                 return self.setdefault(device, entry)
-        return self.take(device, self.function.create_binder())
+        filling = _Filling()
+        filling.first = getattr(alike[0][0], "first", alike[0][0])
+        return self.take(device, alike[0], filling)
 
-    def take(self, device: Any, stock: tuple[Any, ...]) -> Any:
-        kernels = _Kernels(stock[0])
-        kernels.identity = self._narrowed(stock)
+    def take(self, device: Any, stock: tuple[Any, ...], kernels: _Kernels | None = None) -> Any:
+        kernels = _Kernels(stock[0]) if kernels is None else kernels
+        kernels.identity, kernels.folder = self._narrowed(stock), self.identity.rpartition("\n")[2]
         return self.setdefault(device, (kernels, *stock[1:]))
 
     def _narrowed(self, entry: tuple[Any, ...]) -> str:

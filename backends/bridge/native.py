@@ -30,7 +30,8 @@ def apply(patches: Patches) -> None:
     patches.append(snapshot.mismatches, _align)
     patches.set_item(too_late, registry.find("runtime.default_backend"), _driver_is_chosen)
     for name in ("putenv", "unsetenv"):  # `os.environ` calls these, and nothing else tells of a write that is undone.
-        patches.wrap(os, name, lambda stock: functools.partial(environ.watched, stock))
+        patches.wrap(os, name, lambda stock: functools.partial(environ.reported, stock))
+    patches.set_item(vars(environ), "reporting", True)
     _align()
 
 
@@ -81,7 +82,8 @@ class Watch:
         environ.watchers.pop(self, None)
 
     def _note(self, key: bytes, raw: bytes | None) -> None:
-        if (slot := _slots.get(key)) and slot.in_key and current.get() is not self._call:
+        slot = _slots.get(key) or next((each for each in snapshot.unregistered if each.knob.raw_key == key), None)
+        if slot and slot.in_key and current.get() is not self._call:
             self._written.add((slot, raw))
 
     def saw_a_change(self) -> bool:

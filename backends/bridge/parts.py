@@ -7,10 +7,13 @@ installed Triton, for the warning.
 # From the first write, `scope`, `local`, `load` or `install()`.
 ATTACHED = {
     "digests": "each process hashes a chosen ptxas or libdevice afresh",
+    "later_knobs": "a knob that is new in this Triton is not in the key, and a changed default may be ignored",
     "views": "Triton sees only the knobs that reach it through the environment",
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",
     "globals": "a kernel may get the binary for an earlier value of something that it reads",
+    "lasting": "a plugin that is loaded by a call, or a switch that LLVM keeps, is not in the key",
+    "overrides": "nothing warns of an override file in the wrong folder",
     "other_manager": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
     "launching": "a launch takes a few percent longer",

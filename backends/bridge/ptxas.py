@@ -27,6 +27,17 @@ def _apply(patches: Patches) -> None:
         """What Triton puts in the key: the tool's own words."""
         return probe(tool_for(arch).path)[1] if nvidia.mock_ptx_version is None else nvidia.mock_ptx_version
 
+    def explaining(stock: Callable[[str], int]) -> Callable[[str], int]:
+        def ptx_get_version(cuda_version: str) -> int:
+            try:
+                return stock(cuda_version)
+            except RuntimeError:
+                from knobs.backends.build import ptxas
+
+                raise ptxas.unknown_to_triton(cuda_version) from None
+
+        return ptx_get_version
+
     def checked(stock: Callable[..., Any]) -> Callable[..., Any]:
         def add_stages(self: Any, stages: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
             from knobs.backends.build import ptxas
@@ -41,6 +52,7 @@ def _apply(patches: Patches) -> None:
         return add_stages
 
     patches.wrap(compiler, "get_ptxas_version", lambda _: forgetful(version_text))
+    patches.wrap(compiler, "ptx_get_version", explaining, params=("cuda_version",))
     patches.wrap(compiler, "get_features", lambda memo: forgetful(memo.__wrapped__), params=("options", "arch"))
     patches.wrap(compiler.CUDABackend, "hash", lambda memo: forgetful(memo.__wrapped__))
     patches.wrap(compiler.CUDABackend, "add_stages", checked, params=("stages", "options"))

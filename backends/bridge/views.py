@@ -15,12 +15,12 @@ from knobs import namespaces
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import current
-from knobs.core import environ, registry, state
+from knobs.core import environ, observers, registry, state
 from knobs.core.blocks import Scope, refresh_knobs
 from knobs.core.errors import KnobError, warn_once
 from knobs.core.holder import Holder
 from knobs.core.hooks import HookChain, twin_of
-from knobs.core.reading import reader
+from knobs.core.reading import Traceable, reader
 from knobs.core.slots import Slot, env
 from knobs.namespaces import protocols, tools
 from knobs.namespaces.base import lacking
@@ -47,7 +47,11 @@ def apply(patches: Patches) -> None:
     patches.append(snapshot.mismatches, _read_from_copies)
     patches.set(theirs, "CompileTimes", protocols.CompileTimes)
     patches.set(theirs, "NvidiaTool", tools.NvidiaTool)
-    patches.set(type(theirs.compilation), "always_compile", property(_always_compile))
+    patches.set(
+        type(theirs.compilation),
+        "always_compile",
+        Traceable(_always_compile, registry.find("compilation.always_compile")),
+    )
     patches.set(type(theirs.cache), "redis", theirs.redis, new=True)  # where Triton's Redis backend looks for it
     if hasattr(theirs, "refresh_knobs"):
         patches.wrap(theirs, "refresh_knobs", lambda _: _refresh)
@@ -133,7 +137,7 @@ class View:
             if not slot.knob.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
                 twin_of(slot.default().setting(), lambda chain=chain: chain)  # type: ignore[misc]
 
-        members = {name: property(reader(slot.knob, slot)) for name, slot in self.slots.items() if slot.knob.key}
+        members = {name: Traceable(reader(slot.knob, slot), slot) for name, slot in self.slots.items() if slot.knob.key}
         attributes = _Attributes(vars(target))
         attributes.view = self
         target.__dict__ = attributes
@@ -151,12 +155,14 @@ class View:
                 self.slots[name].assign(self._inward(name, value), mirror=self.theirs.propagate_env)
             else:
                 object.__setattr__(target, name, value)
+                observers.notify(None)  # It may be a knob that we do not know.
 
         def delete(target: Any, name: str) -> None:
             if name in self.slots:
                 self.slots[name].assign(env)
             else:
                 object.__delattr__(target, name)
+                observers.notify(None)
 
         def copy(_: Any) -> Any:
             twin = self.stock()
@@ -191,6 +197,8 @@ class View:
             dict.update(attributes, unknown)
             for key, text in texts.items():
                 environ.setenv(key, text)
+            if texts:
+                observers.notify(None)
 
     def _assigned(self) -> dict[str, Any]:
         """The `__dict__` with which an object of Triton's own class reads as this view does."""
@@ -223,7 +231,7 @@ class View:
         """Show Triton a hook's value. Once a `local` has named the hook, Triton asks for it each time instead."""
         slot = self.slots[name]
         if slot.ever_local:
-            setattr(type(self.target), name, property(lambda _: self._outward(getattr(self.holder, name))))
+            setattr(type(self.target), name, Traceable(lambda _: self._outward(getattr(self.holder, name)), slot))
         with state.lock:
             vars(self.target)[name] = self._outward(slot.read())
 

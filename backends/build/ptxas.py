@@ -67,3 +67,11 @@ def check_ptx_version(ptx_version: int, capability: int) -> None:
             f"ptx_version={ptx_version} is too old for sm_{capability}, which needs {need} or later. "
             "Raise that option of the kernel, or leave it out."
         )
+
+
+def unknown_to_triton(version: str) -> BuildError:
+    age = "old" if int(version.partition(".")[0]) < 10 else "new"
+    return BuildError(
+        f"ptxas {version} is too {age} for Triton {release.full_version()}, which does not know its PTX version. Unset "
+        f"nvidia.ptxas ({_VARIABLES['ptxas']}) to use the one that Triton bundles, or name one of its CUDA release."
+    )

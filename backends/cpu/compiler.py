@@ -17,7 +17,7 @@ from knobs.backends.cpu import toolchain
 from knobs.backends.cpu.errors import UnsupportedError
 from knobs.backends.kernels import compiling
 from knobs.core.errors import KnobValueError
-from knobs.namespaces import cpu, release
+from knobs.namespaces import cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +151,10 @@ def make_ttir(module: Any) -> Any:
         group, name = path.split(".")
         if add := getattr(getattr(passes, group), name, None):
             add(manager)
-    manager.run(module, *(("make_ttir",) if release.has("3.6+") else ()))
+    try:
+        manager.run(module, "make_ttir")
+    except TypeError:  # Before Triton 3.6, a pipeline has no name.
+        manager.run(module)
     return module
 
 

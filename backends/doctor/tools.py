@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from knobs.backends.build import python
 from knobs.backends.build.compilers import LANGUAGES, find_compiler
-from knobs.backends.build.ptxas import assembler_for, check_ptxas, deciding_knob
+from knobs.backends.build.ptxas import assembler_for, check_ptxas, deciding_knob, unknown_to_triton
 from knobs.backends.build.run import execute
 from knobs.backends.doctor.report import Check, Status, from_error, origin
 from knobs.backends.doctor.trials import Facts
@@ -68,13 +68,15 @@ def check_nvidia_tools(triton: Facts, cuda: Facts) -> Iterator[Check]:
         if knob == "ptxas_blackwell" and not release.has("3.6+"):
             continue
         served = [capability for capability in capabilities if assembler_for(capability) == knob]
-        yield _check_tool(knob, served, cuda.get("cuda"))
+        yield _check_tool(knob, served, cuda.get("cuda"), triton.get("cuda_releases"))
 
 
-def _check_tool(knob: str, capabilities: list[int], driver: list[int] | None) -> Check:
+def _check_tool(knob: str, capabilities: list[int], driver: list[int] | None, known: list[int] | None) -> Check:
     setting = explain(f"nvidia.{knob}")
     try:
         tool = getattr(nvidia, knob)
+        if knob.startswith("ptxas") and known and int(tool.version.partition(".")[0]) not in known:
+            raise unknown_to_triton(tool.version)
         for capability in capabilities:
             check_ptxas(tool.path, tool.version, capability, deciding_knob(capability))
     except KnobError as error:

@@ -78,6 +78,15 @@ def _triton() -> Iterator[Facts]:
     yield {"path": path}
     if hasattr(triton, "jit"):
         yield {"version": triton.__version__, "backends": sorted(triton.backends.backends)}
+        if compiler := sys.modules.get("triton.backends.nvidia.compiler"):
+            yield {"cuda_releases": [major for major in range(10, 30) if _knows(compiler, major)]}
+
+
+def _knows(compiler: Any, cuda: int) -> bool:
+    try:
+        return bool(compiler.ptx_get_version(f"{cuda}.0"))
+    except RuntimeError:
+        return False
 
 
 def _torch() -> Iterator[Facts]:

@@ -35,6 +35,8 @@ class Compile:
         """If set, it makes the key one that is never asked for again."""
         self.outdated = False
         """Set by a backend when a file in its hash has changed meanwhile. The compile is then repeated."""
+        self.files: set[str] = set()
+        """Those that its options name."""
         self.checked: dict[str, bytes] = {}
         """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
         self.clean_ups: list[Callable[[bool], None]] = []

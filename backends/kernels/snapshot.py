@@ -24,6 +24,9 @@ _OPTIONS = ("runtime.debug", "compilation.instrumentation_mode", "compilation.fp
 # From the bridge: each names the knobs for which Triton sees another value than ours, and says what it sees.
 mismatches: list[Callable[[], dict[Slot, str]]] = []
 
+# From the bridge too: the knobs that only the installed Triton declares.
+unregistered: list[Slot] = []
+
 _watched: tuple[object, list[Slot]] = (None, [])
 
 
@@ -82,7 +85,7 @@ def _take() -> list[Entry]:
     if _watched[0] is not (slots := registry.slots()):
         _watched = (slots, list(filter(affects_compiles, slots)))
     seen = [each for find in mismatches for each in find().items()]
-    found = {entry.name: entry for entry in changed_knobs(_watched[1])}
+    found = {entry.name: entry for entry in changed_knobs(_watched[1] + unregistered)}
     for slot, instead in seen:
         entry = found.get(slot.name) or Entry(slot.name, "", slot.top(), slot.backend)
         found[slot.name] = entry._replace(text=f"{entry.text} ({instead})")

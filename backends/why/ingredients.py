@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import re
 import sys
 from typing import Any, NamedTuple
 
-from knobs.backends.kernels import reads, targets
+from knobs.backends.kernels import named_files, reads, targets
 from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
 from knobs.backends.kernels.identity import digest, triton_build
@@ -87,16 +88,18 @@ def gather(name: str, call: Compile) -> Ingredients:
         "triton": triton_build(),
         "tools": _tools(backend),
     }
-    if release.has("3.7+") and (hook := sys.modules["triton"].knobs.runtime.add_stages_inspection_hook):
-        system["pipeline"] = digest(hook()[0])
-    declared = {slot.knob.key for slot in registry.slots()}
+    if release.has("3.6+") and (hook := sys.modules["triton"].knobs.runtime.add_stages_inspection_hook):
+        asked = "add_stages_inspection_hook" in inspect.unwrap(compiler.compile).__code__.co_names
+        system["pipeline"] = digest(hook()[0] if asked else reads.describe(hook))
+    declared = {slot.knob.key for slot in (*registry.slots(), *(entry.layer.slot for entry in knobs))}
     variables = {
         variable: text
         for variable, text in compiler.get_cache_invalidating_env_vars().items()
         if variable not in declared and not variable.startswith("KNOBS_")
     }
+    files = {f"the file in {name}": f"content {text[:12]}" for name, text in named_files.unkeyed(call).items()}
     found = Ingredients(name, "", *({} for _ in Ingredients._fields[2:]))._replace(
-        options=actual,
+        options=actual | files,
         chosen={option: text for option, text in actual.items() if usual.get(option) != text},
         knobs={entry.name: _knob_text(entry.text) for entry in knobs},
         variables=variables,

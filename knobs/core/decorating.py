@@ -48,6 +48,12 @@ class _Stepping:
 
 
 def decorate(function: F, block: Callable[[], AbstractContextManager[None]], local: bool) -> F:
+    if hasattr(function, "run") and hasattr(function, "__getitem__"):
+        name = getattr(function, "__name__", "kernel")
+        raise KnobError(
+            f"scope() and local() cannot decorate the kernel {name}, which is launched and not called. Put the block "
+            f"around its launch, or decorate the function that launches it."
+        )
     if isinstance(function, type) or not callable(function):
         raise KnobError(f"scope() and local() decorate functions, not {function!r}. Decorate each method instead.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from knobs.core import registry
 from knobs.core.declaration import Declaration
 from knobs.core.lean import TYPE_CHECKING, TypeVar, overload
-from knobs.core.reading import reader
+from knobs.core.reading import Traceable, reader
 from knobs.core.slots import Env, env, slot_of
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     _Descriptor = object
 else:
-    _Descriptor = property  # Its C implementation reaches our reader faster than a `__get__` in Python would.
+    _Descriptor = Traceable  # Its C implementation reaches our reader faster than a `__get__` in Python would.
 
 SetType = TypeVar("SetType")
 GetType = TypeVar("GetType")
@@ -55,6 +55,7 @@ class env_base(Declaration[SetType, GetType], _Descriptor):
 
         property.__init__(self, reader(self), write, write, self.help)  # type: ignore[arg-type]
         self.__doc__ = self.help
+        self._trace(lambda holder: getattr(holder._opaque, name))  # type: ignore[attr-defined]
 
     if TYPE_CHECKING:
 

@@ -6,7 +6,7 @@ later and are still open take over the earlier text, which lets scopes end in an
 
 from __future__ import annotations
 
-from knobs.core import environ, registry
+from knobs.core import environ, registry, state
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.mirrors import mirrors
 
@@ -19,14 +19,34 @@ if TYPE_CHECKING:
     Seen = tuple[bytes | None, bytes | bool | None]
 
 
-def variables_now(holder: Any) -> tuple[Any, Any]:
+def _variables_now(holder: Any) -> tuple[Any, Any]:
     """A copy of one namespace's variables, or of all, that is quick to take and to compare."""
     if holder is None:
         return environ.data.copy(), mirrors.copy()
     return list(map(environ.data.get, holder._variables)), mirrors.copy()
 
 
-def _seen(key: bytes, holder: Any, variables: tuple[Any, Any]) -> Seen:
+def at_entry(holder: Any) -> tuple[Any, Any] | None:
+    """The variables for a scope that begins. That copy is a third of a scope's time, so it waits where it can."""
+    if environ.reporting:
+        for key, (text, _, _) in mirrors.items():
+            if environ.data.get(key) != text:  # A write of ours would hide that it has been overwritten.
+                break
+        else:
+            return None
+    return _variables_now(holder)
+
+
+def _catch_up(*_: object) -> None:
+    with state.lock:
+        for block in state.scopes:
+            block.before = block.before or _variables_now(block.holder)
+
+
+environ.before_direct_write.append(_catch_up)
+
+
+def _seen(key: bytes, holder: Any, variables: Any) -> Seen:
     texts, covered = variables
     raw = texts.get(key) if holder is None else texts[holder._variables.index(key)]
     if key not in covered:
@@ -39,9 +59,13 @@ def _at_start(key: bytes, block: Block) -> Seen:
     return block.inherited.get(key) or _seen(key, block.holder, block.before)
 
 
-def undo(block: Block, later: list[Block]) -> bool:
-    """Undo the changes that `block` owns, given the open scopes that began after it. Say whether there were any."""
-    now, undone = variables_now(None), False
+def undo(block: Block) -> bool:
+    """Undo the changes that `block` owns. Say whether there were any."""
+    later = state.scopes[state.scopes.index(block) + 1 :]
+    if not later and not block.inherited and _variables_now(block.holder) == block.before:
+        return False
+    _catch_up()
+    now, undone = _variables_now(None), False
     for key in registry.variables(block.holder):
         followers = [each for each in later if each.holder is None or key in each.holder._variables]
         start, present = _at_start(key, block), _seen(key, None, now)

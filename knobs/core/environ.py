@@ -27,7 +27,10 @@ def getenv(key: str, default: str | None = None) -> str | None:
 def setenv(key: str, value: str | None) -> None:
     """Set a variable, or remove it for `None`. Does nothing while `propagate_env` is false."""
     if propagating():
-        put(os.fsencode(key), None if value is None else os.fsencode(value))
+        if value is None:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
 
 
 def toenv(val: Any) -> tuple[str | None] | None:
@@ -62,25 +65,36 @@ def at_startup(key: str) -> str | None:
 # Each is called with a variable and its new text whenever what C's `getenv` answers is written.
 watchers: dict[object, Callable[[bytes, bytes | None], None]] = {}
 os.register_at_fork(after_in_child=watchers.clear)
+# Whether the bridge has `os.putenv` and `os.unsetenv`, and so `os.environ`, call `reported`.
+reporting = False
+before_direct_write: list[Callable[[bytes, bytes | None], None]] = []
 
 
-def watched(write: Callable[..., None], key: Any, *text: Any) -> None:
-    """Call `os.putenv` or `os.unsetenv`. A watcher may begin or end at any moment, so it is told before and after."""
-    for step in (write, None):
-        for watcher in tuple(watchers.values()):
-            watcher(os.fsencode(key), os.fsencode(*text) if text else None)
-        if step:
-            step(key, *text)
+def reported(write: Callable[..., None], key: Any, *text: Any) -> None:
+    """A write that is not a knob's. A watcher may begin or end at any moment, so it is told before and after."""
+    name, raw = os.fsencode(key), os.fsencode(*text) if text else None
+    for callback in before_direct_write:
+        callback(name, raw)
+    _tell(name, raw)
+    write(key, *text)
+    _tell(name, raw)
+
+
+def _tell(key: bytes, raw: bytes | None) -> None:
+    for watcher in tuple(watchers.values()):
+        watcher(key, raw)
 
 
 def put(key: bytes, raw: bytes | None) -> None:
-    system = os if watchers else posix  # the same functions, but the bridge has `os` call `watched`
+    """If this is interrupted, `data` has the text, and so it is withdrawn later."""
     if raw is None:
-        system.unsetenv(key)
+        posix.unsetenv(key)
         data.pop(key, None)
     else:
-        system.putenv(key, raw)
         data[key] = raw
+        posix.putenv(key, raw)
+    if watchers:
+        _tell(key, raw)
 
 
 # The variables for which C's `getenv` may answer differently from `os.environ`.
@@ -96,9 +110,10 @@ def show_native(key: bytes, raw: bytes | None) -> None:
     else:
         return
     if raw is None:
-        os.unsetenv(key)
+        posix.unsetenv(key)
     else:
-        os.putenv(key, raw)
+        posix.putenv(key, raw)
+    _tell(key, raw)
 
 
 _c_getenv: Any = None

@@ -85,5 +85,6 @@ class Explanation:
 
 def explain(name: str) -> Explanation:
     """Explain the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`."""
-    state.using()
-    return Explanation(registry.find(name))
+    if (slot := registry.find(name))._attaches:
+        state.using()
+    return Explanation(slot)

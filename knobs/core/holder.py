@@ -39,7 +39,7 @@ class _Attributes(dict[str, "Any"]):
 class Holder:
     """The part of `base_knobs` that the registry and the scopes work with."""
 
-    __slots__ = ("__dict__", "__weakref__", "_name", "_slots")
+    __slots__ = ("__dict__", "__weakref__", "_name", "_opaque", "_slots")
 
     _declared: ClassVar[dict[str, Declaration[Any, Any]]] = {}
     _aliases: ClassVar[dict[str, str]] = {}
@@ -70,6 +70,8 @@ class Holder:
         object.__setattr__(self, "__dict__", attributes)
         object.__setattr__(self, "_slots", attributes.slots)
         object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
+        object.__setattr__(self, "_opaque", opaque := type(sys)("knobs.values"))  # a module; see `Traceable`
+        vars(opaque)["__getattr__"] = self.__getattribute__
         return self
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.

@@ -60,7 +60,7 @@ class HookChain(Generic[F]):
 
     def _change(self, func: F, present: bool) -> None:
         slot = self._slot
-        if slot is not None and slot._source is slot:
+        if slot is not None and slot._attaches:
             state.using()
         if slot is not None and (block := slot._owning_local()) is not None:
             present_chain = slot.read()

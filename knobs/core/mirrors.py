@@ -38,13 +38,14 @@ def cover(key: bytes, writer: object, text: bytes | None) -> None:
 def withdraw(key: bytes, writer: object) -> None:
     """End a mirror. A variable that someone else has changed since is left alone."""
     if key in mirrors and writer in mirrors[key][2]:
-        text, under, writers = mirrors.pop(key)
-        shown = under
-        if len(writers) > 1:
-            others = {each: own for each, own in writers.items() if each is not writer}
-            shown = next(reversed(others.values()))
-            mirrors[key] = (shown, under, others)
-        if data.get(key) == text:
+        text, under, writers = mirrors[key]
+        others = {each: own for each, own in writers.items() if each is not writer} if len(writers) > 1 else None
+        shown = next(reversed(others.values())) if others else under
+        if data.get(key) == text:  # first, so that all of this can be repeated after an interrupt
             put(key, shown)
+        if others:
+            mirrors[key] = (shown, under, others)
+        else:
+            del mirrors[key]
     if native_only:
         show_native(key, data.get(key))

@@ -19,17 +19,28 @@ def _in_force() -> state.Pinned | None:
     return local.pin if local is not None and id(local.pin) in state.pins else None
 
 
+def _own_direct_write(key: bytes, raw: bytes | None) -> None:
+    for pin in state.my_pins():
+        for slot in registry.slots():
+            if slot._key == key and slot in pin:
+                pin[slot] = (*pin[slot][:2], raw)
+                with state.lock:
+                    slot._set_memo(NO_MEMO)
+
+
+environ.before_direct_write.append(_own_direct_write)
+
+
 class Pin:
     """Inside `with`, knobs read as they did when this was made, except for what the block writes itself.
 
-    Hooks, and knobs that cannot be `local`, are not held. A pin that is made inside another shares it.
+    Hooks, and knobs that cannot be `local`, are not held. A pin that is made inside another copies it.
     """
 
     def __init__(self) -> None:
         self._pinned = pinned = state.Pinned()
         if (outer := _in_force()) is not None:
             pinned.update(outer)
-            pinned.own = outer.own
         slots, texts = registry.slots(), environ.data
         with state.lock:
             for slot in slots if outer is None else ():
@@ -42,13 +53,11 @@ class Pin:
             state.pins[id(pinned)] = pinned
 
     def __enter__(self) -> None:
-        self._outer = _in_force()
+        self._pinned.outer = _in_force()
         state.set_locals(state.local_writes.get() or (), self._pinned)
 
     def __exit__(self, *_: object) -> None:
-        if self._outer is not None:
-            self._outer.own += tuple([write for write in self._pinned.own if write not in self._outer.own])
-        state.set_locals(state.local_writes.get() or (), self._outer)
+        state.set_locals(state.local_writes.get() or (), self._pinned.outer)
         self.__del__()
 
     def __del__(self) -> None:

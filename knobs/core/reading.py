@@ -52,3 +52,21 @@ def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[
         return look_up(holder)
 
     return read if knob.derive is None else read_derived
+
+
+class Traceable(property):
+    """A property that `torch.compile` can read: it traces `fget`, which Python itself never asks for.
+
+    Our getters take a lock and keep memos, which it cannot trace. A module's attribute is opaque to it, so it reads
+    that for real, and again before each call of the graph to see whether it has changed.
+    """
+
+    fget = None
+
+    def __init__(self, getter: Callable[[Any], Any], slot: Slot) -> None:
+        super().__init__(getter)
+        opaque, name = slot.holder._opaque, slot.knob.name
+        self._trace(lambda _: getattr(opaque, name))
+
+    def _trace(self, getter: Callable[[Any], Any]) -> None:
+        self.fget = getter

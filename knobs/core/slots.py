@@ -129,6 +129,8 @@ class Slot:
         self.in_key: bool = knob.enters_key(holder)
         self.backend: str | None = getattr(holder, "_backend", None)
         self.ever_local = False  # a `local` has named it, and tasks that began in that block may outlive it
+        # Whether a write matters to Triton, so that the bridge must attach. A library's own knob usually does not.
+        self._attaches = source is None and (self.in_key or knob.recompiles or hasattr(holder, "_announce"))
         self._source = source or self  # a copy's slot names the one it was copied from, and touches nothing else
         self._key = knob.raw_key
         self._writes: tuple[Write, ...] = ()
@@ -202,7 +204,7 @@ class Slot:
 
     def assign(self, value: Any, mirror: bool = True, place: Place | None = None) -> None:
         place = place or caller()
-        if state.before_use and self._source is self:
+        if state.before_use and self._attaches:
             state.using()
         block = self._owning_local() if state.local_writes.get() is not None else None
         if block is None or (block.named is None and not self.knob.local):
@@ -224,22 +226,27 @@ class Slot:
                 self._changed()
             observers.notify(self)
 
+    def set_default(self, value: Any) -> None:
+        """Replace the declaration's default."""
+        with state.lock:
+            self.knob.default = self.knob._default = value
+            self.knob.derive = None
+            self._set_memo(NO_MEMO)
+
     def _shared(self) -> state.Shared:
         """The process-wide layers, as this thread or task sees them."""
         local = state.local_writes.get()
-        if local is not None and id(pin := local.pin) in state.pins and pin is not None and self in pin:
-            if not pin.own:
-                return pin[self]
-            writes, files, raw = pin[self]
-            own_writes, own_files = ([each for each in log if each in pin.own] for log in (self._writes, self._files))
-            return (*writes, *own_writes), (*files, *own_files), raw
+        if local is not None and (pin := local.pin) is not None and id(pin) in state.pins and self in pin:
+            return pin[self]
         with state.lock:
             return self._writes, self._files, mirrors.outside(self._key, self._source)
 
     def _set_memo(self, memo: Memo) -> None:
-        self._memo = memo
+        if memo is not NO_MEMO:  # Even if this is interrupted, no reader has a memo while the slot has none.
+            self._memo = memo
         for remember in self._readers:
             remember(NO_MEMO if self.ever_local else memo)
+        self._memo = memo
 
     def _prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
         """Check a value and give any warning about it. Nothing changes yet."""
@@ -294,8 +301,10 @@ class Slot:
         write.owner = owner
         if owner is not None:
             owner.written[self] = None
-        if state.pins and (local := state.local_writes.get()) is not None and local.pin is not None:
-            local.pin.own += (write,)
+        for pin in state.my_pins() if state.pins else ():
+            if self in pin:
+                writes, files, raw = pin[self]
+                pin[self] = (writes, _with(files, write), raw) if file else (_with(writes, write), files, raw)
         if file:
             self._files = _with(self._files, write)
         else:
@@ -306,13 +315,16 @@ class Slot:
         write.owner = owner
         if not self.ever_local:
             with state.lock:
+                self._set_memo(NO_MEMO)
                 self.ever_local = True
-                self._set_memo(self._memo)
         local = state.local_writes.get()
         logs = dict(local or ())
         state.set_locals({**logs, self: _with(logs.get(self, ()), write)}, None if local is None else local.pin)
 
     def _drop(self, owner: Block) -> Slot:
+        for pin in state.my_pins() if state.pins else ():
+            if self in pin:
+                pin[self] = (_without(pin[self][0], owner), _without(pin[self][1], owner), pin[self][2])
         self._writes = _without(self._writes, owner)
         if self._files:
             self._files = _without(self._files, owner)

@@ -26,15 +26,16 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 class Block:
     """One open `scope` or `local`: the owner of the writes made in it."""
 
-    # Of a scope: the variables when it began, and the namespaces' ordinary attributes.
-    before: tuple[Any, Any]
+    named: Container[Any] | None = None  # the slots of a `local`; None for a `scope`
+    open = True
+    statement: object = None  # a weak reference that ends with its `with` statement
+    # Of a scope: the variables when it began, once one has been changed directly; and the ordinary attributes.
+    before: tuple[Any, Any] | None = None
     inherited: dict[bytes, Any] = {}  # noqa: RUF012  # earlier texts, left to it by scopes that ended first
-    attributes: Sequence[tuple[object, dict[str, Any]]]
+    attributes: Sequence[tuple[object, dict[str, Any]]] = ()
 
-    def __init__(self, holder: Any, named: Container[Any] | None = None) -> None:
+    def __init__(self, holder: Any) -> None:
         self.holder = holder  # the namespace, or None for all of them
-        self.named = named  # the slots of a `local`; None for a `scope`
-        self.open = True
         self.written: dict[Any, None] = {}  # the slots and hook chains that must `_drop` its writes
 
 
@@ -52,9 +53,9 @@ class Write:
 
 
 class Pinned(dict[object, "Shared"]):
-    """By slot, the process-wide layers at one moment. `own` are the later writes of the code that runs under it."""
+    """By slot, the process-wide layers at one moment, and the later changes by the code that runs under it."""
 
-    own: tuple[Write, ...] = ()
+    outer: Pinned | None = None
 
 
 class Locals(dict[object, "tuple[Write, ...]"]):
@@ -85,3 +86,13 @@ def using() -> None:
 def set_locals(writes: Any, pin: Pinned | None) -> None:
     naming = any(block.named is not None for block in blocks.get())
     local_writes.set(Locals(writes, pin) if writes or pin is not None or naming else None)
+
+
+def my_pins() -> list[Pinned]:
+    """Those that this thread or task is under, innermost first."""
+    local, found = local_writes.get(), []
+    pin = None if local is None else local.pin
+    while pin is not None and id(pin) in pins:
+        found.append(pin)
+        pin = pin.outer
+    return found

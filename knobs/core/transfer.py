@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 
-from knobs.core import environ, registry, state
+from knobs.core import registry, state
 from knobs.core.blocks import refresh_knobs
 from knobs.core.slots import Slot
 
@@ -29,5 +29,8 @@ def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> 
                     continue
                 slot._writes = slot._files = ()
                 slot._changed()
-            environ.put(os.fsencode(variable), None if text is None else os.fsencode(text))
+            if text is None:
+                os.environ.pop(variable, None)
+            else:
+                os.environ[variable] = text
     refresh_knobs()

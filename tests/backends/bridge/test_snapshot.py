@@ -80,6 +80,21 @@ def test_a_lasting_change_by_another_thread_is_for_the_next_compile(monkeypatch,
     assert (seen, compile_counter.count) == ([False, True, True, False], 2)
 
 
+def test_a_compile_sees_its_own_writes_whatever_others_write(monkeypatch):
+    stock, seen = CUDABackend.make_ptx, []
+
+    def make_ptx(*args):
+        with variable("DISABLE_PTXAS_OPT", "1"), knobs.redis.scope(port=1), ThreadPoolExecutor(1) as other:
+            other.submit(setattr, knobs.redis, "port", 2).result()
+            seen.extend([triton.knobs.nvidia.disable_ptxas_opt, triton.knobs.redis.port])
+        seen.extend([triton.knobs.nvidia.disable_ptxas_opt, triton.knobs.redis.port])
+        return stock(*args)
+
+    monkeypatch.setattr(CUDABackend, "make_ptx", make_ptx)
+    compile_for()
+    assert seen == [True, 1, False, 6379]
+
+
 def test_later_scopes_do_not_disturb_an_asynchronous_compile(absent_gpu, compile_counter):
     absent_gpu("sm80")
     with contextlib.ExitStack() as stack:

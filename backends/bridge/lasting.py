@@ -1,0 +1,65 @@
+"""Puts in the key what has changed Triton's C++ for the rest of the process: plugins, and LLVM's switches."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels import snapshot
+from knobs.backends.kernels.compiling import Listener
+from knobs.core import observers, registry
+from knobs.core.digests import content_digest
+from knobs.core.errors import warn_once
+from knobs.core.slots import Slot
+from knobs.namespaces import compilation, release
+
+_plugins: dict[str, None] = {}  # their digests, in the order of loading
+_switches: set[str] = set()
+
+
+def apply(patches: Patches) -> None:
+    library = sys.modules["triton._C.libtriton"]
+    for owner, name in ((getattr(library.passes, "plugin", None), "extend_with"), (library.ir, "extend_dialects_with")):
+        if hasattr(owner, name):
+            patches.wrap(owner, name, _noting_the_plugin)
+    if not release.has("3.9+"):
+        patches.listen(_Switches)
+    patches.append(snapshot.mismatches, _in_force)
+
+
+def _noting_the_plugin(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def load(path: str) -> Any:
+        content = content_digest(os.fspath(path))
+        result = stock(path)
+        _plugins[content] = None
+        observers.notify(None)
+        return result
+
+    return load
+
+
+def _asked_for() -> set[str]:
+    return set(filter(None, text.split(","))) if isinstance(text := compilation.disable_llvm_opt, str) else set()
+
+
+class _Switches(Listener):
+    def looked_up(self, name: str, found: bool, compiles: bool) -> None:
+        if compiles:
+            _switches.update(_asked_for())
+
+
+def _in_force() -> dict[Slot, str]:
+    found = {}
+    if _plugins:
+        found[registry.find("compilation.plugin_paths")] = f"loaded by a call: {','.join(_plugins)}"
+    if _switches and (left := ",".join(sorted(_switches - _asked_for()))):
+        found[registry.find("compilation.disable_llvm_opt")] = f"LLVM keeps {left}"
+        warn_once(
+            ("llvm", left),
+            f"compilation.disable_llvm_opt has turned on {left}, and Triton {release.full_version()} cannot turn that "
+            "off again. Kernels that this process compiles still have it, under keys of their own. Use a new process.",
+        )
+    return found

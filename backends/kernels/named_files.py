@@ -1,0 +1,54 @@
+"""The files that a compile's knobs and options name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from knobs.backends.kernels.compiling import Compile
+from knobs.core.digests import file_digest, stamp
+from knobs.namespaces import cache
+
+_MAY_NAME_FILES = ("ir_override", "_options", "_flags", "_file", "_path")
+
+
+def unkeyed(call: Compile) -> dict[str, str]:
+    """By option, the content of the files that Triton keys by their name alone."""
+    texts = {name: text for name, text in (call.options or {}).items() if text and name.endswith(_MAY_NAME_FILES)}
+    for entry in call.snapshot.key:
+        if entry.name == "nvidia.ptxas_options":
+            texts.setdefault("ptx_options", entry.layer.value())
+    found = {name: _files_in(text) for name, text in texts.items() if isinstance(text, str | os.PathLike)}
+    call.files.update(path for paths in found.values() for path in paths)
+    return {name: ",".join(map(file_digest, paths)) for name, paths in found.items() if paths}
+
+
+def _files_in(text: str | os.PathLike[str]) -> list[str]:
+    """A path, or the files among a tool's arguments, as in `--options-file=flags.txt`."""
+    whole = os.fspath(text)
+    return [word for word in dict.fromkeys([whole, *re.split(r"[\s,=@]+", whole)]) if os.path.isfile(word)]
+
+
+def stamps(call: Compile) -> dict[str, object]:
+    """Something for each file that goes into the binary. It changes even if the file is replaced and put back."""
+    found: dict[str, object] = {}
+    for path in (*call.files, *_by_knobs(call), *dict((call.options or {}).get("extern_libs") or ()).values()):
+        try:
+            found[path] = stamp(path), os.lstat(path).st_ctime_ns
+        except (OSError, TypeError):
+            continue
+    return found
+
+
+def _by_knobs(call: Compile) -> Iterator[str]:
+    for name, _, layer, _ in call.snapshot.key:
+        paths: Any = ()
+        if name == "compilation.override":
+            paths = [cache.override_dir]
+        elif layer.slot.knob.kind in ("path", "tool", "list of paths") and not layer.slot.knob.recompiles:
+            paths = getattr(value := layer.value(), "path", value) or ()
+        for path in [paths] if isinstance(paths, str) else paths:
+            yield from (os.path.join(top, each) for top, _, names in os.walk(path) for each in names)
+            yield from () if os.path.isdir(path) else (path,)
