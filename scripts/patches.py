@@ -10,6 +10,7 @@ from knobs.backends import bridge
 LOADED_LATER = (
     "triton.backends.nvidia.driver",
     "triton.backends.amd.driver",
+    "triton.runtime.interpreter",
     "torch._inductor.async_compile",
     "torch._inductor.codegen.triton",
 )
