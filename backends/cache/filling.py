@@ -15,13 +15,12 @@ from knobs.backends.cache.local import limits, places
 
 def fill(kernel: Any, stages: Mapping[str, str | bytes]) -> None:
     """`stages` is the kernel's `asm` as it was loaded. It stands in if the other folder is gone."""
-    key, paths = key_of(kernel.hash), kernel.metadata_group
-    name = next(name for name in paths if name.endswith(".json"))
-    if copy_entry(key, os.path.dirname(os.path.dirname(paths[name]))):
+    key, name = key_of(kernel.hash), kernel.src.name[:150]
+    path = getattr(kernel, "metadata_group", {}).get(f"{name}.json")  # Triton 3.4 does not keep it
+    if path and copy_entry(key, os.path.dirname(os.path.dirname(path))):
         return
     contents = {**stages, "json": json.dumps(kernel.metadata._asdict(), default=vars)}
-    with suppress(OSError, KeyError):  # The launch needs none of this.
-        found = {each: contents[each.rpartition(".")[2]] for each in paths}
-        files = {each: data if isinstance(data, bytes) else data.encode() for each, data in found.items()}
-        if add_missing(config := places.config(), key, [Entry(key, GROUP + name, files)]):
+    files = {f"{name}.{kind}": data if isinstance(data, bytes) else data.encode() for kind, data in contents.items()}
+    with suppress(OSError):  # The launch needs none of this.
+        if add_missing(config := places.config(), key, [Entry(key, f"{GROUP}{name}.json", files)]):
             limits.after_store(config, key)

@@ -2,7 +2,6 @@
 
 import json
 import mmap
-import os
 import re
 
 import pytest
@@ -54,13 +53,20 @@ def stock():
 
 
 def test_every_knob_of_tritons_is_ours_with_its_variable_and_default(stock):
-    os.environ["TRITON_HOME"] = "/h"
-    for name, (variable, default) in stock[0].items():
-        slot = registry.find(name)
-        value = slot.read()
-        assert slot.knob.releases and release.has(slot.knob.releases), name
-        assert variable in (None, slot.knob.key), name
-        assert (None if isinstance(value, knobs.HookChain) else getattr(value, "path", value)) == default, name
+    """In a new process: once the bridge has attached, the declarations follow whatever Triton is there."""
+    code = f"""
+        import knobs
+        from knobs.core import registry
+        from knobs.namespaces import release
+
+        for name, (variable, default) in {stock[0]!r}.items():
+            slot = registry.find(name)
+            value = slot.read()
+            assert slot.knob.releases and release.has(slot.knob.releases), name
+            assert variable in (None, slot.knob.key), name
+            assert (None if isinstance(value, knobs.HookChain) else getattr(value, "path", value)) == default, name
+    """
+    run_python(code, env={"TRITON_HOME": "/h"})
 
 
 def test_we_claim_no_knob_that_this_triton_lacks(stock):
