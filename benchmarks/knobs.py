@@ -23,9 +23,16 @@ if __name__ == "knobs":
 ROUNDS = 15
 
 # Stock Triton is timed in a process of its own, since our first write attaches the bridge.
+DISPATCH = f"""
+import sys; sys.path.append({str(HERE.parent)!r})
+from tests.kernels import AbsentGPU, MockTensor, add, tl, triton
+triton.runtime.driver.set_active(AbsentGPU("sm80"))
+amd, tensor = triton.knobs.amd, MockTensor(tl.float32)
+launch = lambda: add.run(tensor, tensor, tensor, 64, BLOCK=32, grid=(1,), warmup=True)  # all but the driver's share
+"""
 SETUP = {
-    "triton.knobs": "from triton.knobs import cache, compilation, redis",
-    "knobs": "import triton; from knobs import cache, compilation, redis",
+    "triton.knobs": DISPATCH + "from triton.knobs import cache, compilation, redis",
+    "knobs": DISPATCH + "from knobs import cache, compilation, redis",
     "pydantic-settings": """
 from pydantic_settings import BaseSettings
 class Settings(BaseSettings):
@@ -49,6 +56,7 @@ CASES = {
     "read the default cache.dir": (0.2, "cache.dir", {}),
     "a scope with one write": (0.5, SCOPE, {"torch config": "with config.patch(debug=True):\n    pass"}),
     "the same, for a path": (0.5, "with cache.scope():\n    cache.dir = '/tmp'", {}),
+    "a scope around a launch": (1.0, "with amd.scope():\n    amd.use_buffer_ops = False\n    launch()", {}),
 }
 
 

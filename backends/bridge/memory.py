@@ -30,6 +30,9 @@ _TARGET = -3  # its place in an entry of `device_caches`
 _local_writes = state.local_writes.get
 # The identity of the process-wide knobs, or None while it is not known. Finding it is too slow for a launch.
 _identity: str | None = None
+_last: str | None = None  # the one before, if nothing has changed since but the knobs in `_written`
+_written: dict[Slot, None] = {}
+_steps: dict[tuple[object, ...], str] = {}  # from such an identity and their values, to the identity
 _era = object()  # replaced whenever that may have changed
 _switches = 0  # counts the writes to knobs that act only during a compile: each time one is on, it acts again
 _before_attach: str | None = None
@@ -48,7 +51,8 @@ def apply(patches: Patches) -> None:
     patches.set(function, "device_caches", property(_read, _write), new=True)
     if hasattr(function, "_pack_args"):
         patches.wrap(function, "_pack_args", _noting_the_identity)
-    patches.observe(_knob_changed, lambda slot: affects_compiles(slot) or slot.name in _FOLDERS)
+    patches.observe(_value_changed, lambda slot: _counts(slot) and _stands_alone(slot))
+    patches.observe(_knob_changed, lambda slot: _counts(slot) and not _stands_alone(slot))
     patches.listen(_Marker)
 
 
@@ -76,7 +80,7 @@ def _for_backend(identity: str, backend: str | None) -> str:
 
 def present_identity() -> str:
     """The identity of this thread's knobs, as last found. Quick enough for a launch."""
-    global _identity
+    global _identity, _last
     era, local = _era, _local_writes()
     if local is not None:
         if local.memo is None or local.memo[0] is not era:
@@ -84,17 +88,43 @@ def present_identity() -> str:
         return local.memo[1]  # type: ignore[no-any-return]
     identity = _identity
     if identity is None:
-        _identity = identity = identity_of(Snapshot())
+        # A scope around each launch goes back and forth between the same few values, and needs no new snapshot.
+        step = (_last, *map(Slot.stamp, tuple(_written)))
+        identity = _steps.get(step) or identity_of(Snapshot())
+        if len(_steps) > 256 or step[0] is None:
+            _steps.clear()
+        else:
+            _steps[step] = identity
+        _identity = _last = identity
+        _written.clear()
         if era is not _era:  # another thread wrote meanwhile
-            _identity = None
+            _knob_changed()
+            _steps.clear()
     return identity
 
 
+def _counts(slot: Slot) -> bool:
+    return affects_compiles(slot) or slot.name in _FOLDERS
+
+
+def _stands_alone(slot: Slot) -> bool:
+    """Whether its value is all of its share in an identity."""
+    plain = slot.knob.stable and slot.knob.kind in ("boolean", "integer", "choice", "text")
+    return plain and not slot.knob.recompiles and slot.name != "compilation.override"
+
+
+def _value_changed(slot: Slot | None) -> None:
+    global _identity, _era
+    if slot is not None:
+        _written[slot] = None
+        _era, _identity = object(), None
+
+
 def _knob_changed(slot: Slot | None = None) -> None:
-    global _identity, _era, _switches
+    global _identity, _last, _era, _switches
     if slot is not None and slot.knob.recompiles:
         _switches += 1
-    _era, _identity = object(), None
+    _era, _identity, _last = object(), None, None
 
 
 def _noting_the_identity(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,12 +21,13 @@ from knobs.namespaces import runtime
 from knobs.namespaces.base import too_late
 
 _slots: dict[bytes, Slot] = {}
+_wanted: set[Slot] = set()
 
 
 def apply(patches: Patches) -> None:
     _slots.update({slot.knob.raw_key: slot for slot in registry.slots() if slot.knob.native and slot.knob.releases})
-    patches.on_undo(_slots.clear)
-    patches.observe(lambda _: _align(), lambda slot: slot in _slots.values())
+    _wanted.update(_slots.values())
+    patches.observe(lambda _: _align(), _wanted.__contains__)
     patches.append(snapshot.mismatches, _align)
     patches.set_item(too_late, registry.find("runtime.default_backend"), _driver_is_chosen)
     for name in ("putenv", "unsetenv"):  # `os.environ` calls these, and nothing else tells of a write that is undone.
@@ -53,7 +54,7 @@ def _align() -> dict[Slot, str]:
     """Show C++ the knobs' values. Returns what it sees instead, for want of a mirror or after a direct `putenv`."""
     unreached = {}
     with state.lock:
-        tops = {top.slot.knob.raw_key: top for top in deciding_layers(_slots.values())}
+        tops = {top.slot.knob.raw_key: top for top in deciding_layers(_wanted)}
         environ.native_only.intersection_update(tops)  # the others have been removed, for C too
         for key, top in tops.items():
             try:

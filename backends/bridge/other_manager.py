@@ -29,5 +29,6 @@ class _Check(Listener):
         else:
             fix = "Call knobs.install(), or use `knobs run`."
         ours = any(base.__module__.startswith("knobs.") for base in getattr(cache.remote_manager_class, "__mro__", ()))
-        for knob, *_ in changed_knobs(map(registry.find, _NEED_OURS if ours else (*_NEED_OURS, "redis.url"))):
+        needing = _NEED_OURS if ours else (*_NEED_OURS, "redis.url")
+        for knob, *_ in changed_knobs(registry.find(name).top() for name in needing):
             warn_once(knob, f"{knob} has no effect on kernels: Triton is not using our cache. {fix}")

@@ -152,7 +152,9 @@ class View:
     def _methods(self) -> dict[str, Any]:
         def write(target: Any, name: str, value: Any) -> None:
             if name in self.slots:
-                self.slots[name].assign(self._inward(name, value), mirror=self.theirs.propagate_env)
+                frame, slot = sys._getframe(1), self.slots[name]
+                value = value if type(value) is bool else self._inward(name, value)
+                slot.assign(value, self.theirs.propagate_env, (frame.f_code, frame.f_lasti))
             else:
                 object.__setattr__(target, name, value)
                 observers.notify(None)  # It may be a knob that we do not know.
@@ -176,7 +178,9 @@ class View:
             "__new__": lambda _: self.stock(),
             "__reduce__": lambda _: (self.stock, (), self._assigned()),
             "copy": copy,
-            "scope": lambda _: self._scope(),
+            "scope": (lambda _: self._scope())
+            if self.descriptors.keys() - self.slots.keys()
+            else lambda _: Scope(self.holder, None),
             "knob_descriptors": property(lambda _: dict(self.descriptors)),
         }
 

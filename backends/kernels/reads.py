@@ -22,6 +22,7 @@ from knobs.backends.kernels.values import Describer, is_library, python_function
 from knobs.core.errors import warn_once
 
 _ABSENT = object()
+_tritons: dict[int, Any] = {}  # Functions that were found to be Triton's own. Most of what a kernel names is.
 _FIXED = ("triton", "math")  # What these packages hold is in Triton's key, or never changes.
 
 
@@ -142,7 +143,10 @@ class _Walk:
             except Exception:  # as it would for the kernel, if that gets here
                 value = None
             label += f".{step}" if kind == "attribute" else f"[{step!r}]"
-        if fixed and (not callable(value) or is_library(value)):
+        if fixed and (id(value) in _tritons or not callable(value)):
+            return
+        if fixed and is_library(value):
+            _tritons.update({id(value): value} if len(_tritons) < 4096 else ())
             return
         if caller is not None and seen_by_triton and self._hashed_by_triton(caller, label, value):
             return

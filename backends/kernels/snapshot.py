@@ -27,7 +27,7 @@ mismatches: list[Callable[[], dict[Slot, str]]] = []
 # From the bridge too: the knobs that only the installed Triton declares.
 unregistered: list[Slot] = []
 
-_watched: tuple[object, list[Slot]] = (None, [])
+_watched: tuple[object, set[Slot]] = (None, set())
 
 
 class Entry(NamedTuple):
@@ -66,11 +66,13 @@ def affects_compiles(slot: Slot) -> bool:
     return slot.in_key or slot.knob.recompiles or slot.name in _C_COMPILER
 
 
-def changed_knobs(slots: Iterable[Slot]) -> list[Entry]:
-    """Those of `slots` that can take effect and are not at their default."""
+def changed_knobs(layers: Iterable[Layer]) -> list[Entry]:
+    """The knobs that these layers decide, if they can take effect and are not at their default."""
     found = []
-    for layer in deciding_layers(slots):
+    for layer in layers:
         slot, knob = layer.slot, layer.slot.knob
+        if layer.origin == "default" and not knob.key_varies:
+            continue
         if release.has(knob.releases) or not isinstance(slot.holder, triton_namespace):
             text = knob.key_text(layer.value() if knob.reads_itself else layer.setting(), slot.holder)
             if text is not None:
@@ -83,9 +85,11 @@ def changed_knobs(slots: Iterable[Slot]) -> list[Entry]:
 def _take() -> list[Entry]:
     global _watched
     if _watched[0] is not (slots := registry.slots()):
-        _watched = (slots, list(filter(affects_compiles, slots)))
+        _watched = (slots, set(filter(affects_compiles, slots)))
     seen = [each for find in mismatches for each in find().items()]
-    found = {entry.name: entry for entry in changed_knobs(_watched[1] + unregistered)}
+    found = {
+        entry.name: entry for entry in changed_knobs([*deciding_layers(_watched[1]), *map(Slot.top, unregistered)])
+    }
     for slot, instead in seen:
         entry = found.get(slot.name) or Entry(slot.name, "", slot.top(), slot.backend)
         found[slot.name] = entry._replace(text=f"{entry.text} ({instead})")
@@ -100,7 +104,7 @@ def fingerprint(namespace: str | Holder | None = None) -> str:
     """A SHA-256 of all that changes generated code, or of one namespace's share. A default adds nothing to it."""
     state.using()
     holder = registry.namespace(namespace) if isinstance(namespace, str) else namespace
-    return digest_of(changed_knobs(slot for slot in registry.slots(holder) if slot.in_key))
+    return digest_of(changed_knobs(slot.top() for slot in registry.slots(holder) if slot.in_key))
 
 
 def chosen_by_inductor(slot: Slot) -> bool:

@@ -7,11 +7,37 @@ from knobs.core.lean import TYPE_CHECKING
 from knobs.core.slots import NO_MEMO
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Container
 
     from knobs.core.slots import Layer, Slot
 
-_UNSET: state.Shared = ((), (), None)
+
+class _Index:
+    """The registered knobs. Each compile, also a hit, looks at all of them, and nearly all have never been set."""
+
+    def __init__(self, slots: tuple[Slot, ...]) -> None:
+        self.slots = slots
+        self.unset: dict[object, state.Shared] = {
+            slot: ((), (), None) for slot in slots if slot._key and slot.knob.local
+        }
+        self._keys = {slot._key for slot in slots}
+        self._in_use: tuple[object, list[Slot]] = (None, [])
+
+    def in_use(self) -> list[Slot]:
+        state.in_use.update(self._keys & environ.data.keys())
+        if self._in_use[0] != (count := len(state.in_use)):
+            self._in_use = (count, [slot for slot in self.slots if slot._key in state.in_use or slot.knob.key_varies])
+        return self._in_use[1]
+
+
+_latest = _Index(())
+
+
+def _index() -> _Index:
+    global _latest
+    if _latest.slots is not (slots := registry.slots()):
+        _latest = _Index(slots)
+    return _latest
 
 
 def _in_force() -> state.Pinned | None:
@@ -21,6 +47,7 @@ def _in_force() -> state.Pinned | None:
 
 def _own_direct_write(key: bytes, raw: bytes | None) -> None:
     for pin in state.my_pins():
+        state.in_use.add(key)
         for slot in registry.slots():
             if slot._key == key and slot in pin:
                 pin[slot] = (*pin[slot][:2], raw)
@@ -41,15 +68,15 @@ class Pin:
         self._pinned = pinned = state.Pinned()
         if (outer := _in_force()) is not None:
             pinned.update(outer)
-        slots, texts = registry.slots(), environ.data
+        index, texts = _index(), environ.data
         with state.lock:
-            for slot in slots if outer is None else ():
-                raw = texts.get(slot._key)
-                if slot._memo is not NO_MEMO and slot._memo[0] is not raw:  # The variable could change back.
-                    slot._set_memo(NO_MEMO)
-                if slot._key and slot.knob.local:
-                    touched = slot._writes or slot._files or raw is not None
-                    pinned[slot] = (slot._writes, slot._files, mirrors.outside(slot._key, slot)) if touched else _UNSET
+            if outer is None:
+                pinned.update(index.unset)
+                for slot in index.in_use():
+                    if slot._memo is not NO_MEMO and slot._memo[0] is not texts.get(slot._key):
+                        slot._set_memo(NO_MEMO)  # The variable could change back.
+                    if slot in pinned:
+                        pinned[slot] = (slot._writes, slot._files, mirrors.outside(slot._key, slot))
             state.pins[id(pinned)] = pinned
 
     def __enter__(self) -> None:
@@ -64,12 +91,6 @@ class Pin:
         state.pins.pop(id(self._pinned), None)
 
 
-def deciding_layers(slots: Iterable[Slot]) -> list[Layer]:
-    """`top()` of those of `slots` that may be off their default. Each compile asks, and nearly all are untouched."""
-    texts, pinned = environ.data, _in_force() or state.Pinned()
-    return [
-        slot.top()
-        for slot in slots
-        if slot._writes or slot._files or slot._key in texts or slot.ever_local or slot.knob.key_varies
-        or pinned.get(slot, _UNSET) is not _UNSET
-    ]  # fmt: skip
+def deciding_layers(wanted: Container[Slot]) -> list[Layer]:
+    """`top()` of those of the registered knobs that are `wanted` and may be off their default."""
+    return [slot.top() for slot in _index().in_use() if slot in wanted]

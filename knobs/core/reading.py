@@ -22,13 +22,16 @@ def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[
     """
     key, data = knob.raw_key, environ.data
     owner: Any = None
+    unset_for: Any = None  # the owner, while the memo is for an unset variable and a fixed value
     text, value, derive = NO_MEMO
 
     def remember(memo: Memo) -> None:
-        nonlocal text, value, derive
-        text = NO_MEMO[0]  # Other threads read meanwhile: never let them pair the old text with the new value.
+        nonlocal text, value, derive, unset_for
+        unset_for, text = None, NO_MEMO[0]  # Other threads read meanwhile: never pair the old text with the new value.
         value, derive = memo[1], memo[2]
         text = memo[0]
+        if text is None and derive is None:
+            unset_for = owner
 
     def look_up(holder: Any) -> Any:
         nonlocal owner
@@ -42,6 +45,8 @@ def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[
         return slot.read()
 
     def read(holder: Any) -> Any:
+        if holder is unset_for and key not in data:
+            return value
         if holder is owner and data.get(key) is text:
             return value
         return look_up(holder)

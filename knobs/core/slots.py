@@ -145,6 +145,7 @@ class Slot:
         self._adopted: Write | None = None
         if source is None and handoff.shown and (inherited := handoff.claim(self._key, self)):
             self._files = (Write(None, inherited[1], inherited[0], True),)
+            state.in_use.add(self._key)
 
     @property
     def name(self) -> str:
@@ -191,12 +192,17 @@ class Slot:
         value = layer.value()
         if knob.stable and layer.origin != "local" and self._source is self and not knob.old_keys:
             with state.lock:
+                state.in_use.update(() if raw is None else (self._key,))
                 now = (writes, files, mirrors.outside(self._key, self))
                 still = writes is self._writes and files is self._files and raw is environ.data.get(self._key)
                 # Every thread reads the memo, so it must be right under each pin too.
                 if still and all(pin.get(self, now) == now for pin in (*pins, *state.pins.values())):
                     self._set_memo((raw, value, knob.derive if layer.origin == "default" else None))
         return value
+
+    def stamp(self) -> tuple[Slot, Any, bytes | None]:
+        """Quicker than a read: equal for two moments if the process-wide value is, and no file was loaded between."""
+        return self, self._writes[-1].value if self._writes else env, environ.data.get(self._key)
 
     def parse(self, text: str, source: str) -> Any:
         """Text from `source` as a setting that may be assigned. Raises if it is none."""
@@ -220,6 +226,7 @@ class Slot:
         """Take `value` as the earliest assignment, in place of the one adopted before. No scope undoes it."""
         write = None if value is env else Write(self._check(value)[0], where)
         if write or self._adopted:
+            state.in_use.add(self._key)
             with state.lock:
                 others = [each for each in self._writes if each is not self._adopted]
                 self._writes, self._adopted = (write, *others) if write else tuple(others), write
@@ -299,6 +306,7 @@ class Slot:
     def _commit(self, write: Write, owner: Block | None, file: bool = False) -> None:
         """Log a prepared write. The caller holds the lock."""
         write.owner = owner
+        state.in_use.add(self._key)
         if owner is not None:
             owner.written[self] = None
         for pin in state.my_pins() if state.pins else ():
@@ -314,6 +322,7 @@ class Slot:
     def _commit_local(self, write: Write, owner: Block) -> None:
         write.owner = owner
         if not self.ever_local:
+            state.in_use.add(self._key)
             with state.lock:
                 self._set_memo(NO_MEMO)
                 self.ever_local = True

@@ -71,6 +71,7 @@ class Locals(dict[object, "tuple[Write, ...]"]):
 scopes: list[Block] = []
 blocks: ContextVar[tuple[Block, ...]] = ContextVar("knobs.blocks", default=())
 local_writes: ContextVar[Locals | None] = ContextVar("knobs.locals", default=None)
+in_use: set[bytes] = set()  # the variables of the knobs that have been seen set, in any layer
 pins: dict[int, Pinned] = {}  # those in force, by `id`
 os.register_at_fork(after_in_child=pins.clear)
 
