@@ -14,6 +14,7 @@ ATTACHED = {
     "globals": "a kernel may get the binary for an earlier value of something that it reads",
     "lasting": "a plugin that is loaded by a call, or a switch that LLVM keeps, is not in the key",
     "overrides": "nothing warns of an override file in the wrong folder",
+    "dumps": "dumps get no folders that are named by kernel and variant",
     "other_manager": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
     "launching": "a launch takes a few percent longer",

@@ -130,6 +130,24 @@ def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, a
         output.echo(f"No {'matching ' if pattern or targets else ''}entries in {_roots(stores)}.")
 
 
+@command.command()
+@click.argument("kernel", required=False)
+@click.option("--stage", metavar="NAME", help="Print this stage of one variant: ttir, ttgir, llir, ptx, sass, amdgcn.")
+@_target_option
+@_layers_option
+@output.json_option
+def show(kernel: str | None, stage: str | None, targets: tuple[str, ...], layers: bool, as_json: bool) -> None:
+    """List each kernel's variants with their registers, spills and shared memory. No GPU is needed.
+
+    KERNEL is a name, a pattern such as 'attn_*', or the start of one variant's key.
+    """
+    from knobs.cli import variants
+
+    if stage is not None and kernel is None:
+        raise click.UsageError("--stage needs a variant's key, which `knobs cache show` lists.")
+    variants.show(_stores(layers), kernel, set(map(_target_name, targets)), stage, as_json)
+
+
 def _ago(seconds: float) -> str:
     return "just now" if seconds < 1 else f"{output.duration(seconds)} ago"
 
