@@ -26,5 +26,9 @@ class Call(Protocol):
     configs: list[Any]
     persistent: bool
 
-    def benchmark(self, measure: Callable[[Trial], dict[Any, Any]] | None = None) -> tuple[Any, dict[Any, Any]]:
-        """Let Triton tune, with the timings that `measure` returns if it is given. Returns its winner and timings."""
+    @property
+    def trial(self) -> Trial | None:
+        """None for a subclass that tunes without `_bench`. It has then done so, and set its pick and its timings."""
+
+    def reset(self, config: Any) -> None:
+        """What Triton does between tuning and the launch: zero `reset_to_zero`, or call the kernel's `pre_hook`."""

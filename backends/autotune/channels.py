@@ -7,6 +7,7 @@ called off, and under NCCL ends the process; a meeting in the store can, and lea
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from typing import Any, Protocol
@@ -18,6 +19,8 @@ from knobs.namespaces import autotuning
 _PART = 4 << 20  # a TCPStore refuses a value of 8 MiB
 _LONGEST_PAUSE = 0.02
 _FAREWELL = 5.0
+_HOST = "knobs/autotune/host"
+_RUN = os.urandom(8).hex()
 
 
 class Channel(Protocol):
@@ -63,6 +66,7 @@ class _Store:
     """Ranks leave their text under the meeting's number; rank 0 collects it and posts it for all.
 
     A meeting has one outcome, which is set once: by rank 0 when all have come, or by whoever first runs out of time.
+    The store may outlive the ranks, as torchrun's does, so meetings are numbered under a name for rank 0's process.
     """
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
@@ -74,10 +78,15 @@ class _Store:
         return within(patience, lambda: self._gather(text), "the group's store, which rank 0 serves, did not answer")
 
     def _gather(self, text: str) -> list[str]:
-        store, meeting = self._store, self._next_meeting()
-        seats = [f"{meeting}/{rank}" for rank in range(self.size)]
-        store.set(seats[self.rank], text if self.rank else "")
-        outcome = json.loads(self._outcome(meeting, seats, text))
+        store, deadline, said = self._store, time.monotonic() + autotuning.timeout, None
+        if self.rank == 0:
+            store.set(_HOST, f"{_RUN}-{os.getpid()}")
+        while said is None:
+            meeting = self._next_meeting(host := self._host())
+            seats = [f"{meeting}/{rank}" for rank in range(self.size)]
+            store.set(seats[self.rank], text if self.rank else "")
+            said = self._outcome(host, meeting, seats, text, deadline)
+        outcome = json.loads(said)
         parts = [f"{meeting}/part{number}" for number in range(outcome.get("parts", 0))]
         posted = b"".join(store.get(part) for part in parts)
         absent = outcome.get("absent", [])
@@ -95,18 +104,24 @@ class _Store:
         texts, places = json.loads(posted)
         return [texts[place] for place in places]
 
-    def _next_meeting(self) -> str:
+    def _host(self) -> str:
+        return bytes(self._store.compare_set(_HOST, "", "nobody")).decode()
+
+    def _next_meeting(self, host: str) -> str:
         """A rank passes over the meetings that failed without it, and so is in step with the others again."""
         while True:
-            meeting = f"knobs/autotune/{self._store.add(f'knobs/autotune/count{self.rank}', 1)}"
+            meeting = f"knobs/autotune/{host}/{self._store.add(f'knobs/autotune/{host}/count{self.rank}', 1)}"
             if not self._store.check([f"{meeting}/outcome"]):
                 return meeting
 
-    def _outcome(self, meeting: str, seats: list[str], text: str) -> bytes:
+    def _outcome(self, host: str, meeting: str, seats: list[str], text: str, deadline: float) -> bytes | None:
+        """None if this rank came before a new rank 0, and so sits at a meeting of the former one."""
         store, key = self._store, f"{meeting}/outcome"
-        for _ in attempts(time.monotonic() + autotuning.timeout, _LONGEST_PAUSE):
+        for _ in attempts(deadline, _LONGEST_PAUSE):
             if store.check([key]):
                 return bytes(store.get(key))
+            if self.rank != 0 and self._host() != host:
+                return None
             if self.rank == 0 and store.check(seats):
                 outcome: object = {"parts": self._post(meeting, [text, *(store.get(s).decode() for s in seats[1:])])}
                 break

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from knobs.backends.autotune import configuration, misses, naming, session, store
 from knobs.backends.autotune.calls import Call
 from knobs.backends.autotune.results import Address, Result, Unwritable, as_measured, fastest, timing_of
-from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import warn_once
 from knobs.namespaces import autotuning
 
@@ -31,18 +31,20 @@ def choose(call: Call) -> bool:
         result = _find(call, address)
     else:
         result = together.agree_on_hit(channel, address, lambda: _find(call, address))
-    reused = result is not None
+    reused, began = result is not None, time.monotonic()
     if result is None:
         if autotuning.on_miss != "tune":
             misses.report(address, misses.explain(address, call.persistent))
         result = _tune(call, configs) if channel is None else together.tune(channel, call, address, configs)
+        call.tuner.bench_time = time.monotonic() - began
     memory = call.tuner.cache  # only now: a compile is where a direct change to the environment comes to light
     session.picked(call.tuner, session.Pick(address, memory, call.key, configs), result)
     if result is None:
-        memory.setdefault(call.key, call.configs[0])  # its launch says why it failed
+        call.reset(memory.setdefault(call.key, call.configs[0]))  # its launch says why it failed
         return False
     memory[call.key] = configs[result.winner]
-    if reused:
+    call.reset(configs[result.winner])
+    if reused or channel is not None:
         timings = dict(zip(configs, as_measured(result.timings), strict=True))
         call.tuner.configs_timings = {config: timings[config] for config in call.configs}
     if call.persistent:
@@ -62,15 +64,23 @@ def _find(call: Call, address: Address) -> Result | None:
     if call.persistent:
         session.persistent.add(address)
     # Version 0.1 filed a result under the other backends' knobs too.
-    former = address._replace(configuration=address.configuration._replace(knobs=configuration.fingerprint(Snapshot())))
+    former = address._replace(configuration=configuration.as_first_released(address.configuration))
     for each in dict.fromkeys([address, former]):
         if result := session.given.get(each) or (store.find(each) if call.persistent else None):
             return result
     return None
 
 
+def _benchmark(call: Call) -> tuple[Any, dict[Any, Any]]:
+    tuner = call.tuner
+    if (trial := call.trial) is not None:
+        tuner.configs_timings = timings = {config: trial.time(config) for config in call.configs}
+        tuner.cache[call.key] = min(timings, key=timings.__getitem__)
+    return tuner.cache[call.key], tuner.configs_timings
+
+
 def _tune(call: Call, configs: list[Any]) -> Result | None:
-    winner, measured = call.benchmark()
+    winner, measured = _benchmark(call)
     try:
         timings = [timing_of(measured[config]) for config in configs]
     except Unwritable as error:
@@ -85,8 +95,9 @@ def _tune(call: Call, configs: list[Any]) -> Result | None:
 def _tune_unnamed(call: Call, error: Unwritable) -> None:
     if autotuning.on_miss != "tune":
         misses.report(call.function.__name__, str(error))
-    winner, _ = call.benchmark()
-    call.tuner.cache[call.key] = winner
+    began = time.monotonic()
+    call.reset(_benchmark(call)[0])
+    call.tuner.bench_time = time.monotonic() - began
     _note_unwritable(call, error)
 
 

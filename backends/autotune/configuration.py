@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from knobs.backends.autotune.results import Configuration
-from knobs.backends.kernels import identity, processor
-from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor, digest_of
+from knobs.backends.autotune.results import Configuration, describe, described
+from knobs.backends.kernels import identity, named_files, processor, reads
+from knobs.backends.kernels.snapshot import Entry, Snapshot, chosen_by_inductor
 from knobs.core import state
+from knobs.core.digests import file_digest
 from knobs.core.errors import KnobError
-from knobs.namespaces import autotuning, release
+from knobs.namespaces import autotuning, cpu, nvidia, release, runtime
 
 
 def current() -> Configuration:
@@ -31,7 +33,28 @@ def current() -> Configuration:
 
 
 def fingerprint(snapshot: Snapshot) -> str:
-    return digest_of(entry for entry in snapshot.key if not chosen_by_inductor(entry.layer.slot))[:32]
+    """Of the knobs that change a binary or its speed."""
+    return describe(_settings(snapshot))
+
+
+def as_first_released(configuration: Configuration) -> Configuration:
+    """Version 0.1 also counted the other backends' knobs, and those that only dump."""
+    return configuration._replace(knobs=describe(_texts(Snapshot().key) | described[configuration.knobs]))
+
+
+def _texts(entries: Iterable[Entry]) -> dict[str, str]:
+    return {entry.name: entry.text for entry in entries if not chosen_by_inductor(entry.layer.slot)}
+
+
+def _settings(snapshot: Snapshot) -> dict[str, str]:
+    found = _texts(entry for entry in snapshot.entries if entry not in snapshot.forcing)
+    if "nvidia.ptxas_options" in found and (files := named_files.files_in(nvidia.ptxas_options or "")):
+        found["nvidia.ptxas_options"] += f" ({','.join(map(file_digest, files))})"
+    if (hook := runtime.add_stages_inspection_hook) and release.has("3.6+"):
+        found["runtime.add_stages_inspection_hook"] = reads.describe(hook)[:12]
+    if snapshot.backend == "cpu" and cpu.threads is not None:
+        found["cpu.threads"] = str(cpu.threads)
+    return found
 
 
 def _triton() -> str:

@@ -8,7 +8,16 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
-from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results, Timings
+from knobs.backends.autotune.results import (
+    Address,
+    Configuration,
+    Kernel,
+    Result,
+    Results,
+    Timings,
+    describe,
+    described,
+)
 from knobs.backends.cache.entry import Damaged
 from knobs.backends.disk import formats
 from knobs.core.errors import KnobError
@@ -45,7 +54,8 @@ def _configuration_block(configuration: Configuration, kernels: dict[Kernel, lis
         )
         for kernel, lines in kernels.items()
     ]
-    return _block("{}", [*_members(**configuration._asdict()), _array("kernels", blocks)])
+    settings = _members(settings=known) if (known := described.get(configuration.knobs)) else []
+    return _block("{}", [*_members(**configuration._asdict()), *settings, _array("kernels", blocks)])
 
 
 def _members(**values: object) -> list[str]:
@@ -93,6 +103,8 @@ def _read(data: bytes | str) -> Results:
     results: Results = {}
     for block in _field(top, "configurations", list):
         configuration = Configuration(*(_field(block, name, str) for name in Configuration._fields))
+        if type(settings := block.get("settings")) is dict and all(type(text) is str for text in settings.values()):
+            describe(settings)
         for entry in _field(block, "kernels", list):
             _read_kernel(configuration, entry, results)
     return results

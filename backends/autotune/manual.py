@@ -81,7 +81,7 @@ def sync(group: Any = None) -> int:
     def receive() -> object:
         with store.reporting("read", "what rank 0 sent"):
             results.update(document.loads(text))
-        return configuration.current()
+        return ranks.told(configuration.current())
 
     ranks.require_one_configuration(what, ranks.step(channel, what, receive))
     before = session.known.copy()

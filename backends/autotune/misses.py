@@ -52,7 +52,7 @@ def explain(address: Address, persistent: bool) -> str:
 def _differences(other: Address, wanted: Address) -> list[str]:
     found = other.configuration.differences(wanted.configuration)
     if other.kernel.source != wanted.kernel.source:
-        found.append("other source (the kernel, or a function that it calls, was edited or moved)")
+        found.append("other source (the kernel, a function that it calls or a value that it reads has changed)")
     if other.kernel.candidates != wanted.kernel.candidates:
         found.append("another list of candidates")
     if other.kernel.keyed_by != wanted.kernel.keyed_by:

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from knobs.backends.autotune.results import Kernel, Unwritable
+from knobs.backends.kernels.reads import source_key
+from knobs.core.digests import content_digest
 
 _DEEPEST = 16
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -31,13 +33,15 @@ def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) 
         seen[text] += 1
         named[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
     candidates = tuple(sorted(named))
-    kernel = Kernel(function.__name__, function.cache_key, tuple(keyed_by), candidates)
+    kernel = Kernel(function.__name__, source_key(function), tuple(keyed_by), candidates)
     return kernel, [named[text] for text in candidates]
 
 
 def _name_config(config: Any) -> str:
     """A hook is only named: the process that reuses a result has the function itself, in its own candidate."""
     parts = [f"{name}={_name(value)}" for name, value in config.all_kwargs().items()]
+    if path := getattr(config, "ir_override", None):
+        parts.append(f"holding {content_digest(str(path))[:16]}")
     if (hook := config.pre_hook) is not None:
         parts.append(f"pre_hook={getattr(hook, '__qualname__', type(hook).__qualname__)}")
     return ", ".join(parts)
@@ -63,7 +67,7 @@ def _name(value: Any, depth: int = 0) -> str:
     if kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
         return inner(value.value)
     if hasattr(kind, "cache_key") and hasattr(value, "fn"):  # a @triton.jit function
-        return f"{value.fn.__name__}@{value.cache_key[:16]}"
+        return f"{value.fn.__name__}@{source_key(value)[:16]}"
     if dataclasses.is_dataclass(value):
         fields = [field.name for field in dataclasses.fields(value) if field.compare]
         return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"

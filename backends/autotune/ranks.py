@@ -8,7 +8,7 @@ from typing import Any
 
 from knobs.backends.autotune import document
 from knobs.backends.autotune.channels import Channel, name_ranks
-from knobs.backends.autotune.results import Configuration
+from knobs.backends.autotune.results import Configuration, describe, described
 from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.core.errors import KnobError
 from knobs.namespaces import autotuning
@@ -50,10 +50,16 @@ def step(channel: Channel, what: str, work: Callable[[], object]) -> list[Any]:
     return [message.get("value") for message in messages]
 
 
-def require_one_configuration(what: str, sent: list[list[str]]) -> None:
-    """Every rank has the same list, and so raises the same error."""
-    first = Configuration(*sent[0])
-    others = [{"how": " and ".join(Configuration(*each).differences(first))} for each in sent]
+def told(configuration: Configuration) -> object:
+    return [configuration, described.get(configuration.knobs)]
+
+
+def require_one_configuration(what: str, sent: list[Any]) -> None:
+    """`sent` is what each rank has `told`. Every rank has the same list, and so raises the same error."""
+    configurations = [Configuration(*fields) for fields, _ in sent]
+    for _, settings in sent:
+        describe(settings or {})
+    others = [{"how": " and ".join(each.differences(configurations[0]))} for each in configurations]
     if odd := {how: ranks for how, ranks in _ranks_by(others, "how").items() if how}:
         told = "; ".join(f"on {ranks}: {how}" for how, ranks in list(odd.items())[:4])
         raise KnobError(

@@ -23,6 +23,19 @@ def digest(parts: Sequence[object]) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
+described: dict[str, dict[str, str]] = {}
+"""By the `knobs` of a configuration, the settings that it stands for, where they are known."""
+
+
+def describe(settings: dict[str, str]) -> str:
+    """The `knobs` of a configuration with these settings off their default."""
+    described[knobs := digest(sorted(settings.items()))[:32]] = settings
+    return knobs
+
+
+describe({})
+
+
 class Configuration(NamedTuple):
     """All that a result depends on beyond the kernel and the call."""
 
@@ -36,15 +49,27 @@ class Configuration(NamedTuple):
 
     def differences(self, other: Configuration) -> list[str]:
         """Each way in which this one is not `other`, for a message."""
-        labels = ("device", "Triton", "knobs.fingerprint()", "autotuning.tag")
-        fields = zip(labels, self, other, strict=True)
-        return [f"{label} {mine!r}, not {theirs!r}" for label, mine, theirs in fields if mine != theirs]
+        labels = ("device", "Triton", "knobs", "autotuning.tag")
+        found = []
+        for label, mine, theirs in zip(labels, self, other, strict=True):
+            if mine != theirs:
+                found += _changed_knobs(mine, theirs) if label == "knobs" else [f"{label} {mine!r}, not {theirs!r}"]
+        return found
+
+
+def _changed_knobs(mine: str, theirs: str) -> list[str]:
+    ours, others = described.get(mine), described.get(theirs, {})
+    if ours is None:
+        now = ", ".join(f"{name} {text}" for name, text in others.items()) or "every knob at its default"
+        return [f"knobs that were not saved with it, not {now}"]
+    names = sorted(name for name in ours.keys() | others.keys() if ours.get(name) != others.get(name))
+    return [f"{name} {ours.get(name, 'at its default')}, not {others.get(name, 'its default')}" for name in names]
 
 
 class Kernel(NamedTuple):
     name: str
     source: str
-    """Triton's digest of the function and of all that it calls."""
+    """A digest of the function, and of all that it calls and reads."""
     keyed_by: tuple[str, ...]
     candidates: tuple[str, ...]
     """After pruning, sorted."""

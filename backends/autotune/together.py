@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from knobs.backends.autotune import channels, ranks
 from knobs.backends.autotune.channels import Channel
-from knobs.backends.autotune.results import Address, Result, Timing, Timings, as_measured, digest, fastest, timing_of
+from knobs.backends.autotune.results import Address, Result, Timing, Timings, digest, fastest, timing_of
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
@@ -33,13 +33,14 @@ def channel() -> Channel | None:
     return found
 
 
-def refuse(channel: Channel, cause: str) -> None:
+def refuse(channel: Channel, cause: str) -> NoReturn:
     """Raise on every rank: the others are waiting for this one."""
 
     def fail() -> None:
         raise KnobError(cause)
 
     ranks.step(channel, "Tuning together", fail)
+    raise KnobError(cause)
 
 
 def agree_on_hit(channel: Channel, address: Address, find: Callable[[], Result | None]) -> Result | None:
@@ -48,7 +49,7 @@ def agree_on_hit(channel: Channel, address: Address, find: Callable[[], Result |
 
     def look() -> object:
         found = find()
-        return [address.configuration, found and [found.winner, list(found.timings)], autotuning.on_miss]
+        return [ranks.told(address.configuration), found and [found.winner, list(found.timings)], autotuning.on_miss]
 
     sent = ranks.step(channel, what, look)
     ranks.require_one_configuration(what, [configuration for configuration, _, _ in sent])
@@ -63,14 +64,9 @@ def agree_on_hit(channel: Channel, address: Address, find: Callable[[], Result |
 
 def tune(channel: Channel, call: Call, address: Address, configs: list[Any]) -> Result | None:
     method = _in_lockstep if autotuning.together == "lockstep" else _shared_out
-    timings: list[Timing] = []
-
-    def measure(trial: Trial) -> dict[Any, Any]:
-        timings.extend(method(channel, _title(address), trial, configs))
-        return dict(zip(configs, as_measured(timings), strict=True))
-
-    call.benchmark(measure)
-    return fastest(timings)
+    if call.trial is None:
+        refuse(channel, f"The {type(call.tuner).__name__} of {address.kernel.name} tunes in a way of its own.")
+    return fastest(method(channel, _title(address), call.trial, configs))
 
 
 def _title(address: Address) -> str:

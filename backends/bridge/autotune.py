@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from knobs.backends.bridge import memory
@@ -17,14 +17,14 @@ from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
 from knobs.core.pinning import Pin
-from knobs.namespaces import autotuning
+from knobs.namespaces import autotuning, cpu
 
 _driver: Any = None
 _cached_at_attach = False
 _one_model: Any = None  # a driver whose devices are all alike
 # From what is quick to find at a launch, to what decides which picks apply.
 _situations: dict[tuple[object, ...], str] = {}
-_last: tuple[Any, ...] = (None,) * 4  # the identity, tag, driver and situation of the latest launch
+_last: tuple[Any, ...] = (None,) * 5  # the identity, tag, driver, threads and situation of the latest launch
 
 
 def apply(patches: Patches) -> None:
@@ -37,6 +37,7 @@ def apply(patches: Patches) -> None:
     patches.wrap(tuner, "check_disk_cache", lambda _: _choose, params=("tuning_key", "configs", "bench_fn"))
     patches.set(tuner, "cache_results", property(_is_ours, _setter("cache_results")), new=True)
     patches.set(tuner, "cache", property(_picks, _setter("cache", "_knobs_picks", "_knobs_latest")), new=True)
+    patches.set(tuner, "nargs", property(_arguments, _set_arguments), new=True)
 
 
 def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
@@ -81,66 +82,32 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
         bench_fn()
         return False
     from knobs.backends.autotune.choosing import choose
+    from knobs.backends.autotune.turns import turn
+    from knobs.backends.bridge.trials import Call
 
-    with Pin():  # Every candidate is compiled under the knobs for which the result is kept.
-        return choose(_Call(self, function, tuning_key, list(configs), bench_fn))
-
-
-class _Call:
-    def __init__(
-        self, tuner: Any, function: Any, key: tuple[Any, ...], configs: list[Any], stock: Callable[[], None]
-    ) -> None:
-        self.tuner, self.function, self.key, self.configs, self._stock = tuner, function, key, configs, stock
-        attributes = vars(tuner)
-        asked = attributes.get("_knobs_asked", attributes.get("cache_results") and not _cached_at_attach)
-        self.persistent = bool(asked or autotuning.cache)
-
-    def benchmark(self, measure: Callable[[_Trial], dict[Any, Any]] | None = None) -> tuple[Any, dict[Any, Any]]:
-        tuner, bench = self.tuner, self.tuner._bench
-        timings: dict[Any, Any] = {}
-
-        def look_up(*args: Any, config: Any, **kwargs: Any) -> Any:
-            if not timings and measure is not None:
-                timings.update(measure(_Trial(tuner, bench, args, kwargs)))
-            return timings[config]
-
-        with contextlib.nullcontext() if measure is None else _shadowed(tuner, "_bench", look_up):
-            self._stock()
-        return tuner.cache[self.key], tuner.configs_timings
+    attributes = vars(self)
+    asked = attributes.get("_knobs_asked", attributes.get("cache_results") and not _cached_at_attach)
+    # Every candidate is compiled under the knobs for which the result is kept.
+    with turn(self, function.__name__), Pin():
+        if tuning_key in self.cache:  # Another thread came first.
+            return True
+        return choose(Call(self, function, tuning_key, list(configs), bench_fn, bool(asked or autotuning.cache)))
 
 
-class _Trial:
-    def __init__(self, tuner: Any, bench: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._tuner, self._bench, self._args, self._kwargs = tuner, bench, args, kwargs
-        # The old parameters `warmup`, `rep` and `use_cuda_graph` select one of Triton's benchmarks.
-        own = getattr(tuner, "_do_bench", None)
-        self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
-
-    def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any:
-        with contextlib.nullcontext() if do_bench is None else _shadowed(self._tuner, "do_bench", do_bench):
-            return self._bench(*self._args, config=config, **self._kwargs)
-
-    def loads(self, config: Any) -> bool:
-        def load(launch: object, quantiles: object) -> list[float]:
-            options = self._kwargs | config.all_kwargs()
-            if config.pre_hook is not None:
-                config.pre_hook(self._tuner.nargs | options)
-            kernel = self._tuner.fn.run(*self._args, **options | {"warmup": True})
-            if kernel is not None:
-                kernel._init_handles()
-            return [0.0]
-
-        return math.isfinite(self.time(config, load)[0])
-
-
-@contextlib.contextmanager
-def _shadowed(tuner: Any, name: str, value: object) -> Iterator[None]:
-    patches = Patches()
-    patches.set_item(vars(tuner), name, value)
+def _arguments(tuner: Any) -> Any:
+    """Triton keeps a launch's arguments on the kernel, where another thread's launch would replace them."""
+    attributes = tuner.__dict__
     try:
-        yield
-    finally:
-        patches.undo()
+        return attributes.get("_knobs_nargs", {}).get(get_ident(), attributes["nargs"])
+    except KeyError:
+        raise AttributeError("nargs") from None
+
+
+def _set_arguments(tuner: Any, arguments: Any) -> None:
+    attributes = tuner.__dict__
+    attributes["nargs"] = attributes.setdefault("_knobs_nargs", {})[get_ident()] = arguments
+    if arguments is None:
+        del attributes["_knobs_nargs"][get_ident()]
 
 
 class _Picks(dict[Any, Any]):
@@ -158,19 +125,25 @@ class _Picks(dict[Any, Any]):
 
 def _moment() -> tuple[object, ...]:
     active = _driver.active
-    device = None if active is _one_model else active.get_current_device()
-    return memory.present_identity(), autotuning.tag, active, device
+    device = active.get_current_device()
+    threads = (cpu.threads or 0) if device == "cpu" else None
+    return memory.present_identity(), autotuning.tag, active, threads, None if active is _one_model else device
 
 
 def _picks(tuner: Any) -> Any:
     """Triton asks twice a launch, and nearly always nothing has changed since the last."""
     global _last
     try:
-        identity, tag, active, situation = _last
-        if identity is not memory.present_identity() or active is not _driver.active or tag != autotuning.tag:
+        identity, tag, active, threads, situation = _last
+        if (
+            identity is not memory.present_identity()
+            or active is not _driver.active
+            or tag != autotuning.tag
+            or (threads is not None and threads != (cpu.threads or 0))
+        ):
             situation = _situations[moment := _moment()]
-            if moment[3] is None:  # Where the devices differ, each launch must ask which one is current.
-                _last = (*moment[:3], situation)
+            if moment[4] is None:  # Where the devices differ, each launch must ask which one is current.
+                _last = (*moment[:4], situation)
         return tuner._knobs_picks[situation]
     except Exception:
         pass

@@ -20,12 +20,12 @@ def unkeyed(call: Compile) -> dict[str, str]:
     for entry in call.snapshot.key:
         if entry.name == "nvidia.ptxas_options":
             texts.setdefault("ptx_options", entry.layer.value())
-    found = {name: _files_in(text) for name, text in texts.items() if isinstance(text, str | os.PathLike)}
+    found = {name: files_in(text) for name, text in texts.items() if isinstance(text, str | os.PathLike)}
     call.files.update(path for paths in found.values() for path in paths)
     return {name: ",".join(map(file_digest, paths)) for name, paths in found.items() if paths}
 
 
-def _files_in(text: str | os.PathLike[str]) -> list[str]:
+def files_in(text: str | os.PathLike[str]) -> list[str]:
     """A path, or the files among a tool's arguments, as in `--options-file=flags.txt`."""
     whole = os.fspath(text)
     return [word for word in dict.fromkeys([whole, *re.split(r"[\s,=@]+", whole)]) if os.path.isfile(word)]

@@ -28,6 +28,8 @@ def _matching(results: Results, pattern: str | None) -> Results:
 
 
 def _row(address: Address, result: Result) -> dict[str, Any]:
+    from knobs.backends.autotune.results import described
+
     kernel = address.kernel
     return {
         "kernel": kernel.name,
@@ -40,6 +42,7 @@ def _row(address: Address, result: Result) -> dict[str, Any]:
         "timings": dict(zip(kernel.candidates, result.timings, strict=True)),
         "configuration": address.configuration.digest(),
         **address.configuration._asdict(),
+        "settings": described.get(address.configuration.knobs),
     }
 
 
@@ -70,7 +73,8 @@ def ls(pattern: str | None, as_json: bool) -> None:
     for number, (digest, group) in enumerate(groups.items()):
         first = group[0]
         tag = f", tag {first['tag']!r}" if first["tag"] else ""
-        title = f"{first['device']}, Triton {first['triton'].partition(' ')[0]}{tag}"
+        settings = "".join(f", {name}={text}" for name, text in (first["settings"] or {}).items())
+        title = f"{first['device']}, Triton {first['triton'].partition(' ')[0]}{settings}{tag}"
         output.echo("\n" if number else "", Styled(title, "bold"), Styled(f"  {digest}", "dim"))
         cells = [
             (

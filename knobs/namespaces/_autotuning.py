@@ -52,5 +52,6 @@ class autotuning_knobs(triton_namespace):
         "10m",
         min=0.001,
         max=604800,
-        help="How long a rank waits for the others, in `sync()` and at each step of tuning together.",
+        help="How long a rank waits for the others, in `sync()` and at each step of tuning together; and a "
+        "thread for another that tunes the same kernel.",
     )

@@ -17,13 +17,15 @@ import triton.language as tl
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import configuration, naming, session, store
+from knobs.backends.autotune import configuration, merging, naming, results, session, store
 from knobs.backends.autotune.results import Unwritable
 from knobs.backends.bridge import autotune as part
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.namespaces import release
 from tests.backends.autotune.kernels import BLOCKS, Tuned, Vector, double, double_by_adding
 from tests.support import run_python
+
+SETTINGS = types.ModuleType("settings")
 
 
 def reused(kernel, *arguments):
@@ -126,7 +128,9 @@ def test_of_equals_the_first_listed_wins_as_in_stock(caching):
     assert list(second.kernel.configs_timings.values()) == [1.0] * 3
 
 
-@pytest.mark.parametrize("setting", [{"autotuning.tag": "b"}, {"cpu.opt_level": 0}], ids=str)
+@pytest.mark.parametrize(
+    "setting", [{"autotuning.tag": "b"}, {"cpu.opt_level": 0}, {"build.cflags": "-O0"}, {"cpu.threads": 3}], ids=str
+)
 @pytest.mark.parametrize("verb", [knobs.scope, knobs.local])
 def test_each_configuration_has_its_own_picks_in_memory_and_on_disk(caching, setting, verb):
     kernel, outer = Tuned(32, blocks=(16, 32)), autotune.path()
@@ -137,6 +141,78 @@ def test_each_configuration_has_its_own_picks_in_memory_and_on_disk(caching, set
     assert reused(kernel) == 32
     with verb(setting):
         assert reused(kernel) == reused(Tuned(32, blocks=(16, 32))) == 16
+
+
+@pytest.mark.parametrize("setting", ["compilation.dump_ir", "compilation.always_compile", "nvidia.dump_nvptx"])
+def test_a_knob_that_only_prints_or_dumps_leaves_a_result_valid(caching, tmp_path, setting):
+    kernel = Tuned(32, blocks=(16, 32))
+    kernel()
+    with knobs.scope({setting: True, "cache.dump_dir": tmp_path / "dumps"}):
+        assert reused(kernel) == reused(Tuned(16, blocks=(16, 32))) == 32
+
+
+def test_a_miss_names_the_knob_of_another_process_that_differs(caching):
+    with knobs.cpu.scope(threads=3):
+        Tuned(blocks=(16, 32))()
+        del results.described[configuration.current().knobs]
+    session.forget()
+    merging._parsed.clear()
+    with knobs.autotuning.scope(on_miss="error"), pytest.raises(knobs.KnobError, match=r"cpu\.threads 3, not its def"):
+        Tuned(blocks=(16, 32))()
+
+
+def test_a_result_holds_only_for_the_values_that_the_kernel_read(caching):
+    def kernel(factor, favourite):
+        SETTINGS.factor = tl.constexpr(factor)
+
+        @triton.jit
+        def scaled(source, out, block, count, KIND: tl.constexpr, BLOCK: tl.constexpr):
+            double(source, out, block, count, KIND + SETTINGS.factor, BLOCK)
+
+        return Tuned(favourite, blocks=(16, 32), function=scaled)
+
+    assert (kernel(1, 32)(), kernel(2, 16)(), reused(kernel(1, 16))) == (32, 16, 32)
+
+
+def test_a_file_that_a_candidate_or_a_flag_names_counts_by_its_content(tmp_path):
+    def names(text):
+        (file := tmp_path / "named.ttir").write_text(text)
+        with knobs.nvidia.scope(ptxas_options=f"--options-file {file}"):
+            flags = configuration.fingerprint(Snapshot("cuda"))
+        return {flags, naming.name_kernel(double, [], [triton.Config({}, ir_override=str(file))])[0]}
+
+    assert not names("one") & names("another")
+
+
+@pytest.mark.contract
+def test_a_stored_pick_resets_what_a_tuned_one_resets(caching):
+    def resets():
+        seen = []
+        hook = lambda arguments, reset_only=False: reset_only and seen.append((arguments["BLOCK"], arguments["KIND"]))  # noqa: E731
+        Tuned(blocks=(16, 32), pre_hook=hook)()
+        return seen
+
+    assert resets() == resets() == [(32, 0)]
+
+
+@pytest.mark.contract
+def test_threads_may_launch_and_tune_a_kernel_that_another_is_tuning():
+    kernel, outcomes = Tuned(blocks=(16, 32)), []
+    kernel(112)
+    hit, same, other = (threading.Thread(target=lambda n=n: outcomes.append(kernel(n))) for n in (112, 96, 128))
+
+    def bench(launch, quantiles):
+        if hit.ident is None:
+            for thread in (hit, same, other):
+                thread.start()
+            hit.join()
+        return kernel.bench(launch, quantiles)
+
+    kernel.kernel.do_bench = bench
+    kernel()
+    same.join()
+    other.join()
+    assert len(outcomes) == 3 and len(kernel.timed) == 6
 
 
 def test_the_tools_that_inductor_selects_part_no_results(caching, tmp_path, monkeypatch):
@@ -353,6 +429,8 @@ def test_on_miss_error_benchmarks_nothing_and_says_what_differs(caching):
     assert "is for another list of candidates." in refusal(Tuned(blocks=(16, 32)))
     with knobs.autotuning.scope(tag="v2"):
         assert "is for autotuning.tag '', not 'v2'." in refusal(Tuned())
+    with knobs.cpu.scope(threads=3):
+        assert "is for cpu.threads at its default, not 3." in refusal(Tuned())
     with knobs.autotuning.scope(cache=False):
         assert "while autotuning.cache is off" in refusal(Tuned())
 

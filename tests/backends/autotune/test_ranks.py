@@ -5,7 +5,10 @@ import math
 import os
 import re
 import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -79,7 +82,7 @@ def test_rank_0_may_exit_right_after_sync(seen):
         ("triton", "on rank 3: Triton '3.1.0 abc', not '3"),
         ("format", "version is 1 on ranks 0, 2, 3, 2 on rank 1"),
         ("tag", "on rank 1: autotuning.tag 'other', not ''"),
-        ("fingerprint", r"on rank 2: knobs.fingerprint\(\)"),
+        ("fingerprint", "on rank 2: cpu.fast_math true, not its default"),
     ],
 )
 def test_a_failed_sync_raises_on_every_rank_and_changes_none(seen, scene, cause):
@@ -177,10 +180,28 @@ def test_lockstep_fits_this_triton():
     assert [math.isfinite(timing[0]) for timing in kernel.kernel.configs_timings.values()] == [True, True, False]
 
 
+def test_ranks_meet_after_a_restart_in_a_store_that_outlived_them(monkeypatch):
+    from torch.distributed import HashStore
+
+    store, knobs.autotuning.timeout = HashStore(), 30
+
+    def meet(*texts):
+        with ThreadPoolExecutor() as pool:
+            early = pool.submit(channels._Store(store, 1, 2).gather, texts[1])
+            time.sleep(0.05)
+            return [channels._Store(store, 0, 2).gather(texts[0]), early.result()]
+
+    assert meet("a", "b") == [["a", "b"]] * 2
+    with mock.patch.object(channels._Store, "_outcome", side_effect=SystemExit), pytest.raises(SystemExit):
+        channels._Store(store, 1, 2).gather("killed while it waited")
+    monkeypatch.setattr(channels, "_RUN", "restarted")
+    assert meet("c", "d") == [["c", "d"]] * 2
+
+
 def test_a_store_that_never_answers_is_a_timeout(monkeypatch):
     monkeypatch.setattr(channels, "_FAREWELL", 0)
     knobs.autotuning.timeout, resumed = 0.05, threading.Event()
-    stopped = types.SimpleNamespace(add=lambda *_: resumed.wait(60))
+    stopped = types.SimpleNamespace(compare_set=lambda *_: resumed.wait(60))
     with pytest.raises(TimeoutError, match="did not answer"):
         channels._Store(stopped, 1, 2).gather("text")
     resumed.set()
