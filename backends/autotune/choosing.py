@@ -36,6 +36,7 @@ def choose(call: Call) -> bool:
         if autotuning.on_miss != "tune":
             misses.report(address, misses.explain(address, call.persistent))
         result = _tune(call, configs) if channel is None else together.tune(channel, call, address, configs)
+        result = result and result._replace(code=naming.name_code(call.function))
         call.tuner.bench_time = time.monotonic() - began
     memory = call.tuner.cache  # only now: a compile is where a direct change to the environment comes to light
     session.picked(call.tuner, session.Pick(address, memory, call.key, configs), result)
@@ -63,10 +64,10 @@ def _address(call: Call) -> tuple[Address, list[Any]]:
 def _find(call: Call, address: Address) -> Result | None:
     if call.persistent:
         session.persistent.add(address)
-    # Version 0.1 filed a result under the other backends' knobs too.
     former = address._replace(configuration=configuration.as_first_released(address.configuration))
     for each in dict.fromkeys([address, former]):
-        if result := session.given.get(each) or (store.find(each) if call.persistent else None):
+        result = session.given.get(each) or (store.find(each) if call.persistent else None)
+        if result and (each == address or not result.code):
             return result
     return None
 

@@ -38,8 +38,9 @@ def fingerprint(snapshot: Snapshot) -> str:
 
 
 def as_first_released(configuration: Configuration) -> Configuration:
-    """Version 0.1 also counted the other backends' knobs, and those that only dump."""
-    return configuration._replace(knobs=describe(_texts(Snapshot().key) | described[configuration.knobs]))
+    """Version 0.1 also counted the other backends' knobs and those that only dump, and not the C compiler."""
+    settings = {name: text for name, text in described[configuration.knobs].items() if name != "build.cc"}
+    return configuration._replace(knobs=describe(_texts(Snapshot().key) | settings))
 
 
 def _texts(entries: Iterable[Entry]) -> dict[str, str]:

@@ -34,25 +34,26 @@ class Unreadable(KnobError, Damaged):
 
 def dumps(results: Results) -> str:
     """Sorted, with a line for each result, so that two files compare well."""
-    tree: dict[Configuration, dict[Kernel, list[str]]] = {}
-    for (configuration, kernel, key), (winner, timings) in sorted(results.items()):
-        line = json.dumps({"key": key, "winner": kernel.candidates[winner], "timings": list(timings)})
-        tree.setdefault(configuration, {}).setdefault(kernel, []).append(line)
+    tree: dict[Configuration, dict[tuple[Kernel, str], list[str]]] = {}
+    for (configuration, kernel, key), result in sorted(results.items()):
+        line = json.dumps({"key": key, "winner": kernel.candidates[result.winner], "timings": list(result.timings)})
+        tree.setdefault(configuration, {}).setdefault((kernel, result.code), []).append(line)
     blocks = [_configuration_block(configuration, kernels) for configuration, kernels in tree.items()]
     return _block("{}", [*_members(format=FORMAT, version=VERSION), _array("configurations", blocks)]) + "\n"
 
 
-def _configuration_block(configuration: Configuration, kernels: dict[Kernel, list[str]]) -> str:
+def _configuration_block(configuration: Configuration, kernels: dict[tuple[Kernel, str], list[str]]) -> str:
     blocks = [
         _block(
             "{}",
             [
                 *_members(name=kernel.name, source=kernel.source, keyed_by=kernel.keyed_by),
+                *(_members(code=code) if code else ()),
                 _array("candidates", [json.dumps(text) for text in kernel.candidates]),
                 _array("results", lines),
             ],
         )
-        for kernel, lines in kernels.items()
+        for (kernel, code), lines in kernels.items()
     ]
     settings = _members(settings=known) if (known := described.get(configuration.knobs)) else []
     return _block("{}", [*_members(**configuration._asdict()), *settings, _array("kernels", blocks)])
@@ -113,6 +114,7 @@ def _read(data: bytes | str) -> Results:
 def _read_kernel(configuration: Configuration, entry: object, results: Results) -> None:
     name, source = _field(entry, "name", str), _field(entry, "source", str)
     kernel = Kernel(name, source, _texts(entry, "keyed_by"), _texts(entry, "candidates"))
+    code = _field(entry, "code", str, "")
     places = {text: place for place, text in enumerate(kernel.candidates)}
     if list(kernel.candidates) != sorted(places):
         raise Unreadable(f"the candidates of {name} are not sorted, or one is there twice")
@@ -125,7 +127,7 @@ def _read_kernel(configuration: Configuration, entry: object, results: Results) 
             raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
         if winner is None or not timings.ran(winner):
             raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
-        results[address] = Result(winner, timings)
+        results[address] = Result(winner, timings, code)
 
 
 def _packed(members: dict[str, Any]) -> dict[str, Any]:
@@ -136,8 +138,8 @@ def _packed(members: dict[str, Any]) -> dict[str, Any]:
     return members
 
 
-def _field(holder: object, name: str, kind: type) -> Any:
-    value = holder.get(name) if isinstance(holder, dict) else None
+def _field(holder: object, name: str, kind: type, default: object = None) -> Any:
+    value = holder.get(name, default) if isinstance(holder, dict) else None
     if type(value) is not kind:
         expected = {str: "text", int: "a whole number", list: "a list"}[kind]
         raise Unreadable(f'a field "{name}" is missing or is not {expected}')

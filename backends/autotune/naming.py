@@ -12,8 +12,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from knobs.backends.autotune.results import Kernel, Unwritable
-from knobs.backends.kernels.reads import source_key
+from knobs.backends.autotune.results import Kernel, Unwritable, digest
+from knobs.backends.kernels import functions
+from knobs.backends.kernels.reads import source_key, unkeyed
 from knobs.core.digests import content_digest
 
 _DEEPEST = 16
@@ -35,6 +36,13 @@ def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) 
     candidates = tuple(sorted(named))
     kernel = Kernel(function.__name__, source_key(function), tuple(keyed_by), candidates)
     return kernel, [named[text] for text in candidates]
+
+
+def name_code(function: Any) -> str:
+    """Unlike a kernel's source, this stays as it is when a candidate is added on a line above it."""
+    own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
+    texts = [(each.src, getattr(each, "noinline", None), functions.globals_of(each)) for each in own]
+    return digest([texts, sorted(unkeyed(function).items())])[:32]
 
 
 def _name_config(config: Any) -> str:

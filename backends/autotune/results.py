@@ -119,6 +119,8 @@ class Result(NamedTuple):
     winner: int
     """Its place among the kernel's candidates."""
     timings: Timings
+    code: str = ""
+    """A digest of the kernel's source without its line numbers. Version 0.1 saved none."""
 
     def time(self) -> float:
         """The winner's."""

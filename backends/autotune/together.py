@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from knobs.backends.autotune import channels, ranks
+from knobs.backends.autotune import channels, document, ranks
 from knobs.backends.autotune.channels import Channel
 from knobs.backends.autotune.results import Address, Result, Timing, Timings, digest, fastest, timing_of
 from knobs.core.environ import getenv
@@ -49,13 +49,13 @@ def agree_on_hit(channel: Channel, address: Address, find: Callable[[], Result |
 
     def look() -> object:
         found = find()
-        return [ranks.told(address.configuration), found and [found.winner, list(found.timings)], autotuning.on_miss]
+        return [ranks.told(address.configuration), found and document.dumps({address: found}), autotuning.on_miss]
 
     sent = ranks.step(channel, what, look)
     ranks.require_one_configuration(what, [configuration for configuration, _, _ in sent])
     for _, found, _ in sent:
         if found is not None:
-            return Result(found[0], Timings(found[1]))
+            return document.loads(found)[address]
     strict = [rank for rank, (_, _, on_miss) in enumerate(sent) if on_miss == "error"]
     if strict and channel.rank not in strict:
         raise KnobError(f"No rank has a result for {address}, and autotuning.on_miss is 'error' on rank {strict[0]}.")

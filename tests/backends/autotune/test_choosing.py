@@ -129,7 +129,7 @@ def test_of_equals_the_first_listed_wins_as_in_stock(caching):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"autotuning.tag": "b"}, {"cpu.opt_level": 0}, {"build.cflags": "-O0"}, {"cpu.threads": 3}], ids=str
+    "setting", [{"autotuning.tag": "b"}, {"cpu.opt_level": 0}, {"build.cc": "gcc -O0"}, {"cpu.threads": 3}], ids=str
 )
 @pytest.mark.parametrize("verb", [knobs.scope, knobs.local])
 def test_each_configuration_has_its_own_picks_in_memory_and_on_disk(caching, setting, verb):
