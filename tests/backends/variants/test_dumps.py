@@ -16,7 +16,8 @@ def test_variants_that_share_tritons_folder_have_one_each(installed, tmp_path):
         kernels = {warps: compile_for("gfx942", num_warps=warps) for warps in (2, 8)}
     (tritons,) = tmp_path.glob("*/add.ttgir")
     for warps, kernel in kernels.items():
-        folder = tmp_path / f"by-kernel/add/gfx942,num_warps={warps},BLOCK=32,{key_of(kernel.hash)[:8]}"
+        # On Triton 3.4 the tests choose a linker, and that knob stands in the name too.
+        (folder,) = tmp_path.glob(f"by-kernel/add/gfx942,num_warps={warps},*BLOCK=32,{key_of(kernel.hash)[:8]}")
         assert (folder / "add.ttgir").read_text() == kernel.asm["ttgir"]
         assert {path.name for path in folder.iterdir()} == {path.name for path in tritons.parent.iterdir()}
 
