@@ -23,6 +23,7 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
+  - slower-or-wrong.md
   - Settings:
       - scopes.md
       - triton.md

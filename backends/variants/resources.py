@@ -34,6 +34,13 @@ def of_kernel(stages: dict[str, bytes], shared: int | None) -> Resources:
     return Resources(shared=shared)
 
 
+def machine_code(elf: bytes) -> list[bytes]:
+    """A binary's instructions, without the paths, lines and times that it also holds."""
+    with suppress(LookupError, ValueError, OverflowError, struct.error):
+        return [bytes(section) for name, section in sorted(_sections(elf).items()) if name.startswith(b".text")]
+    return [elf]
+
+
 def _sections(elf: bytes) -> dict[bytes, memoryview]:
     (table,), (step, count, names) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<3H", elf, 58)
     headers = [struct.unpack_from("<I20xQQ", elf, table + index * step) for index in range(count)]

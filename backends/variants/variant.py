@@ -27,14 +27,18 @@ class Variant(NamedTuple):
     key: str
     target: str
     made_of: Ingredients
-    noted: bool
-    """False for an entry of stock Triton's, whose `made_of` has only the options, the variables and the release."""
+    plain: Ingredients
+    """What Triton's metadata tells: the options, the variables and the release. Stock's entries have no more."""
     resources: Resources
     seconds: float | None
     stages: tuple[str, ...]
     """In the order in which they were made."""
     store: Store
     written: float
+
+    @property
+    def noted(self) -> bool:
+        return self.made_of is not self.plain
 
     @property
     def short_key(self) -> str:
@@ -78,9 +82,9 @@ def read(store: Store, key: str, kernel: str) -> Variant:
         noted = Ingredients.from_json(parse_json(entry.notes[NOTE], NOTE))
     stages, shared = _by_stage(entry), metadata.get("shared")
     used = resources.of_kernel(stages, shared if isinstance(shared, int) and target != "cpu" else None)
-    made_of, written = noted or _from_metadata(kernel, target, metadata), os.path.getmtime(store.path(key, name))
+    plain, written = _from_metadata(kernel, target, metadata), os.path.getmtime(store.path(key, name))
     return Variant(
-        kernel, key, target, made_of, bool(noted), used, entry.seconds or None, tuple(stages), store, written
+        kernel, key, target, noted or plain, plain, used, entry.seconds or None, tuple(stages), store, written
     )
 
 

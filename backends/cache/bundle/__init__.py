@@ -164,6 +164,16 @@ def import_bundle(store: Store, path: str, sections: Sections, progress: Progres
     return summary
 
 
+def unpack(path: str, folder: str) -> Store:
+    """A bundle's entries, checked as for an import, in an empty `folder` that the caller removes."""
+    try:
+        with open(path, "rb") as file:
+            _check(_unpacked(archive.members(file, cache.max_bundle_size, lambda _: None), folder))
+    except (Damaged, NewerFormat) as error:
+        raise KnobError(f"Refusing the bundle {path}: {error}.") from None
+    return Store(os.path.join(folder, ENTRIES))
+
+
 def _check(members: Iterable[tuple[str, bytes]]) -> None:
     digests, special = [], {}
     for name, data in members:

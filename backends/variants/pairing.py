@@ -1,0 +1,120 @@
+"""Pairs the variants of two caches by kernel and call, whatever their knobs, Triton and source."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from knobs.backends.variants import ir_diff
+from knobs.backends.variants.variant import Variant
+from knobs.backends.why import changes
+from knobs.backends.why.changes import Change
+from knobs.backends.why.ingredients import Ingredients
+
+RESOURCES = ("spills", "registers", "shared")
+
+
+class Pair(NamedTuple):
+    before: Variant
+    after: Variant
+
+    def ingredients(self) -> tuple[Ingredients, Ingredients]:
+        """As much as is known of both."""
+        noted = self.before.noted and self.after.noted
+        return (self.before.made_of, self.after.made_of) if noted else (self.before.plain, self.after.plain)
+
+    def changes(self) -> list[Change]:
+        return changes.between(*self.ingredients())
+
+    def amounts(self, resource: str) -> tuple[int | None, int | None]:
+        return getattr(self.before.resources, resource), getattr(self.after.resources, resource)
+
+    def rise(self, resource: str) -> int:
+        before, after = self.amounts(resource)
+        return 0 if before is None or after is None else after - before
+
+    def rises(self, among: Collection[str] = RESOURCES) -> list[str]:
+        return [resource for resource in RESOURCES if resource in among and self.rise(resource) > 0]
+
+    def harm(self, watched: Collection[str]) -> tuple[float, ...]:
+        """More spills are worst; then the largest rise of anything else, as a share. No change comes last."""
+        shares = [self.rise(name) / max(self.amounts(name)[0] or 0, 1) for name in RESOURCES[1:]]
+        spills, changed = self.rise("spills"), any(map(self.rise, RESOURCES))
+        return bool(self.rises(watched)), max(spills, 0), max(0, *shares), changed, spills, sum(shares)
+
+
+class Paired(NamedTuple):
+    pairs: list[Pair]
+    only_before: list[Variant]
+    only_after: list[Variant]
+
+
+def pair_up(before: Sequence[Variant], after: Sequence[Variant]) -> Paired:
+    """Each variant of `after` gets the nearest of `before` that serves the same call."""
+    noted = {(each.kernel, each.target): True for each in (*before, *after)}
+    noted |= {(each.kernel, each.target): False for each in (*before, *after) if not each.noted}
+    outline = functools.cache(lambda index: _outline(everything[index]))
+    everything, calls = [*before, *after], dict[object, list[int]]()
+
+    def call(index: int) -> object:
+        each = everything[index]
+        return each.kernel, each.target, _call(each.made_of) if noted[each.kernel, each.target] else outline(index).call
+
+    def distance(old: int, new: int) -> tuple[object, ...]:
+        a, b = everything[old], everything[new]
+        unlike = 0 if noted[a.kernel, a.target] else outline(old).distance(outline(new))
+        return a.key != b.key, unlike, *_distance(*Pair(a, b).ingredients()), -a.written
+
+    for index in range(len(before)):
+        calls.setdefault(call(index), []).append(index)
+    pairs, added, used = [], [], set()
+    for new, variant in enumerate(after, len(before)):
+        fitting = [old for old in calls.get(call(new), ()) if _same_options(Pair(before[old], variant))]
+        if fitting:
+            used.add(nearest := min(fitting, key=functools.partial(distance, new=new)))
+            pairs.append(Pair(before[nearest], variant))
+        else:
+            added.append(variant)
+    return Paired(pairs, [each for index, each in enumerate(before) if index not in used], added)
+
+
+def _call(made_of: Ingredients) -> object:
+    """Without `tt.pointer_range`, which a knob decides on, and with the type of a boolean as any release spells it."""
+    types = {name: {"u1": "i1"}.get(kind, kind) for name, kind in made_of.signature.items()}
+    aligned = frozenset(name for name, hints in made_of.hints.items() if "tt.divisibility" in hints)
+    return frozenset(types.items()), frozenset(made_of.constants.items()), aligned
+
+
+def _same_options(pair: Pair) -> bool:
+    """An option that neither caller chose follows the knobs and the release."""
+    old, new = pair.ingredients()
+    chosen = (old.chosen.keys() | new.chosen.keys()) & old.options.keys() & new.options.keys()
+    return all(old.options[name] == new.options[name] for name in chosen)
+
+
+def _distance(old: Ingredients, new: Ingredients) -> Iterable[int]:
+    yield old.module != new.module
+    for table in ("hints", "globals", "functions", "knobs", "variables", "system", "options"):
+        yield len(getattr(old, table).items() ^ getattr(new, table).items())
+
+
+class _Outline(NamedTuple):
+    """What the first IR shows of a call, for an entry that does not name its constants."""
+
+    call: object
+    words: Counter[str]
+
+    def distance(self, other: _Outline) -> int:
+        return ((self.words - other.words) + (other.words - self.words)).total()
+
+
+def _outline(variant: Variant) -> _Outline:
+    files = variant.files()
+    text = "\n".join(ir_diff.without_locations(files.get("ttir") or files.get("ttgir", b""), "ttir"))
+    header = "".join(re.findall(r"tt\.func public .*", text))
+    arguments = tuple(re.findall(r"(?<=[\w$.-]: )[^\s,)]+|tt\.divisibility", header))
+    ranges = frozenset(re.findall(r"tt\.make_range \{.*?\}", text))
+    return _Outline((arguments, ranges), Counter(re.findall(r"constant \S+|\b[a-z]+\.[a-z_]+\b", text)))
