@@ -33,7 +33,7 @@ def test_variants_are_told_apart_by_what_differs(tmp_path, absent_gpu):
     }
     with knobs.nvidia.scope(disable_ptxas_opt=True):
         tuned = launch(tmp_path, x=Tensor("float16"))
-    expected[short(tuned)] = "BLOCK=64 num_warps=4 nvidia.disable_ptxas_opt=1 x:*fp16 n%16"
+    expected[short(tuned)] = "BLOCK=64 num_warps=4 nvidia.disable_ptxas_opt=true x:*fp16 n%16"
     title, common, header, *rows = show("st*").splitlines()
     assert title.startswith("step  ") and "model.py:" in title and common == "all with THEN=None"
     assert header.split() == ["key", "target", "registers", "spills", "shared", "compile", "variant"]
