@@ -20,7 +20,7 @@ import sys, time
 import triton, triton.language as tl
 import knobs
 from knobs.backends.bridge import parts
-from knobs.backends.warm.absent_device import AbsentDevice
+from knobs.backends.workers.absent_device import AbsentDevice
 from triton.runtime.jit import MockTensor
 
 @triton.jit

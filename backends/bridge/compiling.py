@@ -14,7 +14,7 @@ from knobs.backends import log
 from knobs.backends.bridge.native import Watch
 from knobs.backends.bridge.patching import Patches, listeners
 from knobs.backends.kernels import named_files
-from knobs.backends.kernels.compiling import Compile, current
+from knobs.backends.kernels.compiling import Compile, Delivered, current, interposed
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core import environ, registry
 from knobs.core.errors import warn_once
@@ -74,6 +74,8 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
                     if _env_vars is not None:
                         more["_env_vars"] = _keyed(_env_vars)
                     return (kernel := stock(src, target, implied | (options or {}) if implied else options, **more))
+        except Delivered as delivered:
+            return (kernel := delivered.kernel)
         finally:
             current.reset(token)
             for clean_up in call.clean_ups:
@@ -127,7 +129,7 @@ def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
 
     def get_cache_manager(key: str) -> Any:
         call = current.get()
-        return _Manager(factory(key), call, key) if isinstance(call, _Watched) else factory(key)
+        return interposed(call, _Manager(factory(key), call, key)) if isinstance(call, _Watched) else factory(key)
 
     return get_cache_manager
 

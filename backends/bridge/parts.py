@@ -34,5 +34,6 @@ ATTACHED = {
 # From `install()` until `uninstall()`.
 INSTALLED: dict[str, str] = {
     "cache": "Triton keeps its own cache manager",
+    "ahead": "the candidates of an autotuned kernel compile one after another",
     "remote_manager": "an outage stops a job that uses Triton's own RemoteCacheManager",
 }

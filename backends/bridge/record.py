@@ -41,6 +41,10 @@ def _within(**changes: Any) -> Iterator[None]:
         _launch.reset(token)
 
 
+def as_candidate() -> contextlib.AbstractContextManager[None]:
+    return _within(role=_BENCHMARKED)
+
+
 def apply(patches: Patches) -> None:
     patches.listen(_Compiles)
     launches = patches.branch()

@@ -10,6 +10,7 @@ from knobs.backends import log
 from knobs.backends.cache.local.places import Config
 from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.tiers import Item, Release, T, Tier
+from knobs.backends.kernels import compiling
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache, redis
 
@@ -71,10 +72,15 @@ class Storage:
                     break
             return value is not None
 
+        def arrived() -> bool:
+            if (call := compiling.current.get()) is not None:
+                call.waiting()
+            return look(self._tiers())
+
         deadline = time.monotonic() + self._patience
         if not look(self._folders if claim else self._tiers()) and claim:
             for tier in self._tiers():
-                if release := tier.claim(item, deadline, lambda: look(self._tiers())):
+                if release := tier.claim(item, deadline, arrived):
                     self._claims.append(release)
                     look(self._tiers())  # its last holder may just have delivered
                 if value is not None:

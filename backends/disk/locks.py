@@ -137,7 +137,7 @@ class Lock:
                     descriptor = _Descriptor(self._open)
                 else:
                     raise LocksUnsupported(errno.ESTALE, "a locked file is never the one at its path")
-                if (attempt + 1) % _LOOK_UP_EVERY == 0 and give_up():
+                if attempt % _LOOK_UP_EVERY == 0 and give_up():
                     break
             return False
         except LocksUnsupported:

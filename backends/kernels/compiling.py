@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,15 @@ class Compile:
         """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
         self.clean_ups: list[Callable[[bool], None]] = []
         """One for each cache manager of ours that took part. Called at the end, with whether the compile failed."""
+        self.waiting: Callable[[], None] = lambda: None
+        """Called now and then while our cache waits for someone else who makes this kernel. It may raise."""
+
+
+class Delivered(Exception):
+    """Ends a compile with a kernel whose files a worker has made."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
 
 
 class Listener:
@@ -60,6 +70,22 @@ class Listener:
 
 
 current: ContextVar[Compile | None] = ContextVar("knobs.compile", default=None)
+_interposed: ContextVar[tuple[Any, Any]] = ContextVar("knobs.interposed", default=(None, None))
+
+
+@contextlib.contextmanager
+def interposing(src: Any, wrap: Callable[[Compile, Any], Any]) -> Iterator[None]:
+    """In this block, the compile of `src` talks to `wrap(call, manager)` in place of its cache manager."""
+    token = _interposed.set((src, wrap))
+    try:
+        yield
+    finally:
+        _interposed.reset(token)
+
+
+def interposed(call: Compile, manager: Any) -> Any:
+    src, wrap = _interposed.get()
+    return wrap(call, manager) if src is call.src else manager
 
 
 def report(miss: Miss) -> None:

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from knobs.backends.kernels import targets
-from knobs.backends.warm import pool, record
+from knobs.backends.warm import record, running
 from knobs.backends.warm.report import MAX_GROUPS, Report
+from knobs.backends.workers.definitions import identity
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release
 
@@ -34,7 +35,7 @@ class Plan:
         self.targets = self._named or list(map(targets.canonical, recorded))
         self.total = sum(1 for _ in self._tasks())
 
-    def _tasks(self) -> Iterator[pool.Task]:
+    def _tasks(self) -> Iterator[running.Task]:
         for target in self.targets:
             seen = set()
             for candidates in (False,) if self._winners_only else (False, True):
@@ -45,18 +46,16 @@ class Plan:
                         or (line.get("autotune") == "candidate") != candidates
                     ):
                         continue
-                    call = record.identity(
-                        [line.get(each) for each in ("of", "arguments", "source", "options", "knobs")]
-                    )
+                    call = identity([line.get(each) for each in ("of", "arguments", "source", "options", "knobs")])
                     if call not in seen and (self._named or line["target"] == target):
                         seen.add(call)
-                        yield pool.Task(target, number, self._definitions[line["of"]], line)
+                        yield running.Task(target, number, self._definitions[line["of"]], line)
 
     def run(self, jobs: int, timeout: float, advance: Callable[[], object] = lambda: None) -> Report:
         _check_machine()
         report = Report(self.targets)
         report.damaged_lines = self._damaged
-        for task, outcome in pool.run(self._tasks(), jobs, timeout):
+        for task, outcome in running.run(self._tasks(), jobs, timeout):
             if self._winners_only and "autotune" in task.variant and task.variant["target"] != task.target:
                 outcome.notes.append(
                     f"It won on {task.variant['target']}; on {task.target} another may. Omit --winners."

@@ -6,7 +6,6 @@ After the header, a line is a `definition` (a kernel's functions, under an id) o
 from __future__ import annotations
 
 import codecs
-import hashlib
 import json
 import os
 import stat
@@ -102,10 +101,6 @@ def read(path: str) -> Iterator[tuple[int, Line | None]]:
             yield number, data if whole else None
     if not started:
         _check_header(None, path)
-
-
-def identity(data: object) -> str:
-    return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
 
 
 class Writer:

@@ -15,8 +15,8 @@ from knobs.backends.kernels import targets
 from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.warm import record
-from knobs.backends.warm.definitions import Describer
-from knobs.backends.warm.values import is_large, reference
+from knobs.backends.workers.definitions import Describer
+from knobs.backends.workers.values import is_large, reference
 from knobs.core.errors import KnobError, warn_once
 from knobs.core.printable import has_password
 

@@ -15,11 +15,11 @@ from knobs.backends.cache.local import places
 from knobs.backends.kernels import targets
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.kernels.snapshot import Snapshot
-from knobs.backends.warm.absent_device import AbsentDevice
-from knobs.backends.warm.rebuilding import Functions, forms_of
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
-from knobs.backends.warm.values import Irreproducible, decode, resolve
+from knobs.backends.workers.absent_device import AbsentDevice
+from knobs.backends.workers.rebuilding import Functions, forms_of
+from knobs.backends.workers.values import Irreproducible, decode, resolve
 from knobs.core import blocks, registry
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime

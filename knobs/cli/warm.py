@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from typing import Any
 
@@ -11,8 +10,6 @@ import click
 from knobs.cli import output
 from knobs.cli.output import Styled
 from knobs.namespaces import cache
-
-_MAX_DEFAULT_JOBS = 16
 
 
 @click.command()
@@ -25,7 +22,7 @@ _MAX_DEFAULT_JOBS = 16
     metavar="NAME",
     help="Such as sm90, gfx942 or cpu; may be repeated. By default, the recorded ones.",
 )
-@click.option("-j", "--jobs", type=click.IntRange(1, 256), help="Compiles at once. By default, one a core, up to 16.")
+@click.option("-j", "--jobs", type=click.IntRange(1, 256), help="Compiles at once. By default, compilation.jobs.")
 @click.option("--winners", is_flag=True, help="Of autotuned kernels, compile only the configurations that won.")
 @click.option(
     "--timeout",
@@ -44,11 +41,12 @@ def command(
     This imports the kernels' modules and runs code from the record: warm only a record that you trust.
     """
     from knobs.backends.warm.plan import Plan
+    from knobs.backends.workers import width
 
     started = time.monotonic()
     plan = Plan(record, targets, winners)
     with output.progress("Warming", plan.total) as advance:
-        report = plan.run(jobs or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS), timeout, advance)
+        report = plan.run(jobs or width.jobs(), timeout, advance)
     result = {**report.to_json(), "dir": cache.dir, "seconds": round(time.monotonic() - started, 2)}
     if as_json:
         output.print_json(result)

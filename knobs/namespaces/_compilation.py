@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from knobs.core import registry
 from knobs.core.hooks import env_hook
-from knobs.core.kinds import env_bool, env_bool_or_str, env_opt_bool, env_opt_str, env_str
+from knobs.core.kinds import env_bool, env_bool_or_str, env_opt_bool, env_opt_int, env_opt_str, env_str
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import env_opt_path
 from knobs.namespaces.base import PRINTS, triton_namespace
@@ -89,6 +89,14 @@ class compilation_knobs(triton_namespace, in_key=True):
         releases="3.9+",
         help="Under the floating-point sanitizer, model casts between float types so that they commute with "
         "arithmetic.",
+    )
+    jobs = env_opt_int(
+        "KNOBS_COMPILATION_JOBS",
+        min=1,
+        max=256,
+        in_key="the code is the same",
+        help="How many candidates of an autotuned kernel compile at once, in worker processes; 1 turns that off. "
+        "Unset, the cores that this process may use, shared among the host's ranks and bounded by free memory.",
     )
     listener: env_hook[CompilationListener] = env_hook(
         releases="3.4+",

@@ -5,8 +5,8 @@ import linecache
 
 import triton
 
-from knobs.backends.warm.absent_device import AbsentDevice
 from knobs.backends.why import history
+from knobs.backends.workers.absent_device import AbsentDevice
 
 SOURCE = """\
 import triton

@@ -15,9 +15,8 @@ from typing import Any
 
 from knobs.backends.kernels import functions as uses
 from knobs.backends.kernels.identity import digest, triton_build
-from knobs.backends.warm import record
-from knobs.backends.warm.definitions import Describer, digest_of
-from knobs.backends.warm.values import Irreproducible, decode, resolve, unwrapped
+from knobs.backends.workers.definitions import Describer, Line, digest_of
+from knobs.backends.workers.values import Irreproducible, decode, resolve, unwrapped
 from knobs.namespaces import release
 
 _MAX_LINE_NUMBER = 10_000_000
@@ -26,7 +25,7 @@ _MAX_LINE_NUMBER = 10_000_000
 class Functions:
     """The functions of a definition, made on first need: as they are now, or with `recorded` as they were."""
 
-    def __init__(self, definition: record.Line, recorded: bool) -> None:
+    def __init__(self, definition: Line, recorded: bool) -> None:
         self._described = definition["functions"]
         self._recorded = recorded
         sys.path += [root for root in definition["roots"] if root not in sys.path]
@@ -48,7 +47,7 @@ class Functions:
                 self._rebuild(index, described)
         return self._made[index]
 
-    def _import(self, index: int, described: record.Line) -> bool:
+    def _import(self, index: int, described: Line) -> bool:
         try:
             if (function := unwrapped(resolve(described["import"]))) is None:
                 raise Irreproducible(f"{described['import']} is no longer a @triton.jit function")
@@ -64,7 +63,7 @@ class Functions:
             self._compare_globals(function, described["globals"])
         return True
 
-    def _compare_globals(self, function: Any, recorded: record.Line) -> None:
+    def _compare_globals(self, function: Any, recorded: Line) -> None:
         for name, data in recorded.items():
             describer = Describer(None)
             now = describer.variables(function, {name: function.fn.__globals__.get(name)})[name]
@@ -73,7 +72,7 @@ class Functions:
             elif now != data and not describer.functions:
                 self.altered.append(name)
 
-    def _rebuild(self, index: int, described: record.Line) -> None:
+    def _rebuild(self, index: int, described: Line) -> None:
         file, before = described["file"], described["file_digest"]
         if not self._recorded and digest_of(file) not in (None, before):
             self.notes.append(f"{file} has changed since it was recorded, and was warmed as it was then. Record again.")
@@ -89,20 +88,27 @@ class Functions:
             cells[name].cell_contents = decode(data, self)
 
 
-def forms_of(definition: record.Line) -> tuple[list[Functions], list[str]]:
+def as_recorded(definition: Line) -> Functions:
+    """The functions as they were, made without importing any."""
+    _matches(functions := Functions(definition, recorded=True), definition)
+    return functions
+
+
+def _matches(functions: Functions, definition: Line) -> bool:
+    """Hash them as the recorded program did, and say whether that gives its digests."""
+    given = [functions(index) for index in range(len(definition["digests"]))]
+    if release.has(uses.ORDER_MATTERS):
+        _rehash(given, definition["hashed_late"])
+    return bool([digest(each.cache_key) for each in given] == definition["digests"])
+
+
+def forms_of(definition: Line) -> tuple[list[Functions], list[str]]:
     """What to compile for a definition, and what to say of that.
 
     It is the kernel as it is now; and before that as it was, if it differs although none of its files has changed.
     """
-
-    def matches(functions: Functions) -> bool:
-        given = [functions(index) for index in range(len(definition["digests"]))]
-        if release.has(uses.ORDER_MATTERS):
-            _rehash(given, definition["hashed_late"])
-        return bool([digest(each.cache_key) for each in given] == definition["digests"])
-
     present = Functions(definition, recorded=False)
-    if matches(present):
+    if _matches(present, definition):
         if present.altered and not present.edited:
             raise Irreproducible(
                 f"the global {present.altered[0]} is not what it was in the recorded program, and Triton's key does "
@@ -112,7 +118,7 @@ def forms_of(definition: record.Line) -> tuple[list[Functions], list[str]]:
     if present.edited:
         return [present], ["The kernel has changed since it was recorded; its present source was warmed."]
     with contextlib.suppress(Irreproducible):
-        if present.imported and matches(recorded := Functions(definition, recorded=True)):
+        if present.imported and _matches(recorded := Functions(definition, recorded=True), definition):
             return [recorded, present], [
                 "Imported here, the kernel has other globals or helpers than in the recorded program. "
                 "Both forms were warmed."
@@ -147,9 +153,7 @@ def _rehash(roots: list[Any], late: list[str]) -> None:
         settle(root)
 
 
-def _function(
-    described: record.Line, scope: dict[str, Any], cells: dict[str, types.CellType], others: Functions
-) -> Any:
+def _function(described: Line, scope: dict[str, Any], cells: dict[str, types.CellType], others: Functions) -> Any:
     """Make a JIT function without running any of its file. Triton keys on its line number, so that is kept."""
     file, source, line, decorators = (described[field] for field in ("file", "source", "line", "decorator_lines"))
     if not 0 < line <= line + decorators < _MAX_LINE_NUMBER:

@@ -94,6 +94,9 @@ def is_large(tensor: Any) -> bool:
 class Encoder:
     """`function` gives the index of a `@triton.jit` function in the definition."""
 
+    copies_modules = False
+    """Whether a module that it cannot name goes as a copy of the attributes that are read."""
+
     def __init__(self, function: Callable[[Any], int]) -> None:
         self._function = function
         self.modules: set[str] = set()
@@ -236,6 +239,10 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
             return _class(name, enum.Enum)(inner(value))
         case {"object": str(name), "fields": dict(fields)}:
             made = object.__new__(_class(name, object))
+            vars(made).update({field: inner(member) for field, member in fields.items()})
+            return made
+        case {"attributes": dict(fields), "module": str(name)}:
+            made = types.ModuleType(name)
             vars(made).update({field: inner(member) for field, member in fields.items()})
             return made
         case {"attributes": dict(fields)}:

@@ -8,10 +8,13 @@ from typing import Any
 class AbsentDevice:
     """All that Triton asks of a driver before it loads a kernel."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: Any) -> None:
+        """`name` is a target's, or the target itself."""
         from triton.backends.compiler import GPUTarget
 
-        if name.startswith("sm"):
+        if not isinstance(name, str):
+            self._target = name
+        elif name.startswith("sm"):
             self._target = GPUTarget("cuda", int(name[2:]), 32)
         else:
             self._target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)

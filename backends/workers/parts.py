@@ -6,12 +6,13 @@ import inspect
 from typing import Any
 
 from knobs.backends.kernels.sources import Chain
-from knobs.backends.warm.values import MAX_DEPTH, Encoder
+from knobs.backends.workers.values import MAX_DEPTH, Encoder
 
 
 def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> Any:
     """`value` as a constant, less the items and attributes that no chain leads to."""
-    members = _members(value, read) if depth < MAX_DEPTH else None
+    module = encoder.copies_modules and inspect.ismodule(value) and not encoder.reference(value)
+    members = _members(value, read, module) if depth < MAX_DEPTH else None
     if members is None:
         return encoder.constant(value, depth)
     kept = {
@@ -20,17 +21,17 @@ def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> A
     }
     if type(value) is dict:
         return {"dict": [[encoder.constant(key), member] for key, member in kept.items()]}
-    return {"attributes": kept}
+    return {"attributes": kept, **({"module": value.__name__} if module else {})}
 
 
-def _members(value: Any, read: list[Chain]) -> dict[Any, Any] | None:
+def _members(value: Any, read: list[Chain], module: bool) -> dict[Any, Any] | None:
     """`None` if the value is needed whole: it is passed on, a method of it is called, or its type means something."""
     if not read or not all(read):
         return None
     kinds, names = {chain[0][0] for chain in read}, [chain[0][1] for chain in read]
     if type(value) is dict:
         return {key: value[key] for key in names if key in value} if kinds == {"item"} else None
-    if kinds != {"attribute"} or not _is_settings(value):
+    if kinds != {"attribute"} or not (module or _is_settings(value)):
         return None
     members = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None if any(map(inspect.isroutine, members.values())) else members

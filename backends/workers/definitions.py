@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import sys
 from typing import Any
@@ -9,9 +11,15 @@ from typing import Any
 from knobs.backends.kernels import functions as uses
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.sources import chains
-from knobs.backends.warm import parts, record
-from knobs.backends.warm.values import Encoder, reference
+from knobs.backends.workers import parts
+from knobs.backends.workers.values import Encoder, reference
 from knobs.core.digests import file_digest
+
+Line = dict[str, Any]
+
+
+def identity(data: object) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
 
 
 def digest_of(path: str) -> str | None:
@@ -21,8 +29,8 @@ def digest_of(path: str) -> str | None:
 class Describer:
     """Collects a kernel, its helpers, and the functions among the values that `encoder` is given."""
 
-    def __init__(self, kernel: Any) -> None:
-        self.encoder = Encoder(self._index)
+    def __init__(self, kernel: Any, encoder: type[Encoder] = Encoder) -> None:
+        self.encoder = encoder(self._index)
         self.functions = [] if kernel is None else [kernel]  # A file of IR has no function.
 
     def _index(self, function: Any) -> int:
@@ -32,7 +40,7 @@ class Describer:
         self.functions.append(function)
         return len(self.functions) - 1
 
-    def definition(self) -> record.Line:
+    def definition(self) -> Line:
         given = list(self.functions)  # the kernel, and the functions among its arguments
         functions = [self._describe(function) for function in self.functions]  # The list grows meanwhile.
         roots = sorted(set(filter(None, map(_root, self.encoder.modules))))
@@ -43,9 +51,9 @@ class Describer:
             "roots": roots,
             "functions": functions,
         }
-        return {"definition": record.identity(body), **body}
+        return {"definition": identity(body), **body}
 
-    def _describe(self, function: Any) -> record.Line:
+    def _describe(self, function: Any) -> Line:
         plain, constant = function.fn, self.encoder.constant
         code, scope, closure = plain.__code__, plain.__globals__, uses.closure_of(plain)
         names = chains(function.src).keys() - {*code.co_varnames, *closure}
@@ -75,7 +83,7 @@ class Describer:
             "source": function.src,
         }
 
-    def variables(self, function: Any, values: dict[str, Any]) -> record.Line:
+    def variables(self, function: Any, values: dict[str, Any]) -> Line:
         """As much of each as `function` reads."""
         read = chains(function.src)
         return {name: parts.encode(self.encoder, value, read.get(name, [])) for name, value in values.items()}

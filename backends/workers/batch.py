@@ -1,0 +1,198 @@
+"""The candidates of one tuning, compiled side by side. All open batches share the process's slots, newest first."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from knobs.backends.workers import pool
+from knobs.backends.workers.jobs import Cancelled, Job
+from knobs.core.errors import KnobError, warn
+
+START_SECONDS = 0.6  # what starting workers costs
+QUICK_SECONDS = 0.1  # the least that a compile takes
+
+_changed = threading.Condition()
+_open: list[Batch] = []
+_threads: dict[Job, threading.Thread] = {}
+_working: set[Job] = set()  # those that have a slot; one that waits for another rank has none
+_forgone = 0.0  # the seconds that workers would have saved so far
+
+
+def _forget() -> None:
+    global _changed
+    _changed = threading.Condition()
+    for batch in _open:  # Their threads stayed in the parent.
+        batch._queued, batch._ready = [], list(batch._pending)
+    for each in (_open, _threads, _working):
+        each.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Python must not end under a thread that is inside the compiler."""
+    with _changed:
+        _open.clear()
+        threads = dict(_threads)
+        for job in threads:
+            job.cancelled = True
+        _changed.notify_all()
+    for thread in threads.values():
+        thread.join()
+
+
+def _dispatch() -> None:
+    for batch in reversed(_open):
+        while batch._queued and batch._has_room():
+            job = batch._queued.pop(0)
+            thread = threading.Thread(target=batch._run, args=(job,), name="knobs", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # The process may have no more threads, so the launch compiles it.
+                batch._ready.append(job)
+            else:
+                _threads[job] = thread
+                _working.add(job)
+    _changed.notify_all()
+
+
+class Batch:
+    """A `Compiles`. Unless it is `eager`, it compiles in the caller's thread until workers would pay."""
+
+    def __init__(self, jobs: Sequence[Job], lost: Sequence[Any], width: int, ranks: int, eager: bool) -> None:
+        self.lost = list(lost)
+        self._width, self._ranks = width, ranks
+        self._jobs = {id(job.config): job for job in jobs}
+        self._pending = list(jobs)
+        self._ready = [job for job in jobs if job.candidate is None]
+        self._unbegun = [job for job in jobs if job.candidate is not None]
+        self._queued: list[Job] = []
+        if self._unbegun and (eager or self._pays(QUICK_SECONDS)):
+            self._begin()
+
+    @property
+    def pending(self) -> list[Any]:
+        return [job.config for job in self._pending]
+
+    def seconds(self, config: Any) -> float:
+        return job.seconds if (job := self._jobs.get(id(config))) else 0.0
+
+    def next(self, timeout: float | None = None) -> Any | None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self._pending:
+            if self._unbegun and not self._ready:
+                self._compile_here(self._unbegun.pop(0))
+            with _changed:
+                if not _changed.wait_for(lambda: self._ready, deadline and max(deadline - time.monotonic(), 0)):
+                    break
+                job = self._ready.pop(0)
+            if self._settle(job):
+                return job.config
+        return None
+
+    def cancel(self) -> None:
+        with _changed:
+            if self in _open:
+                _open.remove(self)
+            ready, self._ready, self._queued, self._unbegun = self._ready, [], [], []
+            dropped = [job for job in self._pending if job not in ready]
+            for job in dropped:
+                job.cancelled = True
+            _changed.notify_all()
+        for job in dropped:
+            self._pending.remove(job)
+            if job.candidate is not None:
+                job.candidate.deliver(None, None)
+        for job in ready:
+            self._settle(job)
+
+    def __enter__(self) -> Batch:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.cancel()
+
+    def _pays(self, each: float) -> bool:
+        count = len(self._unbegun)
+        saved = each * (count - math.ceil(count / (self._width * self._ranks)))
+        return saved > 0 and (pool.is_running() or saved + _forgone > START_SECONDS)
+
+    def _compile_here(self, job: Job) -> None:
+        global _forgone
+        assert job.candidate is not None
+        began = time.monotonic()
+        try:
+            job.kernel = job.candidate.compile(contextlib.nullcontext()) if job.candidate.announce() else None
+        except Exception as error:
+            job.error = error
+        finally:
+            self._ready.append(job)
+        if (seconds := time.monotonic() - began) > QUICK_SECONDS / 4:  # else it was cached
+            if self._pays(seconds):
+                self._begin()
+            elif self._unbegun:
+                _forgone += seconds
+
+    def _begin(self) -> None:
+        global _forgone
+        queued: list[Job] = []
+        while self._unbegun:
+            job = self._unbegun.pop(0)
+            try:
+                wanted = job.candidate is not None and job.candidate.announce()
+            except Exception as error:
+                wanted, job.error = False, error
+            (queued if wanted else self._ready).append(job)
+        with _changed:
+            self._queued, _forgone = queued, 0.0
+            _open.append(self)
+            _dispatch()
+
+    def _has_room(self) -> bool:
+        """A batch always gets one slot, so that a launch never waits behind compiles in the background."""
+        return len(_working) < self._width or _working.isdisjoint(self._pending)
+
+    def _run(self, job: Job) -> None:
+        def rest() -> None:
+            with _changed:
+                _working.discard(job)
+                _dispatch()
+
+        def resume() -> None:
+            with _changed:
+                _changed.wait_for(lambda: job in _working or job.cancelled or self._has_room())
+                job.check()
+                _working.add(job)
+
+        job.run(rest, resume)
+        with _changed:
+            del _threads[job]
+            if not job.cancelled:
+                self._ready.append(job)
+            if not self._queued and self in _open:
+                _open.remove(self)
+            rest()
+
+    def _settle(self, job: Job) -> bool:
+        """Hand its outcome to the launch. False if it is lost."""
+        self._pending.remove(job)
+        if job.candidate is None:
+            return True
+        if not isinstance(job.error, pool.Lost):
+            job.candidate.deliver(job.kernel, None if isinstance(job.error, Cancelled) else job.error)
+            return True
+        message = f"Kernel {job.candidate.src.name} could not be compiled with {job.config}: {job.error}."
+        advice = "Set compilation.jobs to 1 to compile it in this process."
+        job.candidate.deliver(None, KnobError(f"{message} {advice}"), lasting=True)
+        self.lost.append(job.config)
+        warn(f"{message} Tuning goes on without that candidate. {advice}")
+        return False

@@ -1,0 +1,141 @@
+"""One candidate's compile, in a thread of this process.
+
+The thread makes the ordinary call of `triton.compile`, so keys, locks, tiers, listeners and errors are the ordinary
+ones. Only after a miss does a worker make the files. If it cannot, the thread goes on and makes them itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from knobs.backends import log
+from knobs.backends.kernels import compiling
+from knobs.namespaces import compilation, release
+from knobs.namespaces.protocols import CompileTimes
+
+_one_at_a_time = threading.RLock()
+
+
+class Candidate(Protocol):
+    """What the bridge makes of a configuration. All but `compile` and `enter_thread` run in the launching thread."""
+
+    src: Any
+
+    def announce(self) -> bool:
+        """Call the hook that comes before a compile. False if it refuses."""
+
+    def compile(self, around: contextlib.AbstractContextManager[Any]) -> Any:
+        """Call `triton.compile` in the context of the launch, and within `around`."""
+
+    def enter_thread(self) -> None:
+        """Give this thread the launch's device."""
+
+    def deliver(self, kernel: Any, error: BaseException | None, lasting: bool = False) -> None:
+        """Keep the kernel, or the error, for the launch; a `lasting` error for every launch. Neither: forget it."""
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Job:
+    def __init__(self, config: Any, candidate: Candidate | None) -> None:
+        self.config, self.candidate = config, candidate
+        self.kernel: Any = None
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self._began = self._ended = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.monotonic()) - self._began if self._began else 0.0
+
+    def begin(self) -> None:
+        """Start its clock, unless that runs already. The wait for a worker to start does not count."""
+        self.check()
+        self._began = self._began or time.monotonic()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Cancelled
+
+    def run(self, rest: Callable[[], None], resume: Callable[[], None]) -> None:
+        """`rest` is called while another process or thread has the kernel's lock, and `resume` before compiling."""
+        assert self.candidate is not None
+        try:
+            with contextlib.ExitStack() as stack:
+
+                def interpose(call: compiling.Compile, manager: Any) -> _Delegating:
+                    return _Delegating(self, call, manager, stack, rest, resume)
+
+                self.kernel = self.candidate.compile(compiling.interposing(self.candidate.src, interpose))
+        except BaseException as error:
+            self.error = error
+        self._ended = time.monotonic()
+
+
+class _Delegating:
+    """Stands for the cache manager of a job's compile."""
+
+    def __init__(
+        self,
+        job: Job,
+        call: compiling.Compile,
+        manager: Any,
+        stack: contextlib.ExitStack,
+        rest: Callable[[], None],
+        resume: Callable[[], None],
+    ) -> None:
+        self._job, self._call, self._manager, self._stack = job, call, manager, stack
+        self._rest, self._resume = rest, resume
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+    def put(self, *args: Any, **kwargs: Any) -> Any:
+        self._job.check()
+        return self._manager.put(*args, **kwargs)
+
+    def get_group(self, filename: str) -> Any:
+        self._job.check()
+        self._call.waiting = self._waiting
+        group = self._manager.get_group(filename)
+        self._call.waiting = lambda: None
+        if not group:
+            self._resume()
+            reason = self._delegate(filename)
+            log.info("compiling %s in a thread, not in a worker: %s", self._call.src.name, reason)
+            self._job.begin()
+            self._job.candidate.enter_thread()  # type: ignore[union-attr]
+            if not release.has("3.5+"):  # Its compiler is not made for threads.
+                self._stack.enter_context(_one_at_a_time)
+        return group
+
+    def _waiting(self) -> None:
+        self._job.begin()
+        self._rest()
+
+    def _delegate(self, filename: str) -> str:
+        """Ends the compile with a worker's files, or says why not. A compile that failed there is to fail here."""
+        from knobs.backends.workers import sending
+        from knobs.backends.workers.values import Irreproducible
+
+        call = self._call
+        try:
+            answer = sending.Parcel(call.src, call.target, call.options).send(call.hash, self._job.begin)
+        except Irreproducible as error:
+            return str(error)
+        if (reply := answer.result).files is None:
+            return str(reply.refusal)
+        sending.pass_on(answer)
+        group = sending.store(self._manager, filename, reply.files)
+        if listener := compilation.listener:
+            metadata, times = pickle.loads(reply.metadata), CompileTimes(*reply.times)
+            listener(src=call.src, metadata=metadata, metadata_group=group, times=times, cache_hit=False)
+        raise compiling.Delivered(sys.modules["triton.compiler.compiler"].CompiledKernel(call.src, group, call.hash))

@@ -1,0 +1,172 @@
+"""Sends one compile to a worker, with the knobs of this thread, and stores what comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import pickle
+import sys
+import time
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from knobs.backends.cache.local import places
+from knobs.backends.kernels import compiling
+from knobs.backends.kernels.values import is_library
+from knobs.backends.workers import pool, worker
+from knobs.backends.workers.definitions import Describer
+from knobs.backends.workers.pool import Answer, Hung, Lost, Unavailable
+from knobs.backends.workers.values import Encoder, Irreproducible, reference
+from knobs.core import environ, registry, transfer
+from knobs.core.errors import KnobError
+from knobs.namespaces import autotuning, build, runtime
+
+# The parent sees to these, and the first two would import the program's modules.
+_PARENTS = ("cache.manager_class", "cache.remote_manager_class", "cache.per_process", "cache.record", "runtime.log")
+_COMPILER = ("triton.compiler", "triton.language", "triton.backends.nvidia.compiler", "triton.backends.amd.compiler")
+
+
+class _SelfContained(Encoder):
+    """Names only what a worker has loaded anyway. Importing torch, or the program's modules, takes seconds."""
+
+    copies_modules = True
+
+    def reference(self, value: Any) -> str | None:
+        name = reference(value) or ""
+        package = name.partition(":")[0].partition(".")[0]
+        return name if package == "triton" or package in sys.stdlib_module_names else None
+
+
+def _obstacle() -> str | None:
+    """Why a worker would compile otherwise than this process, though it found the same key."""
+    for name, hook in (("build.impl", build.impl), ("add_stages_inspection_hook", runtime.add_stages_inspection_hook)):
+        if hook is not None:
+            return f"{name} is set, and exists only in this process"
+    return _replacement(int(time.monotonic()))
+
+
+@functools.lru_cache(1)
+def _replacement(second: int) -> str | None:
+    """A function of Triton's compiler that the program has replaced. The search is too slow for every candidate."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_COMPILER) and module]
+    classes = {each for module in modules for each in list(vars(module).values()) if isinstance(each, type)}
+    owners: list[Any] = [*modules, *(each for each in classes if each.__module__.startswith("triton."))]
+    for owner in owners:
+        for name, member in list(vars(owner).items()):
+            function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
+            if type(function) is types.FunctionType and _is_foreign(function) and name != "compile":
+                return f"{function.__globals__['__name__']} has replaced Triton's {owner.__name__}.{name}"
+    return None
+
+
+def _is_foreign(function: types.FunctionType) -> bool:
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module is not None and not is_library(module)
+
+
+class Parcel:
+    """A compile as a worker needs it. Making one raises `Irreproducible` if the kernel cannot travel."""
+
+    def __init__(self, src: Any, target: Any, options: Any, more: Mapping[str, str | None] | None = None) -> None:
+        if reason := _obstacle():
+            raise Irreproducible(reason)
+        describer = Describer(getattr(src, "fn", None), _SelfContained)
+        if not (kind := describer.encoder.reference(type(src))) or not describer.functions:
+            raise Irreproducible("it is not a plain @triton.jit function")
+        try:
+            source_hash = src.hash()
+            values = {"signature": src.signature, "constants": src.constants, "attrs": src.attrs, "options": options}
+            call = {
+                "class": kind,
+                "name": _symbol(src),
+                "target": [target.backend, target.arch, target.warp_size],
+                "values": {name: describer.encoder.constant(dict(each or {})) for name, each in values.items()},
+            }
+            texts = json.dumps(describer.definition()), json.dumps(call)
+            self._request = worker.Request(_variables(more or {}), os.getcwd(), *texts, source_hash, "")
+        except Exception as error:  # A value's own code may raise anything.
+            raise Irreproducible(f"it cannot be described ({type(error).__name__}: {error})") from error
+
+    def send(self, key: str, check: Callable[[], None] = lambda: None) -> Answer:
+        """The result is a `worker.Reply`. May raise `Lost`, and `Irreproducible` if no worker starts."""
+        workers, request = pool.shared(self._request.variables), self._request._replace(key=key)
+        try:
+            return workers.call(worker.compile, request, timeout=autotuning.timeout, check=check)
+        except Unavailable as error:
+            raise Irreproducible(str(error)) from None
+        except Hung as error:
+            raise Hung(f"{error} (autotuning.timeout)") from None
+
+
+def _symbol(src: Any) -> str:
+    """The kernel's name in its binary, which `@triton.jit(repr=...)` may compute."""
+    constants = {src.fn.arg_names[path[0]]: value for path, value in src.constants.items() if len(path) == 1}
+    return str(src.fn.repr(types.SimpleNamespace(constants=constants, signature=src.signature)))
+
+
+def _variables(more: Mapping[str, str | None]) -> dict[str, str]:
+    fixed = {registry.find(name).knob.key: None for name in _PARENTS}
+    folder = {registry.find("cache.dir").knob.key: places.own_store().root}
+    texts = {**environ.snapshot(), **transfer.variables(), **folder, **more, **fixed, "KNOBS_FROM_FILES": None}
+    return {name: text for name, text in texts.items() if text is not None}
+
+
+def pass_on(answer: Answer) -> None:
+    """Say here what the compile said there."""
+    for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
+        if text:
+            print(text, end="", file=stream, flush=True)
+    for text, category, file, line in answer.result.warnings:
+        warnings.warn_explicit(text, category, file, line, registry=_shown(file))
+
+
+@functools.cache
+def _shown(file: str) -> dict[Any, Any]:
+    return {}
+
+
+def store(manager: Any, filename: str, files: dict[str, bytes]) -> dict[str, str]:
+    group = {name: manager.put(data, name) for name, data in files.items()}
+    manager.put_group(filename, group)
+    return group
+
+
+def compile_elsewhere(src: Any, target: Any, options: Any, variables: Mapping[str, str | None]) -> None:
+    """Have a worker do this `triton.compile` with these variables set or unset, and put the result in the cache.
+
+    The key is the one that the worker finds. Raises Triton's error, or `KnobError` if the kernel cannot travel.
+    """
+    try:
+        parcel = Parcel(src, target, options, variables)
+        if not (asked := parcel.send("").result).key:
+            raise Irreproducible(asked.refusal)
+        with contextlib.ExitStack() as stack:
+            stack.callback(compiling.current.reset, compiling.current.set(None))  # This is no look-up of the caller's.
+            manager, filename = sys.modules["triton.runtime.cache"].get_cache_manager(asked.key), _group_name(src)
+            stack.callback(getattr(manager, "abort", lambda: None))
+            if manager.get_group(filename) and not asked.forced:
+                return
+            pass_on(answer := parcel.send(asked.key))
+            if answer.result.error:
+                raise _unpickled(answer.result.error)
+            if answer.result.files is None:
+                raise Irreproducible(answer.result.refusal)
+            store(manager, filename, answer.result.files)
+    except (Irreproducible, Lost) as error:
+        raise KnobError(f"Kernel {getattr(src, 'name', src)} cannot be compiled in a worker: {error}.") from None
+
+
+def _group_name(src: Any) -> str:
+    return f"{src.name[:150]}.json"
+
+
+def _unpickled(data: bytes) -> BaseException:
+    chain: list[BaseException] = pickle.loads(data)
+    for error, cause in itertools.pairwise(chain):
+        error.__cause__ = cause
+    return chain[0]

@@ -1,0 +1,92 @@
+"""The process that imports Triton once and forks the workers. It compiles nothing, and never touches a GPU.
+
+It answers each request with one number, and ends with all its workers when its socket closes, however the parent ended.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from knobs.backends.kernels.identity import triton_key
+
+FORK = 0
+"""A request that comes with a socket and two files for output, and gets a pid. Any other is the pid to stop."""
+
+# Triton's compiler keeps some memory from each compile. Past this much, a worker asks to be replaced.
+MAX_GROWTH = 256 << 20
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    control.set_inheritable(False)
+    del sys.argv[1:]  # A kernel's module may parse them.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _load()
+    workers = set()
+    try:
+        while (request := socket.recv_fds(control, 32, 3))[0]:
+            if (pid := int(request[0])) == FORK:
+                workers.add(answer := _fork(control, *request[1]))
+            else:
+                workers.remove(pid)
+                answer = _stop(pid)
+            control.send(b"%d" % answer)
+    finally:
+        for pid in workers:
+            _stop(pid)
+        os._exit(0)  # Python is slow to exit once it has loaded Triton.
+
+
+def _load() -> None:
+    """What every worker would otherwise do for itself."""
+    import triton.compiler.code_generator  # noqa: F401
+
+    triton_key()
+    gc.freeze()
+
+
+def _fork(control: socket.socket, connection: int, stdout: int, stderr: int) -> int:
+    if (pid := os.fork()) == 0:
+        try:
+            control.close()
+            os.set_inheritable(connection, False)
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            _serve(Connection(connection))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    os.setpgid(pid, pid)  # so that its ptxas or C compiler can be ended with it
+    for descriptor in (connection, stdout, stderr):
+        os.close(descriptor)
+    return pid
+
+
+def _stop(pid: int) -> int:
+    """A worker is reaped only here, so its pid cannot have passed to another process."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _serve(connection: Connection) -> None:
+    first = 0
+    while True:
+        function, arguments = connection.recv()
+        result = pkgutil.resolve_name(function)(*arguments)
+        first = first or _resident()
+        connection.send((result, _resident() - first > MAX_GROWTH))
+
+
+def _resident() -> int:
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,70 @@
+"""How many compiles this process should run at once."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from knobs.core import environ
+from knobs.namespaces import compilation
+
+MEMORY_A_JOB = 512 << 20  # a worker and its ptxas
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+
+# The ranks on this host, as torchrun, Open MPI, MPICH and Slurm tell it.
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+
+
+def local_ranks() -> int:
+    counts = (re.match(r"[1-9]\d{0,5}", environ.getenv(name) or "") for name in _LOCAL_RANKS)
+    return next((int(count[0]) for count in counts if count), 1)
+
+
+def jobs() -> int:
+    """`compilation.jobs`, or this rank's share of the cores and the free memory."""
+    if (chosen := compilation.jobs) is not None:
+        return chosen
+    allowed, ranks = len(os.sched_getaffinity(0)), local_ranks()
+    cores = os.cpu_count() or allowed
+    shared = cores if allowed * ranks <= cores else allowed  # A launcher may have given each rank its own cores.
+    return max(1, min(allowed, int(min(shared, *_limits()) / ranks)))
+
+
+def _limits() -> Iterator[float]:
+    """In jobs: the host's free memory, and each quota of this process's control groups, version 2 or 1."""
+    yield _number(_PROC / "meminfo", "MemAvailable:") * 1024 / MEMORY_A_JOB
+    for group in _groups():
+        for quota, period in (
+            (_number(group / "cpu.max"), _number(group / "cpu.max", r"\d+ ")),
+            (_number(group / "cpu.cfs_quota_us"), _number(group / "cpu.cfs_period_us")),
+        ):
+            if math.isfinite(quota):
+                yield math.ceil(quota / period)
+        for limit, used in (("memory.max", "anon "), ("memory.limit_in_bytes", "total_rss ")):
+            if math.isfinite(free := _number(group / limit) - _number(group / "memory.stat", used)):
+                yield free / MEMORY_A_JOB
+
+
+def _groups() -> Iterator[Path]:
+    """A parent's limit holds too. In a container, only the top one may be there."""
+    for line in _text(_PROC / "self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
+            own = Path(name.lstrip("/"))
+            yield from (_CGROUPS / controllers / each for each in (own, *own.parents))
+
+
+def _number(path: Path, after: str = "") -> float:
+    """Infinite if there is none, as for `max` or -1."""
+    found = re.search(rf"^{after} *(\d+)", _text(path), re.MULTILINE)
+    return int(found[1]) if found else math.inf
+
+
+def _text(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""

@@ -1,0 +1,277 @@
+import collections
+import gc
+import logging
+import os
+import types
+import weakref
+
+import pytest
+import triton
+import triton.language as tl
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+
+import knobs
+from knobs.backends.cache import key_of
+from knobs.backends.cache.local import counters, places
+from knobs.backends.why import history
+from knobs.backends.workers import batch, pool, sending
+from knobs.backends.workers.sending import compile_elsewhere
+from knobs.testing import count_compiles
+from tests import kernels
+from tests.backends.workers.support import OUT, ahead, arrivals, finish, fresh, is_alive, load, stayed, tuned, until
+from tests.support import executable
+
+settings = types.ModuleType("settings_that_no_worker_can_import")
+settings.WIDTH = tl.constexpr(3)
+OFFSET = tl.constexpr(1)
+
+
+@pytest.fixture(autouse=True)
+def logged(caplog):
+    caplog.set_level(logging.INFO, "knobs")
+
+
+@triton.jit
+def doubled(value):
+    return value * 2
+
+
+@triton.jit(repr=lambda found: f"named_{found.constants['BLOCK']}")
+def varied(out, BLOCK: tl.constexpr, HALF: tl.constexpr):
+    tl.static_print("half is", HALF)
+    tl.store(out + tl.arange(0, BLOCK), tl.sum(doubled(tl.load(out + tl.arange(0, HALF)))) / settings.WIDTH + OFFSET)
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("target", ["sm80", "gfx942"])
+def test_a_worker_makes_the_files_that_this_process_would(target, absent_gpu, caplog, capsys, tmp_path):
+    absent_gpu(target)
+    tuner = tuned(triton.heuristics({"HALF": lambda named: named["BLOCK"] // 2})(varied))
+    with knobs.language.local(default_fp_fusion=False):
+        varied.device_caches.clear()
+        there = finish(tuner)
+        assert stayed(caplog) == []
+        assert sorted(capsys.readouterr().out.splitlines()) == ["half is 16", "half is 4", "half is 8"]
+        varied.device_caches.clear()
+        with knobs.cache.scope(dir=tmp_path), count_compiles() as compiled:
+            here = load(tuner, tuner.configs[0])
+    varied.device_caches.clear()
+    assert compiled.count == 1
+    assert (here.name, here.hash, here.metadata) == ("named_8", there[8].hash, there[8].metadata)
+    assert here.asm == there[8].asm
+
+
+@pytest.mark.contract
+def test_everyone_sees_each_compile_once(caplog):
+    tuner, seen, store = tuned(fresh(), (8, 16, 1024)), collections.Counter(), places.own_store()
+    tuner.fn.add_pre_run_hook(lambda *args, **kwargs: seen.update(["run"]))
+    knobs.runtime.jit_cache_hook = lambda *, is_manual_warmup, **_: seen.update([("before", is_manual_warmup)])
+    knobs.runtime.jit_post_compile_hook = lambda **_: seen.update(["after"])
+    knobs.compilation.listener = lambda *, cache_hit, times, **_: seen.update([(cache_hit, times.total_lowering > 0)])
+    counters.reset(store)
+    before = collections.Counter(event.outcome for event in history.events())
+    with count_compiles() as compiled, ahead(tuner) as compiles:
+        assert sorted(map(str, arrivals(compiles))) == sorted(map(str, tuner.configs))
+        assert (compiles.pending, compiles.lost) == ([], [])
+        assert compiles.seconds(tuner.configs[0]) > 0
+        assert seen["run"] == 0
+        with pytest.raises(CompileTimeAssertionFailure, match="too wide"):
+            load(tuner, tuner.configs[2])
+        assert len({load(tuner, config).hash for config in tuner.configs[:2]}) == 2
+    assert seen == {"run": 3, ("before", False): 3, "after": 2, (False, True): 2}
+    assert compiled.count == 3
+    hits, misses, _ = counters.read(store)
+    assert (hits, sum(misses.values())) == ({}, 3)
+    assert collections.Counter(event.outcome for event in history.events()) - before == {"compiled": 2, "failed": 1}
+    assert len(stayed(caplog)) == 1  # The one that fails is compiled again, for its traceback.
+
+
+def test_a_hook_can_refuse_and_on_miss_is_obeyed():
+    with count_compiles() as compiled, knobs.runtime.scope(jit_cache_hook=lambda **_: True):
+        assert finish(tuned(fresh())) == {8: None, 16: None, 32: None}
+    assert compiled.count == 0
+    with knobs.cache.scope(on_miss="error"), pytest.raises(knobs.KnobError, match="not in the cache"):
+        finish(tuned(fresh()))
+    with knobs.cache.scope(on_miss="warn"), pytest.warns(knobs.KnobWarning, match="Compiling kernel fill") as said:
+        finish(tuned(fresh()))
+    assert len(said) == 3
+
+
+def test_no_worker_starts_where_none_would_pay(monkeypatch):
+    finish(cached := tuned(fresh(), (1, 2, 4, 8, 16, 32)))
+    cached.fn.device_caches.clear()
+    monkeypatch.setattr(pool, "_shared", {})
+    monkeypatch.setattr(batch, "_forgone", 0.0)
+    assert len(finish(cached)) == 6
+    with knobs.compilation.scope(jobs=1):
+        assert list(finish(tuned(fresh()))) == [8, 16, 32]
+    with knobs.compilation.scope(jobs=None):
+        assert list(finish(tuned(fresh(), (8, 16)))) == [8, 16]
+    knobs.uninstall()
+    assert list(finish(tuned(fresh()))) == [8, 16, 32]
+    assert not pool._shared
+
+
+class Unit:
+    """Its methods are no part of a description."""
+
+    def __init__(self):
+        self.size = 4
+
+    def __call__(self):
+        return self.size
+
+
+UNIT = Unit()
+
+
+@triton.jit
+def bound(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), UNIT.size)
+
+
+def test_a_kernel_that_cannot_travel_is_compiled_here(caplog, monkeypatch):
+    knobs.compilation.allow_non_constexpr_globals = True
+    with count_compiles() as compiled:
+        assert len({kernel.hash for kernel in finish(tuned(bound)).values()}) == compiled.count == 3
+    assert [line for line in stayed(caplog) if "UNIT" in line] == stayed(caplog) != []
+    with pytest.raises(knobs.KnobError, match=r"bound cannot be compiled in a worker.*UNIT"):
+        compile_elsewhere(triton.compiler.ASTSource(bound, {"out": "*fp32", "BLOCK": "constexpr"}, {"BLOCK": 8}),
+                          kernels.TARGETS["sm80"], {}, {})  # fmt: skip
+
+    caplog.clear()
+    arange = tl.arange
+    monkeypatch.setattr(
+        tl, "arange", tl.core.builtin(lambda start, end, _semantic: arange(7, 7 + end, _semantic=_semantic))
+    )
+    monkeypatch.setattr(tl.core, "cast", lambda *args, **kwargs: 1 / 0)
+    sending._replacement.cache_clear()
+    assert "start = 7" in finish(tuned(fresh()))[8].asm["ttir"]
+    assert len(stayed(caplog)) == 3
+    sending._replacement.cache_clear()
+
+
+def test_a_key_that_differs_in_the_worker_is_not_stored(caplog, monkeypatch):
+    variables = sending._variables
+    monkeypatch.setattr(sending, "_variables", lambda more: variables({"TRITON_F32_DEFAULT": "ieee"}))
+    assert len(finish(tuned(fresh()))) == 3
+    assert ["another key" in line for line in stayed(caplog)] == [True] * 3
+
+
+def test_a_lock_held_elsewhere_is_waited_for_last():
+    tuner = tuned(fresh(), (4, 8, 16, 32))
+    store = places.own_store()
+    keys = [key_of(load(tuner, config).hash) for config in tuner.configs[:2]]
+    tuner.fn.device_caches.clear()
+    locks = [store.lock(key) for key in keys]
+    assert all(store.evict(key) for key in keys) and all(lock.acquire() for lock in locks)
+    with ahead(tuner) as compiles:
+        assert {compiles.next(60), compiles.next(60)} == set(tuner.configs[2:])
+        assert compiles.next(0.05) is None
+        assert compiles.pending == tuner.configs[:2]
+        for lock in locks:
+            lock.release()
+        assert {compiles.next(60), compiles.next(60)} == set(tuner.configs[:2])
+
+
+@pytest.fixture
+def faulty_ptxas(tmp_path):
+    """With two warps it kills the worker that calls it, and with one it hangs."""
+    real, started = knobs.nvidia.ptxas.path, tmp_path / "started"
+    knobs.nvidia.ptxas = executable(
+        tmp_path / "ptxas",
+        f"""for file; do case $file in *.ptx)
+          grep -q 'ntid 64' $file && kill -SEGV $PPID
+          grep -q 'ntid 32' $file && echo $$ > {started} && exec sleep 600
+        esac; done; exec {real} "$@" """,
+    )
+    return started
+
+
+def by_warps(*counts):
+    configs = [triton.Config({"BLOCK": 8}, num_warps=count) for count in counts]
+    return triton.autotune(configs, [], do_bench=print)(fresh())
+
+
+def test_a_crash_or_a_hang_costs_one_candidate_and_one_warning(faulty_ptxas, monkeypatch):
+    tuner = by_warps(2, 4, 8)
+    with pytest.warns(knobs.KnobWarning, match="num_warps: 2.*Segmentation fault") as said, ahead(tuner) as compiles:
+        assert set(arrivals(compiles)) == set(tuner.configs[1:])
+    assert (len(said), compiles.lost) == (1, tuner.configs[:1])
+    with ahead(tuner) as again:
+        assert (again.lost, again.pending) == (tuner.configs[:1], tuner.configs[1:])
+    with pytest.raises(knobs.KnobError, match=r"Set compilation.jobs to 1"):
+        load(tuner, tuner.configs[0])
+
+    knobs.autotuning.timeout = 0.3
+    tuner = by_warps(1)
+    with knobs.autotuning.scope(on_miss="tune"), pytest.warns(knobs.KnobWarning, match=r"more than 0.3 s"):
+        tuner.configs *= 3
+        with ahead(tuner) as compiles:
+            assert compiles.next() is None
+
+
+def test_an_open_batch_holds_no_tensor_and_cancel_ends_its_tools(faulty_ptxas):
+    tuner, out = by_warps(1, 4, 8), type(OUT)(tl.float32)
+    compiles, reference = ahead(tuner, out), weakref.ref(out)
+    del out
+    gc.collect()
+    assert reference() is None
+    until(lambda: faulty_ptxas.exists() and faulty_ptxas.read_text() and len(batch._threads) == 1)
+    compiles.cancel()
+    until(lambda: not is_alive(int(faulty_ptxas.read_text())) and not batch._threads)
+    assert (compiles.next(), compiles.pending, compiles.lost) == (None, [], [])
+    with count_compiles() as compiled:
+        load(tuner, tuner.configs[2])
+    assert compiled.count == 0
+
+
+@triton.jit
+def through(descriptor, BLOCK: tl.constexpr):
+    descriptor.store([0, 0], tl.zeros((BLOCK, BLOCK), tl.float32))
+
+
+def test_a_pre_hook_shapes_a_copy_of_the_descriptor(absent_gpu, caplog):
+    import torch
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def shape(named):
+        named["descriptor"].block_shape = [named["BLOCK"]] * 2
+        named["descriptor"].base.zero_()
+
+    absent_gpu("sm90")
+    descriptor = TensorDescriptor.from_tensor(torch.ones(64, 64), [1, 1])
+    tuner = tuned(through, pre_hook=shape)
+    with ahead(tuner, descriptor) as compiles:
+        assert len(list(arrivals(compiles))) == 3
+    assert (descriptor.block_shape, descriptor.base.min(), stayed(caplog)) == ([1, 1], 1, [])
+    with count_compiles() as compiled:
+        for config in tuner.configs:
+            shape({"descriptor": descriptor, **config.kwargs})
+            load(tuner, config, descriptor)
+    assert compiled.count == 0
+
+
+@pytest.mark.contract
+def test_one_compile_with_other_variables():
+    source, target = kernels.source(kernels.add, 4), kernels.TARGETS["sm80"]
+    compile_elsewhere(source, target, {"num_warps": 2}, {"TRITON_DISABLE_LINE_INFO": "1"})
+    assert "TRITON_DISABLE_LINE_INFO" not in os.environ
+    with knobs.scope({"compilation.disable_line_info": True, "cache.on_miss": "error"}):
+        assert ".loc" not in triton.compile(source, target=target, options={"num_warps": 2}).asm["ptx"].replace(
+            ".local", ""
+        )
+    with pytest.raises(CompilationError) as caught:
+        compile_elsewhere(kernels.source(kernels.add, 3), target, {}, {})
+    assert "power of 2" in f"{caught.value} {caught.value.__cause__}"
+
+
+def test_a_kernel_that_cannot_be_hashed_fails_at_once():
+    """Triton leaves a placeholder for the hash, under which a second attempt would be stored."""
+
+    @triton.jit
+    def unhashable(out, BLOCK: tl.constexpr):
+        tl.store(out, doubled(stayed()))
+
+    with pytest.raises((RuntimeError, AssertionError), match="stayed"):
+        ahead(tuned(unhashable))
