@@ -114,6 +114,8 @@ class FileCacheManager(CacheManager):
         try:
             members = {check_name(name): self._content(name, path) for name, path in group.items()}
             seconds = 0.0 if self._group_since is None else time.monotonic() - self._group_since
+            if is_kernel(record):
+                counters.add("seconds compiling", seconds)
             group.update(self._publish(Entry(self.key, record, members, self._notes, seconds)))
         finally:
             self._release()

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from knobs.backends import log
 from knobs.backends.cache.entry import Damaged, Entry
-from knobs.backends.cache.local import places, removals
+from knobs.backends.cache.local import counters, places, removals
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 from knobs.backends.cache.tiers import Release, Tier
@@ -127,6 +127,7 @@ class Home(Tier):
         finally:
             self._waiting = False
             if lock.waited:
+                counters.add("seconds waiting", lock.waited)
                 log.info("waited %.2f s for another process or thread to finish %s/%s", lock.waited, root, self._key)
         return True
 
