@@ -27,8 +27,6 @@ from knobs.core.kinds import (
 )
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.namespace import base_knobs
-from knobs.core.paths import env_opt_path, env_path, env_path_list
-from knobs.core.quantities import env_duration, env_opt_duration, env_opt_size, env_size
 from knobs.core.registry import register
 from knobs.core.slots import Env, env
 
@@ -38,6 +36,9 @@ _LAZY = {
     "uninstall": "knobs.backends.bridge",
     "fingerprint": "knobs.backends.kernels.snapshot",
     "explain": "knobs.core.explaining",
+    "for_kernels": "knobs.core.rules",
+    **dict.fromkeys(("env_opt_path", "env_path", "env_path_list"), "knobs.core.paths"),
+    **dict.fromkeys(("env_duration", "env_opt_duration", "env_opt_size", "env_size"), "knobs.core.quantities"),
     "env_typed": "knobs.core.typed",
     "env_nvidia_tool": "knobs.namespaces.inputs",
     "NvidiaTool": "knobs.namespaces.tools",
@@ -51,6 +52,9 @@ if TYPE_CHECKING:
     from knobs.backends.bridge import install, uninstall
     from knobs.backends.kernels.snapshot import fingerprint
     from knobs.core.explaining import explain
+    from knobs.core.paths import env_opt_path, env_path, env_path_list
+    from knobs.core.quantities import env_duration, env_opt_duration, env_opt_size, env_size
+    from knobs.core.rules import for_kernels
     from knobs.core.typed import env_typed
     from knobs.namespaces import *
     from knobs.namespaces.inputs import env_nvidia_tool
@@ -149,6 +153,7 @@ __all__ = [
     "env_typed",
     "explain",
     "fingerprint",
+    "for_kernels",
     "from_settings",
     "getenv",
     "getenv_bool",

@@ -16,7 +16,7 @@ from knobs.backends.bridge.patching import Patches, listeners
 from knobs.backends.kernels import named_files
 from knobs.backends.kernels.compiling import Compile, Delivered, current, interposed
 from knobs.backends.kernels.snapshot import Snapshot
-from knobs.core import environ, registry
+from knobs.core import environ, registry, rules
 from knobs.core.errors import warn_once
 from knobs.core.pinning import Pin
 from knobs.core.slots import Slot
@@ -60,14 +60,14 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
     def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
         if target is None:
             target = sys.modules["triton.runtime.driver"].driver.active.get_current_target()
-        call, kernel = _Watched(src, target, options), None
+        call, kernel, name = _Watched(src, target, options), None, getattr(src, "name", None)
         token = current.set(call)
         try:
             call.listeners = [listener(call) for listener in listeners]
             for attempt in range(_ATTEMPTS + 1):
                 if attempt == _ATTEMPTS:
                     _give_up_on_the_cache(call)
-                with contextlib.suppress(_Changed), Watch(call) as call.watch, Pin():
+                with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
                     call.snapshot = Snapshot(getattr(target, "backend", None))
                     call.beyond_knobs = _beyond_knobs(call, keys_the_hook)
                     call.at_start, implied = _unpinned(call, call.snapshot), call.snapshot.options()
@@ -88,6 +88,8 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _beyond_knobs(call: Compile, keys_the_hook: bool) -> dict[str, str]:
     found = {f"KNOBS_FILES_IN_{name}": text for name, text in named_files.unkeyed(call).items()}
+    if hasattr(call.src, "name") and any(entry.name == "compilation.override" for entry in call.snapshot.key):
+        found["TRITON_KERNEL_OVERRIDE"] = named_files.override_key(call.src.name)
     if not keys_the_hook and (hook := runtime.add_stages_inspection_hook) and release.has("3.6+"):
         from knobs.backends.kernels.reads import describe
 
@@ -110,6 +112,7 @@ def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
     ours = {_field(entry.layer.slot): entry.text for entry in (call.snapshot if call else Snapshot()).key}
     if isinstance(call, _Watched):
         ours |= call.beyond_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
+        ours = {name: text for name, text in ours.items() if text or name not in call.beyond_knobs}
     return {name: text for name, text in stock.items() if name not in _known} | ours
 
 

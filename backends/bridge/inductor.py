@@ -15,7 +15,7 @@ from typing import Any
 from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor
-from knobs.core import transfer
+from knobs.core import rules, transfer
 from knobs.namespaces import runtime
 
 
@@ -32,7 +32,7 @@ def _salt() -> str:
     if snapshot.forcing:
         return os.urandom(8).hex()
     chosen = {entry.name: entry for entry in snapshot.entries if not chosen_by_inductor(entry.layer.slot)}
-    return ",".join(str(chosen[name]) for name in sorted(chosen))
+    return ",".join([*(str(chosen[name]) for name in sorted(chosen)), *rules.of_compiles()])
 
 
 def _graph_keys(patches: Patches) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels import named_files
 from knobs.backends.kernels.compiling import current
 from knobs.core.errors import warn_once
-from knobs.namespaces import cache
 
 
 def apply(patches: Patches) -> None:
@@ -23,8 +22,7 @@ def _checking(factory: Callable[[str], Any]) -> Callable[[str], Any]:
     def get_override_manager(key: str) -> Any:
         manager, name = factory(key), getattr(getattr(current.get(), "src", None), "name", None)
         if name and (folder := getattr(manager, "cache_dir", None)):
-            pattern = os.path.join(glob.escape(cache.override_dir), "**", f"{glob.escape(name)}.*")
-            found = sorted(glob.glob(pattern, recursive=True))
+            found = named_files.overrides(name)
             if found and not any(
                 os.path.samefile(os.path.dirname(path), folder) for path in found if os.path.isdir(folder)
             ):

@@ -17,6 +17,7 @@ ATTACHED = {
     "dumps": "dumps get no folders that are named by kernel and variant",
     "other_manager": "nothing warns of a knob that only our cache obeys",
     "memory": "kernels in memory do not follow a changed knob",
+    "rules": "a launch ignores the settings for single kernels",
     "launching": "a launch takes a few percent longer",
     "ptxas": "a change of ptxas or its options may be ignored, and an old ptxas ends the process",
     "libraries": "a change of libcuda, libhip or libdevice may be ignored",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -23,6 +25,18 @@ def unkeyed(call: Compile) -> dict[str, str]:
     found = {name: files_in(text) for name, text in texts.items() if isinstance(text, str | os.PathLike)}
     call.files.update(path for paths in found.values() for path in paths)
     return {name: ",".join(map(file_digest, paths)) for name, paths in found.items() if paths}
+
+
+def overrides(kernel: str) -> list[str]:
+    """The files in the override folder that are named after this kernel."""
+    pattern = os.path.join(glob.escape(cache.override_dir), "**", f"{glob.escape(kernel[:150])}.*")
+    return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+
+
+def override_key(kernel: str) -> str:
+    """Stands for those files in its key. Empty if there are none: the binary is then the usual one."""
+    listed = [(os.path.relpath(path, cache.override_dir), file_digest(path)) for path in overrides(kernel)]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest() if listed else ""
 
 
 def files_in(text: str | os.PathLike[str]) -> list[str]:

@@ -17,6 +17,7 @@ from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.warm import record
 from knobs.backends.workers.definitions import Describer
 from knobs.backends.workers.values import is_large, reference
+from knobs.core import rules
 from knobs.core.errors import KnobError, warn_once
 from knobs.core.printable import has_password
 
@@ -87,11 +88,13 @@ class Recorder:
             describer = Describer(function)
             call, definition = describe(describer), describer.definition()
             target = target or sys.modules["triton.runtime.driver"].driver.active.get_current_target()
+            with rules.applied(name):
+                knobs = Snapshot(of=knobs)
             variant = {
                 "variant": name,
                 "of": definition["definition"],
                 **call,
-                **_knobs(Snapshot(of=knobs)),
+                **_knobs(knobs),
                 "target": targets.name_of(target.backend, target.arch),
             }
             if key := getattr(kernel, "__dict__", {}).get("hash"):  # An asynchronous compile has none yet.

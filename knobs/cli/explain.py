@@ -8,7 +8,7 @@ import click
 
 from knobs.cli import options, output
 from knobs.cli.output import Styled
-from knobs.core import registry
+from knobs.core import registry, rules
 from knobs.core.declaration import Declaration
 from knobs.core.explaining import Explanation, ShownLayer
 from knobs.namespaces.base import lacking
@@ -17,8 +17,9 @@ from knobs.sources import report
 
 @click.command()
 @click.argument("name", shell_complete=options.complete_knob)
+@click.option("--kernel", metavar="NAME", help="As this kernel sees it, with the settings that are for it.")
 @output.json_option
-def command(name: str, as_json: bool) -> None:
+def command(name: str, kernel: str | None, as_json: bool) -> None:
     """Say what a knob does and why it has its value.
 
     NAME is a knob, such as cache.dir, or a variable, such as TRITON_CACHE_DIR.
@@ -26,7 +27,8 @@ def command(name: str, as_json: bool) -> None:
     from knobs.sources.reference import notes
 
     slot = registry.find(name)
-    knob, layers = slot.knob, report.layers(slot)
+    with rules.applied(kernel, used=False):
+        knob, layers = slot.knob, report.layers(slot)
     overwritten = Explanation(slot).overwritten
     if as_json:
         default = layers[-1].value if layers[-1].origin == "default" else None

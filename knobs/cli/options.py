@@ -66,7 +66,7 @@ def settings_options() -> list[click.Parameter]:
             metavar="NAME=VALUE",
             multiple=True,
             shell_complete=complete_knob,
-            help="Assign a knob, over the environment and the file. May be repeated.",
+            help="Assign a knob, over the environment and the file; after PATTERN:, for some kernels. May be repeated.",
         ),
     ]
 
@@ -119,15 +119,21 @@ def apply_settings(*, strict: bool = False) -> list[str]:
     *dropped, profile = chosen("profile") or [None]
     for name in dict.fromkeys(name for name in dropped if name != profile):
         warn(f"--profile {name} has no effect: only the last one counts. To join profiles, use `extends` in the file.")
-    assignments = dict(map(_assignment, chosen("set") or ()))
-    if files or profile or assignments:
-        click.get_current_context().with_resource(Scope(None, assignments, "--set"))
+    assignments, enter = list(map(_assignment, chosen("set") or ())), click.get_current_context().with_resource
     if files or profile:
+        enter(Scope(None, None))
         from knobs.sources.files import apply
 
         idle = apply(files, profile, strict=strict)
         for file in idle if chosen("file") else ():
             warn(f"{file} sets no knob. Only TOML (in a file named *.toml), JSON and NAME=VALUE lines are read.")
+    if plain := {name: value for pattern, name, value in assignments if pattern is None}:
+        enter(Scope(None, plain, "--set"))
+    for pattern, name, value in assignments:
+        if pattern is not None:
+            from knobs.core.rules import ForKernels
+
+            enter(ForKernels(pattern, {name: value}, "--set"))
     if chosen("file") and not strict:
         from knobs.sources.checks import misspelt_in
 
@@ -136,17 +142,17 @@ def apply_settings(*, strict: bool = False) -> list[str]:
     return files
 
 
-def _assignment(argument: str) -> tuple[str, Any]:
+def _assignment(argument: str) -> tuple[str | None, str, Any]:
     name, equals, text = argument.partition("=")
     if not equals:
         raise click.UsageError("--set needs NAME=VALUE, as in --set runtime.debug=true.")
-    name = name.strip().replace("-", "_")
-    slot = registry.find(name)
+    before, colon, name = name.rpartition(":")
+    pattern, slot = before if colon else None, registry.find(name.strip().replace("-", "_"))
     if not slot.knob.key:
         raise KnobError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
     if not text.strip():
-        return slot.name, slot.knob.default_for(slot.holder)
+        return pattern, slot.name, slot.knob.default_for(slot.holder)
     from knobs.sources.values import anchored
 
     # The program, or a child of it, may change its working folder.
-    return slot.name, anchored(slot.knob, slot.knob.parse(text, name=slot.name, source="--set"), os.curdir)
+    return pattern, slot.name, anchored(slot.knob, slot.knob.parse(text, name=slot.name, source="--set"), os.curdir)

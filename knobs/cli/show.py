@@ -9,7 +9,7 @@ import click
 
 from knobs.cli import output
 from knobs.cli.output import Styled
-from knobs.core import registry
+from knobs.core import registry, rules
 from knobs.core.explaining import ShownLayer
 from knobs.core.printable import printable
 from knobs.core.slots import Slot
@@ -33,27 +33,30 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
     if namespace is None:
         registry.discover()
     slots = registry.slots(None if namespace is None else registry.namespace(namespace))
+    for_kernels = rules.layers(slots)
     slots = tuple(slot for slot in slots if not changed or slot.top().origin != "default" or slot.knob.found_in())
     if form:
         from knobs.sources.export import export
 
-        text = export(slots, form)  # No escapes are common to all shells, so in a pipe the `env` form keeps its bytes.
+        text = export(slots, form, for_kernels)
+        # No escapes are common to all shells, so in a pipe the `env` form keeps its bytes.
         click.echo((printable(text) if sys.stdout.isatty() else text).encode("utf-8", "surrogateescape"), nl=False)
         return
-    found = [(slot, report.current(slot)) for slot in slots]
+    found = [(slot.name, slot, report.current(slot)) for slot in slots]
+    found += [(f"{rule.pattern}:{rule.slot.name}", rule.slot, report.layer(rule)) for rule in for_kernels]
     if as_json:
-        output.print_json({slot.name: {**vars(top), "variable": slot.knob.key or None} for slot, top in found})
+        output.print_json({name: {**vars(top), "variable": slot.knob.key or None} for name, slot, top in found})
         return
-    output.table(["knob", "value", "origin", "variable"], [_row(slot, top) for slot, top in found])
-    for _, top in found:
+    output.table(["knob", "value", "origin", "variable"], [_row(*each) for each in found])
+    for *_, top in found:
         if top.error:
             output.warning(top.error)
 
 
-def _row(slot: Slot, top: ShownLayer) -> list[object]:
+def _row(name: str, slot: Slot, top: ShownLayer) -> list[object]:
     value = Styled("invalid", "bad") if top.error else report.as_text(slot.knob, top.value) or Styled("-", "dim")
     origin = top.origin
     if origin == "file" and top.where:
-        origin = f"file ({top.where.rpartition(os.sep)[2]})"
+        origin = f"file ({top.where.rpartition(os.sep)[2]}{', locked' if slot.top().locked_at else ''})"
     style = "dim" if top.origin == "default" else "good"
-    return [Styled(slot.name, "name"), value, Styled(origin, style), Styled(slot.knob.key, "dim")]
+    return [Styled(name, "name"), value, Styled(origin, style), Styled(slot.knob.key, "dim")]

@@ -138,7 +138,10 @@ class Override:
         from knobs.core.decorating import decorate
 
         where = caller()
-        return decorate(function, lambda: type(self)(self._holder, self._values, where), self._is_local)
+        return decorate(function, lambda: self._again(where), self._is_local)
+
+    def _again(self, where: Place) -> Override:
+        return type(self)(self._holder, self._values, where)
 
 
 class Scope(Override):
@@ -208,7 +211,7 @@ class Local(Override):
             slot._commit_local(write, block)
 
 
-def _named(values: Mapping[str, Any] | None, verb: str) -> dict[str, Any]:
+def named_values(values: Mapping[str, Any] | None, verb: str) -> dict[str, Any]:
     if values is not None and not hasattr(values, "items"):
         raise KnobError(
             f"knobs.{verb}() takes a dict such as {{'runtime.debug': True}}, not a {type(values).__name__}."
@@ -218,12 +221,12 @@ def _named(values: Mapping[str, Any] | None, verb: str) -> dict[str, Any]:
 
 def scope(values: Mapping[str, Any] | None = None) -> Scope:
     """Undo, when the block ends, every change to every knob. `values` are assigned first: `{"cache.dir": path}`."""
-    return Scope(None, _named(values, "scope"))
+    return Scope(None, named_values(values, "scope"))
 
 
 def local(values: Mapping[str, Any] | None = None) -> Local:
     """Give knobs values for this thread or task alone: `{"runtime.debug": True}`."""
-    return Local(None, _named(values, "local"))
+    return Local(None, named_values(values, "local"))
 
 
 def refresh_knobs() -> None:
@@ -240,16 +243,25 @@ def _refresh() -> None:
     observers.notify(None)
 
 
-def set_from_files(values: Mapping[Slot, tuple[str, str] | None]) -> None:
-    """Put each text, with its file and line, in the file layer: all or none. `None` withdraws what a file has set."""
+def set_from_files(values: Mapping[Slot, tuple[str, str] | None], locks: Mapping[Slot, str] | None = None) -> None:
+    """Put each text, with its file and line, in the file layer: all or none. `None` withdraws what a file has set.
+
+    `locks` has the place of each lock. A locked knob without a text is held at its default.
+    """
     writes = {slot: Write(None, "") for slot, found in values.items() if found is None and slot._files}
     for slot, (text, where) in ((slot, found) for slot, found in values.items() if found is not None):
         value, writes[slot] = slot.parse(text, where), Write(None, where, os.fsencode(text), environ.propagating())
         if slot._announce is not None:
             slot._announce(slot, value, writes[slot].mirrored)
+    for slot, locked_at in (locks or {}).items():
+        default = slot.knob.to_env(slot.default().setting())
+        text, where = values.get(slot) or ((default and default[0]) or "", locked_at)
+        writes[slot] = state.LockedWrite(where, os.fsencode(text), environ.propagating(), locked_at)
     if not writes or any(slot._attaches for slot in writes):
         state.using()
     with state.lock:
         for slot, write in writes.items():
             slot._commit(write, slot._owning_scope(), file=True)
     observers.notify(None)
+    for slot in locks or ():
+        slot.top()  # which warns of a variable that disagrees

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ, mirrors, registry, state
+from knobs.core import environ, mirrors, registry, rules, state
 from knobs.core.errors import KnobError
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.printable import MASK, printable, without_passwords
@@ -23,6 +23,10 @@ class ShownLayer:
         slot, knob = layer.slot, layer.slot.knob
         self.value: Any = None
         self.origin, self.where = layer.origin, layer.where
+        if layer.pattern:
+            self.where = f"{layer.where}, for the kernels {layer.pattern}"
+        if layer.locked_at:
+            self.where = f"{layer.where}, locked at {layer.locked_at}"
         self.error: str | None = None
         try:
             if layer.origin != "default" and knob.kind == "tool":  # a read would fall back to Triton's own
@@ -83,8 +87,11 @@ class Explanation:
         return printable("\n".join(lines))
 
 
-def explain(name: str) -> Explanation:
-    """Explain the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`."""
+def explain(name: str, kernel: str | None = None) -> Explanation:
+    """Explain the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`. With `kernel`, as that one sees it."""
     if (slot := registry.find(name))._attaches:
         state.using()
-    return Explanation(slot)
+    if kernel is None:
+        return Explanation(slot)
+    with rules.applied(getattr(kernel, "__name__", kernel), used=False):
+        return Explanation(slot)

@@ -3,6 +3,9 @@
 `KNOBS_FROM_FILES` is JSON: `{"version": 1, "variables": {NAME: [CRC-32 of its text, "file:line"]}}`. A variable whose
 text has changed since, or a newer version of the note, counts as plain environment.
 
+`KNOBS_LOCKED` has the values that a file has locked, which hold in a child whatever its variables say:
+`{"version": 1, "variables": {NAME: [text, "file:line" of the value, "file:line" of the lock]}}`.
+
 A whole checksum would confirm a guess of a secret to whoever sees the note alone. So a secret, or a URL with a
 password, has only the last 8 bits there, which still tell 255 changes of 256.
 """
@@ -12,14 +15,18 @@ from __future__ import annotations
 import os
 
 from knobs.core import environ
+from knobs.core.errors import warn
 from knobs.core.mirrors import mirrors
 from knobs.core.printable import has_password
+from knobs.core.state import Write
 
 VARIABLE = "KNOBS_FROM_FILES"
 _KEY = VARIABLE.encode()
+LOCKS_VARIABLE = "KNOBS_LOCKED"
 
 # The variables that show a file's value now: their text, and where it was written.
 shown: dict[bytes, tuple[bytes, str]] = {}
+locks: dict[bytes, tuple[bytes, str, str]] = {}
 secret: set[bytes] = set()  # the variables of secret knobs
 _INHERITED = object()
 _MAX_BYTES = 100_000  # a longer variable would keep children from starting
@@ -42,6 +49,36 @@ def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
     }
     written = json.dumps({"version": 1, "variables": variables}).encode()
     environ.put(_KEY, written if variables and len(written) <= _MAX_BYTES else None)
+
+
+def note_lock(key: bytes, write: Write | None) -> None:
+    """Record the write that decides a variable, if it is a lock for children too."""
+    entry = (
+        (write.text or b"", str(write.place), write.locked_at) if write and write.locked_at and write.mirrored else None
+    )
+    if locks.get(key) == entry:
+        return
+    import json
+
+    if entry is None:
+        del locks[key]
+    else:
+        locks[key] = entry
+    variables = {os.fsdecode(name): [os.fsdecode(text), *places] for name, (text, *places) in sorted(locks.items())}
+    environ.put(LOCKS_VARIABLE.encode(), json.dumps({"version": 1, "variables": variables}).encode() if locks else None)
+
+
+def _inherit_locks(text: str) -> None:
+    import json
+
+    try:
+        received = json.loads(text)
+        if received["version"] != 1:
+            raise ValueError("it was written by a newer knobs")
+        for name, (value, where, locked_at) in received["variables"].items():
+            locks[os.fsencode(name)] = (os.fsencode(value), str(where), str(locked_at))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        warn(f"{LOCKS_VARIABLE} cannot be read ({error}), so the parent's locks do not hold here.")
 
 
 def claim(key: bytes, writer: object) -> tuple[bytes, str] | None:
@@ -72,3 +109,5 @@ def _inherit(text: bytes) -> None:
 
 if _KEY in environ.data:
     _inherit(environ.data[_KEY])
+if inherited_locks := environ.getenv(LOCKS_VARIABLE):
+    _inherit_locks(inherited_locks)

@@ -18,7 +18,7 @@ class _Index:
     def __init__(self, slots: tuple[Slot, ...]) -> None:
         self.slots = slots
         self.unset: dict[object, state.Shared] = {
-            slot: ((), (), None) for slot in slots if slot._key and slot.knob.local
+            slot: ((), (), None) for slot in slots if slot._key and slot.knob.local and not slot.knob.native
         }
         self._keys = {slot._key for slot in slots}
         self._in_use: tuple[object, list[Slot]] = (None, [])
@@ -61,7 +61,7 @@ environ.before_direct_write.append(_own_direct_write)
 class Pin:
     """Inside `with`, knobs read as they did when this was made, except for what the block writes itself.
 
-    Hooks, and knobs that cannot be `local`, are not held. A pin that is made inside another copies it.
+    Hooks, knobs that C++ reads and those that cannot be `local` are not held. A pin made inside another copies it.
     """
 
     def __init__(self) -> None:

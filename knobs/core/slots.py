@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from knobs.core import environ, handoff, mirrors, observers, state
-from knobs.core.errors import user_frame, warn_once
+from knobs.core.errors import KnobError, user_frame, warn_once
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.state import Write
 
@@ -36,12 +36,16 @@ NO_MEMO: Memo = (object(), None, None)
 
 
 class Layer:
-    """What one layer says of a knob. `origin` is "local", "assigned", "env", "file" or "default"."""
+    """What one layer says of a knob. `origin` is "local", "assigned", "env", "file" or "default".
 
-    __slots__ = ("_write", "origin", "slot", "written")
+    `pattern` is set if it is a rule for some kernels, and `locked_at` if a file has locked the value.
+    """
 
-    def __init__(self, slot: Slot, origin: str, write: Write | None = None) -> None:
-        self.slot, self.origin, self._write = slot, origin, write
+    __slots__ = ("_write", "locked_at", "origin", "pattern", "slot", "written")
+
+    def __init__(self, slot: Slot, origin: str, write: Write | None = None, pattern: str | None = None) -> None:
+        self.slot, self.origin, self._write, self.pattern = slot, origin, write, pattern
+        self.locked_at = None if write is None else write.locked_at
         self.written = origin == "assigned" or origin == "local"  # by the program, as opposed to parsed or default
 
     @property
@@ -57,7 +61,7 @@ class Layer:
     @property
     def in_environment(self) -> bool:
         """Whether the variable shows it, while no stronger layer does."""
-        return self.origin == "env" or (self._write is not None and self._write.mirrored)
+        return not self.pattern and (self.origin == "env" or (self._write is not None and self._write.mirrored))
 
     def text(self) -> str | None:
         """The text for a variable that would say the same, if there is one. It is not checked."""
@@ -75,10 +79,14 @@ class Layer:
             return knob.default_for(slot.holder)
         if self.written:
             return write.value
+        if not write.text:  # a rule or a lock that holds a knob unset
+            return None if knob.optional else knob.default_for(slot.holder)
         text, value = slot._parsed
         if text != write.text:
             where = self.where or ""
-            variable, source = (where, "the environment") if self.origin == "env" else (knob.key, where)
+            variable, source = (
+                (where, "the environment") if self.origin == "env" and not self.pattern else (knob.key, where)
+            )
             value = knob.parse(os.fsdecode(write.text or b""), name=slot.name, source=source, variable=variable)
             if knob.plain:
                 slot._parsed = (write.text, value)
@@ -88,6 +96,21 @@ class Layer:
         """The value in the form in which it is read."""
         knob = self.slot.knob
         return knob.value_in(self) if knob.reads_itself and not self.written else knob.transform(self.setting())
+
+
+def _under_lock(locked: Layer, others: Iterator[Layer]) -> list[Layer]:
+    """The locked value comes first. What it overrules is named once."""
+    layers, slot = [locked, *others], locked.slot
+    for layer in layers[1:]:
+        try:
+            agrees = layer.setting() == locked.setting()
+        except KnobError:
+            agrees = False
+        if not agrees:
+            what = layer.where if layer.origin == "env" and not layer.pattern else f"The value from {layer.where}"
+            message = f"{locked.locked_at} locks {slot.name} at {slot.knob.shown(locked.setting())}."
+            warn_once((slot.name, layer.where, locked.locked_at), f"{what} is passed over: {message}")
+    return layers
 
 
 def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
@@ -128,7 +151,7 @@ class Slot:
         self.knob = knob
         self.in_key: bool = knob.enters_key(holder)
         self.backend: str | None = getattr(holder, "_backend", None)
-        self.ever_local = False  # a `local` has named it, and tasks that began in that block may outlive it
+        self.ever_local = False  # a rule or a `local` has named it, and tasks that began there may outlive that
         # Whether a write matters to Triton, so that the bridge must attach. A library's own knob usually does not.
         self._attaches = source is None and (self.in_key or knob.recompiles or hasattr(holder, "_announce"))
         self._source = source or self  # a copy's slot names the one it was copied from, and touches nothing else
@@ -146,6 +169,9 @@ class Slot:
         if source is None and handoff.shown and (inherited := handoff.claim(self._key, self)):
             self._files = (Write(None, inherited[1], inherited[0], True),)
             state.in_use.add(self._key)
+        if source is None and (lock := handoff.locks.get(self._key)):
+            self._files = (state.LockedWrite(lock[1], lock[0], True, lock[2]),)
+            state.in_use.add(self._key)
 
     @property
     def name(self) -> str:
@@ -154,12 +180,24 @@ class Slot:
 
     def layers(self) -> Iterator[Layer]:
         """The layers that set this knob, strongest first. The default is not among them."""
-        local = state.local_writes.get()
+        writes, files, raw = self._shared()
+        if files and files[-1].locked_at:
+            yield from _under_lock(Layer(self, "file", files[-1]), self._unlocked_layers(writes, (), raw))
+        else:
+            yield from self._unlocked_layers(writes, files, raw)
+
+    def _unlocked_layers(
+        self, writes: tuple[Write, ...], files: tuple[Write, ...], raw: bytes | None
+    ) -> Iterator[Layer]:
+        local, rules = state.local_writes.get(), []
         if local is not None and (log := local.get(self)) and log[-1].value is not env:
             yield Layer(self, "local", log[-1])
-        writes, files, raw = self._shared()
+        if local is not None and local.rules:
+            rules = [Layer(self, rule.origin, rule.write, rule.pattern) for rule in local.rules[1].get(self, ())]
+            yield from (rule for rule in rules if rule.origin == "assigned")
         if writes and writes[-1].value is not env:
             yield Layer(self, "assigned", writes[-1])
+        yield from [rule for rule in rules if rule.origin == "env"] if rules else ()
         if raw and not raw.isspace():
             yield Layer(self, "env", Write(None, self.knob.key, raw))
         for old in self.knob.old_keys:
@@ -167,6 +205,7 @@ class Slot:
                 if self.knob.renamed:
                     warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
                 yield Layer(self, "env", Write(None, old, os.fsencode(text)))
+        yield from [rule for rule in rules if rule.origin == "file"] if rules else ()
         if files and files[-1].text is not None:  # one without text withdraws an earlier file's
             yield Layer(self, "file", files[-1])
 
@@ -186,11 +225,13 @@ class Slot:
         knob = self.knob
         writes, files, raw = self._writes, self._files, environ.data.get(self._key)
         text, value, derive = self._memo
-        if text is raw and self not in (state.local_writes.get() or ()):
+        local = state.local_writes.get()
+        shared = local is None or not (self in local or (local.rules and self in local.rules[1]))
+        if text is raw and shared:
             return value if derive is None else derive(self.holder)
         pins, layer = tuple(state.pins.values()), self.top()
         value = layer.value()
-        if knob.stable and layer.origin != "local" and self._source is self and not knob.old_keys:
+        if knob.stable and shared and self._source is self and not knob.old_keys:
             with state.lock:
                 state.in_use.update(() if raw is None else (self._key,))
                 now = (writes, files, mirrors.outside(self._key, self))
@@ -221,6 +262,14 @@ class Slot:
             self.knob.require_local(self.name)
             self._commit_local(self._prepare(value, place, True), block)
         observers.notify(self)
+
+    def require_unlocked(self, setting: Any) -> None:
+        """Raise if a settings file has locked the knob at another value."""
+        if (top := self.top()).locked_at and setting != top.setting():
+            raise KnobError(
+                f"{self.name} cannot be {self.knob.shown(setting)}: {top.locked_at} locks it at "
+                f"{self.knob.shown(top.setting())}. Take it out of `locked` there to change it."
+            )
 
     def adopt(self, value: Any, where: str) -> None:
         """Take `value` as the earliest assignment, in place of the one adopted before. No scope undoes it."""
@@ -264,9 +313,11 @@ class Slot:
             checked, text, has_text = self._check(value)
         if self._source is not self:
             return Write(checked, where)
+        if self._files and self._files[-1].locked_at:
+            self.require_unlocked(checked)
         write = Write(checked, where, text, has_text and mirror and not local and environ.propagating())
         if self._announce is not None:
-            self._announce(self, checked, write.mirrored)
+            self._announce(self, checked, write.mirrored or local)
         return write
 
     def _check(self, value: Any) -> tuple[Any, bytes | None, bool]:
@@ -319,13 +370,16 @@ class Slot:
             self._writes = _with(self._writes, write) if self._writes else (write,)
         self._changed()
 
+    def _may_differ_by_context(self) -> None:
+        state.in_use.add(self._key)
+        with state.lock:
+            self._set_memo(NO_MEMO)
+            self.ever_local = True
+
     def _commit_local(self, write: Write, owner: Block) -> None:
         write.owner = owner
         if not self.ever_local:
-            state.in_use.add(self._key)
-            with state.lock:
-                self._set_memo(NO_MEMO)
-                self.ever_local = True
+            self._may_differ_by_context()
         local = state.local_writes.get()
         logs = dict(local or ())
         state.set_locals({**logs, self: _with(logs.get(self, ()), write)}, None if local is None else local.pin)
@@ -348,13 +402,15 @@ class Slot:
             return
         key, from_file = self._key, None
         write = self._writes[-1] if self._writes else None
-        if write is None or write.value is env:
+        if write is not None and write.value is env:
             write = None
-            if self._files and self._files[-1].text is not None and not (mirrors.outside(key, self) or b"").strip():
-                write = self._files[-1]
-                from_file = (write.text, str(write.place)) if write.mirrored and write.text else None
+        last = self._files[-1] if self._files and self._files[-1].text is not None else None
+        if last and (last.locked_at or not (write or (mirrors.outside(key, self) or b"").strip())):
+            write, from_file = last, (last.text, str(last.place)) if last.mirrored and last.text else None
+        if handoff.locks or (write is not None and write.locked_at):
+            handoff.note_lock(key, write)
         if write is not None and write.mirrored:
-            mirrors.cover(key, self, write.text)
+            mirrors.cover(key, self, (write.text or None) if write.locked_at else write.text)
         else:
             mirrors.withdraw(key, self)
         if from_file or handoff.shown:

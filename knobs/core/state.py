@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     # Text, or a code object and the offset of an instruction: finding its line can wait until someone asks.
     Place = str | tuple[CodeType, int]
+    # The kernel that is being compiled or launched, and by slot the rules for it, latest first.
+    KernelRules = tuple[str, dict[object, list["Rule"]]]
     # A knob's process-wide layers: its assignments, its values from files, and its variable's text.
     Shared = tuple[tuple["Write", ...], tuple["Write", ...], bytes | None]
 
@@ -43,6 +45,7 @@ class Write:
     """An entry of a knob's log. One from a file has only its text, which is parsed like a variable's."""
 
     __slots__ = ("mirrored", "owner", "place", "text", "value")
+    locked_at: str | None = None
 
     def __init__(self, value: Any, place: Place, text: bytes | None = None, mirrored: bool = False) -> None:
         self.value = value
@@ -50,6 +53,23 @@ class Write:
         self.text = text
         self.mirrored = mirrored
         self.owner: Block | None = None
+
+
+class LockedWrite(Write):
+    """A file's value that nothing overrules."""
+
+    __slots__ = ("locked_at",)
+
+    def __init__(self, place: str, text: bytes, mirrored: bool, locked_at: str) -> None:
+        super().__init__(None, place, text, mirrored)
+        self.locked_at = locked_at
+
+
+class Rule:
+    """A write that holds for the kernels whose name matches `pattern`."""
+
+    def __init__(self, pattern: str, slot: Any, origin: str, write: Write) -> None:
+        self.pattern, self.slot, self.origin, self.write = pattern, slot, origin, write
 
 
 class Pinned(dict[object, "Shared"]):
@@ -63,9 +83,9 @@ class Locals(dict[object, "tuple[Write, ...]"]):
 
     memo: Any = None
 
-    def __init__(self, writes: Any = (), pin: Pinned | None = None) -> None:
+    def __init__(self, writes: Any = (), pin: Pinned | None = None, rules: KernelRules | None = None) -> None:
         super().__init__(writes)
-        self.pin = pin
+        self.pin, self.rules = pin, rules
 
 
 scopes: list[Block] = []
@@ -86,7 +106,8 @@ def using() -> None:
 
 def set_locals(writes: Any, pin: Pinned | None) -> None:
     naming = any(block.named is not None for block in blocks.get())
-    local_writes.set(Locals(writes, pin) if writes or pin is not None or naming else None)
+    rules = None if (local := local_writes.get()) is None else local.rules
+    local_writes.set(Locals(writes, pin, rules) if writes or pin is not None or naming or rules else None)
 
 
 def my_pins() -> list[Pinned]:

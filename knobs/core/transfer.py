@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 
-from knobs.core import registry, state
+from knobs.core import registry, rules, state
 from knobs.core.blocks import refresh_knobs
 from knobs.core.slots import Slot
 
 
 def variables() -> dict[str, str | None]:
     """For each knob's variable, the text that gives the knob the value that it has in this thread."""
-    return {slot.knob.key: slot.top().text() for slot in registry.slots() if slot.knob.key}
+    texts = {slot.knob.key: slot.top().text() for slot in registry.slots() if slot.knob.key}
+    as_variables = [
+        state.Rule(rule.pattern, rule.slot, "assigned" if rule.origin == "assigned" else "env", rule.write)
+        for rule in rules.effective()
+    ]
+    return {**texts, rules.VARIABLE: rules.as_text(as_variables)}
 
 
 def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> None:
@@ -21,6 +26,7 @@ def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> 
     A worker may have inherited a file's values or, by fork, assignments and local values, that have ended since.
     """
     state.local_writes.set(None)
+    rules.forget()
     slots = {slot.knob.key: slot for slot in registry.slots()}
     with state.lock:
         for variable, text in texts.items():

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class autotuning_knobs(triton_namespace):
     """How `@triton.autotune` picks and remembers configurations."""
 
+    _per_kernel = True
+
     cache = env_bool("TRITON_CACHE_AUTOTUNING", help="Keep the results of autotuning on disk, and reuse them.")
     print = env_bool("TRITON_PRINT_AUTOTUNING", help="Print the winner and the time taken after each tuning.")
     listener: env_hook[AutotuneListener] = env_hook(

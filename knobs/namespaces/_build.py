@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class build_knobs(triton_namespace):
     """How C and C++ modules, such as Triton's launchers, are built."""
 
+    _per_kernel = ("cc", "cflags")
+
     cc = env_opt_str(
         "CC",
         help="The C compiler, written as for make: `clang`, `ccache gcc -O2`. Unset, the first of gcc, clang and cc.",

@@ -33,6 +33,8 @@ def _in_triton_dir(name: str) -> Callable[[cache_knobs], str]:
 class cache_knobs(triton_namespace):
     """Where compiled kernels are kept, and how."""
 
+    _per_kernel = ("dir", "dump_dir", "override_dir", "on_miss")
+
     home_dir = env_path(
         "TRITON_HOME",
         "~/",

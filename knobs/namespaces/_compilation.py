@@ -27,6 +27,7 @@ class compilation_knobs(triton_namespace, in_key=True):
     """How kernels are compiled, whatever the target."""
 
     _at_import = ("plugin_paths", "plugin_version_check", "enable_python_stacktrace")
+    _per_kernel = ("front_end_debugging", "listener", "mlir_dump_path", "mlir_disable_multithreading", "jobs")
 
     override = _override(
         "TRITON_KERNEL_OVERRIDE",

@@ -10,6 +10,7 @@ class cpu_knobs(triton_namespace, in_key=True):
     """The backend that runs kernels on the CPU."""
 
     _backend = "cpu"
+    _per_kernel = ("threads",)
 
     threads = env_opt_int(
         "KNOBS_CPU_THREADS",

@@ -12,6 +12,7 @@ class nvidia_knobs(triton_namespace, in_key=True):
     """The tools and passes for NVIDIA targets."""
 
     _backend = "cuda"
+    _per_kernel = ("cuobjdump",)
 
     ptxas = env_nvidia_tool(
         "ptxas",

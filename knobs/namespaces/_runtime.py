@@ -15,6 +15,7 @@ class runtime_knobs(triton_namespace):
     """How kernels are launched, and the hooks around that."""
 
     _at_import = ("backends_in_tree",)
+    _per_kernel = ("jit_cache_hook", "jit_post_compile_hook", "add_stages_inspection_hook")
 
     debug = env_bool("TRITON_DEBUG", in_key=True, help="Compile `tl.device_assert` and overflow checks into kernels.")
     interpret = env_bool(

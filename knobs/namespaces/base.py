@@ -42,6 +42,7 @@ class triton_namespace(base_knobs):
     """A variable that is not ours is in every release of Triton, unless `releases` says otherwise."""
 
     _at_import: ClassVar[tuple[str, ...]] = ()  # the knobs that `import triton` reads once and for all
+    _per_kernel: ClassVar[tuple[str, ...] | bool] = ()  # those that a rule may set, beside the ones in the key
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -50,6 +51,8 @@ class triton_namespace(base_knobs):
                 raise KnobError(f"{cls.__name__}.{name} needs help, and in_key='why not' if it stays out of the key.")
             if knob.releases is None and knob.key and not knob.key.startswith(("KNOBS_", "CXX")):
                 knob.releases = "3.4+"
+            if knob.native and cls._in_key and name not in cls._at_import:
+                knob.local = True  # A worker compiles with it, in an environment of its own.
 
     def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
         knob = slot.knob

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from knobs.core import environ, registry
+from knobs.core import environ, registry, rules
 from knobs.core.errors import KnobError, did_you_mean
 from knobs.core.slots import Slot
 from knobs.namespaces.base import lacking
@@ -30,6 +30,11 @@ def findings() -> list[Finding]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # what reading a knob warns of is among the findings
         found = [finding for slot in registry.slots() for finding in _of_knob(slot)]
+        for rule in rules.layers(registry.slots()):
+            if error := report.layer(rule).error:
+                found.append(Finding("invalid", rule.slot.name, error))
+            elif message := lacking(rule.slot):
+                found.append(Finding("unsupported", rule.slot.name, message.removesuffix(" The value is kept.")))
         found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
         for one, other, consequence in contradictions():
             found.append(Finding("conflict", one, f"{one} and {other} contradict each other: {consequence}"))

@@ -5,32 +5,41 @@ A default is never written as a setting: the reader's own Triton and home folder
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from knobs.core.errors import warn
 from knobs.core.printable import MASK, has_password, printable, without_passwords
-from knobs.core.slots import Slot
+from knobs.core.slots import Layer, Slot
 from knobs.sources import dotenv, report, values
 from knobs.sources.text import FORMAT_VERSION
 
 FORMATS = ("env", "toml", "json")
 
 
-def export(slots: Iterable[Slot], form: str) -> str:
+def export(slots: Sequence[Slot], form: str, rules: Sequence[Layer] = ()) -> str:
     """The text of a settings file. A default or a secret is a comment; in JSON, left out or masked."""
     tables: dict[str, dict[str, Any]] = {}
     lines = [f"{dotenv.VERSION_COMMENT} {FORMAT_VERSION}" if form == "env" else f"version = {FORMAT_VERSION}"]
+    extra = _rules_and_locks(slots, rules)
+    if form == "env" and extra:
+        warn("Locks and settings for single kernels are left out, as no variable stands for them. Use --format toml.")
+    elif form == "toml":
+        lines += [f"{'.'.join(map(_key, path))} = {_toml(data)}" for path, data in extra.items()]
+    else:
+        for (*path, name), data in extra.items():
+            functools.reduce(lambda table, key: table.setdefault(key, {}), path, tables)[name] = data
     for slot in slots:
         knob, top = slot.knob, report.current(slot)
         if top.error:
             warn(f"{top.error} It is left out.")
         if top.error or not knob.key:
             continue
-        data, text = _data_and_text(slot)
+        data, text = _data_and_text(slot.top())
         is_set = slot.top().origin != "default" and text is not None
         if knob.secret:
             data = text = MASK if is_set else None
@@ -52,10 +61,21 @@ def export(slots: Iterable[Slot], form: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _data_and_text(slot: Slot) -> tuple[Any, str | None]:
-    """The present setting as data, and as a variable's text."""
-    knob = slot.knob
-    layer = slot.top()
+def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[Layer]) -> dict[tuple[str, ...], Any]:
+    """Each by its path in the file."""
+    locked = [slot.name for slot in slots if slot.top().locked_at]
+    found: dict[tuple[str, ...], Any] = {("locked",): locked} if locked else {}
+    for rule in rules:
+        if rule.slot.knob.key and not rule.slot.knob.secret and not report.layer(rule).error:
+            data, text = without_passwords(_data_and_text(rule))
+            path = ("kernels", str(rule.pattern), *rule.slot.name.split("."))
+            found[path] = (text or "") if _has_null(data) else data
+    return found
+
+
+def _data_and_text(layer: Layer) -> tuple[Any, str | None]:
+    """Its setting as data, and as a variable's text."""
+    slot, knob = layer.slot, layer.slot.knob
     foreign = not type(knob).__module__.startswith("knobs.")
     if (text := layer.text()) and foreign:
         return text.strip(), text.strip()  # someone else's descriptor may have no way back from its value

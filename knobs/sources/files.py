@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from knobs.core import blocks, registry
+from knobs.core import blocks, environ, registry
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.printable import MASK
 from knobs.core.slots import Slot
+from knobs.core.state import Rule, Write
 from knobs.sources import json, profiles, values
 from knobs.sources import text as texts
 from knobs.sources.profiles import Profiles, fold
@@ -55,27 +57,103 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
 
     plain: _Chosen = {}
     of_profile: _Chosen = {}
+    for_kernels: tuple[list[Rule], list[Rule]] = ([], [])
+    locks: dict[Slot, str] = {}
     for file, found in read.items():
         order = found.order(profile)
         # Every profile is checked, but one not in use may name tools and classes that only other machines have.
         given = {
-            name: _checked(file, statements, problems, strict=strict, in_use=name in order)
+            name: _section(file, statements, problems, strict=strict, in_use=name in order)
             for name, statements in found.statements.items()
         }
-        plain |= given[""]
+        earlier = plain | of_profile
+        plain |= given[""].values
         own: _Chosen = {}
         for name in order[1:]:
             built_in = _built_in(file, found.names[name])
-            own |= {slot: entry for slot, entry in built_in.items() if slot not in of_profile} | given[name]
+            own |= {slot: entry for slot, entry in built_in.items() if slot not in of_profile} | given[name].values
+        for slot, entry in (given[""].values | own).items():
+            if slot in locks and (entry or "")[:1] != (earlier.get(slot) or "")[:1]:
+                problems.append(_against_lock(file, slot, entry, locks[slot]))
         of_profile |= own
+        for name in order:
+            for_kernels[bool(name)].extend(given[name].rules)
+            locks |= given[name].locks
+
+    places, chosen = tuple(f"{file}:" for file in read), plain | of_profile
+    loaded = [layer for slot in registry.slots() for layer in slot.layers() if layer.origin == "file"]
+    for layer in [layer for layer in loaded if layer.locked_at and not layer.locked_at.startswith(places)]:
+        entry = chosen.pop(layer.slot, None)  # An earlier load holds it.
+        locks.pop(layer.slot, None)
+        if entry and layer.slot.parse(*entry) != layer.setting():
+            problems.append(_against_lock(entry[1].rpartition(":")[0], layer.slot, entry, str(layer.locked_at)))
     if problems:
         raise FileError(*problems)
 
-    places = tuple(f"{file}:" for file in read)
-    loaded = (layer for slot in registry.slots() for layer in slot.layers() if layer.origin == "file")
-    stale = [layer.slot for layer in loaded if str(layer.where).startswith(places)]
-    blocks.set_from_files(dict.fromkeys(stale) | plain | of_profile)
+    stale = [layer.slot for layer in loaded if str(layer.locked_at or layer.where).startswith(places)]
+    if any(for_kernels) or "knobs.core.rules" in sys.modules:
+        from knobs.core import rules
+
+        rules.set_from_files([*for_kernels[0], *for_kernels[1]], places)
+    blocks.set_from_files(dict.fromkeys(stale) | chosen, locks)
     return [file for file in files if not any(read[file].statements.values())]
+
+
+def _against_lock(file: str, slot: Slot, entry: tuple[str, str] | None, lock: str) -> Problem:
+    line = entry[1].rpartition(":")[2] if entry else ""
+    return Problem(file, int(line) if line.isdigit() else 0, f"{slot.name} is locked at {lock}. Remove one of the two.")
+
+
+class _Section(NamedTuple):
+    """What one profile says, or the file outside its profiles."""
+
+    values: _Chosen
+    rules: list[Rule]
+    locks: dict[Slot, str]
+
+
+def _section(file: str, statements: list[Statement], problems: list[Problem], **how: bool) -> _Section:
+    usual, by_pattern, locks = [], dict[object, list[Statement]](), {}
+    for statement in statements:
+        path, data, line = statement
+        if len(path) == 1 and fold(path[0]) == "locked" and not isinstance(data, dict):
+            for name in data if isinstance(data, list) else [part for part in str(data).split(",") if part.strip()]:
+                try:
+                    locks[_lockable(name, f"{file}:{line}")] = f"{file}:{line}"
+                except KnobError as error:
+                    problems.append(Problem(file, line, f"locked: {error}"))
+                    texts.give_up_if_hopeless(file, problems)
+        elif not profiles.is_rule(path):
+            usual.append(statement)
+        elif len(path) > 2:
+            by_pattern.setdefault(path[1], []).append(statement._replace(path=path[2:]))
+        elif data != {}:
+            problems.append(
+                Problem(file, line, 'settings for some kernels go in a table such as [kernels."attn_*".runtime].')
+            )
+    found = []
+    for pattern, own in by_pattern.items():
+        from knobs.core.rules import make
+
+        for slot, entry in _checked(file, own, problems, **how).items():
+            text, where = entry or ("", f"{file}:{own[0].line}")
+            line = int(where.rpartition(":")[2])
+            try:
+                found.append(
+                    (line, make(pattern, slot, "file", Write(None, where, os.fsencode(text), environ.propagating())))
+                )
+            except KnobError as error:
+                problems.append(Problem(file, line, str(error)))
+    rules = [rule for _, rule in sorted(found, key=lambda each: each[0])]
+    return _Section(_checked(file, usual, problems, **how), rules, locks)
+
+
+def _lockable(name: object, where: str) -> Slot:
+    namespace, dot, knob = str(name).strip().partition(".")
+    slot = _slot((namespace, knob), None, where) if dot else registry.find(namespace.upper())
+    if slot is None or not slot.knob.key:
+        raise KnobError(f"{name} holds a function, which a file cannot lock. Leave it out.")
+    return slot
 
 
 def _built_in(file: str, profile: str) -> _Chosen:
@@ -199,7 +277,7 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
         table, _, knob = (homes[0] if homes else "cache.dir").partition(".")
         raise KnobNameError(f"{path[0]} stands outside a namespace's table. Write it like `{knob}` under [{table}].")
     if name is None:
-        if hint := did_you_mean(str(path[0]), [*registry.by_name(), "profiles"]):
+        if hint := did_you_mean(str(path[0]), [*registry.by_name(), "profiles", "kernels"]):
             raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
         raise _UnknownNamespace(f"there is no namespace {path[0]!r}. Register it first, or by an entry point.")
     holder = registry.by_name()[name]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterable, Iterator
 
+from knobs.core import registry
 from knobs.core.errors import did_you_mean
 from knobs.sources import text as texts
 from knobs.sources.text import Problem, Statement
@@ -24,6 +25,16 @@ BUILT_IN = {
 def fold(name: object) -> str:
     """A name without the differences that do not count: letter case, and dashes for underscores."""
     return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
+
+
+def is_rule(path: tuple[str | int, ...]) -> bool:
+    """Whether a path, within its profile, is under `[kernels.PATTERN]`, and not in a namespace of that name."""
+    if not path or fold(path[0]) != "kernels":
+        return False
+    registry.discover()
+    if (own := registry.by_name().get("kernels")) is None:
+        return True
+    return len(path) > 1 and fold(str(path[1]).partition(".")[0]) not in map(fold, registry.spellings(own))
 
 
 class Profiles:
@@ -102,6 +113,8 @@ def _flattened(statement: Statement) -> Iterator[Statement]:
     """Open inline tables down to the level of knobs, so that `cache = {dir = "x"}` reads as `cache.dir = "x"`."""
     path, value, line = statement
     level = 4 if path and fold(path[0]) == "profiles" else 2
+    if is_rule(path[level - 2 :]):
+        level += 2  # [kernels.PATTERN.namespace]
     if len(path) < level and isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _flattened(Statement((*path, key), item, line))

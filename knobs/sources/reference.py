@@ -32,6 +32,7 @@ def notes(slot: Slot) -> list[str]:
         knob.recompiles and "While it is set, cached kernels are compiled again.",
         knob.secret and "Secret.",
         not knob.local and "It cannot be `local`.",
+        knob.local and knob.native and "Triton's C++ reads it.",
         former and f"Also known as {former}.",
     ]
     return [note for note in found if isinstance(note, str) and note]

@@ -42,6 +42,10 @@ def schema() -> dict[str, Any]:
                 fields[slot.knob.name] = _field(slot)
                 fields.update(dict.fromkeys(slot.knob.aliases, _field(slot, deprecated=True)))
         tables[name] = _table(name, type(holder).__doc__, fields)
+    kernels = _table("kernels_matching", "Values for the kernels whose name matches this pattern.", dict(tables))
+    locked = Annotated[list[str], pydantic.Field(description="The knobs that no variable or later write may change.")]
+    patterns = dict[str, kernels]  # type: ignore[valid-type]
+    tables = {"locked": locked, **tables, "kernels": tables["kernels"] | patterns if "kernels" in tables else patterns}
     extends = Annotated[str, pydantic.Field(description="The profile whose values this one starts from.")]
     profile = _table("profile", "Values that apply when this profile is chosen.", {"extends": extends, **tables})
     version = Annotated[int, pydantic.Field(ge=1, le=FORMAT_VERSION, description="The version of the file's format.")]

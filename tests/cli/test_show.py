@@ -59,3 +59,17 @@ def test_a_colleague_replays_the_set_up(tmp_path, form):
 def test_secrets_are_masked(tmp_path, args):
     done = knobs_command(*args, cwd=tmp_path, env=SECRETS)
     assert "hunter2" not in done.stdout + done.stderr and "********" in done.stdout
+
+
+@pytest.mark.parametrize("form", ["toml", "json"])
+def test_rules_and_locks_are_shown_and_replayed(tmp_path, form):
+    (tmp_path / "mine.toml").write_text('locked = ["cache.on_miss"]\n[kernels."a.*".runtime]\ndebug = true\n')
+    given = ["--file", "mine.toml", "--set", "*:nvidia.ptxas_options=-O1", "--set", "a*:PTXAS_OPTIONS=-O2"]
+    (tmp_path / f"replay.{form}").write_text(knobs_command("show", "--format", form, *given, cwd=tmp_path).stdout)
+    replayed = knobs_json("show", "--changed", "--file", f"replay.{form}", cwd=tmp_path)
+    assert "locked at" in replayed.pop("cache.on_miss")["where"]
+    assert [each for each in values(replayed).items() if ":" in each[0]] == [
+        ("a.*:runtime.debug", True),
+        ("*:nvidia.ptxas_options", "-O1"),
+        ("a*:nvidia.ptxas_options", "-O2"),
+    ]

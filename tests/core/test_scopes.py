@@ -178,10 +178,8 @@ def test_a_task_keeps_the_local_values_that_it_began_with(app):
     assert asyncio.run(main()) == (4, 9)
 
 
-@pytest.mark.parametrize(
-    "name", ["compilation.mlir_enable_dump", "compilation.disable_line_info", "proton.enable_nvtx"]
-)
-def test_local_is_refused_for_what_cpp_reads(name):
+@pytest.mark.parametrize("name", ["compilation.enable_python_stacktrace", "proton.enable_nvtx"])
+def test_local_is_refused_for_what_cpp_reads_outside_a_compile(name):
     with pytest.raises(knobs.KnobError, match=rf"{name} cannot be local.*scope\(\)"), knobs.local({name: True}):
         pass
 

@@ -1,0 +1,265 @@
+"""Rules: values for the kernels whose name matches a pattern.
+
+Child processes get them in `KNOBS_KERNELS`, as JSON: `{"version": 1, "rules": [[pattern, knob, text, origin, where]]}`.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fnmatch
+import json
+import os
+import sys
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from knobs.core import environ, mirrors, observers, registry, state
+from knobs.core.blocks import Scope, named_values
+from knobs.core.errors import KnobError, did_you_mean, warn, warn_once
+from knobs.core.slots import Layer, Slot, caller, env
+from knobs.core.state import Rule, Write
+
+if TYPE_CHECKING:
+    from knobs.core.blocks import Prepared
+    from knobs.core.state import Place
+
+VARIABLE = "KNOBS_KERNELS"
+MAX_BYTES = 100_000  # a longer variable would keep children from starting
+_KEY = VARIABLE.encode()
+_STRENGTH = {"file": 0, "env": 1, "assigned": 2, "local": 3, "default": -1}
+
+_own: list[Rule] = []  # replaced, never changed
+_inherited: tuple[bytes | None, list[Rule]] = (None, [])
+_by_kernel: dict[str, state.Locals | None] = {}
+_patterns: dict[str, tuple[str, bool]] = {}  # where each was given, and whether in this process
+_kernels: set[str] = set()  # those that were compiled or launched while there was a rule
+_matched: set[str] = set()  # the patterns that one of them has matched
+
+
+def make(pattern: object, slot: Slot, origin: str, write: Write) -> Rule:
+    if not isinstance(pattern, str) or not pattern.strip() or len(pattern) > 1000:
+        raise KnobError(f"{pattern!r:.100} is no pattern of kernel names. Give a name, or one such as 'attn_*'.")
+    knob, also = slot.knob, getattr(slot.holder, "_per_kernel", ())
+    if not (knob.local and (slot.in_key or knob.recompiles or also is True or knob.name in also)):
+        raise KnobError(
+            f"{slot.name} cannot be set for one kernel ({pattern}): it acts on the process, not on a compile or on "
+            "tuning. Set it without a pattern."
+        )
+    return Rule(pattern.strip(), slot, origin, write)
+
+
+def everything() -> list[Rule]:
+    """Earliest first."""
+    global _inherited
+    if (raw := mirrors.outside(_KEY, _Log)) != _inherited[0]:
+        _inherited = (raw, list(_parse(raw)) if raw and raw.strip() else [])
+        _announce(_inherited[1], own=False)
+    return [*_inherited[1], *_own]
+
+
+def _parse(raw: bytes) -> Iterator[Rule]:
+    try:
+        received = json.loads(raw)
+        if received["version"] != 1:
+            raise KnobError("it was written by a newer knobs")
+        for pattern, name, text, origin, where in received["rules"]:
+            with contextlib.suppress(AttributeError):  # a knob that only the parent has
+                write = Write(None, str(where), os.fsencode(text))
+                yield make(pattern, registry.find(name), "file" if origin == "file" else "env", write)
+    except (KnobError, ValueError, TypeError, KeyError, RecursionError) as error:
+        warn_once((VARIABLE, raw), f"{VARIABLE} is passed over: {error}. Unset it, and use `knobs run --set`.")
+
+
+def as_text(rules: Iterable[Rule]) -> str | None:
+    rows = [
+        [rule.pattern, rule.slot.name, layer.text() or "", rule.origin, layer.where]
+        for rule in rules
+        if (layer := layer_of(rule)).slot.knob.key
+        and (layer.text() is not None or not layer.written or rule.write.value is None)
+    ]
+    return json.dumps({"version": 1, "rules": rows}) if rows else None
+
+
+def layer_of(rule: Rule) -> Layer:
+    return Layer(rule.slot, rule.origin, rule.write, rule.pattern)
+
+
+def effective() -> list[Rule]:
+    """Those that no stronger origin hides in this thread, weakest first."""
+    with applied(None):
+        tops = [(rule, rule.slot.top()) for rule in everything()]
+    kept = [rule for rule, top in tops if _STRENGTH[rule.origin] >= _STRENGTH[top.origin] and not top.locked_at]
+    return sorted(kept, key=lambda rule: _STRENGTH[rule.origin])
+
+
+class _Log:
+    """What a scope asks to undo its rules."""
+
+    @staticmethod
+    def _drop(owner: state.Block) -> None:
+        _replace([rule for rule in _own if rule.write.owner is not owner])
+
+
+def _replace(rules: list[Rule]) -> None:
+    """The caller holds the lock."""
+    global _own
+    text = as_text([*everything()[: len(_inherited[1])], *(rule for rule in rules if rule.write.mirrored)])
+    if len(text or "") > MAX_BYTES:
+        raise KnobError(
+            f"The rules for single kernels take more than {MAX_BYTES} bytes. Use fewer, with wider patterns."
+        )
+    _own = rules
+    if any(rule.write.mirrored for rule in rules):
+        mirrors.cover(_KEY, _Log, text.encode() if text else None)
+    else:
+        mirrors.withdraw(_KEY, _Log)
+    _announce(rules, own=True)
+
+
+def _announce(rules: list[Rule], own: bool) -> None:
+    _by_kernel.clear()
+    for rule in rules:
+        _patterns.setdefault(rule.pattern, (layer_of(rule).where or VARIABLE, own))
+        if not rule.slot.ever_local:
+            rule.slot._may_differ_by_context()
+            observers.notify(rule.slot)
+
+
+def layers(slots: Container[Slot]) -> list[Layer]:
+    """The effective rules for these knobs, weakest first, and of equal patterns only the one that wins."""
+    latest = {(rule.pattern, rule.slot): None for rule in reversed(effective())}
+    winners = {(rule.pattern, rule.slot): rule for rule in effective()}
+    return [layer_of(winners[each]) for each in reversed(latest) if each[1] in slots]
+
+
+def of_compiles() -> list[str]:
+    """Those that may change a binary, as text for the key of something that holds several kernels."""
+    found = []
+    for rule in effective():
+        slot, layer = rule.slot, layer_of(rule)
+        if slot.knob.recompiles and layer.setting():
+            found.append(os.urandom(8).hex())
+        elif slot.in_key or slot.name.startswith("build."):
+            found.append(f"{rule.pattern}:{slot.name}={slot.knob.key_text(layer.setting(), slot.holder)}")
+    return found
+
+
+def forget() -> None:
+    """Drop this process's own rules, as a forked worker must."""
+    with state.lock:
+        if _own:
+            _replace([])
+
+
+def set_from_files(rules: list[Rule], replacing: tuple[str, ...]) -> None:
+    """Add files' rules, in place of those whose place starts with one of `replacing`."""
+    if rules:
+        state.using()
+    with state.lock:
+        kept = [rule for rule in _own if rule.origin != "file" or not str(rule.write.place).startswith(replacing)]
+        if not rules and len(kept) == len(_own):
+            return
+        for rule in rules:
+            if (owner := rule.slot._owning_scope()) is not None:
+                rule.write.owner, owner.written[_Log] = owner, None
+        _replace([*kept, *rules])
+    observers.notify(None)
+
+
+class ForKernels(Scope):
+    """A scope that adds rules. Any other write inside it is none of its business."""
+
+    __slots__ = ("_pattern",)
+
+    def __init__(self, pattern: str, values: Mapping[str, Any], where: Place = "") -> None:
+        super().__init__(_NO_KNOBS, values, where)
+        self._pattern = pattern
+
+    def _again(self, where: Place) -> ForKernels:
+        return ForKernels(self._pattern, self._values or {}, where)
+
+    def _attach(self) -> None:
+        state.using()
+
+    def _prepare(self) -> Prepared:
+        where, prepared = self._where or caller(), []
+        for name, value in (self._values or {}).items():
+            slot = make(self._pattern, registry.find(name), "assigned", Write(None, where)).slot
+            if (write := slot._prepare(value, where, local=True)).value is env:
+                raise KnobError(f"for_kernels() needs a value for {slot.name}. Leave it out to keep the usual one.")
+            write.mirrored = environ.propagating()
+            prepared.append((slot, write))
+        return prepared
+
+    def _open(self, block: state.Block, prepared: Prepared) -> None:
+        with state.lock:
+            block.written[_Log] = None
+            for _, write in prepared:
+                write.owner = block
+            _replace([*_own, *(make(self._pattern, slot, "assigned", write) for slot, write in prepared)])
+        observers.notify(None)
+
+
+_NO_KNOBS: Any = type("rules", (), {"_variables": ()})()
+
+
+def for_kernels(pattern: str, values: Mapping[str, Any]) -> ForKernels:
+    """Give knobs values for the kernels whose name matches `pattern`, process-wide, until the block ends.
+
+    `*` in the pattern stands for any text, and `?` for one character: `for_kernels("attn_*", {"runtime.debug": True})`.
+    """
+    return ForKernels(pattern, named_values(values, "for_kernels"))
+
+
+def _view(kernel: str) -> state.Locals | None:
+    found: dict[object, list[Rule]] = {}
+    for rule in reversed(everything()):
+        if fnmatch.fnmatchcase(kernel, rule.pattern):
+            found.setdefault(rule.slot, []).append(rule)
+    return state.Locals((), None, (kernel, found)) if found else None
+
+
+def view_of(kernel: str) -> state.Locals | None:
+    """What a thread sees while it compiles or launches this kernel; `None` if no rule is for it. Quick for a launch."""
+    try:
+        return _by_kernel[kernel]
+    except KeyError:
+        with state.lock:
+            _kernels.add(kernel)
+            view = _by_kernel[kernel] = _view(kernel)
+            _matched.update(pattern for pattern in _patterns if fnmatch.fnmatchcase(kernel, pattern))
+            return view
+
+
+class applied:
+    """Inside `with`, this thread sees the knobs as that kernel does. With `used=False` it only looks."""
+
+    __slots__ = ("_kernel", "_outer", "_used")
+
+    def __init__(self, kernel: str | None, used: bool = True) -> None:
+        self._kernel, self._used = kernel, used
+
+    def __enter__(self) -> None:
+        self._outer = outer = state.local_writes.get()
+        if outer is None or outer.rules is None or outer.rules[0] != self._kernel:  # It keeps those that it began with.
+            view = None if self._kernel is None else (view_of if self._used else _view)(self._kernel)
+            if outer is None:
+                state.local_writes.set(view)
+            elif view is not None or outer.rules is not None:
+                state.local_writes.set(state.Locals(outer, outer.pin, None if view is None else view.rules))
+
+    def __exit__(self, *_: object) -> None:
+        inner, outer = state.local_writes.get(), self._outer
+        if inner and inner != outer:  # A hook has written to a `local` that is still open.
+            outer = state.Locals(inner, inner.pin, None if outer is None else outer.rules)
+        state.local_writes.set(outer)
+
+
+@atexit.register
+def _warn_of_idle_patterns(pid: int = os.getpid()) -> None:
+    """A process that only starts others, such as torchrun, has no kernels, and is not the one to judge."""
+    for pattern, (where, own) in _patterns.items():
+        if pattern not in _matched and pid == os.getpid() and (_kernels or (own and "triton" in sys.modules)):
+            hint = did_you_mean(pattern, _kernels, f"Its kernels were: {', '.join(sorted(_kernels)[:10]) or 'none'}.")
+            warn(f"The settings for the kernels {pattern!r} ({where}) matched no kernel of this process. {hint}")
