@@ -158,7 +158,7 @@ class _Manager:
     def put(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call
         changed = _unpinned(call, Snapshot(call.snapshot.backend)) != call.at_start or call.watch.saw_a_change()
-        if changed and not call.salt:
+        if (changed or call.outdated) and not call.salt:
             log.info("compiling %s again: a knob or a file changed meanwhile", getattr(call.src, "name", call.src))
             call.outdated = False
             getattr(self._manager, "abort", lambda: None)()

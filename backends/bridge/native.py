@@ -17,7 +17,7 @@ from knobs.core import environ, registry, state
 from knobs.core.errors import KnobError
 from knobs.core.pinning import deciding_layers
 from knobs.core.slots import Layer, Slot
-from knobs.namespaces import runtime
+from knobs.namespaces import release, runtime
 from knobs.namespaces.base import too_late
 
 _slots: dict[bytes, Slot] = {}
@@ -60,11 +60,28 @@ def _align() -> dict[Slot, str]:
             try:
                 shown = next((_plainest(layer) for layer in top.slot.layers() if layer.in_environment), "")
                 environ.show_native(key, os.fsencode(shown) or None)
-                if top.slot.in_key and top.origin != "default" and not _reads_as(seen := environ.native_text(key), top):
+                for_all = top.origin != "default" and not _is_for_some(top)
+                if for_all and top.slot.in_key and not _reads_as(seen := environ.native_text(key), top):
                     unreached[top.slot] = f"C++ sees {seen!r}"
             except KnobError:
                 pass  # whoever reads the knob is told
     return unreached
+
+
+def _is_for_some(layer: Layer) -> bool:
+    return layer.origin == "local" or layer.pattern is not None
+
+
+def beyond_this_process(backend: str | None) -> list[str]:
+    """The knobs to which a rule or a `local` gives another value than C++ sees here. Only a worker can obey them."""
+    return [
+        top.slot.name
+        for top in deciding_layers(_wanted)
+        if _is_for_some(top)
+        and top.slot.backend in (None, backend)
+        and release.has(top.slot.knob.releases)
+        and not _reads_as(environ.native_text(top.slot.knob.raw_key), top)
+    ]
 
 
 class Watch:

@@ -75,6 +75,7 @@ def reported(write: Callable[..., None], key: Any, *text: Any) -> None:
     name, raw = os.fsencode(key), os.fsencode(*text) if text else None
     for callback in before_direct_write:
         callback(name, raw)
+    native_only.discard(name)
     _tell(name, raw)
     write(key, *text)
     _tell(name, raw)
