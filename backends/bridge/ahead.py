@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -94,7 +95,7 @@ def _reason_to_stay(tuner: Any) -> str | None:
     *wrappers, function = _layers(tuner)
     runs = [(each, sys.modules["triton.runtime.autotuner"].Heuristics) for each in wrappers]
     for each, usual in (*runs, (function, sys.modules["triton.runtime.jit"].JITFunction)):
-        if getattr(getattr(each, "run", None), "__func__", None) is not usual.run:
+        if inspect.getattr_static(each, "run", None) is not inspect.getattr_static(usual, "run"):
             return f"its {type(each).__name__} has a `run` of its own, which may launch"
     return None
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from knobs.backends import log
-from knobs.backends.bridge.native import Watch
+from knobs.backends.bridge.native import Watch, beyond_this_process
 from knobs.backends.bridge.patching import Patches, listeners
 from knobs.backends.kernels import named_files
 from knobs.backends.kernels.compiling import Compile, Delivered, current, interposed
@@ -69,6 +69,7 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
                     _give_up_on_the_cache(call)
                 with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
                     call.snapshot = Snapshot(getattr(target, "backend", None))
+                    call.needs_a_worker = beyond_this_process(call.snapshot.backend)
                     call.beyond_knobs = _beyond_knobs(call, keys_the_hook)
                     call.at_start, implied = _unpinned(call, call.snapshot), call.snapshot.options()
                     if _env_vars is not None:
@@ -153,6 +154,10 @@ class _Manager:
         compiles = not group or bool(call.snapshot.forcing) or compilation.always_compile
         for listener in call.listeners:
             listener.looked_up(filename, bool(group), compiles)
+        if compiles and call.needs_a_worker:
+            from knobs.backends.workers.sending import insist
+
+            insist(call, self._manager, filename)
         return group
 
     def put(self, *args: Any, **kwargs: Any) -> Any:

@@ -47,7 +47,7 @@ def _asked_for() -> set[str]:
 
 class _Switches(Listener):
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
-        if compiles:
+        if compiles and not self.call.needs_a_worker:
             _switches.update(_asked_for())
 
 

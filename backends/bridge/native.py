@@ -74,9 +74,10 @@ def _is_for_some(layer: Layer) -> bool:
 
 def beyond_this_process(backend: str | None) -> list[str]:
     """The knobs to which a rule or a `local` gives another value than C++ sees here. Only a worker can obey them."""
+    local = state.local_writes.get()
     return [
         top.slot.name
-        for top in deciding_layers(_wanted)
+        for top in (deciding_layers(_wanted) if local is not None and (local or local.rules) else ())
         if _is_for_some(top)
         and top.slot.backend in (None, backend)
         and release.has(top.slot.knob.releases)

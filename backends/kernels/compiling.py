@@ -34,6 +34,8 @@ class Compile:
         """Triton's key, once it has asked the cache."""
         self.salt = ""
         """If set, it makes the key one that is never asked for again."""
+        self.needs_a_worker: list[str] = []
+        """The knobs that C++ reads, and that have another value for this kernel or thread than for the process."""
         self.outdated = False
         """Set by a backend when a file in its hash has changed meanwhile. The compile is then repeated."""
         self.files: set[str] = set()

@@ -7,8 +7,6 @@ ones. Only after a miss does a worker make the files. If it cannot, the thread g
 from __future__ import annotations
 
 import contextlib
-import pickle
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,8 +14,7 @@ from typing import Any, Protocol
 
 from knobs.backends import log
 from knobs.backends.kernels import compiling
-from knobs.namespaces import compilation, release
-from knobs.namespaces.protocols import CompileTimes
+from knobs.namespaces import release
 
 _one_at_a_time = threading.RLock()
 
@@ -126,16 +123,7 @@ class _Delegating:
         from knobs.backends.workers import sending
         from knobs.backends.workers.values import Irreproducible
 
-        call = self._call
         try:
-            answer = sending.Parcel(call.src, call.target, call.options).send(call.hash, self._job.begin)
+            return str(sending.deliver(self._call, self._manager, filename, self._job.begin).result.refusal)
         except Irreproducible as error:
             return str(error)
-        if (reply := answer.result).files is None:
-            return str(reply.refusal)
-        sending.pass_on(answer)
-        group = sending.store(self._manager, filename, reply.files)
-        if listener := compilation.listener:
-            metadata, times = pickle.loads(reply.metadata), CompileTimes(*reply.times)
-            listener(src=call.src, metadata=metadata, metadata_group=group, times=times, cache_hit=False)
-        raise compiling.Delivered(sys.modules["triton.compiler.compiler"].CompiledKernel(call.src, group, call.hash))

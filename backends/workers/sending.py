@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import json
@@ -12,19 +11,20 @@ import sys
 import time
 import types
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from knobs.backends.cache.local import places
-from knobs.backends.kernels import compiling
+from knobs.backends.kernels.compiling import Compile, Delivered
 from knobs.backends.kernels.values import is_library
 from knobs.backends.workers import pool, worker
 from knobs.backends.workers.definitions import Describer
 from knobs.backends.workers.pool import Answer, Hung, Lost, Unavailable
 from knobs.backends.workers.values import Encoder, Irreproducible, reference
-from knobs.core import environ, registry, transfer
+from knobs.core import environ, handoff, registry, rules, transfer
 from knobs.core.errors import KnobError
-from knobs.namespaces import autotuning, build, runtime
+from knobs.namespaces import autotuning, build, compilation, runtime
+from knobs.namespaces.protocols import CompileTimes
 
 # The parent sees to these, and the first two would import the program's modules.
 _PARENTS = ("cache.manager_class", "cache.remote_manager_class", "cache.per_process", "cache.record", "runtime.log")
@@ -72,7 +72,7 @@ def _is_foreign(function: types.FunctionType) -> bool:
 class Parcel:
     """A compile as a worker needs it. Making one raises `Irreproducible` if the kernel cannot travel."""
 
-    def __init__(self, src: Any, target: Any, options: Any, more: Mapping[str, str | None] | None = None) -> None:
+    def __init__(self, src: Any, target: Any, options: Any) -> None:
         if reason := _obstacle():
             raise Irreproducible(reason)
         describer = Describer(getattr(src, "fn", None), _SelfContained)
@@ -88,7 +88,7 @@ class Parcel:
                 "values": {name: describer.encoder.constant(dict(each or {})) for name, each in values.items()},
             }
             texts = json.dumps(describer.definition()), json.dumps(call)
-            self._request = worker.Request(_variables(more or {}), os.getcwd(), *texts, source_hash, "")
+            self._request = worker.Request(_variables(), os.getcwd(), *texts, source_hash, "")
         except Exception as error:  # A value's own code may raise anything.
             raise Irreproducible(f"it cannot be described ({type(error).__name__}: {error})") from error
 
@@ -109,10 +109,11 @@ def _symbol(src: Any) -> str:
     return str(src.fn.repr(types.SimpleNamespace(constants=constants, signature=src.signature)))
 
 
-def _variables(more: Mapping[str, str | None]) -> dict[str, str]:
+def _variables() -> dict[str, str]:
     fixed = {registry.find(name).knob.key: None for name in _PARENTS}
     folder = {registry.find("cache.dir").knob.key: places.own_store().root}
-    texts = {**environ.snapshot(), **transfer.variables(), **folder, **more, **fixed, "KNOBS_FROM_FILES": None}
+    decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE, rules.VARIABLE])  # The values say it all.
+    texts = {**environ.snapshot(), **transfer.variables(), **folder, **fixed, **decided}
     return {name: text for name, text in texts.items() if text is not None}
 
 
@@ -130,39 +131,34 @@ def _shown(file: str) -> dict[Any, Any]:
     return {}
 
 
-def store(manager: Any, filename: str, files: dict[str, bytes]) -> dict[str, str]:
-    group = {name: manager.put(data, name) for name, data in files.items()}
+def deliver(call: Compile, manager: Any, filename: str, check: Callable[[], None] = lambda: None) -> Answer:
+    """End a compile that the cache did not answer with a worker's files. Returns only if the worker made none."""
+    answer = Parcel(call.src, call.target, call.options).send(call.hash, check)
+    if (reply := answer.result).files is None:
+        return answer
+    pass_on(answer)
+    group = {name: manager.put(data, name) for name, data in reply.files.items()}
     manager.put_group(filename, group)
-    return group
+    if listener := compilation.listener:
+        metadata, times = pickle.loads(reply.metadata), CompileTimes(*reply.times)
+        listener(src=call.src, metadata=metadata, metadata_group=group, times=times, cache_hit=False)
+    raise Delivered(sys.modules["triton.compiler.compiler"].CompiledKernel(call.src, group, call.hash))
 
 
-def compile_elsewhere(src: Any, target: Any, options: Any, variables: Mapping[str, str | None]) -> None:
-    """Have a worker do this `triton.compile` with these variables set or unset, and put the result in the cache.
-
-    The key is the one that the worker finds. Raises Triton's error, or `KnobError` if the kernel cannot travel.
-    """
+def insist(call: Compile, manager: Any, filename: str) -> NoReturn:
+    """`deliver`, for a compile that this process cannot do. Raises Triton's error if that is why the worker failed."""
     try:
-        parcel = Parcel(src, target, options, variables)
-        if not (asked := parcel.send("").result).key:
-            raise Irreproducible(asked.refusal)
-        with contextlib.ExitStack() as stack:
-            stack.callback(compiling.current.reset, compiling.current.set(None))  # This is no look-up of the caller's.
-            manager, filename = sys.modules["triton.runtime.cache"].get_cache_manager(asked.key), _group_name(src)
-            stack.callback(getattr(manager, "abort", lambda: None))
-            if manager.get_group(filename) and not asked.forced:
-                return
-            pass_on(answer := parcel.send(asked.key))
-            if answer.result.error:
-                raise _unpickled(answer.result.error)
-            if answer.result.files is None:
-                raise Irreproducible(answer.result.refusal)
-            store(manager, filename, answer.result.files)
+        answer = deliver(call, manager, filename)
+        if answer.result.error:
+            pass_on(answer)
+            raise _unpickled(answer.result.error)
+        raise Irreproducible(answer.result.refusal)
     except (Irreproducible, Lost) as error:
-        raise KnobError(f"Kernel {getattr(src, 'name', src)} cannot be compiled in a worker: {error}.") from None
-
-
-def _group_name(src: Any) -> str:
-    return f"{src.name[:150]}.json"
+        raise KnobError(
+            f"Kernel {getattr(call.src, 'name', call.src)} needs a worker process, since Triton's C++ reads "
+            f"{' and '.join(call.needs_a_worker)} from the environment. It cannot be compiled there: {error}. Set "
+            "the value for the whole process, with scope()."
+        ) from None
 
 
 def _unpickled(data: bytes) -> BaseException:

@@ -33,8 +33,6 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     key: str = ""
-    forced: bool = False
-    """Whether a knob acts only during a compile, so that the cache must not answer."""
     files: dict[str, bytes] | None = None
     metadata: bytes = b""
     """Pickled, as `compilation.listener` gets it."""
@@ -64,7 +62,7 @@ class _Collector:
 
     def get_group(self, filename: str) -> None:
         if self.key != self._request.key:
-            raise _Done(Reply(self.key, bool(self._call.snapshot.forcing), refusal="a worker finds another key for it"))
+            raise _Done(Reply(self.key, refusal="a worker finds another key for it"))
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         self._files[filename] = data if isinstance(data, bytes) else str(data).encode()

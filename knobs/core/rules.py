@@ -262,4 +262,5 @@ def _warn_of_idle_patterns(pid: int = os.getpid()) -> None:
     for pattern, (where, own) in _patterns.items():
         if pattern not in _matched and pid == os.getpid() and (_kernels or (own and "triton" in sys.modules)):
             hint = did_you_mean(pattern, _kernels, f"Its kernels were: {', '.join(sorted(_kernels)[:10]) or 'none'}.")
-            warn(f"The settings for the kernels {pattern!r} ({where}) matched no kernel of this process. {hint}")
+            message = f"The settings for the kernels {pattern!r} ({where}) matched no kernel of this process. {hint}"
+            warn(message)

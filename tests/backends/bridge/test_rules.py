@@ -43,12 +43,12 @@ def test_what_cpp_reads_is_compiled_in_a_worker_under_the_usual_key(absent_gpu, 
     absent_gpu()
     with knobs.for_kernels("add", {"compilation.disable_line_info": True}):
         bare = warm_up(add)
-        assert ".loc" not in bare.asm["ptx"] and ".loc" in warm_up(softmax).asm["ptx"]
+        assert ".loc\t" not in bare.asm["ptx"] and ".loc\t" in warm_up(softmax).asm["ptx"]
         assert "TRITON_DISABLE_LINE_INFO" not in os.environ
     with knobs.scope({"compilation.disable_line_info": True, "cache.dir": tmp_path}):
         here = compile_for()
         with knobs.compilation.local(disable_line_info=False):
-            assert ".loc" in compile_for().asm["ptx"]
+            assert ".loc\t" in compile_for().asm["ptx"]
     with knobs.compilation.local(disable_line_info=True):
         there = compile_for()
     assert (there.hash, there.asm["cubin"]) == (here.hash, here.asm["cubin"])
@@ -71,7 +71,7 @@ def test_a_kernel_that_cannot_travel_is_an_error_and_stores_nothing(tmp_path):
         triton.compile(str(source), target=kernels.TARGETS["sm80"])
     assert "compilation.disable_line_info" in str(caught.value) and "scope()" in str(caught.value)
     with knobs.compilation.scope(disable_line_info=True):
-        assert ".loc" not in triton.compile(str(source), target=kernels.TARGETS["sm80"]).asm["ptx"]
+        assert ".loc\t" not in triton.compile(str(source), target=kernels.TARGETS["sm80"]).asm["ptx"]
 
 
 def test_a_compile_error_in_the_worker_is_tritons_own():

@@ -1,23 +1,20 @@
 import collections
 import gc
 import logging
-import os
 import types
 import weakref
 
 import pytest
 import triton
 import triton.language as tl
-from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+from triton.compiler.errors import CompileTimeAssertionFailure
 
 import knobs
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import counters, places
 from knobs.backends.why import history
 from knobs.backends.workers import batch, pool, sending
-from knobs.backends.workers.sending import compile_elsewhere
 from knobs.testing import count_compiles
-from tests import kernels
 from tests.backends.workers.support import OUT, ahead, arrivals, finish, fresh, is_alive, load, stayed, tuned, until
 from tests.support import executable
 
@@ -135,9 +132,6 @@ def test_a_kernel_that_cannot_travel_is_compiled_here(caplog, monkeypatch):
     with count_compiles() as compiled:
         assert len({kernel.hash for kernel in finish(tuned(bound)).values()}) == compiled.count == 3
     assert [line for line in stayed(caplog) if "UNIT" in line] == stayed(caplog) != []
-    with pytest.raises(knobs.KnobError, match=r"bound cannot be compiled in a worker.*UNIT"):
-        compile_elsewhere(triton.compiler.ASTSource(bound, {"out": "*fp32", "BLOCK": "constexpr"}, {"BLOCK": 8}),
-                          kernels.TARGETS["sm80"], {}, {})  # fmt: skip
 
     caplog.clear()
     arange = tl.arange
@@ -153,7 +147,7 @@ def test_a_kernel_that_cannot_travel_is_compiled_here(caplog, monkeypatch):
 
 def test_a_key_that_differs_in_the_worker_is_not_stored(caplog, monkeypatch):
     variables = sending._variables
-    monkeypatch.setattr(sending, "_variables", lambda more: variables({"TRITON_F32_DEFAULT": "ieee"}))
+    monkeypatch.setattr(sending, "_variables", lambda: variables() | {"TRITON_F32_DEFAULT": "ieee"})
     assert len(finish(tuned(fresh()))) == 3
     assert ["another key" in line for line in stayed(caplog)] == [True] * 3
 
@@ -250,20 +244,6 @@ def test_a_pre_hook_shapes_a_copy_of_the_descriptor(absent_gpu, caplog):
             shape({"descriptor": descriptor, **config.kwargs})
             load(tuner, config, descriptor)
     assert compiled.count == 0
-
-
-@pytest.mark.contract
-def test_one_compile_with_other_variables():
-    source, target = kernels.source(kernels.add, 4), kernels.TARGETS["sm80"]
-    compile_elsewhere(source, target, {"num_warps": 2}, {"TRITON_DISABLE_LINE_INFO": "1"})
-    assert "TRITON_DISABLE_LINE_INFO" not in os.environ
-    with knobs.scope({"compilation.disable_line_info": True, "cache.on_miss": "error"}):
-        assert ".loc" not in triton.compile(source, target=target, options={"num_warps": 2}).asm["ptx"].replace(
-            ".local", ""
-        )
-    with pytest.raises(CompilationError) as caught:
-        compile_elsewhere(kernels.source(kernels.add, 3), target, {}, {})
-    assert "power of 2" in f"{caught.value} {caught.value.__cause__}"
 
 
 def test_a_kernel_that_cannot_be_hashed_fails_at_once():
