@@ -141,9 +141,9 @@ def test_a_hook_that_is_added_inside_local_stays_local():
 
 def test_a_scope_inside_local_takes_a_write_that_cannot_be_local():
     with knobs.local(), knobs.scope():
-        knobs.compilation.disable_line_info = True
-        assert os.environ["TRITON_DISABLE_LINE_INFO"] == "1"
-    assert not knobs.compilation.disable_line_info
+        knobs.proton.enable_nvtx = False
+        assert os.environ["TRITON_ENABLE_NVTX"] == "0"
+    assert knobs.proton.enable_nvtx
 
 
 def test_inside_local_only_a_write_to_a_named_knob_stays_local(app):
