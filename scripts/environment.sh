@@ -1,5 +1,6 @@
 # Sourced by the scripts beside it, from the root of the checkout: makes and enters the virtual environment.
-# PYTHON names the interpreter to make it with.
+# PYTHON names the interpreter to make it with, and VENV its folder.
+VENV="${VENV:-.venv}"
 
 # Installs Debian packages, or says which to install.
 system_packages() {
@@ -16,9 +17,9 @@ system_packages() {
 
 # Installs the checkout with the given extras, unless that was done for this pyproject.toml.
 python_packages() {
-    local stamp=".venv/installed-$1"
+    local stamp="$VENV/installed-$1"
     if ! cmp -s pyproject.toml "$stamp"; then
-        echo "Installing triton-knobs[$1], Triton and torch into .venv"
+        echo "Installing triton-knobs[$1], Triton and torch into $VENV"
         # A torch built for CUDA names its own Triton, so torch goes first.
         python -m pip install -q --disable-pip-version-check "torch==2.13.0" numpy
         python -m pip install -q --disable-pip-version-check -e ".[$1]"
@@ -27,5 +28,5 @@ python_packages() {
 }
 
 command -v gcc >/dev/null || command -v clang >/dev/null || system_packages gcc libc6-dev
-[ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
-export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
+[ -x "$VENV/bin/python" ] || "${PYTHON:-python3}" -m venv "$VENV"
+export VIRTUAL_ENV="$PWD/$VENV" PATH="$PWD/$VENV/bin:$PATH"

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import platform
 import shutil
 
 import pytest
@@ -58,6 +59,11 @@ def absent_gpu():
     yield choose
     vars(driver).clear()
     vars(driver).update(before)
+
+
+def pytest_collection_modifyitems(items):
+    if platform.machine() != "x86_64":
+        items[:] = [item for item in items if not item.get_closest_marker("x86")]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,7 +1,6 @@
 """The backend as Triton and its users meet it: selection, the cache, hooks, threads and errors."""
 
 import os
-import platform
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -235,7 +234,7 @@ def test_bad_launches_are_refused_in_words(copy):
         copy[(1,)](x, x, 4, BLOCK=16)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.x86
 def test_a_kernel_for_avx512_runs_or_is_refused():
     knobs.cpu.arch = "skylake-avx512"
     a, b, out = torch.randn(3, 64, 64)
