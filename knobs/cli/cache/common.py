@@ -1,0 +1,85 @@
+"""What the `knobs cache` commands share: options, going through a folder, and words."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import click
+
+from knobs.backends.cache.local import inventory, places
+from knobs.backends.cache.local.inventory import Item
+from knobs.backends.cache.local.store import Store
+from knobs.backends.kernels.targets import canonical
+from knobs.cli import output
+from knobs.core.errors import KnobValueError
+
+target_option = click.option("--target", "targets", multiple=True, help="Only kernels for this target, such as sm90.")
+layers_option = click.option("--layers", is_flag=True, help="Also look at cache.layers. Nothing is written to them.")
+
+
+def folders(layers: bool) -> list[Store]:
+    stores = [places.shared_store(), *(places.layers() if layers else ())]
+    for layer in stores[1:]:
+        if not os.path.isdir(layer.root):
+            output.warning(f"the layer {layer.root} (cache.layers) is not a folder.")
+    return [stores[0], *(layer for layer in stores[1:] if os.path.isdir(layer.root))]
+
+
+def roots(stores: list[Store]) -> str:
+    return ", ".join(store.root for store in stores)
+
+
+def each_key(store: Store, description: str) -> Iterator[str]:
+    names = list(inventory.keys(store.root))
+    with output.progress(description, len(names)) as advance:
+        for key in names:
+            yield key
+            advance()
+
+
+def items_of(store: Store) -> Iterator[Item]:
+    return (item for key in each_key(store, "Reading") if (item := inventory.inspect(store.root, key)))
+
+
+class Row(NamedTuple):
+    key: str
+    kind: str
+    name: str
+    target: str
+    size: int
+    last_use: float
+    dir: str
+
+
+def target_name(text: str) -> str:
+    """Any other backend's kernels are listed under that backend's name, so an unknown word is no error."""
+    with contextlib.suppress(KnobValueError):
+        return canonical(text)
+    return text
+
+
+def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...]) -> Iterator[Row]:
+    wanted = {target_name(text) for text in targets}
+    for store in stores:
+        for item in items_of(store):
+            row = Row(item.key, *inventory.describe(store, item), item.size, item.last_use, store.root)
+            if (pattern is None or fnmatch.fnmatchcase(row.name, pattern)) and (not wanted or row.target in wanted):
+                yield row
+
+
+def entries(count: int) -> str:
+    return f"{count} {'entry' if count == 1 else 'entries'}"
+
+
+def ago(seconds: float) -> str:
+    return "just now" if seconds < 1 else f"{output.duration(seconds)} ago"
+
+
+@contextlib.contextmanager
+def percent(description: str) -> Iterator[Callable[[int, int], None]]:
+    with output.progress(description, 100) as advance:
+        yield lambda done, total: advance(completed=100 * done // total)

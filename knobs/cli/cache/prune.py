@@ -1,0 +1,77 @@
+"""`knobs cache prune`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import click
+
+from knobs.backends.cache.local import limits, places
+from knobs.backends.cache.local import prune as pruning
+from knobs.cli import output
+from knobs.cli.cache.common import (
+    ago,
+    entries,
+    items_of,
+)
+from knobs.core.quantities import parse_duration, parse_size
+from knobs.namespaces import cache
+
+
+def _amount(parse: Callable[[str], float]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(f"{text!r} {error}") from None
+
+    return convert
+
+
+@click.command()
+@click.option("--max-size", metavar="SIZE", type=_amount(parse_size), help="Such as 10GB. Default: cache.max_size.")
+@click.option("--max-entries", metavar="N", type=click.IntRange(min=0), help="Default: cache.max_entries.")
+@click.option("--older-than", metavar="TIME", type=_amount(parse_duration), help="Also evict all unused for, say, 30d.")
+@click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
+@output.json_option
+def prune(
+    max_size: int | None, max_entries: int | None, older_than: float | None, dry_run: bool, as_json: bool
+) -> None:
+    """Evict the least recently used entries down to the limits, and clear what dead processes left.
+
+    Safe while jobs run. With no limit, no entry is evicted.
+    """
+    store = places.shared_store()
+    size_limit = cache.max_size if max_size is None else max_size
+    count_limit = cache.max_entries if max_entries is None else max_entries
+    items = list(items_of(store))
+    dead = pruning.dead_process_stores(store)
+    evicted = []
+    with output.progress("Pruning") as advance:
+        for item in pruning.evict(
+            store, items, max_size=size_limit, max_entries=count_limit, older_than=older_than, dry_run=dry_run
+        ):
+            evicted.append(item)
+            advance()
+        if not dry_run:
+            pruning.sweep_everything(store)
+            limits.forget_tally(store)
+            for other in dead:
+                pruning.remove_store(other)
+    freed = sum(item.size for item in evicted)
+    left, size = len(items) - len(evicted), sum(item.size for item in items) - freed
+    if limits.is_over(size, left, places.config(store)._replace(max_size=size_limit, max_entries=count_limit)):
+        output.warning(f"{store.root} is still over the limit: the rest is in use, or this user cannot remove it.")
+    if as_json:
+        keys, folders = [item.key for item in evicted], [other.root for other in dead]
+        output.print_json(
+            {"dry_run": dry_run, "evicted": keys, "freed": freed, "entries": left, "size": size, "folders": folders}
+        )
+        return
+    verb = "Would remove" if dry_run else "Removed"
+    for item in evicted if dry_run else ():
+        output.echo(f"{item.key}  {output.size(item.size):>9}  {ago(time.time() - item.last_use)}")
+    for other in dead:
+        output.echo(f"{verb} {other.root}, the folder of a process that has ended.")
+    output.echo(f"{verb} {entries(len(evicted))} ({output.size(freed)}), leaving {left} ({output.size(size)}).")
