@@ -43,6 +43,9 @@ def apply(patches: Patches) -> None:
             place = (id(_kernels(self)), key) if _announced else None
             if place is None or (known := _announced.get(place)) is None:
                 return stock(self, hook, key, *args, **kwargs)
+            if known.lasting and compilation.jobs == 1:
+                del _announced[place]
+                return stock(self, hook, key, *args, **kwargs)
             if not known.lasting:
                 _announced.pop(place, None)
             if known.error is not None:
@@ -57,7 +60,7 @@ def apply(patches: Patches) -> None:
 
 def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiles:
     """`args` and `kwargs` are those of `tuner.run`. Nothing is launched."""
-    if not status.installed or _call_hook is None or (chosen := compilation.jobs) == 1:
+    if not status.installed or _call_hook is None:
         return InPlace(configs)
     from knobs.backends.workers import width
     from knobs.backends.workers.batch import Batch
@@ -75,8 +78,9 @@ def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwarg
             lost.append(config)
         else:
             jobs.append(Job(config, candidate))
-    eager = autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2)
-    return Batch(jobs, lost, width.jobs(), width.local_ranks(), eager)
+    chosen = compilation.jobs
+    eager = chosen != 1 and (autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
+    return Batch(jobs, lost, width.jobs(), eager)
 
 
 def _hash_the_tools(function: Any) -> None:
@@ -203,7 +207,7 @@ class _Candidate:
         raise _Stop
 
     def is_lost(self) -> bool:
-        return self._place in _announced and _announced[self._place].lasting
+        return self._place in _announced and _announced[self._place].lasting and compilation.jobs != 1
 
     def announce(self) -> bool:
         assert _call_hook is not None
@@ -215,6 +219,7 @@ class _Candidate:
     def compile(self, around: contextlib.AbstractContextManager[Any]) -> Any:
         def pinned() -> Any:
             with self._pin, around:
+                self._pin = Pin()  # for another attempt
                 return self._function.compile(self.src, **self._arguments)
 
         return self._context.run(pinned)

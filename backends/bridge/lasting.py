@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from knobs.backends.bridge.patching import Patches
@@ -16,8 +18,9 @@ from knobs.core.errors import warn_once
 from knobs.core.slots import Slot
 from knobs.namespaces import compilation, release
 
+_lock = threading.Lock()
 _plugins: dict[str, None] = {}  # their digests, in the order of loading
-_switches: set[str] = set()
+_switches: Counter[str] = Counter()  # the compiles that have turned each on, or are about to
 
 
 def apply(patches: Patches) -> None:
@@ -46,16 +49,25 @@ def _asked_for() -> set[str]:
 
 
 class _Switches(Listener):
+    _asked: Iterable[str] = ()
+
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
         if compiles and not self.call.needs_a_worker:
-            _switches.update(_asked_for())
+            self._asked = _asked_for()
+            with _lock:
+                _switches.update(self._asked)
+
+    def ended(self, kernel: Any) -> None:
+        if self._asked and self.call.delegated:
+            with _lock:
+                _switches.subtract(self._asked)
 
 
 def _in_force() -> dict[Slot, str]:
     found = {}
     if _plugins:
         found[registry.find("compilation.plugin_paths")] = f"loaded by a call: {','.join(_plugins)}"
-    if _switches and (left := ",".join(sorted(_switches - _asked_for()))):
+    if _switches and (left := ",".join(sorted((+_switches.copy()).keys() - _asked_for()))):
         found[registry.find("compilation.disable_llvm_opt")] = f"LLVM keeps {left}"
         warn_once(
             ("llvm", left),

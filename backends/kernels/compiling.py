@@ -36,6 +36,8 @@ class Compile:
         """If set, it makes the key one that is never asked for again."""
         self.needs_a_worker: list[str] = []
         """The knobs that C++ reads, and that have another value for this kernel or thread than for the process."""
+        self.delegated = False
+        """Whether it missed, and was then left to a worker: this process's compiler never saw it."""
         self.outdated = False
         """Set by a backend when a file in its hash has changed meanwhile. The compile is then repeated."""
         self.files: set[str] = set()

@@ -28,6 +28,12 @@ def in_worker(task: Task) -> Outcome:
     return _replayer(task.target).warm(task.definition, task.variant)
 
 
+def _kind(task: Task) -> str:
+    """LLVM keeps a switch once it is on, so a worker serves only variants that agree on what C++ reads."""
+    native = [task.variant["knobs"].get(slot.name) for slot in registry.slots() if slot.knob.native]
+    return repr([task.target, native])
+
+
 def run(tasks: Iterable[Task], jobs: int, timeout: float) -> Iterator[tuple[Task, Outcome]]:
     """Tasks are taken one at a time. A worker serves one target, so those of a target should come together."""
     interpret, stopping = registry.find("runtime.interpret").knob.key, False
@@ -39,7 +45,7 @@ def run(tasks: Iterable[Task], jobs: int, timeout: float) -> Iterator[tuple[Task
 
     def warm(task: Task) -> tuple[Task, Outcome]:
         try:
-            return task, pool.call(in_worker, task, timeout=timeout, kind=task.target, check=check).result
+            return task, pool.call(in_worker, task, timeout=timeout, kind=_kind(task), check=check).result
         except (Lost, Unavailable) as error:
             return task, Outcome(FAILED, f"{error}; raise --timeout" if isinstance(error, Hung) else str(error), [])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import math
 import os
 import threading
@@ -66,11 +65,14 @@ def _dispatch() -> None:
 
 
 class Batch:
-    """A `Compiles`. Unless it is `eager`, it compiles in the caller's thread until workers would pay."""
+    """A `Compiles`. Unless it is `eager`, it compiles in the caller's thread until workers would pay.
 
-    def __init__(self, jobs: Sequence[Job], lost: Sequence[Any], width: int, ranks: int, eager: bool) -> None:
+    Either way, a candidate that another process is compiling is waited for last.
+    """
+
+    def __init__(self, jobs: Sequence[Job], lost: Sequence[Any], width: int, eager: bool) -> None:
         self.lost = list(lost)
-        self._width, self._ranks = width, ranks
+        self._width = width
         self._jobs = {id(job.config): job for job in jobs}
         self._pending = list(jobs)
         self._ready = [job for job in jobs if job.candidate is None]
@@ -89,8 +91,8 @@ class Batch:
     def next(self, timeout: float | None = None) -> Any | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._pending:
-            if self._unbegun and not self._ready:
-                self._compile_here(self._unbegun.pop(0))
+            while self._unbegun and not self._ready:
+                self._compile_here()
             with _changed:
                 if not _changed.wait_for(lambda: self._ready, deadline and max(deadline - time.monotonic(), 0)):
                     break
@@ -123,20 +125,15 @@ class Batch:
 
     def _pays(self, each: float) -> bool:
         count = len(self._unbegun)
-        saved = each * (count - math.ceil(count / (self._width * self._ranks)))
+        saved = each * (count - math.ceil(count / self._width))
         return saved > 0 and (pool.is_running() or saved + _forgone > START_SECONDS)
 
-    def _compile_here(self, job: Job) -> None:
+    def _compile_here(self) -> None:
         global _forgone
-        assert job.candidate is not None
-        began = time.monotonic()
-        try:
-            job.kernel = job.candidate.compile(contextlib.nullcontext()) if job.candidate.announce() else None
-        except Exception as error:
-            job.error = error
-        finally:
-            self._ready.append(job)
-        if (seconds := time.monotonic() - began) > QUICK_SECONDS / 4:  # else it was cached
+        job, began = self._unbegun[0], time.monotonic()
+        done = job.run_here()
+        (self._ready if done else self._unbegun).append(self._unbegun.pop(0))
+        if not job.put_off and (seconds := time.monotonic() - began) > QUICK_SECONDS / 4:  # else it was cached
             if self._pays(seconds):
                 self._begin()
             elif self._unbegun:
@@ -147,11 +144,7 @@ class Batch:
         queued: list[Job] = []
         while self._unbegun:
             job = self._unbegun.pop(0)
-            try:
-                wanted = job.candidate is not None and job.candidate.announce()
-            except Exception as error:
-                wanted, job.error = False, error
-            (queued if wanted else self._ready).append(job)
+            (queued if job.announce() else self._ready).append(job)
         with _changed:
             self._queued, _forgone = queued, 0.0
             _open.append(self)

@@ -37,7 +37,11 @@ class Candidate(Protocol):
         """Keep the kernel, or the error, for the launch; a `lasting` error for every launch. Neither: forget it."""
 
 
-class Cancelled(Exception):
+class Cancelled(BaseException):
+    """No `Exception`, which a tier would take for a fault of its own."""
+
+
+class _Taken(BaseException):
     pass
 
 
@@ -47,6 +51,9 @@ class Job:
         self.kernel: Any = None
         self.error: BaseException | None = None
         self.cancelled = False
+        self.put_off = False
+        """Whether `run_here` has left it to another process, once."""
+        self._announced = False
         self._began = self._ended = 0.0
 
     @property
@@ -61,6 +68,35 @@ class Job:
     def check(self) -> None:
         if self.cancelled:
             raise Cancelled
+
+    def announce(self) -> bool:
+        """Whether it is to be compiled. The hook is asked once."""
+        try:
+            self._announced = self._announced or (self.candidate is not None and self.candidate.announce())
+        except Exception as error:
+            self.error = error
+        return self._announced
+
+    def run_here(self) -> bool:
+        """Compile in the launching thread. False, the first time only, if someone else has the kernel's lock."""
+
+        def interpose(call: compiling.Compile, manager: Any) -> Any:
+            call.waiting = give_way
+            return manager
+
+        def give_way() -> None:
+            if not self.put_off:
+                self.put_off = True
+                raise _Taken
+
+        try:
+            if self.announce() and self.candidate is not None:
+                self.kernel = self.candidate.compile(compiling.interposing(self.candidate.src, interpose))
+        except _Taken:
+            return False
+        except Exception as error:
+            self.error = error
+        return True
 
     def run(self, rest: Callable[[], None], resume: Callable[[], None]) -> None:
         """`rest` is called while another process or thread has the kernel's lock, and `resume` before compiling."""
@@ -105,10 +141,12 @@ class _Delegating:
         group = self._manager.get_group(filename)
         self._call.waiting = lambda: None
         if not group:
+            self._call.delegated = True
             self._resume()
             reason = self._delegate(filename)
             log.info("compiling %s in a thread, not in a worker: %s", self._call.src.name, reason)
             self._job.begin()
+            self._call.delegated = False
             self._job.candidate.enter_thread()  # type: ignore[union-attr]
             if not release.has("3.5+"):  # Its compiler is not made for threads.
                 self._stack.enter_context(_one_at_a_time)

@@ -55,7 +55,7 @@ def _replacement(second: int) -> str | None:
     """A function of Triton's compiler that the program has replaced. The search is too slow for every candidate."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(_COMPILER) and module]
     classes = {each for module in modules for each in list(vars(module).values()) if isinstance(each, type)}
-    owners: list[Any] = [*modules, *(each for each in classes if each.__module__.startswith("triton."))]
+    owners: list[Any] = [*modules, *(each for each in classes if each.__module__.startswith(_COMPILER))]
     for owner in owners:
         for name, member in list(vars(owner).items()):
             function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
@@ -75,6 +75,7 @@ class Parcel:
     def __init__(self, src: Any, target: Any, options: Any) -> None:
         if reason := _obstacle():
             raise Irreproducible(reason)
+        self._backend = target.backend
         describer = Describer(getattr(src, "fn", None), _SelfContained)
         if not (kind := describer.encoder.reference(type(src))) or not describer.functions:
             raise Irreproducible("it is not a plain @triton.jit function")
@@ -96,7 +97,7 @@ class Parcel:
         """The result is a `worker.Reply`. May raise `Lost`, and `Irreproducible` if no worker starts."""
         workers, request = pool.shared(self._request.variables), self._request._replace(key=key)
         try:
-            return workers.call(worker.compile, request, timeout=autotuning.timeout, check=check)
+            return workers.call(worker.compile, request, timeout=autotuning.timeout, kind=self._backend, check=check)
         except Unavailable as error:
             raise Irreproducible(str(error)) from None
         except Hung as error:

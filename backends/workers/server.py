@@ -8,17 +8,21 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import pickle
 import pkgutil
 import signal
 import socket
+import struct
 import sys
 import traceback
-from multiprocessing.connection import Connection
 
 from knobs.backends.kernels.identity import triton_key
 
 FORK = 0
 """A request that comes with a socket and two files for output, and gets a pid. Any other is the pid to stop."""
+
+HEADER = struct.Struct("Q")
+"""The size of the pickle that follows, to or from a worker."""
 
 # Triton's compiler keeps some memory from each compile. Past this much, a worker asks to be replaced.
 MAX_GROWTH = 256 << 20
@@ -32,6 +36,7 @@ def main() -> None:
     _load()
     workers = set()
     try:
+        control.send(b"0")
         while (request := socket.recv_fds(control, 32, 3))[0]:
             if (pid := int(request[0])) == FORK:
                 workers.add(answer := _fork(control, *request[1]))
@@ -49,6 +54,8 @@ def _load() -> None:
     """What every worker would otherwise do for itself."""
     import triton.compiler.code_generator  # noqa: F401
 
+    import knobs.backends.workers.worker  # noqa: F401
+
     triton_key()
     gc.freeze()
 
@@ -60,7 +67,7 @@ def _fork(control: socket.socket, connection: int, stdout: int, stderr: int) -> 
             os.set_inheritable(connection, False)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            _serve(Connection(connection))
+            _serve(socket.socket(fileno=connection))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -78,13 +85,14 @@ def _stop(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve(connection: Connection) -> None:
-    first = 0
-    while True:
-        function, arguments = connection.recv()
+def _serve(connection: socket.socket) -> None:
+    first, requests = 0, connection.makefile("rb")
+    while header := requests.read(HEADER.size):
+        function, arguments = pickle.loads(requests.read(*HEADER.unpack(header)))
         result = pkgutil.resolve_name(function)(*arguments)
         first = first or _resident()
-        connection.send((result, _resident() - first > MAX_GROWTH))
+        answer = pickle.dumps((result, _resident() - first > MAX_GROWTH))
+        connection.sendall(HEADER.pack(len(answer)) + answer)
 
 
 def _resident() -> int:

@@ -19,7 +19,7 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
 
-def local_ranks() -> int:
+def _local_ranks() -> int:
     counts = (re.match(r"[1-9]\d{0,5}", environ.getenv(name) or "") for name in _LOCAL_RANKS)
     return next((int(count[0]) for count in counts if count), 1)
 
@@ -28,7 +28,7 @@ def jobs() -> int:
     """`compilation.jobs`, or this rank's share of the cores and the free memory."""
     if (chosen := compilation.jobs) is not None:
         return chosen
-    allowed, ranks = len(os.sched_getaffinity(0)), local_ranks()
+    allowed, ranks = len(os.sched_getaffinity(0)), _local_ranks()
     cores = os.cpu_count() or allowed
     shared = cores if allowed * ranks <= cores else allowed  # A launcher may have given each rank its own cores.
     return max(1, min(allowed, int(min(shared, *_limits()) / ranks)))

@@ -3,6 +3,7 @@ import gc
 import logging
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import triton
@@ -110,28 +111,21 @@ def test_no_worker_starts_where_none_would_pay(monkeypatch):
 
 
 class Unit:
-    """Its methods are no part of a description."""
+    """A worker imports none of the program's modules, and a class cannot be described."""
 
-    def __init__(self):
-        self.size = 4
-
-    def __call__(self):
-        return self.size
-
-
-UNIT = Unit()
+    size = 4
 
 
 @triton.jit
 def bound(out, BLOCK: tl.constexpr):
-    tl.store(out + tl.arange(0, BLOCK), UNIT.size)
+    tl.store(out + tl.arange(0, BLOCK), Unit.size)
 
 
 def test_a_kernel_that_cannot_travel_is_compiled_here(caplog, monkeypatch):
     knobs.compilation.allow_non_constexpr_globals = True
     with count_compiles() as compiled:
         assert len({kernel.hash for kernel in finish(tuned(bound)).values()}) == compiled.count == 3
-    assert [line for line in stayed(caplog) if "UNIT" in line] == stayed(caplog) != []
+    assert [line for line in stayed(caplog) if "Unit" in line] == stayed(caplog) != []
 
     caplog.clear()
     arange = tl.arange
@@ -152,20 +146,26 @@ def test_a_key_that_differs_in_the_worker_is_not_stored(caplog, monkeypatch):
     assert ["another key" in line for line in stayed(caplog)] == [True] * 3
 
 
-def test_a_lock_held_elsewhere_is_waited_for_last():
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_lock_held_elsewhere_is_waited_for_last(jobs, request):
+    request.addfinalizer((elsewhere := ThreadPoolExecutor(1)).shutdown)
+    knobs.compilation.jobs = jobs
     tuner = tuned(fresh(), (4, 8, 16, 32))
     store = places.own_store()
     keys = [key_of(load(tuner, config).hash) for config in tuner.configs[:2]]
     tuner.fn.device_caches.clear()
     locks = [store.lock(key) for key in keys]
-    assert all(store.evict(key) for key in keys) and all(lock.acquire() for lock in locks)
+    assert all(store.evict(key) for key in keys) and all(elsewhere.submit(lock.acquire).result() for lock in locks)
+    asked = []
+    knobs.runtime.jit_cache_hook = lambda *, key, **_: asked.append(key)
     with ahead(tuner) as compiles:
         assert {compiles.next(60), compiles.next(60)} == set(tuner.configs[2:])
-        assert compiles.next(0.05) is None
+        assert jobs == 1 or compiles.next(0.05) is None
         assert compiles.pending == tuner.configs[:2]
         for lock in locks:
             lock.release()
         assert {compiles.next(60), compiles.next(60)} == set(tuner.configs[:2])
+    assert len(asked) == len(set(asked)) == 4
 
 
 @pytest.fixture
@@ -196,6 +196,8 @@ def test_a_crash_or_a_hang_costs_one_candidate_and_one_warning(faulty_ptxas, mon
         assert (again.lost, again.pending) == (tuner.configs[:1], tuner.configs[1:])
     with pytest.raises(knobs.KnobError, match=r"Set compilation.jobs to 1"):
         load(tuner, tuner.configs[0])
+    with knobs.compilation.scope(jobs=1), ahead(tuner) as here:
+        assert (here.lost, here.pending) == ([], tuner.configs)
 
     knobs.autotuning.timeout = 0.3
     tuner = by_warps(1)
@@ -244,6 +246,16 @@ def test_a_pre_hook_shapes_a_copy_of_the_descriptor(absent_gpu, caplog):
             shape({"descriptor": descriptor, **config.kwargs})
             load(tuner, config, descriptor)
     assert compiled.count == 0
+
+
+@pytest.mark.contract
+def test_a_switch_of_llvms_stays_with_its_compiles(caplog):
+    with knobs.compilation.scope(disable_llvm_opt="disable-lsr"):
+        switched = finish(tuned(kernel := fresh()))
+    plain = finish(tuned(kernel))
+    assert stayed(caplog) == []
+    assert switched[8].metadata.DISABLE_LLVM_OPT == "disable-lsr"
+    assert not hasattr(plain[8].metadata, "DISABLE_LLVM_OPT")
 
 
 def test_a_kernel_that_cannot_be_hashed_fails_at_once():

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -22,7 +23,6 @@ from tests.backends.workers.support import finish, tuned
 from tests.kernels import AbsentGPU
 
 triton.runtime.driver.set_active(AbsentGPU("sm80"))
-open("random.py", "w").write("raise SystemExit('the local random.py')")
 
 @triton.jit
 def fill(out, BLOCK: tl.constexpr):
@@ -81,6 +81,40 @@ def test_workers_end_when_idle_and_start_again(monkeypatch):
     with pytest.raises(pool.Unavailable):
         workers.call(os.getpid, timeout=60, kind="another")
     workers.close()
+
+
+def test_a_local_module_hides_none_of_pythons_and_no_wait_is_endless(monkeypatch, tmp_path):
+    for name in ("random", "socket", "json"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a local module')")
+    (tmp_path / "local_kernels.py").write_text("")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    socket.setdefaulttimeout(0.01)
+    workers = pool.Pool(os.environ)
+    try:
+        with pytest.raises(ZeroDivisionError):  # while Triton is still being imported
+            workers.call(os.getpid, timeout=60, check=lambda: 1 / 0)
+        workers.call(exec, "import random, local_kernels; random.random()", timeout=60)
+        assert len(workers.call(bytes, bytes(20 << 20), timeout=60).result) == 20 << 20
+
+        os.kill(stopped := workers.call(os.getpid, timeout=60).result, signal.SIGSTOP)
+        with pytest.raises(pool.Hung):  # The request does not fit the socket.
+            workers.call(len, bytes(20 << 20), timeout=0.1)
+        half_an_answer = (
+            "import gc, socket, time; "
+            "[s.send(b'1' * 9) for s in gc.get_objects() if type(s) is socket.socket]; time.sleep(600)"
+        )
+        with pytest.raises(pool.Hung):
+            workers.call(exec, half_an_answer, {}, timeout=0.5)
+
+        orphan, server = (workers.call(each, timeout=60).result for each in (os.getpid, os.getppid))
+        os.kill(server, signal.SIGKILL)
+        with pytest.raises(pool.Hung):
+            workers.call(time.sleep, 600, timeout=0.1)
+        until(lambda: not is_alive(stopped) and not is_alive(orphan))
+    finally:
+        socket.setdefaulttimeout(None)
+        workers.close()
 
 
 GIB = 1 << 30
