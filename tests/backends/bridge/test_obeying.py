@@ -162,7 +162,7 @@ def test_dumps_and_overrides_work_on_a_warm_cache(absent_gpu, tmp_path, capfd):
             assert warm_up().kernel == plain.kernel
         assert words in "".join(capfd.readouterr())
 
-    for path in list((tmp_path / "one").glob("*/*")):
+    for path in list((tmp_path / "one").glob("*/add.*")):
         path.write_text(
             path.read_text().replace("arith.addf", "arith.mulf")
         ) if path.suffix == ".ttir" else path.unlink()
