@@ -28,6 +28,7 @@ ATTACHED = {
     "cpu": "the CPU backend cannot be selected",
     "autotune": "autotuned kernels keep Triton's own store, and our `autotuning` knobs are ignored",
     "testing": "tests cannot count compiles",
+    "kernel_names": "`knobs bisect` cannot name a kernel",
     "why": "cache.on_miss has no effect, and `knobs why` learns nothing",
     "record": "cache.record has no effect",
 }

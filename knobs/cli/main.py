@@ -12,7 +12,7 @@ from knobs.cli import options, output
 from knobs.core.errors import KnobError, KnobWarning, did_you_mean
 from knobs.core.printable import printable
 
-COMMANDS = ("show", "explain", "check", "schema", "run", "doctor", "cache", "tune", "why", "warm", "diff")
+COMMANDS = ("show", "explain", "check", "schema", "run", "doctor", "cache", "tune", "why", "warm", "diff", "bisect")
 
 
 class _Commands(click.Group):

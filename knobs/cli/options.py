@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -119,7 +120,7 @@ def apply_settings(*, strict: bool = False) -> list[str]:
     *dropped, profile = chosen("profile") or [None]
     for name in dict.fromkeys(name for name in dropped if name != profile):
         warn(f"--profile {name} has no effect: only the last one counts. To join profiles, use `extends` in the file.")
-    assignments, enter = list(map(_assignment, chosen("set") or ())), click.get_current_context().with_resource
+    enter = click.get_current_context().with_resource
     if files or profile:
         enter(Scope(None, None))
         from knobs.sources.files import apply
@@ -127,13 +128,7 @@ def apply_settings(*, strict: bool = False) -> list[str]:
         idle = apply(files, profile, strict=strict)
         for file in idle if chosen("file") else ():
             warn(f"{file} sets no knob. Only TOML (in a file named *.toml), JSON and NAME=VALUE lines are read.")
-    if plain := {name: value for pattern, name, value in assignments if pattern is None}:
-        enter(Scope(None, plain, "--set"))
-    for pattern, name, value in assignments:
-        if pattern is not None:
-            from knobs.core.rules import ForKernels
-
-            enter(ForKernels(pattern, {name: value}, "--set"))
+    assign(enter)
     if chosen("file") and not strict:
         from knobs.sources.checks import misspelt_in
 
@@ -142,7 +137,19 @@ def apply_settings(*, strict: bool = False) -> list[str]:
     return files
 
 
-def _assignment(argument: str) -> tuple[str | None, str, Any]:
+def assign(enter: Callable[[Any], object]) -> None:
+    """Apply `--set`, in blocks that are handed to `enter`."""
+    assignments = list(map(assignment, chosen("set") or ()))
+    if plain := {name: value for pattern, name, value in assignments if pattern is None}:
+        enter(Scope(None, plain, "--set"))
+    for pattern, name, value in assignments:
+        if pattern is not None:
+            from knobs.core.rules import ForKernels
+
+            enter(ForKernels(pattern, {name: value}, "--set"))
+
+
+def assignment(argument: str) -> tuple[str | None, str, Any]:
     name, equals, text = argument.partition("=")
     if not equals:
         raise click.UsageError("--set needs NAME=VALUE, as in --set runtime.debug=true.")

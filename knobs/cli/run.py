@@ -22,8 +22,6 @@ def command(argv: tuple[str, ...], record: str | None) -> None:
     The program needs no change, and the processes that it starts get the same. It takes the place of this process, so
     its exit status, signals and streams are its own. The status is 127 if it is not found, 126 if it cannot be run.
     """
-    from knobs.backends.bridge import children
-
     if options.chosen("profile") or options.chosen("file"):
         from knobs.sources.checks import hidden
 
@@ -31,20 +29,27 @@ def command(argv: tuple[str, ...], record: str | None) -> None:
             output.warning(message)
     if record is not None:
         registry.find("cache.record").knob.parse(record, source="the command line", variable="--record")
+    _exec(argv, environment(record))
+
+
+def environment(record: str | None = None) -> dict[str, str]:
+    """The program's variables, without what Python's start-up changed for its own sake."""
+    from knobs.backends.bridge import children
+
     variables = environ.snapshot() | children.variables()
     if (record := cache.record if record is None else record) is not None:
         from knobs.backends.warm.record import start
 
         variables = start(record, variables)
-    _exec(argv, variables)
-
-
-def _exec(argv: tuple[str, ...], variables: dict[str, str]) -> None:
-    """Replace this process by the program, without what Python's start-up changed for its own sake."""
     if (locale := environ.at_startup("LC_CTYPE")) is None:
         variables.pop("LC_CTYPE", None)
     else:
         variables["LC_CTYPE"] = locale
+    return variables
+
+
+def _exec(argv: tuple[str, ...], variables: dict[str, str]) -> None:
+    """Replace this process by the program, with the signals that Python ignores back at their default."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -1,0 +1,1 @@
+"""Finds which knobs, and for which kernels, make a command fail."""

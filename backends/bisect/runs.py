@@ -1,0 +1,85 @@
+"""Runs the command, and says what its end means."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from knobs.core.errors import KnobError
+
+PASSES, FAILS, UNKNOWN = "passes", "fails", "cannot tell"
+_CANNOT_TELL = 125
+_GRACE = 5.0
+_TAIL_BYTES, _TAIL_LINES = 4000, 15
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    how: str
+    seconds: float
+    output: str
+    """Its last lines."""
+
+
+class Command:
+    """`folder` is an empty one for its output, which the caller removes."""
+
+    def __init__(self, argv: Sequence[str], repeat: int, timeout: float | None, folder: str) -> None:
+        self._argv, self._repeat, self._timeout = argv, repeat, timeout
+        self._log, self.kernels_file = os.path.join(folder, "output"), os.path.join(folder, "kernels")
+        open(self.kernels_file, "x").close()
+
+    def kernels(self) -> list[str]:
+        """Of all runs so far, in the order of their first use. The bridge adds them to `kernels_file`."""
+        with open(self.kernels_file, encoding="utf-8", errors="replace") as file:
+            return list(dict.fromkeys(file.read().split()))
+
+    def judge(self, variables: Mapping[str, str]) -> Outcome:
+        """One failure among the repeats is a failure."""
+        outcomes = []
+        for _ in range(self._repeat):
+            outcomes.append(self._run(variables))
+            if outcomes[-1].verdict == FAILS:
+                break
+        telling = [each for each in outcomes if each.verdict != UNKNOWN] or outcomes
+        return telling[-1]._replace(seconds=sum(each.seconds for each in outcomes))
+
+    def _run(self, variables: Mapping[str, str]) -> Outcome:
+        started, status = time.monotonic(), None
+        with open(self._log, "wb+") as log:
+            try:
+                process = subprocess.Popen(
+                    self._argv, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                )
+            except OSError as error:
+                raise KnobError(
+                    f"{self._argv[0]!r} cannot be run: {error.strerror}. Check its name and PATH."
+                ) from None
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    status = process.wait(self._timeout)
+            finally:
+                if status is None:
+                    _end(process)
+            log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
+            tail = "\n".join(log.read(_TAIL_BYTES).decode(errors="replace").splitlines()[-_TAIL_LINES:])
+        how = "timed out" if status is None else f"exit {status}" if status >= 0 else str(signal.strsignal(-status))
+        verdict = PASSES if status == 0 else UNKNOWN if status == _CANNOT_TELL else FAILS
+        return Outcome(verdict, how, time.monotonic() - started, tail)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """With its children. SIGTERM comes first, so that torchrun can end its ranks, which have sessions of their own."""
+    try:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(_GRACE)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
