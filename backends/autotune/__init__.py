@@ -1,7 +1,9 @@
 """Results of `@triton.autotune` that persist, travel, and agree on every rank.
 
-`choosing` answers a kernel that has no pick in memory: from the `session`, from the `store`, or by tuning, alone or
-`together`. `naming` and `configuration` give a result its address, `document` is the format, `ranks` the protocol.
+`choosing` answers a kernel that has none of its `picks` for a key: from the `session` or the `store`, or else by
+`searching`. That is `guessing`, `racing`, or timing `together`, and `checking` where it is asked for; all write what
+they find into one `contest`. `naming` and `configuration` give a result its address, `document` is the format,
+`ranks` the protocol.
 """
 
 from knobs.backends.autotune.manual import load, path, save, sync

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from knobs.backends.workers.compiles import Compiles
 
 
 class Trial(Protocol):
     """Runs single candidates on a launch's arguments, with the kernel's hooks and Triton's tolerance of failures."""
 
     own_bench: Callable[..., Any] | None
+    arguments: dict[str, Any]
+
+    @property
+    def may_race(self) -> bool:
+        """Whether racing is on, and the kernel leaves it to Triton how a candidate is timed."""
+
+    def compiles(self, configs: Sequence[Any]) -> Compiles: ...
 
     def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any: ...
 
     def loads(self, config: Any) -> bool:
         """Whether the candidate compiles and fits the device. It is not launched."""
+
+    def identity(self, config: Any) -> Hashable:
+        """Equal for candidates with the same binary and launch. Raises for one that does not load."""
+
+    def launch(self, config: Any) -> None:
+        """Launch it as the winner would be."""
 
 
 class Call(Protocol):

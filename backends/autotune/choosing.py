@@ -3,109 +3,174 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from knobs.backends.autotune import configuration, misses, naming, session, store
+from knobs.backends.autotune import configuration, misses, naming, picks, session, store
 from knobs.backends.autotune.calls import Call
-from knobs.backends.autotune.results import Address, Result, Unwritable, as_measured, fastest, timing_of
-from knobs.core.errors import warn_once
+from knobs.backends.autotune.contest import Contest
+from knobs.backends.autotune.results import Address, Result, Unwritable
+from knobs.core.errors import warn, warn_once
 from knobs.namespaces import autotuning
+
+if TYPE_CHECKING:
+    from knobs.backends.autotune.channels import Channel
 
 
 def choose(call: Call) -> bool:
-    """Give the kernel a pick for this call. Returns whether that took no benchmark."""
-    channel = None
-    if autotuning.together != "off":
-        from knobs.backends.autotune import together
-
-        channel = together.channel()
-    try:
-        address, configs = _address(call)
-    except Unwritable as error:
-        if channel is not None:
-            together.refuse(channel, _complaint(call, error))
-        _tune_unnamed(call, error)
-        return False
-    if channel is None:
-        misses.note_lost_agreement(address)
-        result = _find(call, address)
-    else:
-        result = together.agree_on_hit(channel, address, lambda: _find(call, address))
-    reused, began = result is not None, time.monotonic()
-    if result is None:
-        if autotuning.on_miss != "tune":
-            misses.report(address, misses.explain(address, call.persistent))
-        result = _tune(call, configs) if channel is None else together.tune(channel, call, address, configs)
-        result = result and result._replace(code=naming.name_code(call.function))
-        call.tuner.bench_time = time.monotonic() - began
-    memory = call.tuner.cache  # only now: a compile is where a direct change to the environment comes to light
-    session.picked(call.tuner, session.Pick(address, memory, call.key, configs), result)
-    if result is None:
-        call.reset(memory.setdefault(call.key, call.configs[0]))  # its launch says why it failed
-        return False
-    memory[call.key] = configs[result.winner]
-    call.reset(configs[result.winner])
-    if reused or channel is not None:
-        timings = dict(zip(configs, as_measured(result.timings), strict=True))
-        call.tuner.configs_timings = {config: timings[config] for config in call.configs}
-    if call.persistent:
-        if not reused or (channel is not None and store.find(address) != result):
-            store.keep({address: result})
-        if not reused and (channel is None or channel.rank == 0):
-            store.publish({address: result})
+    """Give the kernel a pick or a guess for this call. Returns whether that took no benchmark."""
+    choice = _Choice(call)
+    reused = choice.make()
+    for message in choice.contest.warnings:  # only now: as errors, they would leave the choice half made
+        warn(message)
     return reused
 
 
-def _address(call: Call) -> tuple[Address, list[Any]]:
-    kernel, configs = naming.name_kernel(call.function, call.tuner.keys, call.configs)
-    return Address(configuration.current(), kernel, naming.name_key(call.key)), configs
+class _Choice:
+    def __init__(self, call: Call) -> None:
+        self._call, self._nameless = call, None
+        channel: Channel | None = None
+        if autotuning.together != "off":
+            from knobs.backends.autotune import together
 
+            channel = together.channel()
+        try:
+            kernel, configs = naming.name_kernel(call.function, call.tuner.keys, call.configs)
+            address = Address(configuration.current(), kernel, naming.name_key(call.key))
+        except Unwritable as error:
+            if channel is not None:
+                together.refuse(channel, _complaint(call, error))
+            self.contest, self._nameless = Contest(call, None, call.configs, None), error
+        else:
+            self.contest = Contest(call, address, configs, channel)
+        self._guess = getattr(call.tuner.cache, "guesses", {}).get(call.key)
+        self._withdrawn = call.key in getattr(call.tuner.cache, "withdrawn", ())
+        # Triton lets tuning disturb the tensors of a key's first call, and of no other.
+        self._is_first = self._guess is None and not self._withdrawn
 
-def _find(call: Call, address: Address) -> Result | None:
-    if call.persistent:
-        session.persistent.add(address)
-    former = address._replace(configuration=configuration.as_first_released(address.configuration))
-    for each in dict.fromkeys([address, former]):
-        result = session.given.get(each) or (store.find(each) if call.persistent else None)
-        if result and (each == address or not result.code):
-            return result
-    return None
+    def make(self) -> bool:
+        contest, address = self.contest, self.contest.address
+        if autotuning.together != "off":
+            from knobs.backends.autotune import together
 
+            result, mode = together.agree_on_hit(contest, self._find)
+        else:
+            result, mode = self._find(), autotuning.on_miss
+        if result is not None and self._reuse(result):
+            return True
+        if mode in ("warn", "error"):
+            misses.report(contest, misses.explain(address, self._call.persistent) if address else str(self._nameless))
+        left_out = self._guess.close() if self._guess else None
+        if left_out is not None and mode == "background":
+            contest.skipped |= left_out
+        elif mode in picks.GUESSES and self._can_guess(mode):
+            self._make_a_guess(mode)
+            return True
+        self._tune()
+        return False
 
-def _benchmark(call: Call) -> tuple[Any, dict[Any, Any]]:
-    tuner = call.tuner
-    if (trial := call.trial) is not None:
-        tuner.configs_timings = timings = {config: trial.time(config) for config in call.configs}
-        tuner.cache[call.key] = min(timings, key=timings.__getitem__)
-    return tuner.cache[call.key], tuner.configs_timings
-
-
-def _tune(call: Call, configs: list[Any]) -> Result | None:
-    winner, measured = _benchmark(call)
-    try:
-        timings = [timing_of(measured[config]) for config in configs]
-    except Unwritable as error:
-        _note_unwritable(call, error)
+    def _find(self) -> Result | None:
+        if (address := self.contest.address) is None:
+            return None
+        if self.contest.channel is None:
+            misses.note_lost_agreement(address)
+        if self._call.persistent:
+            session.persistent.add(address)
+        if self._withdrawn and address in session.known:
+            return session.known[address]
+        former = address._replace(configuration=configuration.as_first_released(address.configuration))
+        for each in dict.fromkeys([address, former]):
+            result = session.given.get(each) or (store.find(each) if self._call.persistent else None)
+            if result and (each == address or not result.code):
+                return result
         return None
-    result = fastest(timings)
-    if result is not None and timings[place := configs.index(winner)] == timings[result.winner]:
-        return result._replace(winner=place)  # of equals, Triton takes the one that was listed first
-    return result
 
+    def _reuse(self, result: Result) -> bool:
+        contest, call, address = self.contest, self._call, self.contest.address
+        assert address is not None
+        contest.adopt(address.kernel.candidates, result)
+        winner, stored = contest.configs[result.winner], result
+        if autotuning.check and not result.check and call.trial is not None:
+            from knobs.backends.autotune import searching
 
-def _tune_unnamed(call: Call, error: Unwritable) -> None:
-    if autotuning.on_miss != "tune":
-        misses.report(call.function.__name__, str(error))
-    began = time.monotonic()
-    call.reset(_benchmark(call)[0])
-    call.tuner.bench_time = time.monotonic() - began
-    _note_unwritable(call, error)
+            if (right := searching.best(contest, lambda: contest.by_speed(first=[winner]))) is None:
+                contest.timings, contest.skipped = {}, {}  # All that were timed are wrong.
+                return False
+            if contest.check:
+                winner, result = right, contest.result(right)
+        self._settle(winner, result, resets=self._is_first)
+        if call.persistent and (result != stored or (contest.channel is not None and store.find(address) != result)):
+            self._save(result, news=result != stored)
+        return True
 
-
-def _note_unwritable(call: Call, error: Unwritable) -> None:
-    session.unwritable[call.function.__name__] = message = _complaint(call, error)
-    if call.persistent:
+    def _can_guess(self, mode: str) -> bool:
+        """In a mapping of the program's own, a guess would pass for a tuned pick."""
+        call = self._call
+        if isinstance(call.tuner.cache, picks.Picks) and call.trial is not None:
+            return True
+        message = (
+            f"autotuning.on_miss is {mode!r}, but {call.function.__name__} is tuned: its {type(call.tuner).__name__} "
+            "times candidates or keeps picks in a way of its own. Give the kernel one candidate, or a stored result."
+        )
         warn_once(message, message)
+        return False
+
+    def _make_a_guess(self, mode: str) -> None:
+        from knobs.backends.autotune import guessing, searching
+        from knobs.backends.autotune.arrivals import Arrivals
+
+        contest, call = self.contest, self._call
+        config = searching.best(contest, lambda: guessing.in_order(contest, mode)) or call.configs[0]
+        guess = guessing.Guess(config, guessing.asking_knobs(), searching.should_check())
+        if mode == "background":
+            guess.others = Arrivals(contest.trial.compiles(list(dict.fromkeys(call.configs))))
+        (memory := call.tuner.cache).guesses[call.key] = guess
+        if contest.address is not None:
+            session.picked(call.tuner, session.Pick(contest.address, memory, call.key, contest.configs), None)
+        call.tuner.configs_timings = {}
+        if self._is_first:
+            call.reset(config)
+
+    def _tune(self) -> None:
+        from knobs.backends.autotune import earlier, searching
+
+        contest, call, began = self.contest, self._call, time.monotonic()
+        if call.trial is None and contest.channel is None:
+            contest.timings, winner = dict(call.tuner.configs_timings), call.tuner.cache[call.key]
+        else:
+            winner = searching.best(contest, lambda: searching.by_timing(contest), preserve=not self._is_first)
+        call.tuner.bench_time = time.monotonic() - began
+        result = None
+        try:
+            if self._nameless is not None:
+                raise self._nameless
+            result = None if winner is None else contest.result(winner)
+        except Unwritable as error:
+            session.unwritable[call.function.__name__] = message = _complaint(call, error)
+            if call.persistent:
+                warn_once(message, message)
+        # If none ran, the launch says why.
+        self._settle(winner or call.configs[0], result, resets=self._is_first or not contest.restored)
+        if call.persistent and contest.address is not None:
+            if result is not None:
+                self._save(result, news=True)
+            earlier.discard_journal(contest.address)
+
+    def _settle(self, winner: Any, result: Result | None, *, resets: bool) -> None:
+        contest, call = self.contest, self._call
+        if resets:
+            call.reset(winner)
+        memory = call.tuner.cache  # only now: a compile is where a direct change to the environment comes to light
+        call.tuner.configs_timings = contest.all_timings()
+        picks.keep(memory, call.key, winner, checked=contest.tried_check or bool(result and result.check))
+        if contest.address is not None:
+            session.picked(call.tuner, session.Pick(contest.address, memory, call.key, contest.configs), result)
+
+    def _save(self, result: Result, *, news: bool) -> None:
+        address, channel = self.contest.address, self.contest.channel
+        assert address is not None
+        store.keep({address: result})
+        if news and (channel is None or channel.rank == 0):
+            store.publish({address: result})
 
 
 def _complaint(call: Call, error: Unwritable) -> str:

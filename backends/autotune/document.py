@@ -26,6 +26,7 @@ FORMAT = "triton-knobs autotune results"
 VERSION = 1
 MAX_VALUES = 8_000_000
 """Numbers, lists and objects in one document. This, and not its size, bounds the time and memory of parsing."""
+_NOTES = ("skipped", "wrong", "check")
 
 
 class Unreadable(KnobError, Damaged):
@@ -36,7 +37,9 @@ def dumps(results: Results) -> str:
     """Sorted, with a line for each result, so that two files compare well."""
     tree: dict[Configuration, dict[tuple[Kernel, str], list[str]]] = {}
     for (configuration, kernel, key), result in sorted(results.items()):
-        line = json.dumps({"key": key, "winner": kernel.candidates[result.winner], "timings": list(result.timings)})
+        notes = {name: note for name in _NOTES if (note := getattr(result, name))}
+        winner = kernel.candidates[result.winner]
+        line = json.dumps({"key": key, "winner": winner, "timings": list(result.timings), **notes})
         tree.setdefault(configuration, {}).setdefault((kernel, result.code), []).append(line)
     blocks = [_configuration_block(configuration, kernels) for configuration, kernels in tree.items()]
     return _block("{}", [*_members(format=FORMAT, version=VERSION), _array("configurations", blocks)]) + "\n"
@@ -127,7 +130,14 @@ def _read_kernel(configuration: Configuration, entry: object, results: Results) 
             raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
         if winner is None or not timings.ran(winner):
             raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
-        results[address] = Result(winner, timings, code)
+        results[address] = Result(winner, timings, code, *_notes(line) if len(line) > 3 else ())
+
+
+def _notes(line: object) -> tuple[Any, ...]:
+    skipped, wrong = _field(line, "skipped", dict, {}), _field(line, "wrong", dict, {})
+    if not all(type(text) is str for text in (*skipped.values(), *wrong.values())):
+        raise Unreadable('a field "skipped" or "wrong" holds something other than text')
+    return skipped, wrong, _field(line, "check", str, "")
 
 
 def _packed(members: dict[str, Any]) -> dict[str, Any]:
@@ -141,7 +151,7 @@ def _packed(members: dict[str, Any]) -> dict[str, Any]:
 def _field(holder: object, name: str, kind: type, default: object = None) -> Any:
     value = holder.get(name, default) if isinstance(holder, dict) else None
     if type(value) is not kind:
-        expected = {str: "text", int: "a whole number", list: "a list"}[kind]
+        expected = {str: "text", int: "a whole number", list: "a list", dict: "an object"}[kind]
         raise Unreadable(f'a field "{name}" is missing or is not {expected}')
     return value
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from knobs.backends.autotune import document
@@ -54,7 +54,7 @@ def told(configuration: Configuration) -> object:
     return [configuration, described.get(configuration.knobs)]
 
 
-def require_one_configuration(what: str, sent: list[Any]) -> None:
+def require_one_configuration(what: str, sent: Sequence[Any]) -> None:
     """`sent` is what each rank has `told`. Every rank has the same list, and so raises the same error."""
     configurations = [Configuration(*fields) for fields, _ in sent]
     for _, settings in sent:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import hashlib
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
+from types import MappingProxyType
 from typing import NamedTuple
 
 from knobs.core.errors import KnobError
 
 Timing = tuple[float, ...] | None
 """What the benchmark returned (by default the median, 20th and 80th percentile in ms); `None` for a failure."""
+
+PASSED = "passed"
+LOST = "its compile crashed or hung"
+_NONE: Mapping[str, str] = MappingProxyType({})
 
 
 class Unwritable(KnobError):
@@ -121,6 +126,12 @@ class Result(NamedTuple):
     timings: Timings
     code: str = ""
     """A digest of the kernel's source without its line numbers. Version 0.1 saved none."""
+    skipped: Mapping[str, str] = _NONE
+    """By candidate, why it was not timed."""
+    wrong: Mapping[str, str] = _NONE
+    """By candidate, the error that `autotuning.check` found."""
+    check: str = ""
+    """`PASSED`, or why the check could not tell. Empty if there was none."""
 
     def time(self) -> float:
         """The winner's."""
@@ -149,12 +160,6 @@ def timing_of(measured: object) -> Timing:
             f"its do_bench returned a {type(measured).__name__}, not numbers. Return a time, or a list of them"
         ) from None
     return timing if timing and all(map(math.isfinite, timing)) else None
-
-
-def fastest(timings: list[Timing]) -> Result | None:
-    """The result of these timings; there is none if every candidate failed."""
-    finished = [(timing, place) for place, timing in enumerate(timings) if timing is not None]
-    return Result(min(finished)[1], Timings(timings)) if finished else None
 
 
 def as_measured(timings: list[Timing] | Timings) -> list[float | list[float]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, NamedTuple
 
+from knobs.backends.autotune import picks
 from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Results
 
 
@@ -51,7 +52,7 @@ def impose(results: Results) -> None:
         if (tuner := reference()) is not None:
             for address, memory, key, configs in list(_picks[tuner].values()):
                 if address in results and key in memory:
-                    memory[key] = configs[results[address].winner]
+                    picks.keep(memory, key, configs[results[address].winner], checked=bool(results[address].check))
 
 
 def complaint() -> str:

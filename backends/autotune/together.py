@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from knobs.backends.autotune import channels, document, ranks
 from knobs.backends.autotune.channels import Channel
-from knobs.backends.autotune.results import Address, Result, Timing, Timings, digest, fastest, timing_of
+from knobs.backends.autotune.clock import Clock, quantiles_of
+from knobs.backends.autotune.picks import GUESSES
+from knobs.backends.autotune.results import Address, Result, Timing, Timings, as_measured, digest, timing_of
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
-    from knobs.backends.autotune.calls import Call, Trial
+    from knobs.backends.autotune.calls import Trial
+    from knobs.backends.autotune.contest import Contest
 
 _BUDGET_MS = 100.0  # for a candidate, as in Triton's own benchmark
 _FIRST_RUNS = 5
@@ -23,7 +26,7 @@ _MOST_RUNS = 1000
 
 def channel() -> Channel | None:
     found = channels.connect()
-    if found is None and autotuning.group is None and getenv("WORLD_SIZE") not in (None, "", "1"):
+    if found is None and not _is_the_only_rank():
         warn_once(
             "autotune-alone",
             f"autotuning.together is {autotuning.together!r} and WORLD_SIZE is {getenv('WORLD_SIZE')}, but this "
@@ -31,6 +34,11 @@ def channel() -> Channel | None:
             "launch, or set autotuning.group.",
         )
     return found
+
+
+def _is_the_only_rank() -> bool:
+    """For a process that has no channel."""
+    return autotuning.group is not None or getenv("WORLD_SIZE") in (None, "", "1")
 
 
 def refuse(channel: Channel, cause: str) -> NoReturn:
@@ -43,30 +51,50 @@ def refuse(channel: Channel, cause: str) -> NoReturn:
     raise KnobError(cause)
 
 
-def agree_on_hit(channel: Channel, address: Address, find: Callable[[], Result | None]) -> Result | None:
-    """The result of the lowest rank that has one. If none has, and any rank may not tune, all raise."""
+def agree_on_hit(contest: Contest, find: Callable[[], Result | None]) -> tuple[Result | None, str]:
+    """The result of the lowest rank that has one, or what to do without one. All raise if any rank may not tune."""
+    channel, address, mine = contest.channel, contest.address, autotuning.on_miss
+    if channel is None or address is None:
+        return find(), _on_miss([mine] if _is_the_only_rank() else [mine, "tune"])
     what = _title(address)
 
     def look() -> object:
-        found = find()
-        return [ranks.told(address.configuration), found and document.dumps({address: found}), autotuning.on_miss]
+        found, order = find(), [contest.configs.index(config) for config in contest.order]
+        return [ranks.told(address.configuration), found and document.dumps({address: found}), mine, order]
 
-    sent = ranks.step(channel, what, look)
-    ranks.require_one_configuration(what, [configuration for configuration, _, _ in sent])
-    for _, found, _ in sent:
-        if found is not None:
-            return document.loads(found)[address]
-    strict = [rank for rank, (_, _, on_miss) in enumerate(sent) if on_miss == "error"]
-    if strict and channel.rank not in strict:
-        raise KnobError(f"No rank has a result for {address}, and autotuning.on_miss is 'error' on rank {strict[0]}.")
-    return None
+    configurations, results, modes, orders = zip(*ranks.step(channel, what, look), strict=True)
+    ranks.require_one_configuration(what, configurations)
+    contest.order = [contest.configs[place] for place in orders[0]]
+    if found := next(filter(None, results), None):
+        return document.loads(found)[address], "tune"
+    if "error" in modes and mine != "error":
+        rank = modes.index("error")
+        raise KnobError(f"No rank has a result for {address}, and autotuning.on_miss is 'error' on rank {rank}.")
+    return None, _on_miss(modes)
 
 
-def tune(channel: Channel, call: Call, address: Address, configs: list[Any]) -> Result | None:
+def _on_miss(modes: Sequence[str]) -> str:
+    """Ranks guess only if all do. Their compiles would end in different calls, so none races in the background."""
+    mine = autotuning.on_miss
+    if mine not in GUESSES or (set(modes) == {mine} and (mine != "background" or len(modes) == 1)):
+        return mine
+    warn_once(
+        ("autotune-guess", mine),
+        f"autotuning.on_miss is {mine!r}, but the kernel is tuned now: under autotuning.together, no rank guesses or "
+        "races alone. Give every rank of the group 'first' or 'nearest', or turn autotuning.together off.",
+    )
+    return "tune"
+
+
+def time(contest: Contest) -> None:
+    """Give `contest` the same timings on every rank."""
+    channel, address = contest.channel, contest.address
+    assert channel is not None and address is not None
+    if contest.call.trial is None:
+        refuse(channel, f"The {type(contest.call.tuner).__name__} of {address.kernel.name} tunes in a way of its own.")
     method = _in_lockstep if autotuning.together == "lockstep" else _shared_out
-    if call.trial is None:
-        refuse(channel, f"The {type(call.tuner).__name__} of {address.kernel.name} tunes in a way of its own.")
-    return fastest(method(channel, _title(address), call.trial, configs))
+    contest.timings = dict(zip(contest.order, as_measured(method(channel, _title(address), contest)), strict=True))
+    contest.skipped = {}  # Only one rank may know why a candidate has no timing.
 
 
 def _title(address: Address) -> str:
@@ -79,20 +107,30 @@ def _title(address: Address) -> str:
     )
 
 
-def _shared_out(channel: Channel, what: str, trial: Trial, configs: list[Any]) -> list[Timing]:
+def _shared_out(channel: Channel, what: str, contest: Contest) -> list[Timing]:
+    configs = contest.order
     mine = configs[channel.rank :: channel.size]
-    shares = ranks.step(channel, what, lambda: [timing_of(trial.time(config)) for config in mine])
+
+    def time_mine() -> list[Timing]:
+        ready = contest.compile(mine)
+        return [timing_of(contest.trial.time(config)) if config in ready else None for config in mine]
+
+    shares = ranks.step(channel, what, time_mine)
     return list(Timings([shares[place % channel.size][place // channel.size] for place in range(len(configs))]))
 
 
-def _in_lockstep(channel: Channel, what: str, trial: Trial, configs: list[Any]) -> list[Timing]:
+def _in_lockstep(channel: Channel, what: str, contest: Contest) -> list[Timing]:
     """No rank launches a candidate before it is known to load on all, since the launch may wait for them."""
-    # Each rank starts at another place, so that ranks with one cache compile each candidate once between them.
-    start = channel.rank * len(configs) // channel.size
-    order = [*range(start, len(configs)), *range(start)]
-    failed = ranks.step(channel, what, lambda: sorted(place for place in order if not trial.loads(configs[place])))
-    unfit = set().union(*failed)
-    return [None if place in unfit else _time_in_step(channel, what, trial, c) for place, c in enumerate(configs)]
+    configs, trial = contest.order, contest.trial
+
+    def load() -> list[bool]:
+        # Each rank starts at another place, so that ranks with one cache compile each candidate once between them.
+        start = channel.rank * len(configs) // channel.size
+        fit = set(filter(trial.loads, contest.compile(configs[start:] + configs[:start])))
+        return [config in fit for config in configs]
+
+    fits = map(all, zip(*ranks.step(channel, what, load), strict=True))
+    return [_time_in_step(channel, what, trial, each) if fit else None for each, fit in zip(configs, fits, strict=True)]
 
 
 def _time_in_step(channel: Channel, what: str, trial: Trial, config: Any) -> Timing:
@@ -130,18 +168,7 @@ def _fixed_bench(runs: int) -> Callable[..., list[float]]:
     """A benchmark that times exactly `runs` launches, each on a cold cache, after one to warm up."""
 
     def bench(launch: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
-        from triton.runtime import driver
-
-        device, scratch = driver.active.get_device_interface(), driver.active.get_empty_cache_for_benchmark()
-        spans = [(device.Event(enable_timing=True), device.Event(enable_timing=True)) for _ in range(runs)]
         launch()
-        for start, end in spans:
-            driver.active.clear_cache(scratch)
-            start.record()
-            launch()
-            end.record()
-        device.synchronize()
-        times = sorted(start.elapsed_time(end) for start, end in spans)
-        return [times[round(quantile * (runs - 1))] for quantile in quantiles]
+        return quantiles_of(Clock().times([launch] * runs), quantiles)
 
     return bench

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from knobs.backends.bridge import memory
+from knobs.backends.bridge import memory, record
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
@@ -88,7 +88,7 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
     attributes = vars(self)
     asked = attributes.get("_knobs_asked", attributes.get("cache_results") and not _cached_at_attach)
     # Every candidate is compiled under the knobs for which the result is kept.
-    with turn(self, function.__name__), Pin():
+    with turn(self, function.__name__), Pin(), record.as_candidate():
         if tuning_key in self.cache:  # Another thread came first.
             return True
         return choose(Call(self, function, tuning_key, list(configs), bench_fn, bool(asked or autotuning.cache)))
@@ -108,19 +108,6 @@ def _set_arguments(tuner: Any, arguments: Any) -> None:
     attributes["nargs"] = attributes.setdefault("_knobs_nargs", {})[get_ident()] = arguments
     if arguments is None:
         del attributes["_knobs_nargs"][get_ident()]
-
-
-class _Picks(dict[Any, Any]):
-    """A kernel's picks in one situation."""
-
-    siblings: dict[str, _Picks]
-
-    def __missing__(self, key: Any) -> Any:
-        """Triton looks twice, and another thread may change a knob in between."""
-        for picks in list(self.siblings.values()):
-            if key in picks:
-                return picks[key]
-        raise KeyError(key)
 
 
 def _moment() -> tuple[object, ...]:
@@ -144,7 +131,10 @@ def _picks(tuner: Any) -> Any:
             situation = _situations[moment := _moment()]
             if moment[4] is None:  # Where the devices differ, each launch must ask which one is current.
                 _last = (*moment[:4], situation)
-        return tuner._knobs_picks[situation]
+        picks = tuner._knobs_picks[situation]
+        if picks.unchecked and autotuning.check:
+            picks.withdraw_unchecked()
+        return picks
     except Exception:
         pass
     attributes = vars(tuner)
@@ -158,9 +148,13 @@ def _picks(tuner: Any) -> Any:
         raise
     except RuntimeError:  # The driver that it ran on is gone.
         return attributes.get("_knobs_latest", seeds)
-    fresh = _Picks(seeds)
+    from knobs.backends.autotune.picks import Picks
+
+    fresh = Picks(seeds)
     fresh.siblings = attributes.setdefault("_knobs_picks", {})
     attributes["_knobs_latest"] = picks = fresh.siblings.setdefault(situation, fresh)
+    if autotuning.check:
+        picks.withdraw_unchecked()
     return picks
 
 

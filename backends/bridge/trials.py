@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Patches
+from knobs.core import registry
+from knobs.namespaces import autotuning
+
+if TYPE_CHECKING:
+    from knobs.backends.workers.compiles import Compiles
+
+_LAUNCH_OPTIONS = (
+    *("num_warps", "num_ctas", "shared", "cluster_dims", "global_scratch_size"),
+    *("launch_cooperative_grid", "launch_pdl"),
+)
 
 
 class _Seen(BaseException):
@@ -49,7 +60,7 @@ class Call:
             with _shadowed(self.tuner, "_bench", show):
                 self._stock()
         except _Seen as seen:
-            return Trial(self.tuner, *seen.args)
+            return Trial(self.tuner, self.function, *seen.args)
         return None
 
     def reset(self, config: Any) -> None:
@@ -59,27 +70,93 @@ class Call:
 
 
 class Trial:
-    def __init__(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._tuner, self._args, self._kwargs = tuner, args, kwargs
+    def __init__(self, tuner: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._tuner, self._function, self._args, self._kwargs = tuner, function, args, kwargs
+        self.arguments = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
         # The old parameters `warmup`, `rep` and `use_cuda_graph` select one of Triton's benchmarks.
         own = getattr(tuner, "_do_bench", None)
         self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
 
+    @property
+    def may_race(self) -> bool:
+        """Without `install()`, only if the knob says so itself."""
+        tuner, stock = self._tuner, sys.modules["triton.runtime.autotuner"].Autotuner
+        asked = status.installed or registry.find("autotuning.search").top().origin != "default"
+        if autotuning.search != "race" or not asked or getattr(tuner, "_do_bench", None) is not None:
+            return False
+        bench = tuner.do_bench
+        usual = (getattr(bench, "__module__", None), getattr(bench, "__name__", None)) == ("triton.testing", "do_bench")
+        return usual and getattr(tuner._bench, "__func__", None) is stock._bench
+
     def named(self, config: Any) -> dict[str, Any]:
         """The arguments as a hook gets them."""
-        return {**self._tuner.nargs, **self._kwargs, **config.all_kwargs()}
+        return {**self.arguments, **config.all_kwargs()}
+
+    def compiles(self, configs: Sequence[Any]) -> Compiles:
+        from knobs.backends.bridge.ahead import compile_ahead
+
+        return compile_ahead(self._tuner, configs, self._args, self._kwargs)
 
     def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any:
         with contextlib.nullcontext() if do_bench is None else _shadowed(self._tuner, "do_bench", do_bench):
             return self._tuner._bench(*self._args, config=config, **self._kwargs)
 
-    def loads(self, config: Any) -> bool:
-        def load(launch: object, quantiles: object) -> list[float]:
-            if config.pre_hook is not None:
-                config.pre_hook(self.named(config))
-            kernel = self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs() | {"warmup": True})
-            if kernel is not None:
-                kernel._init_handles()
-            return [0.0]
+    def launch(self, config: Any) -> None:
+        self._tuner.pre_hook(self.named(config), reset_only=True)
+        self._run(config)
 
-        return math.isfinite(self.time(config, load)[0])
+    def loads(self, config: Any) -> bool:
+        from triton.compiler.errors import CompileTimeAssertionFailure
+        from triton.runtime.errors import OutOfResources, PTXASError
+
+        try:
+            self._load(config)
+        except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+            return False
+        return True
+
+    def identity(self, config: Any) -> Hashable:
+        layer = self._tuner.fn
+        while type(layer) is sys.modules["triton.runtime.autotuner"].Heuristics:
+            layer = layer.fn
+        if layer is not self._function or (kernel := self._load(config)) is None:  # It may do more than launch.
+            return object()
+        metadata = kernel.metadata._asdict()
+        # The CPU backend takes a GPU's options, and ignores them.
+        options = () if metadata["target"].backend == "cpu" else [metadata.get(name) for name in _LAUNCH_OPTIONS]
+        hooked = config.pre_hook is not None or self._tuner.user_defined_pre_hook
+        hooks = (config.pre_hook, *config.kwargs.items()) if hooked else ()
+        return kernel.kernel, repr(options), hooks, self._grid_and_arguments(config)
+
+    def _run(self, config: Any, **changes: Any) -> Any:
+        if config.pre_hook is not None:
+            config.pre_hook(self.named(config))
+        return self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs() | changes)
+
+    def _load(self, config: Any) -> Any:
+        kernel = self._run(config, warmup=True)
+        if hasattr(kernel, "result"):  # an asynchronous compile
+            kernel = kernel.result()
+        if kernel is not None:
+            kernel._init_handles()
+            if getattr(getattr(kernel.run, "func", None), "__name__", None) == "_raise_error":  # It failed before.
+                kernel.run()
+        return kernel
+
+    def _grid_and_arguments(self, config: Any) -> Hashable:
+        """A candidate, or a heuristic after it, may also give an argument that is not compiled in."""
+
+        def show(bound: dict[str, Any]) -> None:
+            grid = self._kwargs["grid"]
+            raise _Seen(grid(bound) if callable(grid) else grid, bound)
+
+        try:
+            with contextlib.suppress(Exception):  # The launch reports it.
+                self._run(config, grid=show)
+        except _Seen as seen:
+            grid, bound = seen.args
+            own = {each.name: bound[each.name] for each in self._function.params if not each.is_constexpr}
+            own = {name: value for name, value in own.items() if value is not self.arguments.get(name)}
+            if all(isinstance(value, int | float | None) for value in own.values()):
+                return repr((tuple(grid), own))
+        return object()

@@ -35,8 +35,8 @@ def jobs() -> int:
 
 
 def _limits() -> Iterator[float]:
-    """In jobs: the host's free memory, and each quota of this process's control groups, version 2 or 1."""
-    yield _number(_PROC / "meminfo", "MemAvailable:") * 1024 / MEMORY_A_JOB
+    """In jobs: the free memory, and each quota of this process's control groups, version 2 or 1."""
+    yield free_memory() / MEMORY_A_JOB
     for group in _groups():
         for quota, period in (
             (_number(group / "cpu.max"), _number(group / "cpu.max", r"\d+ ")),
@@ -44,9 +44,16 @@ def _limits() -> Iterator[float]:
         ):
             if math.isfinite(quota):
                 yield math.ceil(quota / period)
+
+
+def free_memory() -> float:
+    """In bytes: the host's, or less under a control group's limit."""
+    found = [_number(_PROC / "meminfo", "MemAvailable:") * 1024]
+    for group in _groups():
         for limit, used in (("memory.max", "anon "), ("memory.limit_in_bytes", "total_rss ")):
             if math.isfinite(free := _number(group / limit) - _number(group / "memory.stat", used)):
-                yield free / MEMORY_A_JOB
+                found.append(free)
+    return min(found)
 
 
 def _groups() -> Iterator[Path]:

@@ -40,6 +40,9 @@ def _row(address: Address, result: Result) -> dict[str, Any]:
         "time_ms": result.time(),
         "lead": result.lead(),
         "timings": dict(zip(kernel.candidates, result.timings, strict=True)),
+        "skipped": dict(result.skipped),
+        "wrong": dict(result.wrong),
+        "check": result.check or None,
         "configuration": address.configuration.digest(),
         **address.configuration._asdict(),
         "settings": described.get(address.configuration.knobs),
@@ -54,11 +57,12 @@ def _counted(count: int) -> str:
 @click.argument("pattern", required=False)
 @output.json_option
 def ls(pattern: str | None, as_json: bool) -> None:
-    """List each kernel and key with its winner, and how much slower the runner-up was.
+    """List each kernel and key with its winner, and how much slower the runner-up was, and any wrong candidates.
 
     PATTERN selects kernels by name, such as 'matmul*'.
     """
     from knobs.backends.autotune import store
+    from knobs.backends.autotune.results import PASSED
 
     rows = [_row(*item) for item in sorted(_matching(store.everything(layers=True), pattern).items())]
     if as_json:
@@ -87,6 +91,11 @@ def ls(pattern: str | None, as_json: bool) -> None:
             for row in group
         ]
         output.table(("kernel", "key", "winner", "time", "lead"), cells, right=("time", "lead"))
+        for row in group:
+            for candidate, error in row["wrong"].items():
+                output.echo(Styled("wrong: ", "bad"), f"{row['kernel']} ({row['key']}) with {candidate}: {error}")
+            if row["check"] not in (None, PASSED):
+                output.echo(Styled("in doubt: ", "bold"), f"{row['kernel']} ({row['key']}): {row['check']}")
 
 
 @command.command()

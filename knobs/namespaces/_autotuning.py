@@ -36,8 +36,20 @@ class autotuning_knobs(triton_namespace):
     on_miss = env_choice(
         "KNOBS_AUTOTUNING_ON_MISS",
         "tune",
-        ("tune", "warn", "error"),
-        help="What a call does that has no result: benchmark the candidates, warn and benchmark, or raise.",
+        ("tune", "warn", "error", "first", "nearest", "background"),
+        help="What a call does that has no result: tune; warn and tune; raise; run the first candidate that fits; run "
+        "the winner of the nearest tuned key; or do that while the others compile, and tune in a later call.",
+    )
+    search = env_choice(
+        "KNOBS_AUTOTUNING_SEARCH",
+        "race",
+        ("race", "exhaustive"),
+        help="How candidates are timed after `install()`: race drops the clear losers early; exhaustive benchmarks "
+        "each in full, as Triton does.",
+    )
+    check = env_bool(
+        "KNOBS_AUTOTUNING_CHECK",
+        help="Compare what the candidates write, and let none win that differs from most of them.",
     )
     together = env_choice(
         "KNOBS_AUTOTUNING_TOGETHER",

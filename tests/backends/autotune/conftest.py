@@ -4,6 +4,8 @@ import pytest
 
 import knobs
 from knobs.backends.autotune import session
+from knobs.backends.cpu.driver import Event
+from tests.backends.autotune.kernels import Paced
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +24,11 @@ def on_cpu(isolated, compiled, tmp_path):
         knobs.install()
         yield
     session.forget()
+
+
+@pytest.fixture
+def rigged_clock(monkeypatch):
+    monkeypatch.setattr(Event, "record", lambda event: setattr(event, "_seconds", Paced.now))
 
 
 @pytest.fixture

@@ -62,6 +62,20 @@ class Tuned:
         return self.last_block()
 
 
+class Paced(Tuned):
+    """On Triton's own benchmark. With the `rigged_clock`, each block takes the ms that `times` gives it."""
+
+    now = 0.0
+
+    def __init__(self, times, **options):
+        super().__init__(blocks=times, do_bench=None, post_hook=self.ran, **options)
+        self.times, self.launched = times, []
+
+    def ran(self, arguments, exception):
+        Paced.now += self.times[arguments["BLOCK"]] / 1000
+        self.launched.append(arguments["BLOCK"])
+
+
 def made_up(key, winner=0, name="matmul", device="NVIDIA H100 (cuda 90)", tag=""):
     """A result from another machine."""
     kernel = Kernel(name, "0" * 64, ("n",), ("BLOCK=16", "BLOCK=32", "BLOCK=64"))

@@ -1,0 +1,42 @@
+"""Times single launches as Triton's benchmark does: by the device's events, each on a cold cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+_HEAD_START = 3  # A device that waits for the host would count the host's time.
+
+
+class Clock:
+    def __init__(self) -> None:
+        from triton.runtime import driver
+
+        self._driver = driver.active
+        self._device, self._scratch = self._driver.get_device_interface(), self._driver.get_empty_cache_for_benchmark()
+
+    def times(self, launches: Sequence[Callable[[], None]]) -> list[float]:
+        """In ms."""
+        device = self._device
+        spans = [(device.Event(enable_timing=True), device.Event(enable_timing=True)) for _ in launches]
+        for _ in range(_HEAD_START):
+            self._driver.clear_cache(self._scratch)
+        for launch, (start, end) in zip(launches, spans, strict=True):
+            self._driver.clear_cache(self._scratch)
+            start.record()
+            launch()
+            end.record()
+        device.synchronize()
+        return [start.elapsed_time(end) for start, end in spans]
+
+
+def quantiles_of(times: Sequence[float], quantiles: Sequence[float] = (0.5, 0.2, 0.8)) -> list[float]:
+    ordered = sorted(times)
+    return [ordered[round(quantile * (len(ordered) - 1))] for quantile in quantiles]
+
+
+def is_capturing() -> bool:
+    """Whether launches go into a graph now, so that none may be timed or waited for."""
+    from triton.runtime import driver
+
+    device = getattr(driver.active, "get_device_interface", object)()
+    return bool(getattr(device, "is_current_stream_capturing", bool)())
