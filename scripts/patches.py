@@ -13,6 +13,8 @@ LOADED_LATER = (
     "triton.runtime.interpreter",
     "torch._inductor.async_compile",
     "torch._inductor.codegen.triton",
+    "torch._inductor.autotune_process",
+    "torch._functorch._aot_autograd.autograd_cache",
 )
 
 

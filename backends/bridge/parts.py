@@ -37,5 +37,8 @@ ATTACHED = {
 INSTALLED: dict[str, str] = {
     "cache": "Triton keeps its own cache manager",
     "ahead": "the candidates of an autotuned kernel compile one after another",
+    "inductor_kernels": "torch.compile keeps its kernels in its own folder, and loads them unchecked",
+    "inductor_graphs": "the graphs of torch.compile stay in its own folder",
+    "inductor_tuning": "the tuning results of torch.compile stay in its own folder",
     "remote_manager": "an outage stops a job that uses Triton's own RemoteCacheManager",
 }

@@ -14,6 +14,9 @@ from knobs.backends.kernels import compiling
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache, redis
 
+other_folders: list[Callable[[], list[str]]] = []
+"""From the bridge: each names folders that another program filled. They follow the layers, and a hit is copied."""
+
 
 class ReadOnlyFolder(Tier):
     """One of `cache.layers`. A hit is served where it lies."""
@@ -54,6 +57,7 @@ class Storage:
 
     def _tiers(self) -> Iterator[Tier]:
         yield from self._folders
+        yield from (ReadOnlyFolder(Store(root)) for find in other_folders for root in find())
         yield from self._servers()
 
     def get(self, item: Item[T], *, claim: bool = False) -> T | None:

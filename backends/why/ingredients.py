@@ -101,7 +101,7 @@ def gather(name: str, call: Compile) -> Ingredients:
     found = Ingredients(name, "", *({} for _ in Ingredients._fields[2:]))._replace(
         options=actual | files,
         chosen={option: text for option, text in actual.items() if usual.get(option) != text},
-        knobs={entry.name: _knob_text(entry.text) for entry in knobs},
+        knobs={entry.name: knob_text(entry.text) for entry in knobs},
         variables=variables,
         system=system,
         digests={"options": parsed.hash()[:12]},
@@ -116,7 +116,7 @@ def gather(name: str, call: Compile) -> Ingredients:
     return found._replace(module=_module(src.fn))
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     """What a value adds to the key, cut to a length that people read."""
     if is_jit(value):
         return str(value.__name__)
@@ -124,9 +124,9 @@ def _text(value: Any) -> str:
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 20]}... ({digest(text)})"
 
 
-def _knob_text(text: str) -> str:
+def knob_text(text: str) -> str:
     """A knob that names a file stands in the key for the file's content."""
-    return f"content {text[:12]}" if re.fullmatch(r"[0-9a-f]{64}", text) else _text(text)
+    return f"content {text[:12]}" if re.fullmatch(r"[0-9a-f]{64}", text) else text_of(text)
 
 
 def _tools(backend: Any) -> str:
@@ -141,7 +141,7 @@ def _tools(backend: Any) -> str:
 
 def _options(options: Any) -> Table:
     fields = vars(options) if dataclasses.is_dataclass(options) else {"all": options}
-    table = {name: _text(value) for name, value in fields.items() if name != "extern_libs"}
+    table = {name: text_of(value) for name, value in fields.items() if name != "extern_libs"}
     for name, path in fields.get("extern_libs") or ():
         table[f"extern_libs[{name}]"] = f"content {file_digest(path)[:12]}" if os.path.isfile(path) else path
     return table
@@ -167,10 +167,10 @@ def _add_functions(found: Ingredients, src: Any) -> None:
         found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None)}")
         found.lines[name] = str(function.starting_line_number)
         for (name, _), value in constexpr_globals(function).items():
-            values.setdefault(name, set()).add(_text(value))
+            values.setdefault(name, set()).add(text_of(value))
     found.globals.update({name: " and ".join(sorted(texts)) for name, texts in values.items()})
     for name, text in reads.unkeyed_in(src).items():  # Any text in a program's settings could be a secret.
-        found.globals[name] = f"a text ({digest(text)})" if "'" in text or '"' in text else _text(text)
+        found.globals[name] = f"a text ({digest(text)})" if "'" in text or '"' in text else text_of(text)
 
 
 def _add_arguments(found: Ingredients, src: Any) -> None:
@@ -185,16 +185,16 @@ def _add_arguments(found: Ingredients, src: Any) -> None:
             for index, member in enumerate(kind):
                 add_type(f"{name}[{index}]", member)
         else:
-            found.signature[name] = _text(kind)
+            found.signature[name] = text_of(kind)
 
     for name, kind in src.signature.items():
         add_type(name, kind)
     for path, value in src.constants.items():
         if parameters[names[path[0]]].is_constexpr:
-            found.constants[label(path)] = _text(value)
+            found.constants[label(path)] = text_of(value)
             found.signature.pop(label(path), None)
         else:  # Triton makes a constant of an argument that is 1 or None.
-            found.signature[label(path)] = f"={_text(value)}"
+            found.signature[label(path)] = f"={text_of(value)}"
     for path, hints in src.attrs.items():
         if hints and path not in src.constants:
             found.hints[label(path)] = " ".join(f"{hint}={value}" for hint, value in hints)

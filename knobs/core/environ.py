@@ -98,6 +98,14 @@ def put(key: bytes, raw: bytes | None) -> None:
         _tell(key, raw)
 
 
+def placehold(key: bytes, held: bool) -> None:
+    """Make an unset variable blank in `os.environ` alone, or take that back. To a knob, blank is unset."""
+    if held:
+        data.setdefault(key, b"")
+    elif data.get(key) == b"":
+        del data[key]
+
+
 # The variables for which C's `getenv` may answer differently from `os.environ`.
 native_only: set[bytes] = set()
 

@@ -95,6 +95,11 @@ class cache_knobs(triton_namespace):
         ("compile", "warn", "error"),
         help="What to do about a kernel that is not in the cache. `warn` and `error` say why it is not.",
     )
+    inductor = env_bool(
+        "KNOBS_CACHE_INDUCTOR",
+        True,
+        help="After `install()`, keep the kernels, graphs and tuning results of `torch.compile` in this cache.",
+    )
     record = env_opt_path(
         "KNOBS_CACHE_RECORD",
         local=False,

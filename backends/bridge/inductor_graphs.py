@@ -1,0 +1,132 @@
+"""Inductor's and AOTAutograd's graph caches look in our tiers first, and store there too.
+
+torch makes the keys and the pickles, and judges whether one fits: each of ours is offered to it as its own remote cache
+would be. Its settings for that cache stay the user's.
+"""
+
+from __future__ import annotations
+
+import base64
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from knobs.backends.bridge.patching import Patches
+from knobs.backends.inductor.entries import enabled
+from knobs.backends.kernels.snapshot import Snapshot
+from knobs.core.errors import warn_once
+from knobs.namespaces import cache
+
+if TYPE_CHECKING:
+    from knobs.backends.inductor.graphs import Lookup
+
+_lookups: dict[str, Lookup] = {}
+# What the key of the next look-up was made of. AOTAutograd asks for the graphs that it refers to without one.
+_details: ContextVar[Any] = ContextVar("knobs.inductor_details", default=None)
+_written: ContextVar[list[bytes] | None] = ContextVar("knobs.inductor_written", default=None)
+
+
+def apply(patches: Patches) -> None:
+    patches.when_imported("torch._inductor.codecache", _graphs)
+    patches.when_imported("torch._functorch._aot_autograd.autograd_cache", _autograd)
+
+
+def _graphs(patches: Patches) -> None:
+    def noting(stock: Callable[..., None]) -> Callable[..., None]:
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            stock(self, *args, **kwargs)
+            _details.set(self)
+
+        return __init__
+
+    module = sys.modules["torch._inductor.codecache"]
+    patches.wrap(module.FxGraphHashDetails, "__init__", noting)
+    _join(patches, module.FxGraphCache, "graph", "_save_graph")
+
+
+def _autograd(patches: Patches) -> None:
+    _join(patches, sys.modules["torch._functorch._aot_autograd.autograd_cache"].AOTAutogradCache, "autograd", "save")
+
+
+class _Offer:
+    """A `RemoteCache` of torch's that holds one value."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def get(self, key: str) -> dict[str, bytes]:
+        return {"data": base64.b64encode(self._content)}
+
+
+def _can_share(owner: Any) -> bool:
+    """Without its guards a graph is right only where it was put. vLLM drops them, and keeps a folder for each model."""
+    unguarded = sys.modules["torch._inductor.config"].unsafe_skip_cache_dynamic_shape_guards
+    real = isinstance(owner._get_shape_env(), sys.modules["torch.fx.experimental.symbolic_shapes"].ShapeEnv)
+    must_compile = cache.record or Snapshot().forcing  # A hit would hide the kernels.
+    return enabled() and real and not unguarded and not must_compile
+
+
+def _is_as_written(owner: Any, key: str, content: bytes) -> bool:
+    """Inductor names each file by its digest, and never compares the two."""
+    name = sys.modules["torch._inductor.codecache"].sha256_hash(content)
+    if not (intact := os.path.exists(os.path.join(folder := owner._get_tmp_dir_for_key(key), name))):
+        warn_once(f"cache-damaged:{folder}", f"Passing over the damaged graph in {folder}. It will be rebuilt.")
+    return intact
+
+
+def _join(patches: Patches, owner: Any, kind: str, save_name: str) -> None:
+    def finding(stock: Callable[..., Any]) -> Any:
+        def find_guarded_entry(key: str, local: bool, remote_cache: Any, *args: Any, **kwargs: Any) -> Any:
+            details = _details.get()
+            _details.set(None)
+            _lookups.pop(key, None)
+            if not (local and _can_share(owner)):
+                return stock(key, local, remote_cache, *args, **kwargs)
+            from knobs.backends.inductor.graphs import Lookup
+
+            lookup = _lookups[key] = Lookup(kind, key)
+            for content in lookup.variants():
+                if (found := stock(key, False, _Offer(content), *args, **kwargs))[0] is not None:
+                    lookup.hit()
+                    return found
+            found = stock(key, True, None, *args, **kwargs)
+            if found[0] is not None and not _is_as_written(owner, key, found[1]):
+                found = None, None, {"cache_status_detailed": "full_miss"}
+            if found[0] is None and remote_cache is not None:
+                found = stock(key, False, remote_cache, *args, **kwargs)
+            if found[0] is not None:
+                lookup.adopt(found[1])
+            elif details is not None:
+                from knobs.backends.bridge.inductor_ingredients import describe
+
+                lookup.missed(describe(kind, details))
+            return found
+
+        return staticmethod(find_guarded_entry)
+
+    def overheard(stock: Callable[[str, bytes], None]) -> Callable[[str, bytes], None]:
+        def write(key: str, content: bytes) -> None:
+            if (written := _written.get()) is not None:
+                written.append(content)
+            stock(key, content)
+
+        return write
+
+    def saving(stock: Callable[..., None]) -> Callable[..., None]:
+        def save(key: str, *args: Any, **kwargs: Any) -> None:
+            written: list[bytes] = []
+            token = _written.set(written)
+            try:
+                stock(key, *args, **kwargs)
+            finally:
+                _written.reset(token)
+            if written and key in _lookups:
+                _lookups[key].made(written[0])
+
+        return save
+
+    patches.wrap(owner, "find_guarded_entry", finding, params=("key", "local", "remote_cache"))
+    patches.wrap(owner, "_write_to_local_cache", overheard, params=("key", "content"))
+    patches.wrap(owner, save_name, saving, params=("key",))

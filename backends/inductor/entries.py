@@ -1,0 +1,64 @@
+"""Inductor's values as ordinary entries, which every tier checks and carries like a kernel's."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import closing
+from typing import NamedTuple
+
+from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache.entry import GROUP, Entry
+from knobs.backends.cache.local import counters, places, removals
+from knobs.backends.cache.local.home import Home
+from knobs.backends.cache.local.items import EntryItem
+from knobs.backends.cache.storage import Storage
+from knobs.backends.disk.files import MAX_FILE_SIZE
+from knobs.namespaces import cache
+
+VERSION = 1
+"""Of the files in an entry. It is in the key, so releases never meet in one."""
+
+
+def enabled() -> bool:
+    """A cache manager that the user chose stays in charge."""
+    return cache.inductor and cache.manager_class in (None, FileCacheManager)
+
+
+class Address(NamedTuple):
+    key: str
+    record: str
+
+    @classmethod
+    def of(cls, kind: str, *parts: object) -> Address:
+        digest = hashlib.sha256(ascii(("inductor", VERSION, kind, *parts)).encode())
+        return cls(key_of(digest.hexdigest()), f"{GROUP}inductor-{kind}")
+
+
+class Answer(NamedTuple):
+    entry: Entry | None
+    label: str
+    """The tier that has the entry, or else why none has."""
+    folder: str = ""
+
+
+def get(address: Address) -> Answer:
+    """It waits for nobody: ranks may talk to each other while they compile a graph."""
+    config, item = places.config(), EntryItem(*address)
+    with closing(Home(address.key, config)) as home:
+        storage = Storage(home, config)
+        if (entry := storage.get(item)) is None:
+            return Answer(None, item.fault or removals.why_gone(config.home, address.key))
+    return Answer(entry, storage.found_in.label, item.store.folder(address.key))
+
+
+def put(entry: Entry, *, made_here: bool = True) -> None:
+    """What we only found in Inductor's folder is not uploaded, since nobody here knows what made it."""
+    if any(len(data) > MAX_FILE_SIZE for data in entry.files.values()):
+        return
+    config = places.config()
+    with closing(Home(entry.key, config)) as home:
+        (Storage(home, config) if made_here else home).put(EntryItem(entry.key, entry.record), entry)
+
+
+def count(kind: str, label: str, seconds: float = 0.0) -> None:
+    counters.count(places.own_store(), kind, label, seconds)

@@ -1,0 +1,93 @@
+"""The compiled graphs of Inductor and of AOTAutograd.
+
+One key of theirs can have several variants, for different ranges of sizes, and only torch can say which fits. Each is
+an entry of its own, numbered from 0, so a new one never has to be merged into what another tier has.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+
+from knobs.backends.cache.entry import Entry
+from knobs.backends.cache.local.removals import ABSENT
+from knobs.backends.inductor import entries
+from knobs.backends.inductor.misses import Missed
+from knobs.backends.kernels import processor
+from knobs.backends.kernels.identity import digest
+from knobs.backends.why.ingredients import Ingredients
+
+GRAPH, AUTOGRAD = "graph", "autograd"
+MAX_VARIANTS = 32
+
+_PICKLE, _NEEDS = "graph.pickle", "needs.json"
+_HAS_CPP = b"async_compile.cpp"
+_LOADS_FROM_INDUCTORS_FOLDER = b"CppWrapperCodeCache"
+
+
+def _needs(content: bytes) -> bytes:
+    """Inductor writes C++ for the vector width of this processor, and leaves that out of its key."""
+    needs = {"processor": digest(processor.field("flags", "Features"))} if _HAS_CPP in content else {}
+    return json.dumps(needs).encode()
+
+
+class Lookup:
+    """One search for a graph, and the storing of what torch compiles after it."""
+
+    def __init__(self, kind: str, key: str) -> None:
+        self._kind, self._key = kind, key
+        self._number = 0
+        self._label, self._seconds = ABSENT, 0.0
+        self._unfit: str | None = None
+        self._since = time.monotonic()
+        self._missed: Missed | None = None
+
+    @property
+    def _address(self) -> entries.Address:
+        return entries.Address.of(self._kind, self._key, self._number)
+
+    def variants(self) -> Iterator[bytes]:
+        """The checked pickles. If torch takes one and then compiles all the same, the new graph replaces it."""
+        for self._number in range(MAX_VARIANTS):
+            entry, self._label, _ = entries.get(self._address)
+            if entry is None:
+                return
+            content, self._seconds = entry.files.get(_PICKLE, b""), entry.seconds
+            if entry.files.get(_NEEDS) == _needs(content):
+                yield content
+                self._unfit = "sizes"
+            else:
+                self._unfit = self._unfit or "processor"
+        self._label = ABSENT
+
+    def hit(self) -> None:
+        entries.count("hit", self._label, self._seconds)
+
+    def adopt(self, content: bytes) -> None:
+        """Inductor's own cache had it."""
+        entries.count("hit", "local")
+        self._put(content, {}, 0.0, made_here=False)
+
+    def missed(self, made_of: Ingredients) -> None:
+        """Raises if `cache.on_miss` says so. For AOTAutograd that waits for `made`: it may never save this graph."""
+        reason = self._unfit if self._unfit and self._label == ABSENT else self._label
+        self._missed = Missed(self._address, reason, made_of)
+        if self._kind == GRAPH:
+            self._missed.report_compile()
+
+    def made(self, content: bytes) -> None:
+        # AOTAutograd's wait ends with the backward, and so holds the program's time and that of both graphs.
+        seconds = time.monotonic() - self._since if self._kind == GRAPH else 0.0
+        missed, self._missed = self._missed, None
+        if missed and self._kind == AUTOGRAD:
+            missed.report_compile()
+        self._put(content, missed.notes() if missed else {}, seconds)
+        if missed:
+            missed.end(seconds)
+
+    def _put(self, content: bytes, notes: dict[str, bytes], seconds: float, made_here: bool = True) -> None:
+        if _LOADS_FROM_INDUCTORS_FOLDER not in content:
+            files = {_PICKLE: content, _NEEDS: _needs(content)}
+            entries.put(Entry(*self._address, files, notes, seconds), made_here=made_here)
+            self._number = min(self._number + 1, MAX_VARIANTS - 1)

@@ -1,0 +1,72 @@
+"""Where a kernel's files lie, for Inductor, which goes to them by path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from knobs.backends import log
+from knobs.backends.cache.adopt import check_unvouched
+from knobs.backends.cache.entry import GROUP, Damaged, Record, check_key, is_kernel
+from knobs.backends.cache.local import places
+from knobs.backends.cache.local.store import Store
+from knobs.backends.disk.formats import NewerFormat
+from knobs.backends.inductor import entries
+from knobs.core.errors import warn_once
+from knobs.namespaces import cache
+
+_BINARIES = (".cubin", ".hsaco", ".zebin", ".spv")
+
+_of_workers: dict[str, Store] = {}
+
+
+class FromWorker:
+    """A worker's result. Unpickled, it is the result itself, and tells of the folders that only the worker has."""
+
+    def __init__(self, result: Any) -> None:
+        own = [places.own_store()] if cache.per_process else []
+        self._arguments = result, [store.root for store in (*own, *places.private_stores())]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, self._arguments
+
+
+def _arrived(result: Any, roots: list[str]) -> Any:
+    _of_workers.update({root: Store(root) for root in roots})
+    return result
+
+
+def _own() -> list[Store]:
+    return [places.own_store(), *places.private_stores(), *places.layers()]
+
+
+def root_of(key: str) -> str | None:
+    """The first cache folder that has an entry under this key. Nothing is checked."""
+    return next((store.root for store in (*_own(), *_of_workers.copy().values()) if store.record_names(key)), None)
+
+
+def binary(key: str, kernel: str) -> tuple[str, bytes] | None:
+    """The path and the checked bytes of a kernel's binary, from any tier."""
+    name = kernel[:150]  # as Triton cuts it
+    entry, _, folder = entries.get(entries.Address(key, f"{GROUP}{name}.json"))
+    found = (file for suffix in _BINARIES if entry and (file := name + suffix) in entry.files)
+    return (f"{folder}/{file}", entry.files[file]) if entry and (file := next(found, "")) else None
+
+
+def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
+    """Keep a kernel that came inside a graph, if we lack it and it passes its checks. Returns its name then."""
+    if any(store.record_names(check_key(key)) for store in _own()):
+        return []
+    for name in filter(is_kernel, files):
+        try:
+            entry = Record(key, name, files[name]).load(lambda file, _: files[file], notes=True)
+            if not entry.vouched:
+                check_unvouched(entry)
+        except NewerFormat as error:
+            log.info("passing over the kernel %s in a graph of Inductor's: %s", key, error)
+        except Damaged as damage:
+            warn_once(f"cache-damaged:{key}", f"Passing over a damaged kernel in a graph of Inductor's: {damage}.")
+        else:
+            entries.put(entry, made_here=False)
+            return [name.removeprefix(GROUP).removesuffix(".json")]
+    return []

@@ -1,0 +1,76 @@
+"""The results of Inductor's own tuner: a kernel's best configuration, and the timings of a list of candidates."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from knobs.backends.cache.entry import Entry
+from knobs.backends.inductor import entries
+from knobs.backends.inductor.misses import Missed, ingredients
+
+_FILE = "result.json"
+
+
+def _get(address: entries.Address) -> bytes | None:
+    entry, tier, _ = entries.get(address)
+    if entry is None:
+        return None
+    entries.count("hit", tier, entry.seconds)
+    return entry.files.get(_FILE)
+
+
+def best_config(name: str, in_inductors_folder: Callable[[], bytes | None]) -> bytes | None:
+    """`name` is that of Inductor's file, a hash of the kernel's source, which describes the device, and of torch."""
+    address = entries.Address.of("config", name)
+    if (data := _get(address)) is None and (data := in_inductors_folder()):
+        with suppress(ValueError):
+            json.loads(data)
+            entries.put(Entry(*address, {_FILE: data}), made_here=False)
+    return data
+
+
+def save_best_config(name: str, data: bytes) -> None:
+    address = entries.Address.of("config", name)
+    if (entry := entries.get(address).entry) is None or _choice(entry.files.get(_FILE, b"{}")) != _choice(data):
+        entries.put(Entry(*address, {_FILE: data}))
+
+
+def _choice(data: bytes) -> dict[str, Any]:
+    return {**json.loads(data), "time_taken_ms": None}
+
+
+@contextmanager
+def benchmarking(kernel: str, target: str, address: entries.Address | None = None) -> Iterator[None]:
+    """Around each real benchmark. Raises if `autotuning.on_miss` says so."""
+    made_of = ingredients(f"tuning:{kernel}", "", system={"target": target})
+    missed = Missed(address or entries.Address.of("timings", kernel), "not tuned", made_of)
+    missed.report_tuning()
+    start = time.monotonic()
+    yield
+    missed.end(time.monotonic() - start)
+
+
+class Timings:
+    """Those of `candidates`, which maps a lasting name to each. `parts` say what they ran on."""
+
+    def __init__(self, candidates: Mapping[str, Any], *parts: object) -> None:
+        self._candidates = candidates
+        self.address = entries.Address.of("timings", sorted(candidates), *parts)
+        self._since = time.monotonic()
+
+    def get(self) -> dict[Any, float] | None:
+        if (data := _get(self.address)) is None:
+            return None
+        stored = json.loads(data)
+        return {candidate: stored[name] for name, candidate in self._candidates.items()}
+
+    def put(self, timings: Mapping[Any, float], *, made_here: bool = True) -> None:
+        """If every candidate failed, the cause may pass."""
+        stored = {name: float(timings[each]) for name, each in self._candidates.items() if each in timings}
+        if len(stored) == len(self._candidates) and min(stored.values(), default=float("inf")) < float("inf"):
+            files, seconds = {_FILE: json.dumps(stored).encode()}, time.monotonic() - self._since
+            entries.put(Entry(*self.address, files, seconds=seconds), made_here=made_here)
