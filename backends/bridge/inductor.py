@@ -125,9 +125,7 @@ def _workers(patches: Patches) -> None:
                 # The job begins by applying these, and the environment may not say what the knobs do.
                 texts = transfer.variables()
                 variables = {name: text for name in variables if (text := texts.get(name, variables[name])) is not None}
-                return stock(
-                    self, functools.partial(_as_asked(), _telling_where, job), work, variables, *more, **kwargs
-                )
+                return stock(self, functools.partial(_as_asked(), telling_where, job), work, variables, *more, **kwargs)
             return stock(self, job, *args, **kwargs)
 
         return submit
@@ -172,7 +170,7 @@ def run_as_parent_would(texts: dict[str, str | None], installed: bool, job: Any,
     return job(*args, **kwargs)
 
 
-def _telling_where(job: Any, /, *args: Any, **kwargs: Any) -> Any:
+def telling_where(job: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs in a worker. The parent must find its kernels, also in a folder that is this process's alone."""
     result = job(*args, **kwargs)
     if not status.installed:

@@ -42,12 +42,13 @@ if __name__ == "__main__":
 @pytest.mark.gpu
 def test_torch_compile_with_its_workers_compiles_each_kernel_once_and_is_then_warm(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    knobs.cache.dir = tmp_path / "cache"  # left unset, Inductor would choose a folder for each rank
+    knobs.cache.dir = tmp_path / "cache"
     store = places.shared_store()
 
     def rank(name):
         """Each has an empty Inductor folder, so that only our cache can make it warm."""
         env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name), "TORCHINDUCTOR_COMPILE_THREADS": "4"}
+        env["KNOBS_CACHE_INDUCTOR"] = "0"  # or the graph would answer for its kernels
         command = [sys.executable, tmp_path / "program.py"]
         return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
