@@ -95,6 +95,12 @@ def main():
     for name, text in (("job.py", JOB), ("remote_tier.py", REMOTE)):
         with open(name, "w") as file:
             file.write(text)
+    sides = {
+        "stock, its local caches full": lambda _: start("stock", "stock"),
+        "empty folders and a bundle": lambda n: start(f"a{n}", "ours", KNOBS_CACHE_LAYERS="layer", **STRICT),
+        "empty folders and the remote tier": lambda n: start(f"b{n}", "ours", **WITH_REMOTE, **STRICT),
+    }
+    turns = [(label, side(n)) for n in range(ROUNDS) for label, side in sides.items()]
     cold = first_steps(start("stock", "stock"), start("first", "ours", **WITH_REMOTE))
     print(
         "cold, both at once: stock {seconds:.1f} s".format(**cold[0]),
@@ -104,12 +110,6 @@ def main():
     cache_command("export", "bundle.tar.gz", folder="first/.triton/cache")
     cache_command("import", "bundle.tar.gz", folder="layer")
     print(f"the bundle has {os.path.getsize('bundle.tar.gz') / 1e6:.1f} MB")
-    sides = {
-        "stock, its local caches full": lambda _: start("stock", "stock"),
-        "empty folders and a bundle": lambda n: start(f"a{n}", "ours", KNOBS_CACHE_LAYERS="layer", **STRICT),
-        "empty folders and the remote tier": lambda n: start(f"b{n}", "ours", **WITH_REMOTE, **STRICT),
-    }
-    turns = [(label, side(n)) for n in range(ROUNDS) for label, side in sides.items()]
     for _, process in turns:
         process.stdout.readline()
     results = {label: [] for label in sides}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from knobs.backends.cache.entry import Entry
 from knobs.backends.cache.local.removals import ABSENT
@@ -25,6 +26,9 @@ _PICKLE, _NEEDS = "graph.pickle", "needs.json"
 _HAS_CPP = b"async_compile.cpp"
 _LOADS_FROM_INDUCTORS_FOLDER = b"CppWrapperCodeCache"
 
+# AOTAutograd saves only after the backward. Its own work has ended when the next look-up begins.
+_tracing: ContextVar[Lookup | None] = ContextVar("knobs.tracing", default=None)
+
 
 def _needs(content: bytes) -> bytes:
     """Inductor writes C++ for the vector width of this processor, and leaves that out of its key."""
@@ -40,7 +44,10 @@ class Lookup:
         self._number = 0
         self._label, self._seconds = ABSENT, 0.0
         self._unfit: str | None = None
-        self._since = time.monotonic()
+        self._since, self._until = time.monotonic(), 0.0
+        if (tracing := _tracing.get()) is not None:
+            tracing._until = self._since
+        _tracing.set(self if kind == AUTOGRAD else None)
         self._missed: Missed | None = None
 
     @property
@@ -77,8 +84,7 @@ class Lookup:
             self._missed.report_compile()
 
     def made(self, content: bytes) -> None:
-        # AOTAutograd's wait ends with the backward, and so holds the program's time and that of both graphs.
-        seconds = time.monotonic() - self._since if self._kind == GRAPH else 0.0
+        seconds = (self._until or time.monotonic()) - self._since
         missed, self._missed = self._missed, None
         if missed and self._kind == AUTOGRAD:
             missed.report_compile()
