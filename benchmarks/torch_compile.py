@@ -102,11 +102,7 @@ def main():
     }
     turns = [(label, side(n)) for n in range(ROUNDS) for label, side in sides.items()]
     cold = first_steps(start("stock", "stock"), start("first", "ours", **WITH_REMOTE))
-    print(
-        "cold, both at once: stock {seconds:.1f} s".format(**cold[0]),
-        "ours {seconds:.1f} s".format(**cold[1]),
-        sep=", ",
-    )
+    print(f"cold, both at once: stock {cold[0]['seconds']:.1f} s, ours {cold[1]['seconds']:.1f} s")
     cache_command("export", "bundle.tar.gz", folder="first/.triton/cache")
     cache_command("import", "bundle.tar.gz", folder="layer")
     print(f"the bundle has {os.path.getsize('bundle.tar.gz') / 1e6:.1f} MB")

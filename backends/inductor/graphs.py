@@ -7,11 +7,13 @@ an entry of its own, numbered from 0, so a new one never has to be merged into w
 from __future__ import annotations
 
 import json
+import operator
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 from knobs.backends.cache.entry import Entry
+from knobs.backends.cache.local import counters
 from knobs.backends.cache.local.removals import ABSENT
 from knobs.backends.inductor import entries
 from knobs.backends.inductor.misses import Missed
@@ -36,6 +38,12 @@ def _needs(content: bytes) -> bytes:
     return json.dumps(needs).encode()
 
 
+def _clocks() -> tuple[float, float]:
+    """The time, and how much of it is counted already, such as for the kernels of a graph."""
+    stats = counters.stats()
+    return time.monotonic(), stats.seconds_compiling + stats.seconds_tuning + stats.seconds_waiting
+
+
 class Lookup:
     """One search for a graph, and the storing of what torch compiles after it."""
 
@@ -44,7 +52,8 @@ class Lookup:
         self._number = 0
         self._label, self._seconds = ABSENT, 0.0
         self._unfit: str | None = None
-        self._since, self._until = time.monotonic(), 0.0
+        self._since = _clocks()
+        self._until: tuple[float, float] | None = None
         if (tracing := _tracing.get()) is not None:
             tracing._until = self._since
         _tracing.set(self if kind == AUTOGRAD else None)
@@ -84,7 +93,8 @@ class Lookup:
             self._missed.report_compile()
 
     def made(self, content: bytes) -> None:
-        seconds = (self._until or time.monotonic()) - self._since
+        seconds, counted = map(operator.sub, self._until or _clocks(), self._since)
+        counters.add("seconds compiling", max(seconds - counted, 0))
         missed, self._missed = self._missed, None
         if missed and self._kind == AUTOGRAD:
             missed.report_compile()

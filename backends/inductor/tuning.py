@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from knobs.backends.cache.entry import Entry
+from knobs.backends.cache.local import counters
 from knobs.backends.inductor import entries
 from knobs.backends.inductor.misses import Missed, ingredients
 
@@ -50,7 +51,8 @@ def benchmarking(kernel: str, target: str, address: entries.Address | None = Non
     missed = Missed(address or entries.Address.of("timings", kernel), "not tuned", made_of)
     missed.report_tuning()
     start = time.monotonic()
-    yield
+    with counters.timing("seconds tuning"):
+        yield
     missed.end(time.monotonic() - start)
 
 

@@ -88,7 +88,7 @@ def first():
         train()
         infer()
     report["variable"] = os.environ.get("TRITON_CACHE_DIR")
-    with knobs.redis.scope(url=None):
+    with knobs.redis.scope(url=None), knobs.cache.scope(remote_manager_class=None):
         with machine("adopted", "inductor", on_miss="error"):
             train()
         with machine("turned off", "inductor", inductor=False):
@@ -114,7 +114,7 @@ def second():
         train()
     with machine("timed", layers=[os.environ["TIMED"]], on_miss="compile"):
         train()
-    with knobs.redis.scope(url=os.environ["SERVER"]):
+    with mock.patch.dict(os.environ, json.loads(os.environ["REMOTE"])):
         with machine("remote", layers=[]):
             train()
         with machine("other signing key", layers=[], signing_key="another"):

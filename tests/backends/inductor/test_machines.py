@@ -1,5 +1,6 @@
 """The recipe "In an image" for a `torch.compile` job, and all else that a second machine can meet. See job.py."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.cache.servers import redis_server
+from tests.support import ROOT
 
 JOB = Path(__file__).with_name("job.py")
 KINDS = {"graph", "autograd", "config", "timings"}
@@ -27,6 +29,32 @@ def copy_without(source, target, *kinds):
     return target
 
 
+class RemoteCacheBackend:
+    pass
+
+
+class Folder(RemoteCacheBackend):
+    def __init__(self, key):
+        self.folder = Path(os.environ["REMOTE_FOLDER"], key)
+
+    def get(self, names):
+        return {name: (self.folder / name).read_bytes() for name in names if (self.folder / name).exists()}
+
+    def put(self, name, data):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(data)
+
+
+@contextlib.contextmanager
+def remote_tier(device, top):
+    """Its variables. A machine with a GPU need not have Redis."""
+    if device == "cuda":
+        yield {"TRITON_REMOTE_CACHE_BACKEND": f"{__name__}:Folder", "REMOTE_FOLDER": str(top / "remote")}
+    else:
+        with redis_server() as server:
+            yield {"KNOBS_REDIS_URL": server.url}
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def seen(request, tmp_path_factory):
     top, device = tmp_path_factory.mktemp("machines"), request.param
@@ -39,6 +67,7 @@ def seen(request, tmp_path_factory):
             "TORCHINDUCTOR_CACHE_DIR": home / "torch",
         }
         env = {**os.environ, **{name: str(text) for name, text in variables.items()}}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
         command = [sys.executable, "-m", "knobs", *arguments]
         done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -47,8 +76,8 @@ def seen(request, tmp_path_factory):
     def run(machine, **variables):
         return json.loads(knobs(machine, "run", "--", sys.executable, JOB, device, machine, **variables))
 
-    with redis_server() as server:
-        first = run("first", KNOBS_REDIS_URL=server.url)
+    with remote_tier(device, top) as remote:
+        first = run("first", **remote)
         knobs("first", "cache", "export", top / "kernels.tar.gz")
         knobs("second", "cache", "import", top / "kernels.tar.gz", "--set", f"cache.dir={top}/layer")
         for path in copy_without(top / "layer", top / "damaged").glob("*/graph.pickle"):
@@ -58,7 +87,7 @@ def seen(request, tmp_path_factory):
             KNOBS_CACHE_LAYERS=top / "layer",
             KNOBS_CACHE_ON_MISS="error",
             KNOBS_AUTOTUNING_ON_MISS="error",
-            SERVER=server.url,
+            REMOTE=json.dumps(remote),
             DAMAGED=top / "damaged",
             UNTUNED=copy_without(top / "layer", top / "untuned", "config", "timings"),
             TIMED=copy_without(top / "layer", top / "timed", "config"),
