@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from knobs.backends.autotune import document, merging
@@ -141,12 +141,19 @@ def publish(results: Results) -> None:
         storage.put(_Item(address), result, servers_only=True)
 
 
-def export_files() -> Iterator[tuple[str, bytes]]:
-    """The store as a section of a cache bundle."""
-    for path, share in _by_file(everything()).items():
-        yield os.path.relpath(path, root()), document.dumps(share).encode()
+class BundleSection:
+    """The store as a folder of a cache bundle."""
 
+    def __init__(self, wanted: Callable[[Address], bool] = lambda _: True) -> None:
+        self._wanted = wanted
+        self.imported: list[Address] = []
 
-def import_file(path: str, data: bytes) -> None:
-    """Where a result goes follows from its configuration, never from its path in the bundle."""
-    write(document.loads(data))
+    def export_files(self) -> Iterator[tuple[str, bytes]]:
+        results = {address: result for address, result in everything().items() if self._wanted(address)}
+        for path, share in _by_file(results).items():
+            yield os.path.relpath(path, root()), document.dumps(share).encode()
+
+    def import_file(self, path: str, data: bytes) -> None:
+        """Where a result goes follows from its configuration, never from its path in the bundle."""
+        write(results := document.loads(data))
+        self.imported += results

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 
+from knobs.backends.cache import key_of
 from knobs.backends.kernels import targets
 from knobs.backends.warm import record, running
 from knobs.backends.warm.report import MAX_GROUPS, Report
@@ -63,6 +65,24 @@ class Plan:
             report.add(task.target, task.variant["variant"], task.line, outcome)
             advance()
         return report
+
+    def keys(
+        self, jobs: int, timeout: float, advance: Callable[[], object]
+    ) -> tuple[dict[str, set[str]], dict[str, str]]:
+        """By kernel: the keys as recorded and as `run` would fill them; and why the latter are not known."""
+        found: dict[str, set[str]] = {}
+        unknown: dict[str, str] = {}
+        for _, line in record.read(self._path):
+            if line and "variant" in line:
+                keys = found.setdefault(line["variant"], set())
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    keys.add(key_of(line["hash"]))
+        for task, outcome in running.run((task._replace(keys_only=True) for task in self._tasks()), jobs, timeout):
+            found[task.variant["variant"]].update(outcome.keys)
+            if not outcome.keys and task.variant["target"] == task.target:
+                unknown.setdefault(task.variant["variant"], outcome.problem)
+            advance()
+        return found, unknown
 
 
 def _check_machine() -> None:

@@ -9,8 +9,9 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
+from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import places
 from knobs.backends.kernels import targets
 from knobs.backends.kernels.identity import triton_build
@@ -26,6 +27,15 @@ from knobs.namespaces import cache, runtime
 
 _REJECTIONS = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")  # what Triton's autotuner passes over
 _FIXED = {"cache.on_miss": "compile", "cache.record": None, "cache.per_process": False}
+
+
+class _Asked(BaseException):
+    """Ends a compile at its look-up. Its argument is the key."""
+
+
+class _AskingOnly(FileCacheManager):
+    def get_group(self, filename: str) -> NoReturn:
+        raise _Asked(self.key)
 
 
 class Replayer:
@@ -55,14 +65,32 @@ class Replayer:
         notes += [str(warning.message) for warning in caught if issubclass(warning.category, KnobWarning)]
         return Outcome(status, problem, notes)
 
-    def _warm(self, definition: Line, variant: Line, notes: list[str]) -> str:
-        self._check_origin(definition, variant, notes)
+    def keys(self, definition: Line, variant: Line) -> Outcome:
+        """The keys that `warm` would fill."""
+        found, problem = [], ""
+        try:
+            forms, _ = self._forms(definition)
+            with self._knobs(variant, [], None), cache.scope(manager_class=_AskingOnly):
+                for functions in forms:
+                    try:
+                        self._compile_or_explain(functions, variant)
+                    except _Asked as asked:
+                        found.append(str(asked))
+        except Exception as error:
+            problem = _gist(error)
+        return Outcome(PRESENT if found else FAILED, problem, [], tuple(found))
+
+    def _forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
         self._select_device()
         if self._last[0] != definition["definition"]:
             self._last = (definition["definition"], *forms_of(definition))
-        _, forms, remarks = self._last
-        hits: list[bool] = []
         self._select_device()  # again, since a module may have chosen one
+        return self._last[1:]
+
+    def _warm(self, definition: Line, variant: Line, notes: list[str]) -> str:
+        self._check_origin(definition, variant, notes)
+        forms, remarks = self._forms(definition)
+        hits: list[bool] = []
         with self._knobs(variant, notes, lambda *, cache_hit, **_: hits.append(cache_hit)) as as_recorded:
             hashes = [self._compile_or_explain(forms[0], variant).hash]
             for functions in forms[1:]:

@@ -15,6 +15,7 @@ class Outcome(NamedTuple):
     status: str
     problem: str
     notes: list[str]
+    keys: tuple[str, ...] = ()
 
 
 class Report:

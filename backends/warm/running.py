@@ -19,13 +19,15 @@ class Task(NamedTuple):
     line: int
     definition: Line
     variant: Line
+    keys_only: bool = False
 
 
 _replayer = functools.cache(Replayer)
 
 
 def in_worker(task: Task) -> Outcome:
-    return _replayer(task.target).warm(task.definition, task.variant)
+    replayer = _replayer(task.target)
+    return (replayer.keys if task.keys_only else replayer.warm)(task.definition, task.variant)
 
 
 def _kind(task: Task) -> str:

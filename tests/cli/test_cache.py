@@ -3,6 +3,7 @@ import os
 
 import pytest
 from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
 
 import knobs
 from knobs.backends.cache import FileCacheManager
@@ -143,3 +144,16 @@ def test_an_export_of_nothing_warns_and_a_target_is_spelt_as_for_warm(filled, tm
     assert "no whole entries" not in run("export", tmp_path / "b.tar")
     assert f"{root()} (cache.dir) has no whole entries that match" in run("export", tmp_path / "b.tar", "--name", "x")
     assert "No matching entries" in run("ls", "--target", "tracer")
+
+
+def test_stats_for_prometheus(filled, tmp_path):
+    os.rename(root(), odd := tmp_path / 'a"b\\c')
+    knobs.cache.dir, knobs.cache.max_entries = odd, 9
+    fetch(0)
+    families = text_string_to_metric_families(run("stats", "--format", "Prometheus"))
+    samples = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    assert samples["knobs_cache_hits_total", str(odd), "local"] == 1
+    assert samples["knobs_cache_misses_total", str(odd), "absent"] == 2
+    assert samples["knobs_cache_entries", str(odd)] == 3 and samples["knobs_cache_max_entries", str(odd)] == 9
+    assert samples["knobs_cache_compiling_seconds_total", str(odd)] > 0
+    assert ("knobs_cache_max_size_bytes", str(odd)) not in samples

@@ -14,16 +14,18 @@ import io
 import itertools
 import json
 import os
+import sys
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Protocol
 
 from knobs.backends.cache import signing
+from knobs.backends.cache.adopt import ELF_SUFFIXES
 from knobs.backends.cache.bundle import archive
 from knobs.backends.cache.copying import add_missing
-from knobs.backends.cache.entry import VERSION, Damaged, check_version, is_key, parse_json
+from knobs.backends.cache.entry import VERSION, Damaged, Entry, check_version, is_kernel, is_key, parse_json
 from knobs.backends.cache.local import inventory, limits, places
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
@@ -34,6 +36,8 @@ from knobs.namespaces import cache
 HEADER = "knobs-bundle.json"
 SEAL = "knobs-seal.json"
 ENTRIES = "entries"
+STREAM = "-"
+"""In place of a path: standard output or input."""
 
 Progress = Callable[[int, int], None]
 """Gets the work done so far, and all the work."""
@@ -58,6 +62,8 @@ class Summary:
     signed: bool = False
     """Export: the bundle is signed. Import: its signature was checked."""
     skipped: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list, compare=False)
+    """Import: of all the bundle's entries."""
 
 
 def _digest(path: str, data: bytes) -> bytes:
@@ -69,21 +75,19 @@ def _total(digests: list[bytes]) -> bytes:
     return hashlib.sha256(b"".join(sorted(digests))).digest()
 
 
-def export_bundle(store: Store, keys: list[str], path: str, sections: Sections, progress: Progress) -> Summary:
+def export_bundle(
+    store: Store, keys: list[str], path: str, sections: Sections, progress: Progress, binary_only: bool = False
+) -> Summary:
     """Write the whole entries among `keys` and every section to `path`; gzipped unless it ends in `.tar`."""
     summary, digests = Summary(), []
-    target = os.path.realpath(path)
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise KnobError(f"Cannot write the bundle {path}: it is not a regular file. Name a file, such as cache.tar.gz.")
-    _refuse_to_replace_newer(path)
     try:
-        os.stat(os.path.dirname(target))  # a mistyped folder is an error, and is not made
         with ExitStack() as stack:
-            file: IO[bytes] | gzip.GzipFile = stack.enter_context(files.replacing(target, os.path.dirname(target)))
+            file: IO[bytes] | gzip.GzipFile = sys.stdout.buffer if path == STREAM else stack.enter_context(_file(path))
             if not path.endswith(".tar"):
                 file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
             tar = stack.enter_context(tarfile.open(fileobj=file, mode="w"))
-            for name, data in itertools.chain(_entries(store, keys, summary, progress), _others(sections, summary)):
+            entries = _entries(store, keys, summary, progress, binary_only)
+            for name, data in itertools.chain(entries, _others(sections, summary)):
                 digests.append(_digest(name, data))
                 _add(tar, name, data)
             value = _total(digests)
@@ -93,6 +97,18 @@ def export_bundle(store: Store, keys: list[str], path: str, sections: Sections, 
     except OSError as error:
         raise KnobError(f"Cannot write the bundle {path}: {error.strerror or error}.") from error
     return summary
+
+
+def _file(path: str) -> AbstractContextManager[IO[bytes]]:
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise KnobError(
+            f"Cannot write the bundle {path}: it is not a regular file. "
+            f"Name a file, such as cache.tar.gz, or {STREAM} for standard output."
+        )
+    _refuse_to_replace_newer(path)
+    os.stat(os.path.dirname(target))  # a mistyped folder is an error, and is not made
+    return files.replacing(target, os.path.dirname(target))
 
 
 def _refuse_to_replace_newer(path: str) -> None:
@@ -105,7 +121,9 @@ def _refuse_to_replace_newer(path: str) -> None:
             raise KnobError(f"Will not replace the bundle {path}: {error}, or name another file.") from None
 
 
-def _entries(store: Store, keys: list[str], summary: Summary, progress: Progress) -> Iterator[tuple[str, bytes]]:
+def _entries(
+    store: Store, keys: list[str], summary: Summary, progress: Progress, binary_only: bool
+) -> Iterator[tuple[str, bytes]]:
     yield HEADER, json.dumps({"format": "triton-knobs bundle", "version": VERSION}).encode()
     for done, key in enumerate(sorted(keys), 1):
         try:
@@ -114,9 +132,18 @@ def _entries(store: Store, keys: list[str], summary: Summary, progress: Progress
             summary.skipped.append(f"{key}: {error}")
             entries = []
         summary.entries += bool(entries)
+        for entry in entries if binary_only else ():
+            _drop_stages(entry)
         for name, data in {name: data for entry in entries for name, data in entry.contents().items()}.items():
             yield f"{ENTRIES}/{key}/{name}", data
         progress(done, len(keys))
+
+
+def _drop_stages(entry: Entry) -> None:
+    """Leave a kernel its binary and metadata. Of another vendor's kernel, we cannot tell which file is the binary."""
+    kept = {name: data for name, data in entry.files.items() if name.endswith((".json", *ELF_SUFFIXES))}
+    if is_kernel(entry.record) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
+        entry.files = kept
 
 
 def _others(sections: Sections, summary: Summary) -> Iterator[tuple[str, bytes]]:
@@ -140,16 +167,16 @@ def import_bundle(store: Store, path: str, sections: Sections, progress: Progres
     """Add a bundle's entries to `store`. Nothing is written before all of it has passed its checks."""
     summary, config = Summary(signed=bool(cache.signing_key)), places.config(store)
     staging = Store(store.state(f"tmp/{files.unique_name()}"))
-    if not os.path.isfile(path):
+    if path != STREAM and not os.path.isfile(path):
         raise KnobError(f"Cannot read the bundle {path}: there is no such regular file.")
     try:
-        with open(path, "rb") as file:
+        with _spooled(staging.root) if path == STREAM else open(path, "rb") as file:
             size, limit = os.fstat(file.fileno()).st_size, cache.max_bundle_size
             _check(archive.members(file, limit, lambda at: progress(at, 3 * size)))
             # Checked once more as it is unpacked, in case the file has changed since.
             _check(_unpacked(archive.members(file, limit, lambda at: progress(size + at, 3 * size)), staging.root))
         unpacked = Store(os.path.join(staging.root, ENTRIES))
-        keys = sorted(inventory.keys(unpacked.root))
+        keys = summary.keys = sorted(inventory.keys(unpacked.root))
         for done, key in enumerate(keys, 1):
             _import_entry(unpacked, config, key, summary)
             progress(2 * size + size * done // len(keys), 3 * size)
@@ -162,6 +189,18 @@ def import_bundle(store: Store, path: str, sections: Sections, progress: Progres
         files.delete(staging.root)
     limits.enforce(config)
     return summary
+
+
+@contextmanager
+def _spooled(folder: str) -> Iterator[IO[bytes]]:
+    """Standard input as a file with no name, since a bundle is read twice."""
+    with open(files.create(path := os.path.join(folder, "input"), os.O_RDWR), "w+b") as file:
+        os.unlink(path)
+        while chunk := sys.stdin.buffer.read(1 << 20):
+            if file.write(chunk) and file.tell() > cache.max_bundle_size:
+                raise Damaged(f"it is longer than {cache.max_bundle_size} bytes (cache.max_bundle_size)")
+        file.flush()
+        yield file
 
 
 def unpack(path: str, folder: str) -> Store:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 
 from knobs.backends.cache.local import counters, inventory, removals
@@ -21,19 +21,21 @@ def evict(
     max_size: int | None = None,
     max_entries: int | None = None,
     older_than: float | None = None,
+    unwanted: Container[str] = (),
     dry_run: bool = False,
 ) -> Iterator[Item]:
-    """Evict the least recently used of `items` until the rest meet the limits, and yield each one that goes.
+    """Evict the `unwanted` keys, then the least recently used of `items` down to the limits. Yield each that goes.
 
     Entries in use are passed over. So is an unfinished one, until it is too old for anyone to be writing it.
     """
-    queue = sorted(items)
+    queue = sorted(items, key=lambda item: (item.key not in unwanted, item))
     size, count, now = sum(item.size for item in queue), len(queue), time.time()
     for item in queue:
         idle = now - item.last_use
         if item.record:
             wanted = (
-                (max_size is not None and size > max_size)
+                item.key in unwanted
+                or (max_size is not None and size > max_size)
                 or (max_entries is not None and count > max_entries)
                 or (older_than is not None and idle > older_than)
             )

@@ -14,6 +14,7 @@ from knobs.cli.cache.common import (
     ago,
     entries,
     items_of,
+    matching,
 )
 from knobs.core.quantities import parse_duration, parse_size
 from knobs.namespaces import cache
@@ -33,24 +34,44 @@ def _amount(parse: Callable[[str], float]) -> Callable[[str], float]:
 @click.option("--max-size", metavar="SIZE", type=_amount(parse_size), help="Such as 10GB. Default: cache.max_size.")
 @click.option("--max-entries", metavar="N", type=click.IntRange(min=0), help="Default: cache.max_entries.")
 @click.option("--older-than", metavar="TIME", type=_amount(parse_duration), help="Also evict all unused for, say, 30d.")
+@click.option("--keep-triton", "tritons", multiple=True, metavar="BUILD", help="Also evict other Tritons' kernels.")
+@click.option("--keep-record", "records", multiple=True, metavar="FILE", help="Also evict kernels that FILE lacks.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
 @output.json_option
 def prune(
-    max_size: int | None, max_entries: int | None, older_than: float | None, dry_run: bool, as_json: bool
+    max_size: int | None,
+    max_entries: int | None,
+    older_than: float | None,
+    tritons: tuple[str, ...],
+    records: tuple[str, ...],
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Evict the least recently used entries down to the limits, and clear what dead processes left.
 
-    Safe while jobs run. With no limit, no entry is evicted.
+    Safe while jobs run. With no limit, no entry is evicted. BUILD is `installed`, a version, or a
+    digest that `knobs cache show --json` gives. FILE is a record that you trust: it is run as by `knobs warm`.
     """
     store = places.shared_store()
     size_limit = cache.max_size if max_size is None else max_size
     count_limit = cache.max_entries if max_entries is None else max_entries
     items = list(items_of(store))
+    unwanted: set[str] = set()
+    if tritons or records:
+        from knobs.cli.cache.selection import Selection
+
+        unwanted = Selection(store, list(matching([store], None, ())), tritons, records).left_out
     dead = pruning.dead_process_stores(store)
     evicted = []
     with output.progress("Pruning") as advance:
         for item in pruning.evict(
-            store, items, max_size=size_limit, max_entries=count_limit, older_than=older_than, dry_run=dry_run
+            store,
+            items,
+            max_size=size_limit,
+            max_entries=count_limit,
+            older_than=older_than,
+            unwanted=unwanted,
+            dry_run=dry_run,
         ):
             evicted.append(item)
             advance()
