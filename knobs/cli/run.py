@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import sys
+from typing import NoReturn
 
 import click
 
@@ -15,8 +17,9 @@ from knobs.namespaces import cache
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--record", type=click.Path(), metavar="FILE", help="Add each kernel variant used to FILE, for `warm`.")
+@click.option("--summary", is_flag=True, help="End with a few lines on what the job compiled, reused and saved.")
 @click.argument("argv", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(argv: tuple[str, ...], record: str | None) -> None:
+def command(argv: tuple[str, ...], record: str | None, summary: bool) -> None:
     """Run a program with these knobs, our cache and our builder.
 
     The program needs no change, and the processes that it starts get the same. It takes the place of this process, so
@@ -29,6 +32,10 @@ def command(argv: tuple[str, ...], record: str | None) -> None:
             output.warning(message)
     if record is not None:
         registry.find("cache.record").knob.parse(record, source="the command line", variable="--record")
+    if summary:
+        from knobs.cli.summary import run_and_sum_up
+
+        run_and_sum_up(functools.partial(_exec, argv), environment(record))
     _exec(argv, environment(record))
 
 
@@ -48,7 +55,7 @@ def environment(record: str | None = None) -> dict[str, str]:
     return variables
 
 
-def _exec(argv: tuple[str, ...], variables: dict[str, str]) -> None:
+def _exec(argv: tuple[str, ...], variables: dict[str, str]) -> NoReturn:
     """Replace this process by the program, with the signals that Python ignores back at their default."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()

@@ -17,7 +17,7 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _AWAITED = {*_PASSED_ON, signal.SIGCHLD}
 
 
-def run(start: Callable[[dict[str, str]], NoReturn], variables: dict[str, str]) -> NoReturn:
+def run_and_sum_up(start: Callable[[dict[str, str]], NoReturn], variables: dict[str, str]) -> NoReturn:
     """`start` replaces a process by the program. This one ends as the program did."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would discard the status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)

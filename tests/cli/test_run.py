@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from tests.backends.cache.support import store
 from tests.cli.installed import KNOBS, knobs_command
 from tests.support import ROOT
 
@@ -75,6 +76,37 @@ def test_a_nested_command_keeps_the_profile(tmp_path):
     assert done.stdout.startswith("redis.port = 2")
 
 
+either_way = pytest.mark.parametrize("options", [(), ("--summary",)])
+
+
+def test_the_summary_adds_up_the_job_s_processes_and_nothing_else(tmp_path):
+    code = """
+        import os, triton
+        from tests import kernels
+
+        triton.runtime.driver.set_active(kernels.AbsentGPU("sm80"))
+        kernels.warm_up()
+    """
+    program, env = " ".join(script(tmp_path, code)), {"PYTHONPATH": ROOT}
+    store(0)  # another job's miss in the same folder
+    done = knobs_command(
+        "run", "--summary", "sh", "-c", f"{program}; {program}; exit 3", cwd=tmp_path, env=env, status=3
+    )
+    compiled, reused, tuned = done.stderr.splitlines()[-3:]
+    assert compiled.startswith("knobs: compiled 1 (1 first compile) in ") and not done.stdout
+    assert reused.startswith("knobs: reused 1 (1 local), which saved ") and tuned == "knobs: tuned nothing"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_with_a_summary_signals_reach_the_program_and_its_death_is_ours(number):
+    command = [KNOBS, "run", "--summary", "--", "sh", "-c", "echo $$; exec sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        program = int(process.stdout.readline())
+        os.kill(program if number == signal.SIGKILL else process.pid, number)
+        assert b"compiled nothing" in process.stderr.read()
+    assert process.returncode == -number
+
+
 def test_status_streams_and_arguments_pass_through(tmp_path):
     command = ["sh", "-c", 'cat; echo "$@" >&2; exit 7', "sh", "--profile", "--", "$x *", "--help"]
     done = knobs_command("run", *command, cwd=tmp_path, input="in", status=7)
@@ -90,17 +122,19 @@ def test_signals_reach_the_program(tmp_path):
     assert process.returncode == -signal.SIGTERM
 
 
-def test_python_s_own_start_up_leaves_no_trace(tmp_path):
-    command = ["sh", "-c", "grep SigIgn /proc/self/status; echo ${LC_CTYPE-unset}"]
+@either_way
+def test_python_s_own_start_up_leaves_no_trace(tmp_path, options):
+    command = ["sh", "-c", "echo ${LC_CTYPE-unset}; exec grep -E 'SigIgn|SigBlk' /proc/self/status"]
     env = {"PATH": os.environ["PATH"], "LANG": "C"}
     direct = subprocess.check_output(command, env=env)
-    assert subprocess.check_output([KNOBS, "run", "--", *command], env=env, cwd=tmp_path) == direct
+    assert subprocess.check_output([KNOBS, "run", *options, "--", *command], env=env, cwd=tmp_path) == direct
 
 
 @pytest.mark.parametrize(("program", "status"), [("absent-program", 127), ("", 127), ("./plain", 126)])
-def test_a_program_that_cannot_start(tmp_path, program, status):
+@either_way
+def test_a_program_that_cannot_start(tmp_path, program, status, options):
     (tmp_path / "plain").touch()
-    assert repr(program) in knobs_command("run", "--", program, cwd=tmp_path, status=status).stderr
+    assert repr(program) in knobs_command("run", *options, "--", program, cwd=tmp_path, status=status).stderr
 
 
 def test_a_bad_setting_starts_nothing(tmp_path):

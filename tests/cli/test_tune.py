@@ -106,6 +106,24 @@ def test_the_commands_need_no_triton(filled, tmp_path):
     assert "softmax" in run_python(code).stdout
 
 
+def test_a_cache_bundle_has_the_results_of_the_chosen_triton_and_import_warns_of_others(filled, tmp_path):
+    run("cache", "export", tmp_path / "all.tar")
+    assert run("cache", "export", tmp_path / "ours.tar", "--triton", "installed", "--json")["other_files"] == 0
+    assert "0 kernel(s) and 3 tuning result(s) are of Triton" in run("cache", "import", tmp_path / "all.tar")
+
+
+def test_a_binary_only_bundle_of_this_triton_launches_with_no_compile_and_no_tuning(tmp_path):
+    knobs.install()
+    knobs.runtime.backend, knobs.autotuning.cache = "cpu", True
+    Tuned(32, blocks=(16, 32))()
+    run("cache", "export", tmp_path / "bundle.tar", "--binary-only", "--triton", "installed")
+    session.forget()
+    knobs.cache.dir, knobs.cache.on_miss, knobs.autotuning.on_miss = tmp_path / "elsewhere", "error", "error"
+    assert "warning" not in run("cache", "import", tmp_path / "bundle.tar")
+    assert Tuned(16, blocks=(16, 32))() == 32 and not list(tmp_path.glob("elsewhere/*/*.ttir"))
+    session.forget()
+
+
 def test_a_cache_bundle_carries_the_results(tmp_path):
     knobs.install()
     knobs.runtime.backend, knobs.autotuning.cache = "cpu", True
