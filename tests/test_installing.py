@@ -79,7 +79,7 @@ def assert_is_a_cold_tour(output):
 def test_a_git_url_an_sdist_and_a_zip_give_one_wheel_and_it_runs_the_tour(checkout, tmp_path):
     tracked = run("git", "ls-files", "knobs", "backends", ":!knobs/backends", cwd=checkout).splitlines()
     whole = {"knobs/" + name.removeprefix("knobs/"): (checkout / name).read_bytes() for name in tracked}
-    assert {"knobs/py.typed", "knobs/backends/cpu/runtime/module.c"} <= whole.keys()
+    assert {"knobs/py.typed", "knobs/namespaces/__init__.pyi", "knobs/backends/cpu/runtime/module.c"} <= whole.keys()
     startup = "knobs/backends/bridge/startup/"
     whole["knobs-startup.pth"], whole["_knobs_startup.py"] = (whole[startup + name] for name in STARTUP)
 

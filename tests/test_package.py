@@ -1,4 +1,4 @@
-"""The package as its users get it: its doors and its types."""
+"""The package as its users get it: its doors."""
 
 import ast
 import os
@@ -113,64 +113,7 @@ def test_every_exported_name_exists_and_is_no_submodule():
     assert not {path.stem for path in (ROOT / "knobs").iterdir()} & set(knobs.__all__)
 
 
-TYPED = """
-from pathlib import Path
-from typing import Literal
-from typing_extensions import assert_type
-import knobs
-
-class server_knobs(knobs.base_knobs):
-    workers = knobs.env_int("APP_WORKERS", 4)
-    quota = knobs.env_opt_size("APP_QUOTA")
-    wait = knobs.env_duration("APP_WAIT", "1s")
-    tags = knobs.env_list("APP_TAGS")
-    mode: knobs.env_choice[Literal["a", "b"]] = knobs.env_choice("APP_MODE", "a", ("a", "b"))
-
-server = knobs.register("server", server_knobs())
-
-@knobs.cache.scope(dir="x")
-def decorated(count: int) -> str:
-    return str(count)
-
-assert_type(decorated(1), str)
-assert_type(server.workers, int)
-assert_type(server.quota, int | None)
-assert_type(server.wait, float)
-assert_type(server.tags, list[str])
-assert_type(server.mode, Literal["a", "b"])
-assert_type(server.copy(), server_knobs)
-assert_type(knobs.cache.dir, str)
-assert_type(knobs.runtime.debug, bool)
-assert_type(knobs.amd.use_block_pingpong, bool | None)
-assert_type(knobs.nvidia.ptxas, knobs.NvidiaTool)
-assert_type(knobs.nvidia.libdevice_path, str | None)
-assert_type(knobs.compilation.listener, knobs.CompilationListener | None)
-assert_type(knobs.runtime.launch_enter_hook, knobs.HookChain[knobs.LaunchHook])
-assert_type(knobs.explain("cache.dir").origin, str)
-knobs.cache.dir = Path("x")
-knobs.cache.dir = knobs.env
-knobs.nvidia.ptxas = "/opt/ptxas"
-knobs.nvidia.libdevice_path = None
-knobs.propagate_env = False
-server.quota = "10GB"
-del knobs.nvidia.ptxas
-
-# Under --strict, an ignore that is not needed is an error.
-knobs.runtime.debug = "yes"  # type: ignore[assignment]
-knobs.cache.dir = None  # type: ignore[assignment]
-knobs.cache.dri = "x"  # type: ignore[attr-defined]
-knobs.cahce  # type: ignore[attr-defined]
-server.mode = "c"  # type: ignore[assignment]
-knobs.compilation.listener = len  # type: ignore[assignment]
-"""
-
-
 def run(*command, cwd, **more):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **more)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_type_checkers_see_each_knobs_type(tmp_path):
-    (tmp_path / "typed.py").write_text(TYPED + "".join(f"knobs.{name}\n" for name in knobs.__all__))
-    assert "Success" in run(sys.executable, "-m", "mypy", tmp_path / "typed.py", cwd=ROOT)

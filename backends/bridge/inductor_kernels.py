@@ -161,7 +161,8 @@ def _fresh_cache(patches: Patches) -> None:
     @functools.wraps(stock)
     def fresh_cache(*args: Any, **kwargs: Any) -> Iterator[None]:
         with contextmanager(stock)(*args, **kwargs):
-            empty = {"dir": environ.getenv(_VARIABLE), "layers": (), "per_process": False, "remote_manager_class": None}
+            empty: dict[str, Any] = {"layers": (), "per_process": False, "remote_manager_class": None}
+            empty["dir"] = environ.getenv(_VARIABLE)
             with cache.scope(**empty), cache.local(**empty), redis.scope(url=None), redis.local(url=None):
                 yield
 

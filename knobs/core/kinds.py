@@ -9,16 +9,25 @@ from knobs.core.declaration import GetType, SetType
 from knobs.core.descriptor import env_base, env_opt_base
 from knobs.core.environ import getenv
 from knobs.core.errors import Invalid, did_you_mean
-from knobs.core.lean import TYPE_CHECKING, TypeVar
+from knobs.core.lean import TYPE_CHECKING, TypeVar, overload
 from knobs.core.printable import MASK
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence  # noqa: F401
-    from typing import Any
+    from collections.abc import Callable, Iterable, Iterator, Sequence  # noqa: F401
+    from typing import Any, Literal, Protocol
 
     from typing_extensions import Unpack
 
     from knobs.core.declaration import Options
+
+    Item = TypeVar("Item", covariant=True)
+
+    class _Yields(Protocol[Item]):
+        def __iter__(self) -> Iterator[Item]: ...
+
+    # An iterable, spelt so that mypy makes `Literal["a", "b"]` of `("a", "b")`: the tuple has it keep the literals,
+    # and a protocol of our own has it unite them.
+    _Choices = _Yields[Item] | tuple[Literal[""], ...]
 
 T = TypeVar("T")
 
@@ -197,11 +206,21 @@ class env_choice(env_base[T, T]):
 
     kind = "choice"
 
+    @overload
     def __init__(
-        self, key: str, default: T | Callable[..., T], choices: Iterable[T], **options: Unpack[Options]
-    ) -> None:
+        self: env_choice[Item | None], key: str, default: None, choices: _Choices[Item], **options: Unpack[Options]
+    ) -> None: ...
+    @overload  # A default of the type `T` would widen the choices to `str`.
+    def __init__(
+        self, key: str, default: str | Callable[..., str], choices: _Choices[T], **options: Unpack[Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, key: str, default: T | Callable[..., T], choices: _Choices[T], **options: Unpack[Options]
+    ) -> None: ...
+    def __init__(self, key: str, default: Any, choices: Iterable[Any], **options: Unpack[Options]) -> None:
         super().__init__(key, default, **options)
-        self.choices = tuple([choice for choice in choices if choice is not None])
+        self.choices: tuple[T, ...] = tuple([choice for choice in choices if choice is not None])
         self.optional = default is None
         self._by_text = {str(getattr(choice, "value", choice)): choice for choice in self.choices}
 

@@ -19,10 +19,13 @@ from knobs.core.errors import Invalid, KnobError
 from knobs.core.printable import without_passwords
 
 if TYPE_CHECKING:
+    import typing_extensions
     from pydantic import TypeAdapter, ValidationError
-    from typing_extensions import Unpack
+    from typing_extensions import TypeForm, Unpack
 
     from knobs.core.declaration import Options
+
+    Form = typing_extensions.TypeVar("Form", default=Any)  # `Any` for a checker that does not know `TypeForm`
 
 T = TypeVar("T")
 
@@ -40,6 +43,14 @@ class env_typed(env_base[T, T]):
     @overload
     def __init__(
         self, key: str, annotation: type[T], default: T | Callable[..., T], **options: Unpack[Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: env_typed[Form | None], key: str, annotation: TypeForm[Form], default: None, **options: Unpack[Options]
+    ) -> None: ...
+    @overload  # A default of the type `Form` would make pyright widen a `Literal` to `str`.
+    def __init__(
+        self: env_typed[Form], key: str, annotation: TypeForm[Form], default: object, **options: Unpack[Options]
     ) -> None: ...
     @overload
     def __init__(self: env_typed[Any], key: str, annotation: Any, default: Any, **options: Unpack[Options]) -> None: ...

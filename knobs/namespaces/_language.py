@@ -9,7 +9,7 @@ from knobs.namespaces.base import triton_namespace
 class language_knobs(triton_namespace, in_key=True):
     """Defaults of the kernel language."""
 
-    fp32_default: env_choice[str | None] = env_choice(
+    fp32_default = env_choice(
         "TRITON_F32_DEFAULT",
         None,
         ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
