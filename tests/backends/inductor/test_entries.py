@@ -74,6 +74,7 @@ def test_the_timings_of_matmul_templates_reach_a_machine_with_an_empty_inductor_
         return PersistentCache().lookup(list(timings), "mm", inputs, lambda _: timings)
 
     knobs.install()
+    monkeypatch.setattr("torch._inductor.config.max_autotune", True)
     timings = {Choice("aten"): 2.0, Choice("triton"): 1.0, Choice("broken"): float("inf")}
     look_up("first", "64x64")
     knobs.autotuning.on_miss = "error"
