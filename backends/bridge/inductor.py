@@ -48,6 +48,16 @@ def unsalted_system() -> dict[str, Any]:
     return getattr(get_system, "unsalted", get_system)()  # type: ignore[no-any-return]
 
 
+def target() -> str:
+    """As in "sm90 (NVIDIA H100)", since Inductor keys on the model. It asks the driver, which a worker must not."""
+    torch, model = sys.modules["torch"], unsalted_system().get("device", {}).get("name")
+    if not model or runtime.backend == "cpu":
+        return "cpu"
+    if torch.version.hip:
+        return f"{model.partition(':')[0]} ({model})"
+    return "sm{}{} ({})".format(*torch.cuda.get_device_capability(), model)
+
+
 def _graph_keys(patches: Patches) -> None:
     def salted(stock: Callable[..., None]) -> Callable[..., None]:
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -96,12 +96,13 @@ def _join(patches: Patches, owner: Any, kind: str, save_name: str) -> None:
                 found = None, None, {"cache_status_detailed": "full_miss"}
             if found[0] is None and remote_cache is not None:
                 found = stock(key, False, remote_cache, *args, **kwargs)
-            if found[0] is not None:
-                lookup.adopt(found[1])
-            elif details is not None:
-                from knobs.backends.bridge.inductor_ingredients import describe
+            from knobs.backends.bridge.inductor_ingredients import describe
 
-                lookup.missed(describe(kind, details))
+            made_of = details and describe(kind, details)
+            if found[0] is not None:
+                lookup.adopt(found[1], made_of)
+            elif made_of:
+                lookup.missed(made_of)
             return found
 
         return staticmethod(find_guarded_entry)

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from knobs.backends.bridge.inductor import target
 from knobs.backends.inductor.misses import ingredients
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor
@@ -48,7 +49,7 @@ def _describe(kind: str, details: Any) -> Ingredients:
         chosen=options,
         knobs={each.name: knob_text(each.text) for each in knobs},
         system={
-            "target": details.system_info.get("device", {}).get("name") or "cpu",
+            "target": target(),
             "triton": triton_build(),
             "tools": f"torch {torch.__version__} ({details.torch_version.hex()[:12]})",
         },

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from knobs.backends.bridge.inductor import unsalted_system
+from knobs.backends.bridge.inductor import target, unsalted_system
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.inductor.entries import enabled
 from knobs.backends.kernels import processor
@@ -23,10 +23,6 @@ def apply(patches: Patches) -> None:
     patches.when_imported("torch._inductor.runtime.autotune_cache", _best_configs)
     patches.when_imported("torch._inductor.runtime.triton_heuristics", _kernels)
     patches.when_imported("torch._inductor.codecache", _matmuls)
-
-
-def _target() -> str:
-    return unsalted_system().get("device", {}).get("name") or "cpu"
 
 
 def _torch_key() -> bytes:
@@ -77,10 +73,10 @@ def _kernels(patches: Patches) -> None:
                 _is_generated(file) and meta.get("autotune_local_cache", True) and not meta.get("force_disable_caches")
             )
             candidates = {f"{each.config} {each.cache_hash}": each for each in self.launchers}
-            stored = tuning.Timings(candidates, os.path.basename(file), _target())
+            stored = tuning.Timings(self.fn.__name__, target(), candidates, os.path.basename(file))
             if kept and (timings := stored.get()):
                 return timings
-            with tuning.benchmarking(self.fn.__name__, _target(), stored.address):
+            with tuning.benchmarking(self.fn.__name__, target(), stored.address):
                 timings = stock(self, *args, **kwargs)
             if kept:
                 stored.put(timings)
@@ -92,7 +88,7 @@ def _kernels(patches: Patches) -> None:
         def autotune(self: Any, *args: Any, **kwargs: Any) -> Any:
             if not enabled():
                 return stock(self, *args, **kwargs)
-            with tuning.benchmarking(self.name, _target()):
+            with tuning.benchmarking(self.name, target()):
                 return stock(self, *args, **kwargs)
 
         return autotune
@@ -113,16 +109,17 @@ def _matmuls(patches: Patches) -> None:
             torch = sys.modules["torch"]
             if not (enabled() and torch._inductor.config.autotune_local_cache):
                 return stock(self, choices, op, inputs, benchmark, *args, **kwargs)
-            machine = unsalted_system()["hash"], processor.field("model name") if _target() == "cpu" else None
+            machine = unsalted_system()["hash"], processor.field("model name") if target() == "cpu" else None
             call = op, inputs, torch.get_float32_matmul_precision(), list(filter(None, (*args, *kwargs.values())))
-            stored = tuning.Timings({each.hash_key(): each for each in choices}, call, machine, _torch_key())
+            candidates = {each.hash_key(): each for each in choices}
+            stored = tuning.Timings(op, target(), candidates, call, machine, _torch_key())
             if timings := stored.get():
                 return timings
             measured = []
 
             def measure(choices: list[Any]) -> Any:
                 measured.append(True)
-                with tuning.benchmarking(op, _target(), stored.address):
+                with tuning.benchmarking(op, target(), stored.address):
                     return benchmark(choices)
 
             timings = stock(self, choices, op, inputs, benchmark and measure, *args, **kwargs)

@@ -24,6 +24,8 @@ VERSION = 1
 GROUP = "__grp__"
 SINGLE = "__sum-"
 NOTE = "__note-"
+INDUCTOR = f"{GROUP}inductor-"
+"""The records of `torch.compile`'s graphs and tuning results."""
 RECORDS = (GROUP, SINGLE)
 RESERVED = (GROUP, SINGLE, NOTE)
 MAX_RECORD_SIZE = 1 << 20

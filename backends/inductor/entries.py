@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from knobs.backends.cache import FileCacheManager, key_of
-from knobs.backends.cache.entry import GROUP, Entry
+from knobs.backends.cache.entry import INDUCTOR, Entry
 from knobs.backends.cache.local import counters, places, removals
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
@@ -31,7 +31,7 @@ class Address(NamedTuple):
     @classmethod
     def of(cls, kind: str, *parts: object) -> Address:
         digest = hashlib.sha256(ascii(("inductor", VERSION, kind, *parts)).encode())
-        return cls(key_of(digest.hexdigest()), f"{GROUP}inductor-{kind}")
+        return cls(key_of(digest.hexdigest()), INDUCTOR + kind)
 
 
 class Answer(NamedTuple):

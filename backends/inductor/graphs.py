@@ -16,7 +16,7 @@ from knobs.backends.cache.entry import Entry
 from knobs.backends.cache.local import counters
 from knobs.backends.cache.local.removals import ABSENT
 from knobs.backends.inductor import entries
-from knobs.backends.inductor.misses import Missed
+from knobs.backends.inductor.misses import Missed, notes
 from knobs.backends.kernels import processor
 from knobs.backends.kernels.identity import digest
 from knobs.backends.why.ingredients import Ingredients
@@ -80,10 +80,10 @@ class Lookup:
     def hit(self) -> None:
         entries.count("hit", self._label, self._seconds)
 
-    def adopt(self, content: bytes) -> None:
+    def adopt(self, content: bytes, made_of: Ingredients | None) -> None:
         """Inductor's own cache had it."""
         entries.count("hit", "local")
-        self._put(content, {}, 0.0, made_here=False)
+        self._put(content, made_of, 0.0, made_here=False)
 
     def missed(self, made_of: Ingredients) -> None:
         """Raises if `cache.on_miss` says so. For AOTAutograd that waits for `made`: it may never save this graph."""
@@ -98,12 +98,12 @@ class Lookup:
         missed, self._missed = self._missed, None
         if missed and self._kind == AUTOGRAD:
             missed.report_compile()
-        self._put(content, missed.notes() if missed else {}, seconds)
+        self._put(content, missed.made_of if missed else None, seconds)
         if missed:
             missed.end(seconds)
 
-    def _put(self, content: bytes, notes: dict[str, bytes], seconds: float, made_here: bool = True) -> None:
+    def _put(self, content: bytes, made_of: Ingredients | None, seconds: float, made_here: bool = True) -> None:
         if _LOADS_FROM_INDUCTORS_FOLDER not in content:
             files = {_PICKLE: content, _NEEDS: _needs(content)}
-            entries.put(Entry(*self._address, files, notes, seconds), made_here=made_here)
+            entries.put(Entry(*self._address, files, notes(made_of), seconds), made_here=made_here)
             self._number = min(self._number + 1, MAX_VARIANTS - 1)

@@ -29,9 +29,14 @@ def ingredients(name: str, origin: str, **tables: dict[str, str]) -> Ingredients
     return Ingredients(name, origin, *(tables.get(field, {}) for field in Ingredients._fields[2:]))
 
 
+def notes(made_of: Ingredients | None) -> dict[str, bytes]:
+    """For `knobs why` and `knobs cache ls`."""
+    return {nearest.NOTE: json.dumps(made_of.to_json()).encode()} if made_of else {}
+
+
 class Missed:
     def __init__(self, address: entries.Address, reason: str, made_of: Ingredients) -> None:
-        self._address, self._reason, self._made_of = address, reason, made_of
+        self._address, self._reason, self.made_of = address, reason, made_of
         self._event: history.Event | None = None
 
     def report_compile(self) -> None:
@@ -40,19 +45,16 @@ class Missed:
     def report_tuning(self) -> None:
         self._report("autotuning.on_miss", "tune", "has no result in the cache", "Benchmarking")
 
-    def notes(self) -> dict[str, bytes]:
-        return {nearest.NOTE: json.dumps(self._made_of.to_json()).encode()}
-
     def end(self, seconds: float) -> None:
         if self._event:
             history.append(self._event._replace(outcome=history.COMPILED, seconds=round(seconds, 4)))
 
     def _report(self, knob: str, allowing: str, fault: str, doing: str) -> None:
-        slot, name = registry.find(knob), self._made_of.kernel
+        slot, name = registry.find(knob), self.made_of.kernel
         policy = slot.read()
         against, changes = self._explain(thorough=policy in ("warn", "error"))
         entries.count("miss", changes[0].kind)
-        event = history.Event(name, self._address.key, time.time(), 0, history.REFUSED, against, changes, self._made_of)
+        event = history.Event(name, self._address.key, time.time(), 0, history.REFUSED, against, changes, self.made_of)
         message = f"torch.compile's {name} {fault}: {'; '.join(change.text for change in changes)}."
         if policy == "error":
             history.append(event)
@@ -67,7 +69,7 @@ class Missed:
     def _explain(self, thorough: bool) -> tuple[str | None, list[Change]]:
         if self._reason in _KNOWN:
             return None, [Change(self._reason, _KNOWN[self._reason])]
-        against, changes = nearest.explain(*self._address, self._reason, self._made_of, thorough)
+        against, changes = nearest.explain(*self._address, self._reason, self.made_of, thorough)
         if self._reason == ABSENT and any(change.kind == "signature" for change in changes):
             changes = [change for change in changes if change.kind != "source"]  # Sizes are written into the code.
         changes = [change._replace(text=_REWORDED.get(change.kind, change.text)) for change in changes]

@@ -11,9 +11,14 @@ from typing import Any
 from knobs.backends.cache.entry import Entry
 from knobs.backends.cache.local import counters
 from knobs.backends.inductor import entries
-from knobs.backends.inductor.misses import Missed, ingredients
+from knobs.backends.inductor.misses import Missed, ingredients, notes
+from knobs.backends.why.ingredients import Ingredients
 
 _FILE = "result.json"
+
+
+def _made_of(kernel: str, target: str) -> Ingredients:
+    return ingredients(f"tuning:{kernel}", "", system={"target": target})
 
 
 def _get(address: entries.Address) -> bytes | None:
@@ -47,8 +52,7 @@ def _choice(data: bytes) -> dict[str, Any]:
 @contextmanager
 def benchmarking(kernel: str, target: str, address: entries.Address | None = None) -> Iterator[None]:
     """Around each real benchmark. Raises if `autotuning.on_miss` says so."""
-    made_of = ingredients(f"tuning:{kernel}", "", system={"target": target})
-    missed = Missed(address or entries.Address.of("timings", kernel), "not tuned", made_of)
+    missed = Missed(address or entries.Address.of("timings", kernel), "not tuned", _made_of(kernel, target))
     missed.report_tuning()
     start = time.monotonic()
     with counters.timing("seconds tuning"):
@@ -59,9 +63,9 @@ def benchmarking(kernel: str, target: str, address: entries.Address | None = Non
 class Timings:
     """Those of `candidates`, which maps a lasting name to each. `parts` say what they ran on."""
 
-    def __init__(self, candidates: Mapping[str, Any], *parts: object) -> None:
-        self._candidates = candidates
-        self.address = entries.Address.of("timings", sorted(candidates), *parts)
+    def __init__(self, kernel: str, target: str, candidates: Mapping[str, Any], *parts: object) -> None:
+        self._candidates, self._made_of = candidates, _made_of(kernel, target)
+        self.address = entries.Address.of("timings", sorted(candidates), target, *parts)
         self._since = time.monotonic()
 
     def get(self) -> dict[Any, float] | None:
@@ -75,4 +79,4 @@ class Timings:
         stored = {name: float(timings[each]) for name, each in self._candidates.items() if each in timings}
         if len(stored) == len(self._candidates) and min(stored.values(), default=float("inf")) < float("inf"):
             files, seconds = {_FILE: json.dumps(stored).encode()}, time.monotonic() - self._since
-            entries.put(Entry(*self.address, files, seconds=seconds), made_here=made_here)
+            entries.put(Entry(*self.address, files, notes(self._made_of), seconds), made_here=made_here)

@@ -8,11 +8,24 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from knobs.backends.cache.adopt import ELF_SUFFIXES, TEXT_SUFFIXES
-from knobs.backends.cache.entry import GROUP, NOTE, RECORDS, SINGLE, Damaged, Entry, is_kernel, is_key, parse_json
+from knobs.backends.cache.entry import (
+    GROUP,
+    INDUCTOR,
+    NOTE,
+    RECORDS,
+    SINGLE,
+    Damaged,
+    Entry,
+    is_kernel,
+    is_key,
+    parse_json,
+)
 from knobs.backends.cache.local.store import STOCK_SCRATCH, Store
 from knobs.backends.disk import files
 from knobs.backends.kernels import targets
 
+ANY_TARGET = "any"
+"""Of an entry that does not say which target needs it, so that every selection keeps it."""
 _STOCK_SINGLES = (".so", ".autotune.json")
 _TRITON_SUFFIXES = (*TEXT_SUFFIXES, *ELF_SUFFIXES, *_STOCK_SINGLES)
 
@@ -74,11 +87,20 @@ def load_all(store: Store, key: str) -> list[Entry]:
     return [entry for record in _records_among(names) if (entry := store.load(key, record, notes=True))]
 
 
+def _of_inductor(note: bytes, name: str) -> tuple[str, str]:
+    with suppress(Damaged, LookupError, TypeError, AttributeError):
+        made_of = parse_json(note, name)
+        return str(made_of["kernel"]), made_of["system"]["target"].split()[0]
+    return name, ANY_TARGET
+
+
 def describe(store: Store, item: Item) -> tuple[str, str, str]:
     """An entry's kind ("kernel", "file" or "unfinished"), name and target, without checking it."""
     if not item.record:
         return "unfinished", "", ""
     name = item.record.removeprefix(GROUP).removeprefix(SINGLE)
+    if item.record.startswith(INDUCTOR):
+        return "file", *_of_inductor(store.notes(item.key, item.record).get("ingredients", b""), name)
     if not is_kernel(item.record):
         return "file", name, ""
     try:

@@ -63,11 +63,11 @@ def target_name(text: str) -> str:
 
 
 def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...]) -> Iterator[Row]:
-    wanted = {target_name(text) for text in targets}
+    wanted = {inventory.ANY_TARGET, *map(target_name, targets)}
     for store in stores:
         for item in items_of(store):
             row = Row(item.key, *inventory.describe(store, item), item.size, item.last_use, store.root)
-            if (pattern is None or fnmatch.fnmatchcase(row.name, pattern)) and (not wanted or row.target in wanted):
+            if (pattern is None or fnmatch.fnmatchcase(row.name, pattern)) and (not targets or row.target in wanted):
                 yield row
 
 

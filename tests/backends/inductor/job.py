@@ -64,15 +64,15 @@ def scene(name, inductors_folder=None, **settings):
         except Exception as raised:
             if "on_miss is 'error'" not in (error := str(raised)):
                 raise
-        hits, misses, _ = our_counters.read(places.own_store())
+        counts = our_counters.of_folder(places.own_store())
         report[name] = {
             "graphs compiled": counters["inductor"]["fxgraph_cache_miss"],
             "traced": counters["aot_autograd"]["autograd_cache_miss"],
             "saved": counters["aot_autograd"]["autograd_cache_saved"],
             "benchmarks": calls["bench"],
             "static": calls["make_launcher"],
-            "hits": hits,
-            "misses": misses,
+            "hits": counts.hits,
+            "misses": counts.misses,
             "why": [[each.kernel, *(c.text for c in each.changes)] for each in history.events()][::-1][earlier:],
             "warnings": [str(each.message) for each in caught if each.category is knobs.KnobWarning],
             "error": error,

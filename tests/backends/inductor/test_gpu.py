@@ -31,7 +31,7 @@ PROGRAM = """
 
     if __name__ == "__main__":
         knobs.install()
-        found, config.strict_static_triton_launcher = {}, True
+        found, config.strict_static_cuda_launcher = {}, True
         AsyncCompile.warm_pool()
         AsyncCompile.wait_pool_ready()
         SCENES

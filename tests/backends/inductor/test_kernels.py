@@ -24,7 +24,7 @@ def torch(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.chdir(tmp_path)
     knobs.install()
-    with torch._inductor.config.patch(use_static_triton_launcher=True, strict_static_triton_launcher=True):
+    with torch._inductor.config.patch(use_static_cuda_launcher=True, strict_static_cuda_launcher=True):
         yield torch
 
 
@@ -32,8 +32,10 @@ def torch(tmp_path, monkeypatch):
 def static(torch, monkeypatch):
     """Makes Inductor's compile result of a kernel. Loading that puts what the driver has read in `kernel.function`."""
     heuristics = torch._inductor.runtime.triton_heuristics
-    driver = types.SimpleNamespace(_load_kernel=lambda path, *_: (None, Path(path).read_bytes(), 0, 0))
-    monkeypatch.setattr(heuristics.StaticallyLaunchedCudaKernel, "C_impl", driver)
+    module = [None] * hasattr(heuristics.StaticallyLaunchedCudaKernel, "close")  # which later releases unload
+    driver = types.SimpleNamespace(_load_kernel=lambda path, *_: (*module, Path(path).read_bytes(), 0, 0))
+    monkeypatch.setattr(heuristics.StaticallyLaunchedCudaKernel, "C_impl", driver, raising=False)
+    monkeypatch.setattr(torch._C, "_StaticCudaLauncher", driver, raising=False)
 
     def make(kernel):
         meta, result = {"device": 0, "device_type": "cuda"}, heuristics.StaticTritonCompileResult
@@ -132,7 +134,8 @@ def test_inductors_own_folder_is_still_read_and_never_written(tmp_path):
     shipped = {path: path.read_bytes() for path in tmp_path.glob("inductor/triton/3/*/*")}
     knobs.install()
     compile_fill(), compile_fill(1)
-    assert counters.read(places.own_store())[0] == {"layer": 1} and Path(knobs.cache.dir, key, "fill.cubin").exists()
+    assert counters.of_folder(places.own_store()).hits == {"layer": 1}
+    assert Path(knobs.cache.dir, key, "fill.cubin").exists()
     assert shipped == {path: path.read_bytes() for path in tmp_path.glob("inductor/triton/3/*/*")}
 
 

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import knobs
 from tests.backends.cache.servers import redis_server
+from tests.cli.test_cache import run
 from tests.support import ROOT
 
 JOB = Path(__file__).with_name("job.py")
@@ -59,7 +61,7 @@ def remote_tier(device, top):
 def seen(request, tmp_path_factory):
     top, device = tmp_path_factory.mktemp("machines"), request.param
 
-    def knobs(machine, *arguments, **variables):
+    def command(machine, *arguments, **variables):
         (home := top / machine).mkdir(exist_ok=True)
         variables |= {
             "TRITON_HOME": home,
@@ -68,21 +70,23 @@ def seen(request, tmp_path_factory):
         }
         env = {**os.environ, **{name: str(text) for name, text in variables.items()}}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
-        command = [sys.executable, "-m", "knobs", *arguments]
-        done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
+        line = [sys.executable, "-m", "knobs", *arguments]
+        done = subprocess.run(line, cwd=home, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def run(machine, **variables):
-        return json.loads(knobs(machine, "run", "--", sys.executable, JOB, device, machine, **variables))
+    def job(machine, **variables):
+        return json.loads(command(machine, "run", "--", sys.executable, JOB, device, machine, **variables))
 
     with remote_tier(device, top) as remote:
-        first = run("first", **remote)
-        knobs("first", "cache", "export", top / "kernels.tar.gz")
-        knobs("second", "cache", "import", top / "kernels.tar.gz", "--set", f"cache.dir={top}/layer")
+        first = job("first", **remote)
+        listed = json.loads(command("first", "cache", "ls", "--json"))
+        (target,) = {row["target"] for row in listed if row["kind"] == "kernel"}
+        command("first", "cache", "export", top / "kernels.tar.gz", "--target", target, "--binary-only")
+        command("second", "cache", "import", top / "kernels.tar.gz", "--set", f"cache.dir={top}/layer")
         for path in copy_without(top / "layer", top / "damaged").glob("*/graph.pickle"):
             path.write_bytes(path.read_bytes().replace(b"AsyncCompile", b"AsyncCompilf"))
-        second = run(
+        second = job(
             "second",
             KNOBS_CACHE_LAYERS=top / "layer",
             KNOBS_CACHE_ON_MISS="error",
@@ -93,7 +97,7 @@ def seen(request, tmp_path_factory):
             TIMED=copy_without(top / "layer", top / "timed", "config"),
             GRAPH=next(top.glob("first/inductor/fxgraph/*/*")).name,
         )
-    return {**first, **second, "top": top, "device": device, "why": knobs("first", "why")}
+    return {**first, **second, "top": top, "device": device, "why": command("first", "why"), "listed": listed}
 
 
 def work(scene):
@@ -114,6 +118,15 @@ def test_everything_lands_in_our_cache_with_no_setting(seen):
 def test_why_and_the_counters_tell_of_graphs_and_tuning(seen):
     assert all(name in seen["why"] for name in ("graph:cube", "backward:cube", "autograd:cube", "tuning:triton_poi"))
     assert seen["cold"]["misses"]["not tuned"] >= 1 and sum(seen["cold"]["misses"].values()) == len(seen["cold"]["why"])
+
+
+def test_ls_verify_and_prune_know_the_entries(seen):
+    names = {row["name"] for row in seen["listed"] if row["target"] == "cpu" or row["target"].startswith("sm")}
+    assert {"graph:cube", "backward:cube", "autograd:cube"} <= names and any("tuning:triton_" in n for n in names)
+    knobs.cache.dir = shutil.copytree(seen["top"] / "damaged", seen["top"] / "repaired")
+    assert run("verify", "--json", status=1)["counts"]["damaged"] >= 3
+    run("prune", "--older-than", "0s")
+    assert not kinds_in(Path(knobs.cache.dir))
 
 
 @pytest.mark.parametrize(("scene", "tier"), [("image", "layer"), ("remote", "remote")])
