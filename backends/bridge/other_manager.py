@@ -10,7 +10,14 @@ from knobs.core import registry
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache
 
-_NEED_OURS = ("cache.layers", "cache.max_size", "cache.max_entries", "cache.lock_timeout", "cache.per_process")
+_NEED_OURS = (
+    "cache.layers",
+    "cache.remote",
+    "cache.max_size",
+    "cache.max_entries",
+    "cache.lock_timeout",
+    "cache.per_process",
+)
 
 
 def apply(patches: Patches) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from knobs.backends import log
 from knobs.backends.cache.local.places import Config
@@ -13,6 +15,9 @@ from knobs.backends.cache.tiers import Item, Release, T, Tier
 from knobs.backends.kernels import compiling
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache, redis
+
+if TYPE_CHECKING:
+    from knobs.backends.cache.remote.server import Server
 
 other_folders: list[Callable[[], list[str]]] = []
 """From the bridge: each names folders that another program filled. They follow the layers, and a hit is copied."""
@@ -37,8 +42,8 @@ class ReadOnlyFolder(Tier):
             return None
 
 
-def configured_servers() -> Sequence[Tier]:
-    if cache.remote_manager_class is None and not redis.url:
+def configured_servers() -> Sequence[Server]:
+    if cache.remote_manager_class is None and not redis.url and not cache.remote:
         return ()  # and their modules stay unloaded
     from knobs.backends.cache.remote import servers
 
@@ -61,7 +66,7 @@ class Storage:
         yield from self._servers()
 
     def get(self, item: Item[T], *, claim: bool = False) -> T | None:
-        """The value from the first tier that has it; one from a server is kept in the first tier too.
+        """The value from the first tier that has it; one from a server is kept in the first tier and nearer servers.
 
         With `claim`, a miss means that the caller is the one to make it, and others wait until `release`.
         This machine's processes queue first, so only one of them asks the servers.
@@ -95,6 +100,9 @@ class Storage:
         log.debug("hit (%s): %s/%s", self.found_in.label, item.key, item.name)
         if self.found_in not in self._folders:
             self._folders[0].put(item, value)
+        if self.found_in.label == "remote":
+            for nearer in takewhile(lambda tier: tier is not self.found_in, self._servers()):
+                nearer.put(item, value)
         return value
 
     def put(self, item: Item[T], value: T, *, servers_only: bool = False) -> None:

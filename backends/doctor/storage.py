@@ -74,16 +74,17 @@ def check_layers() -> Iterator[Check]:
 
 
 def check_remote() -> Iterator[Check]:
-    """Redis, or another remote tier. Nothing is contacted unless one is configured."""
-    try:
-        for server in remote.servers():
+    """Redis, a bucket, or another remote tier. Nothing is contacted unless one is configured."""
+    for server in remote.servers():
+        if server.transport.is_far:
+            topic, fix = "bucket", "Correct cache.remote (KNOBS_CACHE_REMOTE) or the cloud's variables, or unset it."
+        else:
+            topic, fix = "redis", "Start the server, correct redis.url (KNOBS_REDIS_URL), or unset it."
+        try:
             server.ping()
-            yield Check("redis", "ok", f"the remote cache {server.transport.name} answers")
-    except KnobError as error:
-        fix = (
-            "Start the server, correct redis.url (KNOBS_REDIS_URL), or unset it. Until then, jobs use the local cache."
-        )
-        yield Check("redis", "fail", str(error), fix)
+            yield Check(topic, "ok", f"the remote cache {server.transport.name} answers")
+        except KnobError as error:
+            yield Check(topic, "fail", str(error), f"{fix} Until then, jobs use the local cache.")
 
 
 def _try_locks(path: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from typing import NamedTuple
 
+from knobs.backends.cache.remote import uploads
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.replay import Replayer
 from knobs.backends.warm.report import FAILED, Outcome
@@ -27,7 +28,10 @@ _replayer = functools.cache(Replayer)
 
 def in_worker(task: Task) -> Outcome:
     replayer = _replayer(task.target)
-    return (replayer.keys if task.keys_only else replayer.warm)(task.definition, task.variant)
+    try:
+        return (replayer.keys if task.keys_only else replayer.warm)(task.definition, task.variant)
+    finally:
+        uploads.finish()  # An idle worker is simply killed.
 
 
 def _kind(task: Task) -> str:

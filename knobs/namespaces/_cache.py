@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from knobs.core.kinds import env_bool, env_choice, env_class, env_opt_int, env_secret
+from knobs.core.errors import Invalid
+from knobs.core.kinds import env_bool, env_choice, env_class, env_opt_int, env_opt_str, env_secret
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import env_opt_path, env_path, env_path_list
 from knobs.core.quantities import env_duration, env_opt_size, env_size
@@ -28,6 +29,27 @@ def _in_triton_dir(name: str) -> Callable[[cache_knobs], str]:
         return folder
 
     return default
+
+
+class _env_bucket_url(env_opt_str):
+    def from_env(self, val: str) -> str:
+        import re
+
+        if match := re.fullmatch(r"(?i)(s3|gs|az)(://[\w.-]+(?:/[^?#]*)?)|(file)(:///[^?#]*)", val):
+            scheme, rest = filter(None, match.groups())
+            if rest.isprintable() and not {".", ".."} & set(rest.split("/")):
+                return scheme.lower() + rest
+        raise Invalid(
+            "is not the URL of a bucket",
+            "For Redis, set redis.url."
+            if val.startswith("redis")
+            else "Write s3://BUCKET/PREFIX, gs://..., az://... or file:///FOLDER, without '..'. "
+            "Keys, region and endpoint go in the cloud's variables, such as AWS_ENDPOINT_URL.",
+        )
+
+    def check(self, val: Any) -> Any:
+        text = super().check(val).strip()
+        return self.from_env(text) if text else None
 
 
 class cache_knobs(triton_namespace):
@@ -60,6 +82,19 @@ class cache_knobs(triton_namespace):
         "TRITON_REMOTE_CACHE_BACKEND",
         "RemoteCacheBackend",
         help="The class that stores entries on another machine, as MODULE:CLASS.",
+    )
+    remote = _env_bucket_url(
+        "KNOBS_CACHE_REMOTE",
+        help="Shares the cache through object storage: `s3://BUCKET/PREFIX`, `gs://`, `az://` or `file://`. "
+        "Credentials, region and endpoint come from the cloud's usual variables.",
+    )
+    transfer_timeout = env_duration(
+        "KNOBS_CACHE_TRANSFER_TIMEOUT",
+        "30s",
+        min=0.001,
+        max=86400,
+        help="The longest that an upload to `remote` may take, and so the longest wait for uploads at exit. "
+        "Also the limit for each request of `knobs cache push` and `pull`.",
     )
     layers = env_path_list(
         "KNOBS_CACHE_LAYERS", help="Read-only cache folders, searched in order after `dir`. Nothing is written to them."

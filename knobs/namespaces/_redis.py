@@ -58,7 +58,7 @@ class redis_knobs(triton_namespace):
         "3s",
         min=0.001,
         max=86400,
-        help="The longest that one request to the remote tier may take, connecting included.",
+        help="The longest that a job waits for one request to Redis or `cache.remote`, connecting included.",
     )
     lease = env_duration(
         "KNOBS_REDIS_LEASE",
@@ -67,4 +67,4 @@ class redis_knobs(triton_namespace):
         max=86400,
         help="How long other machines keep waiting for one that died while it compiled a kernel.",
     )
-    read_only = env_bool("KNOBS_REDIS_READ_ONLY", help="Fetch from the remote tier, but never write to it.")
+    read_only = env_bool("KNOBS_REDIS_READ_ONLY", help="Fetch from Redis and `cache.remote`, but never write to them.")

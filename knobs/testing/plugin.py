@@ -104,7 +104,8 @@ def fresh_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     from knobs.backends.bridge.memory import forget_kernels
 
     folder = tmp_path_factory.mktemp("triton-cache")
-    with knobs.scope({"cache.dir": folder, "cache.layers": [], "cache.remote_manager_class": None, "redis.url": None}):
+    no_servers = dict.fromkeys(("cache.remote", "cache.remote_manager_class", "redis.url"))
+    with knobs.scope({"cache.dir": folder, "cache.layers": [], **no_servers}):
         forget_kernels()
         yield folder
 

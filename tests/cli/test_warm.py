@@ -137,3 +137,9 @@ def test_run_refuses_to_record_over_another_file(tmp_path):
     done = knobs_run(tmp_path, "--record", "train.py", "--", sys.executable, "train.py", check=False)
     assert (done.returncode, done.stdout) == (1, "") and "is not a record" in done.stderr
     assert (tmp_path / "train.py").read_text() == "print('ran')"
+
+
+def test_a_bucket_has_every_variant_when_it_ends(path, tmp_path):
+    knobs.cache.remote = (tmp_path / "bucket").as_uri()
+    assert counts(warm(path, "-j1", "-t", "sm80")) == {"sm80": {"compiled": 2}}
+    assert len(list(tmp_path.glob("bucket/entries/*/__entry__*"))) == 2 and not list(tmp_path.glob("bucket/leases/*"))

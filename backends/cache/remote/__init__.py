@@ -1,4 +1,4 @@
-"""The tiers behind the folders: Redis, or any class named by `cache.remote_manager_class`.
+"""The tiers behind the folders: Redis or any class named by `cache.remote_manager_class`, and then a bucket.
 
 Another kind of server is a `Transport` and a line in `servers`.
 """
@@ -9,12 +9,14 @@ import os
 
 from knobs.backends.cache.remote.server import Server
 from knobs.backends.cache.remote.transports import ClassTransport, RedisTransport
+from knobs.core import environ
 from knobs.namespaces import cache, redis
 
 _REDIS_CLASSES = {
     "knobs.backends.cache.redis_backend.RedisBackend",
     "triton.runtime.cache.RedisRemoteCacheBackend",  # Triton's own cannot be constructed; ours takes its place
 }
+_CLOUD_VARIABLES = (b"AWS_", b"GOOGLE_", b"AZURE_")
 
 _servers: dict[object, Server] = {}
 
@@ -29,12 +31,20 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def servers() -> list[Server]:
     """Those that the knobs ask for, nearest first."""
-    backend = cache.remote_manager_class
-    if backend is None:
-        return [redis_server()] if redis.url else []
-    if f"{backend.__module__}.{backend.__qualname__}" in _REDIS_CLASSES:
-        return [redis_server()]
-    return [class_server(backend)]
+    backend, found = cache.remote_manager_class, []
+    if backend is not None and f"{backend.__module__}.{backend.__qualname__}" not in _REDIS_CLASSES:
+        found.append(class_server(backend))
+    elif backend is not None or redis.url:
+        found.append(redis_server())
+    return [*found, _bucket_server(url)] if (url := cache.remote) else found
+
+
+def _bucket_server(url: str) -> Server:
+    """One for each URL and set of credentials."""
+    from knobs.backends.cache.remote.bucket import BucketTransport
+
+    address = url, frozenset(each for each in environ.data.copy().items() if each[0].startswith(_CLOUD_VARIABLES))
+    return _servers.get(address) or _servers.setdefault(address, Server(BucketTransport(url)))
 
 
 def class_server(backend: type, *, sealed: bool = True) -> Server:

@@ -1,4 +1,4 @@
-"""A server as a tier. Whatever it does, a call here returns within `redis.timeout` and does not raise."""
+"""A server as a tier. Whatever it does, a job's call here returns within `redis.timeout` and does not raise."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import cast
 
 from knobs.backends import log
 from knobs.backends.cache import signing
 from knobs.backends.cache.entry import Damaged
-from knobs.backends.cache.remote.transports import Transport
+from knobs.backends.cache.local import counters
+from knobs.backends.cache.remote import uploads
+from knobs.backends.cache.remote.transports import Listed, Transport
 from knobs.backends.cache.tiers import Item, Release, T, Tier
 from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import attempts, in_background, reraise_interruption, within
@@ -41,7 +43,9 @@ class Server(Tier):
         self._write_again_at = 0.0
         self._last_asked: tuple[str, Sequence[str]] = _PROBE
         self._newer: set[tuple[str, str]] = set()
+        self._refused: set[str] = set()
         self._leased: dict[tuple[str, str], int] = {}
+        """The thread that holds each of our leases, and must not wait for it."""
 
     def after_fork(self) -> None:
         self._leased.clear()
@@ -63,9 +67,29 @@ class Server(Tier):
         return found
 
     def put_blob(self, key: str, name: str, data: bytes) -> None:
-        if self._writable() and (key, name) not in self._newer and len(data) < files.MAX_FILE_SIZE:
-            blob = signing.seal(key, name, data) if self._sealed else data
-            self.call(lambda: self.transport.put(key, name, blob), writing=True)
+        if not self.writable() or (key, name) in self._newer or len(data) >= files.MAX_FILE_SIZE:
+            return
+
+        def send() -> None:
+            if self.writable():
+                blob = signing.seal(key, name, data) if self._sealed else data
+                self.call(lambda: self.transport.put(key, name, blob), writing=True)
+
+        self.later(key, send)
+
+    def later(self, key: str, work: Callable[[], object]) -> None:
+        """Do work that writes: now, or for a far server in the background, after the key's earlier writes."""
+        if self.transport.is_far:
+            uploads.start(key, work)
+        else:
+            work()
+
+    def is_down(self) -> bool:
+        return self._down
+
+    def was_refused(self, key: str) -> bool:
+        """Whether a value of this key came back and failed its checks."""
+        return key in self._refused
 
     def get(self, item: Item[T]) -> T | None:
         data = self.get_blobs(item.key, [item.name], item.max_size).get(item.name)
@@ -76,11 +100,11 @@ class Server(Tier):
             return None
 
     def put(self, item: Item[T], value: T) -> None:
-        if self._writable() and len(data := item.pack(value)) < item.max_size:
+        if self.writable() and len(data := item.pack(value)) < item.max_size:
             self.put_blob(item.key, item.name, data)
 
     def remove(self, item: Item[T]) -> None:
-        if self._writable():
+        if self.writable():
             self.call(lambda: self.transport.remove(item.key, item.name), writing=True)
 
     def claim(self, item: Item[T], deadline: float, arrived: Callable[[], bool]) -> Release | None:
@@ -88,8 +112,8 @@ class Server(Tier):
         if not self.transport.has_leases or self._leased.get(address) == threading.get_ident():
             return None
         token, seconds, start = files.unique_name().encode(), redis.lease, time.monotonic()
-        for attempt in attempts(deadline, longest_pause=0.25):  # noqa: B007
-            if not self._writable():
+        for attempt in attempts(deadline, longest_pause=1 if self.transport.is_far else 0.25):  # noqa: B007
+            if not self.writable():
                 return None
             taken = self.call(lambda: self.transport.lease(*address, token, seconds), writing=True)
             if taken is not False or arrived():
@@ -99,6 +123,7 @@ class Server(Tier):
                 text = f"shows another machine compiling {item.key} past cache.lock_timeout. Going on without it."
                 self._warn("lease", text)
         if attempt:
+            counters.add("seconds waiting", time.monotonic() - start)
             log.info("waited %.2f s for another machine to finish %s", time.monotonic() - start, item.key)
         return self._keep_lease(address, token, seconds) if taken else None
 
@@ -112,27 +137,51 @@ class Server(Tier):
                 with suppress(Exception):
                     self.transport.extend(*address, token, seconds)
 
+        def end() -> None:
+            released.set()
+            self.call(lambda: self.transport.extend(*address, token, 0), writing=True)
+
         def release() -> None:
             if pid == os.getpid():
-                released.set()
                 self._leased.pop(address, None)
                 if not sys.is_finalizing():
-                    self.call(lambda: self.transport.extend(*address, token, 0), writing=True)
+                    self.later(address[0], end)  # once the value is there for those who wait
 
         with suppress(RuntimeError):  # no thread to be had: the lease simply runs out
             in_background(renew)
         return release
 
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = self.transport.explain(error).rstrip(".")
+            raise KnobError(f"The remote cache {self.transport.name} failed: {cause}.") from None
+
     def ping(self) -> None:
         """Ask the server something now. Raises `KnobError`."""
-        try:
+        with self._reporting():
             self._timed(lambda: self.transport.get(*_PROBE))
-        except Exception as error:
-            raise KnobError(f"The remote cache {self.transport.name} failed: {self.transport.explain(error)}") from None
+
+    def demand(self, request: Callable[[], T]) -> T:
+        """For a command, which has more time than a job and must not go on in silence. Raises `KnobError`."""
+        with self._reporting():
+            self.transport.prepare()
+            seconds = cache.transfer_timeout
+            return within(seconds, request, f"no answer within {seconds:g} s (cache.transfer_timeout)")
+
+    def listing(self) -> Iterator[Listed]:
+        """Raises `KnobError`."""
+        self.demand(lambda: self.transport.get(*_PROBE))  # a listing does not tell a missing bucket from an empty one
+        with self._reporting():
+            yield from self.transport.listing()
 
     def _timed(self, request: Callable[[], T]) -> T:
         """Socket timeouts do not cover name look-ups, a trickle of bytes or someone else's backend. A thread does."""
         self.transport.prepare()
+        if uploads.deadline.get() is not None:
+            return request()
         return within(redis.timeout, request, f"no answer within {redis.timeout:g} s (redis.timeout)")
 
     def call(self, request: Callable[[], T], *, writing: bool = False) -> T | None:
@@ -144,6 +193,7 @@ class Server(Tier):
             return self._timed(request)
         except Exception as error:
             reraise_interruption(error)
+            counters.add("remote faults")
             cause = f"{self.transport.explain(error).rstrip('.')}."
             if writing and self.transport.is_refusal(error):
                 self._write_again_at = time.monotonic() + RETRY_AFTER
@@ -158,6 +208,7 @@ class Server(Tier):
 
         def probe() -> None:
             with suppress(Exception):
+                uploads.deadline.set(None)
                 self.transport.get(*self._last_asked)  # in a cluster, this goes to the node that failed
                 self._down = False
 
@@ -166,12 +217,15 @@ class Server(Tier):
             with suppress(RuntimeError):
                 self._prober = in_background(probe)
 
-    def _writable(self) -> bool:
+    def writable(self) -> bool:
         return not (self._down or redis.read_only) and time.monotonic() >= self._write_again_at
 
     def _refuse(self, key: str, name: str, error: Exception) -> None:
         if isinstance(error, NewerFormat):
             self._newer.add((key, name))
+        if key not in self._refused:
+            self._refused.add(key)
+            counters.add("remote faults")
         self._warn("junk", f"returned a value for {key} that is ignored: {error}.")
 
     def _warn(self, kind: str, text: str) -> None:

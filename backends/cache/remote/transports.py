@@ -7,9 +7,9 @@ import importlib
 import ipaddress
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from knobs.backends.disk import files
@@ -17,10 +17,22 @@ from knobs.core.errors import KnobError
 from knobs.namespaces import redis as settings
 
 
+class Listed(NamedTuple):
+    """A value on a server."""
+
+    key: str
+    name: str
+    size: int
+    written: float | None
+
+
 class Transport:
     name: str
     """For messages. Holds no secret."""
     has_leases = False
+    can_list = False
+    is_far = False
+    """Whether writes go on in the background. Its requests must then keep to `uploads.deadline`."""
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
         raise NotImplementedError
@@ -30,6 +42,10 @@ class Transport:
 
     def remove(self, key: str, name: str) -> None:
         """Delete a value, on a server where we may."""
+
+    def listing(self) -> Iterator[Listed]:
+        """Every value, in no order. Each page must come within a time limit."""
+        raise NotImplementedError
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
         """Take the right to make a value, if nobody has it."""
@@ -69,7 +85,7 @@ class ClassTransport(Transport):
 class RedisTransport(Transport):
     """One Redis server, or the cluster that it turns out to belong to."""
 
-    has_leases = True
+    has_leases = can_list = True
 
     def __init__(self, url: str | None, host: str, port: int, timeout: float) -> None:
         self._url = url or _url_of(host, port)
@@ -166,6 +182,20 @@ class RedisTransport(Transport):
 
     def remove(self, key: str, name: str) -> None:
         self._run(lambda client: client.pexpire(self._address(key, name), 0))
+
+    def listing(self) -> Iterator[Listed]:
+        shape = self._address("\0", "\1")
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", shape).replace("\0", "*").replace("\1", "*")
+        fields = re.escape(shape).replace("\0", "(?P<key>[A-Z2-7]{52})", 1).replace("\1", "(?P<name>.+)", 1)
+        parse = re.compile(fields.replace("\0", ".+").replace("\1", ".+")).fullmatch
+        self._run(lambda client: client.mget([self._address("A", "a")]))  # finds out whether it is a cluster
+        addresses = self._run(lambda client: set(client.scan_iter(pattern, count=1000, _type="string")))
+        matches = [match for address in addresses if (match := parse(address.decode(errors="replace")))]
+        batch = self._connect().pipeline(transaction=False)
+        for match in matches:
+            batch.strlen(match[0])
+        for match, size in zip(matches, batch.execute(), strict=True):
+            yield Listed(match["key"], match["name"], size, None)
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
         """One whose holder died on this machine, or that never expires, is ended for the next attempt."""

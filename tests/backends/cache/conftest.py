@@ -1,3 +1,5 @@
+import itertools
+import os
 import warnings
 
 import pytest
@@ -5,8 +7,10 @@ import pytest
 import knobs
 from knobs.backends.cache import remote
 from knobs.backends.cache.local import places
+from knobs.backends.cache.remote import uploads
 from knobs.backends.kernels import compiling
 from knobs.core.errors import KnobWarning
+from tests.backends.cache.s3 import Relay, s3_server
 from tests.backends.cache.support import miss_listeners
 
 
@@ -19,6 +23,7 @@ def strict_and_fresh(monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error", KnobWarning)
         yield
+        uploads.finish()
     places._private.clear()
     remote._servers.clear()
 
@@ -36,3 +41,37 @@ def installed():
     knobs.install()
     yield
     knobs.uninstall()
+
+
+@pytest.fixture
+def new_machine(tmp_path):
+    numbers = itertools.count()
+
+    def move(name=None):
+        uploads.finish()
+        knobs.cache.dir = tmp_path / f"machine-{next(numbers) if name is None else name}"
+
+    return move
+
+
+@pytest.fixture(scope="package")
+def s3():
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3):
+    """An empty prefix in `cache.remote`, and a client for it."""
+    os.environ.update(s3.variables())
+    knobs.cache.remote = url = s3.new_url()
+    knobs.redis.timeout = knobs.cache.lock_timeout = 30  # a busy test machine is no stalled server
+    return s3.client(url)
+
+
+@pytest.fixture
+def relay(s3, bucket):
+    with Relay(s3) as relay:
+        os.environ.update(s3.variables(port=relay.port))
+        yield relay
+        uploads.finish()

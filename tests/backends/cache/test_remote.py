@@ -58,16 +58,6 @@ def server():
         yield server
 
 
-@pytest.fixture
-def new_machine(tmp_path):
-    numbers = itertools.count()
-
-    def move(name=None):
-        knobs.cache.dir = tmp_path / f"machine-{next(numbers) if name is None else name}"
-
-    return move
-
-
 def test_an_entry_travels_as_one_value_and_a_hit_is_one_command(server, new_machine):
     miss_listeners.append(lambda miss: miss.notes.update(why=b"note"))
     store()
