@@ -21,6 +21,7 @@ from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning, cache
 
 _FOLDER = "autotune"
+VALUE_NAME, MAX_VALUE_SIZE = "autotune.json", 4 << 20
 
 
 def root() -> str:
@@ -81,7 +82,7 @@ def everything(*, layers: bool = False) -> Results:
 class _Item:
     """A result as an item of storage. On a server it is a value of its own, so machines have nothing to merge there."""
 
-    name, max_size = "autotune.json", 4 << 20
+    name, max_size = VALUE_NAME, MAX_VALUE_SIZE
 
     def __init__(self, address: Address) -> None:
         self.address, self.key = address, key_of(address.digest())
@@ -139,6 +140,19 @@ def publish(results: Results) -> None:
     storage = Storage(_Root(), places.config())
     for address, result in results.items():
         storage.put(_Item(address), result, servers_only=True)
+
+
+def values(*, layers: bool = False) -> dict[str, bytes]:
+    """Every result as a server keeps it, by key."""
+    items = ((_Item(address), result) for address, result in everything(layers=layers).items())
+    return {item.key: item.pack(result) for item, result in items}
+
+
+def in_value(key: str, data: bytes) -> Results:
+    """The result in a server's value. Raises `Damaged` or `NewerFormat`."""
+    if not (found := {at: result for at, result in document.loads(data).items() if _Item(at).key == key}):
+        raise Unreadable("it does not hold the result for its key")
+    return found
 
 
 class BundleSection:

@@ -23,20 +23,20 @@ def copy_entry(key: str, source_folder: str) -> bool:
 def add_missing(config: places.Config, key: str, entries: list[Entry]) -> bool:
     """Save those of a key's entries that the folder does not have whole, and say whether there were any."""
     store = config.home
-    if all(_has(store, entry) for entry in entries):
+    if all(has(store, entry.key, entry.record) for entry in entries):
         return False
     with ExitStack() as stack:
         with suppress(OSError):  # writing without the lock is safe
             stack.enter_context(store.lock(key).held(min(config.lock_timeout, BRIEF_WAIT)))
         pin = store.open_folder(key)
         for entry in entries:
-            if not _has(store, entry):
+            if not has(store, entry.key, entry.record):
                 store.save(entry)
         pin.release()
     return True
 
 
-def _has(store: Store, entry: Entry) -> bool:
+def has(store: Store, key: str, record: str) -> bool:
     with suppress(Damaged):
-        return store.load(entry.key, entry.record) is not None
+        return store.load(key, record) is not None
     return False

@@ -104,8 +104,16 @@ def describe(store: Store, item: Item) -> tuple[str, str, str]:
     if not is_kernel(item.record):
         return "file", name, ""
     try:
-        target = parse_json(store.read(item.key, name, 1 << 20), name)["target"]
-        label = targets.name_of(target["backend"], target["arch"])
-    except (Damaged, OSError, KeyError, TypeError):
+        label = target_in(store.read(item.key, name, 1 << 20))
+    except (Damaged, OSError):
         label = "?"
     return "kernel", name.removesuffix(".json"), label
+
+
+def target_in(metadata: bytes) -> str:
+    """The name of the target in a kernel's metadata, or "?"."""
+    try:
+        target = parse_json(metadata, "the metadata")["target"]
+        return targets.name_of(target["backend"], target["arch"])
+    except (Damaged, KeyError, TypeError):
+        return "?"

@@ -11,6 +11,9 @@ from knobs.backends.disk.files import MAX_FILE_SIZE
 from knobs.backends.disk.locks import Pin
 from knobs.core.errors import warn_once
 
+ENTRY = "__entry__"
+"""On a server, this and the name of its record are the name of an entry."""
+
 
 class EntryItem:
     """A group or a single file, by its key and the name of its record."""
@@ -24,7 +27,7 @@ class EntryItem:
     """What was wrong with a copy that could not be served."""
 
     def __init__(self, key: str, record: str) -> None:
-        self.key, self.record, self.name = key, record, f"__entry__{record}"
+        self.key, self.record, self.name = key, record, ENTRY + record
 
     def load(self, store: Store) -> Entry | None:
         pin = store.pin(self.key)

@@ -2,12 +2,15 @@
 
 import click
 
-from knobs.cli.cache import bundles, listing, prune, stats, verify
+from knobs.cli.cache import bundles, listing, prune, remote, stats, verify
 
 
 @click.group(
     name="cache",
-    commands=[listing.ls, listing.show, stats.stats, verify.verify, prune.prune, bundles.export, bundles.import_],
+    commands=[
+        *(listing.ls, listing.show, stats.stats, verify.verify, prune.prune),
+        *(bundles.export, bundles.import_, remote.push, remote.pull),
+    ],
 )
 def command() -> None:
-    """Inspect, check, trim, export and import the compile cache in cache.dir."""
+    """Inspect, check, trim, export, import, push and pull the compile cache in cache.dir."""

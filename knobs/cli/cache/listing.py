@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from knobs.cli import output
+from knobs.cli.cache import remote
 from knobs.cli.cache.common import (
     Row,
     ago,
@@ -36,9 +37,12 @@ def _print_json_list(rows: Iterable[dict[str, object]]) -> None:
 @target_option
 @click.option("--sort", type=click.Choice(["used", "size", "name"]), default="used", show_default=True)
 @layers_option
+@remote.option
 @output.json_option
-def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, as_json: bool) -> None:
+def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, on_remote: bool, as_json: bool) -> None:
     """List entries, or those whose name matches PATTERN, such as 'matmul*'."""
+    if on_remote:
+        return remote.ls(pattern, targets, sort, layers, as_json)
     stores = folders(layers)
     orders: dict[str, Callable[[Row], Any]] = {
         "used": lambda row: -row.last_use,

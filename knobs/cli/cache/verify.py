@@ -9,6 +9,7 @@ import click
 
 from knobs.backends.cache.local import verify as checks
 from knobs.cli import output
+from knobs.cli.cache import remote
 from knobs.cli.cache.common import (
     each_key,
     entries,
@@ -22,9 +23,12 @@ from knobs.cli.output import Styled
 @click.command()
 @click.option("--repair", is_flag=True, help="Set damaged entries aside, and add digests where they are missing.")
 @layers_option
+@remote.option
 @output.json_option
-def verify(repair: bool, layers: bool, as_json: bool) -> None:
+def verify(repair: bool, layers: bool, on_remote: bool, as_json: bool) -> None:
     """Check every file against its digest. Exits with 1 if an entry is still damaged or unreadable."""
+    if on_remote:
+        return remote.verify(repair, layers, as_json)
     stores = folders(layers)
     states: Counter[str] = Counter()
     problems = []

@@ -1,0 +1,199 @@
+"""Many values at once between folders and a server, for commands. A server that fails raises `KnobError`."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from knobs.backends.cache import signing
+from knobs.backends.cache.copying import add_missing, has
+from knobs.backends.cache.entry import GROUP, RECORDS, SINGLE, Damaged, Entry, is_kernel, is_key, is_plain_name
+from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local.items import ENTRY, EntryItem
+from knobs.backends.cache.local.store import Store
+from knobs.backends.cache.local.verify import Verdict
+from knobs.backends.cache.remote.server import Server
+from knobs.backends.cache.remote.transports import Listed
+from knobs.backends.disk.formats import NewerFormat
+from knobs.core.errors import KnobError
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+class Tunings(Protocol):
+    """The store of tuning results. On a server, each is a value of its own."""
+
+    VALUE_NAME: str
+    MAX_VALUE_SIZE: int
+
+    def values(self, *, layers: bool = ...) -> dict[str, bytes]: ...
+    def in_value(self, key: str, data: bytes) -> dict[Any, Any]: ...
+    def write(self, results: dict[Any, Any]) -> None: ...
+
+
+@dataclass
+class Summary:
+    entries: list[str] = field(default_factory=list)
+    """The keys of the entries that were moved."""
+    results: list[str] = field(default_factory=list)
+    present: list[str] = field(default_factory=list)
+    """The keys of the entries and results that were there already."""
+    skipped: list[str] = field(default_factory=list)
+
+
+class Stored(NamedTuple):
+    """An entry on a server."""
+
+    key: str
+    kind: str
+    name: str
+    target: str
+    size: int
+    stored: float | None
+
+
+class Transfer:
+    """One command's work with one server. `progress` gets the work done so far, and all the work."""
+
+    def __init__(self, server: Server, tunings: Tunings, jobs: int, progress: Callable[[int, int], None]) -> None:
+        self._server, self._tunings, self._jobs, self._progress = server, tunings, jobs, progress
+        self._summary = Summary()
+
+    def push(self, folders: Mapping[str, Store], *, layers: bool, repair: bool) -> Summary:
+        """Upload the entries of these keys, and all results. `repair` also replaces values that fail their checks."""
+        there = {(each.key, each.name): each for each in self._listing()} if self._server.transport.can_list else {}
+        results, summary = self._tunings.values(layers=layers), self._summary
+
+        def send(key: str, name: str, data: bytes, limit: int, sent: list[str]) -> None:
+            listed = there.get((key, name))
+            if listed and not (repair and self._verdict(listed).state in ("damaged", "skipped")):
+                summary.present.append(key)
+                return
+            if len(data) >= limit:
+                raise Damaged(f"it has more than {limit >> 20} MiB")
+            blob = signing.seal(key, name, data)
+            self._server.demand(lambda: self._server.transport.put(key, name, blob))
+            sent.append(key)
+
+        def push_one(key: str) -> None:
+            with self._skipping(key, OSError):
+                if key in results:
+                    send(key, self._tunings.VALUE_NAME, results[key], self._tunings.MAX_VALUE_SIZE, summary.results)
+                    return
+                for entry in inventory.load_all(folders[key], key):
+                    item = EntryItem(key, entry.record)
+                    send(key, item.name, item.pack(entry), item.max_size, summary.entries)
+
+        self._each(push_one, [*folders, *results])
+        return summary
+
+    def pull(self, store: Store, pattern: str | None, targets: Collection[str]) -> Summary:
+        """Download what `store` lacks. What is no kernel has no target, and a result no name, so those always come."""
+        config, known, summary = places.config(store), self._tunings.values(), self._summary
+        results: dict[Any, Any] = {}
+
+        def pull_one(listed: Listed) -> None:
+            key, record = listed.key, _record(listed)
+            with self._skipping(key):
+                if has(store, key, record) if record else key in known:
+                    summary.present.append(key)
+                elif isinstance(value := self._fetch(listed), dict):
+                    results.update(value)
+                    summary.results.append(key)
+                elif value and (not targets or not is_kernel(record) or _target(value) in targets):
+                    (summary.entries if add_missing(config, key, [value]) else summary.present).append(key)
+
+        try:
+            self._each(pull_one, self._listing(pattern))
+            if summary.entries:
+                limits.enforce(config)
+        except OSError as error:
+            raise KnobError(f"Cannot pull into {store.root} (cache.dir): {error.strerror or error}.") from error
+        self._tunings.write(results)
+        return summary
+
+    def entries(self, pattern: str | None, targets: Collection[str]) -> list[Stored]:
+        """A listing does not show the target, so `targets` has the kernels downloaded."""
+
+        def describe(listed: Listed) -> Stored:
+            kind, target = "kernel" if is_kernel(_record(listed)) else "file", ""
+            with suppress(Damaged, NewerFormat):
+                if targets and kind == "kernel" and isinstance(entry := self._fetch(listed), Entry):
+                    target = _target(entry)
+            return Stored(listed.key, kind, _name(listed), target, listed.size, listed.written)
+
+        found = list(filter(_record, self._listing(pattern)))
+        if not targets:
+            return list(map(describe, found))
+        return [each for each in self._each(describe, found) if each.target in targets]
+
+    def verify(self) -> list[Verdict]:
+        """Check every entry and result as a job would."""
+        return self._each(self._verdict, self._listing())
+
+    def _listing(self, pattern: str | None = None) -> list[Listed]:
+        """The results, and the entries whose name matches. Whatever else the server holds is passed over."""
+
+        def is_wanted(listed: Listed) -> bool:
+            if not _record(listed):
+                return listed.name == self._tunings.VALUE_NAME
+            return pattern is None or fnmatch.fnmatchcase(_name(listed), pattern)
+
+        return [each for each in self._server.listing() if is_key(each.key) and is_wanted(each)]
+
+    def _fetch(self, listed: Listed) -> Entry | dict[Any, Any] | None:
+        """None if it has just expired. Raises `Damaged` or `NewerFormat`."""
+        key, name = listed.key, listed.name
+        if (blob := self._server.demand(lambda: self._server.transport.get(key, [name])).get(name)) is None:
+            return None
+        if record := _record(listed):
+            return EntryItem(key, record).unpack(signing.unseal(key, name, blob, EntryItem.max_size))
+        return self._tunings.in_value(key, signing.unseal(key, name, blob, self._tunings.MAX_VALUE_SIZE))
+
+    def _verdict(self, listed: Listed) -> Verdict:
+        try:
+            return Verdict(listed.key, "skipped" if self._fetch(listed) is None else "ok")
+        except NewerFormat as error:
+            return Verdict(listed.key, "unreadable", str(error))
+        except Damaged as error:
+            return Verdict(listed.key, "damaged", str(error))
+
+    @contextmanager
+    def _skipping(self, key: str, *more: type[Exception]) -> Iterator[None]:
+        faults: tuple[type[Exception], ...] = (Damaged, NewerFormat, *more)
+        try:
+            yield
+        except faults as error:
+            self._summary.skipped.append(f"{key}: {error}")
+
+    def _each(self, work: Callable[[A], B], things: Sequence[A]) -> list[B]:
+        """The first error ends it."""
+        done: list[B] = []
+        with ThreadPoolExecutor(self._jobs) as threads:
+            try:
+                for result in threads.map(work, things):
+                    done.append(result)
+                    self._progress(len(done), len(things))
+            finally:
+                threads.shutdown(cancel_futures=True)
+        return done
+
+
+def _record(listed: Listed) -> str:
+    """Empty unless it is an entry."""
+    record = listed.name.removeprefix(ENTRY)
+    return record if listed.name.startswith(ENTRY) and record.startswith(RECORDS) and is_plain_name(record) else ""
+
+
+def _name(listed: Listed) -> str:
+    name = (record := _record(listed)).removeprefix(GROUP).removeprefix(SINGLE)
+    return name.removesuffix(".json") if is_kernel(record) else name
+
+
+def _target(kernel: Entry) -> str:
+    return inventory.target_in(kernel.files.get(kernel.record.removeprefix(GROUP), b""))

@@ -1,0 +1,150 @@
+"""`knobs cache push` and `pull`, and what `ls` and `verify` do with `--remote`."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from knobs.backends.cache.local import places
+from knobs.cli import output
+from knobs.cli.cache.common import ago, entries, folders, layers_option, matching, roots, target_name, target_option
+from knobs.cli.output import Styled
+from knobs.core.errors import KnobError
+from knobs.namespaces import redis
+
+if TYPE_CHECKING:
+    from knobs.backends.cache.remote.transfer import Summary, Transfer
+
+T = TypeVar("T")
+_JOBS = 64
+
+option = click.option("--remote", "on_remote", is_flag=True, help="Look at Redis and cache.remote, not at cache.dir.")
+_name_option = click.option("--name", "pattern", metavar="PATTERN", help="Only entries whose name matches.")
+_jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1, 256), default=_JOBS, show_default=True, help="Requests at a time."
+)
+
+
+def _on_each_server(
+    doing: str, work: Callable[[Transfer], T], jobs: int = _JOBS, *, lists: bool = True
+) -> Iterator[tuple[str, T]]:
+    """The place of each server, nearest first, and what `work` made of it."""
+    from knobs.backends.autotune import store as tunings
+    from knobs.backends.cache.remote import servers
+    from knobs.backends.cache.remote.transfer import Transfer
+
+    if not (usable := [server for server in servers() if server.transport.can_list or not lists]):
+        cause = "The class in cache.remote_manager_class cannot be listed" if servers() else "No remote cache is set"
+        raise KnobError(f"{cause}. Set cache.remote (KNOBS_CACHE_REMOTE=s3://BUCKET/PREFIX) or redis.url.")
+    for server in usable:
+        with output.progress(doing) as advance:
+            result = work(Transfer(server, tunings, jobs, lambda done, total: advance(completed=done, total=total)))
+        yield server.transport.name.removeprefix("at "), result
+
+
+def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition: str) -> None:
+    rows: list[dict[str, Any]] = [
+        {"server": place, **{name: len(keys) for name, keys in vars(summary).items()}, "skipped": summary.skipped}
+        for place, summary in summaries.items()
+    ]
+    if as_json:
+        output.print_json(rows)
+        return
+    for row in rows:
+        for problem in sorted(row["skipped"]):
+            output.warning(f"skipped {problem}")
+        results = f"{row['results']} tuning result{'s' * (row['results'] != 1)}"
+        present = f"; {row['present']} already there" if row["present"] else ""
+        output.echo(f"{verb} {entries(row['entries'])} and {results} {preposition} {row['server']}{present}.")
+
+
+@click.command()
+@_name_option
+@target_option
+@layers_option
+@click.option("--repair", is_flag=True, help="Also check what is there already, and replace what is damaged.")
+@_jobs_option
+@output.json_option
+def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bool, jobs: int, as_json: bool) -> None:
+    """Upload the entries and tuning results that Redis or cache.remote lacks."""
+    from knobs.backends.cache.remote import uploads
+    from knobs.backends.why import nearest, shared
+
+    if redis.read_only:
+        raise KnobError("Cannot push while redis.read_only is on. Add --set redis.read_only=false.")
+    stores = {store.root: store for store in folders(layers)}
+    chosen = {
+        row.key: stores[row.dir]
+        for row in matching([*reversed(stores.values())], pattern, ())
+        if row.kind == "file" or (row.kind == "kernel" and (not targets or row.target in map(target_name, targets)))
+    }
+    summaries = dict(
+        _on_each_server("Pushing", lambda to: to.push(chosen, layers=layers, repair=repair), jobs, lists=False)
+    )
+    sent = {key for summary in summaries.values() for key in summary.entries}
+    shared.add({key: made_of for key in sent if (made_of := nearest.of_entry(key))})
+    uploads.finish()
+    if not chosen:
+        output.warning(f"no {'matching ' if pattern or targets else ''}entries in {roots([*stores.values()])}.")
+    _report(summaries, as_json, "Pushed", "to")
+
+
+@click.command()
+@_name_option
+@target_option
+@_jobs_option
+@output.json_option
+def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool) -> None:
+    """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
+    store, wanted = places.shared_store(), set(map(target_name, targets))
+    summaries = dict(_on_each_server("Pulling", lambda source: source.pull(store, pattern, wanted), jobs))
+    _report(summaries, as_json, "Pulled", "from")
+
+
+def _refuse_layers(layers: bool) -> None:
+    if layers:
+        raise click.UsageError("--remote and --layers contradict each other. Give one.")
+
+
+def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, as_json: bool) -> None:
+    _refuse_layers(layers)
+    wanted = set(map(target_name, targets))
+    found = dict(_on_each_server("Reading", lambda source: source.entries(pattern, wanted)))
+    rows = [(each, place) for place, listed in found.items() for each in listed]
+    rows.sort(key=lambda row: ({"used": -(row[0].stored or 0), "size": -row[0].size}.get(sort, 0), row[0].name))
+    if as_json:
+        output.print_json([{**each._asdict(), "server": place} for each, place in rows])
+    elif rows:
+        now, several = time.time(), len(found) > 1
+        cells = (
+            (name, output.size(size), stored and ago(now - stored), key, *[place] * several)
+            for (key, _, name, _, size, stored), place in rows
+        )
+        output.table(("name", "size", "stored", "key", *["server"] * several), cells, right=("size", "stored"))
+    else:
+        output.echo(f"No {'matching ' if pattern or targets else ''}entries in {', '.join(found)}.")
+
+
+def verify(repair: bool, layers: bool, as_json: bool) -> None:
+    _refuse_layers(layers)
+    mend = "A job that needs a damaged one replaces it; so does `knobs cache push --repair` from a cache that has it."
+    if repair:
+        raise click.UsageError(f"--repair is for cache.dir, and nothing is deleted from a server. {mend}")
+    found = dict(_on_each_server("Verifying", lambda source: source.verify()))
+    states = Counter(each.state for verdicts in found.values() for each in verdicts)
+    problems = [{**each._asdict(), "server": place} for place in found for each in found[place] if each.detail]
+    if as_json:
+        output.print_json({"ok": not problems, "counts": states, "problems": problems})
+    else:
+        output.table((), ((Styled(each["state"], "bad"), each["key"], each["detail"]) for each in problems))
+        for place, verdicts in found.items():
+            counts = ", ".join(f"{n} {state}" for state, n in Counter(each.state for each in verdicts).most_common())
+            output.echo(f"Entries and tuning results in {place}: {counts or 'none'}.")
+        if states["damaged"]:
+            output.echo(mend)
+    if problems:
+        raise SystemExit(1)
