@@ -17,6 +17,7 @@ from knobs.backends.cache import state_dir
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import OWNER, STATE
 from knobs.backends.disk import files, logs
+from knobs.backends.why import shared
 from knobs.backends.why.changes import Change
 from knobs.backends.why.ingredients import Ingredients
 
@@ -45,6 +46,8 @@ def append(event: Event) -> None:
     line = json.dumps({**event._asdict(), "ingredients": event.ingredients.to_json()}).encode()
     if len(line) > FILE_SIZE // 8:
         return
+    if event.outcome == COMPILED:
+        shared.add({event.key: event.ingredients})
     newer = os.path.join(state_dir(), _NEWER)
     with suppress(OSError):
         if logs.append(newer, b"\n" + line) > FILE_SIZE:  # The break comes first, so that a cut line spoils no other.

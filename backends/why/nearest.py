@@ -7,11 +7,12 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 
 from knobs.backends.cache.local import inventory, places
 from knobs.backends.cache.local.removals import ABSENT, DAMAGED, EVICTED, UNREADABLE
-from knobs.backends.why import history
+from knobs.backends.cache.storage import configured_servers
+from knobs.backends.why import history, shared
 from knobs.backends.why.changes import Change, between
 from knobs.backends.why.ingredients import Ingredients
 
@@ -23,6 +24,9 @@ _GONE = {
     UNREADABLE: "unreadable (the entry is there, but could not be read)",
     ABSENT: "removed (it was compiled before, and something else has deleted the entry)",
 }
+_DOWN = Change("remote down", "the remote cache was down")
+_REFUSED = Change("remote refused", "the remote copy was refused (damaged, not signed with our key, or too new)")
+_EXPIRED = Change("expired", "another machine compiled it, but the remote cache does not have it (expired or lost)")
 # How many earlier compiles are compared, and for how many seconds folders are searched: if nobody waits for the
 # answer, and if somebody does.
 _EFFORT = {False: (64, 0.005), True: (2000, 2.0)}
@@ -33,13 +37,27 @@ def explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool) 
 
     `file` is the name of the kernel's metadata, and `reason` is what the cache knows of the miss.
     """
+    servers = configured_servers()
+    if any(server.was_refused(key) for server in servers):
+        return key, [_REFUSED]
+    down = any(server.is_down() for server in servers)  # as of the look-up
+    against, changes = _explain(key, file, reason, new, thorough)
+    if not down:
+        return against, changes
+    return against, [_DOWN, *(changes if against else ())]  # Nobody knows whether it is the first compile.
+
+
+def _explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool) -> tuple[str | None, list[Change]]:
     if reason != ABSENT:
         return key, [Change(reason, _GONE.get(reason, reason))]
     if any(event.outcome == history.COMPILED for event in history.events(new.kernel, key)):
         return key, [Change("removed", _GONE[reason])]
+    elsewhere = shared.variants(new.kernel)
+    if key in elsewhere:
+        return key, [_EXPIRED]
     best: tuple[str, list[Change]] | None = None
     unexplained = False
-    for earlier, old in _earlier(file, new.kernel, thorough):
+    for earlier, old in chain(_earlier(file, new.kernel, thorough), elsewhere.items()):
         if old is None:
             unexplained = True
         elif old.module == new.module or _body(old) == _body(new):  # else another kernel with the same name
