@@ -11,6 +11,7 @@ from knobs.backends.kernels import targets
 from knobs.backends.warm import record, running
 from knobs.backends.warm.report import MAX_GROUPS, Report
 from knobs.backends.workers.definitions import identity
+from knobs.core import rules
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release
 
@@ -62,6 +63,7 @@ class Plan:
                 outcome.notes.append(
                     f"It won on {task.variant['target']}; on {task.target} another may. Omit --winners."
                 )
+            rules.view_of(task.variant["variant"])  # so that this process can tell which patterns matched nothing
             report.add(task.target, task.variant["variant"], task.line, outcome)
             advance()
         return report

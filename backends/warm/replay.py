@@ -21,7 +21,7 @@ from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outc
 from knobs.backends.workers.absent_device import AbsentDevice
 from knobs.backends.workers.rebuilding import Functions, forms_of
 from knobs.backends.workers.values import Irreproducible, decode, resolve
-from knobs.core import blocks, registry
+from knobs.core import blocks, registry, rules
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime
 
@@ -135,14 +135,16 @@ class Replayer:
             for entry in Snapshot().key
             if entry.name not in self._callers and entry.layer.origin != "default"
         }
-        recorded = {}
+        recorded, for_kernel = {}, rules.applied(variant["variant"], used=False)
+        with for_kernel:
+            callers = self._callers | {slot.name for slot in registry.slots() if slot.top().pattern is not None}
         for name, text in variant["knobs"].items():
             try:
                 slot = registry.find(name)
                 if not (slot.in_key and slot.backend in (None, self._backend)):
                     continue
                 recorded[slot] = text
-                if slot.name not in self._callers:
+                if slot.name not in callers:
                     if text is None:
                         raise KnobError("Its value has no text, or holds a password.")
                     text = _relocated(text) if name in variant.get("contents", ()) else text
@@ -150,7 +152,8 @@ class Replayer:
             except KnobError as error:
                 raise Irreproducible(f"the recorded knob {name} cannot be applied; set it yourself. {error}") from None
         with blocks.scope({**values, **_FIXED, "compilation.listener": listener}):
-            now = {entry.layer.slot: entry.text for entry in Snapshot(self._backend).key}
+            with for_kernel:
+                now = {entry.layer.slot: entry.text for entry in Snapshot(self._backend).key}
             differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
             notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
             yield not differing

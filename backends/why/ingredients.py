@@ -71,6 +71,8 @@ def _is_table(table: Any) -> bool:
 
 def place_of(layer: Layer) -> str:
     """Where a knob's value comes from, to follow the word "set"."""
+    if layer.pattern is not None:
+        return f"for {layer.pattern} at {layer.where}"
     return {"default": "by default", "env": f"by {layer.where} in the environment"}.get(
         layer.origin, f"at {layer.where}"
     )

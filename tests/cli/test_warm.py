@@ -33,6 +33,19 @@ def test_it_skips_what_is_there_and_reads_joined_and_resaved_records(path):
     assert row.split() == ["sm80", "0", "2", "0", "0"] and summary.startswith(f"Warmed {knobs.cache.dir}")
 
 
+def test_a_rule_beats_a_recorded_knob_and_an_idle_one_warns(path):
+    header, definition, variant, _ = path.read_text().splitlines()
+    line = json.loads(variant) | {"knobs": {"runtime.debug": "true"}}
+    path.write_text("\n".join([header, definition, json.dumps(line)]))
+    rules = ["--set", "ad?:runtime.debug=0", "--set", "ad?:compilation.disable_line_info=1"]
+    command = [sys.executable, "-m", "knobs", "warm", path, *rules, "--set", "addd:runtime.debug=1"]
+    done = knobs_run(path.parent, "--", *command)
+    assert "runtime.debug is not as it was recorded" in done.stdout
+    assert done.stderr.count("matched no kernel") == 1 and "'addd'" in done.stderr
+    shown = knobs_run(path.parent, "--", sys.executable, "-m", "knobs", "cache", "show", "add", "--json")
+    assert [list(each["knobs"]) for each in json.loads(shown.stdout)] == [["compilation.disable_line_info"]]
+
+
 def test_it_goes_on_past_each_kind_of_failure(path):
     good = json.loads(path.read_text().splitlines()[-1])
     faults = {
