@@ -18,6 +18,13 @@ _POLL_SECONDS = 0.05
 _STRAGGLER = "it compiles many times slower than the others"
 
 
+def _stragglers_lose() -> bool:
+    """On a GPU they spill registers. On the CPU the largest tile is slowest to compile, and often wins."""
+    from triton.runtime import driver
+
+    return bool(driver.active.get_current_target().backend != "cpu")
+
+
 class Arrivals:
     def __init__(self, compiles: Compiles) -> None:
         self.compiles = compiles
@@ -52,4 +59,4 @@ class Arrivals:
         if len(self._seconds) < max(_FEWEST_SIBLINGS, 3 * len(pending)):
             return False
         limit = max(STRAGGLER_RATIO * statistics.median(self._seconds), STRAGGLER_SECONDS)
-        return all(self.compiles.seconds(config) > limit for config in pending)
+        return all(self.compiles.seconds(config) > limit for config in pending) and _stragglers_lose()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -16,8 +17,15 @@ class Trial(Protocol):
     arguments: dict[str, Any]
 
     @property
-    def may_race(self) -> bool:
-        """Whether racing is on, and the kernel leaves it to Triton how a candidate is timed."""
+    def may_hurry(self) -> bool:
+        """Whether `autotuning.search` is in force, and allows less timing than Triton's."""
+
+    @property
+    def has_default_bench(self) -> bool:
+        """Whether the kernel leaves it to Triton how a candidate is timed."""
+
+    def default_bench(self, bench: Callable[..., list[float]]) -> AbstractContextManager[None]:
+        """Within it, `bench` is what this thread gets if it asks the driver for a benchmark and sets no duration."""
 
     def compiles(self, configs: Sequence[Any]) -> Compiles: ...
 

@@ -9,6 +9,7 @@ from knobs.backends.autotune import configuration, misses, naming, picks, sessio
 from knobs.backends.autotune.calls import Call
 from knobs.backends.autotune.contest import Contest
 from knobs.backends.autotune.results import Address, Result, Unwritable
+from knobs.backends.cache.local import counters
 from knobs.core.errors import warn, warn_once
 from knobs.namespaces import autotuning
 
@@ -65,7 +66,8 @@ class _Choice:
         elif mode in picks.GUESSES and self._can_guess(mode):
             self._make_a_guess(mode)
             return True
-        self._tune()
+        with counters.timing("seconds tuning"):
+            self._tune()
         return False
 
     def _find(self) -> Result | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 _HEAD_START = 3  # A device that waits for the host would count the host's time.
+_TURN_MS = 20.0  # for one candidate at a time, unless a single run takes longer
+_BRIEF_RUNS = (3, 60)
 
 
 class Clock:
@@ -27,6 +29,18 @@ class Clock:
             end.record()
         device.synchronize()
         return [start.elapsed_time(end) for start, end in spans]
+
+
+def affordable(runs: int, each_ms: float) -> int:
+    return runs if runs * each_ms <= _TURN_MS else max(1, int(_TURN_MS / each_ms))
+
+
+def brief_benchmark(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    """For Triton's, which takes 125 ms, and a thousand runs of a small kernel."""
+    launch()
+    clock, (first, more) = Clock(), _BRIEF_RUNS
+    times = clock.times([launch] * first)
+    return quantiles_of(times + clock.times([launch] * affordable(more, min(times))), quantiles)
 
 
 def quantiles_of(times: Sequence[float], quantiles: Sequence[float] = (0.5, 0.2, 0.8)) -> list[float]:

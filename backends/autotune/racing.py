@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from knobs.backends import log
 from knobs.backends.autotune import earlier
 from knobs.backends.autotune.arrivals import Arrivals
-from knobs.backends.autotune.clock import Clock, quantiles_of
+from knobs.backends.autotune.clock import Clock, affordable, quantiles_of
 from knobs.backends.autotune.contest import Contest
 
 
@@ -24,7 +24,6 @@ class Heat(NamedTuple):
 
 # A glance is taken while compiles load the host, so the first heat admits nearly all.
 HEATS = (Heat(3, None, 3.0, 2.0), Heat(6, 12, 1.25), Heat(12, 6, 1.1), Heat(24, 4, 1.04), Heat(48, 2, 1.02))
-_HEAT_MS = 20.0  # for one contender, unless a single run takes longer
 _GLANCE_RUNS = 2
 
 
@@ -63,7 +62,7 @@ def _glance_at(contest: Contest, configs: list[Any], clock: Clock, journal: earl
     def glance(config: Any, launch: Callable[[], None], quantiles: object) -> list[float]:
         if (identity := trial.identity(config)) not in distinct:
             times = clock.times([launch])  # The first may include a compile or a load.
-            distinct[identity] = Contender(launch, clock.times([launch] * _runs(_GLANCE_RUNS, times[0])))
+            distinct[identity] = Contender(launch, clock.times([launch] * affordable(_GLANCE_RUNS, times[0])))
         contenders[config] = distinct[identity]
         return contenders[config].timing
 
@@ -85,10 +84,6 @@ def run_heats(contenders: list[Contender], clock: Callable[[list[Callable[[], No
         field = [each for each in ranked if each.timing[1] <= lead * heat.ratio + heat.noise_ms][: heat.most]
         if len(field) < 2:
             return
-        turns = [each for run in range(_runs(heat.runs, lead)) for each in (field[::-1] if run % 2 else field)]
+        turns = [each for run in range(affordable(heat.runs, lead)) for each in (field[::-1] if run % 2 else field)]
         for each, time in zip(turns, clock([each.launch for each in turns]), strict=True):
             each.times.append(time)
-
-
-def _runs(most: int, each_ms: float) -> int:
-    return most if most * each_ms <= _HEAT_MS else max(1, int(_HEAT_MS / each_ms))

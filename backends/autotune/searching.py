@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends.autotune import racing, tensors
-from knobs.backends.autotune.clock import is_capturing
+from knobs.backends.autotune.clock import brief_benchmark, is_capturing
 from knobs.backends.autotune.contest import Contest
 from knobs.namespaces import autotuning
 
@@ -24,11 +25,16 @@ def by_timing(contest: Contest) -> list[Any]:
         from knobs.backends.autotune import together
 
         together.time(contest)
-    elif contest.trial.may_race and autotuning.together == "off":
+        return contest.by_speed()
+    trial = contest.trial
+    hurry = trial.may_hurry and autotuning.together == "off"
+    if hurry and trial.has_default_bench:
         return racing.race(contest)
-    else:
-        for config in contest.compile(contest.order):
-            contest.timings[config] = contest.trial.time(config)
+    # A benchmark of the kernel's own may use the host's clock, so no compile runs beside it.
+    configs = contest.compile(contest.order)
+    with trial.default_bench(brief_benchmark) if hurry and trial.own_bench else contextlib.nullcontext():
+        for config in configs:
+            contest.timings[config] = trial.time(config)
     return contest.by_speed()
 
 

@@ -228,6 +228,10 @@ class _Candidate:
         if self._driver.get_current_device() != self._device:
             self._driver.set_current_device(self._device)
 
+    def build_launcher(self, kernel: Any) -> None:
+        with contextlib.suppress(Exception):  # The launch reports it.
+            self._driver.launcher_cls(kernel.src, kernel.metadata)
+
     def deliver(self, kernel: Any, error: BaseException | None, lasting: bool = False) -> None:
         assert _call_hook is not None
         if not self.is_lost():

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from knobs.backends.bridge import status
+from knobs.backends.bridge import benchmarker, status
 from knobs.backends.bridge.patching import Patches
 from knobs.core import registry
 from knobs.namespaces import autotuning
@@ -78,15 +78,19 @@ class Trial:
         self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
 
     @property
-    def may_race(self) -> bool:
+    def may_hurry(self) -> bool:
         """Without `install()`, only if the knob says so itself."""
-        tuner, stock = self._tuner, sys.modules["triton.runtime.autotuner"].Autotuner
         asked = status.installed or registry.find("autotuning.search").top().origin != "default"
-        if autotuning.search != "race" or not asked or getattr(tuner, "_do_bench", None) is not None:
+        return autotuning.search == "race" and asked
+
+    @property
+    def has_default_bench(self) -> bool:
+        tuner, stock = self._tuner, sys.modules["triton.runtime.autotuner"].Autotuner
+        if getattr(tuner, "_do_bench", None) is not None or getattr(tuner._bench, "__func__", None) is not stock._bench:
             return False
-        bench = tuner.do_bench
-        usual = (getattr(bench, "__module__", None), getattr(bench, "__name__", None)) == ("triton.testing", "do_bench")
-        return usual and getattr(tuner._bench, "__func__", None) is stock._bench
+        return benchmarker.is_tritons(tuner.do_bench)
+
+    default_bench = staticmethod(benchmarker.replaced)
 
     def named(self, config: Any) -> dict[str, Any]:
         """The arguments as a hook gets them."""

@@ -64,6 +64,12 @@ def _dispatch() -> None:
     _changed.notify_all()
 
 
+def _work_of_a_warp(job: Job) -> float:
+    """Compile time grows with it. The longest compiles begin first, or else the last would run alone."""
+    sizes = [value for value in job.config.kwargs.values() if type(value) is int and value > 0]
+    return sum(map(math.log2, sizes)) - math.log2(max(job.config.num_warps or 1, 1))
+
+
 class Batch:
     """A `Compiles`. Unless it is `eager`, it compiles in the caller's thread until workers would pay.
 
@@ -78,6 +84,7 @@ class Batch:
         self._ready = [job for job in jobs if job.candidate is None]
         self._unbegun = [job for job in jobs if job.candidate is not None]
         self._queued: list[Job] = []
+        self._has_launcher = False
         if self._unbegun and (eager or self._pays(QUICK_SECONDS)):
             self._begin()
 
@@ -98,6 +105,9 @@ class Batch:
                     break
                 job = self._ready.pop(0)
             if self._settle(job):
+                if job.kernel is not None and job.candidate is not None and job.seconds and not self._has_launcher:
+                    self._has_launcher = True
+                    job.candidate.build_launcher(job.kernel)
                 return job.config
         return None
 
@@ -146,7 +156,7 @@ class Batch:
             job = self._unbegun.pop(0)
             (queued if job.announce() else self._ready).append(job)
         with _changed:
-            self._queued, _forgone = queued, 0.0
+            self._queued, _forgone = sorted(queued, key=_work_of_a_warp, reverse=True), 0.0
             _open.append(self)
             _dispatch()
 

@@ -33,6 +33,9 @@ class Candidate(Protocol):
     def enter_thread(self) -> None:
         """Give this thread the launch's device."""
 
+    def build_launcher(self, kernel: Any) -> None:
+        """Fill the cache with the C module that launches it and its siblings, while those still compile."""
+
     def deliver(self, kernel: Any, error: BaseException | None, lasting: bool = False) -> None:
         """Keep the kernel, or the error, for the launch; a `lasting` error for every launch. Neither: forget it."""
 

@@ -1,13 +1,85 @@
 """Autotuning on a real GPU, with NCCL as far as one card allows."""
 
 import json
+import math
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
+import knobs
+from tests import kernels
 from tests.backends.cache.servers import free_port
+from tests.backends.workers.support import stayed, until
 from tests.support import run_python
 
 pytestmark = pytest.mark.gpu
+DEVICE = "cuda"
+
+
+@pytest.fixture(autouse=True)
+def on_gpu(on_cpu):
+    knobs.runtime.backend = "auto"
+
+
+def matmul(*shapes):
+    """The kernel with these blocks and stages, its launch, and a check of the output."""
+    left, right = torch.randn(2, 2048, 2048, device=DEVICE, dtype=torch.float16)
+    out, expected = torch.empty(2048, 2048, device=DEVICE), left.float() @ right.float()
+    configs = [triton.Config({"BLOCK": block}, num_stages=stages) for block, stages in shapes]
+    kernel = triton.autotune(configs, ["size"])(kernels.matmul)
+    return (
+        kernel,
+        lambda: kernel[lambda meta: (2048 // meta["BLOCK"],) * 2](left, right, out.zero_(), 2048),
+        lambda: torch.testing.assert_close(out, expected, atol=0.1, rtol=0.01),
+    )
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_race_of_what_workers_compiled_passes_over_what_does_not_fit(caplog, check):
+    knobs.compilation.jobs, knobs.autotuning.check = 4, check
+    kernel, launch, verify = matmul((64, 30), (16, 2), (32, 2), (64, 2))
+    with caplog.at_level("INFO", "knobs"):
+        launch()
+    verify()
+    unfit, *times = (timing[0] for timing in kernel.configs_timings.values())
+    assert unfit == math.inf and kernel.configs_timings[kernel.best_config][0] == min(times) > 0
+    assert not stayed(caplog) and "3 candidates, 3 distinct" in caplog.text
+
+
+def test_background_does_not_race_inside_a_graph_capture():
+    knobs.autotuning.on_miss = "background"
+    kernel, launch, verify = matmul((64, 31), (16, 1), (64, 1))
+    launch()
+    (guess,) = kernel.cache.guesses.values()
+    until(guess.others.are_over)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        launch()
+    assert kernel.best_config.kwargs["BLOCK"] == 16 and not kernel.cache
+    launch()
+    assert len(kernel.cache) == 1
+    graph.replay()
+    verify()
+
+
+@triton.jit
+def add_rows(total, rows, COUNT: tl.constexpr):
+    """Eight rows, if COUNT is right."""
+    column = tl.arange(0, 256)
+    sums = tl.sum(tl.load(rows + tl.arange(0, 8)[:, None] * 256 + column, tl.arange(0, 8)[:, None] < COUNT, 0.0), 0)
+    tl.store(total + column, tl.load(total + column) + sums)
+
+
+def test_the_check_bars_an_outlier_and_leaves_the_tensors_as_one_launch_does():
+    knobs.autotuning.check = True
+    configs = [triton.Config({"COUNT": count}, num_warps=warps) for count, warps in ((7, 1), (8, 2), (8, 4), (8, 8))]
+    kernel = triton.autotune(configs, [])(add_rows)
+    total, rows = torch.ones(256, device=DEVICE), torch.randn(8, 256, device=DEVICE).bfloat16()
+    with pytest.warns(knobs.KnobWarning, match="COUNT=7.*total is off by .* against 3 of 4"):
+        kernel[(1,)](total, rows)
+    torch.testing.assert_close(total, 1 + rows.float().sum(0), atol=0.1, rtol=0.02)
+
 
 RANKS = """
     import json, os, sys, traceback, warnings

@@ -70,6 +70,22 @@ def test_an_own_benchmark_gets_each_candidate_once_in_the_declared_order(caching
     assert kernel() == 32 and kernel.timed == [64, 16, 32, 16]
 
 
+@pytest.mark.contract
+@pytest.mark.parametrize(
+    ("search", "duration", "runs"), [("race", {}, 1 + 3 + 10), ("race", {"rep": 100}, 68), ("exhaustive", {}, 68)]
+)
+def test_an_own_benchmark_that_leaves_the_duration_to_the_driver_is_brief(search, duration, runs):
+    def wrapper(launch, quantiles):
+        timings.append(triton.runtime.driver.active.get_benchmarker()(launch, quantiles=quantiles, **duration))
+        return timings[-1]
+
+    knobs.autotuning.search, timings, kernel = search, [], Paced({16: 1.99, 32: 1.98})
+    kernel.kernel._do_bench = wrapper
+    assert kernel() == 32 and kernel.launched == [16] * runs + [32] * runs
+    assert [timing[0] for timing in timings] == pytest.approx([1.99, 1.98])
+    assert triton.runtime.driver.active.get_benchmarker() is triton.testing.do_bench
+
+
 def test_a_subclass_with_its_own_bench_and_heuristics_on_both_sides():
     class Own(triton.runtime.Autotuner):
         def _bench(self, *args, config, **kwargs):
@@ -156,8 +172,10 @@ class Uneven(InPlace):
         return self._late if config is self._last else 1.0
 
 
-@pytest.mark.parametrize(("late", "winner"), [(3.0, 128), (60.0, 32)])
-def test_only_a_straggler_is_not_waited_for(caching, monkeypatch, late, winner):
+@pytest.mark.parametrize(("late", "on_gpu", "winner"), [(3.0, True, 128), (60.0, True, 32), (60.0, False, 128)])
+def test_only_a_straggler_on_a_gpu_is_not_waited_for(caching, monkeypatch, late, on_gpu, winner):
+    if on_gpu:
+        monkeypatch.setattr(arrivals, "_stragglers_lose", lambda: True)
     monkeypatch.setattr(arrivals, "_FEWEST_SIBLINGS", 3)
     monkeypatch.setattr(ahead, "compile_ahead", lambda _, configs, *more: Uneven(configs, late))
     assert Paced(dict(zip(BLOCKS, (3.0, 2.0, 3.0, 1.0), strict=True)))() == winner

@@ -110,6 +110,14 @@ def test_no_worker_starts_where_none_would_pay(monkeypatch):
     assert not pool._shared
 
 
+def test_the_largest_begin_first_and_the_launcher_is_built_meanwhile(monkeypatch):
+    built = []
+    monkeypatch.setattr(triton.runtime.driver.active, "launcher_cls", lambda *_: built.append(1), raising=False)
+    with knobs.compilation.scope(jobs=2), ahead(tuned(fresh(), (8, 16, 32))) as compiles:
+        assert compiles.next(120).kwargs["BLOCK"] != 8 and built == [1]
+        assert len(list(arrivals(compiles))) == 2 and built == [1]
+
+
 class Unit:
     """A worker imports none of the program's modules, and a class cannot be described."""
 
