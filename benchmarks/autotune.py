@@ -1,8 +1,8 @@
-"""Autotuning beside stock Triton: a warm start, the cost to a launch, and how loading grows with the store.
+"""Autotuning beside stock Triton. Name the parts to run; without any, all run that need no fla.
 
-A warm start is the time to a matmul's first result in a new process whose caches are full. It counts `import knobs`
-and `install()`, and not the imports of torch and Triton or the device's start. Without a GPU the kernel runs on our
-CPU backend, under Triton's own autotuner and cache for the stock sides.
+A figure is the time to a job's first result in a new process. It counts `import knobs` and `install()`, and not the
+imports of torch, Triton and fla or the device's start. Without a GPU the kernels run on our CPU backend, under
+Triton's own autotuner and cache for the stock side.
 """
 
 import argparse
@@ -16,121 +16,146 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SIDES = {"stock": {}, "stock, cached": {"TRITON_CACHE_AUTOTUNING": "1"}, "ours": {"TRITON_CACHE_AUTOTUNING": "1"}}
-TARGETS = {"stock": 0.1, "stock, cached": 0.5}
+SIDE = Path(__file__).parent / "tuning" / "side.py"
+RANKS = 8
 
 
-def make_matmul():
-    import triton
+class Side:
+    """A process that does its imports and waits for its turn. Its cache is empty unless it is given one."""
 
-    global tl
-    import triton.language as tl
+    def __init__(self, folder, *words, cache=None, **variables):
+        env = {name: text for name, text in os.environ.items() if not name.startswith(("KNOBS_", "TRITON_CACHE_"))}
+        env |= variables | {"TRITON_CACHE_DIR": os.path.join(folder, cache) if cache else tempfile.mkdtemp(dir=folder)}
+        command = [sys.executable, SIDE, *words]
+        self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    configs = [
-        triton.Config({"ROWS": rows, "COLUMNS": columns, "DEPTH": depth})
-        for rows, columns, depth in itertools.product((32, 64, 128), (32, 64, 128), (32, 64))
-    ]
+    def read(self):
+        return self.process.stdout.readline() or sys.exit(f"{self.process.args} failed")
 
-    @triton.autotune(configs, key=["size"])
-    @triton.jit
-    def matmul(left, right, out, size, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
-        row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * size
-        column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, size, DEPTH):
-            inner = start + tl.arange(0, DEPTH)
-            total += tl.dot(tl.load(left + row + inner[None, :]), tl.load(right + inner[:, None] * size + column))
-        tl.store(out + row + column, total)
+    def send(self, request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
 
-    return matmul
+    def ask(self, request):
+        self.send(request)
+        return json.loads(self.read())
+
+    def close(self):
+        self.process.communicate()
 
 
-def start(side):
-    """One process's first result."""
-    import torch
-
-    matmul, on_gpu = make_matmul(), torch.cuda.is_available()
-    size, device, dtype = (2048, "cuda", torch.float16) if on_gpu else (256, "cpu", torch.float32)
-    left, right = torch.randn(2, size, size, dtype=dtype).to(device)
-    out = torch.empty(size, size, device=device)
-    wait = torch.cuda.synchronize if on_gpu else lambda: None
-    wait()
-
-    print(flush=True)
-    input()  # its turn
-    began = time.perf_counter()
-    if side == "ours":
-        import knobs
-
-        knobs.install()
-    if not on_gpu:
-        from knobs.backends import cpu
-        from knobs.backends.bridge import parts
-
-        if side != "ours":
-            del parts.ATTACHED["autotune"]
-        cpu.activate()
-    matmul[lambda meta: (size // meta["ROWS"], size // meta["COLUMNS"])](left, right, out, size)
-    wait()
-    seconds = time.perf_counter() - began
-    assert torch.allclose(out, left.float() @ right.float(), atol=0.1, rtol=0.01)
-    found = {"seconds": seconds, "tuned": hasattr(matmul, "bench_time")}
-    found["device"] = torch.cuda.get_device_name() if on_gpu else "the CPU backend"
-    rounds = timeit.repeat(lambda: matmul[0, 0](left, right, out, size), number=200, repeat=25)  # the host's share
-    print(json.dumps(found | {"launch_us": min(rounds) / 200 * 1e6}))
-
-
-def spawn(sides, folder):
-    """Processes that have done their imports and wait for their turn."""
-    clean = {name: text for name, text in os.environ.items() if not name.startswith(("KNOBS_", "TRITON_CACHE_"))}
-    processes = []
+def ready(*sides):
+    """No import may run beside a measurement."""
     for side in sides:
-        env = clean | SIDES[side] | {"TRITON_CACHE_DIR": os.path.join(folder, "ours" if side == "ours" else "stock")}
-        command = [sys.executable, __file__, "--side", side]
-        processes.append(subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0))
-    for process in processes:
-        process.stdout.readline()
-    return processes
+        side.read()
+    return sides
 
 
-def finish(process):
-    said, _ = process.communicate(b"\n")
-    if process.returncode:
-        sys.exit(f"{process.args} failed")
-    return json.loads(said)
+def run(*sides):
+    """Start these at once, and end them. Returns the report of the slowest."""
+    for side in sides:
+        side.send("start")
+    reports = [json.loads(side.read()) for side in sides]
+    for side in sides:
+        side.process.stdin.close()
+    for side in sides:
+        side.process.wait()
+    return max(reports, key=lambda report: report["seconds"])
 
 
 def verdict(ratio, target):
     return f"{ratio:.3g} x (target {target:g} x: {'met' if ratio <= target else 'MISSED'})"
 
 
-def warm_start(folder, rounds):
-    import knobs.backends
+def show(label, ours, stock, target, unit="s"):
+    print(f"  {label:44} {ours:7.3f} {unit}, stock {stock:7.3f} {unit}: {verdict(ours / stock, target)}", flush=True)
 
-    for package in (knobs, knobs.backends):  # as installed packages are, Triton among them
-        compileall.compile_dir(package.__path__[0], quiet=2)
-    order = list(SIDES) * rounds
-    processes = spawn(["stock, cached", "ours", *order], folder)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(finish, processes[:2]))  # these fill the caches
-    runs = {side: [] for side in SIDES}
-    for side, process in zip(order, processes[2:], strict=True):
-        runs[side].append(run := finish(process))
-        assert run["tuned"] == (side == "stock"), f"{side}: tuned is {run['tuned']}"
-    seconds = {side: statistics.median(run["seconds"] for run in runs[side]) for side in SIDES}
-    print(f"Warm start of a matmul with 18 candidates on {run['device']}, median of {rounds}")
-    print(f"  {'ours':14} {seconds['ours']:6.3f} s")
-    for side, target in TARGETS.items():
-        print(f"  {side:14} {seconds[side]:6.3f} s   ours is {verdict(seconds['ours'] / seconds[side], target)}")
-    ours, stock = (min(run["launch_us"] for run in runs[side]) for side in ("ours", "stock, cached"))
-    print(f"A later launch of an empty grid: {ours:.1f} us, stock {stock:.1f} us; {ours / stock:.2f} x")
+
+def cold_start(folder, job):
+    guessing = Side(folder, job, "ours", KNOBS_AUTOTUNING_ON_MISS="background")
+    tuning, guessing, stock = ready(Side(folder, job, "ours"), guessing, Side(folder, job))
+    tuned, guessed, peer = run(tuning), run(guessing), stock.ask("start")
+    print(f"Cold start of {job} on {peer['device']}")
+    show("the tuned first result", tuned["seconds"], peer["seconds"], 0.25)
+    show("the first result with on_miss = background", guessed["seconds"], peer["seconds"], 0.08)
+    show("the picks together", *stock.ask(tuned["picks"]), 1.03, "ms")
+    stock.close()
+
+
+def matmul(folder):
+    """A cold start of a matmul with 24 candidates."""
+    cold_start(folder, "matmul")
+
+
+def gla(folder):
+    """A cold start of fla's chunk_gla. It needs a GPU and fla-core, and stock takes minutes."""
+    cold_start(folder, "gla")
+
+
+def ranks(folder, job="matmul"):
+    """Eight ranks on one cache. They share one device, so each candidate is launched once and not timed."""
+    sides = [
+        Side(folder, job, "untimed", side, cache=f"{side}-{job}", LOCAL_WORLD_SIZE=str(RANKS))
+        for side in ["ours"] * RANKS + ["stock"] * RANKS
+    ]
+    ready(*sides)
+    ours, stock = run(*sides[:RANKS]), run(*sides[RANKS:])
+    print(f"{RANKS} ranks of {job} on {ours['device']}")
+    show("the compiles, until the last rank's result", ours["seconds"], stock["seconds"], 0.3)
+
+
+def gla_ranks(folder):
+    """The same for chunk_gla."""
+    ranks(folder, "gla")
+
+
+def in_turns(folder, rounds, *words):
+    """The median seconds of our side and of stock's."""
+    sides = ready(*[Side(folder, *words, *more) for _ in range(rounds) for more in (["ours"], [])])
+    seconds = [run(side)["seconds"] for side in sides]
+    return statistics.median(seconds[::2]), statistics.median(seconds[1::2])
+
+
+def sm80(folder):
+    """The matmul's compiles for a GPU that need not be here, on two cores."""
+    print("24 candidates for sm80 on 2 cores")
+    show("the compiles", *in_turns(folder, 1, "sm80", "untimed"), 0.7)
+
+
+def quick(folder):
+    """A kernel for which workers do not pay."""
+    print("Cold start of an add with 2 candidates, median of 3")
+    show("the tuned first result", *in_turns(folder, 3, "quick"), 1)
+
+
+def warm(folder):
+    """The matmul with full caches, and a later launch of it."""
+
+    def side(name, cached):
+        return Side(folder, "matmul", name, cache=name, TRITON_CACHE_AUTOTUNING=cached)
+
+    kinds = [("ours", "1"), ("stock", "1"), ("stock", "0")]
+    filling, rounds = [side(*kind) for kind in kinds[:2]], [[side(*kind) for kind in kinds] for _ in range(3)]
+    ready(*filling, *itertools.chain(*rounds))
+    run(*filling)
+    seconds, launch = [[], [], []], [[], [], []]
+    for place, each in itertools.chain(*map(enumerate, rounds)):
+        report = each.ask("start")
+        assert report["tuned"] == (place == 2)
+        seconds[place].append(report["seconds"])
+        launch[place].append(each.ask("launch"))
+        each.close()
+    ours, cached, default = map(statistics.median, seconds)
+    print(f"Warm start of the matmul on {report['device']}, median of 3")
+    show("against stock's default", ours, default, 0.1)
+    show("against stock's own store", ours, cached, 0.5)
+    show("a later launch of an empty grid", min(launch[0]), min(launch[1]), 1.03, "us")
 
 
 def loading(folder):
+    """How loading grows with the store."""
+    os.environ["TRITON_CACHE_DIR"] = os.path.join(folder, "loading")
     from knobs.backends import autotune, cpu
     from knobs.backends.autotune import configuration, document, merging, session
     from knobs.backends.autotune.results import Address, Kernel, Result, Timings, timing_of
@@ -159,16 +184,19 @@ def loading(folder):
     )
 
 
+PARTS = {part.__name__: part for part in (matmul, ranks, sm80, quick, warm, loading, gla, gla_ranks)}
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="starts a side; 0 measures only the loading")
-    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.side:
-        start(arguments.side)
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            if arguments.rounds:
-                warm_start(scratch, arguments.rounds)
-            os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, "ours")
-            loading(scratch)
+    listing = "\n".join(f"  {name:10} {part.__doc__}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    names = parser.parse_args().parts or [name for name in PARTS if "gla" not in name]
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    import knobs.backends
+
+    for package in (knobs, knobs.backends):  # as installed packages are, Triton among them
+        compileall.compile_dir(package.__path__[0], quiet=2)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names:
+            PARTS[name](scratch)
