@@ -2,7 +2,7 @@
 
 Usage: python examples/tour.py [FOLDER]
 
-FOLDER keeps the cache between runs; without it a temporary one is used.
+FOLDER keeps the cache between runs. Without it a temporary one is used, and a cold autotuned start is timed too.
 """
 
 import hashlib
@@ -106,6 +106,17 @@ def launch() -> None:
             print(f"  {kernel.__name__:38} {'hit' if hits[-1] else 'compiled':9} agrees")
 
 
+def start_cold(folder: Path) -> None:
+    print("\n== The first call of an autotuned matmul, with an empty cache", flush=True)
+    if importlib.util.find_spec("torch") is None:
+        print("It is left out: it needs torch")
+        return
+    for flags in ([], ["--install"]):
+        env = {**os.environ, "TRITON_CACHE_DIR": tempfile.mkdtemp(dir=folder), "TRITON_DEFAULT_FP_FUSION": "1"}
+        if status := subprocess.call([sys.executable, Path(__file__).with_name("cold_start.py"), *flags], env=env):
+            sys.exit(status)
+
+
 def main(folder: Path) -> None:
     knobs.install()
     knobs.cache.dir = folder / "cache"
@@ -128,3 +139,4 @@ if __name__ == "__main__":
                 print(f"\n== {title}", flush=True)
                 if status := subprocess.call([sys.executable, __file__, temporary]):
                     sys.exit(status)
+            start_cold(Path(temporary))
