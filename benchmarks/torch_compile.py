@@ -1,6 +1,6 @@
 """The first training step of a compiled two-layer Llama on a new machine, against stock with its local caches full.
 
-It needs an NVIDIA GPU and transformers. The model is built from a configuration, so nothing is downloaded.
+It needs an NVIDIA GPU, transformers and obstore. The model is built from a configuration; nothing is downloaded.
 """
 
 import json
@@ -16,7 +16,7 @@ if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
 ROUNDS, TARGET = 3, 1.15
 
 JOB = """
-import json, os, pathlib, time
+import json, os, time
 
 if os.environ["SIDE"] == "ours":
     import knobs
@@ -44,27 +44,6 @@ seconds, graphs = time.perf_counter() - start, counters["inductor"]["fxgraph_cac
 print(json.dumps({"seconds": seconds, "graphs": graphs, "benchmarks": len(benchmarks), "loss": loss.item()}))
 """
 
-REMOTE = """
-import os, pathlib
-
-
-class RemoteCacheBackend:
-    pass
-
-
-class Folder(RemoteCacheBackend):
-    def __init__(self, key):
-        self.folder = pathlib.Path(__file__).with_name("remote") / key
-
-    def get(self, names):
-        return {name: (self.folder / name).read_bytes() for name in names if (self.folder / name).exists()}
-
-    def put(self, name, data):
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / name).write_bytes(data)
-"""
-
-WITH_REMOTE = {"TRITON_REMOTE_CACHE_BACKEND": "remote_tier:Folder"}
 STRICT = {"KNOBS_CACHE_ON_MISS": "error", "KNOBS_AUTOTUNING_ON_MISS": "error"}
 
 
@@ -92,16 +71,17 @@ def cache_command(*arguments, folder):
 
 
 def main():
-    for name, text in (("job.py", JOB), ("remote_tier.py", REMOTE)):
-        with open(name, "w") as file:
-            file.write(text)
+    with open("job.py", "w") as file:
+        file.write(JOB)
+    os.mkdir("bucket")
+    remote = {"KNOBS_CACHE_REMOTE": f"file://{os.path.abspath('bucket')}"}
     sides = {
         "stock, its local caches full": lambda _: start("stock", "stock"),
         "empty folders and a bundle": lambda n: start(f"a{n}", "ours", KNOBS_CACHE_LAYERS="layer", **STRICT),
-        "empty folders and the remote tier": lambda n: start(f"b{n}", "ours", **WITH_REMOTE, **STRICT),
+        "empty folders and the remote tier": lambda n: start(f"b{n}", "ours", **remote, **STRICT),
     }
     turns = [(label, side(n)) for n in range(ROUNDS) for label, side in sides.items()]
-    cold = first_steps(start("stock", "stock"), start("first", "ours", **WITH_REMOTE))
+    cold = first_steps(start("stock", "stock"), start("first", "ours", **remote))
     print(f"cold, both at once: stock {cold[0]['seconds']:.1f} s, ours {cold[1]['seconds']:.1f} s")
     cache_command("export", "bundle.tar.gz", folder="first/.triton/cache")
     cache_command("import", "bundle.tar.gz", folder="layer")

@@ -24,6 +24,7 @@ from knobs.backends.disk import files
 from knobs.backends.inductor import kernels
 from knobs.backends.inductor.entries import enabled
 from knobs.core import environ
+from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache, redis
 
 _VARIABLE = "TRITON_CACHE_DIR"
@@ -160,11 +161,22 @@ def _fresh_cache(patches: Patches) -> None:
 
     @functools.wraps(stock)
     def fresh_cache(*args: Any, **kwargs: Any) -> Iterator[None]:
-        with contextmanager(stock)(*args, **kwargs):
-            empty: dict[str, Any] = {"layers": (), "per_process": False, "remote_manager_class": None}
-            empty["dir"] = environ.getenv(_VARIABLE)
-            with cache.scope(**empty), cache.local(**empty), redis.scope(url=None), redis.local(url=None):
-                yield
+        with contextmanager(stock)(*args, **kwargs), ExitStack() as stack:
+            settings: list[tuple[Any, dict[str, Any]]] = [
+                (cache, {"dir": environ.getenv(_VARIABLE)}),
+                (cache, {"layers": ()}),
+                (cache, {"per_process": False}),
+                (cache, {"remote": None}),
+                (cache, {"remote_manager_class": None}),
+                (redis, {"url": None}),
+            ]
+            for namespace, setting in settings:
+                try:
+                    stack.enter_context(namespace.scope(**setting))
+                    stack.enter_context(namespace.local(**setting))
+                except KnobError as error:  # A settings file has locked it.
+                    warn_once(("fresh_cache", *setting), f"Inductor's fresh_cache() may not be empty: {error}")
+            yield
 
     cell.cell_contents = fresh_cache
     patches.note(sys.modules["torch._inductor.utils"], "fresh_cache")

@@ -10,6 +10,7 @@ from typing import Any
 
 from knobs.backends.cache.entry import Entry
 from knobs.backends.cache.local import counters
+from knobs.backends.cache.local.inventory import ANY_TARGET
 from knobs.backends.inductor import entries
 from knobs.backends.inductor.misses import Missed, ingredients, notes
 from knobs.backends.why.ingredients import Ingredients
@@ -19,6 +20,9 @@ _FILE = "result.json"
 
 def _made_of(kernel: str, target: str) -> Ingredients:
     return ingredients(f"tuning:{kernel}", "", system={"target": target})
+
+
+_CONFIG_NOTES = notes(_made_of("config", ANY_TARGET))  # A worker stores these too, and must not ask for the device.
 
 
 def _get(address: entries.Address) -> bytes | None:
@@ -35,14 +39,14 @@ def best_config(name: str, in_inductors_folder: Callable[[], bytes | None]) -> b
     if (data := _get(address)) is None and (data := in_inductors_folder()):
         with suppress(ValueError):
             json.loads(data)
-            entries.put(Entry(*address, {_FILE: data}), made_here=False)
+            entries.put(Entry(*address, {_FILE: data}, _CONFIG_NOTES), made_here=False)
     return data
 
 
 def save_best_config(name: str, data: bytes) -> None:
     address = entries.Address.of("config", name)
     if (entry := entries.get(address).entry) is None or _choice(entry.files.get(_FILE, b"{}")) != _choice(data):
-        entries.put(Entry(*address, {_FILE: data}))
+        entries.put(Entry(*address, {_FILE: data}, _CONFIG_NOTES))
 
 
 def _choice(data: bytes) -> dict[str, Any]:

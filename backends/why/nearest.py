@@ -60,7 +60,7 @@ def _explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool)
     for earlier, old in chain(_earlier(file, new.kernel, thorough), elsewhere.items()):
         if old is None:
             unexplained = True
-        elif old.module == new.module or _body(old) == _body(new):  # else another kernel with the same name
+        elif _is_variant(old, new):
             changes = between(old, new) or [
                 Change("other", "the key changed in a way that its ingredients do not show")
             ]
@@ -70,6 +70,11 @@ def _explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool)
                 break
     remark = " that is on record (earlier entries of this name do not say what they were made of)" * unexplained
     return best or (None, [Change("first compile", f"first compile{remark}")])
+
+
+def _is_variant(old: Ingredients, new: Ingredients) -> bool:
+    """Kernels can share a name, and all graphs of `torch.compile` share the name of their record."""
+    return old.kernel == new.kernel and (old.module == new.module or _body(old) == _body(new))
 
 
 def _body(ingredients: Ingredients) -> str | None:

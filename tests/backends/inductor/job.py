@@ -88,7 +88,7 @@ def first():
         train()
         infer()
     report["variable"] = os.environ.get("TRITON_CACHE_DIR")
-    with knobs.redis.scope(url=None), knobs.cache.scope(remote_manager_class=None):
+    with knobs.cache.scope(remote=None):
         with machine("adopted", "inductor", on_miss="error"):
             train()
         with machine("turned off", "inductor", inductor=False):

@@ -157,6 +157,13 @@ def test_a_fresh_cache_beats_every_way_to_name_the_folder(torch):
         assert key in entries and knobs.cache.dir == "mine" and knobs.cache.layers
 
 
+def test_a_lock_does_not_stop_a_fresh_cache(torch, tmp_path):
+    (tmp_path / "knobs.toml").write_text('locked = ["cache.layers"]\n[cache]\nlayers = ["."]')
+    knobs.load(tmp_path / "knobs.toml")
+    with pytest.warns(knobs.KnobWarning, match="may not be empty.*cache.layers"), torch._inductor.utils.fresh_cache():
+        assert knobs.cache.layers
+
+
 def test_the_parent_finds_what_a_worker_keeps_in_a_folder_of_its_own(torch, bundler):
     knobs.cache.per_process = True
     done = run_python("""

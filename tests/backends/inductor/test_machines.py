@@ -1,6 +1,5 @@
 """The recipe "In an image" for a `torch.compile` job, and all else that a second machine can meet. See job.py."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,9 +9,6 @@ from pathlib import Path
 
 import pytest
 
-import knobs
-from tests.backends.cache.servers import redis_server
-from tests.cli.test_cache import run
 from tests.support import ROOT
 
 JOB = Path(__file__).with_name("job.py")
@@ -31,37 +27,11 @@ def copy_without(source, target, *kinds):
     return target
 
 
-class RemoteCacheBackend:
-    pass
-
-
-class Folder(RemoteCacheBackend):
-    def __init__(self, key):
-        self.folder = Path(os.environ["REMOTE_FOLDER"], key)
-
-    def get(self, names):
-        return {name: (self.folder / name).read_bytes() for name in names if (self.folder / name).exists()}
-
-    def put(self, name, data):
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / name).write_bytes(data)
-
-
-@contextlib.contextmanager
-def remote_tier(device, top):
-    """Its variables. A machine with a GPU need not have Redis."""
-    if device == "cuda":
-        yield {"TRITON_REMOTE_CACHE_BACKEND": f"{__name__}:Folder", "REMOTE_FOLDER": str(top / "remote")}
-    else:
-        with redis_server() as server:
-            yield {"KNOBS_REDIS_URL": server.url}
-
-
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def seen(request, tmp_path_factory):
     top, device = tmp_path_factory.mktemp("machines"), request.param
 
-    def command(machine, *arguments, **variables):
+    def command(machine, *arguments, status=0, **variables):
         (home := top / machine).mkdir(exist_ok=True)
         variables |= {
             "TRITON_HOME": home,
@@ -72,32 +42,41 @@ def seen(request, tmp_path_factory):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
         line = [sys.executable, "-m", "knobs", *arguments]
         done = subprocess.run(line, cwd=home, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
         return done.stdout
 
     def job(machine, **variables):
         return json.loads(command(machine, "run", "--", sys.executable, JOB, device, machine, **variables))
 
-    with remote_tier(device, top) as remote:
-        first = job("first", **remote)
-        listed = json.loads(command("first", "cache", "ls", "--json"))
-        (target,) = {row["target"] for row in listed if row["kind"] == "kernel"}
-        command("first", "cache", "export", top / "kernels.tar.gz", "--target", target, "--binary-only")
-        command("second", "cache", "import", top / "kernels.tar.gz", "--set", f"cache.dir={top}/layer")
-        for path in copy_without(top / "layer", top / "damaged").glob("*/graph.pickle"):
-            path.write_bytes(path.read_bytes().replace(b"AsyncCompile", b"AsyncCompilf"))
-        second = job(
-            "second",
-            KNOBS_CACHE_LAYERS=top / "layer",
-            KNOBS_CACHE_ON_MISS="error",
-            KNOBS_AUTOTUNING_ON_MISS="error",
-            REMOTE=json.dumps(remote),
-            DAMAGED=top / "damaged",
-            UNTUNED=copy_without(top / "layer", top / "untuned", "config", "timings"),
-            TIMED=copy_without(top / "layer", top / "timed", "config"),
-            GRAPH=next(top.glob("first/inductor/fxgraph/*/*")).name,
-        )
-    return {**first, **second, "top": top, "device": device, "why": command("first", "why"), "listed": listed}
+    remote = {"KNOBS_CACHE_REMOTE": (top / "bucket").as_uri()}
+    (top / "bucket").mkdir()
+    first = job("first", **remote)
+    listed = json.loads(command("first", "cache", "ls", "--json"))
+    (target,) = {row["target"] for row in listed if row["kind"] == "kernel"}
+    command("first", "cache", "export", top / "kernels.tar.gz", "--target", target, "--binary-only")
+    command("second", "cache", "import", top / "kernels.tar.gz", "--set", f"cache.dir={top}/layer")
+    for path in copy_without(top / "layer", top / "damaged").glob("*/graph.pickle"):
+        path.write_bytes(path.read_bytes().replace(b"AsyncCompile", b"AsyncCompilf"))
+    second = job(
+        "second",
+        KNOBS_CACHE_LAYERS=top / "layer",
+        KNOBS_CACHE_ON_MISS="error",
+        KNOBS_AUTOTUNING_ON_MISS="error",
+        REMOTE=json.dumps(remote),
+        DAMAGED=top / "damaged",
+        UNTUNED=copy_without(top / "layer", top / "untuned", "config", "timings"),
+        TIMED=copy_without(top / "layer", top / "timed", "config"),
+        GRAPH=next(top.glob("first/inductor/fxgraph/*/*")).name,
+    )
+    return {
+        **first,
+        **second,
+        "top": top,
+        "device": device,
+        "why": command("first", "why"),
+        "listed": listed,
+        "command": command,
+    }
 
 
 def work(scene):
@@ -117,16 +96,18 @@ def test_everything_lands_in_our_cache_with_no_setting(seen):
 
 def test_why_and_the_counters_tell_of_graphs_and_tuning(seen):
     assert all(name in seen["why"] for name in ("graph:cube", "backward:cube", "autograd:cube", "tuning:triton_poi"))
+    assert ["backward:cube", "first compile"] in seen["cold"]["why"]
     assert seen["cold"]["misses"]["not tuned"] >= 1 and sum(seen["cold"]["misses"].values()) == len(seen["cold"]["why"])
 
 
 def test_ls_verify_and_prune_know_the_entries(seen):
     names = {row["name"] for row in seen["listed"] if row["target"] == "cpu" or row["target"].startswith("sm")}
     assert {"graph:cube", "backward:cube", "autograd:cube"} <= names and any("tuning:triton_" in n for n in names)
-    knobs.cache.dir = shutil.copytree(seen["top"] / "damaged", seen["top"] / "repaired")
-    assert run("verify", "--json", status=1)["counts"]["damaged"] >= 3
-    run("prune", "--older-than", "0s")
-    assert not kinds_in(Path(knobs.cache.dir))
+    folder = shutil.copytree(seen["top"] / "damaged", seen["top"] / "pruned")
+    verdicts = seen["command"]("third", "cache", "verify", "--json", status=1, TRITON_CACHE_DIR=folder)
+    assert json.loads(verdicts)["counts"]["damaged"] >= 3
+    seen["command"]("third", "cache", "prune", "--older-than", "0s", TRITON_CACHE_DIR=folder)
+    assert not kinds_in(folder)
 
 
 @pytest.mark.parametrize(("scene", "tier"), [("image", "layer"), ("remote", "remote")])
