@@ -6,6 +6,7 @@ import time
 import traceback
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,9 @@ import torch.distributed as dist
 import knobs
 from knobs.backends import autotune, cpu
 from knobs.backends.autotune import channels, configuration, document, session, store
+from knobs.core import errors
 from tests.backends.autotune.kernels import BLOCKS, Tuned, made_up
+from tests.backends.autotune.test_checking import Faulty
 
 SIZE = 4
 SCENES = []
@@ -275,6 +278,32 @@ def lockstep_with_a_candidate_that_one_rank_cannot_load(rank):
 def lockstep_with_an_uneven_benchmark(rank):
     knobs.autotuning.together = "lockstep"
     return outcome(Tuned(do_bench=lambda launch, quantiles: len([launch() for _ in range(rank + 1)])))
+
+
+def with_warnings(call):
+    errors._warned.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return [call(), " ".join(str(each.message) for each in caught)]
+
+
+@scene
+def guessing_together(rank):
+    """Each rank lists another candidate first."""
+    knobs.autotuning.together, found = "share", []
+    for count, on_miss in ((96, "first"), (112, "first" if rank else "tune"), (128, "background")):
+        knobs.autotuning.on_miss = on_miss
+        found.append(with_warnings(partial(Tuned(64, blocks=BLOCKS[rank:] + BLOCKS[:rank]), count)))
+    return found
+
+
+@scene
+def checking_together(rank):
+    """The fastest candidate is wrong on one rank only."""
+    knobs.autotuning.together, knobs.autotuning.check = "share", True
+    kernel = Faulty(0.0, 0.0, 0.0)
+    kernel.kernel.configs[0].pre_hook = lambda arguments: arguments["total"].add_(float(rank == 2))
+    return with_warnings(kernel)
 
 
 @scene

@@ -68,6 +68,18 @@ def test_results_larger_than_a_value_of_the_store_arrive_whole(seen):
     assert seen["sync_in_parts"] == [[100, 100]] * 4
 
 
+def test_no_rank_guesses_alone(seen):
+    for rank, (all_first, some_first, background) in enumerate(seen["guessing_together"]):
+        assert all_first == [16, ""]
+        assert (some_first[0], "no rank guesses or races alone" in some_first[1]) == (64, rank > 0)
+        assert background[0] == 64 and "'background', but the kernel is tuned now" in background[1]
+
+
+def test_a_candidate_that_is_wrong_on_one_rank_wins_on_none(seen):
+    pick, warning = the_one(seen["checking_together"])
+    assert pick == [1, 0] and re.search("num_stages=1.*total is off by up to 1", warning)
+
+
 def test_rank_0_may_exit_right_after_sync(seen):
     assert seen["last"] == [[16, 16]] * 4
 
