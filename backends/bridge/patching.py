@@ -174,7 +174,8 @@ def _under_wrappers(module: types.ModuleType, name: str, found: Any) -> Any:
     Triton's other modules still hold the function itself, and a wrapper need not say what it wraps: hence the search.
     """
     scope = vars(module)
-    if getattr(found, "__globals__", None) is scope or hasattr(found, "cache_info") or inspect.isbuiltin(found):
+    is_native = inspect.isbuiltin(found) or type(found).__module__ == "nanobind"
+    if getattr(found, "__globals__", None) is scope or hasattr(found, "cache_info") or is_native:
         return found
     functions = (each for each in gc.get_referrers(scope) if isinstance(each, types.FunctionType))
     return next((each for each in functions if each.__code__.co_name == name and not each.__closure__), found)
