@@ -4,6 +4,7 @@ It does its imports, and then answers requests, a line of JSON each: "start" wit
 "launch" with the cost of a later one, and another process's picks with how they compare with its own.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -90,6 +91,7 @@ if __name__ == "__main__":
     if "untimed" in options:
         Autotuner.do_bench = staticmethod(launch_once)
     note_launches()
+    gc.collect()  # or else one that the imports have made due would count
     wait()
     print(flush=True)
     for line in sys.stdin:
