@@ -35,6 +35,7 @@ nav:
   - Cache:
       - cache.md
       - cache-sharing.md
+      - torch-compile.md
       - why.md
       - warming.md
       - autotuning.md
