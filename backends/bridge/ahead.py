@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from knobs.backends import log
 from knobs.backends.bridge import record, status
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels import functions, reads
 from knobs.backends.kernels.identity import triton_key
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.workers.compiles import Compiles, InPlace
@@ -69,8 +70,6 @@ def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwarg
     if reason := _reason_to_stay(tuner):
         log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
         return InPlace(configs)
-    with contextlib.suppress(Exception):  # The launch reports it.
-        _hash_the_tools(_layers(tuner)[-1])
     jobs, lost = [], []
     for config in configs:
         candidate = _capture(tuner, config, args, kwargs)
@@ -78,14 +77,19 @@ def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwarg
             lost.append(config)
         else:
             jobs.append(Job(config, candidate))
+    if any(job.candidate for job in jobs):
+        with contextlib.suppress(Exception):  # The launch reports it.
+            _fill_the_memos(_layers(tuner)[-1])
     chosen = compilation.jobs
     eager = chosen != 1 and (autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
     return Batch(jobs, lost, width.jobs(), eager)
 
 
-def _hash_the_tools(function: Any) -> None:
-    """Once, or else each thread would, and a first compile would seem slow."""
+def _fill_the_memos(function: Any) -> None:
+    """Hash the tools and parse the sources once, or else each thread would, and a first compile would seem slow."""
     triton_key()
+    reads.unkeyed(function)
+    functions.reachable([function])
     function.device_caches[_driver().get_current_device()][-2].hash()
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import sys
+import threading
 import time
 import types
 import warnings
@@ -30,6 +31,9 @@ from knobs.namespaces.protocols import CompileTimes
 _PARENTS = ("cache.manager_class", "cache.remote_manager_class", "cache.per_process", "cache.record", "runtime.log")
 _COMPILER = ("triton.compiler", "triton.language", "triton.backends.nvidia.compiler", "triton.backends.amd.compiler")
 
+_searching = threading.Lock()  # or else all threads of a batch would, side by side
+os.register_at_fork(after_in_child=_searching._at_fork_reinit)  # type: ignore[attr-defined]
+
 
 class _SelfContained(Encoder):
     """Names only what a worker has loaded anyway. Importing torch, or the program's modules, takes seconds."""
@@ -47,7 +51,8 @@ def _obstacle() -> str | None:
     for name, hook in (("build.impl", build.impl), ("add_stages_inspection_hook", runtime.add_stages_inspection_hook)):
         if hook is not None:
             return f"{name} is set, and exists only in this process"
-    return _replacement(int(time.monotonic()))
+    with _searching:
+        return _replacement(int(time.monotonic()))
 
 
 @functools.lru_cache(1)
