@@ -38,6 +38,7 @@ nav:
       - torch-compile.md
       - why.md
       - warming.md
+      - serving.md
       - autotuning.md
   - Backends:
       - cpu.md

@@ -22,9 +22,9 @@ def apply(patches: Patches) -> None:
 
 
 def _libcuda_dirs() -> list[str]:
-    from knobs.backends.build.libcuda import find_libcuda
+    from knobs.backends.build.drivers import libcuda_dirs
 
-    return [os.path.dirname(find_libcuda())]
+    return libcuda_dirs()
 
 
 def _file_hash(path: str) -> str:

@@ -31,6 +31,7 @@ ATTACHED = {
     "kernel_names": "`knobs bisect` cannot name a kernel",
     "why": "cache.on_miss has no effect, and `knobs why` learns nothing",
     "record": "cache.record has no effect",
+    "loading": "kernels cannot be preloaded, and runtime.on_load has no effect",
 }
 
 # From `install()` until `uninstall()`.

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -40,12 +40,12 @@ class _Entry(NamedTuple):
     changes: list[tuple[str, str]]
 
 
-def get_or_build(request: Request) -> Built:
-    """The shared object for `request`, from the cache if it has the right one."""
+def get_or_build(request: Request, spare: Callable[[], Built | None] = lambda: None) -> Built:
+    """The shared object for `request`, from the cache if it has the right one. `spare` is asked before a build."""
     try:
         compiler = impl.choose_compiler(request.language)
     except NoCompiler:
-        if built := _prebuilt(request):
+        if built := prebuilt(request) or spare():
             return built
         raise
     key, maker = _first_key(request, by_impl=compiler is None), _maker(compiler)
@@ -53,7 +53,7 @@ def get_or_build(request: Request) -> Built:
         manager, entry = _look_up(request.name, key)
         if entry is None:
             try:
-                return _build(request, compiler, manager, maker)
+                return spare() or _build(request, compiler, manager, maker)
             finally:
                 _release(manager)
         if entry.maker == maker and not entry.changes:
@@ -124,7 +124,7 @@ def _first_key(request: Request, by_impl: bool) -> bytes:
     return _digest(FORMAT, described, by_impl, compilers.settings(request.language, request.flags), python.ABI)
 
 
-def _prebuilt(request: Request) -> Built | None:
+def prebuilt(request: Request) -> Built | None:
     """For an image that ships a cache and no toolchain: a module whose inputs match, as far as they are still there."""
     manager, entry = _look_up(request.name, _first_key(request, by_impl=False))
     _release(manager)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from knobs.backends.cache import key_of
 from knobs.backends.kernels import targets
 from knobs.backends.warm import record, running
+from knobs.backends.warm.replay import Purpose
 from knobs.backends.warm.report import MAX_GROUPS, Report
 from knobs.backends.workers.definitions import identity
-from knobs.core import rules
+from knobs.core import environ, rules
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release
 
@@ -20,12 +21,12 @@ class Plan:
     """Without `names`, the targets are the recorded ones, each with the variants that were recorded on it."""
 
     def __init__(self, path: str, names: Iterable[str] = (), winners_only: bool = False) -> None:
-        self._path, self._winners_only = os.path.expanduser(path), winners_only
+        self.path, self._winners_only = os.path.abspath(os.path.expanduser(path)), winners_only
         self._named = list(dict.fromkeys(map(targets.canonical, names)))
         self._definitions: dict[str, record.Line] = {}
         self._damaged: list[int] = []
         recorded: dict[str, None] = {}
-        for number, line in record.read(self._path):
+        for number, line in record.read(self.path):
             if line and "definition" in line:
                 self._definitions[line["definition"]] = line
             elif line and line["of"] in self._definitions:
@@ -36,29 +37,37 @@ class Plan:
             why = f"line {self._damaged[0]} is damaged" if self._damaged else "the program compiled none"
             raise KnobError(f"{path} holds no kernel: {why}. Record again.")
         self.targets = self._named or list(map(targets.canonical, recorded))
-        self.total = sum(1 for _ in self._tasks())
+
+    @property
+    def total(self) -> int:
+        return sum(1 for _ in self._tasks())
 
     def _tasks(self) -> Iterator[running.Task]:
         for target in self.targets:
-            seen = set()
-            for candidates in (False,) if self._winners_only else (False, True):
-                for number, line in record.read(self._path):
-                    if (
-                        not line
-                        or line.get("of") not in self._definitions
-                        or (line.get("autotune") == "candidate") != candidates
-                    ):
-                        continue
-                    call = identity([line.get(each) for each in ("of", "arguments", "source", "options", "knobs")])
-                    if call not in seen and (self._named or line["target"] == target):
-                        seen.add(call)
-                        yield running.Task(target, number, self._definitions[line["of"]], line)
+            yield from self.tasks(target, everything=bool(self._named))
 
-    def run(self, jobs: int, timeout: float, advance: Callable[[], object] = lambda: None) -> Report:
+    def tasks(self, target: str, everything: bool) -> Iterator[running.Task]:
+        """The variants that were recorded on `target`, or on any. Candidates that lost come last."""
+        seen = set()
+        for candidates in (False,) if self._winners_only else (False, True):
+            for number, line in record.read(self.path):
+                if (
+                    not line
+                    or line.get("of") not in self._definitions
+                    or (line.get("autotune") == "candidate") != candidates
+                ):
+                    continue
+                call = identity([line.get(each) for each in ("of", "arguments", "source", "options", "knobs")])
+                if call not in seen and (everything or line["target"] == target):
+                    seen.add(call)
+                    yield running.Task(target, number, self._definitions[line["of"]], line)
+
+    def run(self, jobs: int, timeout: float, modules: bool, advance: Callable[[], object] = lambda: None) -> Report:
         _check_machine()
         report = Report(self.targets)
         report.damaged_lines = self._damaged
-        for task, outcome in running.run(self._tasks(), jobs, timeout):
+        purpose: Purpose = "kernels and modules" if modules else "kernels"
+        for task, outcome in running.run(self._tasks(), jobs, timeout, environ.snapshot(), purpose):
             if self._winners_only and "autotune" in task.variant and task.variant["target"] != task.target:
                 outcome.notes.append(
                     f"It won on {task.variant['target']}; on {task.target} another may. Omit --winners."
@@ -74,12 +83,12 @@ class Plan:
         """By kernel: the keys as recorded and as `run` would fill them; and why the latter are not known."""
         found: dict[str, set[str]] = {}
         unknown: dict[str, str] = {}
-        for _, line in record.read(self._path):
+        for _, line in record.read(self.path):
             if line and "variant" in line:
                 keys = found.setdefault(line["variant"], set())
                 with contextlib.suppress(KeyError, TypeError, ValueError):
                     keys.add(key_of(line["hash"]))
-        for task, outcome in running.run((task._replace(keys_only=True) for task in self._tasks()), jobs, timeout):
+        for task, outcome in running.run(self._tasks(), jobs, timeout, environ.snapshot(), "keys"):
             found[task.variant["variant"]].update(outcome.keys)
             if not outcome.keys and task.variant["target"] == task.target:
                 unknown.setdefault(task.variant["variant"], outcome.problem)

@@ -9,24 +9,28 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import places
 from knobs.backends.kernels import targets
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.warm import modules
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
+from knobs.backends.warm.twins import Compiled, Interface
 from knobs.backends.workers.absent_device import AbsentDevice
-from knobs.backends.workers.rebuilding import Functions, forms_of
+from knobs.backends.workers.rebuilding import Functions, forms_of, unchanged
 from knobs.backends.workers.values import Irreproducible, decode, resolve
 from knobs.core import blocks, registry, rules
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime
 
 _REJECTIONS = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")  # what Triton's autotuner passes over
-_FIXED = {"cache.on_miss": "compile", "cache.record": None, "cache.per_process": False}
+_FIXED = {"cache.record": None, "cache.per_process": False}
+
+Purpose = Literal["kernels", "kernels and modules", "keys", "preload"]
 
 
 class _Asked(BaseException):
@@ -41,8 +45,9 @@ class _AskingOnly(FileCacheManager):
 class Replayer:
     """It takes over the process: kernel modules that it imports see the target as their device."""
 
-    def __init__(self, target: str) -> None:
-        self._target, self._backend = target, targets.backend_of(target)
+    def __init__(self, target: str, purpose: Purpose) -> None:
+        self._target, self._backend, self._purpose = target, targets.backend_of(target), purpose
+        self._fixed = _FIXED if purpose == "preload" else {**_FIXED, "cache.on_miss": "compile"}
         self._callers = {slot.name for slot in registry.slots() if slot.top().origin != "default"}
         self._last: tuple[str, list[Functions], list[str]] = ("", [], [])
         cache.record, runtime.interpret, runtime.backend = None, False, "cpu" if target == "cpu" else "auto"
@@ -53,17 +58,19 @@ class Replayer:
 
     def warm(self, definition: Line, variant: Line) -> Outcome:
         notes: list[str] = []
+        found: list[Compiled] = []
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", KnobWarning)
             try:
-                status, problem = self._warm(definition, variant, notes), ""
+                status, problem = self._warm(definition, variant, notes, found), ""
             except Irreproducible as error:
                 status, problem = FAILED, f"cannot be reproduced: {error}"
             except Exception as error:
-                rejected = variant.get("autotune") == "candidate" and type(error).__name__ in _REJECTIONS
+                refused = self._purpose == "preload" and isinstance(error, KnobError) and cache.on_miss == "error"
+                rejected = variant.get("autotune") == "candidate" and (refused or type(error).__name__ in _REJECTIONS)
                 status, problem = REJECTED if rejected else FAILED, f"{type(error).__name__}: {_gist(error)}"
         notes += [str(warning.message) for warning in caught if issubclass(warning.category, KnobWarning)]
-        return Outcome(status, problem, notes)
+        return Outcome(status, problem, notes, kernels=() if problem else tuple(found))
 
     def keys(self, definition: Line, variant: Line) -> Outcome:
         """The keys that `warm` would fill."""
@@ -83,16 +90,25 @@ class Replayer:
     def _forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
         self._select_device()
         if self._last[0] != definition["definition"]:
-            self._last = (definition["definition"], *forms_of(definition))
+            quick = unchanged(definition) if self._purpose == "preload" else None
+            forms, remarks = ([quick], []) if quick else forms_of(definition)
+            self._last = (definition["definition"], forms, remarks)
         self._select_device()  # again, since a module may have chosen one
         return self._last[1:]
 
-    def _warm(self, definition: Line, variant: Line, notes: list[str]) -> str:
+    def _warm(self, definition: Line, variant: Line, notes: list[str], found: list[Compiled]) -> str:
         self._check_origin(definition, variant, notes)
         forms, remarks = self._forms(definition)
         hits: list[bool] = []
-        with self._knobs(variant, notes, lambda *, cache_hit, **_: hits.append(cache_hit)) as as_recorded:
-            hashes = [self._compile_or_explain(forms[0], variant).hash]
+
+        def listen(*, src: Any, metadata: Any, metadata_group: dict[str, str], cache_hit: bool, **_: object) -> None:
+            hits.append(cache_hit)
+            found.append(Compiled(metadata["hash"], dict(metadata_group), Interface.of(src)))
+
+        with self._knobs(variant, notes, listen) as as_recorded:
+            hashes = [(kernel := self._compile_or_explain(forms[0], variant)).hash]
+            if self._purpose == "kernels and modules":
+                notes += modules.build_for(kernel, self._driver)
             for functions in forms[1:]:
                 with contextlib.suppress(Exception):  # The form that the program used is in the cache.
                     hashes.append(self._compile(functions, variant).hash)
@@ -151,7 +167,7 @@ class Replayer:
                     values[name] = slot.parse(text, "the record") if text else slot.knob.accept(None, name)
             except KnobError as error:
                 raise Irreproducible(f"the recorded knob {name} cannot be applied; set it yourself. {error}") from None
-        with blocks.scope({**values, **_FIXED, "compilation.listener": listener}):
+        with blocks.scope({**values, **self._fixed, "compilation.listener": listener}):
             with for_kernel:
                 now = {entry.layer.slot: entry.text for entry in Snapshot(self._backend).key}
             differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from knobs.backends.warm.twins import Compiled
+
 COMPILED, PRESENT, REJECTED, FAILED = STATUSES = "compiled", "present", "rejected", "failed"
 MAX_GROUPS = 500
 _MAX_NAMES = 5
@@ -16,6 +18,7 @@ class Outcome(NamedTuple):
     problem: str
     notes: list[str]
     keys: tuple[str, ...] = ()
+    kernels: tuple[Compiled, ...] = ()
 
 
 class Report:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
+import queue
+import threading
+from collections.abc import Generator, Iterable, Mapping
 from typing import NamedTuple
 
 from knobs.backends.cache.remote import uploads
 from knobs.backends.warm.record import Line
-from knobs.backends.warm.replay import Replayer
+from knobs.backends.warm.replay import Purpose, Replayer
 from knobs.backends.warm.report import FAILED, Outcome
 from knobs.backends.workers.pool import Hung, Lost, Pool, Unavailable
-from knobs.core import environ, registry
+from knobs.core import registry
 
 
 class Task(NamedTuple):
@@ -20,16 +21,15 @@ class Task(NamedTuple):
     line: int
     definition: Line
     variant: Line
-    keys_only: bool = False
 
 
 _replayer = functools.cache(Replayer)
 
 
-def in_worker(task: Task) -> Outcome:
-    replayer = _replayer(task.target)
+def in_worker(task: Task, purpose: Purpose) -> Outcome:
+    replayer = _replayer(task.target, purpose)
     try:
-        return (replayer.keys if task.keys_only else replayer.warm)(task.definition, task.variant)
+        return (replayer.keys if purpose == "keys" else replayer.warm)(task.definition, task.variant)
     finally:
         uploads.finish()  # An idle worker is simply killed.
 
@@ -40,32 +40,37 @@ def _kind(task: Task) -> str:
     return repr([task.target, native])
 
 
-def run(tasks: Iterable[Task], jobs: int, timeout: float) -> Iterator[tuple[Task, Outcome]]:
+def run(
+    tasks: Iterable[Task], jobs: int, timeout: float, variables: Mapping[str, str], purpose: Purpose
+) -> Generator[tuple[Task, Outcome]]:
     """Tasks are taken one at a time. A worker serves one target, so those of a target should come together."""
-    interpret, stopping = registry.find("runtime.interpret").knob.key, False
-    pool = Pool(environ.snapshot() | {interpret: "0"})
+    fixed = {registry.find(name).knob.key: text for name, text in (("runtime.interpret", "0"), ("cache.preload", ""))}
+    pool, stopping, busy = Pool({**variables, **fixed}), False, 0
+    done: queue.SimpleQueue[tuple[Task, Outcome]] = queue.SimpleQueue()
 
     def check() -> None:
         if stopping:
             raise Lost("it was interrupted")
 
-    def warm(task: Task) -> tuple[Task, Outcome]:
+    def warm(task: Task) -> None:
         try:
-            return task, pool.call(in_worker, task, timeout=timeout, kind=_kind(task), check=check).result
+            outcome = pool.call(in_worker, task, purpose, timeout=timeout, kind=_kind(task), check=check).result
         except (Lost, Unavailable) as error:
-            return task, Outcome(FAILED, f"{error}; raise --timeout" if isinstance(error, Hung) else str(error), [])
+            advice = "; raise --timeout" if isinstance(error, Hung) and purpose.startswith("kernels") else ""
+            outcome = Outcome(FAILED, f"{error}{advice}", [])
+        except Exception as error:
+            outcome = Outcome(FAILED, f"{type(error).__name__}: {error}", [])
+        done.put((task, outcome))
 
-    busy: set[Future[tuple[Task, Outcome]]] = set()
     try:
-        with ThreadPoolExecutor(jobs) as threads:
-            try:
-                for task in tasks:
-                    if len(busy) >= jobs:
-                        done, busy = wait(busy, return_when=FIRST_COMPLETED)
-                        yield from (future.result() for future in done)
-                    busy.add(threads.submit(warm, task))
-                yield from (future.result() for future in as_completed(busy))
-            finally:
-                stopping = True
+        for task in tasks:
+            if busy == jobs:
+                yield done.get()
+            busy = min(busy + 1, jobs)
+            # Not an executor's, for which a program that is preloading would wait at its exit.
+            threading.Thread(target=warm, args=(task,), name="knobs", daemon=True).start()
+        for _ in range(busy):
+            yield done.get()
     finally:
+        stopping = True
         pool.close()

@@ -9,6 +9,7 @@ import atexit
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ class Pool:
         self._idle: list[tuple[Hashable, Worker]] = []
         self._calls, self._last_used = 0, 0.0
         self._closed = threading.Event()
+        _pools.add(self)
 
     @property
     def running(self) -> bool:
@@ -108,6 +110,7 @@ class Pool:
             self._server.disown()
 
 
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 _shared: dict[tuple[str | None, ...], Pool] = {}
 
 
@@ -128,8 +131,9 @@ def close() -> None:
 
 
 def _disown() -> None:
-    while _shared:
-        _shared.popitem()[1].disown()
+    while _pools:
+        _pools.pop().disown()
+    _shared.clear()
 
 
 os.register_at_fork(after_in_child=_disown)

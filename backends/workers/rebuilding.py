@@ -94,6 +94,15 @@ def as_recorded(definition: Line) -> Functions:
     return functions
 
 
+def unchanged(definition: Line) -> Functions | None:
+    """`as_recorded`, if their files are still as they were and that gives the recorded digests."""
+    if all(digest_of(each["file"]) == each["file_digest"] for each in definition["functions"]):
+        with contextlib.suppress(Irreproducible):
+            if _matches(functions := Functions(definition, recorded=True), definition) and not functions.gaps:
+                return functions
+    return None
+
+
 def _matches(functions: Functions, definition: Line) -> bool:
     """Hash them as the recorded program did, and say whether that gives its digests."""
     given = [functions(index) for index in range(len(definition["digests"]))]

@@ -27,8 +27,8 @@ from knobs.core.errors import KnobError
 from knobs.namespaces import autotuning, build, compilation, runtime
 from knobs.namespaces.protocols import CompileTimes
 
-# The parent sees to these, and the first two would import the program's modules.
-_PARENTS = ("cache.manager_class", "cache.remote_manager_class", "cache.per_process", "cache.record", "runtime.log")
+_PARENTS = ("cache.per_process", "cache.record", "cache.preload", "runtime.log")  # The parent sees to these.
+_MANAGERS = ("cache.manager_class", "cache.remote_manager_class")  # They would import the program's modules.
 _COMPILER = ("triton.compiler", "triton.language", "triton.backends.nvidia.compiler", "triton.backends.amd.compiler")
 
 _searching = threading.Lock()  # or else all threads of a batch would, side by side
@@ -115,12 +115,19 @@ def _symbol(src: Any) -> str:
     return str(src.fn.repr(types.SimpleNamespace(constants=constants, signature=src.signature)))
 
 
-def _variables() -> dict[str, str]:
+def variables() -> dict[str, str]:
+    """The environment that gives a worker the knobs of this thread, and its cache."""
     fixed = {registry.find(name).knob.key: None for name in _PARENTS}
     folder = {registry.find("cache.dir").knob.key: places.own_store().root}
-    decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE, rules.VARIABLE])  # The values say it all.
+    decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE])  # The values say it all.
     texts = {**environ.snapshot(), **transfer.variables(), **folder, **fixed, **decided}
     return {name: text for name, text in texts.items() if text is not None}
+
+
+def _variables() -> dict[str, str]:
+    """For one compile, whose rules have been applied, and which stores nothing."""
+    dropped = {rules.VARIABLE, *(registry.find(name).knob.key for name in _MANAGERS)}
+    return {name: text for name, text in variables().items() if name not in dropped}
 
 
 def pass_on(answer: Answer) -> None:

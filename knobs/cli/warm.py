@@ -24,6 +24,7 @@ from knobs.namespaces import cache
 )
 @click.option("-j", "--jobs", type=click.IntRange(1, 256), help="Compiles at once. By default, compilation.jobs.")
 @click.option("--winners", is_flag=True, help="Of autotuned kernels, compile only the configurations that won.")
+@click.option("--no-modules", is_flag=True, help="Do not build Triton's driver and launcher modules.")
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
@@ -34,7 +35,13 @@ from knobs.namespaces import cache
 )
 @output.json_option
 def command(
-    record: str, targets: tuple[str, ...], jobs: int | None, winners: bool, timeout: int, as_json: bool
+    record: str,
+    targets: tuple[str, ...],
+    jobs: int | None,
+    winners: bool,
+    no_modules: bool,
+    timeout: int,
+    as_json: bool,
 ) -> None:
     """Compile the kernels in RECORD, from `knobs run --record`, into the cache. No GPU is needed.
 
@@ -46,7 +53,7 @@ def command(
     started = time.monotonic()
     plan = Plan(record, targets, winners)
     with output.progress("Warming", plan.total) as advance:
-        report = plan.run(jobs or width.jobs(), timeout, advance)
+        report = plan.run(jobs or width.jobs(), timeout, not no_modules, advance)
     result = {**report.to_json(), "dir": cache.dir, "seconds": round(time.monotonic() - started, 2)}
     if as_json:
         output.print_json(result)

@@ -57,6 +57,7 @@ class cache_knobs(_cache.cache_knobs):
         on_miss: Literal["compile", "warn", "error"] | Env = ...,
         inductor: bool | Env = ...,
         record: str | os.PathLike[str] | Env | None = ...,
+        preload: str | os.PathLike[str] | Env | None = ...,
     ) -> Scope: ...
     def local(
         self,
@@ -267,6 +268,7 @@ class runtime_knobs(_runtime.runtime_knobs):
         interpret: bool | Env = ...,
         override_arch: str | Env | None = ...,
         backend: Literal["auto", "cpu"] | Env = ...,
+        on_load: Literal["allow", "warn", "error"] | Env = ...,
         log: Literal["off", "info", "debug"] | Env = ...,
         default_backend: str | Env | None = ...,
         backends_in_tree: bool | Env = ...,
@@ -286,6 +288,7 @@ class runtime_knobs(_runtime.runtime_knobs):
         debug: bool | Env = ...,
         interpret: bool | Env = ...,
         override_arch: str | Env | None = ...,
+        on_load: Literal["allow", "warn", "error"] | Env = ...,
         launch_enter_hook: LaunchHook | HookChain[LaunchHook] | Env | None = ...,
         launch_exit_hook: LaunchHook | HookChain[LaunchHook] | Env | None = ...,
         kernel_load_start_hook: InitHandleHook | HookChain[InitHandleHook] | Env | None = ...,

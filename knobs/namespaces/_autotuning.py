@@ -66,6 +66,6 @@ class autotuning_knobs(triton_namespace):
         "10m",
         min=0.001,
         max=604800,
-        help="How long a rank waits for the others, in `sync()` and at each step of tuning together; and a "
-        "thread for another that tunes the same kernel.",
+        help="How long a rank waits for the others, in `sync()` and at each step of tuning together; a "
+        "thread for another that tunes the same kernel; and a launch for a worker that compiles one candidate.",
     )

@@ -140,6 +140,12 @@ class cache_knobs(triton_namespace):
         local=False,
         help="Add each kernel variant that the program uses to this file, for `knobs warm`.",
     )
+    preload = env_opt_path(
+        "KNOBS_CACHE_PRELOAD",
+        local=False,
+        help="A record whose kernels are fetched or compiled in the background, and loaded on the device of the first "
+        "launch. This runs code that the record holds.",
+    )
 
     def get_triton_dir(self, dirname: str) -> str:
         """The folder `dirname` in `.triton` under `home_dir`."""

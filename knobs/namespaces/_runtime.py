@@ -15,7 +15,7 @@ class runtime_knobs(triton_namespace):
     """How kernels are launched, and the hooks around that."""
 
     _at_import = ("backends_in_tree",)
-    _per_kernel = ("jit_cache_hook", "jit_post_compile_hook", "add_stages_inspection_hook")
+    _per_kernel = ("on_load", "jit_cache_hook", "jit_post_compile_hook", "add_stages_inspection_hook")
 
     debug = env_bool("TRITON_DEBUG", in_key=True, help="Compile `tl.device_assert` and overflow checks into kernels.")
     interpret = env_bool(
@@ -33,6 +33,12 @@ class runtime_knobs(triton_namespace):
         ("auto", "cpu"),
         local=False,
         help="Where kernels run: auto leaves it to Triton, cpu selects our CPU backend.",
+    )
+    on_load = env_choice(
+        "KNOBS_RUNTIME_ON_LOAD",
+        "allow",
+        ("allow", "warn", "error"),
+        help="What to do when a launch must load its kernel onto the device. A preloaded kernel is no load.",
     )
     log = env_choice(
         "KNOBS_LOG",

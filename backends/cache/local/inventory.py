@@ -102,7 +102,7 @@ def describe(store: Store, item: Item) -> tuple[str, str, str]:
     if item.record.startswith(INDUCTOR):
         return "file", *_of_inductor(store.notes(item.key, item.record).get("ingredients", b""), name)
     if not is_kernel(item.record):
-        return "file", name, ""
+        return "file", name, ANY_TARGET if name.endswith(".module") else ""
     try:
         label = target_in(store.read(item.key, name, 1 << 20))
     except (Damaged, OSError):

@@ -65,8 +65,8 @@ def run_strictly(folder, device, **variables):
     return knobs_run(folder, "--set", "cache.on_miss=error", "--", sys.executable, "train.py", device, **variables)
 
 
-def warm(path, *arguments, status=0, as_json=True):
-    command = ["warm", str(path), "-j1", *arguments, *["--json"] * as_json]
+def warm(path, *arguments, status=0, as_json=True, modules=False):
+    command = ["warm", str(path), "-j1", *arguments, *["--json"] * as_json, *["--no-modules"] * (not modules)]
     result = CliRunner().invoke(cli, command, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return json.loads(result.stdout) if as_json and result.stdout else result.output

@@ -1,0 +1,89 @@
+"""What happens when a launch needs a kernel on its device: a preloaded one is taken, or `runtime.on_load` is obeyed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from knobs.core import registry, rules
+from knobs.core.errors import KnobError, warn
+from knobs.namespaces import cache, runtime
+
+if TYPE_CHECKING:
+    from knobs.backends.warm.preloading import Preload
+    from knobs.backends.warm.twins import Handles
+
+# From the bridge: makes the patches that only preloading needs.
+before_preloading: list[Callable[[], None]] = []
+
+preloads: list[Preload] = []
+_parents: list[Preload] = []  # Freeing them would unload their kernels.
+_begun: set[str] = set()
+
+# They inherit the knob and import Triton, but serve nothing.
+_HELPERS = ("/knobs", "/knobs/__main__.py", "/compile_worker/__main__.py")
+
+
+def _forget() -> None:
+    _parents.extend(preloads)
+    preloads.clear()
+    _begun.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
+def begin(path: str, winners: bool, at_launch: bool) -> Preload:
+    from knobs.backends.warm.preloading import Preload
+
+    if not before_preloading:
+        raise KnobError("Kernels cannot be preloaded with this Triton, as an earlier warning said.")
+    for prepare in before_preloading:
+        prepare()
+    preloads.append(preload := Preload(path, winners, at_launch))
+    return preload
+
+
+def follow_the_knob() -> None:
+    if not (path := cache.preload) or path in _begun or "".join(sys.argv[:1]).endswith(_HELPERS):
+        return
+    _begun.add(path)
+    try:
+        begin(path, winners=False, at_launch=True)
+    except KnobError as error:
+        warn(f"cache.preload has no effect: {error}")
+
+
+def handles_for(kernel: Any, device: Any) -> Handles:
+    """Those of its preloaded twin. If they are empty, the caller loads it."""
+    follow_the_knob()
+    name = getattr(kernel.src, "name", kernel.name)
+    with rules.applied(name):
+        policy = runtime.on_load
+    ours = [each for each in preloads if each.serves(device)]
+    for each in ours:
+        if (handles := each.handles_for(kernel, wait=policy == "error")) is not None:
+            return handles
+    if policy == "allow":
+        return {}
+    reason = ours[-1].why_not(kernel) if ours else "nothing is preloaded there"
+    what = f"Kernel {name} is not loaded on device {device}: {reason}."
+    if policy == "error":
+        raise KnobError(
+            f"{what} runtime.on_load is 'error'. Add this variant with `knobs run --record` and preload that record "
+            f"(cache.preload), or set runtime.on_load ({registry.find('runtime.on_load').knob.key}) to 'allow'."
+        )
+    _warn_unless_it_comes([each for each in ours if not each.fetch.ended.done()], kernel.hash, f"{what} Loading it.")
+    return {}
+
+
+def _warn_unless_it_comes(unfinished: list[Preload], key: str, message: str) -> None:
+    """A launch does not wait to learn whether a record has its kernel."""
+    if not unfinished:
+        return warn(message)
+    fetch = unfinished.pop().fetch
+    fetch.ended.add_done_callback(
+        lambda _: None if key in fetch.twins else _warn_unless_it_comes(unfinished, key, message)
+    )
