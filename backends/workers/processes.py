@@ -182,7 +182,7 @@ class Worker:
             result, spent = pickle.loads(receive(*HEADER.unpack(receive(HEADER.size))))
         except (EOFError, ConnectionError):
             check()
-            last, status = _last_line(self._outputs[1]), self.stop()
+            last, status = _last_line(self._outputs[1]) or _last_line(self._outputs[0]), self.stop()
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise Lost(": ".join([f"the compiling process ended ({how})", *last])) from None
         return Answer(result, *map(_taken, self._outputs)), spent

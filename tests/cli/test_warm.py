@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import knobs
+from knobs.backends.workers.server import MAX_GROWTH
 from tests import kernels
 from tests.backends.warm.conftest import known_triton as known_triton
 from tests.backends.warm.support import counts, knobs_run, take_record, warm, write
@@ -82,7 +83,7 @@ def test_a_crash_or_a_hang_costs_one_variant(tmp_path):
 
 
 def test_a_worker_that_has_grown_is_replaced(tmp_path):
-    for name, size in (("small", 0), ("large", 100 << 20), ("after", 0)):
+    for name, size in (("small", 0), ("large", MAX_GROWTH + (32 << 20)), ("after", 0)):
         ballast = f"import os; print(os.getpid(), file=open({str(tmp_path / name)!r}, 'w')); kept = b'x' * {size}\n"
         write(tmp_path, ballast + PUT, f"{name}.py", "")
     write(tmp_path, "for name in 'small', 'large', 'after':\n    __import__(name).put.warmup(Tensor(), grid=(1,))")
