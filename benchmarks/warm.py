@@ -74,7 +74,18 @@ def make_record(folder, count):
 def warm(path, jobs):
     """Seconds, and the peak megabytes of the largest process, for a cold cache."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "knobs", "warm", path, "-j", str(jobs), "--set", f"cache.dir={cache}"]
+        command = [
+            sys.executable,
+            "-m",
+            "knobs",
+            "warm",
+            "--no-modules",
+            path,
+            "-j",
+            str(jobs),
+            "--set",
+            f"cache.dir={cache}",
+        ]
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)

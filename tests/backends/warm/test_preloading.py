@@ -85,7 +85,8 @@ def test_a_warning_waits_for_the_record_and_the_launch_does_not(tmp_path):
     early, unrecorded = load(tmp_path), load(tmp_path)
     kernel = early.step.warmup(out := torch.ones(64), 64, (2, out), BLOCK=8, THEN=None, grid=(1,))
     knobs.runtime.on_load, store = "warn", places.own_store()
-    assert store.evict(key := key_of(kernel.hash))
+    key = key_of(kernel.hash)
+    assert store.evict(key)
     with pytest.warns(knobs.KnobWarning, match="does not have this variant") as said:
         with store.lock(key).held():  # which holds the fetch up
             future = preload(path)
