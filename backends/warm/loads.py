@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from knobs.core.errors import KnobError, warn
 from knobs.namespaces import cache, runtime
 
 if TYPE_CHECKING:
+    from knobs.backends.warm.fetching import Fetch
     from knobs.backends.warm.preloading import Preload
     from knobs.backends.warm.twins import Handles
 
@@ -21,6 +23,7 @@ before_preloading: list[Callable[[], None]] = []
 preloads: list[Preload] = []
 _parents: list[Preload] = []  # Freeing them would unload their kernels.
 _begun: set[str] = set()
+_undecided: dict[tuple[str, str], list[Fetch]] = {}  # by the warning and the key of a kernel that a launch loaded
 
 # They inherit the knob and import Triton, but serve nothing.
 _HELPERS = ("/knobs", "/knobs/__main__.py", "/compile_worker/__main__.py")
@@ -30,6 +33,7 @@ def _forget() -> None:
     _parents.extend(preloads)
     preloads.clear()
     _begun.clear()
+    _undecided.clear()
 
 
 os.register_at_fork(after_in_child=_forget)
@@ -69,21 +73,34 @@ def handles_for(kernel: Any, device: Any) -> Handles:
     if policy == "allow":
         return {}
     reason = ours[-1].why_not(kernel) if ours else "nothing is preloaded there"
-    what = f"Kernel {name} is not loaded on device {device}: {reason}."
+    what = f"Kernel {name} was not preloaded on device {device}: {reason}."
     if policy == "error":
         raise KnobError(
             f"{what} runtime.on_load is 'error'. Add this variant with `knobs run --record` and preload that record "
             f"(cache.preload), or set runtime.on_load ({registry.find('runtime.on_load').knob.key}) to 'allow'."
         )
-    _warn_unless_it_comes([each for each in ours if not each.fetch.ended.done()], kernel.hash, f"{what} Loading it.")
+    # A launch does not wait to learn whether a record has its kernel.
+    _undecided[f"{what} Its launch loaded it.", kernel.hash] = fetches = [each.fetch for each in ours]
+    for fetch in fetches:
+        fetch.ended.add_done_callback(lambda _: _decide())
+    _decide()
     return {}
 
 
-def _warn_unless_it_comes(unfinished: list[Preload], key: str, message: str) -> None:
-    """A launch does not wait to learn whether a record has its kernel."""
-    if not unfinished:
-        return warn(message)
-    fetch = unfinished.pop().fetch
-    fetch.ended.add_done_callback(
-        lambda _: None if key in fetch.twins else _warn_unless_it_comes(unfinished, key, message)
-    )
+def _decide() -> None:
+    for (message, key), fetches in list(_undecided.items()):
+        over = all(each.ended.done() for each in fetches)
+        if any(key in each.twins for each in fetches):
+            _undecided.pop((message, key), None)
+        elif over and _undecided.pop((message, key), None) is not None:
+            warn(message)
+
+
+@atexit.register
+def _admit_doubt() -> None:
+    _decide()
+    if _undecided:
+        warn(
+            f"runtime.on_load: launches loaded {len(_undecided)} kernels, and the program ended before preloading "
+            "could tell whether its record has them."
+        )

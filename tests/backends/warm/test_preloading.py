@@ -63,9 +63,11 @@ def test_a_first_launch_neither_compiles_nor_loads(tmp_path, loaded):
         launch(model := load(tmp_path), 8)
     assert (compiled.count, len(loaded)) == (0, 1) and loaded != [threading.current_thread()]
     for _ in range(2):
-        with pytest.raises(knobs.KnobError, match=r"step is not loaded on device cpu: .* does not have this variant"):
+        with pytest.raises(
+            knobs.KnobError, match=r"step was not preloaded on device cpu: .* does not have this variant"
+        ):
             launch(model, 16)
-    with knobs.runtime.local(on_load="warn"), pytest.warns(knobs.KnobWarning, match="Loading it") as said:
+    with knobs.runtime.local(on_load="warn"), pytest.warns(knobs.KnobWarning, match="Its launch loaded it") as said:
         launch(model, 16)
         launch(model, 16)
     launch(model, 16)
@@ -93,6 +95,8 @@ def test_a_warning_waits_for_the_record_and_the_launch_does_not(tmp_path):
             launch(early, 8)
             launch(unrecorded, 16)
             assert kernel.module is not None and not said.list
+            loads._admit_doubt()  # as at exit
+            assert "loaded 2 kernels" in str(said.pop().message)
         future.result(120)
     assert len(said) == 1
 
