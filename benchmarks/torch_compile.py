@@ -5,6 +5,7 @@ It needs an NVIDIA GPU, transformers and obstore. The model is built from a conf
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -85,6 +86,7 @@ def main():
     print(f"cold, both at once: stock {cold[0]['seconds']:.1f} s, ours {cold[1]['seconds']:.1f} s")
     cache_command("export", "bundle.tar.gz", folder="first/.triton/cache")
     cache_command("import", "bundle.tar.gz", folder="layer")
+    shutil.rmtree("first")  # A stored graph names the folder that it was made in.
     print(f"the bundle has {os.path.getsize('bundle.tar.gz') / 1e6:.1f} MB")
     for _, process in turns:
         process.stdout.readline()

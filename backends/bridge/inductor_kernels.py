@@ -13,7 +13,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -89,6 +89,18 @@ def _folder(patches: Patches, heuristics: Any) -> None:
         environ.put(_VARIABLE.encode(), None)  # It compiled before install().
 
 
+@contextmanager
+def _private_copy(binary: bytes | None, path: str | None) -> Iterator[str | None]:
+    """Its path. If there is no room for it, the entry's own file must do."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if binary is not None:
+                suffix = os.path.splitext(path or "")[1]
+                copy = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0, suffix=suffix))
+                path = copy.name if copy.write(binary) == len(binary) else path
+        yield path
+
+
 def _static_launcher(patches: Patches, heuristics: Any) -> None:
     def can_statically_launch(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if (root := kernels.root_of(key := key_of(kernel.hash))) is None:  # evicted since the compile
@@ -111,14 +123,11 @@ def _static_launcher(patches: Patches, heuristics: Any) -> None:
     def load_kernel(stock: Callable[..., None], kernel: Any, *args: Any, **kwargs: Any) -> None:
         """The driver reads a private copy of the checked bytes, whatever has happened to the entry since."""
         path = kernel.cubin_path
-        with ExitStack() as stack:
-            if kernel.cubin_raw is not None:
-                copy = stack.enter_context(tempfile.NamedTemporaryFile(suffix=os.path.splitext(path or "")[1]))
-                copy.write(kernel.cubin_raw)
-                copy.flush()
-                kernel.cubin_path = copy.name
-                stack.callback(lambda: setattr(kernel, "cubin_path", kernel.cubin_path and path))
-            stock(kernel, *args, **kwargs)
+        with _private_copy(kernel.cubin_raw, path) as kernel.cubin_path:
+            try:
+                stock(kernel, *args, **kwargs)
+            finally:
+                kernel.cubin_path = kernel.cubin_path and path  # Inductor drops it after a load.
 
     result = heuristics.StaticTritonCompileResult
     patches.wrap(result, "can_statically_launch", _when_enabled(can_statically_launch), params=("kernel",))

@@ -101,6 +101,13 @@ def test_neither_eviction_nor_damage_reaches_a_load(static):
     assert evicted.function == damaged.function == kernel.kernel and evicted.cubin_path is None
 
 
+def test_a_load_needs_no_temporary_folder(static, monkeypatch):
+    loaded = static(kernel := compile_fill()).kernel
+    monkeypatch.setattr("tempfile.tempdir", "missing")
+    loaded.load_kernel(0)
+    assert loaded.function == kernel.kernel
+
+
 def test_the_binary_for_a_stored_graph_is_checked(static):
     kernel = compile_fill()
     good, bad = static(kernel), static(kernel)

@@ -51,6 +51,7 @@ def seen(request, tmp_path_factory):
     remote = {"KNOBS_CACHE_REMOTE": (top / "bucket").as_uri()}
     (top / "bucket").mkdir()
     first = job("first", **remote)
+    (top / "first/inductor").rename(top / "first/moved")  # A stored graph names the folder that it was made in.
     listed = json.loads(command("first", "cache", "ls", "--json"))
     (target,) = {row["target"] for row in listed if row["kind"] == "kernel"}
     command("first", "cache", "export", top / "kernels.tar.gz", "--target", target, "--binary-only")
@@ -66,7 +67,7 @@ def seen(request, tmp_path_factory):
         DAMAGED=top / "damaged",
         UNTUNED=copy_without(top / "layer", top / "untuned", "config", "timings"),
         TIMED=copy_without(top / "layer", top / "timed", "config"),
-        GRAPH=next(top.glob("first/inductor/fxgraph/*/*")).name,
+        GRAPH=next(top.glob("first/moved/fxgraph/*/*")).name,
     )
     return {
         **first,
@@ -91,7 +92,7 @@ def test_everything_lands_in_our_cache_with_no_setting(seen):
     cold, ours = seen["cold"], seen["top"] / "first/.triton/cache"
     assert cold["graphs compiled"] == 3 and cold["benchmarks"] >= 2 and not cold["warnings"]
     assert kinds_in(ours) == KINDS and list(ours.glob("*/__grp__triton_*.json"))
-    assert seen["variable"] is None and not (seen["top"] / "first/inductor/triton").exists()
+    assert seen["variable"] is None and not (seen["top"] / "first/moved/triton").exists()
 
 
 def test_why_and_the_counters_tell_of_graphs_and_tuning(seen):
