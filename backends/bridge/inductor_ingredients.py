@@ -28,7 +28,9 @@ def describe(kind: str, details: Any) -> Ingredients:
 
 def _describe(kind: str, details: Any) -> Ingredients:
     torch = sys.modules["torch"]
-    code = next(iter(getattr(torch._guards.TracingContext.try_get(), "traced_code", ())), None)
+    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+    # The program's own function, rather than the wrapper that torch puts around a module.
+    code = min(traced, key=lambda each: each.co_filename.startswith(torch.__path__[0] + os.sep), default=None)
     kind = "backward" if details.fx_kwargs.get("is_backward") else kind
     name = f"{kind}:{code.co_name}" if code else kind
     knobs = [each for each in Snapshot().key if each.layer.origin != "default"]
