@@ -11,6 +11,8 @@ theme:
       scheme: slate
 markdown_extensions:
   - tables
+  - admonition
+  - pymdownx.details
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -23,6 +25,9 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
+  - tutorial.md
+  - image.md
+  - metrics.md
   - slower-or-wrong.md
   - Settings:
       - scopes.md
