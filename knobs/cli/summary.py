@@ -50,15 +50,15 @@ def _wait(child: int) -> int:
 
 
 def _lines(counts: counters.Stats) -> Iterator[str]:
-    def listed(amounts: dict[str, int]) -> str:
-        parts = ", ".join(f"{count} {label}" for label, count in amounts.items())
-        return f"{sum(amounts.values())} ({parts})" if amounts else "nothing"
+    def total(verb: str, amounts: dict[str, int], time: str) -> str:
+        parts = ", ".join(f"{label}: {count}" for label, count in amounts.items())
+        return f"{verb} {sum(amounts.values())}{time} ({parts})" if amounts else f"{verb} nothing"
 
     def timed(words: str, seconds: float) -> str:
         return f"{words} {output.duration(seconds)}" if seconds else ""
 
-    yield f"compiled {listed(counts.misses)}{timed(' in', counts.seconds_compiling)}"
-    yield f"reused {listed(counts.hits)}{timed(', which saved', counts.seconds_saved)}"
+    yield total("compiled", counts.misses, timed(" in", counts.seconds_compiling))
+    yield total("reused", counts.hits, timed(" and saved", counts.seconds_saved))
     yield timed("tuned for", counts.seconds_tuning) or "tuned nothing"
     if counts.seconds_waiting:
         yield f"{timed('waited', counts.seconds_waiting)} for the compiles of others"

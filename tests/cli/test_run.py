@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -93,8 +94,8 @@ def test_the_summary_adds_up_the_job_s_processes_and_nothing_else(tmp_path):
         "run", "--summary", "sh", "-c", f"{program}; {program}; exit 3", cwd=tmp_path, env=env, status=3
     )
     compiled, reused, tuned = done.stderr.splitlines()[-3:]
-    assert compiled.startswith("knobs: compiled 1 (1 first compile) in ") and not done.stdout
-    assert reused.startswith("knobs: reused 1 (1 local), which saved ") and tuned == "knobs: tuned nothing"
+    assert re.fullmatch(r"knobs: compiled 1 in .+s \(first compile: 1\)", compiled) and not done.stdout
+    assert re.fullmatch(r"knobs: reused 1 and saved .+s \(local: 1\)", reused) and tuned == "knobs: tuned nothing"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
