@@ -26,33 +26,33 @@ validation:
 nav:
   - Start: index.md
   - tutorial.md
-  - image.md
-  - metrics.md
-  - slower-or-wrong.md
-  - Settings:
-      - scopes.md
-      - triton.md
-      - files.md
-      - cli.md
+  - Guides:
       - testing.md
+      - autotuning.md
+      - image.md
+      - cache-sharing.md
+      - serving.md
+      - torch-compile.md
+      - warming.md
+      - slower-or-wrong.md
+      - why.md
+      - cpu.md
       - own-knobs.md
       - migrating.md
-  - Cache:
+  - Reference:
+      - reference.md
+      - scopes.md
+      - files.md
+      - cli.md
+      - triton.md
       - cache.md
-      - cache-sharing.md
-      - torch-compile.md
-      - why.md
-      - warming.md
-      - serving.md
-      - autotuning.md
-  - Backends:
-      - cpu.md
+      - metrics.md
       - backends.md
       - probes.md
-  - Look up:
-      - reference.md
       - troubleshooting.md
-      - cache-formats.md
       - performance.md
       - comparison.md
+      - upgrading.md
+  - Internals:
       - architecture.md
+      - cache-formats.md
