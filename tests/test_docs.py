@@ -1,6 +1,7 @@
 """Runs the examples of each page in docs/, in an empty folder, as a reader would.
 
 - A block with `title="name.ext"` is a file. It is written first; a `test_*.py` is then run by pytest.
+- `<!-- files: PAGE -->` brings in the files of another page.
 - The other `python` blocks of a page are one script.
 - The `$ ` lines of its `console` blocks are then one bash script, in which each must succeed.
 - The lines below a `$ ` line, if it has any, are all that it prints. A `text` block right below a `python` block is
@@ -72,7 +73,8 @@ def shows(shown, printed):
 
 def run_examples(page, folder):
     script, shell, tests, of_script, of_shell = [], "set -e\n", [], [], []
-    for block in blocks(page):
+    others = [DOCS / name for name in re.findall(r"<!-- files: (\S+) -->", page.read_text())]
+    for block in [*(block for other in others for block in blocks(other) if block.title), *blocks(page)]:
         if block.language == "python":
             compile("\n" * block.line + block.code, str(page), "exec")
         if not block.runs:
