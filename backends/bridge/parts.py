@@ -41,5 +41,6 @@ INSTALLED: dict[str, str] = {
     "inductor_kernels": "torch.compile keeps its kernels in its own folder, and loads them unchecked",
     "inductor_graphs": "the graphs of torch.compile stay in its own folder",
     "inductor_tuning": "the tuning results of torch.compile stay in its own folder",
+    "fast_launch": "a launch takes as long as without knobs",
     "remote_manager": "an outage stops a job that uses Triton's own RemoteCacheManager",
 }

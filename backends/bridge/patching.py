@@ -110,7 +110,7 @@ class Patches:
             static = isinstance(inspect.getattr_static(owner, name), staticmethod) and isinstance(owner, type)
             self.set(owner, name, staticmethod(replacement) if static else replacement)
         elif isinstance(original, types.FunctionType) and original.__closure__ is None:
-            self._swap_body(original, make)
+            self.swap_body(original, make)
             self.note(owner, name)
         else:
             replacement = _like(original, make(original))
@@ -118,18 +118,18 @@ class Patches:
             self.on_undo(lambda: _rebind(owner, name, replacement, original))
             self.note(owner, name)
 
-    def _swap_body(self, function: types.FunctionType, make: Callable[[Any], Any]) -> None:
-        """Make the function object itself call the replacement.
+    def swap_body(self, function: types.FunctionType, make: Callable[[Any], Any], body: Any = _redirect) -> None:
+        """Make the function object itself call the replacement, which `body` knows as `_knobs_target`.
 
         Setting the module's name would miss all who hold it already: a program's `from triton import compile`, each
         `@triton.jit` function that has run, another library's wrapper. Their binaries would lack our keys.
         """
         twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-        twin.__kwdefaults__ = function.__kwdefaults__
+        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
         twin.__dict__.update(function.__dict__)
         self.set_item(vars(function), "__wrapped__", twin)
         function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_knobs_target": make(twin)}
-        function.__code__ = _redirect.__code__
+        function.__code__ = body.__code__
 
         def restore() -> None:
             function.__code__, function.__kwdefaults__ = twin.__code__, twin.__kwdefaults__

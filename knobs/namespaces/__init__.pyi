@@ -269,6 +269,7 @@ class runtime_knobs(_runtime.runtime_knobs):
         override_arch: str | Env | None = ...,
         backend: Literal["auto", "cpu"] | Env = ...,
         on_load: Literal["allow", "warn", "error"] | Env = ...,
+        fast_launch: bool | Env = ...,
         log: Literal["off", "info", "debug"] | Env = ...,
         default_backend: str | Env | None = ...,
         backends_in_tree: bool | Env = ...,

@@ -40,6 +40,12 @@ class runtime_knobs(triton_namespace):
         ("allow", "warn", "error"),
         help="What to do when a launch must load its kernel onto the device. A preloaded kernel is no load.",
     )
+    fast_launch = env_bool(
+        "KNOBS_RUNTIME_FAST_LAUNCH",
+        True,
+        local=False,
+        help="After `install()`, launch a variant that is already loaded by a short path, in about half the time.",
+    )
     log = env_choice(
         "KNOBS_LOG",
         "off",

@@ -1,0 +1,49 @@
+"""The Python half of the short path through `@triton.autotune` and `@triton.heuristics`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+from knobs.backends.launch.known import CONFIG_OPTIONS, names_in
+from knobs.backends.launch.triton_parts import UNSHARED, Kwargs
+
+
+class _Templates(dict[int, Kwargs]):
+    """By their number, the names of the positional arguments."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
+
+    def __missing__(self, count: int) -> Kwargs:
+        return self.setdefault(count, dict.fromkeys(self._names[:count]))
+
+
+class Names(NamedTuple):
+    """What the C half knows of one autotuner or one set of heuristics, while its `arg_names` stay the same."""
+
+    arg_names: Any
+    names: tuple[str, ...]
+    places: dict[str, int]
+    templates: _Templates
+
+    def __reduce__(self) -> Any:
+        return UNSHARED
+
+
+def names_for(kernel: Any) -> Names:
+    names = tuple(kernel.arg_names)
+    places = {name: place for place, name in enumerate(names)}
+    kernel._knobs_names = found = Names(copy.copy(kernel.arg_names), names, places, _Templates(names))
+    return found
+
+
+class DtypeTexts(dict[Any, str]):
+    def __missing__(self, dtype: Any) -> str:
+        return self.setdefault(dtype, str(dtype))
+
+
+def known_all_kwargs(config: Any) -> Any:
+    """`Config.all_kwargs`, if it only adds `CONFIG_OPTIONS` to `kwargs`."""
+    method = config.all_kwargs
+    return method if names_in(method.__code__) == {"kwargs", *CONFIG_OPTIONS} else None

@@ -1,0 +1,124 @@
+"""The Python half of the short path through a `@triton.jit` function: all that is not done at every launch."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from knobs.backends.launch.known import KNOB_OPTIONS
+from knobs.backends.launch.launcher import Variant, variant_of
+from knobs.backends.launch.reasons import say
+from knobs.backends.launch.triton_parts import ABSENT, UNSHARED, Args, Kwargs, TritonParts
+
+MAX_VARIANTS = 4096  # for one function
+MAX_PARAMETERS = 500
+MAX_TYPES = 256
+_SCALARS = (int, float, bool, str, type(None))
+
+
+class Plan(NamedTuple):
+    """What the C half knows of one function."""
+
+    params: Any
+    refusal: str | None
+    names: tuple[str, ...]
+    places: dict[str, int]
+    roles: bytes
+    defaults: Args
+    variants: dict[Args, Variant]
+    """By the facts of a call."""
+    latest: list[Variant | None]
+
+    def __reduce__(self) -> Any:
+        return UNSHARED
+
+
+def plan_for(function: Any) -> Plan:
+    parameters, params = function.signature.parameters.values(), function.params
+    odd = [
+        f"it has the parameter {str(each).partition(':')[0]}"
+        for each in parameters
+        if each.name in (*KNOB_OPTIONS, "debug", "grid", "warmup", "self")
+        or each.kind not in (each.POSITIONAL_OR_KEYWORD, each.POSITIONAL_ONLY)
+    ]
+    odd += ["too_many"] * (len(params) > MAX_PARAMETERS)
+    function._knobs_plan = plan = Plan(
+        params,
+        odd[0] if odd else None,
+        tuple(each.name for each in params),
+        {each.name: place for place, each in enumerate(params)},
+        b"".join(b"c" if each.is_constexpr else b"p" if each.annotation_type[:1] in "*" else b"v" for each in params),
+        tuple(ABSENT if each.default is inspect.Parameter.empty else each.default for each in params),
+        {},
+        [None],
+    )
+    return plan
+
+
+class FactMakers(dict[type, Any]):
+    """For the rarer values, by their type: what gives a value's fact, or `None` if there is no telling its variant."""
+
+    def __init__(self, triton: TritonParts) -> None:
+        self._known: dict[type, Callable[[Any], Args | None]] = {
+            triton.dtype: lambda value: (triton.dtype, value.name),
+            triton.constexpr: self._wrapped,
+            triton.function: lambda value: (value, value.cache_key),
+            int: lambda value: (int, value < 0, value >= 2**64, value % 16 == 0),  # It has more than 63 bits.
+        }
+
+    def __missing__(self, kind: type) -> Any:
+        if len(self) >= MAX_TYPES:
+            self.clear()
+        is_named = issubclass(kind, enum.Enum) or (kind.__module__, kind.__name__) == ("torch", "dtype")
+        return self.setdefault(kind, (lambda value: (kind, value)) if is_named else self._known.get(kind))
+
+    def _wrapped(self, value: Any) -> Args | None:
+        kind = type(inner := value.value)
+        fact = (kind, repr(inner)) if kind in _SCALARS else (make := self[kind]) and make(inner)
+        return fact and (type(value), fact)
+
+
+class OwnRules(dict[type, Any]):
+    """By its type, how to ask a backend about a tensor and about an integer. `None` where it has Triton's base rules.
+
+    AMD's has a rule of its own, for tensors under 2 GiB.
+    """
+
+    def __missing__(self, backend: type) -> Any:
+        rules = _rule(backend, "tensor"), _rule(backend, "int")
+        return self.setdefault(backend, rules if any(rules) else None)
+
+
+def _rule(backend: type, kind: str) -> Any:
+    for name, more in (("get_arg_specialization", (kind,)), (f"get_{kind}_specialization", ())):  # the second from 3.6
+        if hasattr(backend, name) and getattr(backend, name).__module__ != "triton.backends.compiler":
+            return lambda backend, value: getattr(backend, name)(value, *more, align=True)
+    return None
+
+
+def changed(constexpr: Any, used: dict[tuple[str, int], tuple[Any, Kwargs]]) -> bool:
+    """Whether a global has changed since the compile, which Triton then reports. Comparing two constexprs is slow."""
+    for (name, _), (then, scope) in used.items():
+        now = scope.get(name, ABSENT)
+        if now.value != then.value if type(now) is constexpr is type(then) else now != then:
+            return True
+    return False
+
+
+def learn(triton: TritonParts, function: Any, compiled: Any, facts: Args, table: Args) -> None:
+    """Note under which key Triton keeps the kernel that it has just launched for a call with these facts."""
+    kernels, rule = table[0], getattr(table[-1], "__globals__", {}).get("specialize_impl")
+    if not all(str(getattr(each, "__module__", "")).startswith("triton.") for each in (rule, function.create_binder)):
+        return say(function, "its arguments are specialised by code that is not Triton's")
+    if type(compiled) is not triton.compiled_kernel or not isinstance(kernels, dict):
+        return None if compiled is None else say(function, f"its kernel is a {type(compiled).__name__}")
+    variants, latest = function._knobs_plan.variants, function._knobs_plan.latest
+    for key, kernel in reversed(list(kernels.items())):
+        if kernel is compiled:
+            if len(variants) >= MAX_VARIANTS:
+                variants.clear()
+            variants[facts] = latest[0] = variant_of(facts, key, compiled)
+            break
+    return None

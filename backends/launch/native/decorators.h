@@ -1,0 +1,115 @@
+// The short path through `@triton.autotune` and `@triton.heuristics`. Each ends in the layer beneath.
+
+enum { ARG_NAMES, NAME_TUPLE, NAME_PLACES, TEMPLATES }; // `Names` in decorators.py
+
+static PyObject *descend(PyObject *kernel, PyObject *args, PyObject *kwargs, PyObject *grid);
+
+// `known` is what was left on the kernel, or NULL.
+static PyObject *names_of(struct work *w, PyObject *kernel, PyObject *known) {
+  PyObject *now = get(w, kernel, names.arg_names);
+  int same = known && is_true(w, STEP(w, PyObject_RichCompare(ITEM(known, ARG_NAMES), now, Py_EQ)));
+  return same ? known : CALL(w, given.names_for, kernel);
+}
+
+// A copy of the keywords that `run` would get. NULL if one stands twice, which Python must report.
+static PyObject *keywords_of(struct work *w, struct call *c) {
+  if (c->grid == given.absent) return STEP(w, PyDict_Copy(c->kwargs));
+  PyObject *keywords = STEP(w, PyDict_New());
+  put(w, keywords, names.grid, c->grid), put(w, keywords, names.warmup, Py_False), update(w, keywords, c->kwargs);
+  return !w->failed && PyDict_GET_SIZE(keywords) == PyDict_GET_SIZE(c->kwargs) + 2 ? keywords : NULL;
+}
+
+// The key of an autotuner's `cache`: the values that `keys` names, then the dtypes in the order of the call.
+static void note_tuning_key(struct work *w, PyObject *keys, PyObject *places, struct call *c) {
+  PyObject *args = c->args, *kwargs = c->kwargs;
+  Py_ssize_t positional = Py_MIN(PyTuple_GET_SIZE(args), PyDict_GET_SIZE(places)), at = 0;
+  PyObject *name, *value;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keys); i++) {
+    PyObject *place = find(w, places, name = ITEM(keys, i));
+    if (!place) continue;
+    if (!(value = find(w, kwargs, name)) && PyLong_AsSsize_t(place) < positional)
+      value = ITEM(args, PyLong_AsSsize_t(place));
+    if (value) NOTE(w, Py_NewRef(value));
+  }
+  for (Py_ssize_t i = 0; i < positional || PyDict_Next(kwargs, &at, &name, &value); i++) {
+    if (i < positional) value = ITEM(args, i);
+    if (is_scalar(value) || (i >= positional && !find(w, places, name))) continue;
+    PyObject *dtype = attribute_if_any(w, value, names.dtype);
+    if (dtype) NOTE(w, is_tensor(value) ? PyObject_GetItem(given.dtype_texts, dtype) : PyObject_Str(dtype));
+    Py_XDECREF(dtype);
+  }
+}
+
+// Adds `config.all_kwargs()`, which takes three times as long in Python. Gives 0 if one is there already.
+static int add_config(struct work *w, PyObject *keywords, PyObject *config) {
+  PyObject *method = get(w, config, names.all_kwargs);
+  int usual = method && PyMethod_Check(method) && PyMethod_GET_FUNCTION(method) == given.all_kwargs;
+  PyObject *chosen = usual ? get(w, config, names.kwargs) : call(w, method, NULL, 0);
+  if (w->failed || !PyDict_Check(chosen)) return 0;
+  Py_ssize_t expected = PyDict_GET_SIZE(keywords) + PyDict_GET_SIZE(chosen);
+  update(w, keywords, chosen);
+  for (Py_ssize_t i = 0; usual && i < PyTuple_GET_SIZE(given.config_options); i++) {
+    PyObject *name = ITEM(given.config_options, i), *value = get(w, config, name);
+    if (value != Py_None) expected += !find(w, chosen, name), put(w, keywords, name, value);
+  }
+  return PyDict_GET_SIZE(keywords) == expected;
+}
+
+// `picks[key] if key in picks else NULL`. An item of our own kind of `cache` needs none of its Python.
+static PyObject *pick_for(struct work *w, PyObject *picks, PyObject *key) {
+  if (w->failed) return NULL;
+  PyObject *item = (PyObject *)Py_TYPE(picks) == given.picks ? find(w, picks, key) : NULL;
+  if (item) return keep(w, Py_NewRef(item));
+  int there = w->failed ? 0 : PySequence_Contains(picks, key);
+  if (there < 0) w->failed = 1;
+  return there ? STEP(w, PyObject_GetItem(picks, key)) : NULL;
+}
+
+// The pick is read from the tuner's `cache` at each launch. A miss is Triton's, and so is a tuner's first launch.
+static PyObject *through_autotuner(struct work *w, struct call *c) {
+  PyObject *known = left_on(w, c->kernel, names._knobs_names, given.names_type), *config;
+  if (!known) return names_of(w, c->kernel, NULL), slowly(w, c, Py_None);
+  PyObject *keywords = keywords_of(w, c), *configs = get(w, c->kernel, names.configs);
+  if (!keywords) return slowly(w, c, Py_None);
+  Py_ssize_t count = configs ? PyObject_Size(configs) : -1;
+  if (count < 0) return w->failed = 1, NULL;
+  if (count > 1) {
+    PyObject *listed = get(w, c->kernel, names.keys), *keys = STEP(w, PySequence_Tuple(listed));
+    known = names_of(w, c->kernel, known);
+    if (w->failed) return NULL;
+    note_tuning_key(w, keys, ITEM(known, NAME_PLACES), c);
+    if (w->unknown) return slowly(w, c, w->unknown);
+    PyObject *key = noted(w);
+    if (!(config = pick_for(w, get(w, c->kernel, names.cache), key))) return slowly(w, c, Py_None);
+  } else config = STEP(w, PySequence_GetItem(configs, 0));
+  if (get(w, config, names.pre_hook) != Py_None) return slowly(w, c, names.pre_hook);
+  if (!add_config(w, keywords, config)) return slowly(w, c, Py_None);
+  if (!w->failed) w->failed = PyObject_SetAttr(c->kernel, names.best_config, config) < 0;
+  PyObject *beneath = get(w, c->kernel, names.fn);
+  return STEP(w, descend(beneath, c->args, keywords, given.absent));
+}
+
+// Each function runs at each launch, and gets a dictionary of its own.
+static PyObject *through_heuristics(struct work *w, struct call *c) {
+  PyObject *known = names_of(w, c->kernel, left_on(w, c->kernel, names._knobs_names, given.names_type));
+  PyObject *rules = get(w, c->kernel, names.values), *name, *rule;
+  PyObject *keywords = c->grid == given.absent ? c->kwargs : keywords_of(w, c);
+  if (w->failed) return NULL;
+  if (!PyDict_CheckExact(rules)) return slowly(w, c, names.values);
+  if (!keywords || Py_SIZE(c->args) > Py_SIZE(ITEM(known, NAME_TUPLE))) return slowly(w, c, Py_None);
+  PyObject *count = STEP(w, PyLong_FromSsize_t(Py_SIZE(c->args)));
+  PyObject *template = STEP(w, PyObject_GetItem(ITEM(known, TEMPLATES), count));
+  PyObject *named = filled(w, template, ITEM(known, NAME_TUPLE), &ITEM(c->args, 0));
+  update(w, named, keywords);
+  Py_ssize_t left = PyDict_GET_SIZE(rules);
+  for (Py_ssize_t at = 0; !w->failed && left-- && PyDict_Next(rules, &at, &name, &rule);) {
+    Py_INCREF(name), Py_INCREF(rule);
+    PyObject *own = left ? PyDict_Copy(named) : Py_NewRef(named), *value = own ? PyObject_CallOneArg(rule, own) : NULL;
+    w->failed = !value;
+    put(w, keywords, name, value);
+    if (left) put(w, named, name, value);
+    Py_XDECREF(value), Py_XDECREF(own), Py_DECREF(rule), Py_DECREF(name);
+  }
+  PyObject *beneath = get(w, c->kernel, names.fn);
+  return STEP(w, descend(beneath, c->args, keywords, given.absent));
+}

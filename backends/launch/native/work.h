@@ -1,0 +1,121 @@
+// What the short path is given by Python, and the references that one launch holds.
+
+// The items of the dictionary that `configure` gets, from settings.py.
+#define SETTINGS(X)                                                                                                    \
+  X(knobs) X(driver) X(chain) X(compiled_kernel) X(picks) X(all_kwargs) X(config_options) X(knob_options) X(inspects)  \
+  X(tensor) X(parameter) X(size) X(torchs_device) X(quick_device) X(runs) X(absent) X(plan_type) X(plan_for)           \
+  X(names_type) X(names_for) X(dtype_texts) X(own_rules) X(fact_makers) X(changed) X(learn) X(slowly)           \
+  X(elsewhere)
+// Attributes, keywords, and the reasons that reasons.py puts in words.
+#define NAMES(X)                                                                                                       \
+  X(__call__) X(_fields) X(_knobs_names) X(_knobs_plan) X(active) X(add_stages_inspection_hook) X(all_kwargs)          \
+  X(arg_names) X(best_config) X(cache) X(calls) X(compilation) X(configs) X(data_ptr) X(debug) X(device_caches)        \
+  X(dtype) X(fn) X(function) X(get_current_device) X(get_current_stream) X(get_device) X(grid) X(hook) X(keys)         \
+  X(kwargs) X(launch) X(launch_enter_hook) X(launch_exit_hook) X(packed_metadata) X(params) X(pre_hook)                \
+  X(pre_run_hooks) X(run) X(runtime) X(too_many) X(used_global_vals) X(values) X(warmup)
+
+#define FIELD(name) PyObject *name;
+static struct { SETTINGS(FIELD) } given;
+static struct { NAMES(FIELD) } names;
+
+#define ITEM PyTuple_GET_ITEM
+
+enum layer { FUNCTION, AUTOTUNER, HEURISTICS, LAYERS }; // the order of `RUNS` in known.py
+
+// A call of one layer's `run`. `kwargs` is ours to change. `grid` is `given.absent` if it is among the keywords.
+struct call {
+  long layer;
+  PyObject *kernel, *args, *kwargs, *grid;
+};
+
+#define MAX_FACTS 1536 // a value has three at most
+#define MAX_KEPT 64
+
+// Once a step has raised, `failed` is set and every further one does nothing and gives NULL. So a function asks only
+// before it looks into a result, and lets go of everything in one place.
+struct work {
+  int failed, kept_count, fact_count;
+  PyObject *unknown; // the type of a value without facts, or `names.too_many`
+  PyObject *kept[MAX_KEPT], *facts[MAX_FACTS];
+};
+
+static void begin(struct work *w) { w->failed = w->kept_count = w->fact_count = 0, w->unknown = NULL; }
+
+static PyObject *end(struct work *w, PyObject *result) {
+  result = w->failed ? NULL : Py_NewRef(result);
+  while (w->fact_count) Py_DECREF(w->facts[--w->fact_count]);
+  while (w->kept_count) Py_DECREF(w->kept[--w->kept_count]);
+  return result;
+}
+
+// Takes a new reference until the end. Never called in a loop over arguments, so `MAX_KEPT` is enough.
+static PyObject *keep(struct work *w, PyObject *object) {
+  if (object) return w->kept[w->kept_count++] = object;
+  return w->failed = 1, NULL;
+}
+
+#define STEP(w, expression) ((w)->failed ? NULL : keep(w, expression))
+#define LIST(...) (PyObject *[]){__VA_ARGS__}
+#define CALL(w, callable, ...) call(w, callable, LIST(__VA_ARGS__), sizeof(LIST(__VA_ARGS__)) / sizeof(PyObject *))
+
+static PyObject *call(struct work *w, PyObject *callable, PyObject **arguments, size_t count) {
+  return STEP(w, PyObject_Vectorcall(callable, arguments, count, NULL));
+}
+
+static PyObject *get(struct work *w, PyObject *object, PyObject *name) {
+  return STEP(w, PyObject_GetAttr(object, name));
+}
+
+static int is_true(struct work *w, PyObject *object) {
+  int truth = w->failed ? 0 : PyObject_IsTrue(object);
+  return truth < 0 ? !(w->failed = 1) : truth;
+}
+
+// `dict.get`, with NULL for none. The reference is borrowed.
+static PyObject *find(struct work *w, PyObject *dict, PyObject *key) {
+  PyObject *found = w->failed ? NULL : PyDict_GetItemWithError(dict, key);
+  if (!found && PyErr_Occurred()) w->failed = 1;
+  return found;
+}
+
+// `getattr(object, name, NULL)`, as a new reference.
+static PyObject *attribute_if_any(struct work *w, PyObject *object, PyObject *name) {
+  PyObject *found = w->failed ? NULL : PyObject_GetAttr(object, name);
+  if (!found && !w->failed && !(w->failed = !PyErr_ExceptionMatches(PyExc_AttributeError))) PyErr_Clear();
+  return found;
+}
+
+static void put(struct work *w, PyObject *dict, PyObject *key, PyObject *value) {
+  if (!w->failed) w->failed = PyDict_SetItem(dict, key, value) < 0;
+}
+
+static void update(struct work *w, PyObject *dict, PyObject *more) {
+  if (!w->failed) w->failed = PyDict_Update(dict, more) < 0;
+}
+
+// `dict(zip(keys, values))`. Filling a copy of a `template` with these keys is quicker than to let a dictionary grow.
+static PyObject *filled(struct work *w, PyObject *template, PyObject *keys, PyObject *const *values) {
+  PyObject *dict = STEP(w, PyDict_Copy(template));
+  for (Py_ssize_t i = 0; dict && i < PyDict_GET_SIZE(template); i++) put(w, dict, ITEM(keys, i), values[i]);
+  return dict;
+}
+
+// Triton's own way. Without a reason it is no fall-back: Triton has to compile, tune, warm up or raise.
+static PyObject *slowly(struct work *w, struct call *c, PyObject *reason) {
+  return CALL(w, given.slowly, STEP(w, PyLong_FromLong(c->layer)), c->kernel, c->args, c->kwargs, c->grid, reason);
+}
+
+// What Python has worked out for a kernel and left on it, if that is of this type.
+static PyObject *left_on(struct work *w, PyObject *kernel, PyObject *name, PyObject *type) {
+  PyObject *found = attribute_if_any(w, kernel, name);
+  return found && (PyObject *)Py_TYPE(keep(w, found)) == type ? found : NULL;
+}
+
+static int is_tensor(PyObject *value) {
+  return (PyObject *)Py_TYPE(value) == given.tensor || (PyObject *)Py_TYPE(value) == given.parameter;
+}
+
+static int is_scalar(PyObject *value) {
+  return PyLong_CheckExact(value) || value == Py_None || PyBool_Check(value) || PyFloat_CheckExact(value) ||
+         PyUnicode_CheckExact(value);
+}

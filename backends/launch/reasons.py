@@ -1,0 +1,41 @@
+"""Says in the log which kernel takes Triton's own way, and why: once for each kernel and reason."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from knobs.backends import log
+from knobs.backends.launch.triton_parts import UNSHARED
+
+MAX_REASONS = 64  # for one kernel
+
+# By the names that the C half gives them.
+_WORDS = {
+    "hook": "a launch hook or an inspection hook is set",
+    "pre_run_hooks": "it has a pre-run hook",
+    "pre_hook": "its configuration has a `pre_hook`. The short path goes on beneath the autotuner",
+    "values": "its heuristics are no plain dictionary. The short path goes on beneath them",
+    "too_many": "the call has more than 500 values",
+}
+
+
+class _Said(set[Any]):
+    def __reduce__(self) -> Any:
+        return UNSHARED
+
+
+def say(kernel: Any, reason: Any) -> None:
+    """A type is that of an argument, and a function is a `run` that is not Triton's."""
+    said = getattr(kernel, "_knobs_said", ())
+    if reason in said or len(said) >= MAX_REASONS or not hasattr(kernel, "__dict__"):
+        return None
+    vars(kernel)["_knobs_said"] = _Said((*said, reason))
+    while not hasattr(kernel, "__name__") and hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    name = getattr(kernel, "__name__", kernel)
+    if isinstance(reason, type):
+        reason = f"the short path does not know an argument of type {reason.__name__} in this place"
+    if code := getattr(reason, "__code__", None):
+        place = f"{code.co_filename}:{code.co_firstlineno}"
+        return log.info("%s has another `run` (%s). The short path goes on where that calls Triton's", name, place)
+    return log.info("%s takes Triton's own launch path: %s", name, _WORDS.get(reason, reason))

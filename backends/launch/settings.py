@@ -1,0 +1,69 @@
+"""Builds the C half, and gives it all that it reads and calls: the `SETTINGS` of work.h."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from knobs.backends import build
+from knobs.backends.launch import decorators, function, known
+from knobs.backends.launch.reasons import say
+from knobs.backends.launch.triton_parts import ABSENT, Args, Kwargs, TritonParts
+
+_NATIVE = Path(__file__).resolve().parent / "native"
+
+
+def native_module(settings: Kwargs) -> ModuleType:
+    source = (_NATIVE / "module.c").read_text(encoding="utf-8")
+    module = build.load_module("knobs_launch", source, include_dirs=[_NATIVE], flags=["-O2"])
+    module.configure(settings)
+    return module
+
+
+def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwargs:
+    """`layers` and `runs` are those of the `ShortPath`."""
+
+    def slowly(number: int, kernel: Any, args: Args, kwargs: Kwargs, grid: Any, reason: Any) -> Any:
+        if reason is not None and reason not in getattr(kernel, "_knobs_said", ()):
+            say(kernel, reason)
+        if grid is ABSENT:
+            return layers[number].stock(kernel, *args, **kwargs)
+        return layers[number].stock(kernel, *args, grid=grid, warmup=False, **kwargs)
+
+    def elsewhere(run: Any, kernel: Any, args: Args, kwargs: Kwargs, grid: Any) -> Any:
+        reason = getattr(run, "__func__", "it has another `run`")
+        if runs[0] and reason not in getattr(kernel, "_knobs_said", ()):
+            say(kernel, reason)
+        return run(*args, **kwargs) if grid is ABSENT else run(*args, grid=grid, warmup=False, **kwargs)
+
+    def learn(kernel: Any, args: Args, kwargs: Kwargs, grid: Any, facts: Args, table: Args) -> Any:
+        compiled = slowly(0, kernel, args, kwargs, grid, None)
+        function.learn(triton, kernel, compiled, facts, table)
+        return compiled
+
+    return {
+        **dict.fromkeys(("absent", "tensor", "parameter", "size", "torchs_device", "quick_device"), ABSENT),
+        "knobs": triton.knobs,
+        "driver": triton.driver,
+        "chain": getattr(triton.knobs, "HookChain", None),
+        "compiled_kernel": triton.compiled_kernel,
+        "picks": triton.picks,
+        "all_kwargs": decorators.known_all_kwargs(triton.config),
+        "config_options": known.CONFIG_OPTIONS,
+        "knob_options": tuple(each for each in known.KNOB_OPTIONS if hasattr(triton.knobs.compilation, each)),
+        "inspects": hasattr(triton.knobs.runtime, "add_stages_inspection_hook"),
+        "runs": runs,
+        "plan_type": function.Plan,
+        "plan_for": function.plan_for,
+        "names_type": decorators.Names,
+        "names_for": decorators.names_for,
+        "dtype_texts": decorators.DtypeTexts(),
+        "own_rules": function.OwnRules(),
+        "fact_makers": function.FactMakers(triton),
+        "changed": functools.partial(function.changed, triton.constexpr),
+        "learn": learn,
+        "slowly": slowly,
+        "elsewhere": elsewhere,
+    }

@@ -1,0 +1,29 @@
+import contextlib
+import functools
+from unittest import mock
+
+from knobs.backends.bridge.fast_launch import path
+from knobs.backends.launch.known import RUNS
+
+
+@contextlib.contextmanager
+def slow_layers():
+    """A list that gets the class of each `run` of Triton's own that is entered."""
+    entered = []
+
+    def noting(name, stock):
+        return functools.wraps(stock)(lambda *args, **kwargs: entered.append(name) or stock(*args, **kwargs))
+
+    with contextlib.ExitStack() as stack:
+        for name, layer in zip(RUNS, path.layers, strict=True):
+            stack.enter_context(mock.patch.object(layer, "stock", noting(name, layer.stock)))
+        yield entered
+
+
+def shortened(launch):
+    """Launch until the short path has taken over. Returns the kernel."""
+    launch()
+    with slow_layers() as entered:
+        kernel = launch()
+    assert not entered
+    return kernel

@@ -1,0 +1,337 @@
+"""Each test lets the short path take over, changes something, and looks at the very next launch."""
+
+import copy
+import functools
+import gc
+import inspect
+import itertools
+import pickle
+import sys
+import weakref
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import Autotuner, JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import knobs
+from knobs.backends.autotune import session
+from knobs.backends.bridge import ahead
+from knobs.backends.launch import function
+from knobs.namespaces import release
+from tests.backends.autotune.test_guessing import Held
+from tests.backends.launch.support import shortened, slow_layers
+from tests.backends.warm.support import variants
+
+OFFSET = tl.constexpr(0)
+
+
+@triton.jit
+def put(out, value, STEP: tl.constexpr = 0):
+    tl.store(out, value + STEP + OFFSET)
+
+
+@triton.jit
+def ignore(anything):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    knobs.runtime.backend, knobs.compilation.jobs = "cpu", 1
+    session.forget()
+
+
+@pytest.fixture
+def out():
+    return torch.zeros(1, dtype=torch.int32)
+
+
+def launcher(kernel, out, value=7, **kwargs):
+    return lambda: kernel[(1,)](out, value, **kwargs)
+
+
+def tuner(kernel=put, cls=Autotuner):
+    """By its clock, the second candidate wins."""
+
+    def bench(launch, quantiles):
+        return [next(times)] * 3
+
+    times = itertools.cycle([2.0, 1.0])
+    configs = [triton.Config({"STEP": step}) for step in (1, 2)]
+    return cls(kernel, put.arg_names, configs, ["value"], None, None, do_bench=bench)
+
+
+@pytest.mark.contract
+def test_all_three_layers_are_passed_and_a_hook_hears_the_next_launch(out, reasons):
+    seen = []
+    kernel = tuner(triton.heuristics({"num_warps": lambda named: seen.append(named["STEP"]) or 4})(triton.jit(put.fn)))
+    launch = launcher(kernel, out)
+    launch()
+    compiled = shortened(launch)
+    assert (out.item(), seen[-2:], kernel.best_config.kwargs, reasons()) == (9, [2, 2], {"STEP": 2}, [])
+    heard = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.launch_enter_hook = lambda metadata: heard.append(metadata.get()["name"])
+        assert launch() is launch() is compiled
+    with knobs.runtime.local(launch_exit_hook=lambda _: heard.append("left")):
+        launch()
+    assert heard == ["put", "put", "left"] and shortened(launch) is compiled
+    assert reasons() == ["put takes Triton's own launch path: a launch hook or an inspection hook is set"]
+
+
+def test_a_profiler_that_joins_a_chain_or_wraps_run_sees_each_launch(out, monkeypatch):
+    launch, heard = launcher(put, out), []
+    compiled, stock = shortened(launch), JITFunction.run
+    knobs.runtime.launch_enter_hook.add(hook := lambda _: heard.append("hook"))
+    launch()
+    knobs.runtime.launch_enter_hook.remove(hook)
+    with monkeypatch.context() as patch:
+        patch.setattr(JITFunction, "run", lambda *args, **kwargs: heard.append("run") or stock(*args, **kwargs))
+        shortened(launch)
+    native = compiled.run
+    monkeypatch.setattr(compiled, "_run", lambda *args: heard.append("launcher") or native(*args))
+    launch()
+    assert heard == ["hook", "run", "run", "launcher"]
+
+
+def test_pre_hooks_run_and_the_log_says_so_once(out, reasons):
+    kernel, heard = tuner(triton.jit(put.fn)), []
+    launch = launcher(kernel, out)
+    launch()
+    shortened(launch)
+    kernel.best_config.pre_hook = lambda named: heard.append(named["STEP"])
+    kernel.fn.add_pre_run_hook(lambda *args, **kwargs: heard.append(args[1]))
+    launch(), launch()
+    assert heard == [2, 7, 2, 7]
+    assert [each.split(": ")[1][:22] for each in reasons()] == ["its configuration has ", "it has a pre-run hook"]
+
+
+def test_a_changed_global_is_still_an_error(out, monkeypatch):
+    shortened(launch := launcher(put, out))
+    monkeypatch.setitem(globals(), "OFFSET", tl.constexpr(1))
+    with pytest.raises(RuntimeError, match="Global variable OFFSET has changed"):
+        launch()
+
+
+@pytest.mark.parametrize("change", [knobs.scope, knobs.local, functools.partial(knobs.for_kernels, "put")])
+@pytest.mark.parametrize("values", [{"runtime.debug": True}, {"cpu.fast_math": True}], ids=str)
+def test_a_changed_knob_gets_its_own_kernel_and_then_the_short_path(out, change, values):
+    plain = shortened(launch := launcher(put, out))
+    with change(values):
+        changed = launch()
+        assert changed.hash != plain.hash and shortened(launch) is changed
+    assert launch() is plain
+    with knobs.for_kernels("ignore", values):
+        assert shortened(launch) is plain
+        ignore[(1,)](None)
+
+
+def test_a_variable_that_turns_invalid_is_an_error(out, monkeypatch):
+    shortened(launch := launcher(put, out))
+    monkeypatch.setenv("TRITON_DEBUG", "ture")
+    with pytest.raises(knobs.KnobError, match="TRITON_DEBUG='ture'"):
+        launch()
+
+
+def test_a_kernel_that_the_program_replaces_or_drops_is_not_launched_again(out):
+    kernel = triton.jit(put.fn)
+    first, other = shortened(launch := launcher(kernel, out)), launcher(kernel, out, STEP=2)()
+    kept = kernel.device_caches["cpu"][0]
+    kept[next(iter(kept))] = other
+    assert (launch(), out.item()) == (other, 9)
+    kernel.device_caches.clear()
+    assert launch() not in (first, other) and out.item() == 7
+
+
+@pytest.mark.parametrize("mapping", [None, OrderedDict])
+def test_a_write_to_a_tuners_cache_decides_the_next_launch(out, mapping):
+    launch = launcher(kernel := tuner(), out)
+    launch()
+    if mapping:
+        kernel.cache = mapping(kernel.cache)
+    shortened(launch)
+    [key] = kernel.cache
+    kernel.cache[key] = triton.Config({"STEP": 1})
+    launch()
+    assert out.item() == 8
+    kernel.cache[key].kwargs["STEP"] = 0
+    launch()
+    assert out.item() == 7
+    kernel.cache.clear()
+    launch()
+    assert out.item() == 9
+
+
+def test_a_guess_takes_the_short_path_and_gives_way_to_the_later_race(out, monkeypatch):
+    monkeypatch.setattr(ahead, "compile_ahead", lambda _, configs, *more: Held(configs))
+    knobs.autotuning.on_miss = "background"
+    launch = launcher(kernel := tuner(), out)
+    launch()
+    shortened(launch)
+    assert (out.item(), dict(kernel.cache)) == (8, {})
+    monkeypatch.setattr(Held, "released", True)
+    launch()
+    assert out.item() == 9 and kernel.cache
+
+
+def test_a_record_that_starts_later_gets_the_variant(out, tmp_path):
+    shortened(launch := launcher(put, out))
+    with knobs.cache.scope(record=tmp_path / "record.jsonl"):
+        launch()
+    assert len(variants(tmp_path / "record.jsonl")) == 1
+
+
+def test_a_subclass_keeps_its_run(out, reasons):
+    class Counting(Autotuner):
+        runs = 0
+
+        def run(self, *args, **kwargs):
+            self.runs += 1
+            return super().run(*args, **kwargs)
+
+    launch = launcher(kernel := tuner(cls=Counting), out)
+    launch()
+    shortened(launch)
+    assert (kernel.runs, out.item()) == (3, 9)
+    assert [each.partition(":")[0] for each in reasons()] == [f"put has another `run` ({__file__}"]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_an_unknown_argument_goes_the_stock_way_and_is_named(reasons):
+    kernel, values = triton.jit(ignore.fn), torch.zeros(16, 16)
+    for argument in (values.as_subclass(Subclass), TensorDescriptor.from_tensor(values, [16, 16])):
+        with slow_layers() as entered:
+            kernel[(1,)](argument), kernel[(1,)](argument)
+        assert entered == ["JITFunction"] * 2
+        assert f"of type {type(argument).__name__} " in reasons()[-1]
+    assert len(reasons()) == 2
+
+
+def test_a_tensor_on_another_device_is_still_an_error(out):
+    shortened(launcher(put, out))
+    with pytest.raises(knobs.KnobError, match="out is on meta"):
+        launcher(put, out.to("meta"))()
+
+
+def test_the_knob_uninstall_and_an_unknown_release_give_triton_its_code_back(out, monkeypatch, reasons):
+    kept = put[(1,)]
+    shortened(lambda: kept(out, 7))
+
+    def is_stock():
+        called = set()
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+        kept(out, 7)
+        sys.setprofile(None)
+        return "dynamic_func" in called  # Triton's binder
+
+    with knobs.runtime.scope(fast_launch=False):
+        assert is_stock()
+    assert not is_stock()
+    knobs.uninstall()
+    assert is_stock()
+    monkeypatch.setattr(release, "KNOWN", [each for each in release.KNOWN if each != release.version()])
+    knobs.install()
+    assert is_stock() and "does not know this release" in reasons()[-1]
+
+
+def test_a_run_that_does_more_than_we_know_is_left_alone(out, monkeypatch, reasons):
+    knobs.uninstall()
+    code = (run := inspect.unwrap(JITFunction.run)).__code__
+    monkeypatch.setattr(run, "__code__", code.replace(co_names=(*code.co_names, "novelty")))
+    knobs.install()
+    assert "novelty" in run.__code__.co_names and reasons()[-1].endswith("it also uses novelty")
+    launcher(put, out)()
+    assert out.item() == 7
+    knobs.uninstall()
+
+
+def test_nothing_of_a_call_stays_alive_and_nothing_leaks():
+    kernel = tuner(triton.heuristics({"num_warps": lambda named: 4})(put))
+
+    def launch(grid=lambda named: (1,)):
+        out = torch.zeros(1, dtype=torch.int32)
+        kernel[grid](out, 2**20)
+        return weakref.ref(out)
+
+    def launch_and_fail():
+        assert launch()() is None
+        try:
+            launch(lambda named: 1 / 0)
+        except ZeroDivisionError:
+            return sys.getallocatedblocks()
+
+    launch(), shortened(launch)
+    gc.collect()
+    blocks = [launch_and_fail() for _ in range(2000)]
+    assert blocks[-1] - blocks[1000] < 1500  # The list's own numbers are 1000.
+
+
+def test_the_table_is_bounded(out, monkeypatch):
+    monkeypatch.setattr(function, "MAX_VARIANTS", 2)
+    kernel = triton.jit(put.fn, do_not_specialize=["value"])
+    for value in (1, 2, 16, 1, 2):
+        shortened(launcher(kernel, out, value))
+        assert out.item() == value and len(kernel._knobs_plan.variants) <= 2
+
+
+def test_a_copy_needs_nothing_of_ours(out):
+    shortened(launcher(kernel := triton.jit(put.fn), out))
+    assert copy.deepcopy(kernel._knobs_plan) == pickle.loads(pickle.dumps(kernel._knobs_plan)) == ()
+
+
+def test_threads_share_it_and_each_gets_its_own_knobs():
+    kernel = tuner()
+
+    def work(number):
+        out = torch.zeros(1, dtype=torch.int32)
+        with knobs.runtime.local(debug=bool(number % 2)):
+            for turn in range(300):
+                value = (7, 16)[turn % 2]
+                assert launcher(kernel, out, value)().metadata.debug == bool(number % 2)
+                assert out.item() == value + 2
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_torch_compile_makes_the_same_graphs(out):
+    kept = put[(1,)]
+
+    def model(out):
+        put[(1,)](out, 7)
+        total = out + 1
+        kept(out, 16)
+        return total + out
+
+    def looping(out):
+        for _ in range(2):  # A break in a loop makes the whole frame run as it is, and its callees compile.
+            torch._dynamo.graph_break()
+            put[(1,)](out, 7)
+        return out + 1
+
+    def graphs(function, **options):
+        torch._dynamo.reset()
+        found = []
+        compiled = torch.compile(function, backend=lambda graph, _: found.append(graph.code) or graph, **options)
+        return compiled(out).item(), len(found)
+
+    def both():
+        return graphs(model), graphs(looping)
+
+    shortened(lambda: model(out))
+    with knobs.runtime.scope(fast_launch=False):
+        expected = both()
+    assert both() == expected
