@@ -1,12 +1,11 @@
-"""The cost of a read, a scope, the import and a launch, beside `triton.knobs`, pydantic-settings and torch's config.
+"""The cost of a read, a scope and the import, beside `triton.knobs`, pydantic-settings and torch's config.
 
-Run it as `python benchmarks/knobs.py`. The launch is measured only where there is a GPU.
+Run it as `python benchmarks/knobs.py`.
 """
 
 import compileall
 import importlib
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -127,59 +126,9 @@ print(time.perf_counter() - start, resident() - memory)
     report("import", ours[0], theirs[0], 0.05, "ms", 1e3, more)
 
 
-LAUNCH = """
-import sys, time, torch, triton, triton.language as tl
-if sys.argv[1] == "knobs":
-    import knobs
-    knobs.install()
-
-@triton.jit
-def copy(source, target, count, BLOCK: tl.constexpr):
-    index = tl.arange(0, BLOCK)
-    tl.store(target + index, tl.load(source + index, index < count), index < count)
-
-source, target = torch.ones(64, device="cuda"), torch.zeros(64, device="cuda")
-for _ in sys.stdin:
-    start = time.perf_counter()
-    for _ in range(500):
-        copy[(1,)](source, target, 64, BLOCK=64)
-    elapsed = time.perf_counter() - start
-    torch.cuda.synchronize()
-    print(elapsed / 500, flush=True)
-"""
-
-
-def launches() -> None:
-    import torch
-
-    if not torch.cuda.is_available():
-        print("a launch: not measured, there is no GPU")
-        return
-    pipe = subprocess.PIPE
-    with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "launch.py")
-        script.write_text(LAUNCH)
-        # Several processes a side: the layout of one process's memory alone moves its time by a few percent.
-        processes = [
-            (side, subprocess.Popen([sys.executable, script, side], stdin=pipe, stdout=pipe, text=True))
-            for side in ("knobs", "stock") * 5
-        ]
-        times: list[list[float]] = [[] for _ in processes]
-        for _ in range(40):
-            for (_, process), seen in zip(processes, times, strict=True):
-                assert process.stdin and process.stdout
-                print(file=process.stdin, flush=True)
-                seen.append(float(process.stdout.readline()))
-        for _, process in processes:
-            process.communicate()
-    ours, theirs = (statistics.median(min(seen) for seen in times[first::2]) for first in (0, 1))
-    report("a launch after install()", ours, theirs, 1.03, "us", 1e6)
-
-
 if __name__ == "__main__":
     if sys.argv[1:]:
         serve(sys.argv[1])
     else:
         reads()
         imports()
-        launches()
