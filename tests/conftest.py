@@ -8,10 +8,13 @@ import shutil
 import pytest
 
 import knobs
+from knobs.backends.launch import path as short_path
 from knobs.core import errors, registry
 from knobs.namespaces import release
 
 pytest_plugins = ["pytester"]
+
+short_path.LAUNCHES_BEFORE_LOADING = 0  # Never: its thread would write to the cache of whichever test is running.
 
 for slot in registry.slots():
     os.environ.pop(slot.knob.key, None)

@@ -69,7 +69,8 @@ class ShortPath:
             if self._native is None:
                 from knobs.backends.launch.settings import native_module
 
-                self._native = native = native_module(self._settings(self))
+                (native := native_module()).configure(self._settings(self))
+                self._native = native
                 native.configure(self._torch)
                 self.launch, self.run = native.launch, native.run
                 log.info("launches take the short path from here on")

@@ -15,11 +15,9 @@ from knobs.backends.launch.triton_parts import ABSENT, Args, Kwargs, TritonParts
 _NATIVE = Path(__file__).resolve().parent / "native"
 
 
-def native_module(settings: Kwargs) -> ModuleType:
+def native_module() -> ModuleType:
     source = (_NATIVE / "module.c").read_text(encoding="utf-8")
-    module = build.load_module("knobs_launch", source, include_dirs=[_NATIVE], flags=["-O2"])
-    module.configure(settings)
-    return module
+    return build.load_module("knobs_launch", source, include_dirs=[_NATIVE], flags=["-O2"])
 
 
 def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwargs:

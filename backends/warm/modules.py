@@ -9,6 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.build import drivers
+from knobs.backends.launch.settings import native_module
+from knobs.core.errors import KnobError
+from knobs.namespaces import runtime
 
 # For each backend: its module, the class that builds the driver's module, and the launcher.
 _DRIVERS = {
@@ -32,6 +35,9 @@ def build_for(kernel: Any, driver: Any) -> list[str]:
 @functools.cache
 def _driver_module(backend: str) -> str:
     module, utils, _ = _DRIVERS[backend]
+    if runtime.fast_launch:
+        with contextlib.suppress(KnobError):  # Without it, launches are only slower.
+            native_module()
     return _attempt(getattr(importlib.import_module(module), utils))
 
 

@@ -22,6 +22,7 @@ import knobs
 from knobs.backends.autotune import session
 from knobs.backends.bridge import ahead
 from knobs.backends.launch import function
+from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
 from tests.backends.autotune.test_guessing import Held
 from tests.backends.launch.support import shortened, slow_layers
@@ -184,6 +185,18 @@ def test_a_record_that_starts_later_gets_the_variant(out, tmp_path):
     with knobs.cache.scope(record=tmp_path / "record.jsonl"):
         launch()
     assert len(variants(tmp_path / "record.jsonl")) == 1
+
+
+def test_on_load_meets_a_new_variant_and_a_preloaded_one_takes_the_short_path(out, tmp_path, monkeypatch):
+    monkeypatch.setattr(loads, "preloads", [])
+    with knobs.cache.scope(record=tmp_path / "record.jsonl"):
+        launcher(triton.jit(put.fn), out)()
+    assert preload(tmp_path / "record.jsonl").result(120).loaded == 1
+    knobs.runtime.on_load = "error"
+    shortened(launcher(kernel := triton.jit(put.fn), out))
+    for _ in range(2):
+        with pytest.raises(knobs.KnobError, match="put was not preloaded"):
+            launcher(kernel, out, 16)()
 
 
 def test_a_subclass_keeps_its_run(out, reasons):
