@@ -46,6 +46,7 @@ nav:
       - cli.md
       - triton.md
       - cache.md
+      - autotuning-reference.md
       - metrics.md
       - backends.md
       - probes.md
