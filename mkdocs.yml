@@ -56,4 +56,5 @@ nav:
       - upgrading.md
   - Internals:
       - architecture.md
+      - remote.md
       - cache-formats.md

@@ -1,4 +1,5 @@
 import os
+import socket
 import sys
 import threading
 import time
@@ -236,6 +237,13 @@ def test_a_wrong_secret_or_bucket_is_named(bucket, variable, text, cause):
     (check,) = check_remote()
     assert check.status == "fail" and cause in str(check)
     assert not any(secret in f"{caught[0].message}{check}" for secret in ("hunter2", SECRET))
+
+
+def test_the_process_that_talks_to_it_is_started_again(bucket, new_machine):
+    store()
+    new_machine()
+    remote.servers()[0].transport._client.start().shutdown(socket.SHUT_RDWR)  # which ends it
+    assert fetch() == contents()
 
 
 def test_without_obstore(tmp_path, monkeypatch):

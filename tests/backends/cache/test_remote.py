@@ -177,6 +177,7 @@ def test_a_cluster_is_found_through_any_of_its_nodes(new_machine, tmp_path):
         knobs.redis.url = f"redis://127.0.0.1:{ports[1][0]}"
         assert len(remote.redis_server().get_blobs(key(), [NAME, *"abcdef"])) == 1
         assert [fetch(number) for number in range(12)] == [contents(number) for number in range(12)]
+        assert {each.key for each in remote.redis_server().listing()} == set(map(key, range(12)))
         nodes[0].stop()
         with one_warning("failed"):
             assert [read(store(number)) for number in range(12, 20)] == [contents(number) for number in range(12, 20)]
