@@ -168,6 +168,8 @@ class Server(Tier):
         """For a command, which has more time than a job and must not go on in silence. Raises `KnobError`."""
         with self._reporting():
             self.transport.prepare()
+            if self.transport.is_far:
+                return request()
             seconds = cache.transfer_timeout
             return within(seconds, request, f"no answer within {seconds:g} s (cache.transfer_timeout)")
 

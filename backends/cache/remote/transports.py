@@ -32,7 +32,8 @@ class Transport:
     has_leases = False
     can_list = False
     is_far = False
-    """Whether writes go on in the background. Its requests must then keep to `uploads.deadline`."""
+    """Whether writes go on in the background. Its requests must then end by themselves: at `uploads.deadline`, or
+    else after `cache.transfer_timeout`."""
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
         raise NotImplementedError

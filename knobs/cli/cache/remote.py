@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from knobs.backends.cache.remote.transfer import Summary, Transfer
 
 T = TypeVar("T")
-_JOBS = 64
+_JOBS = 32
 
 option = click.option("--remote", "on_remote", is_flag=True, help="Look at Redis and cache.remote, not at cache.dir.")
 _name_option = click.option("--name", "pattern", metavar="PATTERN", help="Only entries whose name matches.")

@@ -186,6 +186,16 @@ def test_a_command_does_not_go_on_in_silence(bucket, filled, command):
     assert "NoSuchBucket" in run(*command, "--set", "cache.remote=s3://no-such", status=1)
 
 
+def test_a_command_does_not_wait_for_ever(relay):
+    over = threading.Event()
+    relay.rule = lambda *_: over.wait(60) and 500
+    knobs.redis.timeout = knobs.cache.transfer_timeout = 0.2
+    try:
+        assert "failed: " in run("pull", status=1)
+    finally:
+        over.set()
+
+
 def test_a_push_that_may_not_write_and_a_pull_that_cannot(s3, bucket, filled, monkeypatch, tmp_path):
     assert "redis.read_only" in run("push", "--set", "redis.read_only=1", status=1) and not objects(bucket)
     with monkeypatch.context() as patch:
