@@ -66,7 +66,7 @@ def test_an_entry_is_one_object_and_a_hit_is_one_request(bucket, relay, new_mach
     assert fetch() == fetch() == contents()
     assert [method for method, _ in relay.seen] == ["GET"]
     assert read_note(key(), "why") == b"note"
-    assert counters.read(places.own_store())[0] == {"remote": 1, "local": 1}
+    assert counters.of_folder(places.own_store()).hits == {"remote": 1, "local": 1}
 
 
 def test_any_name_travels(either, new_machine):
