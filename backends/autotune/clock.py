@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-_HEAD_START = 3  # A device that waits for the host would count the host's time.
+_HEAD_START, _MOST_CLEARS = 3, 8
+_HOPELESS = 6  # times in a row: the launch itself waits for the device
 _TURN_MS = 20.0  # for one candidate at a time, unless a single run takes longer
 _BRIEF_RUNS = (3, 60)
 
 
 class Clock:
+    """A device that waits for the host would count the host's time. If it catches up, it gets more clears to do."""
+
     def __init__(self) -> None:
         from triton.runtime import driver
 
         self._driver = driver.active
         self._device, self._scratch = self._driver.get_device_interface(), self._driver.get_empty_cache_for_benchmark()
+        self._clears, self._overtaken = 1, 0
 
     def times(self, launches: Sequence[Callable[[], None]]) -> list[float]:
         """In ms."""
@@ -23,10 +27,15 @@ class Clock:
         for _ in range(_HEAD_START):
             self._driver.clear_cache(self._scratch)
         for launch, (start, end) in zip(launches, spans, strict=True):
-            self._driver.clear_cache(self._scratch)
+            for _ in range(self._clears if self._overtaken < _HOPELESS else 1):
+                self._driver.clear_cache(self._scratch)
             start.record()
             launch()
             end.record()
+            if hasattr(start, "query") and start.query():
+                self._clears, self._overtaken = min(2 * self._clears, _MOST_CLEARS), self._overtaken + 1
+            else:
+                self._overtaken = 0
         device.synchronize()
         return [start.elapsed_time(end) for start, end in spans]
 
