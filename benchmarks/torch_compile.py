@@ -81,13 +81,13 @@ def main():
         "empty folders and a bundle": lambda n: start(f"a{n}", "ours", KNOBS_CACHE_LAYERS="layer", **STRICT),
         "empty folders and the remote tier": lambda n: start(f"b{n}", "ours", **remote, **STRICT),
     }
-    turns = [(label, side(n)) for n in range(ROUNDS) for label, side in sides.items()]
     cold = first_steps(start("stock", "stock"), start("first", "ours", **remote))
     print(f"cold, both at once: stock {cold[0]['seconds']:.1f} s, ours {cold[1]['seconds']:.1f} s")
     cache_command("export", "bundle.tar.gz", folder="first/.triton/cache")
     cache_command("import", "bundle.tar.gz", folder="layer")
     shutil.rmtree("first")  # A stored graph names the folder that it was made in.
     print(f"the bundle has {os.path.getsize('bundle.tar.gz') / 1e6:.1f} MB")
+    turns = [(label, side(n)) for n in range(ROUNDS) for label, side in sides.items()]
     for _, process in turns:
         process.stdout.readline()
     results = {label: [] for label in sides}

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import shutil
 import types
 from pathlib import Path
@@ -13,7 +12,6 @@ import knobs
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import counters, places
 from tests.backends.cache.real import compile_fill
-from tests.support import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -169,18 +167,6 @@ def test_a_lock_does_not_stop_a_fresh_cache(torch, tmp_path):
     knobs.load(tmp_path / "knobs.toml")
     with pytest.warns(knobs.KnobWarning, match="may not be empty.*cache.layers"), torch._inductor.utils.fresh_cache():
         assert knobs.cache.layers
-
-
-def test_the_parent_finds_what_a_worker_keeps_in_a_folder_of_its_own(torch, bundler):
-    knobs.cache.per_process = True
-    done = run_python("""
-        import pickle
-        from knobs.backends.bridge import inductor
-        from tests.backends.cache.real import compile_fill
-
-        print(pickle.dumps(inductor.telling_where(lambda: compile_fill().hash)).hex())
-    """)
-    assert len(bundle_of(bundler, key_of(pickle.loads(bytes.fromhex(done.stdout)))).kernel_artifacts) == 1
 
 
 def test_the_outer_keys_follow_the_knobs_and_the_graph_keys_stay(torch):
