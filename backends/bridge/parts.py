@@ -12,6 +12,7 @@ ATTACHED = {
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",
     "globals": "a kernel may get the binary for an earlier value of something that it reads",
+    "parsing": "on some Pythons, kernels that compile in threads may fail with a SystemError",
     "lasting": "a plugin that is loaded by a call, or a switch that LLVM keeps, is not in the key",
     "overrides": "nothing warns of an override file in the wrong folder",
     "dumps": "dumps get no folders that are named by kernel and variant",

@@ -4,10 +4,30 @@ from __future__ import annotations
 
 import ast
 import functools
+import os
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Chain = tuple[tuple[str, Any], ...]
 """The steps from a name to what is read: `("attribute", name)`, `("item", key)` or, for `.get(key)`, `("get", key)`."""
+
+
+_parsing = threading.RLock()
+os.register_at_fork(after_in_child=_parsing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def among_threads(parse: Callable[..., ast.AST]) -> Callable[..., ast.AST]:
+    """Before Python 3.11.8 and 3.12.2, `ast.parse` raises `SystemError` if another thread parses meanwhile."""
+
+    def alone(*args: Any) -> ast.AST:
+        with _parsing:
+            return parse(*args)
+
+    return alone
+
+
+_parse = among_threads(ast.parse)
 
 
 def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.AST, Chain]:
@@ -31,7 +51,7 @@ def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.
 def mentions(source: str) -> list[tuple[str, Chain, bool]]:
     """Each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
     found, inner = [], set[ast.AST]()
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(_parse(source)):
         whole, (start, steps) = node not in inner, follow(node, inner)
         if isinstance(start, ast.Name):
             found.append((start.id, steps, whole))
@@ -60,7 +80,7 @@ class Source(NamedTuple):
 
 @functools.lru_cache(256)
 def analyse(source: str) -> Source:
-    tree, free, assigned, inner = ast.parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
+    tree, free, assigned, inner = _parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
 
     def visit(node: ast.AST, bound: set[str]) -> None:
         """`bound` has the names that are certain to be local by now."""

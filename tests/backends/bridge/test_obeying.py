@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
 import runpy
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -187,15 +189,33 @@ def local_for(number):
     return knobs.runtime.local(override_arch=("sm80", "sm86", "sm87", "sm89")[number % 4], debug=number >= 4)
 
 
+def test_threads_parse_kernels_at_once():
+    def switch(*_):  # as a finalizer that runs Python may
+        time.sleep(0.0005)
+
+    def parse(depth):
+        return parse(depth - 1) if depth else [kernels.matmul.parse().body[0].name for _ in range(20)][-1]
+
+    knobs.refresh_knobs()
+    gc.callbacks.append(switch)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(parse, range(4))) == {"matmul"}
+    finally:
+        gc.callbacks.remove(switch)
+
+
 def test_threads_and_tasks_compile_with_their_own_local_values(absent_gpu):
     absent_gpu("sm80")
     together = threading.Barrier(8, timeout=120)
 
     def in_thread(number):
-        with local_for(number):
+        with local_for(number), contextlib.ExitStack() as on_failure, contextlib.suppress(threading.BrokenBarrierError):
+            on_failure.callback(together.abort)
             for _ in range(3):
                 together.wait()
                 own_value(number)
+            on_failure.pop_all()
 
     async def in_task(number):
         with local_for(number):
@@ -208,6 +228,7 @@ def test_threads_and_tasks_compile_with_their_own_local_values(absent_gpu):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(in_thread, range(8)))
+    assert not together.broken
     absent_gpu("sm80")
     asyncio.run(tasks())
 

@@ -103,7 +103,8 @@ def test_whatever_changes_the_code_changes_the_key(target, tmp_path, monkeypatch
             if slot.name in NOT_COMPILED or (slot.name == "compilation.instrumentation_mode" and backend == "hip"):
                 continue
             new_key, new_code = from_cold(target, tmp_path)
-        assert (new_key != key) == slot.in_key, slot.name
+        # An override is keyed by this kernel's files, and there are none.
+        assert (new_key != key) == (slot.in_key and slot.name != "compilation.override"), slot.name
         if new_code != code:
             assert new_key != key, slot.name
             changing.add(slot.name)
