@@ -197,12 +197,15 @@ def test_threads_parse_kernels_at_once():
         return parse(depth - 1) if depth else [kernels.matmul.parse().body[0].name for _ in range(20)][-1]
 
     knobs.refresh_knobs()
+    usual = gc.get_threshold()
+    gc.set_threshold(50)
     gc.callbacks.append(switch)
     try:
         with ThreadPoolExecutor(4) as pool:
             assert set(pool.map(parse, range(4))) == {"matmul"}
     finally:
         gc.callbacks.remove(switch)
+        gc.set_threshold(*usual)
 
 
 def test_threads_and_tasks_compile_with_their_own_local_values(absent_gpu):
