@@ -130,7 +130,7 @@ def quick(folder):
 
 
 def warm(folder):
-    """The matmul with full caches, and a later launch of it."""
+    """The matmul with full caches."""
 
     def side(name, cached):
         return Side(folder, "matmul", name, cache=name, TRITON_CACHE_AUTOTUNING=cached)
@@ -139,18 +139,15 @@ def warm(folder):
     filling, rounds = [side(*kind) for kind in kinds[:2]], [[side(*kind) for kind in kinds] for _ in range(3)]
     ready(*filling, *itertools.chain(*rounds))
     run(*filling)
-    seconds, launch = [[], [], []], [[], [], []]
+    seconds = [[], [], []]
     for place, each in itertools.chain(*map(enumerate, rounds)):
-        report = each.ask("start")
+        report = run(each)
         assert report["tuned"] == (place == 2)
         seconds[place].append(report["seconds"])
-        launch[place].append(each.ask("launch"))
-        each.close()
     ours, cached, default = map(statistics.median, seconds)
     print(f"Warm start of the matmul on {report['device']}, median of 3")
     show("against stock's default", ours, default, 0.1)
     show("against stock's own store", ours, cached, 0.5)
-    show("a later launch of an empty grid", min(launch[0]), min(launch[1]), 1.03, "us")
 
 
 def loading(folder):

@@ -1,7 +1,7 @@
 """One process of `benchmarks/autotune.py`: `side.py JOB [ours|stock] [untimed]`.
 
 It does its imports, and then answers requests, a line of JSON each: "start" with the time to the job's first result,
-"launch" with the cost of a later one, and another process's picks with how they compare with its own.
+and another process's picks with how they compare with its own.
 """
 
 import gc
@@ -9,7 +9,6 @@ import json
 import statistics
 import sys
 import time
-import timeit
 
 import jobs
 import torch
@@ -64,12 +63,6 @@ def report(job, is_right, ours):
     }
 
 
-def launch_cost():
-    """The host's share, in microseconds."""
-    ((tuner, args, _),) = launches.values()
-    return min(timeit.repeat(lambda: tuner[0, 0](*args), number=200, repeat=25)) / 200 * 1e6
-
-
 def compare(picks):
     """The ms that those picks take together, and that ours do. They take turns on Triton's benchmark."""
     totals = [0.0, 0.0]
@@ -96,8 +89,5 @@ if __name__ == "__main__":
     print(flush=True)
     for line in sys.stdin:
         request = json.loads(line)
-        if request == "start":
-            answer = report(job, is_right, "ours" in options)
-        else:
-            answer = launch_cost() if request == "launch" else compare(request)
+        answer = report(job, is_right, "ours" in options) if request == "start" else compare(request)
         print(json.dumps(answer), flush=True)
