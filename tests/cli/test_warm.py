@@ -20,7 +20,7 @@ HEADER = '{"format": "knobs-record", "version": 1}\n'
 def path(tmp_path, absent_gpu):
     """A record of two variants. Its lines are the header, a definition and those two."""
     absent_gpu()
-    with knobs.cache.scope(record=tmp_path / "record.jsonl", dir=tmp_path / "recorded"):
+    with knobs.cache.scope(record=tmp_path / "record.jsonl", dir=tmp_path / "recorded", layers=[]):
         kernels.warm_up(block=16)
         kernels.warm_up(block=32)
     return tmp_path / "record.jsonl"

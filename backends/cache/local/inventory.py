@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from knobs.backends.cache.adopt import ELF_SUFFIXES, TEXT_SUFFIXES
 from knobs.backends.cache.entry import (
     GROUP,
     INDUCTOR,
+    MAX_RECORD_SIZE,
     NOTE,
     RECORDS,
     SINGLE,
@@ -26,6 +28,7 @@ from knobs.backends.kernels import targets
 
 ANY_TARGET = "any"
 """Of an entry that does not say which target needs it, so that every selection keeps it."""
+_NOTE = "ingredients"
 _STOCK_SINGLES = (".so", ".autotune.json")
 _TRITON_SUFFIXES = (*TEXT_SUFFIXES, *ELF_SUFFIXES, *_STOCK_SINGLES)
 
@@ -87,33 +90,56 @@ def load_all(store: Store, key: str) -> list[Entry]:
     return [entry for record in _records_among(names) if (entry := store.load(key, record, notes=True))]
 
 
-def _of_inductor(note: bytes, name: str) -> tuple[str, str]:
-    with suppress(Damaged, LookupError, TypeError, AttributeError):
-        made_of = parse_json(note, name)
-        return str(made_of["kernel"]), made_of["system"]["target"].split()[0]
-    return name, ANY_TARGET
+class Label(NamedTuple):
+    """What an entry is listed and selected by."""
+
+    kind: str
+    """`kernel`, `file` or `unfinished`."""
+    name: str
+    target: str
 
 
-def describe(store: Store, item: Item) -> tuple[str, str, str]:
-    """An entry's kind ("kernel", "file" or "unfinished"), name and target, without checking it."""
-    if not item.record:
-        return "unfinished", "", ""
-    name = item.record.removeprefix(GROUP).removeprefix(SINGLE)
+class Wanted(NamedTuple):
+    """What a command's `--name` and `--target` select, in a folder or on a server."""
+
+    pattern: str | None = None
+    targets: Collection[str] = ()
+
+    def has_name(self, name: str) -> bool:
+        return self.pattern is None or fnmatch.fnmatchcase(name, self.pattern)
+
+    def has(self, label: Label) -> bool:
+        return self.has_name(label.name) and (not self.targets or label.target in (ANY_TARGET, *self.targets))
+
+
+def describe(store: Store, item: Item) -> Label:
+    """Nothing is checked."""
+    about = b""
     if item.record.startswith(INDUCTOR):
-        return "file", *_of_inductor(store.notes(item.key, item.record).get("ingredients", b""), name)
-    if not is_kernel(item.record):
-        return "file", name, ANY_TARGET if name.endswith(".module") else ""
-    try:
-        label = target_in(store.read(item.key, name, 1 << 20))
-    except (Damaged, OSError):
-        label = "?"
-    return "kernel", name.removesuffix(".json"), label
+        about = store.notes(item.key, item.record).get(_NOTE, b"")
+    elif is_kernel(item.record):
+        with suppress(Damaged, OSError):
+            about = store.read(item.key, item.record.removeprefix(GROUP), MAX_RECORD_SIZE)
+    return label_of(item.record, about)
 
 
-def target_in(metadata: bytes) -> str:
-    """The name of the target in a kernel's metadata, or "?"."""
-    try:
-        target = parse_json(metadata, "the metadata")["target"]
-        return targets.name_of(target["backend"], target["arch"])
-    except (Damaged, KeyError, TypeError):
-        return "?"
+def describe_entry(entry: Entry) -> Label:
+    about = entry.files.get(entry.record.removeprefix(GROUP)) if is_kernel(entry.record) else entry.notes.get(_NOTE)
+    return label_of(entry.record, about or b"")
+
+
+def label_of(record: str, about: bytes = b"") -> Label:
+    """`about` is a kernel's metadata, which has its target, or the note that has a graph's name and target."""
+    name = record.removeprefix(GROUP).removeprefix(SINGLE)
+    if record.startswith(INDUCTOR):
+        with suppress(Damaged, LookupError, TypeError, AttributeError):
+            made_of = parse_json(about, name)
+            return Label("file", str(made_of["kernel"]), made_of["system"]["target"].split()[0])
+        return Label("file", name, ANY_TARGET)
+    if is_kernel(record):
+        target = "?"
+        with suppress(Damaged, KeyError, TypeError):
+            stated = parse_json(about, name)["target"]
+            target = targets.name_of(stated["backend"], stated["arch"])
+        return Label("kernel", name.removesuffix(".json"), target)
+    return Label("file" if record else "unfinished", name, ANY_TARGET if name.endswith(".module") else "")

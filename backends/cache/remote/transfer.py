@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from knobs.backends.cache import signing
 from knobs.backends.cache.copying import add_missing, has
-from knobs.backends.cache.entry import GROUP, RECORDS, SINGLE, Damaged, Entry, is_kernel, is_key, is_plain_name
+from knobs.backends.cache.entry import INDUCTOR, RECORDS, Damaged, Entry, is_key, is_plain_name
 from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local.inventory import Wanted
 from knobs.backends.cache.local.items import ENTRY, EntryItem
 from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.local.verify import Verdict
@@ -92,8 +92,8 @@ class Transfer:
         self._each(push_one, [*folders, *results])
         return summary
 
-    def pull(self, store: Store, pattern: str | None, targets: Collection[str]) -> Summary:
-        """Download what `store` lacks. What is no kernel has no target, and a result no name, so those always come."""
+    def pull(self, store: Store, wanted: Wanted) -> Summary:
+        """Download the wanted entries and the results that `store` lacks."""
         config, known, summary = places.config(store), self._tunings.values(), self._summary
         results: dict[Any, Any] = {}
 
@@ -105,11 +105,11 @@ class Transfer:
                 elif isinstance(value := self._fetch(listed), dict):
                     results.update(value)
                     summary.results.append(key)
-                elif value and (not targets or not is_kernel(record) or _target(value) in targets):
+                elif value and wanted.has(inventory.describe_entry(value)):
                     (summary.entries if add_missing(config, key, [value]) else summary.present).append(key)
 
         try:
-            self._each(pull_one, self._listing(pattern))
+            self._each(pull_one, self._listing(wanted))
             if summary.entries:
                 limits.enforce(config)
         except OSError as error:
@@ -117,34 +117,34 @@ class Transfer:
         self._tunings.write(results)
         return summary
 
-    def entries(self, pattern: str | None, targets: Collection[str]) -> list[Stored]:
-        """A listing does not show the target, so `targets` has the kernels downloaded."""
+    def entries(self, wanted: Wanted) -> list[Stored]:
+        """A listing shows no target, and no name of a graph. To select by those, an entry is downloaded."""
 
-        def describe(listed: Listed) -> Stored:
-            kind, target = "kernel" if is_kernel(_record(listed)) else "file", ""
-            with suppress(Damaged, NewerFormat):
-                if targets and kind == "kernel" and isinstance(entry := self._fetch(listed), Entry):
-                    target = _target(entry)
-            return Stored(listed.key, kind, _name(listed), target, listed.size, listed.written)
+        def describe(listed: Listed) -> Stored | None:
+            label = inventory.label_of(record := _record(listed))
+            if wanted.targets or (wanted.pattern and record.startswith(INDUCTOR)):
+                with suppress(Damaged, NewerFormat):
+                    if isinstance(entry := self._fetch(listed), Entry):
+                        label = inventory.describe_entry(entry)
+            else:
+                label = label._replace(target="")
+            return Stored(listed.key, *label, listed.size, listed.written) if wanted.has(label) else None
 
-        found = list(filter(_record, self._listing(pattern)))
-        if not targets:
-            return list(map(describe, found))
-        return [each for each in self._each(describe, found) if each.target in targets]
+        return list(filter(None, self._each(describe, list(filter(_record, self._listing(wanted))))))
 
     def verify(self) -> list[Verdict]:
         """Check every entry and result as a job would."""
         return self._each(self._verdict, self._listing())
 
-    def _listing(self, pattern: str | None = None) -> list[Listed]:
-        """The results, and the entries whose name matches. Whatever else the server holds is passed over."""
+    def _listing(self, wanted: Wanted | None = None) -> list[Listed]:
+        """The results, and the entries whose name may match. Whatever else the server holds is passed over."""
 
-        def is_wanted(listed: Listed) -> bool:
-            if not _record(listed):
+        def may_match(listed: Listed) -> bool:
+            if not (record := _record(listed)):
                 return listed.name == self._tunings.VALUE_NAME
-            return pattern is None or fnmatch.fnmatchcase(_name(listed), pattern)
+            return not wanted or record.startswith(INDUCTOR) or wanted.has_name(inventory.label_of(record).name)
 
-        return [each for each in self._server.listing() if is_key(each.key) and is_wanted(each)]
+        return [each for each in self._server.listing() if is_key(each.key) and may_match(each)]
 
     def _fetch(self, listed: Listed) -> Entry | dict[Any, Any] | None:
         """None if it has just expired. Raises `Damaged` or `NewerFormat`."""
@@ -188,12 +188,3 @@ def _record(listed: Listed) -> str:
     """Empty unless it is an entry."""
     record = listed.name.removeprefix(ENTRY)
     return record if listed.name.startswith(ENTRY) and record.startswith(RECORDS) and is_plain_name(record) else ""
-
-
-def _name(listed: Listed) -> str:
-    name = (record := _record(listed)).removeprefix(GROUP).removeprefix(SINGLE)
-    return name.removesuffix(".json") if is_kernel(record) else name
-
-
-def _target(kernel: Entry) -> str:
-    return inventory.target_in(kernel.files.get(kernel.record.removeprefix(GROUP), b""))

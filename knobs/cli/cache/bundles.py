@@ -13,7 +13,7 @@ from knobs.backends.cache.entry import GROUP, is_kernel
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import Store
 from knobs.cli import output
-from knobs.cli.cache.common import entries, matching, percent, target_option
+from knobs.cli.cache.common import entries, matching, name_option, percent, target_option
 from knobs.namespaces import release
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _report(summary: Summary, as_json: bool, sentence: str, err: bool = False) -
 
 @click.command()
 @click.argument("file")
-@click.option("--name", "pattern", metavar="PATTERN", help="Only entries whose name matches, such as 'matmul*'.")
+@name_option
 @target_option
 @click.option("--triton", "tritons", multiple=True, metavar="BUILD", help="Only what this Triton made.")
 @click.option("--record", "records", multiple=True, metavar="FILE", help="Only the kernels that this record has.")

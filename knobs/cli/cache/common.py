@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -11,13 +10,14 @@ from typing import NamedTuple
 import click
 
 from knobs.backends.cache.local import inventory, places
-from knobs.backends.cache.local.inventory import Item
+from knobs.backends.cache.local.inventory import Item, Wanted
 from knobs.backends.cache.local.store import Store
 from knobs.backends.kernels.targets import canonical
 from knobs.cli import output
 from knobs.core.errors import KnobValueError
 
-target_option = click.option("--target", "targets", multiple=True, help="Only kernels for this target, such as sm90.")
+target_option = click.option("--target", "targets", multiple=True, help="Only what this target uses, such as sm90.")
+name_option = click.option("--name", "pattern", metavar="PATTERN", help="Only names that match, such as 'matmul*'.")
 layers_option = click.option("--layers", is_flag=True, help="Also look at cache.layers. Nothing is written to them.")
 
 
@@ -62,13 +62,16 @@ def target_name(text: str) -> str:
     return text
 
 
+def wanted(pattern: str | None, targets: tuple[str, ...]) -> Wanted:
+    return Wanted(pattern, set(map(target_name, targets)))
+
+
 def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...]) -> Iterator[Row]:
-    wanted = {inventory.ANY_TARGET, *map(target_name, targets)}
+    is_wanted = wanted(pattern, targets).has
     for store in stores:
         for item in items_of(store):
-            row = Row(item.key, *inventory.describe(store, item), item.size, item.last_use, store.root)
-            if (pattern is None or fnmatch.fnmatchcase(row.name, pattern)) and (not targets or row.target in wanted):
-                yield row
+            if is_wanted(label := inventory.describe(store, item)):
+                yield Row(item.key, *label, item.size, item.last_use, store.root)
 
 
 def entries(count: int) -> str:

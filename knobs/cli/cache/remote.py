@@ -11,7 +11,17 @@ import click
 
 from knobs.backends.cache.local import places
 from knobs.cli import output
-from knobs.cli.cache.common import ago, entries, folders, layers_option, matching, roots, target_name, target_option
+from knobs.cli.cache.common import (
+    ago,
+    entries,
+    folders,
+    layers_option,
+    matching,
+    name_option,
+    roots,
+    target_option,
+    wanted,
+)
 from knobs.cli.output import Styled
 from knobs.core.errors import KnobError
 from knobs.namespaces import redis
@@ -23,7 +33,6 @@ T = TypeVar("T")
 _JOBS = 32
 
 option = click.option("--remote", "on_remote", is_flag=True, help="Look at Redis and cache.remote, not at cache.dir.")
-_name_option = click.option("--name", "pattern", metavar="PATTERN", help="Only entries whose name matches.")
 _jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, 256), default=_JOBS, show_default=True, help="Requests at a time."
 )
@@ -63,7 +72,7 @@ def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition
 
 
 @click.command()
-@_name_option
+@name_option
 @target_option
 @layers_option
 @click.option("--repair", is_flag=True, help="Also check what is there already, and replace what is damaged.")
@@ -77,11 +86,8 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
     if redis.read_only:
         raise KnobError("Cannot push while redis.read_only is on. Add --set redis.read_only=false.")
     stores = {store.root: store for store in folders(layers)}
-    chosen = {
-        row.key: stores[row.dir]
-        for row in matching([*reversed(stores.values())], pattern, ())
-        if row.kind == "file" or (row.kind == "kernel" and (not targets or row.target in map(target_name, targets)))
-    }
+    rows = matching([*reversed(stores.values())], pattern, targets)
+    chosen = {row.key: stores[row.dir] for row in rows if row.kind != "unfinished"}
     summaries = dict(
         _on_each_server("Pushing", lambda to: to.push(chosen, layers=layers, repair=repair), jobs, lists=False)
     )
@@ -94,14 +100,14 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
 
 
 @click.command()
-@_name_option
+@name_option
 @target_option
 @_jobs_option
 @output.json_option
 def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool) -> None:
     """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
-    store, wanted = places.shared_store(), set(map(target_name, targets))
-    summaries = dict(_on_each_server("Pulling", lambda source: source.pull(store, pattern, wanted), jobs))
+    store = places.shared_store()
+    summaries = dict(_on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs))
     _report(summaries, as_json, "Pulled", "from")
 
 
@@ -112,8 +118,7 @@ def _refuse_layers(layers: bool) -> None:
 
 def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, as_json: bool) -> None:
     _refuse_layers(layers)
-    wanted = set(map(target_name, targets))
-    found = dict(_on_each_server("Reading", lambda source: source.entries(pattern, wanted)))
+    found = dict(_on_each_server("Reading", lambda source: source.entries(wanted(pattern, targets))))
     rows = [(each, place) for place, listed in found.items() for each in listed]
     rows.sort(key=lambda row: ({"used": -(row[0].stored or 0), "size": -row[0].size}.get(sort, 0), row[0].name))
     if as_json:

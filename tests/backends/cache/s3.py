@@ -93,7 +93,7 @@ def s3_server():
 
         try:
             wait_until(takes_a_write)
-            wait_until(takes_a_write)  # The second one sits out the 15 s that a new master waits for volume servers.
+            wait_until(takes_a_write)  # The second one sits out the 15 s that a new master waits, whatever its options.
             yield server
         finally:
             process.kill()

@@ -10,7 +10,10 @@ from click.testing import CliRunner
 import knobs
 from knobs.backends.autotune import store as tunings
 from knobs.backends.cache import FileCacheManager, signing
+from knobs.backends.cache.entry import INDUCTOR, Entry
 from knobs.backends.cache.redis_backend import RemoteCacheBackend
+from knobs.backends.inductor import entries
+from knobs.backends.inductor.misses import ingredients, notes
 from knobs.cli.main import cli
 from tests.backends.autotune.kernels import made_up
 from tests.backends.cache.servers import redis_server
@@ -38,9 +41,8 @@ def filled():
         store(0)
         store(1, name="matmul", arch=80, binary=bytes(range(256)))
         FileCacheManager(key(2)).put(b"launcher", "launcher.so")
-        with FileCacheManager(key(3)) as manager:
-            manager.get_group("inductor-graph")
-            manager.put_group("inductor-graph", {"value": manager.put(b"graph", "value")})
+        made_of = ingredients("graph:step", "", system={"target": "sm80 (A100)"})
+        entries.put(Entry(key(3), f"{INDUCTOR}graph", {"value": b"graph"}, notes(made_of)))
         tunings.write(RESULTS)
 
 
@@ -89,18 +91,37 @@ def test_there_and_back(anywhere, filled, new_machine):
     assert run("pull").endswith("; 6 already there.\n") and tree(root()) == before
 
 
-def test_choosing_by_name_target_and_layer(bucket, filled, new_machine):
+@pytest.mark.parametrize(
+    ("options", "numbers"),
+    [
+        (["--target", "sm_80"], [1, 3]),
+        (["--target", "sm90"], [0]),
+        (["--name", "graph:*"], [3]),
+        (["--name", "k"], [0]),
+    ],
+)
+def test_every_command_selects_alike(filled, new_machine, tmp_path, options, numbers):
+    def listed(*arguments):
+        return {row["key"] for row in run("ls", *arguments, "--json")}
+
+    selected, as_for_ls = set(map(key, numbers)), options[options[0] == "--name" :]
+    assert run("export", tmp_path / "bundle.tar", *options, "--json")["entries"] == len(selected)
+    knobs.cache.remote = (tmp_path / "some").as_uri()
+    run("push", *options)
+    assert listed("--remote") == listed(*as_for_ls) == selected
+    knobs.cache.remote = (tmp_path / "all").as_uri()
+    run("push")
+    new_machine()
+    assert moved("pull", *options) == [(len(selected), 2, 0)]
+    assert listed() == listed("--remote", *as_for_ls) == selected
+
+
+def test_layers_are_pushed_on_request_and_a_pull_keeps_the_limits(bucket, filled, new_machine):
     layer = root()
     new_machine()
     assert "no entries in" in run("push")
     knobs.cache.layers = [layer]
-    assert moved("push", "--layers", "--name", "mat*") == [(1, 2, 0)]
-    assert moved("push", "--layers", "--target", "gfx942") == [(2, 0, 2)]
-    assert moved("push", "--layers") == [(1, 0, 5)]
-    assert moved("pull", "--name", "k") == [(1, 2, 0)] and key_folders() == {key(0)}
-    new_machine()
-    assert moved("pull", "--target", "sm80") == [(3, 2, 0)] and key(0) not in key_folders()
-    new_machine()
+    assert moved("push", "--layers") == [(4, 2, 0)]
     run("pull", "--set", "cache.max_entries=2")
     assert len(key_folders()) == 2
 
