@@ -33,10 +33,12 @@ class BucketError(Exception):
     def __init__(self, kind: str, text: str) -> None:
         self.kind, self.text = kind, text
         said, _, trace = text.partition("\n\nDebug source:")
-        if answer := re.search(r"status code: (\d+[\w ]*)", said):  # The rest of the body may quote our request.
+        if kind == "PanicException":  # Its text may quote a credential.
+            said = "no request can be formed. The endpoint must start with http:// or https://, and a key be one line"
+        elif answer := re.search(r"status code: (\d+[\w ]*)", said):  # The rest of the body may quote our request.
             said = ", ".join([answer[1], *re.findall(r"<(?:Code|Message)>([^<\n]*)", said)])
-        elif causes := re.findall(r'message: "(.*)"', trace):
-            said = f"{re.split(r' in [0-9.]+.?s| - ', said)[0]}: {causes[-1]}"
+        elif causes := re.findall(r'(?:message|error): (?:"(.*)"|(\w+)\(\s*(\w+))', trace):
+            said = f"{re.split(r' in [0-9.]+.?s| - ', said)[0]}: {', '.join(filter(None, causes[-1]))}"
         super().__init__(re.sub(r"\?\S+", "", said)[:300])
 
 

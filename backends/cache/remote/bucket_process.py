@@ -63,7 +63,7 @@ def _serve(bucket: _Bucket | Exception, descriptor: int) -> None:
                 raise bucket
             for answer in getattr(bucket, method)(*arguments):
                 line.sendall(pickle.dumps((None, answer)))
-        except Exception as error:
+        except BaseException as error:  # A panic of obstore's is no `Exception`.
             line.sendall(pickle.dumps((type(error).__name__, str(error))))
 
 

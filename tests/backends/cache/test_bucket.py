@@ -225,13 +225,16 @@ def test_an_outage_costs_one_warning_and_ends(s3, bucket, relay, fault, monkeypa
     [
         ("AWS_SECRET_ACCESS_KEY", "hunter2", "403 Forbidden, SignatureDoesNotMatch"),
         ("KNOBS_CACHE_REMOTE", "s3://no-such/x", "404 Not Found, NoSuchBucket"),
+        ("AWS_SESSION_TOKEN", "hunter2\n", "a key be one line"),
+        ("AWS_ENDPOINT_URL", "127.0.0.1:{port}", "must start with http://"),
+        ("AWS_ENDPOINT_URL", "https://127.0.0.1:{port}", ": InvalidMessage, InvalidContentType"),
     ],
 )
-def test_a_wrong_secret_or_bucket_is_named(bucket, variable, text, cause):
+def test_a_wrong_secret_bucket_or_endpoint_is_named(s3, bucket, variable, text, cause):
     assert [check.status for check in check_remote()] == ["ok"]
     url = knobs.cache.remote
     del knobs.cache.remote
-    os.environ.update({"KNOBS_CACHE_REMOTE": url, variable: text})
+    os.environ.update({"KNOBS_CACHE_REMOTE": url, variable: text.format(port=s3.port)})
     with one_warning(cause) as caught:
         store()
     (check,) = check_remote()
@@ -292,3 +295,11 @@ def test_a_bad_url_is_refused_at_once(url):
     with pytest.raises(knobs.KnobError, match=r"cache\.remote.*is not the URL of a bucket.*s3://BUCKET") as caught:
         knobs.cache.remote = url
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("variable", ["KNOBS_CACHE_REMOTE", "KNOBS_REDIS_URL"])
+def test_a_bad_url_in_a_variable_does_not_wait_for_the_first_miss(variable):
+    store()
+    os.environ[variable] = "s3:/kernels"
+    with pytest.raises(knobs.KnobError, match=variable):
+        fetch()
