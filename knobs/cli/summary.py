@@ -57,7 +57,8 @@ def _lines(counts: counters.Stats) -> Iterator[str]:
     def timed(words: str, seconds: float) -> str:
         return f"{words} {output.duration(seconds)}" if seconds else ""
 
-    yield total("compiled", counts.misses, timed(" in", counts.seconds_compiling))
+    compiles = {reason: count for reason, count in counts.misses.items() if reason != "not tuned"}
+    yield total("compiled", compiles, timed(" in", counts.seconds_compiling))
     yield total("reused", counts.hits, timed(" and saved", counts.seconds_saved))
     yield timed("tuned for", counts.seconds_tuning) or "tuned nothing"
     if counts.seconds_waiting:

@@ -87,6 +87,10 @@ def test_the_summary_adds_up_the_job_s_processes_and_nothing_else(tmp_path):
 
         triton.runtime.driver.set_active(kernels.AbsentGPU("sm80"))
         kernels.warm_up()
+
+        from knobs.backends.inductor import entries
+
+        entries.count("miss", "not tuned")  # which is no compile
     """
     program, env = " ".join(script(tmp_path, code)), {"PYTHONPATH": ROOT}
     store(0)  # another job's miss in the same folder

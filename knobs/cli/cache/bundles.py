@@ -13,7 +13,15 @@ from knobs.backends.cache.entry import GROUP, is_kernel
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import Store
 from knobs.cli import output
-from knobs.cli.cache.common import entries, matching, name_option, percent, target_option
+from knobs.cli.cache.common import (
+    entries,
+    matching,
+    name_option,
+    percent,
+    target_option,
+    warn_of_missing_targets,
+    warn_of_skipped,
+)
 from knobs.namespaces import release
 
 if TYPE_CHECKING:
@@ -25,8 +33,7 @@ def _report(summary: Summary, as_json: bool, sentence: str, err: bool = False) -
     if as_json:
         output.print_json({name: value for name, value in vars(summary).items() if name != "keys"})
         return
-    for problem in summary.skipped:
-        output.warning(f"skipped {problem}")
+    warn_of_skipped(summary.skipped)
     others = f" and {summary.other_files} other file(s)" if summary.other_files else ""
     output.echo(sentence.replace("{}", entries(summary.entries) + others, 1), err=err)
 
@@ -73,6 +80,8 @@ def export(
             f"{store.root} (cache.dir) has no whole entries{wanted}, so {name} holds no kernel. `knobs cache ls` lists "
             "what it has. The job may have used another folder, or run without `knobs run` or `knobs.install()`."
         )
+    else:
+        warn_of_missing_targets(targets, {row.target for row in rows if row.key not in selection.left_out}, store.root)
     _report(summary, as_json, f"Exported {{}} to {name}, {'signed' if summary.signed else 'unsigned'}.", piped)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import click
@@ -72,6 +72,21 @@ def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...])
         for item in items_of(store):
             if is_wanted(label := inventory.describe(store, item)):
                 yield Row(item.key, *label, item.size, item.last_use, store.root)
+
+
+def warn_of_missing_targets(targets: tuple[str, ...], found: Collection[str], place: str) -> None:
+    """What serves any target is selected all the same, and would hide a mistyped one."""
+    for target in sorted(set(map(target_name, targets)) - set(found)):
+        output.warning(f"nothing selected in {place} is for the target {target!r}. Write it as sm90, gfx942 or cpu.")
+
+
+def warn_of_skipped(skipped: Iterable[str]) -> None:
+    """Each is "WHAT: CAUSE". One cause, such as a wrong signing key, gets one line."""
+    by_cause: dict[str, list[str]] = {}
+    for what, _, cause in (each.partition(": ") for each in sorted(skipped)):
+        by_cause.setdefault(cause, []).append(what)
+    for cause, (first, *more) in by_cause.items():
+        output.warning(f"skipped {first}{f' and {len(more)} more' if more else ''}: {cause}")
 
 
 def entries(count: int) -> str:

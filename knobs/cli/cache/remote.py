@@ -21,6 +21,8 @@ from knobs.cli.cache.common import (
     roots,
     target_option,
     wanted,
+    warn_of_missing_targets,
+    warn_of_skipped,
 )
 from knobs.cli.output import Styled
 from knobs.core.errors import KnobError
@@ -64,8 +66,7 @@ def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition
         output.print_json(rows)
         return
     for row in rows:
-        for problem in sorted(row["skipped"]):
-            output.warning(f"skipped {problem}")
+        warn_of_skipped(row["skipped"])
         results = f"{row['results']} tuning result{'s' * (row['results'] != 1)}"
         present = f"; {row['present']} already there" if row["present"] else ""
         output.echo(f"{verb} {entries(row['entries'])} and {results} {preposition} {row['server']}{present}.")
@@ -86,7 +87,7 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
     if redis.read_only:
         raise KnobError("Cannot push while redis.read_only is on. Add --set redis.read_only=false.")
     stores = {store.root: store for store in folders(layers)}
-    rows = matching([*reversed(stores.values())], pattern, targets)
+    rows = list(matching([*reversed(stores.values())], pattern, targets))
     chosen = {row.key: stores[row.dir] for row in rows if row.kind != "unfinished"}
     summaries = dict(
         _on_each_server("Pushing", lambda to: to.push(chosen, layers=layers, repair=repair), jobs, lists=False)
@@ -96,6 +97,8 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
     uploads.finish()
     if not chosen:
         output.warning(f"no {'matching ' if pattern or targets else ''}entries in {roots([*stores.values()])}.")
+    else:
+        warn_of_missing_targets(targets, {row.target for row in rows}, roots([*stores.values()]))
     _report(summaries, as_json, "Pushed", "to")
 
 
@@ -108,6 +111,11 @@ def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool
     """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
     store = places.shared_store()
     summaries = dict(_on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs))
+    places_asked = ", ".join(summaries)
+    if not any(keys for summary in summaries.values() for keys in vars(summary).values()):
+        output.warning(f"no {'matching ' if pattern or targets else ''}entries in {places_asked}.")
+    elif targets:
+        warn_of_missing_targets(targets, {row.target for row in matching([store], pattern, targets)}, places_asked)
     _report(summaries, as_json, "Pulled", "from")
 
 
@@ -149,6 +157,8 @@ def verify(repair: bool, layers: bool, as_json: bool) -> None:
         for place, verdicts in found.items():
             counts = ", ".join(f"{n} {state}" for state, n in Counter(each.state for each in verdicts).most_common())
             output.echo(f"Entries and tuning results in {place}: {counts or 'none'}.")
+        if any("cache.signing_key" in each["detail"] for each in problems):
+            output.echo("Check first that cache.signing_key is the one that the other machines have.")
         if states["damaged"]:
             output.echo(mend)
     if problems:

@@ -1,6 +1,7 @@
 """`knobs cache push` and `pull`, and `ls` and `verify` with `--remote`."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,6 +117,17 @@ def test_every_command_selects_alike(filled, new_machine, tmp_path, options, num
     assert listed() == listed("--remote", *as_for_ls) == selected
 
 
+def test_a_mistyped_target_or_prefix_is_not_passed_over(filled, tmp_path):
+    with FileCacheManager(key(4)) as manager:  # It serves any target, so something is always selected.
+        manager.get_group("driver.module")
+        manager.put_group("driver.module", {"driver.so": manager.put(b"module", "driver.so")})
+    knobs.cache.remote = (tmp_path / "bucket").as_uri()
+    assert "warning: no entries in file://" in run("pull")
+    for command in (["export", tmp_path / "bundle.tar"], ["push"], ["pull"]):
+        said = run(*command, "--target", "h100", "--target", "sm90")
+        assert said.count("warning") == 1 and "for the target 'h100'" in said
+
+
 def test_layers_are_pushed_on_request_and_a_pull_keeps_the_limits(bucket, filled, new_machine):
     layer = root()
     new_machine()
@@ -152,7 +164,8 @@ def test_damage_on_the_server_is_found_passed_over_and_replaced_but_never_delete
     (report,) = run("pull", "--json")
     assert (report["entries"], report["results"], len(report["skipped"])) == (2, 1, 3)
     new_machine()
-    assert run("pull", "--set", "cache.signing_key=key").count("it is not signed") == 4 and not key_folders()
+    assert " and 3 more: it is not signed" in run("pull", "--set", "cache.signing_key=key") and not key_folders()
+    assert "Check first" in run("verify", "--remote", "--set", "cache.signing_key=key", status=1)
     knobs.cache.dir = first
     assert moved("push") == [(0, 0, 6)] and moved("push", "--repair") == [(1, 1, 4)]
     assert run("verify", "--remote", "--json", status=1)["counts"] == {"ok": 5, "unreadable": 1}
@@ -167,8 +180,8 @@ def test_a_listing_follows_its_pages(bucket, relay):
 
 
 def test_requests_overlap(bucket, relay, filled, new_machine):
-    all_six = threading.Barrier(6)
-    relay.rule = lambda _, path: "/entries/" in path and "A" * 52 not in path and all_six.wait(20) is None
+    all_six, is_a_value = threading.Barrier(6), re.compile(r"/__entry__|/autotune\.json").search
+    relay.rule = lambda _, path: is_a_value(path) and "A" * 52 not in path and all_six.wait(20) is None
     assert moved("push") == [(4, 2, 0)]
     new_machine()
     assert moved("pull") == [(4, 2, 0)] and not all_six.broken
