@@ -1,5 +1,7 @@
 """Writes knobs/namespaces/__init__.pyi, which gives type checkers the keywords of each `scope` and `local`.
 
+Only our own objects have those. The classes take any keyword, since a user's subclass adds knobs.
+
 With --print it only prints the text.
 """
 
@@ -71,12 +73,11 @@ def stub():
     for name, namespace in vars(namespaces).items():
         if isinstance(namespace, knobs.base_knobs):
             kind, declared = type(namespace), namespace.knob_descriptors.values()
-            module = kind.__module__.rpartition(".")[2]
-            imports += f"from knobs.namespaces import {module}\n"
-            classes += f"class {kind.__name__}({module}.{kind.__name__}):\n"
+            imports += f"from {kind.__module__} import {kind.__name__} as {kind.__name__}\n"
+            classes += f"class _{kind.__name__}({kind.__name__}):\n"
             classes += method(namespace, "scope", declared)
             classes += method(namespace, "local", [knob for knob in declared if knob.local])
-            classes += f"{name}: {kind.__name__}\n"
+            classes += f"{name}: _{kind.__name__}\n"
     text = HEAD + imports + classes
     for job in (["check", "--fix-only"], ["format"]):
         command = [sys.executable, "-m", "ruff", *job, "--quiet", "--stdin-filename", STUB]

@@ -10,19 +10,17 @@ from typing import Any, Literal
 from knobs.core.blocks import Local, Scope
 from knobs.core.hooks import HookChain
 from knobs.core.slots import Env
-from knobs.namespaces import (
-    _amd,
-    _autotuning,
-    _build,
-    _cache,
-    _compilation,
-    _cpu,
-    _language,
-    _nvidia,
-    _proton,
-    _redis,
-    _runtime,
-)
+from knobs.namespaces._amd import amd_knobs as amd_knobs
+from knobs.namespaces._autotuning import autotuning_knobs as autotuning_knobs
+from knobs.namespaces._build import build_knobs as build_knobs
+from knobs.namespaces._cache import cache_knobs as cache_knobs
+from knobs.namespaces._compilation import compilation_knobs as compilation_knobs
+from knobs.namespaces._cpu import cpu_knobs as cpu_knobs
+from knobs.namespaces._language import language_knobs as language_knobs
+from knobs.namespaces._nvidia import nvidia_knobs as nvidia_knobs
+from knobs.namespaces._proton import proton_knobs as proton_knobs
+from knobs.namespaces._redis import redis_knobs as redis_knobs
+from knobs.namespaces._runtime import runtime_knobs as runtime_knobs
 from knobs.namespaces.protocols import (
     AutotuneListener,
     BuildImpl,
@@ -34,7 +32,7 @@ from knobs.namespaces.protocols import (
 )
 from knobs.namespaces.tools import NvidiaTool
 
-class cache_knobs(_cache.cache_knobs):
+class _cache_knobs(cache_knobs):
     def scope(
         self,
         /,
@@ -82,9 +80,9 @@ class cache_knobs(_cache.cache_knobs):
         inductor: bool | Env = ...,
     ) -> Local: ...
 
-cache: cache_knobs
+cache: _cache_knobs
 
-class redis_knobs(_redis.redis_knobs):
+class _redis_knobs(redis_knobs):
     def scope(
         self,
         /,
@@ -112,9 +110,9 @@ class redis_knobs(_redis.redis_knobs):
         read_only: bool | Env = ...,
     ) -> Local: ...
 
-redis: redis_knobs
+redis: _redis_knobs
 
-class build_knobs(_build.build_knobs):
+class _build_knobs(build_knobs):
     def scope(
         self,
         /,
@@ -144,9 +142,9 @@ class build_knobs(_build.build_knobs):
         impl: BuildImpl | Env | None = ...,
     ) -> Local: ...
 
-build: build_knobs
+build: _build_knobs
 
-class compilation_knobs(_compilation.compilation_knobs):
+class _compilation_knobs(compilation_knobs):
     def scope(
         self,
         /,
@@ -221,9 +219,9 @@ class compilation_knobs(_compilation.compilation_knobs):
         reproducer_path: str | os.PathLike[str] | Env | None = ...,
     ) -> Local: ...
 
-compilation: compilation_knobs
+compilation: _compilation_knobs
 
-class autotuning_knobs(_autotuning.autotuning_knobs):
+class _autotuning_knobs(autotuning_knobs):
     def scope(
         self,
         /,
@@ -257,9 +255,9 @@ class autotuning_knobs(_autotuning.autotuning_knobs):
         timeout: float | str | timedelta | Env = ...,
     ) -> Local: ...
 
-autotuning: autotuning_knobs
+autotuning: _autotuning_knobs
 
-class runtime_knobs(_runtime.runtime_knobs):
+class _runtime_knobs(runtime_knobs):
     def scope(
         self,
         /,
@@ -300,9 +298,9 @@ class runtime_knobs(_runtime.runtime_knobs):
         add_stages_inspection_hook: PipelineStagesHook | Env | None = ...,
     ) -> Local: ...
 
-runtime: runtime_knobs
+runtime: _runtime_knobs
 
-class language_knobs(_language.language_knobs):
+class _language_knobs(language_knobs):
     def scope(
         self,
         /,
@@ -320,9 +318,9 @@ class language_knobs(_language.language_knobs):
         force_disable_fp_fusion: bool | Env = ...,
     ) -> Local: ...
 
-language: language_knobs
+language: _language_knobs
 
-class nvidia_knobs(_nvidia.nvidia_knobs):
+class _nvidia_knobs(nvidia_knobs):
     def scope(
         self,
         /,
@@ -370,9 +368,9 @@ class nvidia_knobs(_nvidia.nvidia_knobs):
         partition_scheduling_dump_loop_only: bool | Env = ...,
     ) -> Local: ...
 
-nvidia: nvidia_knobs
+nvidia: _nvidia_knobs
 
-class amd_knobs(_amd.amd_knobs):
+class _amd_knobs(amd_knobs):
     def scope(
         self,
         /,
@@ -420,9 +418,9 @@ class amd_knobs(_amd.amd_knobs):
         libhip_path: str | os.PathLike[str] | Env | None = ...,
     ) -> Local: ...
 
-amd: amd_knobs
+amd: _amd_knobs
 
-class cpu_knobs(_cpu.cpu_knobs):
+class _cpu_knobs(cpu_knobs):
     def scope(
         self,
         /,
@@ -444,9 +442,9 @@ class cpu_knobs(_cpu.cpu_knobs):
         check_bounds: bool | Env = ...,
     ) -> Local: ...
 
-cpu: cpu_knobs
+cpu: _cpu_knobs
 
-class proton_knobs(_proton.proton_knobs):
+class _proton_knobs(proton_knobs):
     def scope(
         self,
         /,
@@ -476,4 +474,4 @@ class proton_knobs(_proton.proton_knobs):
         disable: bool | Env = ...,
     ) -> Local: ...
 
-proton: proton_knobs
+proton: _proton_knobs

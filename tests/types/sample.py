@@ -46,6 +46,10 @@ class server_knobs(knobs.base_knobs):
     modes = knobs.env_typed("APP_MODES", list[Literal["a", "b"]], ["a"])
 
 
+class wider_knobs(knobs.cache_knobs):
+    shards = knobs.env_int("APP_SHARDS", 1)
+
+
 server = knobs.register("server", server_knobs())
 
 
@@ -82,7 +86,7 @@ def reads() -> None:
     assert_type(server.sizes, list[int])
     assert_type(server.modes, list[Literal["a", "b"]])
 
-    assert_type(knobs.cache.copy(), knobs.cache_knobs)
+    assert_type(server.copy(), server_knobs)
     assert_type(knobs.cache.dir, str)
     assert_type(knobs.cache.on_miss, Literal["compile", "warn", "error"])
     assert_type(knobs.runtime.debug, bool)
@@ -112,6 +116,7 @@ def writes(hook: knobs.LaunchHook, group: Callable[[], int]) -> None:
         knobs.autotuning.scope(group=group),
         knobs.scope({"server.workers": 1}),
         server.scope(workers=1),
+        wider_knobs().scope(shards=2, dir="x"),
     ):
         pass
 
