@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from knobs.core import registry, state
+from knobs.core.errors import KnobError
 from knobs.core.holder import Holder
 from knobs.core.pinning import deciding_layers
 from knobs.core.printable import without_passwords
@@ -44,11 +45,14 @@ class Entry(NamedTuple):
 
 
 class Snapshot:
-    """`backend` ("cuda", "hip", "cpu") leaves out the other backends' knobs."""
+    """`backend` ("cuda", "hip", "cpu") leaves out the other backends' knobs.
+
+    An invalid knob of one backend raises only in a snapshot for that backend. Any other leaves it out.
+    """
 
     def __init__(self, backend: str | None = None, of: Snapshot | None = None) -> None:
         self.backend = backend
-        self._everything: list[Entry] = _take() if of is None else of._everything
+        self._everything: list[Entry] = _take(backend) if of is None else of._everything
         self.entries = [entry for entry in self._everything if backend is None or entry.backend in (None, backend)]
         # Those that enter a kernel's key on disk.
         self.key = [entry for entry in self.entries if entry.layer.slot.in_key]
@@ -82,14 +86,18 @@ def changed_knobs(layers: Iterable[Layer]) -> list[Entry]:
     return found
 
 
-def _take() -> list[Entry]:
+def _take(backend: str | None) -> list[Entry]:
     global _watched
     if _watched[0] is not (slots := registry.slots()):
         _watched = (slots, set(filter(affects_compiles, slots)))
     seen = [each for find in mismatches for each in find().items()]
-    found = {
-        entry.name: entry for entry in changed_knobs([*deciding_layers(_watched[1]), *map(Slot.top, unregistered)])
-    }
+    found = {}
+    for layer in (*deciding_layers(_watched[1]), *map(Slot.top, unregistered)):
+        try:
+            found.update({entry.name: entry for entry in changed_knobs((layer,))})
+        except KnobError:
+            if layer.slot.backend in (None, backend):
+                raise
     for slot, instead in seen:
         entry = found.get(slot.name) or Entry(slot.name, "", slot.top(), slot.backend)
         found[slot.name] = entry._replace(text=f"{entry.text} ({instead})")

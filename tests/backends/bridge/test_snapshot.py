@@ -110,6 +110,14 @@ def test_later_scopes_do_not_disturb_an_asynchronous_compile(absent_gpu, compile
     assert compile_counter.count == 3
 
 
+def test_an_invalid_knob_stops_only_its_own_backend(absent_gpu, monkeypatch):
+    absent_gpu("sm80")
+    monkeypatch.setenv("AMDGCN_USE_BUFFER_OPS", "maybe")
+    assert warm_up().asm["cubin"]
+    with pytest.raises(knobs.KnobError, match="AMDGCN_USE_BUFFER_OPS='maybe'"):
+        compile_for("gfx942")
+
+
 def test_another_vendors_knob_leaves_the_kernels_in_memory_and_the_picks(absent_gpu):
     from tests.kernels import add
 
