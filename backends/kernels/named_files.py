@@ -13,6 +13,7 @@ from knobs.backends.kernels.compiling import Compile
 from knobs.core.digests import file_digest, stamp
 from knobs.namespaces import cache
 
+DUMPS_BY_KERNEL = "by-kernel"  # in the dump folder, and so in an override folder that is a copy of it
 _MAY_NAME_FILES = ("ir_override", "_options", "_flags", "_file", "_path")
 
 

@@ -8,12 +8,11 @@ from typing import Any
 from knobs.backends.cache import key_of
 from knobs.backends.disk import files
 from knobs.backends.kernels.compiling import Compile
+from knobs.backends.kernels.named_files import DUMPS_BY_KERNEL
 from knobs.backends.variants.labels import folder_name
 from knobs.backends.why.ingredients import gather
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache
-
-FOLDER = "by-kernel"
 
 
 class AlsoByName:
@@ -33,7 +32,7 @@ class AlsoByName:
         except Exception as error:  # A second copy is not worth a job.
             warn_once(
                 "named-dumps",
-                f"Cannot write to {os.path.join(cache.dump_dir, FOLDER)} (cache.dump_dir): {error}. "
+                f"Cannot write to {os.path.join(cache.dump_dir, DUMPS_BY_KERNEL)} (cache.dump_dir): {error}. "
                 "The dump is only in Triton's own folder.",
             )
         return path
@@ -42,5 +41,5 @@ class AlsoByName:
         if not self._folder:
             kernel = filename.rpartition(".")[0]
             variant = folder_name(gather(kernel, self._call), key_of(self._call.hash))
-            self._folder = os.path.join(cache.dump_dir, FOLDER, kernel, variant)
+            self._folder = os.path.join(cache.dump_dir, DUMPS_BY_KERNEL, kernel, variant)
         files.write_file(os.path.join(self._folder, filename), data, scratch=self._folder)

@@ -115,6 +115,11 @@ def test_editing_an_override_file_recompiles_that_kernel_alone(tmp_path):
     usual = compile_for(kernel=softmax).hash
     with knobs.scope({"compilation.override": True, "cache.override_dir": tmp_path / "override"}):
         assert "arith.addf" in compile_for(kernel=add).asm["ttir"]
+        copy = tmp_path / "override" / "by-kernel" / "add" / "sm80" / "add.ttir"
+        copy.parent.mkdir(parents=True)
+        copy.write_text(file.read_text().replace("arith.addf", "arith.mulf"))
+        with pytest.warns(knobs.KnobWarning, match=f"by-kernel.* does not override .* must be in {file.parent}"):
+            assert "arith.addf" in compile_for(kernel=add).asm["ttir"]
         file.write_text(file.read_text().replace("arith.addf", "arith.subf"))
         assert "arith.subf" in compile_for(kernel=add).asm["ttir"]
         assert compile_for(kernel=softmax).hash == usual
