@@ -91,6 +91,8 @@ def _expand(value: str, known: dict[str, str | _NoValue]) -> str:
             return _ESCAPES.get(escaped, special[0])
         if command:
             raise _NoValue("uses $(...), and no command is run. Write the result, or single quotes for plain text.")
+        if "${" in (default or ""):
+            raise _NoValue("has one ${...} inside another. Write ${A:-$B}, or give the inner one a line of its own.")
         found = known.get(braced or plain, getenv(braced or plain))
         if not found and default is not None:
             found = _expand(default, known)

@@ -126,6 +126,7 @@ def test_other_variables_are_left_alone(load):
         ("a.env", "TRITON_DEBUG: 1", "lacks an equals sign"),
         ("a.env", "CC='gcc", "not closed"),
         ("a.env", "CC=$(which gcc)", "no command is run"),
+        ("a.env", "A=gcc\nCC=${A:-${B}}", "inside another"),
         ("a.env", "TRITON_CACHE_DIR=$UNSET_HERE/x", "not set"),
         ("a.cfg", "[cache]\ndir = 'x'", "ending in .toml"),
         ("a.toml", "cache.max_size = nan", "not a size"),
