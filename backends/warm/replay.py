@@ -170,7 +170,7 @@ class Replayer:
         with blocks.scope({**values, **self._fixed, "compilation.listener": listener}):
             with for_kernel:
                 now = {entry.layer.slot: entry.text for entry in Snapshot(self._backend).key}
-            differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
+                differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
             notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
             yield not differing
 

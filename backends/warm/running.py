@@ -13,7 +13,12 @@ from knobs.backends.warm.record import Line
 from knobs.backends.warm.replay import Purpose, Replayer
 from knobs.backends.warm.report import FAILED, Outcome
 from knobs.backends.workers.pool import Hung, Lost, Pool, Unavailable
-from knobs.core import registry
+from knobs.core import handoff, registry
+
+_WORKERS_OWN = (
+    *("cache.on_miss", "cache.record", "cache.per_process", "cache.preload", "cache.manager_class"),
+    *("runtime.interpret", "runtime.backend"),
+)
 
 
 class Task(NamedTuple):
@@ -45,6 +50,9 @@ def run(
 ) -> Generator[tuple[Task, Outcome]]:
     """Tasks are taken one at a time. A worker serves one target, so those of a target should come together."""
     fixed = {registry.find(name).knob.key: text for name, text in (("runtime.interpret", "0"), ("cache.preload", ""))}
+    if handoff.LOCKS_VARIABLE in variables:  # The locks are for the job. A worker must be free to do its own.
+        own = {registry.find(name).knob.raw_key for name in _WORKERS_OWN}
+        fixed[handoff.LOCKS_VARIABLE] = handoff.locks_as_text(without=own)
     pool, stopping, busy = Pool({**variables, **fixed}), False, 0
     done: queue.SimpleQueue[tuple[Task, Outcome]] = queue.SimpleQueue()
 

@@ -16,9 +16,13 @@ import os
 
 from knobs.core import environ
 from knobs.core.errors import warn
+from knobs.core.lean import TYPE_CHECKING
 from knobs.core.mirrors import mirrors
 from knobs.core.printable import has_password
 from knobs.core.state import Write
+
+if TYPE_CHECKING:
+    from collections.abc import Container
 
 VARIABLE = "KNOBS_FROM_FILES"
 _KEY = VARIABLE.encode()
@@ -58,14 +62,20 @@ def note_lock(key: bytes, write: Write | None) -> None:
     )
     if locks.get(key) == entry:
         return
-    import json
-
     if entry is None:
         del locks[key]
     else:
         locks[key] = entry
-    variables = {os.fsdecode(name): [os.fsdecode(text), *places] for name, (text, *places) in sorted(locks.items())}
-    environ.put(LOCKS_VARIABLE.encode(), json.dumps({"version": 1, "variables": variables}).encode() if locks else None)
+    environ.put(LOCKS_VARIABLE.encode(), locks_as_text().encode() or None)
+
+
+def locks_as_text(without: Container[bytes] = ()) -> str:
+    """Blank if there are none."""
+    import json
+
+    kept = sorted(each for each in locks.items() if each[0] not in without)
+    variables = {os.fsdecode(name): [os.fsdecode(text), *places] for name, (text, *places) in kept}
+    return json.dumps({"version": 1, "variables": variables}) if variables else ""
 
 
 def _inherit_locks(text: str) -> None:

@@ -27,7 +27,8 @@ def path(tmp_path, absent_gpu):
 
 
 def test_it_skips_what_is_there_and_reads_joined_and_resaved_records(path):
-    assert counts(warm(path, "-j2", "-t", "SM_80", "-t", "sm80")) == {"sm80": {"compiled": 2}}
+    (file := path.with_name("serving.toml")).write_text("locked = ['cache.on_miss']\ncache.on_miss = 'error'\n")
+    assert counts(warm(path, "-j2", "-t", "SM_80", "-t", "sm80", "--file", str(file))) == {"sm80": {"compiled": 2}}
     path.write_bytes(2 * (b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n")))
     header, row, summary = warm(path, as_json=False).splitlines()
     assert header.split() == ["target", "compiled", "present", "rejected", "failed"]
@@ -36,13 +37,13 @@ def test_it_skips_what_is_there_and_reads_joined_and_resaved_records(path):
 
 def test_a_rule_beats_a_recorded_knob_and_an_idle_one_warns(path):
     header, definition, variant, _ = path.read_text().splitlines()
-    line = json.loads(variant) | {"knobs": {"runtime.debug": "true"}}
+    line = json.loads(variant) | {"knobs": {"runtime.debug": "true", "compilation.disable_line_info": "1"}}
     path.write_text("\n".join([header, definition, json.dumps(line)]))
     rules = ["--set", "ad?:runtime.debug=0", "--set", "ad?:compilation.disable_line_info=1"]
     command = [sys.executable, "-m", "knobs", "warm", path, *rules, "--set", "addd:runtime.debug=1"]
     done = knobs_run(path.parent, "--", *command)
-    assert "runtime.debug is not as it was recorded" in done.stdout
-    assert done.stderr.count("matched no kernel") == 1 and "'addd'" in done.stderr
+    assert "runtime.debug is not as it was recorded" in done.stdout and "disable_line_info" not in done.stdout
+    assert done.stderr.count("matched no kernel") == 1 and "'addd'" in done.stderr and "rules.py" not in done.stderr
     shown = knobs_run(path.parent, "--", sys.executable, "-m", "knobs", "cache", "show", "add", "--json")
     assert [list(each["knobs"]) for each in json.loads(shown.stdout)] == [["compilation.disable_line_info"]]
 
