@@ -18,19 +18,20 @@ def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[
     """A getter for `knob`, or for the slot `shown` whatever it is called on.
 
     It holds the memo of the first object that it serves, and answers from that while the variable holds the very same
-    text. Any other object, and a knob that a `local` has named, goes by `Slot.read`.
+    text. Any other object goes by `Slot.read`, as does a thread that a `local` or a rule may give another value.
     """
-    key, data = knob.raw_key, environ.data
+    key, data, local_writes = knob.raw_key, environ.data, state.local_writes.get
     owner: Any = None
     unset_for: Any = None  # the owner, while the memo is for an unset variable and a fixed value
     text, value, derive = NO_MEMO
+    for_all = True
 
-    def remember(memo: Memo) -> None:
-        nonlocal text, value, derive, unset_for
+    def remember(memo: Memo, ever_local: bool) -> None:
+        nonlocal text, value, derive, unset_for, for_all
         unset_for, text = None, NO_MEMO[0]  # Other threads read meanwhile: never pair the old text with the new value.
-        value, derive = memo[1], memo[2]
+        value, derive, for_all = memo[1], memo[2], not ever_local
         text = memo[0]
-        if text is None and derive is None:
+        if text is None and derive is None and for_all:
             unset_for = owner
 
     def look_up(holder: Any) -> Any:
@@ -47,12 +48,12 @@ def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[
     def read(holder: Any) -> Any:
         if holder is unset_for and key not in data:
             return value
-        if holder is owner and data.get(key) is text:
+        if holder is owner and data.get(key) is text and (for_all or local_writes() is None):
             return value
         return look_up(holder)
 
     def read_derived(holder: Any) -> Any:
-        if holder is owner and data.get(key) is text:
+        if holder is owner and data.get(key) is text and (for_all or local_writes() is None):
             return value if derive is None else derive(holder if shown is None else shown.holder)
         return look_up(holder)
 

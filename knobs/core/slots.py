@@ -159,7 +159,7 @@ class Slot:
         self._writes: tuple[Write, ...] = ()
         self._files: tuple[Write, ...] = ()
         self._memo = NO_MEMO
-        self._readers: list[Callable[[Memo], None]] = []  # each keeps a copy of the memo
+        self._readers: list[Callable[[Memo, bool], None]] = []  # each keeps a copy of the memo
         self._observers: tuple[object, list[Callable[[Any], object]]] = (None, [])
         self._announce = getattr(holder, "_announce", None)
         self._parsed: tuple[bytes | None, Any] = (None, None)
@@ -301,7 +301,7 @@ class Slot:
         if memo is not NO_MEMO:  # Even if this is interrupted, no reader has a memo while the slot has none.
             self._memo = memo
         for remember in self._readers:
-            remember(NO_MEMO if self.ever_local else memo)
+            remember(memo, self.ever_local)
         self._memo = memo
 
     def _prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
