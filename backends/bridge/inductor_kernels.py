@@ -23,7 +23,7 @@ from knobs.backends.cache.local import places
 from knobs.backends.disk import files
 from knobs.backends.inductor import kernels
 from knobs.backends.inductor.entries import enabled
-from knobs.core import environ
+from knobs.core import environ, rules
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache, redis
 
@@ -123,6 +123,7 @@ def _static_launcher(patches: Patches, heuristics: Any) -> None:
     def load_kernel(stock: Callable[..., None], kernel: Any, *args: Any, **kwargs: Any) -> None:
         """The driver reads a private copy of the checked bytes, whatever has happened to the entry since."""
         path = kernel.cubin_path
+        rules.view_of(kernel.name)  # After a worker's compile or a hit, nothing else shows that a pattern matched.
         with _private_copy(kernel.cubin_raw, path) as kernel.cubin_path:
             try:
                 stock(kernel, *args, **kwargs)

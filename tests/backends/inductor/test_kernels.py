@@ -11,6 +11,7 @@ import pytest
 import knobs
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import counters, places
+from knobs.core import rules
 from tests.backends.cache.real import compile_fill
 
 
@@ -97,6 +98,13 @@ def test_neither_eviction_nor_damage_reaches_a_load(static):
     shutil.rmtree(knobs.cache.dir)
     evicted.load_kernel(0)
     assert evicted.function == damaged.function == kernel.kernel and evicted.cubin_path is None
+
+
+def test_a_kernel_that_was_compiled_elsewhere_counts_as_a_match_of_a_rule(static):
+    loaded = static(compile_fill()).kernel
+    with knobs.for_kernels("fi?l", {"runtime.debug": False}):
+        loaded.load_kernel(0)
+    assert "fi?l" in rules._matched
 
 
 def test_a_load_needs_no_temporary_folder(static, monkeypatch):
