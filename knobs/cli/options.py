@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from knobs.core import handoff, registry
+from knobs.core import handoff, registry, rules
 from knobs.core.blocks import Scope
 from knobs.core.errors import KnobError, warn
 
@@ -104,7 +104,8 @@ def settings_files() -> list[str]:
         raise click.UsageError("--file and --no-file contradict each other. Give one.")
     if "" in files:
         raise click.UsageError("--file is empty. Give a path.")
-    if files or chosen("no_file") or (handoff.shown and not chosen("profile")):
+    inherited = handoff.shown or handoff.locks or any(rule.origin == "file" for rule in rules.everything())
+    if files or chosen("no_file") or (inherited and not chosen("profile")):
         return files
     from knobs.sources.discover import nearest
 
@@ -144,9 +145,7 @@ def assign(enter: Callable[[Any], object]) -> None:
         enter(Scope(None, plain, "--set"))
     for pattern, name, value in assignments:
         if pattern is not None:
-            from knobs.core.rules import ForKernels
-
-            enter(ForKernels(pattern, {name: value}, "--set"))
+            enter(rules.ForKernels(pattern, {name: value}, "--set"))
 
 
 def assignment(argument: str) -> tuple[str | None, str, Any]:

@@ -30,6 +30,7 @@ _KEY = VARIABLE.encode()
 _STRENGTH = {"file": 0, "env": 1, "assigned": 2, "local": 3, "default": -1}
 
 _own: list[Rule] = []  # replaced, never changed
+_replaced: dict[Rule, state.Block | None] = {}  # by a later load of their file, with the scope that will undo that
 _inherited: tuple[bytes | None, list[Rule]] = (None, [])
 _by_kernel: dict[str, state.Locals | None] = {}
 _patterns: dict[str, tuple[str, bool]] = {}  # where each was given, and whether in this process
@@ -55,7 +56,7 @@ def everything() -> list[Rule]:
     if (raw := mirrors.outside(_KEY, _Log)) != _inherited[0]:
         _inherited = (raw, list(_parse(raw)) if raw and raw.strip() else [])
         _announce(_inherited[1], own=False)
-    return [*_inherited[1], *_own]
+    return [rule for rule in (*_inherited[1], *_own) if rule not in _replaced]
 
 
 def _parse(raw: bytes) -> Iterator[Rule]:
@@ -98,19 +99,24 @@ class _Log:
 
     @staticmethod
     def _drop(owner: state.Block) -> None:
-        _replace([rule for rule in _own if rule.write.owner is not owner])
+        replaced = {rule: scope for rule, scope in _replaced.items() if scope is not owner}
+        _set([rule for rule in _own if rule.write.owner is not owner], replaced)
 
 
-def _replace(rules: list[Rule]) -> None:
+def _set(rules: list[Rule], replaced: dict[Rule, state.Block | None]) -> None:
     """The caller holds the lock."""
-    global _own
-    text = as_text([*everything()[: len(_inherited[1])], *(rule for rule in rules if rule.write.mirrored)])
+    global _own, _replaced
+    everything()  # which looks at the variable again
+    rules = [rule for rule in rules if replaced.get(rule, rule) is not None]
+    mirrored = [*_inherited[1], *(rule for rule in rules if rule.write.mirrored)]
+    for_children = [rule for rule in mirrored if rule not in replaced]
+    text = as_text(for_children)
     if len(text or "") > MAX_BYTES:
         raise KnobError(
             f"The rules for single kernels take more than {MAX_BYTES} bytes. Use fewer, with wider patterns."
         )
-    _own = rules
-    if any(rule.write.mirrored for rule in rules):
+    _own, _replaced = rules, {rule: replaced[rule] for rule in (*_inherited[1], *rules) if rule in replaced}
+    if for_children != _inherited[1]:
         mirrors.cover(_KEY, _Log, text.encode() if text else None)
     else:
         mirrors.withdraw(_KEY, _Log)
@@ -128,9 +134,10 @@ def _announce(rules: list[Rule], own: bool) -> None:
 
 def layers(slots: Container[Slot]) -> list[Layer]:
     """The effective rules for these knobs, weakest first, and of equal patterns only the one that wins."""
-    latest = {(rule.pattern, rule.slot): None for rule in reversed(effective())}
-    winners = {(rule.pattern, rule.slot): rule for rule in effective()}
-    return [layer_of(winners[each]) for each in reversed(latest) if each[1] in slots]
+    winners: dict[tuple[str, Slot], Rule] = {}
+    for rule in reversed(effective()):
+        winners.setdefault((rule.pattern, rule.slot), rule)
+    return [layer_of(rule) for rule in reversed(winners.values()) if rule.slot in slots]
 
 
 def of_compiles() -> list[str]:
@@ -148,22 +155,27 @@ def of_compiles() -> list[str]:
 def forget() -> None:
     """Drop this process's own rules, as a forked worker must."""
     with state.lock:
-        if _own:
-            _replace([])
+        if _own or _replaced:
+            _set([], {})
 
 
 def set_from_files(rules: list[Rule], replacing: tuple[str, ...]) -> None:
     """Add files' rules, in place of those whose place starts with one of `replacing`."""
     if rules:
         state.using()
+    for rule in rules:
+        if rule.slot._announce is not None:
+            rule.slot._announce(rule.slot, layer_of(rule).setting(), True)
     with state.lock:
-        kept = [rule for rule in _own if rule.origin != "file" or not str(rule.write.place).startswith(replacing)]
-        if not rules and len(kept) == len(_own):
+        stale = [rule for rule in everything() if rule.origin == "file" and str(rule.write.place).startswith(replacing)]
+        owners = {rule: rule.slot._owning_scope() for rule in (*stale, *rules)}
+        if not owners:
             return
+        for owner in filter(None, owners.values()):
+            owner.written[_Log] = None
         for rule in rules:
-            if (owner := rule.slot._owning_scope()) is not None:
-                rule.write.owner, owner.written[_Log] = owner, None
-        _replace([*kept, *rules])
+            rule.write.owner = owners[rule]
+        _set([*_own, *rules], _replaced | {rule: owners[rule] for rule in stale})
     observers.notify(None)
 
 
@@ -197,7 +209,7 @@ class ForKernels(Scope):
             block.written[_Log] = None
             for _, write in prepared:
                 write.owner = block
-            _replace([*_own, *(make(self._pattern, slot, "assigned", write) for slot, write in prepared)])
+            _set([*_own, *(make(self._pattern, slot, "assigned", write) for slot, write in prepared)], _replaced)
         observers.notify(None)
 
 

@@ -27,7 +27,7 @@ def export(slots: Sequence[Slot], form: str, rules: Sequence[Layer] = ()) -> str
     lines = [f"{dotenv.VERSION_COMMENT} {FORMAT_VERSION}" if form == "env" else f"version = {FORMAT_VERSION}"]
     extra = _rules_and_locks(slots, rules)
     if form == "env" and extra:
-        warn("Locks and settings for single kernels are left out, as no variable stands for them. Use --format toml.")
+        warn("Locks and settings for single kernels are left out, as a .env file cannot hold them. Use --format toml.")
     elif form == "toml":
         lines += [f"{'.'.join(map(_key, path))} = {_toml(data)}" for path, data in extra.items()]
     else:

@@ -73,8 +73,13 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
             built_in = _built_in(file, found.names[name])
             own |= {slot: entry for slot, entry in built_in.items() if slot not in of_profile} | given[name].values
         for slot, entry in (given[""].values | own).items():
-            if slot in locks and (entry or "")[:1] != (earlier.get(slot) or "")[:1]:
+            if slot in locks and _setting(slot, entry) != _setting(slot, earlier.get(slot)):
                 problems.append(_against_lock(file, slot, entry, locks[slot]))
+        if len(order) == 2 and not found.statements[order[1]]:  # A built-in profile is not the choice of this file.
+            for slot, lock in given[""].locks.items():
+                if slot in own and _setting(slot, own[slot]) != _setting(slot, plain.get(slot)):
+                    message = f"locks {slot.name}, which the profile {profile} would change. Leave one of them out."
+                    problems.append(Problem(file, int(lock.rpartition(":")[2]), message))
         of_profile |= own
         for name in order:
             for_kernels[bool(name)].extend(given[name].rules)
@@ -91,12 +96,16 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
         raise FileError(*problems)
 
     stale = [layer.slot for layer in loaded if str(layer.locked_at or layer.where).startswith(places)]
-    if any(for_kernels) or "knobs.core.rules" in sys.modules:
+    if any(for_kernels) or "knobs.core.rules" in sys.modules or environ.getenv("KNOBS_KERNELS"):
         from knobs.core import rules
 
         rules.set_from_files([*for_kernels[0], *for_kernels[1]], places)
     blocks.set_from_files(dict.fromkeys(stale) | chosen, locks)
     return [file for file in files if not any(read[file].statements.values())]
+
+
+def _setting(slot: Slot, entry: tuple[str, str] | None) -> Any:
+    return slot.parse(*entry) if entry else slot.default().setting()
 
 
 def _against_lock(file: str, slot: Slot, entry: tuple[str, str] | None, lock: str) -> Problem:

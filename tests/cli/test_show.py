@@ -73,3 +73,9 @@ def test_rules_and_locks_are_shown_and_replayed(tmp_path, form):
         ("*:nvidia.ptxas_options", "-O1"),
         ("a*:nvidia.ptxas_options", "-O2"),
     ]
+
+
+def test_below_knobs_run_a_file_of_rules_is_not_read_again_without_its_profile(tmp_path):
+    (tmp_path / "knobs.toml").write_text("profiles.p.kernels.a.runtime.debug = true")
+    done = knobs_command("run", "--profile", "p", "--", KNOBS, "show", "runtime", "--changed", "--json", cwd=tmp_path)
+    assert values(json.loads(done.stdout))["a:runtime.debug"] is True

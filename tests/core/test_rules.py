@@ -1,12 +1,14 @@
 """Settings for some kernels, as `explain` sees them. tests/backends/bridge/test_rules.py has their effect."""
 
+import json
 import os
 import threading
 
 import pytest
 
 import knobs
-from knobs.core import rules
+from knobs.core import registry, rules
+from knobs.namespaces.base import lacking
 from tests.support import run_python
 
 
@@ -61,6 +63,32 @@ def test_a_scope_undoes_a_files_rules_and_a_second_load_replaces_them(tmp_path):
         knobs.load(path)
         assert [seen(name, "runtime.debug")[0] for name in "ab"] == [False, True]
     assert seen("b", "runtime.debug") == (False, "default")
+
+
+def test_a_scope_brings_back_the_rules_that_a_second_load_replaced(tmp_path):
+    (path := tmp_path / "knobs.toml").write_text("kernels.a.runtime.debug = true")
+    knobs.load(path)
+    for_children = os.environ[rules.VARIABLE]
+    with knobs.scope():
+        path.write_text("")
+        knobs.load(path)
+        assert not seen("a", "runtime.debug")[0] and rules.VARIABLE not in os.environ
+    assert seen("a", "runtime.debug")[0] and os.environ[rules.VARIABLE] == for_children
+
+
+def test_a_load_in_a_child_replaces_the_rules_that_it_inherited_from_that_file(tmp_path):
+    (path := tmp_path / "knobs.toml").write_text("profiles.p.kernels.a.runtime.debug = true")
+    os.environ[rules.VARIABLE] = json.dumps({"version": 1, "rules": [["a", "runtime.debug", "1", "file", f"{path}:1"]]})
+    assert seen("a", "runtime.debug") == (True, "file")
+    knobs.load(path)
+    assert seen("a", "runtime.debug") == (False, "default") and rules.VARIABLE not in os.environ
+
+
+def test_a_files_rule_for_a_knob_that_this_triton_lacks_warns(tmp_path):
+    slot = next(each for each in registry.slots() if each.in_key and each.knob.kind == "boolean" and lacking(each))
+    (tmp_path / "knobs.toml").write_text(f"kernels.a.{slot.name} = true")
+    with pytest.warns(knobs.KnobWarning, match="has no effect in Triton"):
+        knobs.load(tmp_path / "knobs.toml")
 
 
 def test_a_rule_decorates_a_function():

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import knobs
+from knobs.sources import files
 from tests.support import run_python
 
 LOCKED = '\nlocked = ["cache.on_miss", "runtime.debug"]\n[cache]\non_miss = "error"\n'
@@ -74,3 +75,18 @@ def test_a_lock_holds_in_a_child_whatever_its_variables_say(load):
 def test_a_bad_name_is_refused_with_its_line(refused, names, message):
     said = refused(f"\nlocked = {names}")
     assert "knobs.toml:2: locked" in said and message in said
+
+
+def test_a_built_in_profile_cannot_change_it(load):
+    with pytest.raises(knobs.KnobError, match=r"knobs\.toml:2: locks runtime\.debug, which the profile debug"):
+        load(LOCKED, profile="debug")
+    load(LOCKED, profile="production")
+    load(LOCKED + "[profiles.mine]\nextends = 'debug'\n", profile="mine")
+    assert knobs.runtime.debug
+
+
+def test_a_later_file_may_repeat_the_default_that_is_locked(tmp_path):
+    (first := tmp_path / "first.toml").write_text(LOCKED)
+    (second := tmp_path / "second.toml").write_text("runtime.debug = false")
+    files.apply([first, second], "production", strict=True)
+    assert "locked at" in knobs.explain("runtime.debug").where
