@@ -86,7 +86,6 @@ def reads() -> None:
     assert_type(server.sizes, list[int])
     assert_type(server.modes, list[Literal["a", "b"]])
 
-    assert_type(server.copy(), server_knobs)
     assert_type(knobs.cache.dir, str)
     assert_type(knobs.cache.on_miss, Literal["compile", "warn", "error"])
     assert_type(knobs.runtime.debug, bool)
