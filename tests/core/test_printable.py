@@ -97,7 +97,6 @@ def test_the_note_to_children_cannot_confirm_a_secret(tmp_path):
     assert run_python(code, env={"TRITON_REDIS_HOST": "another"}).stdout == "file env\n"
 
 
-@pytest.mark.contract
 def test_the_history_and_a_record_hold_no_password(tmp_path):
     code = """
         import knobs, triton

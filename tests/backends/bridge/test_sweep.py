@@ -18,6 +18,7 @@ pytestmark = pytest.mark.contract
 
 TEXTS = {
     "compilation.use_ir_loc": "ttir",
+    "compilation.jobs": 1,
     "compilation.instrumentation_mode": "consan",
     "compilation.mlir_enable_diagnostics": "warnings",
     "compilation.mlir_enable_dump": "no_such_kernel",
