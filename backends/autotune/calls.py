@@ -35,7 +35,7 @@ class Trial(Protocol):
         """Whether the candidate compiles and fits the device. It is not launched."""
 
     def identity(self, config: Any) -> Hashable:
-        """Equal for candidates with the same binary and launch. Raises for one that does not load."""
+        """Equal for candidates with the same binary and launch. May raise for one that does not load."""
 
     def launch(self, config: Any) -> None:
         """Launch it as the winner would be."""

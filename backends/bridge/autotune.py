@@ -91,7 +91,7 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
     with turn(self, function.__name__), Pin(), record.as_candidate():
         if tuning_key in self.cache:  # Another thread came first.
             return True
-        return choose(Call(self, function, tuning_key, list(configs), bench_fn, bool(asked or autotuning.cache)))
+        return choose(Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache)))
 
 
 def _arguments(tuner: Any) -> Any:

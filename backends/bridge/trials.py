@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends.bridge import benchmarker, status
@@ -42,19 +42,21 @@ class Call:
         tuner: Any,
         function: Any,
         key: tuple[Any, ...],
-        configs: list[Any],
+        configs: Iterable[Any],
         stock: Callable[[], None],
         persistent: bool,
     ) -> None:
-        self.tuner, self.function, self.key, self.configs, self._stock = tuner, function, key, configs, stock
-        self.persistent = persistent
+        self.tuner, self.function, self.key, self.persistent, self._stock = tuner, function, key, persistent, stock
+        # A pruner may yield its candidates. Then `stock` draws on the same ones, and needs the first to show a trial.
+        drawn = [self.trial.first] if isinstance(configs, Iterator) and self.trial is not None else []
+        self.configs = [*drawn, *configs]
 
     @functools.cached_property
     def trial(self) -> Trial | None:
         """Triton shows the launch's arguments only to `_bench`."""
 
         def show(*args: Any, config: Any, **kwargs: Any) -> None:
-            raise _Seen(args, kwargs)
+            raise _Seen(args, kwargs, config)
 
         try:
             with _shadowed(self.tuner, "_bench", show):
@@ -70,8 +72,8 @@ class Call:
 
 
 class Trial:
-    def __init__(self, tuner: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._tuner, self._function, self._args, self._kwargs = tuner, function, args, kwargs
+    def __init__(self, tuner: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first: Any) -> None:
+        self._tuner, self._function, self._args, self._kwargs, self.first = tuner, function, args, kwargs, first
         self.arguments = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
         # The old parameters `warmup`, `rep` and `use_cuda_graph` select one of Triton's benchmarks.
         own = getattr(tuner, "_do_bench", None)
@@ -123,7 +125,13 @@ class Trial:
         layer = self._tuner.fn
         while type(layer) is sys.modules["triton.runtime.autotuner"].Heuristics:
             layer = layer.fn
-        if layer is not self._function or (kernel := self._load(config)) is None:  # It may do more than launch.
+        try:
+            kernel = self._load(config) if layer is self._function else None  # Another layer may do more than launch.
+        except Exception:
+            if not (self._tuner.user_defined_pre_hook or self._tuner.user_defined_post_hook):
+                raise
+            kernel = None  # The hooks are to see it fail, so that is left to its launch.
+        if kernel is None:
             return object()
         metadata = kernel.metadata._asdict()
         # The CPU backend takes a GPU's options, and ignores them.

@@ -12,6 +12,7 @@ import knobs
 from knobs.backends.autotune import arrivals, racing, session, store
 from knobs.backends.bridge import ahead
 from knobs.backends.workers.compiles import InPlace
+from knobs.namespaces import release
 from tests.backends.autotune.kernels import BLOCKS, Paced, Tuned, Vector, double
 
 pytestmark = pytest.mark.usefixtures("rigged_clock")
@@ -121,6 +122,24 @@ def test_candidates_with_one_binary_and_launch_are_timed_once():
     with knobs.compilation.scope(jobs=1):  # The first of twins to arrive is the one that runs.
         kernel[lambda meta: (meta["WIDTH"],)](Vector([0]))
     assert launched == {(1, 1, 4), (2, 1, 4), (1, 2, 4)} and len(kernel.configs_timings) == 5
+
+
+def test_a_post_hook_sees_a_candidate_fail():
+    failed = {}
+    kernel = Tuned(
+        blocks=(16, 1024),
+        do_bench=None,
+        post_hook=lambda given, exception: failed.update({given["BLOCK"]: bool(exception)}),
+    )
+    assert kernel() == 16 and failed == {16: False, 1024: True}
+
+
+@pytest.mark.contract
+def test_a_pruner_may_yield_its_candidates():
+    kernel = Tuned(prune_configs_by={"early_config_prune": lambda configs, *_, **__: configs[1:]})
+    if not release.has("3.8+"):  # which asks for their number
+        kernel.kernel.early_config_prune = lambda configs, *_, **__: (yield from configs[1:])
+    assert kernel() == 32 and kernel.timed == [32, 64, 128]
 
 
 def test_an_added_candidate_runs_only_against_the_stored_winner(caching):
