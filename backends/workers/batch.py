@@ -86,7 +86,11 @@ class Batch:
         self._queued: list[Job] = []
         self._has_launcher = False
         if self._unbegun and (eager or self._pays(QUICK_SECONDS)):
-            self._begin()
+            try:
+                self._begin()
+            except BaseException:  # Ctrl-C, with no `with` block yet
+                self.cancel()
+                raise
 
     @property
     def pending(self) -> list[Any]:
@@ -178,10 +182,10 @@ class Batch:
 
         job.run(rest, resume)
         with _changed:
-            del _threads[job]
+            _threads.pop(job, None)  # Ctrl-C may have come before it was noted.
             if not job.cancelled:
                 self._ready.append(job)
-            if not self._queued and self in _open:
+            if not self._queued and _threads.keys().isdisjoint(self._pending) and self in _open:
                 _open.remove(self)
             rest()
 

@@ -165,6 +165,7 @@ class _Delegating:
         from knobs.backends.workers.values import Irreproducible
 
         try:
-            return str(sending.deliver(self._call, self._manager, filename, self._job.begin).result.refusal)
+            answer = sending.deliver(self._call, self._manager, filename, check=self._job.check, begin=self._job.begin)
+            return str(answer.result.refusal)
         except Irreproducible as error:
             return str(error)

@@ -44,14 +44,19 @@ class Pool:
         timeout: float,
         kind: Hashable = None,
         check: Callable[[], None] = lambda: None,
+        begin: Callable[[], None] = lambda: None,
     ) -> Answer:
-        """A worker serves calls of one `kind`. `check` is called while waiting, and raises to give the call up."""
+        """A worker serves calls of one `kind`. `check` is called while waiting, and raises to give the call up.
+
+        `begin` is called once a worker is ready for it.
+        """
         worker, spent = None, True
         with self._lock:
             self._calls += 1
         try:
             worker = self._take(kind, check)
             check()
+            begin()
             answer, spent = worker.call((f"{function.__module__}:{function.__name__}", arguments), timeout, check)
             return answer
         finally:

@@ -98,11 +98,14 @@ class Parcel:
         except Exception as error:  # A value's own code may raise anything.
             raise Irreproducible(f"it cannot be described ({type(error).__name__}: {error})") from error
 
-    def send(self, key: str, check: Callable[[], None] = lambda: None) -> Answer:
-        """The result is a `worker.Reply`. May raise `Lost`, and `Irreproducible` if no worker starts."""
+    def send(self, key: str, **callbacks: Callable[[], None]) -> Answer:
+        """The result is a `worker.Reply`. May raise `Lost`, and `Irreproducible` if no worker starts.
+
+        `callbacks` are those of `Pool.call`.
+        """
         workers, request = pool.shared(self._request.variables), self._request._replace(key=key)
         try:
-            return workers.call(worker.compile, request, timeout=autotuning.timeout, kind=self._backend, check=check)
+            return workers.call(worker.compile, request, timeout=autotuning.timeout, kind=self._backend, **callbacks)
         except Unavailable as error:
             raise Irreproducible(str(error)) from None
         except Hung as error:
@@ -144,9 +147,9 @@ def _shown(file: str) -> dict[Any, Any]:
     return {}
 
 
-def deliver(call: Compile, manager: Any, filename: str, check: Callable[[], None] = lambda: None) -> Answer:
+def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[], None]) -> Answer:
     """End a compile that the cache did not answer with a worker's files. Returns only if the worker made none."""
-    answer = Parcel(call.src, call.target, call.options).send(call.hash, check)
+    answer = Parcel(call.src, call.target, call.options).send(call.hash, **callbacks)
     if (reply := answer.result).files is None:
         return answer
     pass_on(answer)

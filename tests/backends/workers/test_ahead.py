@@ -1,6 +1,7 @@
 import collections
 import gc
 import logging
+import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -116,6 +117,35 @@ def test_the_largest_begin_first_and_the_launcher_is_built_meanwhile(monkeypatch
     with knobs.compilation.scope(jobs=2), ahead(tuned(fresh(), (8, 16, 32))) as compiles:
         assert compiles.next(120).kwargs["BLOCK"] != 8 and built == [1]
         assert len(list(arrivals(compiles))) == 2 and built == [1]
+
+
+def test_the_wait_for_a_worker_is_no_part_of_a_compiles_time(monkeypatch):
+    def take(self, kind, check):
+        check()
+        clocks.append(compiles.seconds(tuner.configs[0]))
+        return stock(self, kind, check)
+
+    stock, clocks, tuner = pool.Pool._take, [], tuned(fresh(), (8,))
+    monkeypatch.setattr(pool.Pool, "_take", take)
+    with ahead(tuner) as compiles:
+        compiles._begin()
+        assert compiles.seconds(compiles.next(120)) > 0 and clocks == [0]
+
+
+def test_ctrl_c_while_the_threads_start_gives_up_the_compiles(monkeypatch):
+    def start(thread):
+        stock(thread)
+        started.append(thread)
+        if len(started) == 1:
+            raise KeyboardInterrupt
+
+    stock, started, errors, tuner = threading.Thread.start, [], [], tuned(fresh())
+    monkeypatch.setattr(threading.Thread, "start", start)
+    monkeypatch.setattr(threading, "excepthook", errors.append)
+    with pytest.raises(KeyboardInterrupt):
+        ahead(tuner)
+    started[0].join()
+    assert (errors, batch._open, batch._threads) == ([], [], {})
 
 
 class Unit:
