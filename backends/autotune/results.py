@@ -138,9 +138,12 @@ class Result(NamedTuple):
         return (list(self.timings)[self.winner] or (math.inf,))[0]
 
     def lead(self) -> float | None:
-        """How much longer the runner-up took, as a fraction of the winner's time."""
-        best = self.time()
-        others = [timing[0] for place, timing in enumerate(self.timings) if timing and place != self.winner]
+        """How much longer the runner-up took, as a fraction of the winner's time.
+
+        Candidates with the winner's binary share its timing, and are no rivals.
+        """
+        best, own = self.time(), list(self.timings)[self.winner]
+        others = [timing[0] for timing in self.timings if timing and timing != own]
         return min(others) / best - 1 if others and best > 0 else None
 
 

@@ -46,6 +46,12 @@ def test_ls(filled):
     assert (Path(store.root()) / row["configuration"] / "autotune_configs.json").is_file()
 
 
+def test_the_lead_passes_over_a_candidate_that_shares_the_winners_timing():
+    ((address, result),) = made_up(1).items()
+    store.write({address: result._replace(timings=Timings(((2.0, 1.9, 2.1), (2.0, 1.9, 2.1), (3.0, 2.9, 3.1))))})
+    assert run("tune", "ls", "--json")[0]["lead"] == 0.5
+
+
 def test_a_winner_without_a_runner_up_has_no_lead():
     store.write(
         {address: result._replace(timings=Timings([(2.0,), None, None])) for address, result in made_up(1).items()}
