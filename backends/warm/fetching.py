@@ -13,8 +13,7 @@ from knobs.backends.warm.plan import Plan
 from knobs.backends.warm.report import COMPILED, FAILED, Outcome
 from knobs.backends.warm.twins import Twin
 from knobs.backends.workers import sending, width
-from knobs.core.errors import KnobError, warn
-from knobs.namespaces import cache
+from knobs.core.errors import KnobError, warn_once
 
 _TIMEOUT = 900.0
 # A kernel's module may use a GPU when it is imported.
@@ -25,7 +24,7 @@ class Fetch:
     """It takes the knobs of the thread that makes it, and does nothing until `start`."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._jobs, self._warns = plan, width.jobs(), cache.on_miss == "warn"
+        self._plan, self._jobs = plan, width.jobs()
         self._variables = sending.variables() | _NO_GPUS
         self._changed = threading.Condition()
         self.target: str | None = None
@@ -79,8 +78,8 @@ class Fetch:
 
     def _take(self, place: str, outcome: Outcome) -> None:
         self.compiled += outcome.status == COMPILED
-        if outcome.status == COMPILED and self._warns:
-            warn(f"Preloading {self._plan.path} compiled kernel {place}. `knobs why` gives the reason.")
+        for warning in outcome.notes:  # such as of a remote tier that is down, or of cache.on_miss
+            warn_once(("preload", warning), f"Preloading {self._plan.path}: {warning}")
         if outcome.status == FAILED:
             self.problems.append(f"{place}: {outcome.problem}")
         for compiled in outcome.kernels:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NoReturn
 
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import places
+from knobs.backends.cache.remote import uploads
 from knobs.backends.kernels import targets
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.kernels.snapshot import Snapshot
@@ -69,6 +70,9 @@ class Replayer:
                 refused = self._purpose == "preload" and isinstance(error, KnobError) and cache.on_miss == "error"
                 rejected = variant.get("autotune") == "candidate" and (refused or type(error).__name__ in _REJECTIONS)
                 status, problem = REJECTED if rejected else FAILED, f"{type(error).__name__}: {_gist(error)}"
+            uploads.finish()  # They may warn too, and an idle worker is simply killed.
+        if self._purpose == "preload":  # This is the machine that launches, so it may differ from the record's.
+            notes.clear()
         notes += [str(warning.message) for warning in caught if issubclass(warning.category, KnobWarning)]
         return Outcome(status, problem, notes, kernels=() if problem else tuple(found))
 

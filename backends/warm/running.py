@@ -8,7 +8,6 @@ import threading
 from collections.abc import Generator, Iterable, Mapping
 from typing import NamedTuple
 
-from knobs.backends.cache.remote import uploads
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.replay import Purpose, Replayer
 from knobs.backends.warm.report import FAILED, Outcome
@@ -33,10 +32,7 @@ _replayer = functools.cache(Replayer)
 
 def in_worker(task: Task, purpose: Purpose) -> Outcome:
     replayer = _replayer(task.target, purpose)
-    try:
-        return (replayer.keys if purpose == "keys" else replayer.warm)(task.definition, task.variant)
-    finally:
-        uploads.finish()  # An idle worker is simply killed.
+    return (replayer.keys if purpose == "keys" else replayer.warm)(task.definition, task.variant)
 
 
 def _kind(task: Task) -> str:

@@ -81,6 +81,7 @@ def test_import_warns_of_another_triton_only(mixed, tmp_path):
 
 
 def test_an_entry_of_stock_triton_is_selected_by_its_version(absent_gpu, tmp_path):
+    del knobs.cache.layers  # Stock Triton has none.
     absent_gpu()
     wanted = keys_of(kernels.warm_up())
     assert exported(tmp_path, "--triton", "installed") == wanted

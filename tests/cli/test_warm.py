@@ -158,3 +158,11 @@ def test_a_bucket_has_every_variant_when_it_ends(path, tmp_path):
     knobs.cache.remote = (tmp_path / "bucket").as_uri()
     assert counts(warm(path, "-j1", "-t", "sm80")) == {"sm80": {"compiled": 2}}
     assert len(list(tmp_path.glob("bucket/entries/*/__entry__*"))) == 2 and not list(tmp_path.glob("bucket/leases/*"))
+
+
+def test_the_last_upload_does_not_fail_in_silence(path, tmp_path):
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket/entries").symlink_to("nowhere")  # It reads as empty, and takes no write.
+    knobs.cache.remote = (tmp_path / "bucket").as_uri()
+    assert "refuses writes" in warm(path, as_json=False)

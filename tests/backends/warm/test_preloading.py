@@ -145,8 +145,16 @@ def test_a_variant_that_fails_costs_only_itself_and_on_miss_is_obeyed(tmp_path):
     assert (result.loaded, result.compiled, len(result.problems)) == (1, 0, 1)
     with knobs.runtime.scope(on_load="error"), pytest.raises(knobs.KnobError, match="preloading failed for step"):
         launch(load(tmp_path), 16)
-    with knobs.cache.scope(on_miss="warn"), pytest.warns(knobs.KnobWarning, match=r"compiled kernel step \(line 5\)"):
+    with knobs.cache.scope(on_miss="warn"), pytest.warns(knobs.KnobWarning, match="Compiling kernel step.*BLOCK"):
         assert preload(path).result(120) == (3, 1, [])
+
+
+def test_a_remote_tier_that_only_the_workers_ask_does_not_fail_in_silence(tmp_path):
+    path = record_of(tmp_path, 8)
+    knobs.cache.dir, knobs.redis.url = tmp_path / "new", f"unix://{tmp_path}/no-redis"
+    with pytest.warns(knobs.KnobWarning) as caught:
+        assert preload(path).result(120) == (1, 1, [])
+    assert sum(str(each.message).startswith(f"Preloading {path}: The remote cache") for each in caught) == 1
 
 
 def test_a_bad_record_is_an_error_for_the_call_and_a_warning_for_the_knob(tmp_path):
