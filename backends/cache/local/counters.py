@@ -130,12 +130,6 @@ def _totals(store: Store, lines: bytes) -> Counter[str]:
     return Counter(totals)
 
 
-def read(store: Store) -> tuple[dict[str, int], dict[str, int], float]:
-    """Hits by tier, misses by reason, and the seconds that the hits once took to compile."""
-    counts = of_folder(store)
-    return counts.hits, counts.misses, counts.seconds_saved
-
-
 def reset(store: Store) -> None:
     for name in (LOG, TOTALS):
         with suppress(FileNotFoundError):

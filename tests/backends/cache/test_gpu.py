@@ -57,7 +57,8 @@ def test_torch_compile_with_its_workers_compiles_each_kernel_once_and_is_then_wa
         for each in ranks:
             each.stdin.write(b"go\n")
         in_parents = sum(json.loads(each.communicate()[0]) for each in ranks)
-        hits, misses, _ = counters.read(store)
+        counts = counters.of_folder(store)
+        hits, misses = counts.hits, counts.misses
         print(f"{len(ranks)} rank(s): hits {hits}, misses {misses}, of which outside the workers {in_parents}")
         return sum(hits.values()), sum(misses.values()), in_parents
 

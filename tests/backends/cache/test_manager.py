@@ -296,7 +296,7 @@ def test_a_listener_can_relabel_and_refuse_a_miss():
         manager.get_group("k.json")
     assert os.listdir(root() / ".knobs/locks") == []
     assert manager.get_group("module.inputs") is None
-    assert counters.read(places.own_store())[1] == {"new constant": 1}
+    assert counters.of_folder(places.own_store()).misses == {"new constant": 1}
 
 
 def test_counters_add_up_across_processes_and_stay_small(monkeypatch):
@@ -307,9 +307,9 @@ def test_counters_add_up_across_processes_and_stay_small(monkeypatch):
     finish(manager, contents())
     for _ in range(3):
         assert finished(start(lambda: [fetch() for _ in range(50)])) == [0]
-    hits, missed, saved = counters.read(places.own_store())
-    assert (hits, missed) == ({"local": 150}, {"absent": 1})
-    assert saved >= 300
+    counts = counters.of_folder(places.own_store())
+    assert (counts.hits, counts.misses) == ({"local": 150}, {"absent": 1})
+    assert counts.seconds_saved >= 300
     assert sum(path.stat().st_size for path in (root() / ".knobs").glob("counts*")) < 700
 
 

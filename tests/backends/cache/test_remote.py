@@ -67,7 +67,7 @@ def test_an_entry_travels_as_one_value_and_a_hit_is_one_command(server, new_mach
     assert fetch() == fetch() == contents()
     assert server.commands() == {"mget": 1}
     assert read_note(key(), "why") == b"note"
-    assert counters.read(places.own_store())[0] == {"remote": 1, "local": 1}
+    assert counters.of_folder(places.own_store()).hits == {"remote": 1, "local": 1}
 
 
 def test_single_files_and_blobs_travel_too(server, new_machine):

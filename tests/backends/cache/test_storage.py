@@ -51,7 +51,7 @@ def test_an_entry_is_copied_whole_or_not_at_all_and_is_not_counted(tmp_path):
     before = tree(source)
     assert [copy_entry(key(number), str(source)) for number in (0, 0, 1, 2)] == [True, True, False, False]
     assert key_folders() == {key(0)} and tree(source) == before
-    assert counters.read(places.own_store()) == ({}, {}, 0)
+    assert not any(counters.of_folder(places.own_store()).values())
     assert fetch(0) == contents(0) and read_note(key(0), "why") == b"note"
     knobs.cache.dir = os.devnull
     assert not copy_entry(key(0), str(source))

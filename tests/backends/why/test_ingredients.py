@@ -86,7 +86,7 @@ def test_a_change_is_named_alone(tmp_path, kind, text, start, change):
     (found,) = latest().changes
     assert found.kind == kind and re.fullmatch(text, found.text), found
     assert [latest().against, latest().key] == keys
-    assert counters.read(places.own_store())[1] == {"first compile": 1, kind: 1}
+    assert counters.of_folder(places.own_store()).misses == {"first compile": 1, kind: 1}
 
 
 def test_another_ptxas(tmp_path):

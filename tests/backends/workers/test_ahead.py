@@ -79,8 +79,8 @@ def test_everyone_sees_each_compile_once(caplog):
         assert len({load(tuner, config).hash for config in tuner.configs[:2]}) == 2
     assert seen == {"run": 3, ("before", False): 3, "after": 2, (False, True): 2}
     assert compiled.count == 3
-    hits, misses, _ = counters.read(store)
-    assert (hits, sum(misses.values())) == ({}, 3)
+    counts = counters.of_folder(store)
+    assert (counts.hits, sum(counts.misses.values())) == ({}, 3)
     assert collections.Counter(event.outcome for event in history.events()) - before == {"compiled": 2, "failed": 1}
     assert len(stayed(caplog)) == 1  # The one that fails is compiled again, for its traceback.
 
