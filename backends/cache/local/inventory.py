@@ -109,7 +109,8 @@ class Wanted(NamedTuple):
         return self.pattern is None or fnmatch.fnmatchcase(name, self.pattern)
 
     def has(self, label: Label) -> bool:
-        return self.has_name(label.name) and (not self.targets or label.target in (ANY_TARGET, *self.targets))
+        serves_all = label.target == ANY_TARGET or label.name.endswith(".module")
+        return self.has_name(label.name) and (not self.targets or serves_all or label.target in self.targets)
 
 
 def describe(store: Store, item: Item) -> Label:
@@ -142,4 +143,4 @@ def label_of(record: str, about: bytes = b"") -> Label:
             stated = parse_json(about, name)["target"]
             target = targets.name_of(stated["backend"], stated["arch"])
         return Label("kernel", name.removesuffix(".json"), target)
-    return Label("file" if record else "unfinished", name, ANY_TARGET if name.endswith(".module") else "")
+    return Label("file" if record else "unfinished", name, "")
