@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -59,6 +60,7 @@ class IdleDriver:
     launcher_cls = staticmethod(lambda source, metadata: lambda *arguments: None)
     get_current_device = get_current_stream = staticmethod(lambda *device: 0)
     get_current_target = staticmethod(lambda: GPUTarget("cuda", 80, 32))
+    get_device_interface = staticmethod(lambda: SimpleNamespace(device_count=lambda: 1))
 
 
 def launches():

@@ -25,6 +25,10 @@ _one_model: Any = None  # a driver whose devices are all alike
 # From what is quick to find at a launch, to what decides which picks apply.
 _situations: dict[tuple[object, ...], str] = {}
 _last: tuple[Any, ...] = (None,) * 5  # the identity, tag, driver, threads and situation of the latest launch
+PICKS_GO_BY = ("autotuning.tag", "autotuning.check", "cpu.threads")  # beside the identity and the driver
+_era = object()  # replaced after a write to one of these
+ERA = (globals(), "_era")  # where the short launch path looks for it
+_MADE_FROM_CACHE = ("_knobs_picks", "_knobs_latest", "_knobs_names")  # The last is the short launch path's.
 
 
 def apply(patches: Patches) -> None:
@@ -36,8 +40,14 @@ def apply(patches: Patches) -> None:
     patches.wrap(tuner, "__init__", _noting_the_request, params=("fn", "arg_names", "configs", "key"))
     patches.wrap(tuner, "check_disk_cache", lambda _: _choose, params=("tuning_key", "configs", "bench_fn"))
     patches.set(tuner, "cache_results", property(_is_ours, _setter("cache_results")), new=True)
-    patches.set(tuner, "cache", property(_picks, _setter("cache", "_knobs_picks", "_knobs_latest")), new=True)
+    patches.set(tuner, "cache", property(_picks, _setter("cache", *_MADE_FROM_CACHE)), new=True)
     patches.set(tuner, "nargs", property(_arguments, _set_arguments), new=True)
+    patches.observe(_end_era, lambda slot: slot.name in PICKS_GO_BY)
+
+
+def _end_era(_: object) -> None:
+    global _era
+    _era = object()
 
 
 def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
@@ -156,6 +166,16 @@ def _picks(tuner: Any) -> Any:
     if autotuning.check:
         picks.withdraw_unchecked()
     return picks
+
+
+def picks_last(tuner: Any) -> bool:
+    """Whether `cache` stays the same object, with nothing to withdraw, until a knob or the driver changes."""
+    ours = getattr(getattr(type(tuner), "cache", None), "fget", None) is _picks
+    if not ours or autotuning.check or not memory.keeps(_function(tuner)):
+        return False
+    picks, (identity, _, active, _, situation) = tuner.cache, _last
+    is_present = identity is memory.present_identity() and active is _driver.active
+    return is_present and picks is vars(tuner).get("_knobs_picks", {}).get(situation)
 
 
 def _situation() -> str:

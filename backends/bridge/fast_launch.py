@@ -48,13 +48,15 @@ def apply(patches: Patches) -> None:
 
 def _settings(path: ShortPath) -> dict[str, Any]:
     from knobs.backends.autotune.picks import Picks
+    from knobs.backends.bridge import launch_reads
     from knobs.backends.launch.settings import settings_for
     from knobs.backends.launch.triton_parts import TritonParts
 
     language = sys.modules["triton.language"]
     triton = TritonParts(
         knobs=sys.modules["triton.knobs"],
-        driver=sys.modules["triton.runtime.driver"].driver,
+        surroundings=launch_reads.surroundings(),
+        tuners_cache=launch_reads.tuners_cache(),
         compiled_kernel=sys.modules["triton.compiler.compiler"].CompiledKernel,
         config=sys.modules["triton.runtime.autotuner"].Config,
         constexpr=language.constexpr,

@@ -34,6 +34,7 @@ _last: str | None = None  # the one before, if nothing has changed since but the
 _written: dict[Slot, None] = {}
 _steps: dict[tuple[object, ...], str] = {}  # from such an identity and their values, to the identity
 _era = object()  # replaced whenever that may have changed
+ERA = (globals(), "_era")  # where the short launch path looks for it
 _switches = 0  # counts the writes to knobs that act only during a compile: each time one is on, it acts again
 _before_attach: str | None = None
 _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -242,6 +243,11 @@ def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> _Devices:
     return devices
 
 
+def keeps(function: Any) -> bool:
+    """Whether the function's `device_caches` is the one of this file."""
+    return getattr(getattr(type(function), "device_caches", None), "fget", None) is _read
+
+
 def _read(function: Any) -> Any:
     try:
         return function._knobs_memory[_identity if _local_writes() is None else present_identity()]
@@ -260,3 +266,4 @@ def _write(function: Any, stock: dict[Any, Any]) -> None:
     attributes = vars(function)
     attributes["device_caches"] = stock  # for a process without us that unpickles the function
     attributes["_knobs_memory"] = {(now := present_identity()): _devices(function, now, stock)} if stock else {}
+    attributes.pop("_knobs_plan", None)  # The short launch path remembers the earlier one.

@@ -60,6 +60,11 @@ def apply(patches: Patches) -> None:
             warn_once(slot.name, message)
 
 
+def is_view(name: str) -> bool:
+    """Whether this namespace of `triton.knobs` shows our values. A program may have put a copy in its place."""
+    return getattr(sys.modules["triton.knobs"], name) is _views.get(name)
+
+
 def _refresh() -> None:
     """Ours, and what Triton's does for a copy that stands in for one of its namespaces."""
     refresh_knobs()

@@ -6,35 +6,24 @@ import copy
 from typing import Any, NamedTuple
 
 from knobs.backends.launch.known import CONFIG_OPTIONS, names_in
-from knobs.backends.launch.triton_parts import UNSHARED, Kwargs
-
-
-class _Templates(dict[int, Kwargs]):
-    """By their number, the names of the positional arguments."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
-
-    def __missing__(self, count: int) -> Kwargs:
-        return self.setdefault(count, dict.fromkeys(self._names[:count]))
+from knobs.backends.launch.triton_parts import UNSHARED
 
 
 class Names(NamedTuple):
     """What the C half knows of one autotuner or one set of heuristics, while its `arg_names` stay the same."""
 
     arg_names: Any
-    names: tuple[str, ...]
     places: dict[str, int]
-    templates: _Templates
+    cache: list[Any]
+    """The memo of an autotuner's `cache`."""
 
     def __reduce__(self) -> Any:
         return UNSHARED
 
 
 def names_for(kernel: Any) -> Names:
-    names = tuple(kernel.arg_names)
-    places = {name: place for place, name in enumerate(names)}
-    kernel._knobs_names = found = Names(copy.copy(kernel.arg_names), names, places, _Templates(names))
+    places = {name: place for place, name in enumerate(kernel.arg_names)}
+    kernel._knobs_names = found = Names(copy.copy(kernel.arg_names), places, [None])
     return found
 
 

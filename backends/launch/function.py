@@ -23,13 +23,14 @@ class Plan(NamedTuple):
 
     params: Any
     refusal: str | None
-    names: tuple[str, ...]
     places: dict[str, int]
     roles: bytes
     defaults: Args
     variants: dict[Args, Variant]
     """By the facts of a call."""
     latest: list[Variant | None]
+    surroundings: list[Any]
+    """The memo of `TritonParts.surroundings`."""
 
     def __reduce__(self) -> Any:
         return UNSHARED
@@ -47,11 +48,11 @@ def plan_for(function: Any) -> Plan:
     function._knobs_plan = plan = Plan(
         params,
         odd[0] if odd else None,
-        tuple(each.name for each in params),
         {each.name: place for place, each in enumerate(params)},
         b"".join(b"c" if each.is_constexpr else b"p" if each.annotation_type[:1] in "*" else b"v" for each in params),
         tuple(ABSENT if each.default is inspect.Parameter.empty else each.default for each in params),
         {},
+        [None],
         [None],
     )
     return plan
@@ -107,14 +108,14 @@ def changed(constexpr: Any, used: dict[tuple[str, int], tuple[Any, Kwargs]]) -> 
     return False
 
 
-def learn(triton: TritonParts, function: Any, compiled: Any, facts: Args, table: Args) -> None:
+def learn(triton: TritonParts, function: Any, compiled: Any, plan: Plan, facts: Args, table: Args) -> None:
     """Note under which key Triton keeps the kernel that it has just launched for a call with these facts."""
     kernels, rule = table[0], getattr(table[-1], "__globals__", {}).get("specialize_impl")
     if not all(str(getattr(each, "__module__", "")).startswith("triton.") for each in (rule, function.create_binder)):
         return say(function, "its arguments are specialised by code that is not Triton's")
     if type(compiled) is not triton.compiled_kernel or not isinstance(kernels, dict):
         return None if compiled is None else say(function, f"its kernel is a {type(compiled).__name__}")
-    variants, latest = function._knobs_plan.variants, function._knobs_plan.latest
+    variants, latest = plan.variants, plan.latest
     for key, kernel in reversed(list(kernels.items())):
         if kernel is compiled:
             if len(variants) >= MAX_VARIANTS:

@@ -8,9 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from knobs.backends import build
-from knobs.backends.launch import decorators, function, known
+from knobs.backends.launch import decorators, function, known, lookups, memos
 from knobs.backends.launch.reasons import say
 from knobs.backends.launch.triton_parts import ABSENT, Args, Kwargs, TritonParts
+from knobs.core import state
 
 _NATIVE = Path(__file__).resolve().parent / "native"
 
@@ -36,21 +37,18 @@ def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwa
             say(kernel, reason)
         return run(*args, **kwargs) if grid is ABSENT else run(*args, grid=grid, warmup=False, **kwargs)
 
-    def learn(kernel: Any, args: Args, kwargs: Kwargs, grid: Any, facts: Args, table: Args) -> Any:
+    def learn(kernel: Any, args: Args, kwargs: Kwargs, grid: Any, plan: function.Plan, facts: Args, table: Args) -> Any:
         compiled = slowly(0, kernel, args, kwargs, grid, None)
-        function.learn(triton, kernel, compiled, facts, table)
+        function.learn(triton, kernel, compiled, plan, facts, table)
         return compiled
 
     return {
         **dict.fromkeys(("absent", "tensor", "parameter", "size", "torchs_device", "quick_device"), ABSENT),
-        "knobs": triton.knobs,
-        "driver": triton.driver,
         "chain": getattr(triton.knobs, "HookChain", None),
         "compiled_kernel": triton.compiled_kernel,
         "picks": triton.picks,
         "all_kwargs": decorators.known_all_kwargs(triton.config),
         "config_options": known.CONFIG_OPTIONS,
-        "knob_options": tuple(each for each in known.KNOB_OPTIONS if hasattr(triton.knobs.compilation, each)),
         "inspects": hasattr(triton.knobs.runtime, "add_stages_inspection_hook"),
         "runs": runs,
         "plan_type": function.Plan,
@@ -61,6 +59,12 @@ def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwa
         "own_rules": function.OwnRules(),
         "fact_makers": function.FactMakers(triton),
         "changed": functools.partial(function.changed, triton.constexpr),
+        "local_writes": state.local_writes,
+        "surroundings": triton.surroundings,
+        "tuners_cache": triton.tuners_cache,
+        "renew": memos.renew,
+        "lookups": lookups.known,
+        "study": lookups.study,
         "learn": learn,
         "slowly": slowly,
         "elsewhere": elsewhere,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 ABSENT: Any = object()  # a parameter's default; the `grid` of a call of `run`, which has it among its keywords
@@ -10,13 +11,24 @@ UNSHARED = (tuple, ())
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Places = list[tuple[Any, Any]]
+
+
+class Source(NamedTuple):
+    """Something that a launch reads of a kernel, and keeps a memo of. See memos.py."""
+
+    read: Callable[[Any], Any]
+    places: Callable[[Any], Places]
+    lasts: Callable[[Any], bool]
+    """Whether these places are all that it goes by, as things are."""
 
 
 class TritonParts(NamedTuple):
     knobs: Any
     """The module `triton.knobs`."""
-    driver: Any
-    """The object whose `active` is the driver."""
+    surroundings: Source
+    """For a function: `triton.knobs.runtime`, the knobs that `run` makes options of, the driver, `device_caches`."""
+    tuners_cache: Source
     compiled_kernel: type
     config: Any
     constexpr: Any

@@ -1,6 +1,6 @@
 // The short path through `@triton.autotune` and `@triton.heuristics`. Each ends in the layer beneath.
 
-enum { ARG_NAMES, NAME_TUPLE, NAME_PLACES, TEMPLATES }; // `Names` in decorators.py
+enum { ARG_NAMES, NAME_PLACES, CACHE }; // `Names` in decorators.py
 
 static PyObject *descend(PyObject *kernel, PyObject *args, PyObject *kwargs, PyObject *grid);
 
@@ -21,21 +21,16 @@ static PyObject *keywords_of(struct work *w, struct call *c) {
 
 // The key of an autotuner's `cache`: the values that `keys` names, then the dtypes in the order of the call.
 static void note_tuning_key(struct work *w, PyObject *keys, PyObject *places, struct call *c) {
-  PyObject *args = c->args, *kwargs = c->kwargs;
+  PyObject *args = c->args, *kwargs = c->kwargs, *name, *value;
   Py_ssize_t positional = Py_MIN(PyTuple_GET_SIZE(args), PyDict_GET_SIZE(places)), at = 0;
-  PyObject *name, *value;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keys); i++) {
-    PyObject *place = find(w, places, name = ITEM(keys, i));
-    if (!place) continue;
-    if (!(value = find(w, kwargs, name)) && PyLong_AsSsize_t(place) < positional)
-      value = ITEM(args, PyLong_AsSsize_t(place));
-    if (value) NOTE(w, Py_NewRef(value));
-  }
+  struct arguments arguments = {places, &ITEM(args, 0), kwargs, positional};
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keys); i++)
+    if (find(w, places, name = ITEM(keys, i)) && (value = argument(w, &arguments, name))) NOTE(w, Py_NewRef(value));
   for (Py_ssize_t i = 0; i < positional || PyDict_Next(kwargs, &at, &name, &value); i++) {
     if (i < positional) value = ITEM(args, i);
     if (is_scalar(value) || (i >= positional && !find(w, places, name))) continue;
     PyObject *dtype = attribute_if_any(w, value, names.dtype);
-    if (dtype) NOTE(w, is_tensor(value) ? PyObject_GetItem(given.dtype_texts, dtype) : PyObject_Str(dtype));
+    if (dtype) NOTE(w, is_tensor(value) ? item_of(w, given.dtype_texts, dtype) : PyObject_Str(dtype));
     Py_XDECREF(dtype);
   }
 }
@@ -80,7 +75,8 @@ static PyObject *through_autotuner(struct work *w, struct call *c) {
     note_tuning_key(w, keys, ITEM(known, NAME_PLACES), c);
     if (w->unknown) return slowly(w, c, w->unknown);
     PyObject *key = noted(w);
-    if (!(config = pick_for(w, get(w, c->kernel, names.cache), key))) return slowly(w, c, Py_None);
+    PyObject *picks = recall(w, given.tuners_cache, ITEM(known, CACHE), c->kernel);
+    if (!(config = pick_for(w, picks, key))) return slowly(w, c, Py_None);
   } else config = STEP(w, PySequence_GetItem(configs, 0));
   if (get(w, config, names.pre_hook) != Py_None) return slowly(w, c, names.pre_hook);
   if (!add_config(w, keywords, config)) return slowly(w, c, Py_None);
@@ -96,19 +92,13 @@ static PyObject *through_heuristics(struct work *w, struct call *c) {
   PyObject *keywords = c->grid == given.absent ? c->kwargs : keywords_of(w, c);
   if (w->failed) return NULL;
   if (!PyDict_CheckExact(rules)) return slowly(w, c, names.values);
-  if (!keywords || Py_SIZE(c->args) > Py_SIZE(ITEM(known, NAME_TUPLE))) return slowly(w, c, Py_None);
-  PyObject *count = STEP(w, PyLong_FromSsize_t(Py_SIZE(c->args)));
-  PyObject *template = STEP(w, PyObject_GetItem(ITEM(known, TEMPLATES), count));
-  PyObject *named = filled(w, template, ITEM(known, NAME_TUPLE), &ITEM(c->args, 0));
-  update(w, named, keywords);
-  Py_ssize_t left = PyDict_GET_SIZE(rules);
-  for (Py_ssize_t at = 0; !w->failed && left-- && PyDict_Next(rules, &at, &name, &rule);) {
-    Py_INCREF(name), Py_INCREF(rule);
-    PyObject *own = left ? PyDict_Copy(named) : Py_NewRef(named), *value = own ? PyObject_CallOneArg(rule, own) : NULL;
-    w->failed = !value;
-    put(w, keywords, name, value);
-    if (left) put(w, named, name, value);
-    Py_XDECREF(value), Py_XDECREF(own), Py_DECREF(rule), Py_DECREF(name);
+  if (!keywords) return slowly(w, c, Py_None);
+  struct arguments arguments = {ITEM(known, NAME_PLACES), &ITEM(c->args, 0), keywords, Py_SIZE(c->args)};
+  int kept = w->kept_count;
+  for (Py_ssize_t at = 0; !w->failed && PyDict_Next(rules, &at, &name, &rule); keep_only(w, kept)) {
+    keep(w, Py_NewRef(name)), keep(w, Py_NewRef(rule));
+    PyObject *named = by_name(w, &arguments, keys_read_by(w, rule));
+    put(w, keywords, name, CALL(w, rule, named));
   }
   PyObject *beneath = get(w, c->kernel, names.fn);
   return STEP(w, descend(beneath, c->args, keywords, given.absent));

@@ -1,17 +1,19 @@
-// The short path through a `@triton.jit` function: bind the call, find its variant, launch. It reads from Triton's
-// objects at each launch all that Triton's `run` reads, and leaves whatever is unusual to Python.
+// The short path through a `@triton.jit` function: bind the call, find its variant, launch. At each launch it
+// goes by all that Triton's `run` reads, and leaves whatever is unusual to Python.
 
-enum { PARAMS, REFUSAL, PARAMETERS, PLACES, ROLES, DEFAULTS, VARIANTS, LATEST }; // `Plan` in function.py
+enum { PARAMS, REFUSAL, PLACES, ROLES, DEFAULTS, VARIANTS, LATEST, SURROUNDINGS }; // `Plan` in function.py
+enum { RUNTIME, KNOB_OPTIONS, DRIVER, TABLES }; // what `TritonParts.surroundings` reads
 enum { FACTS, KEY, LAUNCHER, METADATA, PYTHON, CALLEE, BEFORE, AFTER, NESTS }; // `Variant` in launcher.py
 
 // An empty tensor, or a view of a storage that was freed, has an address below this.
 #define LOWEST_ADDRESS (1ull << 32)
 
 struct launch {
-  PyObject *plan, *grid, *device, *stream, **values;
-  uint64_t *addresses;
+  PyObject *plan, *grid, *device, *stream;
+  PyObject **bound, **values; // each parameter's value; the same, as a grid's function has left them
+  uint64_t *addresses; // of the tensors, or NULL if they may have moved since
   Py_ssize_t count;
-  const char *roles; // for each parameter: c(onstant), p(ointer, if it gets a tensor) or v(alue)
+  const char *roles; // for each parameter: c(onstant), p(ointer, if it gets a tensor) or v(alue); NULL if not known
 };
 
 static PyObject *plan_of(struct work *w, PyObject *kernel) {
@@ -49,17 +51,8 @@ static int is_heard(struct work *w, PyObject *runtime, PyObject *name) {
   return hook && hook != Py_None && ((PyObject *)Py_TYPE(hook) != given.chain || is_true(w, get(w, hook, names.calls)));
 }
 
-// What Triton adds to a call's options.
-static void note_knobs(struct work *w, PyObject *kernel, PyObject *runtime) {
-  note_value(w, get(w, kernel, names.debug), 1);
-  note_value(w, get(w, runtime, names.debug), 1);
-  PyObject *compilation = get(w, given.knobs, names.compilation);
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(given.knob_options); i++)
-    note_value(w, get(w, compilation, ITEM(given.knob_options, i)), 1);
-}
-
-static void find_stream(struct work *w, struct launch *l) {
-  PyObject *active = get(w, given.driver, names.active), *ask = get(w, active, names.get_current_device);
+static void find_stream(struct work *w, struct launch *l, PyObject *active) {
+  PyObject *ask = get(w, active, names.get_current_device);
   l->device = call(w, ask == given.torchs_device ? given.quick_device : ask, NULL, 0);
   l->stream = STEP(w, PyObject_CallMethodOneArg(active, names.get_current_stream, l->device));
 }
@@ -70,31 +63,35 @@ static PyObject *tuple_of(struct work *w, PyObject **values, Py_ssize_t count) {
   return tuple;
 }
 
-// The arguments, as a new tuple. A grid's function may change its dictionary, and Triton launches with what it leaves.
-static PyObject *find_grid(struct work *w, struct launch *l, PyObject **extents) {
-  PyObject *arguments;
-  if (PyCallable_Check(l->grid)) {
-    PyObject *named = filled(w, ITEM(l->plan, PLACES), ITEM(l->plan, PARAMETERS), l->values);
-    l->grid = CALL(w, l->grid, named);
-    PyObject *values = STEP(w, PyDict_Values(named));
-    arguments = STEP(w, PyList_AsTuple(values));
-    l->addresses = NULL;
-  } else arguments = tuple_of(w, l->values, l->count);
-  Py_ssize_t size = w->failed ? 0 : PyObject_Size(l->grid);
-  if (size < 0) w->failed = 1;
-  for (int axis = 0; axis < 3; axis++) {
-    PyObject *place = STEP(w, PyLong_FromLong(axis));
-    extents[axis] = STEP(w, axis && axis >= size ? PyLong_FromLong(1) : PyObject_GetItem(l->grid, place));
-  }
-  return arguments;
+// A grid's function may change its dictionary, and Triton launches with what it leaves.
+static void ask_for_grid(struct work *w, struct launch *l) {
+  PyObject *keys = keys_read_by(w, l->grid);
+  PyObject *named = by_name(w, &(struct arguments){ITEM(l->plan, PLACES), l->values, NULL, l->count}, keys);
+  l->grid = CALL(w, l->grid, named), l->addresses = NULL;
+  PyObject *left = keys ? NULL : STEP(w, PyDict_Values(named));
+  if (left && Py_SIZE(left) != l->count) l->roles = NULL;
+  if (left) l->values = PySequence_Fast_ITEMS(left), l->count = Py_SIZE(left);
 }
 
-// For a tensor, Triton's C launcher reads the address again and asks the driver whether the device can reach it. Its
-// own memory it can, so that goes in as a number. Any other tensor is left for the launcher to judge.
+static void find_extents(struct work *w, PyObject *grid, PyObject **extents) {
+  Py_ssize_t size = w->failed ? 0 : PyObject_Size(grid);
+  if (size < 0) w->failed = 1;
+  for (int axis = 0; axis < 3; axis++) {
+    if (axis < size && PyTuple_CheckExact(grid)) extents[axis] = ITEM(grid, axis);
+    else if (axis && axis >= size) extents[axis] = STEP(w, PyLong_FromLong(1));
+    else {
+      PyObject *place = STEP(w, PyLong_FromLong(axis));
+      extents[axis] = STEP(w, PyObject_GetItem(grid, place));
+    }
+  }
+}
+
+// For a tensor, Triton's C launcher reads the address again and asks the driver whether the device can reach it, which
+// takes 0.2 us. Its own memory it can, so that goes in as a number. Any other tensor is left for the launcher to judge.
 static void pass_addresses(struct work *w, struct launch *l, PyObject *arguments) {
-  for (Py_ssize_t i = 0; !w->failed && i < l->count && PyTuple_GET_SIZE(arguments) == l->count; i++) {
+  for (Py_ssize_t i = 0; !w->failed && l->roles && i < l->count; i++) {
     PyObject *tensor = ITEM(arguments, i), *device, *number;
-    if (l->roles[i] != 'p' || !is_tensor(tensor) || tensor != l->values[i]) continue;
+    if (l->roles[i] != 'p' || !is_tensor(tensor) || tensor != l->bound[i]) continue;
     uint64_t address = l->addresses ? l->addresses[i] : address_of(w, tensor);
     if (address < LOWEST_ADDRESS || w->failed) continue;
     if (!(device = PyObject_CallMethodNoArgs(tensor, names.get_device))) w->failed = 1;
@@ -107,16 +104,18 @@ static void pass_addresses(struct work *w, struct launch *l, PyObject *arguments
 }
 
 static void call_launcher(struct work *w, struct launch *l, PyObject *variant, PyObject *function) {
-  PyObject *middle[5] = {[3] = l->stream, function}, *arguments = find_grid(w, l, middle);
+  PyObject *before = ITEM(variant, BEFORE), *after = ITEM(variant, AFTER), *middle[5] = {[3] = l->stream, function};
+  if (PyCallable_Check(l->grid)) ask_for_grid(w, l);
+  find_extents(w, l->grid, middle);
+  PyObject *arguments = tuple_of(w, l->values, l->count);
   if (ITEM(variant, PYTHON) != Py_None) pass_addresses(w, l, arguments);
   if (w->failed) return;
-  PyObject *before = ITEM(variant, BEFORE), *after = ITEM(variant, AFTER);
-  PyObject *all[Py_SIZE(before) + 5 + Py_SIZE(after) + Py_SIZE(arguments) + 1], **next = all;
+  PyObject *all[Py_SIZE(before) + 5 + Py_SIZE(after) + l->count + 1], **next = all;
   for (Py_ssize_t i = 0; i < Py_SIZE(before); i++) *next++ = ITEM(before, i);
   for (Py_ssize_t i = 0; i < 5; i++) *next++ = middle[i];
   for (Py_ssize_t i = 0; i < Py_SIZE(after); i++) *next++ = ITEM(after, i);
   if (ITEM(variant, NESTS) == Py_True) *next++ = arguments;
-  else for (Py_ssize_t i = 0; i < Py_SIZE(arguments); i++) *next++ = ITEM(arguments, i);
+  else for (Py_ssize_t i = 0; i < l->count; i++) *next++ = ITEM(arguments, i);
   call(w, ITEM(variant, CALLEE), all, next - all);
 }
 
@@ -149,24 +148,27 @@ static PyObject *through_function(struct work *w, struct call *c) {
   l->roles = PyBytes_AS_STRING(ITEM(l->plan, ROLES)), l->count = PyBytes_GET_SIZE(ITEM(l->plan, ROLES));
   PyObject *values[l->count + 1];
   uint64_t addresses[l->count + 1];
-  l->values = values, l->addresses = addresses, l->grid = c->grid;
+  l->bound = l->values = values, l->addresses = addresses, l->grid = c->grid;
   if (!bind(w, c, l)) return slowly(w, c, Py_None);
 
-  PyObject *runtime = get(w, given.knobs, names.runtime);
+  PyObject *around = recall(w, given.surroundings, ITEM(l->plan, SURROUNDINGS), c->kernel);
+  if (w->failed) return NULL;
+  PyObject *runtime = ITEM(around, RUNTIME);
   if (is_heard(w, runtime, names.launch_enter_hook) || is_heard(w, runtime, names.launch_exit_hook) ||
       (given.inspects == Py_True && get(w, runtime, names.add_stages_inspection_hook) != Py_None))
     return slowly(w, c, names.hook);
   if (is_true(w, get(w, c->kernel, names.pre_run_hooks))) return slowly(w, c, names.pre_run_hooks);
   for (Py_ssize_t i = 0; i < l->count; i++) addresses[i] = note_value(w, values[i], l->roles[i] == 'c');
   if (w->unknown) return slowly(w, c, w->unknown);
-  note_knobs(w, c->kernel, runtime);
+  note_value(w, get(w, c->kernel, names.debug), 1);
+  note_value(w, ITEM(around, KNOB_OPTIONS), 1);
 
   // The table is that for this device and these knobs: (kernels, ..., backend, binder).
-  find_stream(w, l);
-  PyObject *tables = get(w, c->kernel, names.device_caches), *table = STEP(w, PyObject_GetItem(tables, l->device));
+  find_stream(w, l, ITEM(around, DRIVER));
+  PyObject *table = STEP(w, PyObject_GetItem(ITEM(around, TABLES), l->device));
   if (w->failed || !PyTuple_Check(table) || Py_SIZE(table) < 4) return slowly(w, c, Py_None);
   PyObject *backend = ITEM(table, Py_SIZE(table) - 2);
-  PyObject *rules = STEP(w, PyObject_GetItem(given.own_rules, (PyObject *)Py_TYPE(backend)));
+  PyObject *rules = STEP(w, item_of(w, given.own_rules, (PyObject *)Py_TYPE(backend)));
   for (Py_ssize_t i = 0; rules && rules != Py_None && i < l->count; i++)
     if (l->roles[i] != 'c') note_answers(w, backend, rules, values[i]);
   NOTE(w, PyLong_FromVoidPtr(ITEM(table, 0)));
@@ -175,7 +177,8 @@ static PyObject *through_function(struct work *w, struct call *c) {
   PyObject *variant = variant_for(w, l->plan);
   PyObject *compiled = kernel_of(w, ITEM(table, 0), variant);
   PyObject *function = compiled ? get(w, compiled, names.function) : Py_None;
-  if (function == Py_None) return CALL(w, given.learn, c->kernel, c->args, c->kwargs, c->grid, noted(w), table);
+  if (function == Py_None)
+    return CALL(w, given.learn, c->kernel, c->args, c->kwargs, c->grid, l->plan, noted(w), table);
   PyObject *used = get(w, c->kernel, names.used_global_vals);
   if (is_true(w, used) && is_true(w, CALL(w, given.changed, used))) return slowly(w, c, Py_None);
   call_launcher(w, l, variant, function);

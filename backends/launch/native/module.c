@@ -9,6 +9,7 @@
 
 #include "work.h"
 #include "facts.h"
+#include "shortcuts.h"
 #include "function.h"
 #include "decorators.h"
 

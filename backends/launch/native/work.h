@@ -2,17 +2,17 @@
 
 // The items of the dictionary that `configure` gets, from settings.py.
 #define SETTINGS(X)                                                                                                    \
-  X(knobs) X(driver) X(chain) X(compiled_kernel) X(picks) X(all_kwargs) X(config_options) X(knob_options) X(inspects)  \
-  X(tensor) X(parameter) X(size) X(torchs_device) X(quick_device) X(runs) X(absent) X(plan_type) X(plan_for)           \
-  X(names_type) X(names_for) X(dtype_texts) X(own_rules) X(fact_makers) X(changed) X(learn) X(slowly)           \
-  X(elsewhere)
+  X(chain) X(compiled_kernel) X(picks) X(all_kwargs) X(config_options) X(inspects) X(tensor) X(parameter) X(size)      \
+  X(torchs_device) X(quick_device) X(runs) X(absent) X(plan_type) X(plan_for) X(names_type) X(names_for)               \
+  X(dtype_texts) X(own_rules) X(fact_makers) X(changed) X(local_writes) X(surroundings) X(tuners_cache) X(renew)       \
+  X(lookups) X(study) X(learn) X(slowly) X(elsewhere)
 // Attributes, keywords, and the reasons that reasons.py puts in words.
 #define NAMES(X)                                                                                                       \
-  X(__call__) X(_fields) X(_knobs_names) X(_knobs_plan) X(active) X(add_stages_inspection_hook) X(all_kwargs)          \
-  X(arg_names) X(best_config) X(cache) X(calls) X(compilation) X(configs) X(data_ptr) X(debug) X(device_caches)        \
-  X(dtype) X(fn) X(function) X(get_current_device) X(get_current_stream) X(get_device) X(grid) X(hook) X(keys)         \
-  X(kwargs) X(launch) X(launch_enter_hook) X(launch_exit_hook) X(packed_metadata) X(params) X(pre_hook)                \
-  X(pre_run_hooks) X(run) X(runtime) X(too_many) X(used_global_vals) X(values) X(warmup)
+  X(__call__) X(_fields) X(_knobs_names) X(_knobs_plan) X(add_stages_inspection_hook) X(all_kwargs) X(arg_names)       \
+  X(best_config) X(calls) X(configs) X(data_ptr) X(debug) X(dtype) X(fn) X(function) X(get_current_device)             \
+  X(get_current_stream) X(get_device) X(grid) X(hook) X(keys) X(kwargs) X(launch) X(launch_enter_hook)                 \
+  X(launch_exit_hook) X(packed_metadata) X(params) X(pre_hook) X(pre_run_hooks) X(run) X(too_many)                     \
+  X(used_global_vals) X(values) X(warmup)
 
 #define FIELD(name) PyObject *name;
 static struct { SETTINGS(FIELD) } given;
@@ -41,14 +41,18 @@ struct work {
 
 static void begin(struct work *w) { w->failed = w->kept_count = w->fact_count = 0, w->unknown = NULL; }
 
+static void keep_only(struct work *w, int count) {
+  while (w->kept_count > count) Py_DECREF(w->kept[--w->kept_count]);
+}
+
 static PyObject *end(struct work *w, PyObject *result) {
   result = w->failed ? NULL : Py_NewRef(result);
   while (w->fact_count) Py_DECREF(w->facts[--w->fact_count]);
-  while (w->kept_count) Py_DECREF(w->kept[--w->kept_count]);
+  keep_only(w, 0);
   return result;
 }
 
-// Takes a new reference until the end. Never called in a loop over arguments, so `MAX_KEPT` is enough.
+// Takes a new reference until the end. A loop lets go with `keep_only` at each turn, so `MAX_KEPT` is enough.
 static PyObject *keep(struct work *w, PyObject *object) {
   if (object) return w->kept[w->kept_count++] = object;
   return w->failed = 1, NULL;
@@ -78,6 +82,12 @@ static PyObject *find(struct work *w, PyObject *dict, PyObject *key) {
   return found;
 }
 
+// `mapping[key]`, as a new reference. For a subclass of `dict` that only adds `__missing__`, that alone would be slow.
+static PyObject *item_of(struct work *w, PyObject *mapping, PyObject *key) {
+  PyObject *found = find(w, mapping, key);
+  return found || w->failed ? Py_XNewRef(found) : PyObject_GetItem(mapping, key);
+}
+
 // `getattr(object, name, NULL)`, as a new reference.
 static PyObject *attribute_if_any(struct work *w, PyObject *object, PyObject *name) {
   PyObject *found = w->failed ? NULL : PyObject_GetAttr(object, name);
@@ -91,13 +101,6 @@ static void put(struct work *w, PyObject *dict, PyObject *key, PyObject *value) 
 
 static void update(struct work *w, PyObject *dict, PyObject *more) {
   if (!w->failed) w->failed = PyDict_Update(dict, more) < 0;
-}
-
-// `dict(zip(keys, values))`. Filling a copy of a `template` with these keys is quicker than to let a dictionary grow.
-static PyObject *filled(struct work *w, PyObject *template, PyObject *keys, PyObject *const *values) {
-  PyObject *dict = STEP(w, PyDict_Copy(template));
-  for (Py_ssize_t i = 0; dict && i < PyDict_GET_SIZE(template); i++) put(w, dict, ITEM(keys, i), values[i]);
-  return dict;
 }
 
 // Triton's own way. Without a reason it is no fall-back: Triton has to compile, tune, warm up or raise.

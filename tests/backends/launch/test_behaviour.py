@@ -1,5 +1,6 @@
 """Each test lets the short path take over, changes something, and looks at the very next launch."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -166,6 +167,61 @@ def test_a_write_to_a_tuners_cache_decides_the_next_launch(out, mapping):
     kernel.cache.clear()
     launch()
     assert out.item() == 9
+
+
+def test_a_copy_of_a_tuner_keeps_a_cache_of_its_own(out):
+    launch = launcher(kernel := tuner(), out)
+    launch()
+    shortened(launch)
+    other = copy.copy(kernel)
+    other.cache = dict.fromkeys(kernel.cache, triton.Config({"STEP": 1}))
+    assert [(launcher(each, out)(), out.item())[1] for each in (kernel, other) * 3] == [9, 8] * 3
+
+
+@pytest.mark.parametrize("way", ["assignment", "variable", "local"])
+def test_another_tag_has_other_picks_from_the_next_launch(out, way, monkeypatch):
+    launch = launcher(kernel := tuner(), out)
+    launch()
+    kernel.cache[next(iter(kernel.cache))] = triton.Config({"STEP": 1})
+    shortened(launch), shortened(launch)
+    assert out.item() == 8
+    with knobs.autotuning.local(tag="new") if way == "local" else contextlib.nullcontext():
+        if way == "assignment":
+            knobs.autotuning.tag = "new"
+        elif way == "variable":
+            monkeypatch.setenv(type(knobs.autotuning).tag.key, "new")
+        launch()
+    assert out.item() == 9
+
+
+def test_a_copy_in_place_of_a_namespace_of_tritons_counts_from_the_next_launch(out, monkeypatch):
+    shortened(launch := launcher(put, out))
+    monkeypatch.setattr(triton.knobs, "runtime", other := triton.knobs.runtime.copy())
+    heard = []
+    launch(), launch()
+    other.launch_enter_hook = heard.append
+    launch()
+    assert len(heard) == 1
+
+
+def test_a_function_that_does_more_than_look_names_up_gets_every_argument(out):
+    seen = []
+
+    def grid(named):
+        seen.append(dict(named))
+        named["value"] += 10
+        return (1,)
+
+    rules = {"STEP": lambda named: named["value"] * 2, "num_warps": lambda named: seen.append(dict(named)) or 4}
+    kernel = triton.heuristics(rules)(put)
+    with knobs.runtime.scope(fast_launch=False):
+        kernel[grid](out, 7)
+    expected, total = seen.copy(), out.item()
+    shortened(lambda: kernel[grid](out, 7))
+    assert (seen[-2:], out.item()) == (expected, total)
+    shortened(lambda: kernel[lambda named: (named["STEP"] // 14,)](out, 7))
+    with pytest.raises(KeyError, match="missing"):
+        kernel[lambda named: (named["missing"],)](out, 7)
 
 
 def test_a_guess_takes_the_short_path_and_gives_way_to_the_later_race(out, monkeypatch):

@@ -1,0 +1,43 @@
+"""What a launch reads through properties of ours, and where a change of it shows. See launch/memos.py."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from typing import Any
+
+from knobs.backends.bridge import autotune, memory, views
+from knobs.backends.launch.known import KNOB_OPTIONS
+from knobs.backends.launch.triton_parts import Args, Places, Source
+from knobs.core import environ, registry
+
+
+def surroundings() -> Source:
+    theirs, driver = sys.modules["triton.knobs"], sys.modules["triton.runtime.driver"].driver
+    options = [name for name in KNOB_OPTIONS if hasattr(theirs.compilation, name)]
+    places = _places_of("runtime.debug", *(f"compilation.{name}" for name in options))
+    places += [(vars(theirs), "runtime"), (vars(theirs), "compilation")]
+
+    def read(function: Any) -> Args:
+        values: Args = (theirs.runtime.debug,)
+        for name in options:
+            values += (getattr(theirs.compilation, name),)
+        return theirs.runtime, values, driver.active, function.device_caches
+
+    def lasts(function: Any) -> bool:
+        return views.is_view("runtime") and views.is_view("compilation") and memory.keeps(function)
+
+    return Source(read, lambda function: [*places, (type(function), "device_caches")], lasts)
+
+
+def tuners_cache() -> Source:
+    places = [*_places_of(*autotune.PICKS_GO_BY), autotune.ERA]
+    return Source(operator.attrgetter("cache"), lambda tuner: [*places, (type(tuner), "cache")], autotune.picks_last)
+
+
+def _places_of(*knobs: str) -> Places:
+    """These knobs' variables, the driver, and every write to a knob that a compile goes by."""
+    driver = sys.modules["triton.runtime.driver"].driver
+    active = (vars(driver), "_active" if "_active" in vars(driver) else "active")
+    variables = [(environ.data, registry.find(name).knob.raw_key) for name in knobs]
+    return [memory.ERA, active, (type(driver), "active"), *variables]
