@@ -6,7 +6,6 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends.autotune import configuration, misses, naming, picks, session, store
-from knobs.backends.autotune.calls import Call
 from knobs.backends.autotune.contest import Contest
 from knobs.backends.autotune.results import Address, Result, Unwritable
 from knobs.backends.cache.local import counters
@@ -14,6 +13,7 @@ from knobs.core.errors import warn, warn_once
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
+    from knobs.backends.autotune.calls import Call
     from knobs.backends.autotune.channels import Channel
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends.autotune import naming
-from knobs.backends.autotune.calls import Call, Trial
 from knobs.backends.autotune.results import LOST, Address, Result, Timings, Unwritable, as_measured, timing_of
 
 if TYPE_CHECKING:
+    from knobs.backends.autotune.calls import Call, Trial
     from knobs.backends.autotune.channels import Channel
 
 

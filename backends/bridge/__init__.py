@@ -98,7 +98,14 @@ def _apply(table: dict[str, str]) -> list[Patches]:
 
     applied = []
     for name, loss in table.items():
+
+        def apply(patches: Patches, name: str = name) -> None:
+            import_module(f"{__name__}.{name}").apply(patches)
+
         patches = Patches(loss, name)
-        patches.attempt(lambda patches, name=name: import_module(f"{__name__}.{name}").apply(patches))  # type: ignore[misc]
+        if name in parts.AWAITED:
+            patches.when_imported(parts.AWAITED[name], apply)
+        else:
+            patches.attempt(apply)
         applied.append(patches)
     return applied

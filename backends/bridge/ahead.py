@@ -13,7 +13,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends import log
 from knobs.backends.bridge import record, status
@@ -21,9 +21,11 @@ from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels import functions, reads
 from knobs.backends.kernels.identity import triton_key
 from knobs.backends.kernels.snapshot import Snapshot
-from knobs.backends.workers.compiles import Compiles, InPlace
 from knobs.core.pinning import Pin
 from knobs.namespaces import autotuning, cache, compilation, runtime
+
+if TYPE_CHECKING:
+    from knobs.backends.workers.compiles import Compiles
 
 
 class _Announced(NamedTuple):
@@ -61,6 +63,8 @@ def apply(patches: Patches) -> None:
 
 def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiles:
     """`args` and `kwargs` are those of `tuner.run`. Nothing is launched."""
+    from knobs.backends.workers.compiles import InPlace
+
     if not status.installed or _call_hook is None:
         return InPlace(configs)
     from knobs.backends.workers import width

@@ -11,27 +11,39 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+_waiting: dict[_Watcher, str] = {}
+
+
+class _Finder:
+    """Lets the other finders find a module that is waited for. There is only one, since every import asks it."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if not name.startswith(tuple((waiting := _waiting.copy()).values())):
+            return None
+        for watcher in reversed(waiting):
+            if name.startswith(f"{watcher.name}."):
+                watcher.join()  # Another thread may have been past the finders when we came.
+        finders: list[Any] = list(sys.meta_path)
+        watchers = [watcher for watcher in waiting if watcher.name == name]
+        for finder in finders[finders.index(self) + 1 :] if watchers and self in finders else ():
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                for watcher in watchers if hasattr(spec.loader, "exec_module") else ():
+                    spec.loader = _Loader(spec.loader, watcher)
+                return spec
+        return None
+
+
+_finder = _Finder()
+
+
 class _Watcher:
-    """A finder that lets the others find the module, and calls back when its code has run."""
+    """Calls back when a module's code has run."""
 
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self.name = name
         self._callbacks = [callback]  # a list, so that one thread alone can take it
         self._joined: Any = None
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self.name:
-            if name.startswith(f"{self.name}."):
-                self.join()  # Another thread may have been past the finders when we came.
-            return None
-        finders: list[Any] = list(sys.meta_path)
-        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader, self)
-                return spec
-        return None
 
     def join(self) -> None:
         """Finish when a running import ends, which Python marks on the module's spec.
@@ -66,9 +78,7 @@ class _Watcher:
 
     def cancel(self) -> None:
         self._callbacks.clear()
-        # A new list, since another thread may be in the middle of the old one.
-        if self in sys.meta_path:
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        _waiting.pop(self, None)
 
 
 class _Loader:
@@ -90,7 +100,9 @@ def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]
     """Call `callback` now if `name` has been imported, or else right after it is. Returns a function that cancels."""
     watcher = _Watcher(name, callback)
     if sys.modules.get(name) is None or _running(name):
-        sys.meta_path = [watcher, *sys.meta_path]  # also for a running import, which may fail and be tried again
+        _waiting[watcher] = name  # also for a running import, which may fail and be tried again
+        # A new list, since another thread may be in the middle of the old one.
+        sys.meta_path = [_finder, *(finder for finder in sys.meta_path if finder is not _finder)]
         watcher.join()
     if sys.modules.get(name) is not None and not _running(name):
         watcher.finish()

@@ -45,3 +45,6 @@ INSTALLED: dict[str, str] = {
     "fast_launch": "a launch takes as long as without knobs",
     "remote_manager": "an outage stops a job that uses Triton's own RemoteCacheManager",
 }
+
+# Parts that are not even imported until the program has imported this module, to keep `install()` quick.
+AWAITED = dict.fromkeys(("inductor_kernels", "inductor_graphs", "inductor_tuning"), "torch._inductor")

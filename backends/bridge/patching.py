@@ -190,7 +190,13 @@ def _like(original: Any, replacement: Any) -> Any:
 
 def _rebind(owner: types.ModuleType, name: str, old: Any, new: Any) -> None:
     setattr(owner, name, new)
-    for label, module in list(sys.modules.items()):
-        importer = label.startswith(("triton", "torch._inductor", "torch.utils")) and not label.startswith("triton._C")
-        if importer and type(module) is types.ModuleType and vars(module).get(name) is old:
+    for module in map(sys.modules.get, _importers(tuple(sys.modules))):
+        if type(module) is types.ModuleType and vars(module).get(name) is old:
             setattr(module, name, new)
+
+
+@functools.lru_cache(1)
+def _importers(labels: tuple[str, ...]) -> list[str]:
+    """The modules that may have imported a function of Triton's by name."""
+    ours = [label for label in labels if label.startswith(("triton", "torch._inductor", "torch.utils"))]
+    return [label for label in ours if not label.startswith("triton._C")]
