@@ -41,9 +41,10 @@ def _passed_over(paths: list[str], folder: str) -> str | None:
     if not os.path.isdir(folder) or not any(os.path.samefile(os.path.dirname(path), folder) for path in paths):
         return next(iter(paths), None)
     # A whole dump has each file twice. A second copy was edited if it is the newest of its name, and like no first.
+    # One whose first has been deleted says nothing: that is how a user leaves a stage to the compiler.
     copies = os.path.join(cache.override_dir, named_files.DUMPS_BY_KERNEL, "")
     with suppress(OSError):
-        originals = {file_digest(path) for path in paths if not path.startswith(copies)}
+        firsts = {file_digest(path): os.path.basename(path) for path in paths if not path.startswith(copies)}
         newest = {os.path.basename(path): path for path in sorted(paths, key=os.path.getmtime)}
-        return next((path for path in newest.values() if file_digest(path) not in originals), None)
+        return next((newest[name] for name in firsts.values() if file_digest(newest[name]) not in firsts), None)
     return None
