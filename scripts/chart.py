@@ -10,7 +10,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 ROWS = {
     "`chunk_gla`, tuned": "First call of an autotuned model layer",
     "a warm start, against stock's default": "The next start of an autotuned matmul",
-    "8 ranks × 18 matmuls, CPU time": "CPU time for 8 ranks to compile",
+    "8 ranks compile 18 matmuls, CPU time": "CPU time for 8 ranks to compile",
     "the first result from a warm cache": "First kernel from a warm cache",
     "a launch with 20 arguments": "One launch",
 }

@@ -4,6 +4,7 @@ import glob
 import os
 import platform
 import shutil
+import sys
 
 import pytest
 
@@ -67,6 +68,11 @@ def absent_gpu():
 def pytest_collection_modifyitems(items):
     if platform.machine() != "x86_64":
         items[:] = [item for item in items if not item.get_closest_marker("x86")]
+
+
+def pytest_collection_finish():
+    """Triton 3.9 gives some warnings once a process. Whichever test came first would count them as ours."""
+    getattr(sys.modules.get("triton._utils"), "prewarm_deprecation_warnings", lambda: None)()
 
 
 @pytest.hookimpl(wrapper=True)

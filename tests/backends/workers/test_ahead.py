@@ -251,7 +251,7 @@ def test_an_open_batch_holds_no_tensor_and_cancel_ends_its_tools(faulty_ptxas):
     del out
     gc.collect()
     assert reference() is None
-    until(lambda: faulty_ptxas.exists() and faulty_ptxas.read_text() and len(batch._threads) == 1)
+    until(lambda: faulty_ptxas.exists() and faulty_ptxas.read_text() and len(compiles._ready) == 2)
     compiles.cancel()
     until(lambda: not is_alive(int(faulty_ptxas.read_text())) and not batch._threads)
     assert (compiles.next(), compiles.pending, compiles.lost) == (None, [], [])
