@@ -7,6 +7,7 @@ looked for a folder holds, since a new file there could hide the one that was us
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import stat
@@ -27,6 +28,7 @@ def record(paths: Iterable[str], names: frozenset[str], started_ns: int, in_full
     inputs: list[Input] = []
     touched: set[str] = set()
     ways: set[str] = set()
+    real = functools.cache(os.path.realpath)  # Hundreds of headers lie in a few folders.
     for path in paths:
         try:
             before = stamp(path)
@@ -37,7 +39,9 @@ def record(paths: Iterable[str], names: frozenset[str], started_ns: int, in_full
         except OSError:
             inputs.append((path, "", ABSENT))
             continue
-        ways.update((os.path.abspath(path), os.path.realpath(path)))
+        folder, name = os.path.split(path)
+        ways.add(os.path.abspath(path))
+        ways.add(real(path) if os.path.islink(path) else os.path.normpath(os.path.join(real(folder), name)))
     while ways := ways - {"/", "//"}:  # A link or a folder on the way to a file can be swapped too.
         touched |= ways
         ways = set(map(os.path.dirname, ways))
