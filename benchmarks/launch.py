@@ -1,7 +1,8 @@
 """The time of one launch after `knobs.install()`, beside stock Triton, and what the first launch of a variant costs.
 
 Without a GPU the kernels are compiled for sm80, and the launcher does nothing. With one, and with fla-core installed,
-`--step` also times a whole step of `chunk_gla` on small tensors.
+`--step` also times a whole step of `chunk_gla` on small tensors. fla puts a lock around every autotuner's `run`, so the
+autotuned launch is then slower on both sides, and has no target.
 """
 
 import gc
@@ -161,7 +162,7 @@ def main():
         best = list(map(min, zip(*(list(ask(processes, case)) for _ in range(ROUNDS)), strict=True)))
         ours, stock = statistics.median(best[::2]), statistics.median(best[1::2])
         line = f"{case:42} {ours * 1e6:7.2f} us against {stock * 1e6:7.2f}: {ours / stock:.3f} x"
-        if target := TARGETS.get(case):
+        if (target := TARGETS.get(case)) and not ("--step" in sys.argv and "autotuned" in case):
             line += f", target {target} {'met' if ours / stock <= target else 'MISSED'}"
         print(line)
     for case in TARGETS:

@@ -11,6 +11,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -144,3 +145,8 @@ def test_a_wrong_example_fails(example, tmp_path):
     page.write_text(f"# Page\n\n{example}")
     with pytest.raises(AssertionError, match=r"page\.md"):
         run_examples(page, tmp_path)
+
+
+def test_the_picture_shows_the_present_figures():
+    picture = runpy.run_path(str(DOCS.parent / "scripts" / "chart.py"))["picture"]
+    assert picture() == (DOCS / "speed.svg").read_text(encoding="utf-8"), "Run python scripts/chart.py."
