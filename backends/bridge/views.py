@@ -7,6 +7,7 @@ Hooks are kept as plain attributes, since Triton reads several at each launch.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -241,8 +242,8 @@ class View:
         slot = self.slots[name]
         if slot.ever_local:
             setattr(type(self.target), name, Traceable(lambda _: self._outward(getattr(self.holder, name)), slot))
-        with state.lock:
-            vars(self.target)[name] = self._outward(slot.read())
+        with state.lock:  # What stands here serves the whole process, so it is read outside any `local`.
+            vars(self.target)[name] = self._outward(contextvars.Context().run(slot.read))
 
     def _outward(self, value: Any) -> Any:
         if type(value) is not HookChain:

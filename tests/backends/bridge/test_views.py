@@ -129,6 +129,13 @@ def test_tritons_namespaces_can_still_be_mocked_pickled_and_copied():
         assert (twin.jit_cache_hook, knobs.runtime.jit_cache_hook) == (print, None)
 
 
+def test_a_local_hook_does_not_outlive_its_block_in_tritons_namespace():
+    knobs.runtime.jit_cache_hook = repr
+    with knobs.runtime.local(jit_cache_hook=print):
+        assert triton.knobs.runtime.jit_cache_hook is print
+    assert triton.knobs.runtime.jit_cache_hook is triton.knobs.runtime.copy().jit_cache_hook is repr
+
+
 def test_a_chain_stays_shared_when_its_list_is_replaced():
     knobs.runtime.launch_enter_hook.add(repr)
     chain = triton.knobs.runtime.launch_enter_hook
