@@ -168,12 +168,12 @@ def _picks(tuner: Any) -> Any:
     return picks
 
 
-def picks_last(tuner: Any) -> bool:
-    """Whether `cache` stays the same object, with nothing to withdraw, until a knob or the driver changes."""
+def picks_last(tuner: Any, picks: Any) -> bool:
+    """Whether `cache` stays this object, with nothing to withdraw, until a knob or the driver changes."""
     ours = getattr(getattr(type(tuner), "cache", None), "fget", None) is _picks
     if not ours or autotuning.check or not memory.keeps(_function(tuner)):
         return False
-    picks, (identity, _, active, _, situation) = tuner.cache, _last
+    identity, _, active, _, situation = _last
     is_present = identity is memory.present_identity() and active is _driver.active
     return is_present and picks is vars(tuner).get("_knobs_picks", {}).get(situation)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
 
 from knobs.core.lean import TYPE_CHECKING
 
@@ -10,8 +11,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-
 _waiting: dict[_Watcher, str] = {}
+_asking: set[tuple[int, str]] = set()  # Another finder may ask all the others too, and so this one again.
 
 
 class _Finder:
@@ -20,6 +21,15 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if not name.startswith(tuple((waiting := _waiting.copy()).values())):
             return None
+        if (question := (get_ident(), name)) in _asking:
+            return None
+        try:
+            _asking.add(question)
+            return self._find(waiting, name, path, target)
+        finally:
+            _asking.discard(question)
+
+    def _find(self, waiting: dict[_Watcher, str], name: str, path: Any, target: Any) -> Any:
         for watcher in reversed(waiting):
             if name.startswith(f"{watcher.name}."):
                 watcher.join()  # Another thread may have been past the finders when we came.

@@ -16,7 +16,8 @@ def surroundings() -> Source:
     theirs, driver = sys.modules["triton.knobs"], sys.modules["triton.runtime.driver"].driver
     options = [name for name in KNOB_OPTIONS if hasattr(theirs.compilation, name)]
     places = _places_of("runtime.debug", *(f"compilation.{name}" for name in options))
-    places += [(vars(theirs), "runtime"), (vars(theirs), "compilation")]
+    places += [(vars(theirs), "runtime"), (vars(theirs), "compilation"), (type(theirs.runtime), "debug")]
+    places += [(type(theirs.compilation), name) for name in options]
 
     def read(function: Any) -> Args:
         values: Args = (theirs.runtime.debug,)
@@ -24,15 +25,26 @@ def surroundings() -> Source:
             values += (getattr(theirs.compilation, name),)
         return theirs.runtime, values, driver.active, function.device_caches
 
-    def lasts(function: Any) -> bool:
-        return views.is_view("runtime") and views.is_view("compilation") and memory.keeps(function)
+    def lasts(function: Any, _: Args) -> bool:
+        shown = views.shows("runtime", "debug") and views.shows("compilation", *options)
+        return shown and memory.keeps(function) and _driver_lasts()
 
     return Source(read, lambda function: [*places, (type(function), "device_caches")], lasts)
 
 
 def tuners_cache() -> Source:
     places = [*_places_of(*autotune.PICKS_GO_BY), autotune.ERA]
-    return Source(operator.attrgetter("cache"), lambda tuner: [*places, (type(tuner), "cache")], autotune.picks_last)
+    return Source(
+        operator.attrgetter("cache"),
+        lambda tuner: [*places, (type(tuner), "cache")],
+        lambda tuner, picks: autotune.picks_last(tuner, picks) and _driver_lasts(),
+    )
+
+
+def _driver_lasts() -> bool:
+    """A property that a program has put in the place of `driver.active` may go by anything."""
+    found = getattr(type(sys.modules["triton.runtime.driver"].driver), "active", None)
+    return found is None or getattr(getattr(found, "fget", None), "__module__", None) == "triton.runtime.driver"
 
 
 def _places_of(*knobs: str) -> Places:

@@ -61,9 +61,10 @@ def apply(patches: Patches) -> None:
             warn_once(slot.name, message)
 
 
-def is_view(name: str) -> bool:
-    """Whether this namespace of `triton.knobs` shows our values. A program may have put a copy in its place."""
-    return getattr(sys.modules["triton.knobs"], name) is _views.get(name)
+def shows(namespace: str, *names: str) -> bool:
+    """Whether `triton.knobs` shows our values of these. A program may have replaced the namespace, or a knob in it."""
+    found = getattr(sys.modules["triton.knobs"], namespace)
+    return found is _views.get(namespace) and all(type(vars(type(found)).get(name)) is Traceable for name in names)
 
 
 def _refresh() -> None:

@@ -12,12 +12,15 @@ from knobs.backends.launch.triton_parts import ABSENT, Source
 
 
 def renew(source: Source, memo: list[Any], kernel: Any) -> Any:
-    """Read, and leave `(value, (where, key, object), ...)` in the memo. The value is `ABSENT` if it would not last."""
+    """Read, and leave `(value, kernel, its class, (where, key, object), ...)` in the memo.
+
+    The value is `ABSENT` if it would not last. The kernel is there because a copy of it shares the memo.
+    """
     # The places come first, so a write by another thread during the read spoils the memo.
     seen = [
         (where, key, where.get(key, ABSENT) if type(where) is dict else getattr(where, key, ABSENT))
         for where, key in source.places(kernel)
     ]
     value = source.read(kernel)
-    memo[0] = (value if source.lasts(kernel) else ABSENT, *seen)
+    memo[0] = (value if source.lasts(kernel, value) else ABSENT, kernel, type(kernel), *seen)
     return value

@@ -19,8 +19,8 @@ class Source(NamedTuple):
 
     read: Callable[[Any], Any]
     places: Callable[[Any], Places]
-    lasts: Callable[[Any], bool]
-    """Whether these places are all that it goes by, as things are."""
+    lasts: Callable[[Any, Any], bool]
+    """Given the kernel and what was read: whether these places are all that it goes by, as things are."""
 
 
 class TritonParts(NamedTuple):

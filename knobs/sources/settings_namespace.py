@@ -111,7 +111,8 @@ class _env_field(env_typed[Any]):
         checks = (*field.metadata, *_field_validators(reader.settings, name))
         if field.discriminator is not None:
             checks = (pydantic.Field(discriminator=field.discriminator), *checks)
-        annotation: Any = Annotated[(field.annotation, *checks)] if checks else field.annotation
+        annotated: Any = (field.annotation, *checks)
+        annotation: Any = Annotated[annotated] if checks else field.annotation
         variables = reader.variables(name)
         self.shared_with_class = bool(variables)
         key, *others = variables or [f"{reader.config.get('env_prefix', '')}{name}".upper()]

@@ -1,7 +1,10 @@
 // Work that a launch can leave undone. memos.py and lookups.py say when.
 
-static int stands(struct work *w, PyObject *memory) {
-  for (Py_ssize_t i = 1; i < Py_SIZE(memory); i++) {
+enum { REMEMBERED, OF_KERNEL, OF_CLASS, FIRST_PLACE }; // what `renew` leaves in a memo
+
+static int stands(struct work *w, PyObject *memory, PyObject *kernel) {
+  if (ITEM(memory, OF_KERNEL) != kernel || ITEM(memory, OF_CLASS) != (PyObject *)Py_TYPE(kernel)) return 0;
+  for (Py_ssize_t i = FIRST_PLACE; i < Py_SIZE(memory); i++) {
     PyObject *place = ITEM(memory, i), *where = ITEM(place, 0), *key = ITEM(place, 1);
     PyObject *now = PyType_Check(where) ? _PyType_Lookup((PyTypeObject *)where, key) : find(w, where, key);
     if ((now ? now : given.absent) != ITEM(place, 2)) return 0;
@@ -14,8 +17,8 @@ static PyObject *recall(struct work *w, PyObject *source, PyObject *memo, PyObje
   PyObject *local, *memory = STEP(w, Py_NewRef(PyList_GET_ITEM(memo, 0)));
   if (w->failed || PyContextVar_Get(given.local_writes, Py_None, &local) < 0) return w->failed = 1, NULL;
   if (keep(w, local) == Py_None) {
-    if (memory == Py_None || !stands(w, memory)) return CALL(w, given.renew, source, memo, kernel);
-    if (ITEM(memory, 0) != given.absent) return ITEM(memory, 0);
+    if (memory == Py_None || !stands(w, memory, kernel)) return CALL(w, given.renew, source, memo, kernel);
+    if (ITEM(memory, REMEMBERED) != given.absent) return ITEM(memory, REMEMBERED);
   }
   return CALL(w, ITEM(source, 0), kernel);
 }

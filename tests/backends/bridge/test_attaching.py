@@ -156,6 +156,22 @@ def test_an_import_in_another_thread_is_followed_and_not_waited_for(tmp_path, mo
     assert seen == [True]
 
 
+def test_a_finder_that_asks_all_the_others_does_not_go_in_circles(tmp_path, monkeypatch):
+    class Asking:
+        def find_spec(self, *question):
+            others = (finder.find_spec(*question) for finder in sys.meta_path if finder is not self)
+            return next(filter(None, others), None)
+
+    (tmp_path / "awaited_module.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", [Asking(), *sys.meta_path])
+    seen = []
+    when_imported("awaited_module", lambda: seen.append(sys.modules["awaited_module"].__name__))
+    __import__("awaited_module")
+    del sys.modules["awaited_module"]
+    assert seen == ["awaited_module"]
+
+
 def test_a_warning_as_error_or_a_bad_variable_costs_no_part():
     code = """
         import warnings, triton, knobs

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import knobs
 from knobs.backends.autotune import session
 from knobs.backends.bridge import ahead
+from knobs.backends.bridge.autotune import picks_last
 from knobs.backends.launch import function
 from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
@@ -176,6 +178,55 @@ def test_a_copy_of_a_tuner_keeps_a_cache_of_its_own(out):
     other = copy.copy(kernel)
     other.cache = dict.fromkeys(kernel.cache, triton.Config({"STEP": 1}))
     assert [(launcher(each, out)(), out.item())[1] for each in (kernel, other) * 3] == [9, 8] * 3
+
+
+def test_a_copy_that_gets_other_candidates_runs_its_own(out):
+    kernel = tuner()
+    both, kernel.configs = kernel.configs, kernel.configs[:1]
+    shortened(launcher(kernel, out))
+    other = copy.copy(kernel)
+    kernel.configs, other.configs = both, [triton.Config({"STEP": step}) for step in (3, 4)]
+    assert [(launcher(each, out)(), out.item())[1] for each in (kernel, kernel, other) * 2] == [9, 9, 11] * 2
+
+
+def test_a_tuner_that_gets_another_class_goes_by_its_cache(out):
+    launch = launcher(kernel := tuner(), out)
+    launch(), shortened(launch)
+    pinned = dict.fromkeys(kernel.cache, triton.Config({"STEP": 1}))
+    kernel.__class__ = type("Pinned", (Autotuner,), {"cache": property(lambda _: pinned)})
+    launch()
+    assert out.item() == 8
+
+
+def test_what_was_read_before_a_tuners_first_run_does_not_last(out):
+    seeds = (kernel := tuner()).cache
+    launcher(kernel, out)(), launcher(kernel, out)()
+    assert picks_last(kernel, kernel.cache) and not picks_last(kernel, seeds)
+
+
+@pytest.mark.contract
+def test_an_unchanged_launch_calls_none_of_our_properties(out):
+    launch, called = launcher(tuner(), out), set()
+    launch(), launch(), shortened(launch)
+    sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_name))
+    launch()
+    sys.setprofile(None)
+    assert "_getitem" in called and not called & {"_picks", "_read", "renew"}
+
+
+@pytest.mark.contract
+def test_a_programs_own_properties_are_asked_at_each_launch(out):
+    shortened(launch := launcher(put, out))
+    debug = [False]
+    with mock.patch.object(type(triton.knobs.runtime), "debug", property(lambda _: debug[0])):
+        assert not shortened(launch).metadata.debug
+        debug[0] = True
+        assert launch().metadata.debug
+    driver, asked = triton.runtime.driver, []
+    own = property(lambda _, active=driver.active: asked.append(active) or active)
+    with mock.patch.object(type(driver), "active", own, create=True):
+        shortened(launch), asked.clear(), launch()
+    assert asked
 
 
 @pytest.mark.parametrize("way", ["assignment", "variable", "local"])
