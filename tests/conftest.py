@@ -66,8 +66,8 @@ def absent_gpu():
 
 
 def pytest_collection_modifyitems(items):
-    if platform.machine() != "x86_64":
-        items[:] = [item for item in items if not item.get_closest_marker("x86")]
+    for marker, fits in (("x86", platform.machine() == "x86_64"), ("triton39", release.version() == (3, 9))):
+        items[:] = [item for item in items if fits or not item.get_closest_marker(marker)]
 
 
 def pytest_collection_finish():

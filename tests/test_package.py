@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import knobs
 from knobs.core import registry
 from tests.support import ROOT
@@ -103,6 +105,7 @@ def test_only_the_core_uses_the_insides_of_a_slot_or_a_namespace():
     ] == []
 
 
+@pytest.mark.triton39
 def test_the_docs_list_all_that_the_bridge_replaces():
     table = run(sys.executable, "scripts/patches.py", cwd=ROOT)
     assert f"\n\n{table}\n" in (ROOT / "docs/architecture.md").read_text(), "paste what scripts/patches.py prints"

@@ -138,6 +138,7 @@ def test_what_cannot_be_compared_is_an_error(tmp_path, monkeypatch):
     assert "has no stage 'ptx'" in diff(f"b/{key}", f"b/{key}", "--stage", "ptx", status=1)
 
 
+@pytest.mark.triton39
 def test_the_guides_recipe_stops_a_real_upgrade(tmp_path, absent_gpu):
     absent_gpu("sm90")
     with knobs.cache.scope(record=tmp_path / "kernels.jsonl"):

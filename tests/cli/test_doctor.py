@@ -1,10 +1,17 @@
+import importlib.metadata
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
+from knobs.namespaces import release
 from tests.backends.build.cuda import described_libcuda
+
+# A torch for CUDA names one Triton. Where the tests run on another, the doctor rightly finds fault with torch.
+PINS = re.findall(r"(?m)^\S*triton\S*==(\d+)\.(\d+)", "\n".join(importlib.metadata.requires("torch")))
+MISFITS = ["torch"] if PINS and tuple(map(int, PINS[0])) != release.version() else []
 
 
 def doctor(*arguments):
@@ -28,11 +35,11 @@ def test_a_sound_machine_without_a_gpu_fits_one_screen(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = doctor()
     lines = [line.split()[:2] for line in done.stdout.splitlines()]
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == len(MISFITS), done.stdout
     assert len(lines) <= 24
     assert ["note", "gpu"] in lines
     for name in ("python", "triton", "torch", "ptxas", "C", "Python.h", "trial", "cache", "settings"):
-        assert ["ok", name] in lines
+        assert ["fail" if name in MISFITS else "ok", name] in lines
 
 
 def test_many_faults_at_once_are_each_diagnosed_and_safe_to_paste(tmp_path, monkeypatch, hide):
@@ -84,7 +91,7 @@ def test_launch_reports_a_kernel_that_fails(tmp_path, hide):
         "int32 = None\n"
     )
     done = doctor("--launch", "--json")
-    assert [name for name, status in statuses(done).items() if status == "fail"] == ["trial kernel"]
+    assert [name for name, status in statuses(done).items() if status == "fail"] == [*MISFITS, "trial kernel"]
     assert "out of memory" in done.stdout
 
 

@@ -51,6 +51,7 @@ def test_the_commands_say_of_the_cache_what_they_said(machine, said):
     machine.knobs("cache", "verify")  # It fails on damage, also to the built module, whose key holds Python's prefix.
 
 
+@pytest.mark.triton39
 def test_the_cache_is_warm_and_its_counts_and_history_go_on(machine, said):
     assert_warm(machine.run("job.py", *STORED_JOB, KNOBS_CACHE_MAX_SIZE="1GB"), said["job"])
     assert machine.run("job.py", "--fixed-digest", "another_variant")["compiled"] == ["fill"]
@@ -59,6 +60,7 @@ def test_the_cache_is_warm_and_its_counts_and_history_go_on(machine, said):
     assert (counts["hits"], counts["misses"], counts["entries"]) == (5, 7, 8)
 
 
+@pytest.mark.triton39
 def test_the_cache_is_warm_as_a_layer(machine, said, layer):
     assert_warm(machine.run("job.py", *STORED_JOB, KNOBS_CACHE_LAYERS=layer), said["job"])
 
@@ -66,6 +68,7 @@ def test_the_cache_is_warm_as_a_layer(machine, said, layer):
 @pytest.mark.parametrize(
     ("bundle", "key"), [("bundle.tar.gz", ""), ("signed.tar", SIGNING_KEY)], ids=["plain", "signed"]
 )
+@pytest.mark.triton39
 def test_a_bundle_brings_kernels_with_their_notes_a_module_and_tuning_results(machine, said, layer, bundle, key):
     machine.knobs("cache", "import", bundle, KNOBS_CACHE_SIGNING_KEY=key)
     for entry in said["cache ls --sort=name"]:
@@ -77,6 +80,7 @@ def test_a_bundle_brings_kernels_with_their_notes_a_module_and_tuning_results(ma
 
 
 @pytest.mark.parametrize(("name", "key"), [("redis", ""), ("signed-redis", SIGNING_KEY)], ids=["plain", "signed"])
+@pytest.mark.triton39
 def test_remote_values_are_served(machine, said, layer, name, key):
     with redis_server() as server:
         server.client.mset({path.name: path.read_bytes() for path in (machine.folder / name).iterdir()})
@@ -86,6 +90,7 @@ def test_remote_values_are_served(machine, said, layer, name, key):
     assert_warm(report, said[name])
 
 
+@pytest.mark.triton39
 def test_a_tuning_file_is_loaded_and_imported(machine, said):
     shutil.rmtree(machine.folder / "cache/autotune")
     report = machine.run("job.py", "--fixed-digest", "load", *STORED_JOB[1:])

@@ -243,6 +243,7 @@ def test_atomics_from_many_threads():
     assert sorted(tickets.tolist()) == list(range(count))
 
 
+@pytest.mark.triton39
 def test_atomic_loads_stores_and_polls():
     @triton.jit
     def kernel(flags, totals):
