@@ -13,7 +13,7 @@ from threading import get_ident
 from typing import Any
 
 from knobs.backends.bridge import memory, record
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.bridge.patching import Patches, getter_of
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
 from knobs.core.pinning import Pin
@@ -170,8 +170,7 @@ def _picks(tuner: Any) -> Any:
 
 def picks_last(tuner: Any, picks: Any) -> bool:
     """Whether `cache` stays this object, with nothing to withdraw, until a knob or the driver changes."""
-    ours = getattr(getattr(type(tuner), "cache", None), "fget", None) is _picks
-    if not ours or autotuning.check or not memory.keeps(_function(tuner)):
+    if getter_of(tuner, "cache") is not _picks or autotuning.check or not memory.keeps(_function(tuner)):
         return False
     identity, _, active, _, situation = _last
     is_present = identity is memory.present_identity() and active is _driver.active

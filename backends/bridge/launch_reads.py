@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from knobs.backends.bridge import autotune, memory, views
+from knobs.backends.bridge.patching import getter_of
 from knobs.backends.launch.known import KNOB_OPTIONS
 from knobs.backends.launch.triton_parts import Args, Places, Source
 from knobs.core import environ, registry
@@ -43,8 +44,10 @@ def tuners_cache() -> Source:
 
 def _driver_lasts() -> bool:
     """A property that a program has put in the place of `driver.active` may go by anything."""
-    found = getattr(type(sys.modules["triton.runtime.driver"].driver), "active", None)
-    return found is None or getattr(getattr(found, "fget", None), "__module__", None) == "triton.runtime.driver"
+    driver = sys.modules["triton.runtime.driver"].driver
+    if not hasattr(type(driver), "active"):  # Triton 3.4 has a plain attribute.
+        return True
+    return getattr(getter_of(driver, "active"), "__module__", None) == "triton.runtime.driver"
 
 
 def _places_of(*knobs: str) -> Places:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches, Unverified
+from knobs.backends.bridge.patching import Patches, Unverified, getter_of
 from knobs.backends.kernels.compiling import Listener
 from knobs.backends.kernels.snapshot import Snapshot, affects_compiles
 from knobs.core import state
@@ -245,7 +245,7 @@ def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> _Devices:
 
 def keeps(function: Any) -> bool:
     """Whether the function's `device_caches` is the one of this file."""
-    return getattr(getattr(type(function), "device_caches", None), "fget", None) is _read
+    return getter_of(function, "device_caches") is _read
 
 
 def _read(function: Any) -> Any:

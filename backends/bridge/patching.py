@@ -168,6 +168,11 @@ def forgetful(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.lru_cache(0)(function)
 
 
+def getter_of(owner: object, name: str) -> Any:
+    """The function behind a property of the object's class, or `None`. It tells whose property that is by now."""
+    return getattr(getattr(type(owner), name, None), "fget", None)
+
+
 def _under_wrappers(module: types.ModuleType, name: str, found: Any) -> Any:
     """The module's own function, if another library has put a wrapper in its place. That then goes on around ours.
 

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import sys
 from unittest import mock
 
 from knobs.backends.bridge.fast_launch import path
@@ -18,6 +19,15 @@ def slow_layers():
         for name, layer in zip(RUNS, path.layers, strict=True):
             stack.enter_context(mock.patch.object(layer, "stock", noting(name, layer.stock)))
         yield entered
+
+
+def called_by(launch):
+    """The names of the Python functions that run during it."""
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+    launch()
+    sys.setprofile(None)
+    return called
 
 
 def shortened(launch):

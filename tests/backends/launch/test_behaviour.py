@@ -28,7 +28,7 @@ from knobs.backends.launch import function
 from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
 from tests.backends.autotune.test_guessing import Held
-from tests.backends.launch.support import shortened, slow_layers
+from tests.backends.launch.support import called_by, shortened, slow_layers
 from tests.backends.warm.support import variants
 
 OFFSET = tl.constexpr(0)
@@ -206,11 +206,9 @@ def test_what_was_read_before_a_tuners_first_run_does_not_last(out):
 
 @pytest.mark.contract
 def test_an_unchanged_launch_calls_none_of_our_properties(out):
-    launch, called = launcher(tuner(), out), set()
+    launch = launcher(tuner(), out)
     launch(), launch(), shortened(launch)
-    sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_name))
-    launch()
-    sys.setprofile(None)
+    called = called_by(launch)
     assert "_getitem" in called and not called & {"_picks", "_read", "renew"}
 
 
@@ -346,11 +344,7 @@ def test_the_knob_uninstall_and_an_unknown_release_give_triton_its_code_back(out
     shortened(lambda: kept(out, 7))
 
     def is_stock():
-        called = set()
-        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
-        kept(out, 7)
-        sys.setprofile(None)
-        return "dynamic_func" in called  # Triton's binder
+        return "dynamic_func" in called_by(lambda: kept(out, 7))  # Triton's binder
 
     with knobs.runtime.scope(fast_launch=False):
         assert is_stock()
