@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from knobs.backends.autotune.results import Configuration, describe, described
-from knobs.backends.kernels import identity, named_files, processor, reads
-from knobs.backends.kernels.snapshot import Entry, Snapshot, chosen_by_inductor
+from knobs.backends.kernels import identity, processor
+from knobs.backends.kernels.key import HOOK, Key, Use
+from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor
 from knobs.core import state
-from knobs.core.digests import file_digest
 from knobs.core.errors import KnobError
-from knobs.namespaces import autotuning, cpu, nvidia, release, runtime
+from knobs.namespaces import autotuning, release
 
 
 def current() -> Configuration:
@@ -40,22 +39,16 @@ def fingerprint(snapshot: Snapshot) -> str:
 def as_first_released(configuration: Configuration) -> Configuration:
     """Version 0.1 also counted the other backends' knobs and those that only dump, and not the C compiler."""
     settings = {name: text for name, text in described[configuration.knobs].items() if name != "build.cc"}
-    return configuration._replace(knobs=describe(_texts(Snapshot().key) | settings))
-
-
-def _texts(entries: Iterable[Entry]) -> dict[str, str]:
-    return {entry.name: entry.text for entry in entries if not chosen_by_inductor(entry.layer.slot)}
+    of_all_backends = {each.name: each.text for each in Snapshot().key if not chosen_by_inductor(each.layer.slot)}
+    return configuration._replace(knobs=describe(of_all_backends | settings))
 
 
 def _settings(snapshot: Snapshot) -> dict[str, str]:
-    found = _texts(entry for entry in snapshot.entries if entry not in snapshot.forcing)
-    if "nvidia.ptxas_options" in found and (files := named_files.files_in(nvidia.ptxas_options or "")):
-        found["nvidia.ptxas_options"] += f" ({','.join(map(file_digest, files))})"
-    if (hook := runtime.add_stages_inspection_hook) and release.has("3.6+"):
-        found["runtime.add_stages_inspection_hook"] = reads.describe(hook)[:12]
-    if snapshot.backend == "cpu" and cpu.threads is not None:
-        found["cpu.threads"] = str(cpu.threads)
-    return found
+    """The key's items for tuning. Two of them are spelt as stored results have them."""
+    found = {item.name: item.text for item in Key(snapshot).select(Use.TUNING)}
+    if files := found.pop("the file in ptx_options", None):
+        found["nvidia.ptxas_options"] += f" ({files})"
+    return found | ({HOOK: found[HOOK][:12]} if HOOK in found else {})
 
 
 def _triton() -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from knobs.backends.autotune.results import Kernel, Unwritable, digest
 from knobs.backends.kernels import functions
-from knobs.backends.kernels.reads import source_key, unkeyed
+from knobs.backends.kernels.python_code import source_digest, unkeyed
 from knobs.core.digests import content_digest
 
 _DEEPEST = 16
@@ -34,15 +34,16 @@ def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) 
         seen[text] += 1
         named[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
     candidates = tuple(sorted(named))
-    kernel = Kernel(function.__name__, source_key(function), tuple(keyed_by), candidates)
+    kernel = Kernel(function.__name__, source_digest(function), tuple(keyed_by), candidates)
     return kernel, [named[text] for text in candidates]
 
 
 def name_code(function: Any) -> str:
     """Unlike a kernel's source, this stays as it is when a candidate is added on a line above it."""
+    values = sorted(unkeyed(function).items())
     own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
     texts = [(each.src, getattr(each, "noinline", None), functions.globals_of(each)) for each in own]
-    return digest([texts, sorted(unkeyed(function).items())])[:32]
+    return digest([texts, values])[:32]
 
 
 def _name_config(config: Any) -> str:
@@ -75,7 +76,7 @@ def _name(value: Any, depth: int = 0) -> str:
     if kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
         return inner(value.value)
     if hasattr(kind, "cache_key") and hasattr(value, "fn"):  # a @triton.jit function
-        return f"{value.fn.__name__}@{source_key(value)[:16]}"
+        return f"{value.fn.__name__}@{source_digest(value)[:16]}"
     if dataclasses.is_dataclass(value):
         fields = [field.name for field in dataclasses.fields(value) if field.compare]
         return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"

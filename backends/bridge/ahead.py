@@ -1,7 +1,7 @@
 """Compiles the candidates of an autotuned kernel ahead of their launches.
 
-Triton's own `run` works out each compile, on a copy of the function that stops where the compile would begin. What
-comes of the compile is kept where that launch will look for it.
+Triton's own `run` works out each compile, on a copy of the function that stops where the compile would begin. The front
+end runs in the launching thread, and the later stages in workers. The kernel is kept where its launch will look for it.
 """
 
 from __future__ import annotations
@@ -11,16 +11,18 @@ import contextvars
 import copy
 import inspect
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends import log
 from knobs.backends.bridge import record, status
 from knobs.backends.bridge.patching import Patches
-from knobs.backends.kernels import functions, reads
-from knobs.backends.kernels.identity import triton_key
+from knobs.backends.kernels import reads
+from knobs.backends.kernels.compiling import Compile, NotCached, Preset
+from knobs.backends.kernels.functions import Stop, clone, stopping_at_the_compile
+from knobs.backends.kernels.key import Key
 from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.kernels.source_key import SharedRuns
 from knobs.core.pinning import Pin
 from knobs.namespaces import autotuning, cache, compilation, runtime
 
@@ -67,39 +69,45 @@ def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwarg
 
     if not status.installed or _call_hook is None:
         return InPlace(configs)
-    from knobs.backends.workers import width
-    from knobs.backends.workers.batch import Batch
+    from knobs.backends.workers import sending, width
+    from knobs.backends.workers.batch import Batch, workers_pay
     from knobs.backends.workers.jobs import Job
 
     if reason := _reason_to_stay(tuner):
         log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
         return InPlace(configs)
-    jobs, lost = [], []
-    for config in configs:
-        candidate = _capture(tuner, config, args, kwargs)
-        if candidate is not None and candidate.is_lost():
-            lost.append(config)
-        else:
-            jobs.append(Job(config, candidate))
-    if any(job.candidate for job in jobs):
-        with contextlib.suppress(Exception):  # The launch reports it.
-            _fill_the_memos(_layers(tuner)[-1])
+    jobs: list[Job] = []
+    lost, shared_runs, most, has_missed = [], SharedRuns(), width.jobs(), False
+    try:
+        for done, config in enumerate(configs):
+            candidate = _capture(tuner, config, args, kwargs, shared_runs)
+            if candidate is not None and candidate.is_lost():
+                lost.append(config)
+                continue
+            jobs.append(job := Job(config, candidate))
+            job.prepare()  # at once, since the next candidate's heuristics may change what the front end reads
+            if job.needs_compiling and not has_missed and workers_pay(len(configs) - done, most):
+                sending.start_workers()  # They import Triton while the front end runs here.
+            has_missed = has_missed or job.needs_compiling
+    except BaseException:
+        for job in jobs:
+            if job.candidate is not None:
+                job.candidate.deliver(job.kernel, None)
+        raise
     chosen = compilation.jobs
     eager = chosen != 1 and (autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
-    return Batch(jobs, lost, width.jobs(), eager)
-
-
-def _fill_the_memos(function: Any) -> None:
-    """Hash the tools and parse the sources once, or else each thread would, and a first compile would seem slow."""
-    triton_key()
-    reads.unkeyed(function)
-    functions.reachable([function])
-    function.device_caches[_driver().get_current_device()][-2].hash()
+    return Batch(jobs, lost, most, eager)
 
 
 def _reason_to_stay(tuner: Any) -> str | None:
-    if (snapshot := Snapshot()).forcing:
+    """Why each candidate must be left to its launch, if so."""
+    from knobs.backends.workers import sending
+
+    snapshot = Snapshot(_driver().get_current_target().backend)
+    if snapshot.forcing:
         return f"{snapshot.forcing[0].name} is set"
+    if reason := sending.changed_stage(Key(snapshot)):  # Its code may go by its thread, or not be safe in several.
+        return reason
     if compilation.override or compilation.use_ir_loc or cache.on_miss == "error":
         return "compilation.override, compilation.use_ir_loc or cache.on_miss is set"
     if (module := sys.modules.get("triton.runtime._async_compile")) and module.active_mode.get() is not None:
@@ -128,46 +136,23 @@ def _kernels(function: Any) -> dict[Any, Any]:
     return function.device_caches[_driver().get_current_device()][0]  # type: ignore[no-any-return]
 
 
-def _with(original: Any, **attributes: Any) -> Any:
-    """A shallow copy, made without asking its class."""
-    twin = object.__new__(type(original))
-    vars(twin).update(vars(original), **attributes)
-    return twin
-
-
-class _Stop(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _left_to_the_launch() -> Iterator[None]:
-    """The launch meets the same error. Not so one in hashing, after which Triton keys on a placeholder."""
-    try:
-        yield
-    except Exception as error:
-        if any(frame.f_code.co_name == "cache_key" for frame, _ in traceback.walk_tb(error.__traceback__)):
-            raise
-
-
-def _capture(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Candidate | None:
+def _capture(
+    tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shared_runs: SharedRuns
+) -> _Candidate | None:
     """None if the kernel is in memory, or if only the launch can tell what it compiles or raises."""
     *wrappers, function = _layers(tuner)
-    with _left_to_the_launch(), record.as_candidate():
-        candidate = _Candidate(function, kwargs.get("warmup", False))
-        twin = _with(
-            function,
-            pre_run_hooks=[],
-            ASTSource=lambda _, *rest: function.ASTSource(function, *rest),
-            _call_hook=candidate.note_hook,
-            compile=candidate.note_compile,
-        )
+    with contextlib.suppress(Exception), record.as_candidate():  # The launch meets the same error.
+        candidate = _Candidate(function, kwargs.get("warmup", False), shared_runs)
+        stopping = stopping_at_the_compile(function, candidate.note_hook, candidate.note_compile)
         for wrapper in reversed(wrappers):
-            twin = _with(wrapper, fn=twin)
+            stopping = clone(wrapper, fn=stopping)
         args, kwargs = _after_hooks(tuner, config, args, dict(**kwargs, **config.all_kwargs()))
         try:
-            twin.run(*args, **{"grid": None, **kwargs, "warmup": True})
-        except _Stop:
-            return candidate
+            stopping.run(*args, **{"grid": None, **kwargs, "warmup": True})
+        except Stop:
+            has_hooks = config.pre_hook or getattr(tuner, "user_defined_pre_hook", False) or function.pre_run_hooks
+            # A hook may set what the front end fetches, and no guard would tell.
+            return None if has_hooks and reads.of(function, candidate.src.constants).runs_python else candidate
     return None
 
 
@@ -178,12 +163,12 @@ def _after_hooks(
     if not any(hasattr(value, "block_shape") for value in (*args, *kwargs.values())):
         return args, kwargs
     if getattr(tuner, "user_defined_pre_hook", False):
-        raise _Stop
+        raise Stop
     if config.pre_hook is None:
         return args, kwargs
 
     def copied(value: Any) -> Any:
-        return _with(value, block_shape=list(value.block_shape)) if hasattr(value, "block_shape") else value
+        return clone(value, block_shape=list(value.block_shape)) if hasattr(value, "block_shape") else value
 
     def hollow(value: Any) -> Any:
         return value.to("meta") if hasattr(value, "data_ptr") else value
@@ -200,8 +185,9 @@ def _after_hooks(
 
 
 class _Candidate:
-    def __init__(self, function: Any, warmup: bool) -> None:
+    def __init__(self, function: Any, warmup: bool, shared_runs: SharedRuns) -> None:
         self._function, self._warmup, self._kernels = function, warmup, _kernels(function)
+        self._shared_runs = shared_runs
         self._driver = _driver()
         self._device = self._driver.get_current_device()
 
@@ -209,10 +195,9 @@ class _Candidate:
         self._place, self._for_hooks = (id(self._kernels), key), (key, *more[:-1], self._warmup)
 
     def note_compile(self, src: Any, **arguments: Any) -> None:
-        _ = src.fn.cache_key  # Before Triton 3.5, threads would race for it.
         self.src, self._arguments = src, arguments
         self._context, self._pin = contextvars.copy_context(), Pin()
-        raise _Stop
+        raise Stop
 
     def is_lost(self) -> bool:
         return self._place in _announced and _announced[self._place].lasting and compilation.jobs != 1
@@ -224,9 +209,15 @@ class _Candidate:
         _announced[self._place] = _Announced(self._kernels)
         return True
 
-    def compile(self, around: contextlib.AbstractContextManager[Any]) -> Any:
+    def prepare(self) -> Any:
+        self._preset = Preset(self.src, shared_runs=self._shared_runs)
+        with contextlib.suppress(NotCached), self._preset.applied(), record.as_candidate():
+            return self._function.compile(self.src, **self._arguments)
+        return None
+
+    def compile(self, manager: Callable[[Compile, Any], Any]) -> Any:
         def pinned() -> Any:
-            with self._pin, around:
+            with self._pin, Preset(self.src, self._preset.source, self._preset.knobs, manager=manager).applied():
                 self._pin = Pin()  # for another attempt
                 return self._function.compile(self.src, **self._arguments)
 
@@ -244,7 +235,7 @@ class _Candidate:
         assert _call_hook is not None
         if not self.is_lost():
             _announced.pop(self._place, None)
-        if (key := self._place[1]) in self._kernels:  # A launch came first.
+        if self._kernels.get(key := self._place[1]) is not None:  # A launch came first.
             return
         if error is not None:
             _announced[self._place] = _Announced(self._kernels, error, lasting)

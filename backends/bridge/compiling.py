@@ -1,26 +1,28 @@
-"""The one wrapper of `triton.compile`: it takes the snapshot, puts it in the key, and tells the listeners."""
+"""The one wrapper of `triton.compile`: it makes the key, looks in the cache, and tells the listeners."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
 import os
-import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from knobs.backends import log
 from knobs.backends.bridge.native import Watch, beyond_this_process
 from knobs.backends.bridge.patching import Patches, listeners
-from knobs.backends.kernels import named_files
-from knobs.backends.kernels.compiling import Compile, Delivered, current, interposed
+from knobs.backends.kernels import front_end, named_files, replacements
+from knobs.backends.kernels.compiling import Compile, Delivered, LeftToTheLaunch, NotCached, Reach, current
+from knobs.backends.kernels.key import Key, Use, stages_hook
 from knobs.backends.kernels.snapshot import Snapshot
-from knobs.core import environ, registry, rules
+from knobs.backends.kernels.source_key import SourceKey, TextKey
+from knobs.core import environ, registry, rules, state
 from knobs.core.errors import warn_once
 from knobs.core.pinning import Pin
-from knobs.core.slots import Slot
-from knobs.namespaces import compilation, release, runtime
+from knobs.namespaces import compilation, release
 
 _ATTEMPTS = 3
 
@@ -34,20 +36,20 @@ class _Changed(Exception):
 
 class _Watched(Compile):
     watch: Watch
-    beyond_knobs: dict[str, str]  # what else we add to the key
     at_start: object
 
 
 def _unpinned(call: _Watched, snapshot: Snapshot) -> object:
-    """What no pin holds still: files, a hook, what reads itself, and the compile's own writes while they last."""
-    return [entry[:2] for entry in snapshot.key], named_files.stamps(call), runtime.add_stages_inspection_hook
+    """What no pin holds still: files, code, knobs that read themselves, and the compile's own writes."""
+    code = [stages_hook(), *map(id, replacements.in_later_stages(snapshot.backend).values())]
+    return [entry[:2] for entry in snapshot.key], named_files.stamps(snapshot, call.options or {}), code
 
 
 def apply(patches: Patches) -> None:
     compiler = sys.modules["triton.compiler.compiler"]
     _known.update(slot.knob.key for slot in registry.slots() if release.has(slot.knob.releases))
     _read_by_cpp.update(slot.knob.key for slot in registry.slots() if slot.knob.native and slot.in_key)
-    patches.wrap(compiler, "get_cache_invalidating_env_vars", lambda stock: lambda: _keyed(_with_hidden(stock())))
+    patches.wrap(compiler, "get_cache_invalidating_env_vars", lambda stock: lambda: _keyed(_with_hidden(stock)))
     patches.set(compiler, "get_cache_manager", _proxying(compiler.get_cache_manager))
     patches.wrap(compiler, "compile", _compile, params=("src", "target", "options"))
     if module := sys.modules.get("triton.runtime._async_compile"):
@@ -55,28 +57,25 @@ def apply(patches: Patches) -> None:
 
 
 def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
-    keys_the_hook = "add_stages_inspection_hook" in stock.__code__.co_names
-
     def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
+        def run(source: Any) -> Any:
+            if _env_vars is not None:
+                more["_env_vars"] = _keyed(_env_vars)
+            try:
+                return stock(source, target, _options_of(call), **more)
+            except Delivered as delivered:
+                return delivered.kernel
+
         if target is None:
             target = sys.modules["triton.runtime.driver"].driver.active.get_current_target()
-        call, kernel, name = _Watched(src, target, options), None, getattr(src, "name", None)
+        call, kernel = _Watched(src, target, options), None
         token = current.set(call)
         try:
             call.listeners = [listener(call) for listener in listeners]
-            for attempt in range(_ATTEMPTS + 1):
-                if attempt == _ATTEMPTS:
-                    _give_up_on_the_cache(call)
-                with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
-                    call.snapshot = Snapshot(getattr(target, "backend", None))
-                    call.needs_a_worker = beyond_this_process(call.snapshot.backend)
-                    call.beyond_knobs = _beyond_knobs(call, keys_the_hook)
-                    call.at_start, implied = _unpinned(call, call.snapshot), call.snapshot.options()
-                    if _env_vars is not None:
-                        more["_env_vars"] = _keyed(_env_vars)
-                    return (kernel := stock(src, target, implied | (options or {}) if implied else options, **more))
-        except Delivered as delivered:
-            return (kernel := delivered.kernel)
+            kernel = _with_still_knobs(call, run)
+            for listener in call.listeners:
+                kernel = listener.result(kernel)
+            return kernel
         finally:
             current.reset(token)
             for clean_up in call.clean_ups:
@@ -87,45 +86,101 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
     return compile
 
 
-def _beyond_knobs(call: Compile, keys_the_hook: bool) -> dict[str, str]:
-    found = {f"KNOBS_FILES_IN_{name}": text for name, text in named_files.unkeyed(call).items()}
-    if hasattr(call.src, "name") and any(entry.name == "compilation.override" for entry in call.snapshot.key):
-        found["TRITON_KERNEL_OVERRIDE"] = named_files.override_key(call.src.name)
-    if not keys_the_hook and (hook := runtime.add_stages_inspection_hook) and release.has("3.6+"):
-        from knobs.backends.kernels.reads import describe
+def _options_of(call: Compile) -> Any:
+    implied = call.snapshot.options()
+    return implied | (call.options or {}) if implied else call.options
 
-        found["KNOBS_STAGES_HOOK"] = describe(hook)
-    return found
+
+def _with_still_knobs(call: _Watched, run: Callable[[Any], Any]) -> Any:
+    """Find or compile the kernel, and begin again if something in its key changes meanwhile."""
+    name = getattr(call.src, "name", None)
+    for attempt in range(_ATTEMPTS + 1):
+        if attempt == _ATTEMPTS:
+            _give_up_on_the_cache(call)
+        with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
+            call.snapshot = Snapshot(getattr(call.target, "backend", None))
+            call.key = Key(call.snapshot, name, call.options)
+            call.needs_a_worker = beyond_this_process(call.snapshot.backend)
+            call.at_start = _unpinned(call, call.snapshot)
+            call.source = _source_key(call)
+            if call.source is None:
+                return run(call.src)
+            kernel = _find_or_compile(call, call.source, run)
+            kernel.src = call.src
+            return kernel
+
+
+def _source_key(call: Compile) -> SourceKey | None:
+    preset, triton = call.preset, sys.modules["triton"]
+    if not isinstance(call.src, triton.compiler.ASTSource):
+        return None
+    if not isinstance(call.target, triton.backends.compiler.GPUTarget):  # Triton says what is wrong.
+        return None
+    if front_end.is_text(call.src):
+        return TextKey(call.src)
+    if preset.source is None:
+        return SourceKey(call.src, call.target, _options_of(call), preset.shared_runs)
+    if preset.knobs != str(call.snapshot):
+        raise LeftToTheLaunch
+    return preset.source
+
+
+def _find_or_compile(call: _Watched, source: SourceKey, run: Callable[[Any], Any]) -> Any:
+    only_prepares = call.preset.shared_runs is not None
+    if only_prepares or (source.may_have_former_hashes and not _is_forced(call)):
+        call.reach = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS
+        for source_hash in _hashes(source):
+            call.under_former_hash = source_hash != source.hash
+            with contextlib.suppress(NotCached):
+                return run(source.stand_in(source_hash))
+    call.reach, call.under_former_hash = Reach.COMPILE, False
+    if not only_prepares:
+        return run(source.stand_in(source.hash))
+    source.output()
+    if source.is_outdated() or call.watch.saw_a_change():
+        raise LeftToTheLaunch
+    call.preset.source, call.preset.knobs = source, str(call.snapshot)
+    raise NotCached
+
+
+def _hashes(source: SourceKey) -> Iterator[str]:
+    """The former ones take time to work out, and a hit under the first needs none."""
+    yield source.hash
+    yield from source.former_hashes
+
+
+def _is_forced(call: Compile) -> bool:
+    return bool(call.snapshot.forcing) or compilation.always_compile
 
 
 def _give_up_on_the_cache(call: Compile) -> None:
     call.salt = os.urandom(16).hex()
     warn_once(
         "unsettled",
-        f"A variable that Triton's C++ reads, a file that a knob names, or a knob that the compile sets itself changed "
-        f"during each of {_ATTEMPTS} compiles of a kernel, so the cache will not serve it. Keep them still.",
+        "A variable that Triton's C++ reads, a file that a knob names, a value that the kernel reads, or a knob that "
+        f"the compile sets itself changed during each of {_ATTEMPTS} compiles of a kernel, so the cache will not serve "
+        "it. Keep them still.",
     )
 
 
 def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
-    """Triton keys variables by their text; those that we know are keyed by value, and only if it is no default."""
+    """The variables for Triton's key. It keys them by their text; ours go by their value, if that is no default."""
     call = current.get()
-    ours = {_field(entry.layer.slot): entry.text for entry in (call.snapshot if call else Snapshot()).key}
-    if isinstance(call, _Watched):
-        ours |= call.beyond_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
-        ours = {name: text for name, text in ours.items() if text or name not in call.beyond_knobs}
+    items = (call.key if call else Key(Snapshot())).select(Use.DISK)
+    ours = {item.field: item.text for item in items}
+    for item in items:
+        if not item.text and item.layer is None:
+            del ours[item.field]
+    if call is not None:
+        ours |= call.preset.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
     return {name: text for name, text in stock.items() if name not in _known} | ours
 
 
-def _with_hidden(stock: dict[str, str]) -> dict[str, str]:
-    """C code and `os.putenv` can set a variable that Triton's C++ obeys and no knob sees."""
+def _with_hidden(read_stock: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """Triton's variables, with a mark for each that C code or `os.putenv` has set, which no knob sees."""
+    with state.lock:  # See line_info.py.
+        stock = read_stock()
     return stock | {f"{key}_IN_C": stock[key] for key in stock if key in _read_by_cpp and not environ.accounts_for(key)}
-
-
-def _field(slot: Slot) -> str:
-    """Triton makes each name in the key a field of the kernel's metadata, so it must be an identifier."""
-    key = slot.knob.key
-    return key if key.isidentifier() and key.isupper() and key[0] != "_" else "KNOBS_" + re.sub(r"\W", "_", slot.name)
 
 
 def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -133,7 +188,11 @@ def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
 
     def get_cache_manager(key: str) -> Any:
         call = current.get()
-        return interposed(call, _Manager(factory(key), call, key)) if isinstance(call, _Watched) else factory(key)
+        if not isinstance(call, _Watched):
+            return factory(key)
+        call.hash = key
+        manager = _Manager(factory(key), call)
+        return call.preset.manager(call, manager) if call.reach is Reach.COMPILE else manager
 
     return get_cache_manager
 
@@ -141,30 +200,47 @@ def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
 class _Manager:
     """Stands for a compile's cache manager, ours or not. It takes no file that may differ from what the key says."""
 
-    def __init__(self, manager: Any, call: _Watched, key: str) -> None:
+    def __init__(self, manager: Any, call: _Watched) -> None:
         self._manager, self._call = manager, call
-        call.hash = key
-        log.debug("key %s of %s: %s", key, getattr(call.src, "name", call.src), call.snapshot)
+        self._front_end_ran_here = call.preset.source is None
+        log.debug("key %s of %s: %s", call.hash, getattr(call.src, "name", call.src), call.snapshot)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._manager, name)
 
     def get_group(self, filename: str) -> Any:
         call, group = self._call, self._manager.get_group(filename)
-        compiles = not group or bool(call.snapshot.forcing) or compilation.always_compile
+        if call.reach is not Reach.COMPILE and not self._may_serve(group or {}, filename):
+            raise NotCached
+        compiles = not group or _is_forced(call)
         for listener in call.listeners:
             listener.looked_up(filename, bool(group), compiles)
         if compiles and call.needs_a_worker:
             from knobs.backends.workers.sending import insist
 
-            insist(call, self._manager, filename)
+            insist(call, self, filename)
         return group
+
+    def _may_serve(self, group: Mapping[str, str], filename: str) -> bool:
+        """Our cache judges its entries itself. Another manager's is compared here, if its key proves nothing."""
+        call = self._call
+        if filename not in group or _is_forced(call):
+            return False
+        if call.clean_ups or not call.under_former_hash or call.source is None:
+            return True
+        try:
+            stored = Path(group[filename.removesuffix("json") + "source"]).read_text(encoding="utf-8")
+        except (KeyError, OSError, ValueError):
+            return False
+        return call.source.agrees_with(front_end.digest_of(stored))
 
     def put(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call
         changed = _unpinned(call, Snapshot(call.snapshot.backend)) != call.at_start or call.watch.saw_a_change()
+        if self._front_end_ran_here and call.source is not None:  # The first file is the front end's output.
+            changed, self._front_end_ran_here = changed or call.source.is_outdated(), False
         if (changed or call.outdated) and not call.salt:
-            log.info("compiling %s again: a knob or a file changed meanwhile", getattr(call.src, "name", call.src))
+            log.info("compiling %s again: something in its key changed meanwhile", getattr(call.src, "name", call.src))
             call.outdated = False
             getattr(self._manager, "abort", lambda: None)()
             raise _Changed
@@ -175,6 +251,8 @@ def _submit(stock: Callable[..., Any]) -> Callable[..., Any]:
     """An asynchronous compile runs later and in another thread, but with the knobs of the moment it was asked for."""
 
     def submit(self: Any, key: str, compile_fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        if (src := inspect.getclosurevars(compile_fn).nonlocals.get("src")) is not None:
+            key = f"{key} {front_end.arguments_of(src)}"  # Triton takes compiles with equal keys for one.
         if any(entry.layer.slot.knob.native for entry in Snapshot().key):  # No pin holds those: compile now.
             with contextlib.suppress(Exception):  # the executor meets the error again, and reports it
                 kernel = compile_fn()

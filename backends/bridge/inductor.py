@@ -15,9 +15,12 @@ from typing import Any
 
 from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.disk import files
 from knobs.backends.kernels.identity import digest
+from knobs.backends.kernels.key import Key, Use
 from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor
-from knobs.core import rules, transfer
+from knobs.core import environ, state, transfer
+from knobs.core.pinning import Pin
 from knobs.namespaces import runtime
 
 _COMPILING_JOBS = ("_worker_compile_triton", "_run_in_child_subprocess")
@@ -29,6 +32,7 @@ def apply(patches: Patches) -> None:
     patches.when_imported("torch._inductor.codegen.triton", _kernel_keys)
     patches.when_imported("torch._functorch._aot_autograd.autograd_cache", _late_backward)
     patches.when_imported("torch._inductor.async_compile", _workers)
+    patches.when_imported("torch._inductor.async_compile", _threads)
     patches.when_imported("torch._inductor.autotune_process", _tuning_workers)
 
 
@@ -38,14 +42,22 @@ def _salt() -> str:
     snapshot = Snapshot("cpu" if runtime.backend == "cpu" else gpu)
     if snapshot.forcing:
         return os.urandom(8).hex()
-    chosen = {entry.name: entry for entry in snapshot.entries if not chosen_by_inductor(entry.layer.slot)}
-    return ",".join([*(str(chosen[name]) for name in sorted(chosen)), *rules.of_compiles()])
+    items = Key(snapshot).select(Use.GRAPH)
+    knobs = sorted((item for item in items if item.layer), key=lambda item: item.name)
+    return ",".join(map(str, [*knobs, *(item for item in items if not item.layer)]))
 
 
 def unsalted_system() -> dict[str, Any]:
     """Inductor's own description of the device and of Triton."""
     get_system = import_module("torch._inductor.codecache").CacheBase.get_system
     return getattr(get_system, "unsalted", get_system)()  # type: ignore[no-any-return]
+
+
+def is_open_to_others(*paths: str) -> bool:
+    """Whether other users can write to Inductor's folder, or to these paths in it. Nothing is copied from there."""
+    root = environ.getenv("TORCHINDUCTOR_CACHE_DIR")
+    root = root or import_module("torch._inductor.runtime.cache_dir_utils").default_cache_dir()
+    return files.others_can_write(os.path.abspath(root), *paths)
 
 
 def target() -> str:
@@ -124,7 +136,7 @@ def _late_backward(patches: Patches) -> None:
 
 def _as_asked() -> Callable[..., Any]:
     """Runs a job, in a worker, with the knobs that this thread has now."""
-    return functools.partial(run_as_parent_would, transfer.variables(), status.installed)
+    return functools.partial(run_as_parent_would, os.getpid(), transfer.variables(), status.installed)
 
 
 def _workers(patches: Patches) -> None:
@@ -144,6 +156,30 @@ def _workers(patches: Patches) -> None:
     patches.wrap(module.SubprocPool, "submit", carrying)
     if hasattr(module, "TrackedProcessPoolExecutor"):
         patches.wrap(module.TrackedProcessPoolExecutor, "submit", carrying)
+
+
+def _threads(patches: Patches) -> None:
+    """Inductor has several pools of threads, some made for one use. Its jobs get the knobs of the thread that asks."""
+
+    def carrying(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def submit(self: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+            inner = job.args[3] if getattr(job, "func", None) is run_as_parent_would else getattr(job, "func", job)
+            if str(getattr(inner, "__module__", "")).startswith("torch._inductor"):
+                job = functools.partial(_run_with, state.local_writes.get(), Pin(), job)
+            return stock(self, job, *args, **kwargs)
+
+        return submit
+
+    patches.wrap(import_module("concurrent.futures").ThreadPoolExecutor, "submit", carrying)
+
+
+def _run_with(local: Any, pin: Pin, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = state.local_writes.set(local)
+    try:
+        with pin:
+            return job(*args, **kwargs)
+    finally:
+        state.local_writes.reset(token)
 
 
 def _tuning_workers(patches: Patches) -> None:
@@ -172,8 +208,12 @@ def _tuning_workers(patches: Patches) -> None:
         patches.wrap(module.AutotuneProcessPool, "submit", carrying, params=("fn",))
 
 
-def run_as_parent_would(texts: dict[str, str | None], installed: bool, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs in a worker, one job at a time."""
+def run_as_parent_would(
+    parent: int, texts: dict[str, str | None], installed: bool, job: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs in a worker, one job at a time. In a thread of the parent, `_threads` has seen to the knobs."""
+    if os.getpid() == parent:
+        return job(*args, **kwargs)
     transfer.take_over(texts, chosen_by_inductor)
     if installed != status.installed:
         getattr(sys.modules["knobs"], "install" if installed else "uninstall")()

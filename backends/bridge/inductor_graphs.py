@@ -9,12 +9,18 @@ from __future__ import annotations
 import base64
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends import log
+from knobs.backends.bridge import inductor_operators
+from knobs.backends.bridge.inductor import is_open_to_others
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.disk import files
 from knobs.backends.inductor.entries import enabled
+from knobs.backends.inductor.kernels import graph_is_trusted
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache
@@ -22,9 +28,12 @@ from knobs.namespaces import cache
 if TYPE_CHECKING:
     from knobs.backends.inductor.graphs import Lookup
 
+_STANDALONE = "torch._inductor.standalone_compile"
+
 _lookups: dict[str, Lookup] = {}
-# What the key of the next look-up was made of. AOTAutograd asks for the graphs that it refers to without one.
-_details: ContextVar[Any] = ContextVar("knobs.inductor_details", default=None)
+# What the key of the next look-up was made of, and why it says too little, if so. AOTAutograd asks for the graphs that
+# one of its entries refers to without making their keys, so they inherit its doubt.
+_details: ContextVar[tuple[Any, str]] = ContextVar("knobs.inductor_details", default=(None, ""))
 _written: ContextVar[list[bytes] | None] = ContextVar("knobs.inductor_written", default=None)
 
 
@@ -37,7 +46,12 @@ def _graphs(patches: Patches) -> None:
     def noting(stock: Callable[..., None]) -> Callable[..., None]:
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
             stock(self, *args, **kwargs)
-            _details.set(self)
+            operators = inductor_operators.of_graph(
+                self.gm, self.example_inputs, type(self) is module.FxGraphHashDetails
+            )
+            if operators.digest and enabled():  # in torch's own key, or its folder would hand us a stale graph
+                self.triton_knobs_operators = operators.digest
+            _details.set((self, operators.doubt))
 
         return __init__
 
@@ -61,7 +75,13 @@ class _Offer:
 
 
 def _can_share(owner: Any) -> bool:
-    """Without its guards a graph is right only where it was put. vLLM drops them, and keeps a folder for each model."""
+    """Whether a graph may leave Inductor's folder.
+
+    A framework such as vLLM keeps a folder for each model and release, and a graph is right only there. It shows by
+    dropping the guards, or by calling `standalone_compile`.
+    """
+    if any(frame.f_globals.get("__name__") == _STANDALONE for frame, _ in traceback.walk_stack(None)):
+        return False
     unguarded = sys.modules["torch._inductor.config"].unsafe_skip_cache_dynamic_shape_guards
     real = isinstance(owner._get_shape_env(), sys.modules["torch.fx.experimental.symbolic_shapes"].ShapeEnv)
     must_compile = cache.record or Snapshot().forcing  # A hit would hide the kernels.
@@ -79,10 +99,16 @@ def _is_as_written(owner: Any, key: str, content: bytes) -> bool:
 def _join(patches: Patches, owner: Any, kind: str, save_name: str) -> None:
     def finding(stock: Callable[..., Any]) -> Any:
         def find_guarded_entry(key: str, local: bool, remote_cache: Any, *args: Any, **kwargs: Any) -> Any:
-            details = _details.get()
-            _details.set(None)
+            details, doubt = _details.get()
+            _details.set((None, doubt))
             _lookups.pop(key, None)
-            if not (local and _can_share(owner)):
+            folder = owner._get_tmp_dir_for_key(key)
+            is_open = is_open_to_others(folder, *(os.path.join(folder, name) for name in files.names_in(folder)))
+            graph_is_trusted.set(True)
+            if doubt and details is not None:
+                log.info("a graph of torch.compile stays in Inductor's folder: %s", doubt)
+            if doubt or not (local and _can_share(owner)):
+                graph_is_trusted.set(not is_open)
                 return stock(key, local, remote_cache, *args, **kwargs)
             from knobs.backends.inductor.graphs import Lookup
 
@@ -91,7 +117,7 @@ def _join(patches: Patches, owner: Any, kind: str, save_name: str) -> None:
                 if (found := stock(key, False, _Offer(content), *args, **kwargs))[0] is not None:
                     lookup.hit()
                     return found
-            found = stock(key, True, None, *args, **kwargs)
+            found = stock(key, not is_open, None, *args, **kwargs)
             if found[0] is not None and not _is_as_written(owner, key, found[1]):
                 found = None, None, {"cache_status_detailed": "full_miss"}
             if found[0] is None and remote_cache is not None:

@@ -9,7 +9,8 @@ from typing import Any
 from knobs.backends.bridge.inductor import target
 from knobs.backends.inductor.misses import ingredients
 from knobs.backends.kernels.identity import digest, triton_build
-from knobs.backends.kernels.snapshot import Snapshot, chosen_by_inductor
+from knobs.backends.kernels.key import Key, Use
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.why.ingredients import Ingredients, knob_text, place_of, text_of
 from knobs.core.errors import warn_once
 
@@ -33,8 +34,8 @@ def _describe(kind: str, details: Any) -> Ingredients:
     code = min(traced, key=lambda each: each.co_filename.startswith(torch.__path__[0] + os.sep), default=None)
     kind = "backward" if details.fx_kwargs.get("is_backward") else kind
     name = f"{kind}:{code.co_name}" if code else kind
-    knobs = [each for each in Snapshot().key if each.layer.origin != "default"]
-    knobs = [each for each in knobs if not chosen_by_inductor(each.layer.slot)]
+    items = Key(Snapshot()).select(Use.GRAPH)
+    knobs = [(item, item.layer) for item in items if item.layer and item.layer.origin != "default"]
     defaults = torch._inductor.config._config
     options = {
         option: text_of(value)
@@ -49,13 +50,14 @@ def _describe(kind: str, details: Any) -> Ingredients:
         signature={str(index): _input(each) for index, each in enumerate(details.example_inputs[:_MAX_INPUTS])},
         options=options,
         chosen=options,
-        knobs={each.name: knob_text(each.text) for each in knobs},
+        knobs={item.name: knob_text(item.text) for item, _ in knobs},
         system={
             "target": target(),
             "triton": triton_build(),
             "tools": f"torch {torch.__version__} ({details.torch_version.hex()[:12]})",
+            **{item.name: knob_text(item.text) for item in items if not item.layer},
         },
-        places={each.name: place_of(each.layer) for each in knobs},
+        places={item.name: place_of(layer) for item, layer in knobs},
     )
 
 

@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from knobs.backends.bridge.inductor import is_open_to_others
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.cache import key_of, storage
 from knobs.backends.cache.local import places
@@ -69,6 +70,9 @@ def _folder(patches: Patches, heuristics: Any) -> None:
         parent = os.path.join(environ.getenv("TORCHINDUCTOR_CACHE_DIR") or folders.default_cache_dir(), "triton")
         return [os.path.join(parent, name) for name in files.names_in(parent) if name.isdigit() or name == "None"]
 
+    def safe_to_copy_from() -> list[str]:
+        return [folder for folder in inductors_own() if not is_open_to_others(folder)] if enabled() else []
+
     def leaving_the_variable(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with _lock:  # Inductor sets it for good if it finds it unset.
             unset = environ.getenv(_VARIABLE) is None
@@ -84,7 +88,7 @@ def _folder(patches: Patches, heuristics: Any) -> None:
 
     patches.wrap(folders, "triton_cache_dir", _when_enabled(in_hand), params=("device",))
     patches.wrap(heuristics.CachingAutotuner, "__init__", _when_enabled(leaving_the_variable))
-    patches.append(storage.other_folders, lambda: inductors_own() if enabled() else [])
+    patches.append(storage.other_folders, safe_to_copy_from)
     if (text := environ.getenv(_VARIABLE)) in inductors_own() and text != environ.at_startup(_VARIABLE) and enabled():
         environ.put(_VARIABLE.encode(), None)  # It compiled before install().
 
@@ -147,7 +151,7 @@ def _bundler(patches: Patches, heuristics: Any) -> None:
 
     def read_and_emit(stock: Callable[..., Any], bundle: Any) -> Any:
         names = []
-        for kernel in bundle.kernel_artifacts if bundler.is_enabled() else ():
+        for kernel in bundle.kernel_artifacts if bundler.is_enabled() and kernels.graph_is_trusted.get() else ():
             contents = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
             names += kernels.unpack(kernel.kernel_hash, contents)
         if (metadata := stock(dataclasses.replace(bundle, kernel_artifacts=[]))) is not None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from knobs.backends.bridge.inductor import target, unsalted_system
+from knobs.backends.bridge.inductor import is_open_to_others, target, unsalted_system
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.inductor.entries import enabled
 from knobs.backends.kernels import processor
@@ -41,7 +41,7 @@ def _best_configs(patches: Patches) -> None:
 
             if cache.record or not (enabled() and _is_generated(key)):  # A record must see every candidate.
                 return stock(self, key)
-            return tuning.best_config(os.path.basename(key), in_inductors_folder)
+            return tuning.best_config(os.path.basename(key), in_inductors_folder, not is_open_to_others(key))
 
         return get
 
@@ -123,7 +123,8 @@ def _matmuls(patches: Patches) -> None:
                     return benchmark(choices)
 
             timings = stock(self, choices, op, inputs, benchmark and measure, *args, **kwargs)
-            stored.put(timings, made_here=bool(measured))
+            if measured or not is_open_to_others(str(self.get_local_cache_path())):
+                stored.put(timings, made_here=bool(measured))
             return timings
 
         return lookup

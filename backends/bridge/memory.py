@@ -12,12 +12,15 @@ import contextlib
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 from knobs.backends.bridge.patching import Patches, Unverified, getter_of
 from knobs.backends.kernels.compiling import Listener
+from knobs.backends.kernels.front_end import interface_of
+from knobs.backends.kernels.in_memory import GuardedKernels, Kernels, Keys, NotingBinder, outdated, own_attribute
+from knobs.backends.kernels.key import HOOK, Key, Use
 from knobs.backends.kernels.snapshot import Snapshot, affects_compiles
 from knobs.core import state
 from knobs.core.errors import KnobError
@@ -71,7 +74,9 @@ def identity_of(snapshot: Snapshot) -> str:
     The last line is the cache folder, which parts no kernels but has tables of its own.
     """
     again = f" {cache.dump_dir!r} {_switches}" if snapshot.forcing else ""
-    lines = [f"{each.backend} {each[:2]}{again if each in snapshot.forcing else ''}" for each in snapshot.entries]
+    key = Key(snapshot)
+    forcing = key.part("knobs that force a compile")
+    lines = [f"{item.backend} {item[:2]}{again if item in forcing else ''}" for item in key.select(Use.MEMORY)]
     return sys.intern("\n".join([*lines, f"in {cache.dir!r}"]))
 
 
@@ -105,13 +110,13 @@ def present_identity() -> str:
 
 
 def _counts(slot: Slot) -> bool:
-    return affects_compiles(slot) or slot.name in _FOLDERS
+    return affects_compiles(slot) or slot.name in (*_FOLDERS, HOOK)
 
 
 def _stands_alone(slot: Slot) -> bool:
     """Whether its value is all of its share in an identity."""
     plain = slot.knob.stable and slot.knob.kind in ("boolean", "integer", "choice", "text")
-    return plain and not slot.knob.recompiles and slot.name != "compilation.override"
+    return plain and not slot.knob.recompiles and slot.name not in ("compilation.override", "nvidia.ptxas_options")
 
 
 def _value_changed(slot: Slot | None) -> None:
@@ -137,11 +142,23 @@ def _noting_the_identity(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Marker(Listener):
-    """Marks a kernel with its identity. A compile is also where a direct change to the environment comes to light."""
+    """Marks a kernel with its identity and with what it read. A compile is also where an edited file comes to light."""
+
+    def result(self, kernel: Any) -> Any:
+        """If the launch passed over a kernel that has this very binary, that one is loaded already."""
+        earlier = (outdated.get() or {}).get(kernel.hash)
+        outdated.set(None)
+        if earlier is None or earlier.kernel != kernel.kernel or earlier.src.fn is not getattr(kernel.src, "fn", None):
+            return kernel
+        return earlier if interface_of(earlier.src) == interface_of(kernel.src) else kernel
 
     def ended(self, kernel: Any) -> None:
         if kernel is None:
             return
+        if (source := self.call.source) is not None:
+            kernel._knobs_reads = source.reads
+            if source.reads.arguments:
+                _note_arguments(self.call.src.fn, source.reads.arguments)
         backend = self.call.snapshot.backend
         identity = _for_backend(identity_of(self.call.snapshot), backend)
         local, options_under = _local_writes(), _options_under.get()
@@ -153,51 +170,40 @@ class _Marker(Listener):
             _knob_changed()
 
 
-class _Kernels(dict[Any, Any]):
-    """The kernels of one function, device and identity. One that was compiled under other knobs is not kept."""
-
-    identity: str | None = None
-    folder = ""
-
-    def __setitem__(self, key: Any, kernel: Any) -> None:
-        try:  # `getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch.
-            identity = object.__getattribute__(kernel, "_knobs_identity")
-        except AttributeError:
-            identity = self.identity
-        if self.identity in (None, identity):
-            super().__setitem__(key, kernel)
-            if stages := _stages_of(kernel):
-                vars(self).setdefault("stages", {})[key] = dict(stages)
-        else:
-            self.pop(key, None)
-            vars(self).setdefault("strays", []).append(kernel)  # freeing one would unload it, perhaps while it runs
+def _note_arguments(function: Any, paths: Iterable[Any]) -> None:
+    """From now on, have each launch of the function show the objects that it passes at these places."""
+    for devices in list(vars(function).get("_knobs_memory", {}).values()):
+        for device, (*others, binder) in list(devices.items()):
+            if not isinstance(binder, NotingBinder):
+                binder = NotingBinder(binder)
+                devices[device] = (*others, binder)
+            binder.paths = binder.paths.union(paths)
 
 
-class _Filling(_Kernels):
+class _Filling(GuardedKernels):
     """The kernels of `first`, under another cache folder. Each is copied to that folder when it is first launched."""
 
-    first: _Kernels
+    first: Kernels
 
     def get(self, key: Any, default: Any = None) -> Any:
-        kernel = dict.get(self, key)
-        if kernel is None and (kernel := self.first.get(key)) is not None:
-            if (stages := _stages_of(kernel)) and cache.manager_class is None:
+        kernel = self.first.get(key)
+        if kernel is None:
+            return default if key in self.first else dict.get(self, key, default)
+        if dict.get(self, key) is not kernel:
+            if (stages := own_attribute(kernel, "asm")) and cache.manager_class is None:
                 from knobs.backends.cache.filling import fill
 
-                fill(kernel, vars(self.first).get("stages", {}).get(key, stages))
+                fill(kernel, stages if key in self.first.states else self.first.stages.get(key, stages))
             dict.__setitem__(self, key, kernel)
-        return default if kernel is None else kernel
+        return kernel
 
     def __setitem__(self, key: Any, kernel: Any) -> None:
         super().__setitem__(key, kernel)
-        if _stages_of(kernel):
+        if own_attribute(kernel, "asm"):
             self.first[key] = kernel
 
-
-def _stages_of(kernel: Any) -> Any:
-    """`None` while it is still being compiled."""
-    with contextlib.suppress(AttributeError):
-        return object.__getattribute__(kernel, "asm")
+    def guards_of(self, key: Any, kernel: Any) -> list[Any]:
+        return self.first.guards_of(key, kernel)
 
 
 class _Devices(defaultdict[Any, Any]):
@@ -218,10 +224,11 @@ class _Devices(defaultdict[Any, Any]):
         filling.first = getattr(alike[0][0], "first", alike[0][0])
         return self.take(device, alike[0], filling)
 
-    def take(self, device: Any, stock: tuple[Any, ...], kernels: _Kernels | None = None) -> Any:
-        kernels = _Kernels(stock[0]) if kernels is None else kernels
+    def take(self, device: Any, stock: tuple[Any, ...], kernels: Kernels | None = None) -> Any:
+        """Keep one of Triton's entries, (kernels, [keys,] target, backend, binder), with our tables in it."""
+        kernels = Kernels(stock[0]) if kernels is None else kernels
         kernels.identity, kernels.folder = self._narrowed(stock), self.identity.rpartition("\n")[2]
-        return self.setdefault(device, (kernels, *stock[1:]))
+        return self.setdefault(device, (kernels, *(Keys() for _ in stock[1:_TARGET]), *stock[_TARGET:]))
 
     def _narrowed(self, entry: tuple[Any, ...]) -> str:
         return _for_backend(self.identity, entry[_TARGET].backend)

@@ -6,14 +6,17 @@ plainest spelling, beside `os.environ`, which keeps what the user wrote.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import Compile, current
-from knobs.core import environ, registry, state
+from knobs.core import environ, observers, registry, rules, state
 from knobs.core.errors import KnobError
 from knobs.core.pinning import deciding_layers
 from knobs.core.slots import Layer, Slot
@@ -33,7 +36,38 @@ def apply(patches: Patches) -> None:
     for name in ("putenv", "unsetenv"):  # `os.environ` calls these, and nothing else tells of a write that is undone.
         patches.wrap(os, name, lambda stock: functools.partial(environ.reported, stock))
     patches.set_item(vars(environ), "reporting", True)
+    for name in ("__setitem__", "__delitem__"):
+        patches.wrap(type(os.environ), name, _telling_observers)
     _align()
+
+
+def _telling_observers(stock: Callable[..., None]) -> Callable[..., None]:
+    """Once `os.environ` has a new text for a knob's variable, all that remembers the knob's value is told."""
+
+    def write(self: Any, key: Any, *text: Any) -> None:
+        stock(self, key, *text)
+        if self._data is environ.data and (slots := _slots_by_variable(registry.slots()).get(self.encodekey(key))):
+            for slot in slots:
+                with contextlib.suppress(KnobError):  # Whoever reads the knob is told.
+                    observers.notify(slot)
+        elif os.fsdecode(key) in (rules.VARIABLE, *(slot.knob.key for slot in snapshot.unregistered)):
+            with contextlib.suppress(KnobError):
+                observers.notify(None)
+
+    return write
+
+
+_by_variable: tuple[object, dict[bytes, list[Slot]]] = (None, {})
+
+
+def _slots_by_variable(slots: tuple[Slot, ...]) -> dict[bytes, list[Slot]]:
+    global _by_variable
+    if _by_variable[0] is not slots:
+        found: dict[bytes, list[Slot]] = {}
+        for slot in slots:
+            found.setdefault(slot.knob.raw_key, []).append(slot)
+        _by_variable = (slots, found)
+    return _by_variable[1]
 
 
 def _driver_is_chosen(backend: str | None) -> str | None:

@@ -11,7 +11,7 @@ ATTACHED = {
     "views": "Triton sees only the knobs that reach it through the environment",
     "native": "Triton's C++ may read a variable differently from its knob",
     "compiling": "a changed knob may return a binary that was compiled before the change",
-    "globals": "a kernel may get the binary for an earlier value of something that it reads",
+    "line_info": "compilation.disable_line_info cannot differ for one thread or kernel",
     "parsing": "on some Pythons, kernels that compile in threads may fail with a SystemError",
     "lasting": "a plugin that is loaded by a call, or a switch that LLVM keeps, is not in the key",
     "overrides": "nothing warns of an override file in the wrong folder",

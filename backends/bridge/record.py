@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels.compiling import Listener
+from knobs.backends.kernels.functions import Stop, stopping_at_the_compile
+from knobs.backends.kernels.in_memory import own_attribute
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
 
 if TYPE_CHECKING:
-    from knobs.backends.warm.recording import Recorder
+    from knobs.backends.warm.recording import Call, Recorder
 
 _USED, _BENCHMARKED, _LISTED = "used", "benchmarked", "listed"
 
@@ -80,7 +82,7 @@ def _run(stock: Callable[..., Any]) -> Callable[..., Any]:
         if (recorder := _recorder) is None:
             return stock(self, *args, grid=grid, warmup=warmup, **kwargs)
         if (outer := _launch.get()).role is _LISTED:
-            return recorder.launched(self, args, kwargs, None, "candidate", None)
+            return recorder.launched(self, args, kwargs, _would_compile(stock, self, args, kwargs), "candidate", None)
         compiled: list[tuple[Any, Snapshot]] = []
         token, kernel = _launch.set(_Launch(outer.role, compiled, outer.news)), None
         try:
@@ -90,11 +92,33 @@ def _run(stock: Callable[..., Any]) -> Callable[..., Any]:
             if kernel is not None or compiled:  # It counts even if it then does not fit the device.
                 first, snapshot = compiled[0] if compiled else (None, None)
                 role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
-                new = recorder.launched(self, args, kwargs, first if kernel is None else kernel, role, snapshot)
+                new = recorder.launched(self, args, kwargs, _made(first if kernel is None else kernel), role, snapshot)
                 if role == "winner" and outer.news is not None:
                     outer.news.append(new)
 
     return run
+
+
+def _made(kernel: Any) -> Call:
+    from knobs.backends.warm.recording import Call
+
+    return Call(own_attribute(kernel, "src"), None, kernel)
+
+
+def _would_compile(stock: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    """What a launch with these arguments would compile, or has compiled before."""
+    from knobs.backends.warm.recording import Call
+
+    def stop(src: Any, **_: object) -> None:
+        raise Stop(src)
+
+    try:
+        kernel = stock(
+            stopping_at_the_compile(function, lambda *_: None, stop), *args, grid=None, warmup=True, **kwargs
+        )
+    except Stop as stopped:
+        return Call(stopped.args[0], None)
+    return _made(kernel)
 
 
 def _bench(stock: Callable[..., Any]) -> Callable[..., Any]:

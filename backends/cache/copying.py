@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, suppress
 
-from knobs.backends.cache.entry import Damaged, Entry, check_key
+from knobs.backends.cache.entry import ORIGINS, UNCONFIRMED, Damaged, Entry, check_key, is_kernel
 from knobs.backends.cache.local import inventory, limits, places
 from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 
@@ -23,20 +23,22 @@ def copy_entry(key: str, source_folder: str) -> bool:
 def add_missing(config: places.Config, key: str, entries: list[Entry]) -> bool:
     """Save those of a key's entries that the folder does not have whole, and say whether there were any."""
     store = config.home
-    if all(has(store, entry.key, entry.record) for entry in entries):
+    if all(has(store, entry.key, entry.record, entry.origin) for entry in entries):
         return False
     with ExitStack() as stack:
         with suppress(OSError):  # writing without the lock is safe
             stack.enter_context(store.lock(key).held(min(config.lock_timeout, BRIEF_WAIT)))
         pin = store.open_folder(key)
         for entry in entries:
-            if not has(store, entry.key, entry.record):
+            if not has(store, entry.key, entry.record, entry.origin):
                 store.save(entry)
         pin.release()
     return True
 
 
-def has(store: Store, key: str, record: str) -> bool:
+def has(store: Store, key: str, record: str, origin: str = UNCONFIRMED) -> bool:
+    """Whether the folder has this entry whole. A kernel must also be trusted at least as far as one of `origin`."""
     with suppress(Damaged):
-        return store.load(key, record) is not None
+        if (entry := store.load(key, record)) is not None:
+            return not is_kernel(record) or ORIGINS.index(entry.origin) >= ORIGINS.index(origin)
     return False

@@ -33,6 +33,15 @@ MAX_RECORD_SIZE = 1 << 20
 MAX_ENTRY_SIZE = 512 << 20
 MAX_NAME_BYTES = 255 - len(NOTE)
 
+# A kernel's origin, which says how far its entry is trusted. `trust.py` has the rules.
+CONFIRMED = "confirmed"
+"""Made by a running program's front end, or found equal to what that makes."""
+UNCONFIRMED = "unconfirmed"
+"""Made from a record or by knobs before 0.3, or adopted."""
+STOCK = "stock"
+"""Made by Triton without knobs."""
+ORIGINS = (STOCK, UNCONFIRMED, CONFIRMED)  # the least trusted first
+
 is_key = re.compile(r"[A-Z2-7]{52}").fullmatch
 
 Reader = Callable[[str, int], bytes]
@@ -97,7 +106,7 @@ def check_version(document: dict[str, Any], what: str) -> None:
 class Entry:
     """The files of one group, or one single file, held in memory."""
 
-    __slots__ = ("files", "key", "notes", "record", "seconds", "vouched")
+    __slots__ = ("files", "front_end", "key", "notes", "origin", "record", "seconds", "vouched")
 
     def __init__(
         self, key: str, record: str, files: dict[str, bytes], notes: dict[str, bytes] | None = None, seconds: float = 0
@@ -111,6 +120,9 @@ class Entry:
         """How long it took to make."""
         self.vouched = True
         """False when it came without digests."""
+        self.origin = UNCONFIRMED
+        self.front_end = ""
+        """For a kernel without its `.source` file, the digest of that."""
 
     def contents(self, folder: str = "") -> dict[str, bytes]:
         """Every file of the entry as it lies in `folder`, the record last."""
@@ -124,6 +136,8 @@ class Entry:
             "files": _digests(self.files),
             "notes": _digests(self.notes),
         }
+        if is_kernel(self.record):
+            document["knobs"] |= {"origin": self.origin, **({"front_end": self.front_end} if self.front_end else {})}
         notes = {NOTE + name: data for name, data in self.notes.items()}
         return {**self.files, **notes, self.record: json.dumps(document).encode()}
 
@@ -140,7 +154,7 @@ def _digests(files: dict[str, bytes]) -> dict[str, tuple[int, str]]:
 class Record:
     """A parsed record file. `digests` maps a name to its size and SHA-256, or to None if stock Triton wrote it."""
 
-    __slots__ = ("digests", "key", "name", "notes", "seconds", "vouched")
+    __slots__ = ("digests", "front_end", "key", "name", "notes", "origin", "seconds", "vouched")
 
     def __init__(self, key: str, name: str, data: bytes) -> None:
         self.key, self.name = key, name
@@ -148,7 +162,7 @@ class Record:
         self.vouched = "knobs" in document
         self.digests: dict[str, Any]
         self.notes: dict[str, Any] = {}
-        self.seconds = 0.0
+        self.seconds, self.origin, self.front_end = 0.0, STOCK, ""
         try:
             if self.vouched:
                 ours = document["knobs"]
@@ -157,6 +171,10 @@ class Record:
                     raise Damaged(f"{name} belongs to another key")
                 self.digests, self.notes = dict(ours["files"]), dict(ours["notes"])
                 self.seconds = ours["seconds"] if 0 <= ours["seconds"] < 1e9 else 0.0
+                # Version 0.2 gave digests to stock's entries unasked. They are the ones that took it no time to make.
+                usual = STOCK if is_kernel(name) and not self.seconds else UNCONFIRMED
+                self.origin = ours["origin"] if ours.get("origin") in ORIGINS else usual
+                self.front_end = str(ours.get("front_end", ""))
                 if not sum(abs(each[0]) for each in (*self.digests.values(), *self.notes.values())) <= MAX_ENTRY_SIZE:
                     raise Damaged(f"{name} lists more than {MAX_ENTRY_SIZE >> 20} MiB")
                 if name.startswith(SINGLE) and list(self.digests) != [name.removeprefix(SINGLE)]:
@@ -179,7 +197,7 @@ class Record:
             files[name] = self._checked(read, name, digest, room)
             room -= len(files[name])
         entry = Entry(self.key, self.name, files, self.read_notes(read) if notes else None, self.seconds)
-        entry.vouched = self.vouched
+        entry.vouched, entry.origin, entry.front_end = self.vouched, self.origin, self.front_end
         return entry
 
     def read_notes(self, read: Reader) -> dict[str, bytes]:

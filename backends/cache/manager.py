@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from typing import Any
 
 from knobs.backends import log
-from knobs.backends.cache.entry import GROUP, RESERVED, SINGLE, Entry, check_key, check_name, is_kernel, key_of
+from knobs.backends.cache.entry import (
+    CONFIRMED,
+    GROUP,
+    RESERVED,
+    SINGLE,
+    STOCK,
+    UNCONFIRMED,
+    Entry,
+    check_key,
+    check_name,
+    is_kernel,
+    key_of,
+)
 from knobs.backends.cache.local import counters, places, removals
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.plain import PlainFolder
 from knobs.backends.cache.storage import Storage
+from knobs.backends.cache.trust import Judge
 from knobs.backends.disk import files
-from knobs.backends.kernels import compiling
+from knobs.backends.kernels import compiling, replacements
+from knobs.backends.kernels.compiling import Reach
+from knobs.backends.kernels.source_key import SourceKey
 from knobs.core.errors import KnobError
-from knobs.namespaces import cache
+from knobs.namespaces import cache, compilation
 
 
 class CacheManager:
@@ -38,6 +54,7 @@ class FileCacheManager(CacheManager):
         self._notes: dict[str, bytes] = {}
         self._group_since: float | None = None
         self._found: EntryItem | None = None
+        self._origin = UNCONFIRMED
         self._config = places.config()
         self._home = Home(key, self._config)
         self._storage = Storage(self._home, self._config)
@@ -89,12 +106,16 @@ class FileCacheManager(CacheManager):
         record = GROUP + check_name(filename)
         if self._plain:
             return self._plain.get_group(record)
-        item = EntryItem(self.key, record)
+        call = self._compile() or (self._unseen_compile() if is_kernel(record) else None)
+        judge = Judge(call, [layer.root for layer in self._config.layers]) if call else None
+        item = EntryItem(self.key, record, judge.objection) if judge else EntryItem(self.key, record)
+        reach = call.reach if call else Reach.COMPILE
+        storage = Storage(self._home, self._config, tuple) if reach is Reach.FOLDERS else self._storage
         try:
-            entry = self._storage.get(item, claim=True)
+            entry = storage.get(item, claim=reach is Reach.COMPILE)
             self._group_since = time.monotonic()
             if entry is None:
-                if is_kernel(record):
+                if is_kernel(record) and reach is Reach.COMPILE:
                     self._report_miss(filename, item.fault)
                 return None
         except BaseException:
@@ -102,8 +123,13 @@ class FileCacheManager(CacheManager):
             raise
         self._release()
         self._found = item
+        if judge is not None and judge.confirmed is entry:
+            if storage.found_in is self._home:
+                self._home.note_origin(entry, item.store)
+            else:
+                storage.found_in.put(item, entry)
         if is_kernel(record):
-            counters.count(self._config.home, "hit", self._storage.found_in.label, entry.seconds)
+            counters.count(self._config.home, "hit", storage.found_in.label, entry.seconds)
         return _serve(item.store.folder(self.key), entry.files)
 
     def put_group(self, filename: str, group: dict[str, str]) -> str:
@@ -116,7 +142,9 @@ class FileCacheManager(CacheManager):
             seconds = 0.0 if self._group_since is None else time.monotonic() - self._group_since
             if is_kernel(record):
                 counters.add("seconds compiling", seconds)
-            group.update(self._publish(Entry(self.key, record, members, self._notes, seconds)))
+            entry, call = Entry(self.key, record, members, self._notes, seconds), self._compile()
+            entry.origin = CONFIRMED if call is not None and call.is_live else self._origin
+            group.update(self._publish(entry))
         finally:
             self._release()
         self._group_since = None
@@ -140,6 +168,25 @@ class FileCacheManager(CacheManager):
     def __del__(self) -> None:
         if hasattr(self, "_storage"):
             self._release()
+
+    def _compile(self) -> compiling.Compile | None:
+        """The compile whose kernel has this manager's key, if this thread is in one."""
+        call = compiling.current.get()
+        return call if call is not None and call.hash and key_of(call.hash) == self.key else None
+
+    def _unseen_compile(self) -> compiling.Compile | None:
+        """The compile that asks, in a program that uses only this manager. Triton's key may say too little."""
+        frame = sys._getframe(2)
+        if frame.f_globals.get("__name__") != "triton.compiler.compiler":
+            return None
+        src, target, options = (frame.f_locals[name] for name in ("src", "target", "options"))
+        call = compiling.Compile(src, target, vars(options))
+        if hasattr(src, "fn"):
+            call.source = SourceKey(src, target, call.options)
+            call.under_former_hash = not call.source.is_direct or bool(call.source.reads.unkeyed)
+        if compilation.override or replacements.in_later_stages(target.backend):
+            self._origin = STOCK
+        return call
 
     def _end(self, failed: bool) -> None:
         if failed:

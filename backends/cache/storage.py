@@ -12,6 +12,7 @@ from knobs.backends import log
 from knobs.backends.cache.local.places import Config
 from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.tiers import Item, Release, T, Tier
+from knobs.backends.disk import files
 from knobs.backends.kernels import compiling
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache, redis
@@ -42,6 +43,15 @@ class ReadOnlyFolder(Tier):
             return None
 
 
+class OtherFolder(ReadOnlyFolder):
+    """One of `other_folders`. An entry that another user could have written there is passed over."""
+
+    def get(self, item: Item[T]) -> T | None:
+        folder = os.path.join(self._root, item.key)
+        paths = [os.path.join(folder, name) for name in files.names_in(folder)]
+        return None if files.others_can_write(self._root, folder, *paths) else super().get(item)
+
+
 def configured_servers() -> Sequence[Server]:
     if cache.remote_manager_class is None and not redis.url and not cache.remote:
         return ()  # and their modules stay unloaded
@@ -63,7 +73,7 @@ class Storage:
 
     def _tiers(self) -> Iterator[Tier]:
         yield from self._folders
-        yield from (ReadOnlyFolder(Store(root)) for find in other_folders for root in find())
+        yield from (OtherFolder(Store(root)) for find in other_folders for root in find())
         yield from self._servers()
 
     def get(self, item: Item[T], *, claim: bool = False) -> T | None:

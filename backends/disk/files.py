@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import atexit
 import functools
+import grp
 import hashlib
 import os
+import pwd
 import re
 import shutil
 import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 MAX_FILE_SIZE = 256 << 20
@@ -159,3 +162,24 @@ def sweep(folder: str) -> None:
     for name in filter(_UNIQUE_NAME.fullmatch, names_in(folder)):
         if is_abandoned(name, age(path := os.path.join(folder, name))):
             delete(path)
+
+
+def others_can_write(root: str, *paths: str) -> bool:
+    """Whether another user could have put one of `paths` there, by way of itself or a folder from `root` down."""
+    top = Path(root)
+    for each in {top, *(part for path in map(Path, paths) for part in (path, *path.parents) if top in part.parents)}:
+        with suppress(OSError):
+            status = each.stat()
+            if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
+                return True
+            if status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid):
+                return True
+    return False
+
+
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user a group of their own, and let that write to all their files."""
+    with suppress(KeyError):
+        group = grp.getgrgid(gid)
+        return not group.gr_mem and group.gr_name == pwd.getpwuid(os.geteuid()).pw_name
+    return False

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from knobs.backends import log
 from knobs.backends.cache.adopt import check_unvouched
-from knobs.backends.cache.entry import GROUP, Damaged, Record, check_key, is_kernel
+from knobs.backends.cache.entry import GROUP, STOCK, UNCONFIRMED, Damaged, Record, check_key, is_kernel
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk.formats import NewerFormat
@@ -16,6 +18,9 @@ from knobs.core.errors import warn_once
 from knobs.namespaces import cache
 
 _BINARIES = (".cubin", ".hsaco", ".zebin", ".spv")
+
+graph_is_trusted = ContextVar("knobs.graph_is_trusted", default=True)
+"""False while the latest graph is from a folder that other users can write. Its kernels then stay out of the cache."""
 
 _of_workers: dict[str, Store] = {}
 
@@ -54,11 +59,15 @@ def binary(key: str, kernel: str) -> tuple[str, bytes] | None:
 
 
 def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
-    """Keep a kernel that came inside a graph, if we lack it and it passes its checks. Returns its name then."""
-    if any(store.record_names(check_key(key)) for store in _own()):
-        return []
+    """Keep a kernel that came inside a graph, if we lack it and it passes its checks. Returns its name then.
+
+    It is trusted as its graph is, also if Triton made it without knobs.
+    """
+    check_key(key)
     for name in filter(is_kernel, files):
         try:
+            if any(_has_adopted(store, key, name) for store in _own()):
+                return []
             entry = Record(key, name, files[name]).load(lambda file, _: files[file], notes=True)
             if not entry.vouched:
                 check_unvouched(entry)
@@ -67,6 +76,14 @@ def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
         except Damaged as damage:
             warn_once(f"cache-damaged:{key}", f"Passing over a damaged kernel in a graph of Inductor's: {damage}.")
         else:
+            entry.origin = UNCONFIRMED if entry.origin == STOCK else entry.origin
             entries.put(entry, made_here=False)
             return [name.removeprefix(GROUP).removesuffix(".json")]
     return []
+
+
+def _has_adopted(store: Store, key: str, name: str) -> bool:
+    with suppress(Damaged, OSError):
+        record = store.record(key, name)
+        return record is not None and record.origin != STOCK
+    return False

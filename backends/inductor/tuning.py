@@ -33,10 +33,10 @@ def _get(address: entries.Address) -> bytes | None:
     return entry.files.get(_FILE)
 
 
-def best_config(name: str, in_inductors_folder: Callable[[], bytes | None]) -> bytes | None:
+def best_config(name: str, in_inductors_folder: Callable[[], bytes | None], may_copy: bool) -> bytes | None:
     """`name` is that of Inductor's file, a hash of the kernel's source, which describes the device, and of torch."""
     address = entries.Address.of("config", name)
-    if (data := _get(address)) is None and (data := in_inductors_folder()):
+    if (data := _get(address)) is None and (data := in_inductors_folder()) and may_copy:
         with suppress(ValueError):
             json.loads(data)
             entries.put(Entry(*address, {_FILE: data}, _CONFIG_NOTES), made_here=False)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import enum
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from knobs.backends.kernels.key import Key
     from knobs.backends.kernels.snapshot import Snapshot
+    from knobs.backends.kernels.source_key import SharedRuns, SourceKey
 
 
 class Miss:
@@ -23,12 +27,32 @@ class Miss:
         """Stored with the entry. They travel with it, and a hit does not read them."""
 
 
+class Reach(enum.Enum):
+    """How far a look-up in the cache goes."""
+
+    FOLDERS = enum.auto()
+    ALL_TIERS = enum.auto()
+    COMPILE = enum.auto()
+    """All tiers; and a miss counts, takes the key's lock, and is compiled."""
+
+
 class Compile:
+    is_live = True
+    """False in a process that rebuilds kernels from a record. What it stores is for the program to confirm."""
+
+    key: Key
     snapshot: Snapshot
     """It is taken again, and the compile repeated, if something changes that a snapshot cannot hold still."""
 
     def __init__(self, src: Any, target: Any, options: dict[str, Any] | None) -> None:
         self.src, self.target, self.options = src, target, options
+        preset = _preset.get()
+        self.preset = preset if preset is not None and preset.src is src else Preset(src)
+        self.source: SourceKey | None = None
+        """`None` for a file of IR."""
+        self.reach = Reach.COMPILE
+        self.under_former_hash = False
+        """Whether the present look-up is under one of the source's `former_hashes`."""
         self.listeners: list[Listener] = []
         self.hash = ""
         """Triton's key, once it has asked the cache."""
@@ -40,8 +64,6 @@ class Compile:
         """Whether it missed, and was then left to a worker: this process's compiler never saw it."""
         self.outdated = False
         """Set by a backend when a file in its hash has changed meanwhile. The compile is then repeated."""
-        self.files: set[str] = set()
-        """Those that its options name."""
         self.checked: dict[str, bytes] = {}
         """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
         self.clean_ups: list[Callable[[bool], None]] = []
@@ -69,27 +91,49 @@ class Listener:
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
         """The cache has answered for the group `name`. A knob may force a compile though the kernel was `found`."""
 
+    def result(self, kernel: Any) -> Any:
+        """The kernel for the caller: this one, or an equal one."""
+        return kernel
+
     def ended(self, kernel: Any) -> None:
         """`kernel` is `None` after an error."""
 
 
+class NotCached(Exception):
+    """Ends a call of Triton's `compile` that was only to look in the cache."""
+
+
+@dataclasses.dataclass
+class Preset:
+    """What the caller of `triton.compile` has settled for the compile of `src`."""
+
+    src: Any
+    source: SourceKey | None = None
+    """Its key and its front end's output, from the launching thread."""
+    knobs: str = ""
+    """The snapshot under which that thread made them."""
+    shared_runs: SharedRuns | None = None
+    """If set, nothing is compiled. A miss fills in `source` and `knobs`, and raises `NotCached`."""
+    manager: Callable[[Compile, Any], Any] = lambda call, manager: manager
+    """Gives what the compile talks to in place of its cache manager, unless it only looks."""
+    own_knobs: dict[str, str] = dataclasses.field(default_factory=dict)
+    """More fields for the key."""
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _preset.set(self)
+        try:
+            yield
+        finally:
+            _preset.reset(token)
+
+
+class LeftToTheLaunch(Exception):
+    """A compile cannot go on without running the front end again, which only the launching thread may do."""
+
+
 current: ContextVar[Compile | None] = ContextVar("knobs.compile", default=None)
-_interposed: ContextVar[tuple[Any, Any]] = ContextVar("knobs.interposed", default=(None, None))
-
-
-@contextlib.contextmanager
-def interposing(src: Any, wrap: Callable[[Compile, Any], Any]) -> Iterator[None]:
-    """In this block, the compile of `src` talks to `wrap(call, manager)` in place of its cache manager."""
-    token = _interposed.set((src, wrap))
-    try:
-        yield
-    finally:
-        _interposed.reset(token)
-
-
-def interposed(call: Compile, manager: Any) -> Any:
-    src, wrap = _interposed.get()
-    return wrap(call, manager) if src is call.src else manager
+_preset: ContextVar[Preset | None] = ContextVar("knobs.preset", default=None)
 
 
 def report(miss: Miss) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from knobs.backends.kernels.sources import chains, mentions
@@ -13,6 +13,47 @@ from knobs.namespaces import release
 # In these releases, a helper's constexpr globals enter its caller's hash only if the helper was hashed before. So a
 # key depends on the order in which the program first used its kernels.
 ORDER_MATTERS = "3.5-3.7"
+
+PLACEHOLDER = "recursion:"
+"""How a function's hash begins while Triton computes it, and for good if that fails."""
+
+
+def cache_key(function: Any) -> str:
+    """Triton's hash of a function. If that raises, it raises next time too, and does not give the placeholder."""
+    try:
+        return str(function.cache_key)
+    except Exception:
+        for each in reachable([function]):
+            if str(each.hash).startswith(PLACEHOLDER):
+                each.hash = None
+        raise
+
+
+def hash_afresh(function: Any) -> str:
+    """The hash that Triton would give a function if it had not hashed it before."""
+    return str(clone(function, hash=None).cache_key)
+
+
+def clone(original: Any, **attributes: Any) -> Any:
+    """A shallow copy with some other attributes, made without asking its class."""
+    made = object.__new__(type(original))
+    vars(made).update(vars(original), **attributes)
+    return made
+
+
+class Stop(Exception):
+    """Ends the `run` of a function that `stopping_at_the_compile` made."""
+
+
+def stopping_at_the_compile(function: Any, call_hook: Callable[..., None], compile: Callable[..., None]) -> Any:
+    """A copy of a `@triton.jit` function whose `run` calls these in place of Triton's hook and of `triton.compile`."""
+    return clone(
+        function,
+        pre_run_hooks=[],
+        ASTSource=lambda _, *rest: function.ASTSource(function, *rest),
+        _call_hook=call_hook,
+        compile=compile,
+    )
 
 
 def is_jit(value: Any) -> bool:

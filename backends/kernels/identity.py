@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
 
@@ -11,6 +12,11 @@ from knobs.namespaces import release
 
 def digest(text: str, length: int = 12) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
+
+
+def digest_of_texts(texts: Mapping[str, str]) -> str:
+    """A whole SHA-256 of named texts, in whatever order they come."""
+    return digest(ascii(sorted(texts.items())), 64)
 
 
 def home_of_triton_key() -> ModuleType:

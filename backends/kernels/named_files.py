@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from knobs.backends.kernels.compiling import Compile
+from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.digests import file_digest, stamp
 from knobs.namespaces import cache
 
@@ -17,15 +17,9 @@ DUMPS_BY_KERNEL = "by-kernel"  # in the dump folder, and so in an override folde
 _MAY_NAME_FILES = ("ir_override", "_options", "_flags", "_file", "_path")
 
 
-def unkeyed(call: Compile) -> dict[str, str]:
-    """By option, the content of the files that Triton keys by their name alone."""
-    texts = {name: text for name, text in (call.options or {}).items() if text and name.endswith(_MAY_NAME_FILES)}
-    for entry in call.snapshot.key:
-        if entry.name == "nvidia.ptxas_options":
-            texts.setdefault("ptx_options", entry.layer.value())
-    found = {name: files_in(text) for name, text in texts.items() if isinstance(text, str | os.PathLike)}
-    call.files.update(path for paths in found.values() for path in paths)
-    return {name: ",".join(map(file_digest, paths)) for name, paths in found.items() if paths}
+def options_that_may_name_files(options: dict[str, Any]) -> dict[str, Any]:
+    named = {name: text for name, text in options.items() if text and name.endswith(_MAY_NAME_FILES)}
+    return {name: text for name, text in named.items() if isinstance(text, str | os.PathLike)}
 
 
 def overrides(kernel: str) -> list[str]:
@@ -46,10 +40,11 @@ def files_in(text: str | os.PathLike[str]) -> list[str]:
     return [word for word in dict.fromkeys([whole, *re.split(r"[\s,=@]+", whole)]) if os.path.isfile(word)]
 
 
-def stamps(call: Compile) -> dict[str, object]:
+def stamps(snapshot: Snapshot, options: dict[str, Any]) -> dict[str, object]:
     """Something for each file that goes into the binary. It changes even if the file is replaced and put back."""
+    in_options = [path for text in options_that_may_name_files(options).values() for path in files_in(text)]
     found: dict[str, object] = {}
-    for path in (*call.files, *_by_knobs(call), *dict((call.options or {}).get("extern_libs") or ()).values()):
+    for path in (*in_options, *_by_knobs(snapshot), *dict(options.get("extern_libs") or ()).values()):
         try:
             found[path] = stamp(path), os.lstat(path).st_ctime_ns
         except (OSError, TypeError):
@@ -57,11 +52,13 @@ def stamps(call: Compile) -> dict[str, object]:
     return found
 
 
-def _by_knobs(call: Compile) -> Iterator[str]:
-    for name, _, layer, _ in call.snapshot.key:
+def _by_knobs(snapshot: Snapshot) -> Iterator[str]:
+    for name, _, layer, _ in snapshot.key:
         paths: Any = ()
         if name == "compilation.override":
             paths = [cache.override_dir]
+        elif name == "nvidia.ptxas_options":
+            paths = files_in(layer.value() or "")
         elif layer.slot.knob.kind in ("path", "tool", "list of paths") and not layer.slot.knob.recompiles:
             paths = getattr(value := layer.value(), "path", value) or ()
         for path in [paths] if isinstance(paths, str) else paths:

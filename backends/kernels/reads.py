@@ -1,214 +1,443 @@
-"""What a kernel's compile reads and Triton's key leaves out.
+"""Finds out from a kernel's source what Triton's front end will read, without running the front end.
 
-Triton keys the source of the `@triton.jit` functions that it finds by name, the text of the `constexpr` globals that
-they name, and the text of constant arguments. Its front end reads more: attributes of modules and objects, helpers'
-defaults, and whatever the Python functions that it calls read in turn.
+It answers two questions. Is it certain that the kernel reads only plain data and `@triton.jit` functions? Only then
+can a key be made without the front end, so anything unusual is a doubt. And which guards tell a launch that one of
+these values has changed? Those are found also where there is doubt, as far as the names in the source lead.
 """
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
+import itertools
+import math
 import sys
-import textwrap
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from knobs.backends.kernels import functions
-from knobs.backends.kernels.identity import digest
-from knobs.backends.kernels.sources import Chain, Source, analyse
-from knobs.backends.kernels.values import Describer, is_library, python_function
-from knobs.core.errors import warn_once
+from knobs.backends.kernels import functions, replacements, sources, values
+from knobs.backends.kernels.guards import ABSENT, Contents, Guard, read
+from knobs.backends.kernels.replacements import is_stock
+from knobs.backends.kernels.sources import Chain
 
-_ABSENT = object()
-_tritons: dict[int, Any] = {}  # Functions that were found to be Triton's own. Most of what a kernel names is.
-_FIXED = ("triton", "math")  # What these packages hold is in Triton's key, or never changes.
+MAX_GUARDS = 2000
+MAX_MEMBERS = 256  # of a list, set or dictionary that is guarded whole
+
+Path = tuple[int, ...]
+"""An argument's position, and its position within the tuples that it may be part of."""
+
+_HELPERS_AT_HASHING = "_knobs_helpers_at_hashing"
+_HASHED_NOW = "hashed with the helpers that it has now"
+_USUAL_NAMES = {
+    "tl": "triton.language",
+    "triton": "triton",
+    "math": "math",
+    **dict.fromkeys(("gl", "ttgl"), "triton.experimental.gluon.language"),
+}
 
 
-def unkeyed(kernel: Any, constants: Mapping[str, Any] | None = None) -> dict[str, str]:
-    """By the name under which it is read, a text for each such value. Empty if Triton's key is complete."""
+class Reads:
+    """What one variant of a kernel reads."""
+
+    def __init__(self) -> None:
+        self.doubt = ""
+        """Why only the front end can tell what the kernel is. Empty if that is certain without it."""
+        self.unkeyed: dict[str, str] = {}
+        """The plain data that Triton's key leaves out, as text, by the name under which it is read."""
+        self.fields: dict[str, Any] = {}
+        """The plain data that the kernel's source names in its constant objects, such as `CONFIG.block`."""
+        self.guards: list[Guard] = []
+        self.arguments: dict[Path, Guard] = {}
+        """For each constant argument that is no plain data, a guard that tells whether another one is alike."""
+        self.volatile: list[Guard] = []
+        """Those of `guards` that a Python function or a property may read, and so may change itself."""
+        self.runs_python = False
+        """Whether the front end may call a Python function of the program's, which can read anything."""
+        self.skipped_a_global = False
+        """Whether a local variable has the name of a global that the front end would refuse to read."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reads, ()  # Modules cannot be copied, and a copy of a kernel is never launched through its function.
+
+    def drop_volatile_guards(self) -> None:
+        """Call this after the front end has run. A function that counts its calls must not void its own kernel."""
+        changed = {id(guard) for guard in self.volatile if not guard.holds()}
+        for guards in (self.guards, *(guard.inner for guard in (*self.guards, *self.arguments.values()))):
+            guards[:] = [guard for guard in guards if id(guard) not in changed]
+
+
+def of(kernel: Any, constants: Mapping[Path, Any] | None = None) -> Reads:
+    """What `kernel` reads with these constant arguments. Raises what Triton raises when it hashes the kernel."""
     names: set[str] = set()
-    try:
-        while True:  # A function that is found late may name more attributes of an object that was described early.
-            known, walk = len(names), _Walk(names, kernel, constants or {})
-            if len(names) == known or not walk.describer.used_names:
-                return walk.found
-    except Exception as error:  # A value's own code may raise anything, and Triton would compile all the same.
-        name = getattr(kernel, "__name__", "a hook")
-        warn_once(
-            ("unkeyed", name),
-            f"Cannot tell all that {name} reads ({type(error).__name__}: {error}), so it has only Triton's key. After "
-            "a change to a module or object that it reads, compile it once with compilation.always_compile.",
-        )
-        return {}
+    while True:  # A function that is found late may name more attributes of an object that was found early.
+        known, walk = len(names), _Walk(names)
+        try:
+            walk.visit_kernel(kernel, constants or {})
+        except Exception as error:  # A value's own code may raise anything.
+            walk.doubt(f"it cannot be analysed ({type(error).__name__})")
+            break
+        if len(names) == known or not walk.met_an_object:
+            break
+    walk.check_tritons_hashes(kernel)
+    return walk.reads
 
 
-def unkeyed_in(src: Any) -> dict[str, str]:
-    """The same for an `ASTSource`."""
-    return unkeyed(
-        src.fn, {f"{src.fn.arg_names[at[0]]}{list(at[1:]) or ''}": each for at, each in src.constants.items()}
-    )
+def note_as_hashed_now(hashed: Iterable[Any]) -> None:
+    """Say that these functions have just been hashed, so that their hashes cover the helpers which they have now."""
+    for function in hashed:
+        vars(function)[_HELPERS_AT_HASHING] = _HASHED_NOW
 
 
-def digest_of(found: Mapping[str, str]) -> str:
-    return digest(ascii(sorted(found.items())), 64)
+def is_plain(value: Any) -> bool:
+    """Whether this is a number, text, `None` or dtype, or a tuple or `constexpr` of those."""
+    kind, language = type(value), sys.modules["triton.language"]
+    if kind is tuple:
+        return all(map(is_plain, value))
+    if kind is language.constexpr:
+        return is_plain(value.value)
+    return kind in (type(None), bool, int, float, str, bytes, language.dtype)
 
 
-def source_key(function: Any) -> str:
-    """Triton's `cache_key` if that is complete, or else one that is."""
-    found = unkeyed(function)
-    if len(functions.keyed_globals()) > 1:  # Triton 3.4's has no globals at all.
-        own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
-        found |= {f"{each.__name__} {name}": text for each in own for name, text in functions.globals_of(each)}
-    return digest_of({**found, "": function.cache_key}) if found else str(function.cache_key)
-
-
-def describe(function: Any) -> str:
-    """A digest of a Python function, and of all that it reads."""
-    return digest_of(unkeyed(None, {"": function}))
+def label_of(kernel: Any, path: Path) -> str:
+    return f"{kernel.arg_names[path[0]]}{list(path[1:]) or ''}"
 
 
 class _Walk:
-    def __init__(self, names: set[str], kernel: Any, constants: Mapping[str, Any]) -> None:
-        self.found: dict[str, str] = {}
-        self.describer = Describer(names, self._meet)
-        self._names, self._language = names, sys.modules["triton.language"]
-        self._pending: list[tuple[Any, bool]] = []
-        self._seen: set[int] = set()
-        if kernel is not None:
-            self._seen.add(id(kernel))
-            self._visit(kernel, keyed=True, called=False)
-        for name, value in constants.items():
-            if functions.is_jit(inner := getattr(value, "value", value)) and hasattr(value, "cache_key"):
-                self._queue(inner, True)
-            elif not self.describer.shows_whole(value):
-                self._note(f"argument {name}", value)
-        for function, keyed in self._pending:
-            self._visit(function, keyed, called=True)
+    """One pass over a kernel and all that it leads to. Of an object, only the attributes in `names` are followed."""
 
-    def _queue(self, function: Any, keyed: bool) -> None:
-        if id(function) not in self._seen and not is_library(function):
-            self._seen.add(id(function))
-            self._pending.append((function, keyed))
+    def __init__(self, names: set[str]) -> None:
+        self.reads, self.met_an_object = Reads(), False
+        self._names = names
+        self._language, self._jit = sys.modules["triton.language"], sys.modules["triton.runtime.jit"]
+        self._describer = values.Describer(set(), repr)
+        self._pending: list[Any] = []
+        self._seen: dict[int, Any] = {}
+        self._guards: dict[tuple[int, Any], Guard] = {}
+        self._inner: dict[int, list[Guard]] = {}  # by the id of an object, the guards on its members
+        self._texts: dict[str, set[str]] = {}
+        self._helpers: dict[int, tuple[Any, list[Any]]] = {}  # each function that Triton hashes, with its helpers
+        self._keyed_globals: list[tuple[Any, str, Any]] = []  # each with the function that reads it, and its name
+        self._in_python = False
 
-    def _meet(self, function: Any) -> str:
-        """The text for a function that Triton does not hash."""
-        self._queue(function, False)
-        if functions.is_jit(function):
-            parts = (function.src, function.starting_line_number, getattr(function, "noinline", None))
-        else:
-            parts = (_python_source(python_function(function).__code__),)  # type: ignore[assignment,union-attr]
-        return f"function {function.__name__} ({digest(repr(parts))})"
+    def doubt(self, reason: str) -> None:
+        self.reads.doubt = self.reads.doubt or reason
 
-    def _note(self, label: str, value: Any) -> None:
-        text = self.describer.text(value)
-        if self.found.setdefault(label, text) != text:  # The same name means something else in another function.
-            self.found[label] += f" and {text}"
+    def visit_kernel(self, kernel: Any, constants: Mapping[Path, Any]) -> None:
+        if replaced := replacements.in_front_end():
+            self.doubt(f"the program has replaced {next(iter(replaced))}")
+            self.reads.runs_python = True
+        if getattr(kernel, "_repr", None) is not None:
+            self.doubt("a function computes its name")
+        self._take_helper(None, kernel, kernel.__name__)
+        for path, value in constants.items():
+            self._take_argument(label_of(kernel, path), path, value)
+            if path in self.reads.arguments and len(path) == 1:
+                self._take_fields(kernel, label_of(kernel, path), value)
+        for function in self._pending:  # It grows meanwhile.
+            self._visit_function(function, function is not kernel)
+        for label in self.reads.unkeyed:
+            if len(self._texts[label]) > 1:
+                self.doubt(f"{label} means different things in its functions")
 
-    def _visit(self, function: Any, keyed: bool, called: bool) -> None:
-        """`keyed` says whether Triton's key has this function, and with it what Triton finds from there."""
-        jit = functions.is_jit(function)
-        plain: Any = function.fn if jit else python_function(function)
-        source = analyse(function.src) if jit else _python_reads(plain.__code__)
+    def _take_argument(self, label: str, path: Path, value: Any) -> None:
+        if is_plain(value):
+            if type(value) is str and len(path) > 1:  # It may be a field that the kernel never reads.
+                self.doubt(f"its argument {label} is a text inside a tuple")
+            self._names.update([value] if type(value) is str else ())  # It may be for `getattr`.
+            if not self._describer.shows_whole(value):
+                self._note(f"argument {label}", self._describer.text(value))
+            return
+        guard = self.reads.arguments[path] = Guard({label: value}, label)
+        guard.inner = self._inner.setdefault(id(value), [])
+        if isinstance(value, self._jit.JITFunction) and not self._is_tritons(value):
+            self._take_helper(None, value, label)
+        elif not isinstance(value, self._jit.JITFunction):
+            self.doubt(f"its argument {label} is a {type(value).__name__}")
+            self._explore(value)
+
+    def _take_fields(self, kernel: Any, name: str, argument: Any) -> None:
+        for chain in sources.chains(kernel.src).get(name, ()):
+            label, value = name, argument
+            for kind, step in chain:
+                label, value = _extended(label, kind, step), _step(value, kind, step)
+            if is_plain(value):
+                self.reads.fields[label] = value
+
+    def _take_helper(self, caller: Any, helper: Any, label: str) -> None:
+        """Follow a `@triton.jit` function that is in Triton's key."""
+        if not is_stock(type(helper)) or vars(helper).keys() & {"parse", "repr", "get_capture_scope"}:
+            self.doubt(f"{label} is not a plain @triton.jit function")
+        self._helpers.setdefault(id(helper), (helper, []))
+        if caller is not None and caller is not helper:
+            self._helpers[id(caller)][1].append(helper)
+        self._queue(helper)
+
+    def _queue(self, function: Any) -> None:
+        if id(function) not in self._seen:
+            self._seen[id(function)] = function
+            self._pending.append(function)
+
+    def _visit_function(self, function: Any, is_called: bool) -> None:
+        self._in_python = not isinstance(function, self._jit.JITFunction)
+        self.reads.runs_python |= self._in_python
+        python = function.fn if functions.is_jit(function) else function
+        source = sources.analyse(function.src) if functions.is_jit(function) else sources.of_code(python.__code__)
         self._names.update(source.attributes)
-        scope, closure = plain.__globals__, functions.closure_of(plain)
+        if source.compares_identity:
+            self.doubt(f"{python.__name__} compares with `is`")
+        cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
         for name, chains in source.free.items():
-            value = closure[name] if name in closure else scope.get(name, _ABSENT)
-            if value is not _ABSENT and (jit or name not in plain.__code__.co_varnames):
-                for chain in chains:
-                    self._read(function if keyed else None, name, value, chain, name not in source.assigned)
-        if called and (plain.__defaults__ or plain.__kwdefaults__):
-            for name, parameter in inspect.signature(plain).parameters.items():
-                if name in source.computed_defaults and not self._is_usual(
-                    source.computed_defaults[name], parameter.default
-                ):
-                    self._note(f"the default of {name} in {plain.__name__}", parameter.default)
+            if self._in_python and name in python.__code__.co_varnames:
+                continue
+            holder, key = (cells[name], "cell_contents") if name in cells else (python.__globals__, name)
+            if name not in cells and name not in holder:  # one of Python's builtins
+                continue
+            if name in source.assigned and not self._in_python and not self._may_be_read(read(holder, key)):
+                self.reads.skipped_a_global = True
+                continue
+            # Triton's hash passes over such a name, or takes it for another than its front end does.
+            hidden = name in source.assigned or name in vars(builtins) or (name in cells and name in python.__globals__)
+            for chain in chains:
+                self._follow(function, holder, key, name, chain, hidden)
+        if is_called and source.computed_defaults:
+            for name, parameter in inspect.signature(python).parameters.items():
+                if name in source.computed_defaults:
+                    self._take_default(python, name, source.computed_defaults[name], parameter.default)
 
-    def _read(self, caller: Any, name: str, value: Any, chain: Chain, seen_by_triton: bool) -> None:
-        root, label = value, name
-        fixed = not isinstance(root, types.ModuleType) and self._is_usual(name, root)
+    def _may_be_read(self, value: Any) -> bool:
+        """Whether the front end would read a global with this value, and not raise."""
+        if sys.modules["triton.knobs"].compilation.allow_non_constexpr_globals:
+            return True
+        if isinstance(value, types.ModuleType) or callable(value) or hasattr(value, "_fields"):
+            return True
+        return any(kind.__module__.startswith("triton.") for kind in type(value).__mro__)
+
+    def _take_default(self, function: Any, name: str, spelling: str, value: Any) -> None:
+        label = f"the default of {name} in {function.__name__}"
+        if not is_plain(value):
+            self.doubt(f"{label} is a {type(value).__name__}")
+            self._explore(value)
+        elif getattr(self._language, spelling.rpartition(".")[2], ABSENT) is not value:
+            self._note(label, self._describer.text(value))
+
+    def _follow(self, function: Any, holder: Any, key: str, name: str, chain: Chain, hidden: bool) -> None:
+        """Guard each step of an expression such as `settings.TABLE["rows"]`, and take the value at its end."""
+        value = read(holder, key)
+        if isinstance(value, types.ModuleType) and value.__name__ == _USUAL_NAMES.get(name):
+            return self._take_from_library(name, value, chain, usual=True)
+        guard, label, only_attributes = self._guard(holder, key), name, not hidden
+        for index, (kind, step) in enumerate(chain):
+            if is_plain(value) or self._is_in_library(value):
+                chain = chain[index:]
+                break
+            if isinstance(value, self._language.constexpr):
+                self.doubt(f"{label} holds a {type(value.value).__name__}")
+                guard = self._guard(value, "value")
+                value = guard.seen
+                if step == "value":
+                    label += ".value"
+                    continue
+            if (kind == "attribute") == isinstance(value, Mapping | list | tuple) and not hasattr(value, "_fields"):
+                return self._take_object(label, guard)  # a method of a container, or an item of something else
+            if kind != "attribute" and (type(value) is not dict or (kind == "get" and not self._in_python)):
+                return self._take_object(label, guard)
+            label = _extended(label, kind, step)
+            only_attributes = only_attributes and kind == "attribute"
+            guard = self._guard(value, step)
+            if kind == "attribute" and inspect.getattr_static(value, step, None) is not guard.seen:
+                self._check_is_stored(value, step, label, guard)
+            value = guard.seen
+        else:
+            chain = ()
+        guard.used_whole = True
+        if is_plain(value):
+            return self._take_data(function, name if label == name else None, label, value, chain)
+        if self._is_in_library(value):
+            return self._take_from_library(label, value, chain, usual=False)
+        if isinstance(value, self._jit.JITFunction) and only_attributes and id(function) in self._helpers:
+            return self._take_helper(function, value, label)
+        return self._take_object(label, guard)
+
+    def _check_is_stored(self, holder: Any, name: str, label: str, guard: Guard) -> None:
+        """For an attribute that is not simply an item of a `__dict__`."""
+        static = inspect.getattr_static(holder, name, None)
+        if isinstance(static, staticmethod | types.MemberDescriptorType):
+            return
+        self.doubt(f"{label} is computed")
+        self.reads.volatile.append(guard)
+
+    def _guard(self, holder: Any, key: Any) -> Guard:
+        """The guard on one variable, item or attribute."""
+        members = self._inner.setdefault(id(holder), [])
+        if isinstance(holder, types.ModuleType) and key in vars(holder):
+            holder = vars(holder)  # which is quicker to check
+        guard = self._guards.get((id(holder), key))
+        if guard is None:
+            guard = self._guards[id(holder), key] = Guard(holder, key)
+            guard.used_whole, guard.inner = False, self._inner.setdefault(id(guard.seen), [])
+            self.reads.guards.append(guard)
+        if self._in_python:
+            self.reads.volatile.append(guard)
+        if guard not in members:
+            members.append(guard)
+        return guard
+
+    def _note(self, label: str, text: str) -> None:
+        self._texts.setdefault(label, set()).add(text)
+        self.reads.unkeyed[label] = text
+
+    def _take_data(self, function: Any, name: str | None, label: str, value: Any, chain: Chain) -> None:
+        """`name` is that of the variable which holds `value`, if it is held by one directly."""
+        if name is not None and isinstance(value, functions.keyed_globals()) and id(function) in self._helpers:
+            self._keyed_globals.append((function, name, value))
+            return
         for kind, step in chain:
-            holder = value.value if isinstance(value, self._language.constexpr) and step != "value" else value
-            if isinstance(holder, types.ModuleType):
-                fixed = holder.__name__.partition(".")[0] in _FIXED and not _stands_in(name, root)
-            seen_by_triton = seen_by_triton and kind == "attribute" and holder is value and not fixed
-            try:
-                if kind == "attribute":
-                    value = getattr(holder, step)
-                elif kind == "item" or isinstance(holder, Mapping):
-                    value = holder[step] if kind == "item" else holder.get(step)
-                else:
-                    break
-            except Exception:  # as it would for the kernel, if that gets here
-                value = None
-            label += f".{step}" if kind == "attribute" else f"[{step!r}]"
-        if fixed and (id(value) in _tritons or not callable(value)):
-            return
-        if fixed and is_library(value):
-            _tritons.update({id(value): value} if len(_tritons) < 4096 else ())
-            return
-        if caller is not None and seen_by_triton and self._hashed_by_triton(caller, label, value):
-            return
-        if caller is not None and self._keyed_as_text(caller, name, root):
-            return
-        if not self._is_usual(label, value):
-            self._note(label, value)
+            member = _step(getattr(value, "value", value) if step != "value" else value, kind, step)
+            if not is_plain(member):
+                break
+            value, label = member, _extended(label, kind, step)
+        self._note(label, self._describer.text(value))
 
-    def _is_usual(self, label: str, value: Any) -> bool:
-        """Whether the name itself says which of Triton's or Python's own things this is, as `exp` does for `tl.exp`."""
+    def _is_in_library(self, value: Any) -> bool:
+        """Whether this is a module, class, function or enum member of Triton's, or part of `math`."""
+        if isinstance(value, types.ModuleType):
+            return value is math or value.__name__.partition(".")[0] == "triton"
+        if isinstance(value, self._language.constexpr) or not is_stock(value):
+            return False
+        return getattr(math, str(getattr(value, "__name__", "")), None) is value or self._is_tritons(value)
+
+    def _is_tritons(self, value: Any) -> bool:
+        if not callable(value):
+            return type(value).__module__.startswith("triton._C")
+        return str(getattr(value, "__module__", "")).startswith("triton") and is_stock(value)
+
+    def _take_from_library(self, label: str, value: Any, chain: Chain, usual: bool) -> None:
+        """Take what is read of Triton itself. Its key covers that, as long as the source says which thing is meant."""
+        for kind, step in chain:
+            if is_plain(value):
+                break
+            value, label = _step(value, kind, step), f"{label}.{step}"
         name = label.rpartition(".")[2]
-        usual = getattr(self._language, name, _ABSENT)
-        if usual is not _ABSENT and not isinstance(value, types.ModuleType):
-            return usual is value and (isinstance(value, self._language.dtype) or is_library(value))
-        return is_library(value) and str(getattr(value, "__name__", "")).rpartition(".")[2] == name
+        if is_plain(value):
+            is_named_dtype = type(value) is self._language.dtype and value.codegen_name() == name
+            if not (usual and (is_named_dtype or label.startswith("math."))):
+                self._note(label, self._describer.text(value))
+        elif value is ABSENT:  # The front end raises if it gets there.
+            self._texts.setdefault(label, set()).add("")
+        elif isinstance(value, types.ModuleType) or not self._is_in_library(value):
+            self.doubt(f"it reads {label}")
+        elif "target_info" in str(getattr(value, "__module__", "")):
+            self.doubt(f"{label} asks the driver")
+        elif (usual and getattr(value, "__name__", name).strip("_") == name) or self._is_what_it_says(label, value):
+            self._texts.setdefault(label, set()).add("")
+        elif callable(value):
+            self._note(label, f"{value.__module__}.{value.__name__}")
+        else:
+            self._note(label, str(value))
 
-    def _hashed_by_triton(self, caller: Any, label: str, value: Any) -> bool:
-        members = [value]
-        if isinstance(value, type) and (members := list(getattr(value, "hash_attrs", ()))):  # an aggregate
-            for name, member in self.describer.members(value, "__init__").items():
-                if not (functions.is_jit(member) and member in members) and not (
-                    callable(member) and is_library(member)
-                ):
-                    self._note(f"{label}.{name}", member)
-        elif not functions.is_jit(value):
-            return False
-        for place, helper in enumerate(filter(functions.is_jit, members)):
-            # Triton hashes a function once. A helper that has been replaced or edited since is not in that hash.
-            first = vars(caller).setdefault("_knobs_helpers", {})
-            if first.setdefault((caller.cache_key, label, place), helper.cache_key) != helper.cache_key:
-                return False
-            self._queue(helper, True)
-        return True
+    def _is_what_it_says(self, label: str, value: Any) -> bool:
+        """Whether an expression such as `exp` or `libdevice.exp` stands for the one thing of Triton's that it names."""
+        *holders, name = label.split(".")
+        in_language = _step(self._language, "attribute", holders[-1]) if holders else self._language
+        in_language = in_language if isinstance(in_language, type) else self._language
+        if not any("device" in holder for holder in holders) and hasattr(in_language, name):
+            return getattr(in_language, name) is value
+        return getattr(sys.modules.get("triton.language.extra.libdevice"), name, ABSENT) is value
 
-    def _keyed_as_text(self, caller: Any, name: str, value: Any) -> bool:
-        """Whether the key has this global, with the value that it has now. On Triton 3.4 the bridge puts it there."""
-        if not isinstance(value, functions.keyed_globals()) or not self.describer.shows_whole(value):
-            return False
-        _ = caller.cache_key  # which makes the list
-        return any(
-            each == name and repr(then) == repr(value) for (each, _), (then, _) in caller.used_global_vals.items()
-        )
+    def _take_object(self, label: str, guard: Guard) -> None:
+        guard.used_whole = True
+        self.doubt(f"{label} is a {type(guard.seen).__name__}")
+        self._explore(guard.seen)
+
+    def _explore(self, value: Any) -> None:
+        """Guard all that the front end could reach from a value that it gets whole."""
+        pending = [value]
+        for each in pending:
+            if is_plain(each) or id(each) in self._seen or len(self.reads.guards) > MAX_GUARDS:
+                continue
+            function = each if functions.is_jit(each) else values.python_function(each)
+            if isinstance(each, types.MethodType):
+                pending += [each.__self__, each.__func__]
+            elif function is not None and not values.is_library(function):
+                self._queue(function)
+            else:
+                self._seen[id(each)] = each
+                pending += self._members(each)
+
+    def _members(self, value: Any) -> list[Any]:
+        """Guard those members of an object that the source may name, and return them."""
+        self.met_an_object = True
+        found: list[Any] = []
+        if isinstance(value, functools.partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if isinstance(value, tuple | frozenset):
+            found += itertools.islice(value, MAX_MEMBERS)
+        elif isinstance(value, list | set | dict) and len(value) <= MAX_MEMBERS:
+            contents = Contents(value)
+            guard = self._guard(contents, "unchanged")
+            guard.used_whole = True
+            self.reads.volatile.append(guard)
+            found += contents.members
+        is_namespace = isinstance(value, type | types.ModuleType)
+        if hasattr(type(value), "data_ptr") or (values.is_library(value) and (is_namespace or callable(value))):
+            return found
+        kind = value if isinstance(value, type) else type(value)
+        own = [vars(base) for base in kind.__mro__ if not values.is_library(base)]
+        for name in sorted(self._names & set().union(getattr(value, "__dict__", ()), *own)):
+            static = inspect.getattr_static(value, name, None)
+            if inspect.isfunction(static) and not is_namespace and name not in getattr(value, "__dict__", ()):
+                guard = self._guard(kind, name)
+            else:
+                guard = self._guard(value, name)
+            guard.used_whole = True
+            self.reads.volatile.append(guard)
+            found.append(guard.seen)
+        return found
+
+    def check_tritons_hashes(self, kernel: Any) -> None:
+        """Let Triton hash the functions, and doubt a hash that is older than one of the helpers that it covers."""
+        hashed = [function for function, _ in self._helpers.values()]
+        unhashed = [function for function in hashed if function.hash is None]
+        for function in (kernel, *unhashed):
+            functions.cache_key(function)
+        note_as_hashed_now(unhashed)
+        for function, helpers in self._helpers.values():
+            if not _covers(function, helpers) or self._calls_itself_through_another(function):
+                self.doubt(f"Triton's hash of {function.__name__} does not cover its present helpers")
+        for function, name, value in self._keyed_globals:
+            then = [repr(each) for (its_name, _), (each, _) in function.used_global_vals.items() if its_name == name]
+            if set(then) != {repr(value)} or not self._describer.shows_whole(value):
+                self.reads.unkeyed[name] = f"{self.reads.unkeyed.get(name, '')} {self._describer.text(value)}".lstrip()
+
+    def _calls_itself_through_another(self, function: Any) -> bool:
+        reached = list(self._helpers[id(function)][1])
+        for each in reached:
+            if each is function:
+                return True
+            reached += [helper for helper in self._helpers[id(each)][1] if not any(helper is one for one in reached)]
+        return False
 
 
-def _stands_in(name: str, module: Any) -> bool:
-    """A program may choose between `tl` and `libdevice`, which have the same functions, by giving either one name."""
-    return isinstance(module, types.ModuleType) and module.__name__.endswith(".libdevice") and "device" not in name
+def _extended(label: str, kind: str, step: Any) -> str:
+    return f"{label}.{step}" if kind == "attribute" else f"{label}[{step!r}]"
 
 
-@functools.lru_cache(256)
-def _python_source(code: types.CodeType) -> str:
-    """The file may have been edited since it was loaded, so this is the code itself, without its lines and its path."""
-    constants = [_python_source(each) if isinstance(each, types.CodeType) else each for each in code.co_consts]
-    stable = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in constants]
-    return repr((code.co_code, stable, code.co_names, code.co_varnames, code.co_freevars))
-
-
-@functools.lru_cache(256)
-def _python_reads(code: types.CodeType) -> Source:
+def _step(value: Any, kind: str, step: Any) -> Any:
     try:
-        return analyse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):  # generated code, or a lambda in the middle of an expression: all is read whole
-        names = [*code.co_names, *code.co_freevars]
-        defaults = dict.fromkeys(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], "")
-        return Source({name: [()] for name in names}, frozenset(), frozenset(names), defaults)
+        return getattr(value, step) if kind == "attribute" else value[step] if kind == "item" else ABSENT
+    except Exception:  # as it would for the kernel
+        return ABSENT
+
+
+def _covers(function: Any, helpers: list[Any]) -> bool:
+    """Whether Triton's hash of a function, which it computes only once, is still the one that it would compute now."""
+    if function.hash.startswith(functions.PLACEHOLDER):
+        return False
+    now = [function.hash, *(helper.hash for helper in helpers)]
+    then = vars(function).get(_HELPERS_AT_HASHING)
+    if then is None or (then != _HASHED_NOW and then[0] != function.hash):  # Someone else had it hashed.
+        then = now if not helpers or functions.hash_afresh(function) == function.hash else [function.hash]
+    vars(function)[_HELPERS_AT_HASHING] = then = now if then == _HASHED_NOW else then
+    return bool(then == now)

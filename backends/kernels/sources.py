@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import os
+import textwrap
 import threading
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,9 +79,11 @@ class Source(NamedTuple):
     """Each name after a dot, and each text that could be one for `getattr`."""
     computed_defaults: dict[str, str]
     """By parameter, the expression of a default that the source alone does not tell."""
+    compares_identity: bool = False
+    """Whether it uses `is` on something other than `None`, `True` or `False`, which equal values may answer apart."""
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
 def analyse(source: str) -> Source:
     tree, free, assigned, inner = _parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
 
@@ -115,16 +120,34 @@ def analyse(source: str) -> Source:
         return own
 
     visit(tree, set())
-    attributes, defaults = set(), {}
+    attributes, defaults, compares_identity = set(), {}, False
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute | ast.Constant):
+        if isinstance(node, ast.Compare) and any(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
+            compares_identity |= not any(map(_is_singleton, (node.left, *node.comparators)))
+        elif isinstance(node, ast.Attribute | ast.Constant):
             attributes.add(node.attr if isinstance(node, ast.Attribute) else str(node.value))
         elif isinstance(node, ast.arguments):
             positional = zip(reversed([*node.posonlyargs, *node.args]), reversed(node.defaults), strict=False)
             for parameter, default in (*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)):
                 if default is not None and not _is_literal(default):
                     defaults[parameter.arg] = ast.unparse(default)
-    return Source(free, frozenset(assigned), frozenset(filter(str.isidentifier, attributes)), defaults)
+    names = frozenset(filter(str.isidentifier, attributes))
+    return Source(free, frozenset(assigned), names, defaults, compares_identity)
+
+
+@functools.lru_cache(256)
+def of_code(code: types.CodeType) -> Source:
+    """`analyse` for a Python function."""
+    try:
+        return analyse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):  # generated code, or a lambda in the middle of an expression: all is read whole
+        names = [*code.co_names, *code.co_freevars]
+        defaults = dict.fromkeys(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], "")
+        return Source({name: [()] for name in names}, frozenset(), frozenset(names), defaults)
+
+
+def _is_singleton(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, bool | None)
 
 
 def _is_literal(node: ast.AST) -> bool:

@@ -28,14 +28,18 @@ def python_function(value: Any) -> types.FunctionType | None:
     return inner if isinstance(inner, types.FunctionType) else None
 
 
+def home_of(value: Any) -> str:
+    """The name of the module that defined a function, a class or an object's class; for a module, its own."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if function := python_function(value.fn if is_jit(value) else value):
+        return str(function.__globals__.get("__name__"))
+    return str(getattr(value, "__module__", None) or type(value).__module__)
+
+
 def is_library(value: Any) -> bool:
     """Whether a module, class or function is Triton's, which its own key covers, or is taken to be as fixed."""
-    if isinstance(value, types.ModuleType):
-        module = value.__name__
-    elif function := python_function(value.fn if is_jit(value) else value):
-        module = str(function.__globals__.get("__name__"))
-    else:
-        module = str(getattr(value, "__module__", None) or type(value).__module__)
+    module = home_of(value)
     return module.partition(".")[0] in _LIBRARIES and not module.startswith("torch._inductor")
 
 
@@ -49,6 +53,10 @@ class Describer:
         self._names, self._meet = names, meet
         self._open: list[int] = []
         self.used_names = False
+        self.doubts: list[str] = []
+        """What it met and could not describe."""
+        self.library_objects: list[Any] = []
+        """What it described by a name or by its `repr` alone."""
         language = sys.modules["triton.language"]
         self._constexpr, self._dtype, self._tuple = language.constexpr, language.dtype, language.tuple
 
@@ -56,6 +64,7 @@ class Describer:
         if type(value) in PLAIN or isinstance(value, self._dtype):
             return str(value) if isinstance(value, self._dtype) else repr(value)
         if id(value) in self._open or len(self._open) > MAX_DEPTH or type(value).__name__ == "_Environ":
+            self.doubts += [] if id(value) in self._open else [f"it uses a whole {type(value).__name__}"]
             return "..."
         self._open.append(id(value))
         try:
@@ -81,9 +90,12 @@ class Describer:
         ):
             name = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}".lstrip(".")
             if is_library(value):
+                self.library_objects.append(value)
                 return name
             if isinstance(value, type | types.ModuleType):
                 return f"{value.__name__}{self._members(value, '__init__', '_fields')}"
+            if not (is_jit(value) or python_function(value)):
+                self.doubts.append(f"it calls {name}, which is not Python")
             return self._meet(value) if is_jit(value) or python_function(value) else name
         if isinstance(value, Mapping):
             items = "{" + ", ".join(f"{text(key)}: {text(each)}" for key, each in value.items()) + "}"
@@ -92,6 +104,7 @@ class Describer:
         elif isinstance(value, tuple | list):
             items = "(" + ", ".join(map(text, value)) + ")"
         elif isinstance(value, PLAIN) or (is_library(kind) and kind is not types.SimpleNamespace):
+            self.library_objects.append(value)
             items = "" if hasattr(value, "data_ptr") else _stable(value.tolist() if hasattr(value, "tolist") else value)
         else:
             items = ""

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from knobs.backends.kernels.in_memory import Kernels
 from knobs.backends.launch.known import KNOB_OPTIONS
 from knobs.backends.launch.launcher import Variant, variant_of
 from knobs.backends.launch.reasons import say
@@ -120,6 +121,7 @@ def learn(triton: TritonParts, function: Any, compiled: Any, plan: Plan, facts: 
         if kernel is compiled:
             if len(variants) >= MAX_VARIANTS:
                 variants.clear()
-            variants[facts] = latest[0] = variant_of(facts, key, compiled)
+            guards = kernels.guards_of(key, compiled) if isinstance(kernels, Kernels) else []
+            variants[facts] = latest[0] = variant_of(facts, key, compiled, tuple(each.for_c() for each in guards))
             break
     return None

@@ -32,6 +32,8 @@ class Variant(NamedTuple):
     after: Args
     nests: bool
     """Whether the arguments go in as one tuple."""
+    guards: Args
+    """On the values that the kernel read when it was compiled."""
 
 
 @functools.lru_cache(8)
@@ -39,15 +41,15 @@ def _is_known(python: FunctionType) -> bool:
     return python.__globals__.get("__name__") in _MODULES and names_in(python.__code__) <= set(LAUNCHER.split())
 
 
-def variant_of(facts: Args, key: Any, compiled: Any) -> Variant:
+def variant_of(facts: Args, key: Any, compiled: Any, guards: Args) -> Variant:
     launcher, metadata = compiled.run, compiled.packed_metadata
     python, after = type(launcher).__call__, (metadata, None, None, None)  # no launch metadata, and no hooks
     known = isinstance(python, FunctionType) and _is_known(python)
     if not known or any(getattr(launcher, name, 0) for name in _WORK):
-        return Variant(facts, key, launcher, metadata, None, launcher, (), after, False)
+        return Variant(facts, key, launcher, metadata, None, launcher, (), after, False, guards)
     # The order differs between releases, so the launcher is asked: a copy of it calls us.
     passed: list[Any] = []
     python(SimpleNamespace(**vars(launcher) | {"launch": lambda *args: passed.extend(args)}), *[ABSENT] * 5, *after, ())
     first = next(place for place, each in enumerate(passed) if each is ABSENT)
     before, after = tuple(passed[:first]), tuple(passed[first + 5 : -1])
-    return Variant(facts, key, launcher, metadata, python, launcher.launch, before, after, passed[-1] != ())
+    return Variant(facts, key, launcher, metadata, python, launcher.launch, before, after, passed[-1] != (), guards)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-ABSENT: Any = object()  # a parameter's default; the `grid` of a call of `run`, which has it among its keywords
+# Also a parameter's default; and the `grid` of a call of `run`, which has it among its keywords.
+from knobs.backends.kernels.guards import ABSENT as ABSENT
+
 # The `__reduce__` of what we keep on a kernel: a copy starts without it, and unpickling needs no knobs.
 UNSHARED = (tuple, ())
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from knobs.backends.cache import key_of
 from knobs.backends.kernels import targets
 from knobs.backends.warm import record, running
+from knobs.backends.warm.definitions import identity
 from knobs.backends.warm.replay import Purpose
 from knobs.backends.warm.report import MAX_GROUPS, Report
-from knobs.backends.workers.definitions import identity
 from knobs.core import environ, rules
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release
@@ -57,7 +57,10 @@ class Plan:
                     or (line.get("autotune") == "candidate") != candidates
                 ):
                     continue
-                call = identity([line.get(each) for each in ("of", "arguments", "source", "options", "knobs")])
+                call = identity(
+                    [line.get(each) for each in ("of", "arguments", "source", "options", "knobs")]
+                    + [_held_digest(line)]
+                )
                 if call not in seen and (everything or line["target"] == target):
                     seen.add(call)
                     yield running.Task(target, number, self._definitions[line["of"]], line)
@@ -94,6 +97,11 @@ class Plan:
                 unknown.setdefault(task.variant["variant"], outcome.problem)
             advance()
         return found, unknown
+
+
+def _held_digest(variant: record.Line) -> str | None:
+    """Variants that hold the front end's output may differ in nothing else."""
+    return variant.get("front_end") if "output" in variant else None
 
 
 def _check_machine() -> None:

@@ -17,7 +17,8 @@ from knobs.backends.disk import formats, locks
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache
 
-FORMAT, VERSION = "knobs-record", 1
+FORMAT, VERSION = "knobs-record", 2
+"""Version 2 adds the front end's digest or output to a variant. A file may have lines of both."""
 MAX_LINE = 8 << 20
 MAX_LINES = 1_000_000
 MAX_SIZE = 1 << 30
@@ -63,7 +64,7 @@ def _check_header(data: Line | None, path: str) -> None:
     version = data.get("version") if data and data.get("format") == FORMAT else None
     if formats.is_newer(version, VERSION):
         raise KnobError(f"{formats.refusal(path, version, VERSION)}, or record to another file.")
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise KnobError(
             f"{path} is not a record of kernels: it does not begin with {_header().decode()} in UTF-8. "
             "Name a file that `knobs run --record` wrote, or a new one to record to."
@@ -121,9 +122,7 @@ class Writer:
         with _open(self.path, flags, "ab+") as file, locks.holding(file.fileno(), self._patience) as in_time:
             self._patience = min(_LONGEST_WAIT, cache.lock_timeout) if in_time else 0  # the holder may be stopped
             self._catch_up(file)
-            new = [line for line in encoded if hash(line) not in self._known]
-            if not self._known:
-                new.insert(0, _header())
+            new = [line for line in (_header(), *encoded) if hash(line) not in self._known]
             if new and self._read_to and os.pread(file.fileno(), 1, self._read_to - 1) != b"\n":
                 new.insert(0, b"")
             file.write(b"".join(line + b"\n" for line in new))

@@ -8,20 +8,33 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from knobs.backends.disk.deadlines import reraise_interruption
-from knobs.backends.kernels import targets
+from knobs.backends.kernels import front_end, replacements, targets
 from knobs.backends.kernels.compiling import Compile
+from knobs.backends.kernels.front_end import Output
+from knobs.backends.kernels.in_memory import own_attribute
+from knobs.backends.kernels.key import Key, Use
 from knobs.backends.kernels.snapshot import Snapshot
-from knobs.backends.warm import record
-from knobs.backends.workers.definitions import Describer
-from knobs.backends.workers.values import is_large, reference
+from knobs.backends.kernels.source_key import SourceKey
+from knobs.backends.kernels.sources import chains
+from knobs.backends.warm import parts, record
+from knobs.backends.warm.definitions import Describer
+from knobs.backends.warm.values import Encoder, is_large, reference
 from knobs.core import rules
 from knobs.core.errors import KnobError, warn_once
 from knobs.core.printable import has_password
 
 _DIGESTS = re.compile(r"[0-9a-f]{64}(,|$)")  # how a knob that names files stands in the key
+
+
+class Call(NamedTuple):
+    """A call of `triton.compile`, made or not. `kernel` is its result, if that is at hand."""
+
+    src: Any
+    options: dict[str, Any] | None
+    kernel: Any = None
 
 
 class Recorder:
@@ -30,16 +43,15 @@ class Recorder:
         self._seen: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
     def launched(
-        self, function: Any, args: Any, kwargs: dict[str, Any], kernel: Any, role: str | None, knobs: Snapshot | None
+        self, function: Any, args: Any, kwargs: dict[str, Any], call: Call, role: str | None, knobs: Snapshot | None
     ) -> bool:
         """Record a launch, and say whether it was new.
 
-        In an autotuned call, `role` is "candidate" or "winner". `kernel` is `None` for a candidate that is only listed,
-        and `knobs` for a launch that compiled nothing.
+        In an autotuned call, `role` is "candidate" or "winner". `knobs` is `None` for a launch that compiled nothing.
         """
-        if kernel is not None:
+        if call.kernel is not None:
             # One compiled kernel serves calls that differ only in the size of a tensor, where AMD's need two.
-            traits, seen = (role, *_sizes((*args, *kwargs.values()))), self._seen.setdefault(kernel, set())
+            traits, seen = (role, *_sizes((*args, *kwargs.values()))), self._seen.setdefault(call.kernel, set())
             if traits in seen:
                 return False
             seen.add(traits)
@@ -47,63 +59,98 @@ class Recorder:
         def describe(describer: Describer) -> record.Line:
             parameters, encoder = {each.name: each for each in function.params}, describer.encoder
             bound = function.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in parameters})
+            read = chains(function.src)
             return {
                 "arguments": {
-                    name: encoder.constant(value) if parameters[name].is_constexpr else encoder.argument(value)
+                    name: parts.encode(encoder, value, read.get(name, []))
+                    if parameters[name].is_constexpr
+                    else encoder.argument(value)
                     for name, value in bound.arguments.items()
                 },
-                "options": {name: encoder.constant(kwargs[name]) for name in sorted(kwargs.keys() - parameters.keys())},
+                "options": {name: encoder.option(kwargs[name]) for name in sorted(kwargs.keys() - parameters.keys())},
                 **({"autotune": role} if role else {}),
             }
 
-        self._write(function, None, None if role == "candidate" else kernel, describe, knobs)
+        debug = kwargs.get("debug", function.debug)
+        self._write(function, None, call._replace(options={**kwargs, "debug": debug}), describe, knobs)
         return True
 
     def compiled(self, call: Compile, kernel: Any) -> None:
         """Record a direct `triton.compile`, such as Inductor's."""
-        src, options = call.src, call.options
+        src, options = call.src, dict(_chosen(call.options, kernel))
 
         def describe(describer: Describer) -> record.Line:
-            constant = describer.encoder.constant
+            encoder = describer.encoder
             if isinstance(src, str):
                 with open(src, encoding="utf-8") as file:
                     source = {"file": os.path.basename(src), "text": file.read()}
             else:
-                source = {field: constant(dict(getattr(src, field))) for field in ("signature", "constants", "attrs")}
+                source = {name: encoder.table(dict(getattr(src, name))) for name in ("signature", "constants", "attrs")}
                 source["class"] = next(filter(None, map(reference, type(src).__mro__)))
-            return {"source": source, "options": {name: constant(value) for name, value in _chosen(options, kernel)}}
+            return {"source": source, "options": {name: encoder.option(value) for name, value in options.items()}}
 
-        self._write(None if isinstance(src, str) else src.fn, call.target, kernel, describe, call.snapshot)
+        function = None if isinstance(src, str) else src.fn
+        self._write(function, call.target, Call(src, options, kernel), describe, call.snapshot)
 
     def _write(
         self,
         function: Any,
         target: Any,
-        kernel: Any,
+        call: Call,
         describe: Callable[[Describer], record.Line],
         knobs: Snapshot | None,
     ) -> None:
-        name = kernel.name if function is None else function.__name__
+        name = call.kernel.name if function is None else function.__name__
         try:
             describer = Describer(function)
-            call, definition = describe(describer), describer.definition()
+            described, definition = describe(describer), describer.definition()
             target = target or sys.modules["triton.runtime.driver"].driver.active.get_current_target()
+            variant = {"variant": name, "of": definition["definition"], **described}
             with rules.applied(name):
-                knobs = Snapshot(of=knobs)
-            variant = {
-                "variant": name,
-                "of": definition["definition"],
-                **call,
-                **_knobs(knobs),
-                "target": targets.name_of(target.backend, target.arch),
-            }
-            if key := getattr(kernel, "__dict__", {}).get("hash"):  # An asynchronous compile has none yet.
+                variant |= _knobs(Key(Snapshot(of=knobs)))
+                variant["target"] = targets.name_of(target.backend, target.arch)
+                if function is not None and call.src is not None:
+                    variant |= _front_end(call, target, describer.encoder, described.get("autotune") == "candidate")
+            # A candidate's line is the same whether it ran or was only listed. An asynchronous compile has no key yet.
+            if described.get("autotune") != "candidate" and (key := own_attribute(call.kernel, "hash")):
                 variant["hash"] = key
             self._writer.add(definition, variant)
+        except _Rejected:
+            pass
         except Exception as error:  # A record is not worth a job.
             reraise_interruption(error)
             cause = str(error) if isinstance(error, KnobError | OSError) else f"{type(error).__name__}: {error}"
             warn_once(("record", cause), f"cache.record: {self._writer.path} lacks kernel {name}: {cause}")
+
+
+class _Rejected(Exception):
+    """The front end refuses a candidate that was only listed, so there is nothing to warm."""
+
+
+def _front_end(call: Call, target: Any, encoder: Encoder, is_candidate: bool) -> record.Line:
+    """The digest of the front end's output; and the output itself, if the rest of the line cannot reproduce it."""
+    usual = vars(sys.modules["triton.compiler.compiler"].make_backend(target).parse_options({}))
+    options = {name: value for name, value in (call.options or {}).items() if name in usual and value is not None}
+    source = SourceKey(call.src, target, Snapshot().options() | options)
+    holds_output = not encoder.is_complete or bool(replacements.in_front_end())
+    if is_candidate and source.is_direct and not holds_output:  # Its key says all, and spares running the front end.
+        return {}
+    stored = own_attribute(call.kernel, "asm", {}).get("source")
+    try:
+        output = source.output() if stored is None else Output(stored)
+    except Exception:
+        if is_candidate and holds_output:
+            raise _Rejected from None
+        return {}
+    if not holds_output:
+        return {"front_end": output.digest}
+    held = {
+        "text": output.anonymous,
+        "interface": front_end.interface_of(call.src),
+        "hash": source.hash if source.is_direct else None,
+        "options": {name: encoder.option(value) for name, value in options.items()},
+    }
+    return {"front_end": output.digest, "output": held}
 
 
 @functools.lru_cache(8)
@@ -127,13 +174,13 @@ def _chosen(options: dict[str, Any] | None, kernel: Any) -> list[tuple[str, Any]
     return [(name, value) for name, value in options.items() if name not in usual or usual[name] != value]
 
 
-def _knobs(snapshot: Snapshot) -> record.Line:
+def _knobs(key: Key) -> record.Line:
     """Those of every backend, since the record may warm another. A knob that names a file keeps its digest too."""
     texts, contents = {}, {}
-    for name, key_text, layer, _ in snapshot.key:
-        if layer.origin != "default":
-            text = layer.slot.knob.to_env(layer.setting())
-            texts[name] = None if has_password(text) else text and (text[0] or "")
-            if _DIGESTS.match(key_text):
-                contents[name] = key_text
+    for item in key.select(Use.RECORD):
+        if item.layer is not None and item.layer.origin != "default":
+            text = item.layer.slot.knob.to_env(item.layer.setting())
+            texts[item.name] = None if has_password(text) else text and (text[0] or "")
+            if _DIGESTS.match(item.text):
+                contents[item.name] = item.text
     return {"knobs": texts, **({"contents": contents} if contents else {})}

@@ -8,22 +8,24 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import places
 from knobs.backends.cache.remote import uploads
-from knobs.backends.kernels import targets
+from knobs.backends.kernels import front_end, targets
+from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.kernels.source_key import hash_of_output
 from knobs.backends.warm import modules
+from knobs.backends.warm.rebuilding import Functions, forms_of, is_edited, unchanged
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
 from knobs.backends.warm.twins import Compiled, Interface
+from knobs.backends.warm.values import Irreproducible, decode, resolve
 from knobs.backends.workers.absent_device import AbsentDevice
-from knobs.backends.workers.rebuilding import Functions, forms_of, unchanged
-from knobs.backends.workers.values import Irreproducible, decode, resolve
 from knobs.core import blocks, registry, rules
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime
@@ -52,6 +54,7 @@ class Replayer:
         self._callers = {slot.name for slot in registry.slots() if slot.top().origin != "default"}
         self._last: tuple[str, list[Functions], list[str]] = ("", [], [])
         cache.record, runtime.interpret, runtime.backend = None, False, "cpu" if target == "cpu" else "auto"
+        Compile.is_live = False
         import triton
 
         self._triton = triton
@@ -80,7 +83,7 @@ class Replayer:
         """The keys that `warm` would fill."""
         found, problem = [], ""
         try:
-            forms, _ = self._forms(definition)
+            forms = self._forms(definition, variant)[0]
             with self._knobs(variant, [], None), cache.scope(manager_class=_AskingOnly):
                 for functions in forms:
                     try:
@@ -91,8 +94,17 @@ class Replayer:
             problem = _gist(error)
         return Outcome(PRESENT if found else FAILED, problem, [], tuple(found))
 
-    def _forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
+    def _forms(self, definition: Line, variant: Line) -> tuple[Sequence[Functions | None], list[str]]:
+        """What to compile, and what to say of that. `None` stands for the front end's output that the variant holds."""
         self._select_device()
+        if "output" in variant and variant["target"] == self._target and not is_edited(definition):
+            return [None], []
+        try:
+            return self._rebuilt_forms(definition)
+        except Irreproducible as error:
+            raise _with_advice(error, variant) from None
+
+    def _rebuilt_forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
         if self._last[0] != definition["definition"]:
             quick = unchanged(definition) if self._purpose == "preload" else None
             forms, remarks = ([quick], []) if quick else forms_of(definition)
@@ -102,7 +114,7 @@ class Replayer:
 
     def _warm(self, definition: Line, variant: Line, notes: list[str], found: list[Compiled]) -> str:
         self._check_origin(definition, variant, notes)
-        forms, remarks = self._forms(definition)
+        forms, remarks = self._forms(definition, variant)
         hits: list[bool] = []
 
         def listen(*, src: Any, metadata: Any, metadata_group: dict[str, str], cache_hit: bool, **_: object) -> None:
@@ -116,7 +128,7 @@ class Replayer:
             for functions in forms[1:]:
                 with contextlib.suppress(Exception):  # The form that the program used is in the cache.
                     hashes.append(self._compile(functions, variant).hash)
-        notes += [*remarks, *forms[0].notes]
+        notes += [*remarks, *(forms[0].notes if forms[0] else ())]
         if places.private_stores():
             raise KnobError(f"{cache.dir} (cache.dir) cannot be written to, so the kernel was not kept.")
         expected = variant.get("hash", hashes[0])
@@ -125,11 +137,13 @@ class Replayer:
                 f"The record was taken with Triton {definition['triton']}, and this is {triton_build()}. "
                 "The cache serves only this one; wheels for different Pythons are different builds."
             )
-        elif variant["target"] == self._target and as_recorded and not remarks and expected not in hashes:
-            notes.append(
-                "The key is not the one that the recorded program asked for. A tool, the processor, a hook or "
-                "(for AMD before Triton 3.9) Triton's folder differs; `knobs why` on that machine says which."
-            )
+        elif variant["target"] == self._target and as_recorded and not is_edited(definition):
+            _check_front_end(kernel, variant)
+            if not remarks and expected not in hashes:
+                notes.append(
+                    "The key is not the one that the recorded program asked for. A tool, the processor, a hook or "
+                    "(for AMD before Triton 3.9) Triton's folder differs; `knobs why` on that machine says which."
+                )
         return PRESENT if all(hits) else COMPILED
 
     def _select_device(self) -> None:
@@ -178,15 +192,27 @@ class Replayer:
             notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
             yield not differing
 
-    def _compile_or_explain(self, functions: Functions, variant: Line) -> Any:
+    def _compile_or_explain(self, functions: Functions | None, variant: Line) -> Any:
         try:
             return self._compile(functions, variant)
-        except Exception:
-            if functions.gaps:
-                raise Irreproducible(functions.gaps[0]) from None
+        except Exception as error:
+            if functions is not None and functions.gaps:
+                raise _with_advice(Irreproducible(functions.gaps[0]), variant) from None
+            if isinstance(error, Irreproducible):
+                raise _with_advice(error, variant) from None
             raise
 
-    def _compile(self, functions: Functions, variant: Line) -> Any:
+    def _compile_output(self, variant: Line) -> Any:
+        held = variant["output"]
+        source_hash = held["hash"] or hash_of_output(held["interface"]["name"], front_end.digest_of(held["text"]))
+        source = front_end.source_from(held["text"], held["interface"], source_hash)
+        options = {name: decode(data, [].__getitem__) for name, data in held["options"].items()}
+        return self._triton.compile(source, target=self._driver.get_current_target(), options=options)
+
+    def _compile(self, functions: Functions | None, variant: Line) -> Any:
+        if functions is None:
+            return self._compile_output(variant)
+
         def values(table: dict[Any, Any], what: str) -> dict[str, Any]:
             made = {}
             for name, data in table.items():
@@ -210,6 +236,22 @@ class Replayer:
                 source = resolve(name)(functions(0), given["signature"], given["constants"], given["attrs"])
                 return self._triton.compile(source, target=target, options=options)
         raise Irreproducible("the line has neither arguments nor a source")
+
+
+def _with_advice(error: Irreproducible, variant: Line) -> Irreproducible:
+    if "output" not in variant:
+        return error
+    return Irreproducible(f"{error}. So it can be warmed only for {variant['target']}, and as it was recorded")
+
+
+def _check_front_end(kernel: Any, variant: Line) -> None:
+    """Raise unless the kernel was made of the IR that the recorded program's front end made."""
+    source = kernel.asm.get("source")
+    if source is not None and "front_end" in variant and front_end.digest_of(source) != variant["front_end"]:
+        raise Irreproducible(
+            "Triton's front end makes other IR of it here than in the recorded program, which would not use this "
+            "binary. Something that it reads differs, such as a variable, a file or a module's setting"
+        )
 
 
 def _relocated(path: str) -> str:

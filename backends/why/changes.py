@@ -8,7 +8,14 @@ from typing import NamedTuple
 from knobs.backends.why.ingredients import Ingredients, Table
 
 _ALIGNED, _SMALL = "tt.divisibility=16", "tt.pointer_range=32"
-_SYSTEM = {"target": "target {} → {}", "triton": "Triton {} → {}", "tools": "tools changed: {} → {}"}
+_SYSTEM = {
+    "target": "target {} → {}",
+    "triton": "Triton {} → {}",
+    "tools": "tools changed: {} → {}",
+    "pipeline": "runtime.add_stages_inspection_hook gave another key",
+    "replaced stages": "the program has replaced other parts of Triton's compiler",
+    "replaced front end": "the program has replaced other parts of Triton's language",
+}
 _TOOL_KNOBS = ("nvidia.ptxas", "nvidia.mock_ptx_version", "amd.", "cpu.", "compilation.store_binary_only")
 
 
@@ -24,6 +31,7 @@ class Change(NamedTuple):
 
 _REORDERED = Change("order", "kernels that share a helper were first used in another order, and Triton keys on that")
 _UNSEEN_EDIT = Change("source", "a class or a library function that the kernel uses was edited")
+OTHER_OUTPUT = Change("front end", "Triton's front end made other IR of the same source")
 
 
 def _differing(old: Table, new: Table) -> Iterator[tuple[str, str | None, str | None]]:
@@ -43,7 +51,10 @@ def between(old: Ingredients, new: Ingredients) -> list[Change]:
     rest = [*source, *_arguments(old, new, rewritten, bool(surroundings)), *_options(old, new, bool(surroundings))]
     if not source and old.digests.get("source") != new.digests.get("source") and not surroundings:
         reordered = old.digests.get("order") != new.digests.get("order") and old.functions == new.functions
-        rest.append(_REORDERED if reordered else _UNSEEN_EDIT)
+        if reordered or not (rest or "front end" in new.digests):
+            rest.append(_REORDERED if reordered else _UNSEEN_EDIT)
+    if not surroundings and not rest and old.digests.get("front end") != new.digests.get("front end"):
+        rest.append(OTHER_OUTPUT)
     if not surroundings and not rest and old.digests.get("options") != new.digests.get("options"):
         rest.append(Change("option", "the path of a library in extern_libs changed (did Triton move?)", "extern_libs"))
     return surroundings + rest
@@ -54,7 +65,7 @@ def _system(old: Ingredients, new: Ingredients, knobs: list[Change]) -> Iterator
     if differing.keys() & {"target", "triton"} or any(str(knob.name).startswith(_TOOL_KNOBS) for knob in knobs):
         differing.pop("tools", None)
     for name, (before, after) in differing.items():
-        text = _SYSTEM.get(name, "runtime.add_stages_inspection_hook gave another key").format(before, after)
+        text = _SYSTEM[name].format(before, after) if name in _SYSTEM else f"{name} {before} → {after}"
         yield Change(name, text, name, before, after)
 
 

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
+import enum
 import os
 import re
 import sys
+import types
 from typing import Any, NamedTuple
 
-from knobs.backends.kernels import named_files, reads, targets
+from knobs.backends.kernels import front_end, targets
 from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
 from knobs.backends.kernels.identity import digest, triton_build
+from knobs.backends.kernels.key import HOOK, Use
+from knobs.backends.kernels.reads import Reads, is_plain
 from knobs.core import registry
 from knobs.core.digests import file_digest
 from knobs.core.printable import printable
 from knobs.core.slots import Layer
-from knobs.namespaces import release
 
 VERSION = 1
 _MAX_TEXT = 120
@@ -45,9 +47,9 @@ class Ingredients(NamedTuple):
     variables: Table
     """Variables that Triton puts in the key and that are no knob."""
     system: Table
-    """`target`, `triton`, `tools` and `pipeline`."""
+    """`target`, `triton`, `tools`, and what the program has changed of the compiler, such as its `pipeline`."""
     digests: Table
-    """Of the `source`, the `options` and the `order` of hashing, for a change that the tables do not show."""
+    """Of the `source`, `options`, `order` of hashing and `front end`, for a change that the tables do not show."""
     places: Table
     """Where the kernel was defined, and where each knob was set."""
 
@@ -82,38 +84,47 @@ def gather(name: str, call: Compile) -> Ingredients:
     """The ingredients of the compile that is about to be made."""
     compiler, src, target = sys.modules["triton.compiler.compiler"], call.src, call.target
     backend, implied = compiler.make_backend(target), call.snapshot.options()
-    knobs = [entry for entry in call.snapshot.key if entry.layer.origin != "default"]  # The rest follow these.
+    items = call.key.select(Use.WHY)
+    # A knob that is in the key at its default only follows another.
+    knobs = [(item, item.layer) for item in items if item.layer and item.layer.origin != "default"]
+    others = {"pipeline" if item.name == HOOK else item.name: item.text[:12] for item in items if not item.layer}
+    files = {name: f"content {others.pop(name)}" for name in list(others) if name.startswith("the file in ")}
     parsed = backend.parse_options({**implied, **(call.options or {})})
     actual, usual = _options(parsed), _options(backend.parse_options(implied))
     system = {
         "target": targets.name_of(target.backend, target.arch),
         "triton": triton_build(),
         "tools": _tools(backend),
+        **others,
     }
-    if release.has("3.6+") and (hook := sys.modules["triton"].knobs.runtime.add_stages_inspection_hook):
-        asked = "add_stages_inspection_hook" in inspect.unwrap(compiler.compile).__code__.co_names
-        system["pipeline"] = digest(hook()[0] if asked else reads.describe(hook))
-    declared = {slot.knob.key for slot in (*registry.slots(), *(entry.layer.slot for entry in knobs))}
+    declared = {slot.knob.key for slot in (*registry.slots(), *(layer.slot for _, layer in knobs))}
     variables = {
         variable: text
         for variable, text in compiler.get_cache_invalidating_env_vars().items()
         if variable not in declared and not variable.startswith("KNOBS_")
     }
-    files = {f"the file in {name}": f"content {text[:12]}" for name, text in named_files.unkeyed(call).items()}
     found = Ingredients(name, "", *({} for _ in Ingredients._fields[2:]))._replace(
         options=actual | files,
         chosen={option: text for option, text in actual.items() if usual.get(option) != text},
-        knobs={entry.name: knob_text(entry.text) for entry in knobs},
+        knobs={item.name: knob_text(item.text) for item, _ in knobs},
         variables=variables,
         system=system,
         digests={"options": parsed.hash()[:12]},
-        places={entry.name: place_of(entry.layer) for entry in knobs},
+        places={item.name: place_of(layer) for item, layer in knobs},
     )
     if isinstance(src, str):
         found.functions[name] = found.digests["source"] = file_digest(src)[:12]
         found.places["kernel"] = src
         return found._replace(module=os.path.basename(src))
+    assert call.source is not None
+    if not call.source.is_direct:
+        found.digests["front end"] = call.source.output().digest[:12]
+    if front_end.is_text(src):
+        found.functions[name] = found.digests["source"] = call.source.hash[:12]
+        found.places["kernel"] = "a record"
+        return found
     _add_functions(found, src)
+    _add_values(found, call.source.reads)
     _add_arguments(found, src)
     return found._replace(module=_module(src.fn))
 
@@ -124,6 +135,23 @@ def text_of(value: Any) -> str:
         return str(value.__name__)
     text = printable(str(value), keep="")
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 20]}... ({digest(text)})"
+
+
+def value_text(value: Any) -> str:
+    """`text_of` for a constant. An object shows only its type, since its text holds fields that no kernel reads."""
+    if is_plain(value) or is_jit(value) or isinstance(value, enum.Enum) or _is_tritons_or_torchs(type(value)):
+        return text_of(value)
+    if type(value) in (tuple, list):
+        return text_of(f"({', '.join(map(value_text, value))})")
+    if type(value) is sys.modules["triton.language"].constexpr:
+        return value_text(value.value)
+    return str(value.__name__) if isinstance(value, type | types.FunctionType) else f"a {type(value).__name__}"
+
+
+def _is_tritons_or_torchs(kind: type) -> bool:
+    """Such as a layout or a dtype."""
+    is_container = kind.__name__ in ("constexpr", "tuple") or hasattr(kind, "data_ptr")
+    return kind.__module__.partition(".")[0] in ("triton", "torch") and not is_container
 
 
 def knob_text(text: str) -> str:
@@ -169,10 +197,21 @@ def _add_functions(found: Ingredients, src: Any) -> None:
         found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None)}")
         found.lines[name] = str(function.starting_line_number)
         for (name, _), value in constexpr_globals(function).items():
-            values.setdefault(name, set()).add(text_of(value))
+            values.setdefault(name, set()).add(value_text(value))
     found.globals.update({name: " and ".join(sorted(texts)) for name, texts in values.items()})
-    for name, text in reads.unkeyed_in(src).items():  # Any text in a program's settings could be a secret.
-        found.globals[name] = f"a text ({digest(text)})" if "'" in text or '"' in text else text_of(text)
+
+
+def _add_values(found: Ingredients, reads: Reads) -> None:
+    """What the kernel reads and Triton's key leaves out."""
+    for name, text in reads.unkeyed.items():
+        found.globals[name] = _masked(text)
+    for name, value in reads.fields.items():
+        found.globals[name] = _masked(repr(value))
+
+
+def _masked(text: str) -> str:
+    """The `repr` of a value, or its digest if it holds a text, which may be a secret."""
+    return f"a text ({digest(text)})" if "'" in text or '"' in text else text_of(text)
 
 
 def _add_arguments(found: Ingredients, src: Any) -> None:
@@ -193,10 +232,10 @@ def _add_arguments(found: Ingredients, src: Any) -> None:
         add_type(name, kind)
     for path, value in src.constants.items():
         if parameters[names[path[0]]].is_constexpr:
-            found.constants[label(path)] = text_of(value)
+            found.constants[label(path)] = value_text(value)
             found.signature.pop(label(path), None)
         else:  # Triton makes a constant of an argument that is 1 or None.
-            found.signature[label(path)] = f"={text_of(value)}"
+            found.signature[label(path)] = f"={_masked(repr(value)) if len(path) > 1 else value_text(value)}"
     for path, hints in src.attrs.items():
         if hints and path not in src.constants:
             found.hints[label(path)] = " ".join(f"{hint}={value}" for hint, value in hints)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import json
 import time
+from contextlib import suppress
 
 from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import Damaged
+from knobs.backends.cache.local import places
 from knobs.backends.cache.local.removals import ABSENT
+from knobs.backends.kernels import front_end
 from knobs.backends.kernels.compiling import Compile, Miss
 from knobs.backends.why import history, nearest
-from knobs.backends.why.changes import Change
+from knobs.backends.why.changes import OTHER_OUTPUT, Change
 from knobs.backends.why.ingredients import Ingredients, gather, place_of
 from knobs.core import registry
 from knobs.core.errors import KnobError, warn, warn_once
@@ -29,6 +33,9 @@ class Explained:
         kernel, reasons = miss.name.removesuffix(".json"), "the reason is not known"
         if found := self._gather(miss.name):
             against, changes = nearest.explain(miss.key, miss.name, miss.reason, found, policy != "compile")
+            changes = [
+                self._pointing_at_the_ir(each, against, miss) if each is OTHER_OUTPUT else each for each in changes
+            ]
             miss.notes[nearest.NOTE] = json.dumps(found.to_json()).encode()
             if miss.reason == ABSENT:
                 miss.reason = changes[0].kind
@@ -64,6 +71,17 @@ class Explained:
         if event := self._event:
             outcome = history.COMPILED if succeeded else event.outcome
             history.append(event._replace(outcome=outcome, seconds=round(max(time.time() - event.time, 0), 4)))
+
+    def _pointing_at_the_ir(self, change: Change, against: str | None, miss: Miss) -> Change:
+        """Add the first line in which the front end's output differs from the earlier entry's, if that is at hand."""
+        name = miss.name.removesuffix("json") + "source"
+        for store in (places.own_store(), *places.layers()) if against and self._call.source else ():
+            with suppress(OSError, Damaged):
+                before = store.read(against, name).decode(errors="replace")  # type: ignore[arg-type]
+                line, old, new = front_end.first_difference(before, self._call.source.text())  # type: ignore[union-attr]
+                where = f"line {line} of {name} in the entry {miss.key[:8]}"
+                return change._replace(text=f"{change.text}: {where} has `{new}` for `{old}`", before=old, after=new)
+        return change
 
     def _gather(self, name: str) -> Ingredients | None:
         kernel = name.removesuffix(".json")

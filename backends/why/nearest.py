@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from knobs.backends.cache.local import inventory, places
-from knobs.backends.cache.local.removals import ABSENT, DAMAGED, EVICTED, UNREADABLE
+from knobs.backends.cache.local.removals import ABSENT, DAMAGED, DIFFERS, EVICTED, NOT_ADOPTED, UNREADABLE
 from knobs.backends.cache.storage import configured_servers
 from knobs.backends.why import history, shared
 from knobs.backends.why.changes import Change, between
@@ -22,6 +22,8 @@ _GONE = {
     EVICTED: "evicted (by cache.max_size, cache.max_entries or `knobs cache prune`)",
     DAMAGED: "damaged (the entry failed its check)",
     UNREADABLE: "unreadable (the entry is there, but could not be read)",
+    NOT_ADOPTED: "not adopted (Triton stored the entry without knobs; see `knobs cache verify`)",
+    DIFFERS: "differs (the entry was not compiled from what Triton's front end makes of this kernel)",
     ABSENT: "removed (it was compiled before, and something else has deleted the entry)",
 }
 _DOWN = Change("remote down", "the remote cache was down")

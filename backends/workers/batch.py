@@ -10,6 +10,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from knobs.backends.kernels.compiling import LeftToTheLaunch
+from knobs.backends.kernels.front_end import Unreadable
 from knobs.backends.workers import pool
 from knobs.backends.workers.jobs import Cancelled, Job
 from knobs.core.errors import KnobError, warn
@@ -70,6 +72,12 @@ def _work_of_a_warp(job: Job) -> float:
     return sum(map(math.log2, sizes)) - math.log2(max(job.config.num_warps or 1, 1))
 
 
+def workers_pay(count: int, width: int, each: float = QUICK_SECONDS) -> bool:
+    """Whether workers would be done sooner than this thread with `count` compiles that take `each` seconds."""
+    saved = each * (count - math.ceil(count / width))
+    return saved > 0 and (pool.is_running() or saved + _forgone > START_SECONDS)
+
+
 class Batch:
     """A `Compiles`. Unless it is `eager`, it compiles in the caller's thread until workers would pay.
 
@@ -81,8 +89,8 @@ class Batch:
         self._width = width
         self._jobs = {id(job.config): job for job in jobs}
         self._pending = list(jobs)
-        self._ready = [job for job in jobs if job.candidate is None]
-        self._unbegun = [job for job in jobs if job.candidate is not None]
+        self._ready = [job for job in jobs if not job.needs_compiling]
+        self._unbegun = [job for job in jobs if job.needs_compiling]
         self._queued: list[Job] = []
         self._has_launcher = False
         if self._unbegun and (eager or self._pays(QUICK_SECONDS)):
@@ -138,9 +146,7 @@ class Batch:
         self.cancel()
 
     def _pays(self, each: float) -> bool:
-        count = len(self._unbegun)
-        saved = each * (count - math.ceil(count / self._width))
-        return saved > 0 and (pool.is_running() or saved + _forgone > START_SECONDS)
+        return workers_pay(len(self._unbegun), self._width, each)
 
     def _compile_here(self) -> None:
         global _forgone
@@ -155,10 +161,7 @@ class Batch:
 
     def _begin(self) -> None:
         global _forgone
-        queued: list[Job] = []
-        while self._unbegun:
-            job = self._unbegun.pop(0)
-            (queued if job.announce() else self._ready).append(job)
+        queued, self._unbegun = self._unbegun, []
         with _changed:
             self._queued, _forgone = sorted(queued, key=_work_of_a_warp, reverse=True), 0.0
             _open.append(self)
@@ -195,7 +198,8 @@ class Batch:
         if job.candidate is None:
             return True
         if not isinstance(job.error, pool.Lost):
-            job.candidate.deliver(job.kernel, None if isinstance(job.error, Cancelled) else job.error)
+            is_left_to_the_launch = isinstance(job.error, Cancelled | LeftToTheLaunch | Unreadable)
+            job.candidate.deliver(job.kernel, None if is_left_to_the_launch else job.error)
             return True
         message = f"Kernel {job.candidate.src.name} could not be compiled with {job.config}: {job.error}."
         advice = "Set compilation.jobs to 1 to compile it in this process."

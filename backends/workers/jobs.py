@@ -1,7 +1,8 @@
 """One candidate's compile, in a thread of this process.
 
-The thread makes the ordinary call of `triton.compile`, so keys, locks, tiers, listeners and errors are the ordinary
-ones. Only after a miss does a worker make the files. If it cannot, the thread goes on and makes them itself.
+The launching thread has already run the front end. This thread makes the ordinary call of `triton.compile` with that
+output, so locks, tiers, listeners and errors are the ordinary ones. Only after a miss does a worker make the files. If
+it cannot, the thread goes on and makes them itself.
 """
 
 from __future__ import annotations
@@ -27,8 +28,11 @@ class Candidate(Protocol):
     def announce(self) -> bool:
         """Call the hook that comes before a compile. False if it refuses."""
 
-    def compile(self, around: contextlib.AbstractContextManager[Any]) -> Any:
-        """Call `triton.compile` in the context of the launch, and within `around`."""
+    def prepare(self) -> Any:
+        """Return the kernel if a folder of the cache has it. Otherwise run the front end, and return `None`."""
+
+    def compile(self, manager: Callable[[compiling.Compile, Any], Any]) -> Any:
+        """Call `triton.compile` in the context of the launch. `manager` is that of a `compiling.Preset`."""
 
     def enter_thread(self) -> None:
         """Give this thread the launch's device."""
@@ -56,7 +60,8 @@ class Job:
         self.cancelled = False
         self.put_off = False
         """Whether `run_here` has left it to another process, once."""
-        self._announced = False
+        self.needs_compiling = False
+        """Whether `prepare` has left only the later stages to do."""
         self._began = self._ended = 0.0
 
     @property
@@ -72,13 +77,14 @@ class Job:
         if self.cancelled:
             raise Cancelled
 
-    def announce(self) -> bool:
-        """Whether it is to be compiled. The hook is asked once."""
+    def prepare(self) -> None:
+        """Do all that must happen in the launching thread: call the hook, look in the folders, run the front end."""
         try:
-            self._announced = self._announced or (self.candidate is not None and self.candidate.announce())
+            if self.candidate is not None and self.candidate.announce():
+                self.kernel = self.candidate.prepare()
+                self.needs_compiling = self.kernel is None
         except Exception as error:
             self.error = error
-        return self._announced
 
     def run_here(self) -> bool:
         """Compile in the launching thread. False, the first time only, if someone else has the kernel's lock."""
@@ -93,8 +99,8 @@ class Job:
                 raise _Taken
 
         try:
-            if self.announce() and self.candidate is not None:
-                self.kernel = self.candidate.compile(compiling.interposing(self.candidate.src, interpose))
+            assert self.candidate is not None
+            self.kernel = self.candidate.compile(interpose)
         except _Taken:
             return False
         except Exception as error:
@@ -110,7 +116,7 @@ class Job:
                 def interpose(call: compiling.Compile, manager: Any) -> _Delegating:
                     return _Delegating(self, call, manager, stack, rest, resume)
 
-                self.kernel = self.candidate.compile(compiling.interposing(self.candidate.src, interpose))
+                self.kernel = self.candidate.compile(interpose)
         except BaseException as error:
             self.error = error
         self._ended = time.monotonic()
@@ -162,10 +168,9 @@ class _Delegating:
     def _delegate(self, filename: str) -> str:
         """Ends the compile with a worker's files, or says why not. A compile that failed there is to fail here."""
         from knobs.backends.workers import sending
-        from knobs.backends.workers.values import Irreproducible
 
         try:
             answer = sending.deliver(self._call, self._manager, filename, check=self._job.check, begin=self._job.begin)
             return str(answer.result.refusal)
-        except Irreproducible as error:
+        except sending.CannotTravel as error:
             return str(error)

@@ -6,6 +6,7 @@ Workers start at the first need and end when idle. Callers are threads, and boun
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -75,13 +76,23 @@ class Pool:
                     if its_kind == kind and not worker.is_dead():
                         return worker
                     worker.stop()
-                if self._server is None:
-                    self._server, self._closed = Server(self._variables), threading.Event()
-                    self._start_watching(self._server)
-                server = self._server
+                server = self._running_server()
             return Worker(server, check)
         except OSError as error:
             raise Unavailable(f"no process can be started: {error}") from None
+
+    def start(self) -> None:
+        """Start the process that forks workers, ahead of the first call. That call reports any fault."""
+        with self._lock, contextlib.suppress(OSError, Unavailable):
+            self._last_used = time.monotonic()
+            self._running_server()
+
+    def _running_server(self) -> Server:
+        if (server := self._server) is None:
+            server = self._server = Server(self._variables)
+            self._closed = threading.Event()
+            self._start_watching(server)
+        return server
 
     def _start_watching(self, server: Server) -> None:
         try:

@@ -1,121 +1,85 @@
-"""Sends one compile to a worker, with the knobs of this thread, and stores what comes back."""
+"""Sends the later stages of one compile to a worker, with the knobs of this thread, and stores what comes back."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import json
 import os
+import pathlib
 import pickle
 import sys
-import threading
-import time
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from knobs.backends.cache.local import places
+from knobs.backends.kernels import front_end, replacements
 from knobs.backends.kernels.compiling import Compile, Delivered
-from knobs.backends.kernels.values import is_library
+from knobs.backends.kernels.key import HOOK, Key, stages_hook
 from knobs.backends.workers import pool, worker
-from knobs.backends.workers.definitions import Describer
 from knobs.backends.workers.pool import Answer, Hung, Lost, Unavailable
-from knobs.backends.workers.values import Encoder, Irreproducible, reference
 from knobs.core import environ, handoff, registry, rules, transfer
 from knobs.core.errors import KnobError
-from knobs.namespaces import autotuning, build, compilation, runtime
+from knobs.namespaces import autotuning, build, compilation
+from knobs.namespaces.base import triton_namespace
 from knobs.namespaces.protocols import CompileTimes
 
 _PARENTS = ("cache.per_process", "cache.record", "cache.preload", "runtime.log")  # The parent sees to these.
 _MANAGERS = ("cache.manager_class", "cache.remote_manager_class")  # They would import the program's modules.
-_COMPILER = ("triton.compiler", "triton.language", "triton.backends.nvidia.compiler", "triton.backends.amd.compiler")
-
-_searching = threading.Lock()  # or else all threads of a batch would, side by side
-os.register_at_fork(after_in_child=_searching._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class _SelfContained(Encoder):
-    """Names only what a worker has loaded anyway. Importing torch, or the program's modules, takes seconds."""
-
-    copies_modules = True
-
-    def reference(self, value: Any) -> str | None:
-        name = reference(value) or ""
-        package = name.partition(":")[0].partition(".")[0]
-        return name if package == "triton" or package in sys.stdlib_module_names else None
+class CannotTravel(Exception):
+    """Says why no worker can make this compile."""
 
 
-def _obstacle() -> str | None:
-    """Why a worker would compile otherwise than this process, though it found the same key."""
-    for name, hook in (("build.impl", build.impl), ("add_stages_inspection_hook", runtime.add_stages_inspection_hook)):
-        if hook is not None:
-            return f"{name} is set, and exists only in this process"
-    with _searching:
-        return _replacement(int(time.monotonic()))
+def changed_stage(key: Key) -> str | None:
+    """Names a stage after the front end that the program has changed, and that so can only run in this process."""
+    if stages_hook():
+        return f"{HOOK} is set"
+    changed = key.replaced_stages or replacements.instrumentation(key.snapshot.backend)
+    return f"the program has changed {next(iter(changed))}" if changed else None
 
 
-@functools.lru_cache(1)
-def _replacement(second: int) -> str | None:
-    """A function of Triton's compiler that the program has replaced. The search is too slow for every candidate."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_COMPILER) and module]
-    classes = {each for module in modules for each in list(vars(module).values()) if isinstance(each, type)}
-    owners: list[Any] = [*modules, *(each for each in classes if each.__module__.startswith(_COMPILER))]
-    for owner in owners:
-        for name, member in list(vars(owner).items()):
-            function = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
-            if type(function) is types.FunctionType and _is_foreign(function) and name != "compile":
-                return f"{function.__globals__['__name__']} has replaced Triton's {owner.__name__}.{name}"
-    return None
+def start_workers() -> None:
+    """Let the workers for this thread's knobs start now, since they will be needed."""
+    pool.shared(_variables()).start()
 
 
-def _is_foreign(function: types.FunctionType) -> bool:
-    module = sys.modules.get(function.__globals__.get("__name__", ""))
-    return module is not None and not is_library(module)
+def _request(call: Compile) -> worker.Request:
+    if reason := changed_stage(call.key):
+        raise CannotTravel(reason)
+    if build.impl is not None and call.target.backend == "cpu":
+        raise CannotTravel("build.impl is set, and exists only in this process")
+    if not _is_data(call.options):
+        raise CannotTravel("one of its options is an object of the program's")
+    source = call.src
+    if call.source is not None:
+        source = (call.source.text(), front_end.interface_of(call.src), call.source.hash)
+    own = [
+        item
+        for item in call.key.part("knobs")
+        if not isinstance(item.layer and item.layer.slot.holder, triton_namespace)
+    ]
+    own_knobs = {item.field: item.text for item in own}
+    return worker.Request(_variables(), os.getcwd(), source, call.target, call.options, own_knobs, call.hash)
 
 
-class Parcel:
-    """A compile as a worker needs it. Making one raises `Irreproducible` if the kernel cannot travel."""
-
-    def __init__(self, src: Any, target: Any, options: Any) -> None:
-        if reason := _obstacle():
-            raise Irreproducible(reason)
-        self._backend = target.backend
-        describer = Describer(getattr(src, "fn", None), _SelfContained)
-        if not (kind := describer.encoder.reference(type(src))) or not describer.functions:
-            raise Irreproducible("it is not a plain @triton.jit function")
-        try:
-            source_hash = src.hash()
-            values = {"signature": src.signature, "constants": src.constants, "attrs": src.attrs, "options": options}
-            call = {
-                "class": kind,
-                "name": _symbol(src),
-                "target": [target.backend, target.arch, target.warp_size],
-                "values": {name: describer.encoder.constant(dict(each or {})) for name, each in values.items()},
-            }
-            texts = json.dumps(describer.definition()), json.dumps(call)
-            self._request = worker.Request(_variables(), os.getcwd(), *texts, source_hash, "")
-        except Exception as error:  # A value's own code may raise anything.
-            raise Irreproducible(f"it cannot be described ({type(error).__name__}: {error})") from error
-
-    def send(self, key: str, **callbacks: Callable[[], None]) -> Answer:
-        """The result is a `worker.Reply`. May raise `Lost`, and `Irreproducible` if no worker starts.
-
-        `callbacks` are those of `Pool.call`.
-        """
-        workers, request = pool.shared(self._request.variables), self._request._replace(key=key)
-        try:
-            return workers.call(worker.compile, request, timeout=autotuning.timeout, kind=self._backend, **callbacks)
-        except Unavailable as error:
-            raise Irreproducible(str(error)) from None
-        except Hung as error:
-            raise Hung(f"{error} (autotuning.timeout)") from None
+def _is_data(value: Any) -> bool:
+    """Whether a worker can unpickle it without importing one of the program's modules."""
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_data, value.items() if isinstance(value, dict) else value))
+    return type(value) in (type(None), bool, int, float, str) or isinstance(value, pathlib.PurePath)
 
 
-def _symbol(src: Any) -> str:
-    """The kernel's name in its binary, which `@triton.jit(repr=...)` may compute."""
-    constants = {src.fn.arg_names[path[0]]: value for path, value in src.constants.items() if len(path) == 1}
-    return str(src.fn.repr(types.SimpleNamespace(constants=constants, signature=src.signature)))
+def _send(request: worker.Request, **callbacks: Callable[[], None]) -> Answer:
+    """The result is a `worker.Reply`. May raise `Lost`. `callbacks` are those of `Pool.call`."""
+    workers, backend = pool.shared(request.variables), request.target.backend
+    try:
+        return workers.call(worker.compile, request, timeout=autotuning.timeout, kind=backend, **callbacks)
+    except Unavailable as error:
+        raise CannotTravel(str(error)) from None
+    except Hung as error:
+        raise Hung(f"{error} (autotuning.timeout)") from None
 
 
 def variables() -> dict[str, str]:
@@ -149,7 +113,7 @@ def _shown(file: str) -> dict[Any, Any]:
 
 def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[], None]) -> Answer:
     """End a compile that the cache did not answer with a worker's files. Returns only if the worker made none."""
-    answer = Parcel(call.src, call.target, call.options).send(call.hash, **callbacks)
+    answer = _send(_request(call), **callbacks)
     if (reply := answer.result).files is None:
         return answer
     pass_on(answer)
@@ -158,7 +122,11 @@ def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[]
     if listener := compilation.listener:
         metadata, times = pickle.loads(reply.metadata), CompileTimes(*reply.times)
         listener(src=call.src, metadata=metadata, metadata_group=group, times=times, cache_hit=False)
-    raise Delivered(sys.modules["triton.compiler.compiler"].CompiledKernel(call.src, group, call.hash))
+    compiler = sys.modules["triton.compiler.compiler"]
+    src = call.src
+    if isinstance(src, str):
+        src = compiler.IRSource(src, compiler.ir.context(), compiler.make_backend(call.target))
+    raise Delivered(compiler.CompiledKernel(src, group, call.hash))
 
 
 def insist(call: Compile, manager: Any, filename: str) -> NoReturn:
@@ -168,8 +136,8 @@ def insist(call: Compile, manager: Any, filename: str) -> NoReturn:
         if answer.result.error:
             pass_on(answer)
             raise _unpickled(answer.result.error)
-        raise Irreproducible(answer.result.refusal)
-    except (Irreproducible, Lost) as error:
+        raise CannotTravel(answer.result.refusal)
+    except (CannotTravel, Lost) as error:
         raise KnobError(
             f"Kernel {getattr(call.src, 'name', call.src)} needs a worker process, since Triton's C++ reads "
             f"{' and '.join(call.needs_a_worker)} from the environment. It cannot be compiled there: {error}. Set "

@@ -16,6 +16,7 @@ import struct
 import sys
 import traceback
 
+from knobs.backends.kernels import replacements
 from knobs.backends.kernels.identity import triton_key
 
 FORK = 0
@@ -52,11 +53,13 @@ def main() -> None:
 
 def _load() -> None:
     """What every worker would otherwise do for itself."""
-    import triton.compiler.code_generator  # noqa: F401
+    import triton  # noqa: F401
 
     import knobs.backends.workers.worker  # noqa: F401
 
     triton_key()
+    replacements.in_front_end()
+    replacements.in_later_stages("cuda")
     gc.freeze()
 
 

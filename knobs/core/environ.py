@@ -118,11 +118,28 @@ def show_native(key: bytes, raw: bytes | None) -> None:
         native_only.discard(key)
     else:
         return
+    _write_native(key, raw)
+    _tell(key, raw)
+
+
+class shown_briefly:
+    """Inside `with`, C's `getenv` answers `raw`, and no watcher is told. The caller keeps other readers out."""
+
+    def __init__(self, key: bytes, raw: bytes | None) -> None:
+        self._key, self._raw, self._before = key, raw, os.fsencode(native_text(key)) or None
+
+    def __enter__(self) -> None:
+        _write_native(self._key, self._raw)
+
+    def __exit__(self, *_: object) -> None:
+        _write_native(self._key, self._before)
+
+
+def _write_native(key: bytes, raw: bytes | None) -> None:
     if raw is None:
         posix.unsetenv(key)
     else:
         posix.putenv(key, raw)
-    _tell(key, raw)
 
 
 _c_getenv: Any = None

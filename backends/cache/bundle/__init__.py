@@ -21,7 +21,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field
 from typing import IO, Protocol
 
-from knobs.backends.cache import signing
+from knobs.backends.cache import signing, trust
 from knobs.backends.cache.adopt import ELF_SUFFIXES
 from knobs.backends.cache.bundle import archive
 from knobs.backends.cache.copying import add_missing
@@ -143,7 +143,7 @@ def _drop_stages(entry: Entry) -> None:
     """Leave a kernel its binary and metadata. Of another vendor's kernel, we cannot tell which file is the binary."""
     kept = {name: data for name, data in entry.files.items() if name.endswith((".json", *ELF_SUFFIXES))}
     if is_kernel(entry.record) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
-        entry.files = kept
+        entry.front_end, entry.files = trust.front_end_digest(entry), kept
 
 
 def _others(sections: Sections, summary: Summary) -> Iterator[tuple[str, bytes]]:

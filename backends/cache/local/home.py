@@ -60,10 +60,6 @@ class Home(Tier):
             reraise_interruption(error)
             entry, self._error, item.fault = None, error, removals.UNREADABLE
         if entry is not None:
-            if not entry.vouched:  # it passed the checks, and gets digests if that takes no waiting
-                with suppress(OSError), self._home.lock(self._key).held() as ours:
-                    if ours and not os.path.islink(self._home.folder(self._key)):
-                        self._home.save(entry)
             self._home.touch(self._key)
         return entry
 
@@ -86,6 +82,14 @@ class Home(Tier):
             self._error = None
             removals.note_removal(self._home, self._key, removals.DAMAGED)
             warn(message)
+
+    def note_origin(self, entry: Entry, store: Store) -> None:
+        """Store the new origin of an entry that was found in `store`, if that takes no waiting."""
+        with suppress(OSError, Damaged), store.lock(self._key).held() as ours:
+            stored = store.load(self._key, entry.record, notes=True) if ours else None
+            if stored and stored.files == entry.files and not os.path.islink(store.folder(self._key)):
+                stored.origin = entry.origin
+                store.save(stored)
 
     # Locking
 

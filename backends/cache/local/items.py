@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 
 from knobs.backends.cache.entry import MAX_RECORD_SIZE, Damaged, Entry, Record, parse_json
 from knobs.backends.cache.local import removals
@@ -13,6 +14,9 @@ from knobs.core.errors import warn_once
 
 ENTRY = "__entry__"
 """On a server, this and the name of its record are the name of an entry."""
+
+Objection = Callable[[Entry, str | None], str | None]
+"""Says why a whole entry must not be served. It gets the folder that has the entry, or `None` for a server."""
 
 
 class EntryItem:
@@ -26,15 +30,22 @@ class EntryItem:
     fault: str | None = None
     """What was wrong with a copy that could not be served."""
 
-    def __init__(self, key: str, record: str) -> None:
+    def __init__(self, key: str, record: str, objection: Objection = lambda entry, root: None) -> None:
+        self._objection = objection
         self.key, self.record, self.name = key, record, ENTRY + record
 
     def load(self, store: Store) -> Entry | None:
         pin = store.pin(self.key)
         entry = None if pin is None else store.load(self.key, self.record)
-        if entry is not None:
-            self.store, self.pin = store, pin
+        if entry is None or not self._may_serve(entry, store.root):
+            return None
+        self.store, self.pin = store, pin
         return entry
+
+    def _may_serve(self, entry: Entry, root: str | None) -> bool:
+        objection = self._objection(entry, root)
+        self.fault = objection or self.fault
+        return objection is None
 
     def read(self, root: str) -> Entry | None:
         try:
@@ -50,7 +61,7 @@ class EntryItem:
         sizes = json.dumps({name: len(data) for name, data in contents.items()})
         return b"".join([sizes.encode(), b"\n", *contents.values()])
 
-    def unpack(self, data: bytes) -> Entry:
+    def unpack(self, data: bytes) -> Entry | None:
         header = data[: MAX_RECORD_SIZE + 1].partition(b"\n")[0]
         contents, offset = {}, len(header) + 1
         for name, size in parse_json(header, "its table of contents").items():
@@ -61,4 +72,5 @@ class EntryItem:
         record = Record(self.key, self.record, contents.get(self.record, b""))
         if not record.vouched:
             raise Damaged(f"{self.record} has no digests")
-        return record.load(lambda name, _: contents[name], notes=True)
+        entry = record.load(lambda name, _: contents[name], notes=True)
+        return entry if self._may_serve(entry, None) else None

@@ -10,6 +10,7 @@ from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
 
 ABSENT, EVICTED, DAMAGED, UNREADABLE = "absent", "evicted", "damaged", "unreadable"
+NOT_ADOPTED, DIFFERS = "not adopted", "differs"  # The entry is there, and `trust.py` objects to it.
 
 _TABLE = "removed-v1"
 _ROWS = 1 << 17

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from knobs.backends.cache.entry import Damaged
+from knobs.backends.cache.entry import STOCK, UNCONFIRMED, Damaged
 from knobs.backends.cache.local import inventory, removals
+from knobs.backends.cache.local.removals import NOT_ADOPTED
 from knobs.backends.cache.local.store import Store
 
 
 class Verdict(NamedTuple):
     key: str
     state: str
-    """"ok", "no digests", "adopted", "damaged", "set aside", "unreadable", or "skipped" for what is no entry."""
+    """"ok", "not adopted", "adopted", "damaged", "set aside", "unreadable", or "skipped" for what is no entry."""
     detail: str = ""
 
 
 def verify(store: Store, key: str, *, repair: bool = False) -> Verdict:
-    """Check one key folder. Repair sets a damaged entry aside, and gives digests to a sound one that has none."""
+    """Check one key folder. Repair sets a damaged entry aside, and adopts one of stock Triton's that looks whole."""
     verdict = _check(store, key, repair=False)
-    if not repair or verdict.state not in ("damaged", "no digests"):
+    if not repair or verdict.state not in ("damaged", NOT_ADOPTED):
         return verdict
     try:
         with store.lock(key).held() as ours:
@@ -39,11 +40,12 @@ def _check(store: Store, key: str, *, repair: bool) -> Verdict:
         return Verdict(key, "set aside", str(damage))
     except OSError as error:
         return Verdict(key, "unreadable", str(error.strerror or error))
-    unvouched = [entry for entry in entries if not entry.vouched]
-    if not unvouched:
+    stocks = [entry for entry in entries if not entry.vouched or entry.origin == STOCK]
+    if not stocks:
         return Verdict(key, "ok" if entries else "skipped")
     if not repair:
-        return Verdict(key, "no digests")
-    for entry in unvouched:
+        return Verdict(key, NOT_ADOPTED)
+    for entry in stocks:
+        entry.origin = UNCONFIRMED
         store.save(entry)
     return Verdict(key, "adopted")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from knobs.backends.cache import signing
 from knobs.backends.cache.copying import add_missing, has
-from knobs.backends.cache.entry import INDUCTOR, RECORDS, Damaged, Entry, is_key, is_plain_name
+from knobs.backends.cache.entry import INDUCTOR, RECORDS, STOCK, Damaged, Entry, is_kernel, is_key, is_plain_name
 from knobs.backends.cache.local import inventory, limits, places
 from knobs.backends.cache.local.inventory import Wanted
 from knobs.backends.cache.local.items import ENTRY, EntryItem
@@ -86,6 +86,8 @@ class Transfer:
                     send(key, self._tunings.VALUE_NAME, results[key], self._tunings.MAX_VALUE_SIZE, summary.results)
                     return
                 for entry in inventory.load_all(folders[key], key):
+                    if is_kernel(entry.record) and entry.origin == STOCK:
+                        raise Damaged("Triton stored it without knobs; `knobs cache verify --repair` adopts it")
                     item = EntryItem(key, entry.record)
                     send(key, item.name, item.pack(entry), item.max_size, summary.entries)
 

@@ -3,7 +3,7 @@
 
 enum { PARAMS, REFUSAL, PLACES, ROLES, DEFAULTS, VARIANTS, LATEST, SURROUNDINGS }; // `Plan` in function.py
 enum { RUNTIME, KNOB_OPTIONS, DRIVER, TABLES }; // what `TritonParts.surroundings` reads
-enum { FACTS, KEY, LAUNCHER, METADATA, PYTHON, CALLEE, BEFORE, AFTER, NESTS }; // `Variant` in launcher.py
+enum { FACTS, KEY, LAUNCHER, METADATA, PYTHON, CALLEE, BEFORE, AFTER, NESTS, GUARDS }; // `Variant` in launcher.py
 
 // An empty tensor, or a view of a storage that was freed, has an address below this.
 #define LOWEST_ADDRESS (1ull << 32)
@@ -128,7 +128,7 @@ static PyObject *variant_for(struct work *w, PyObject *plan) {
   return variant;
 }
 
-// The kernel that Triton keeps under the variant's key, if it is loaded and launched as when the variant was learnt.
+// The kernel that Triton keeps under the variant's key, if what it read and how it is launched are as they were.
 static PyObject *kernel_of(struct work *w, PyObject *kernels, PyObject *variant) {
   PyObject *compiled = variant && PyDict_Check(kernels) ? find(w, kernels, ITEM(variant, KEY)) : NULL;
   if (!compiled || (PyObject *)Py_TYPE(compiled) != given.compiled_kernel) return NULL;
@@ -136,6 +136,7 @@ static PyObject *kernel_of(struct work *w, PyObject *kernels, PyObject *variant)
   PyObject *launcher = ITEM(variant, LAUNCHER), *python = ITEM(variant, PYTHON);
   if (get(w, compiled, names.run) != launcher) return NULL;
   if (get(w, compiled, names.packed_metadata) != ITEM(variant, METADATA)) return NULL;
+  if (!guards_hold(w, ITEM(variant, GUARDS))) return NULL;
   if (python == Py_None) return compiled;
   if (get(w, (PyObject *)Py_TYPE(launcher), names.__call__) != python) return NULL;
   return get(w, launcher, names.launch) == ITEM(variant, CALLEE) ? compiled : NULL;

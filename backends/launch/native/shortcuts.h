@@ -1,15 +1,28 @@
 // Work that a launch can leave undone. memos.py and lookups.py say when.
 
-enum { REMEMBERED, OF_KERNEL, OF_CLASS, FIRST_PLACE }; // what `renew` leaves in a memo
+enum { HOLDER, HOLDERS_KEY, SEEN, HOLDS }; // `Guard.for_c` in kernels/guards.py
+enum { REMEMBERED, OF_KERNEL, OF_CLASS, INPUTS }; // what `renew` leaves in a memo
+
+// Whether each of these guards holds. Python is asked only about a value that is not the very object which was seen.
+static int guards_hold(struct work *w, PyObject *guards) {
+  for (Py_ssize_t i = 0; !w->failed && i < Py_SIZE(guards); i++) {
+    PyObject *guard = ITEM(guards, i), *holder = ITEM(guard, HOLDER), *key = ITEM(guard, HOLDERS_KEY), *now;
+    if (PyDict_CheckExact(holder)) now = find(w, holder, key);
+    else if (PyType_Check(holder)) now = _PyType_Lookup((PyTypeObject *)holder, key);
+    else if ((now = PyObject_GetAttr(holder, key))) Py_DECREF(now); // Only its address is needed.
+    else if (PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+    else w->failed = 1;
+    if ((now ? now : given.absent) == ITEM(guard, SEEN)) continue;
+    int kept = w->kept_count, holds = ITEM(guard, HOLDS) != Py_None && is_true(w, call(w, ITEM(guard, HOLDS), NULL, 0));
+    keep_only(w, kept);
+    if (!holds) return 0;
+  }
+  return !w->failed;
+}
 
 static int stands(struct work *w, PyObject *memory, PyObject *kernel) {
-  if (ITEM(memory, OF_KERNEL) != kernel || ITEM(memory, OF_CLASS) != (PyObject *)Py_TYPE(kernel)) return 0;
-  for (Py_ssize_t i = FIRST_PLACE; i < Py_SIZE(memory); i++) {
-    PyObject *place = ITEM(memory, i), *where = ITEM(place, 0), *key = ITEM(place, 1);
-    PyObject *now = PyType_Check(where) ? _PyType_Lookup((PyTypeObject *)where, key) : find(w, where, key);
-    if ((now ? now : given.absent) != ITEM(place, 2)) return 0;
-  }
-  return 1;
+  int is_its_own = ITEM(memory, OF_KERNEL) == kernel && ITEM(memory, OF_CLASS) == (PyObject *)Py_TYPE(kernel);
+  return is_its_own && guards_hold(w, ITEM(memory, INPUTS));
 }
 
 // `source.read(kernel)`, from the memo if that stands.

@@ -8,6 +8,7 @@ from collections import Counter
 import click
 
 from knobs.backends.cache.local import verify as checks
+from knobs.backends.cache.local.removals import NOT_ADOPTED
 from knobs.cli import output
 from knobs.cli.cache import remote
 from knobs.cli.cache.common import (
@@ -21,7 +22,7 @@ from knobs.cli.output import Styled
 
 
 @click.command()
-@click.option("--repair", is_flag=True, help="Set damaged entries aside, and add digests where they are missing.")
+@click.option("--repair", is_flag=True, help="Set damaged entries aside, and adopt those that stock Triton stored.")
 @layers_option
 @remote.option
 @output.json_option
@@ -51,6 +52,11 @@ def verify(repair: bool, layers: bool, on_remote: bool, as_json: bool) -> None:
         ]
         if not repair and not all(in_layers):
             output.echo("Run `knobs cache verify --repair` to set the damaged ones aside.")
+        if states[NOT_ADOPTED] and not repair:
+            output.echo(
+                "Those that are not adopted were stored without knobs, so nothing shows that they are right. "
+                "Outside a layer, they are compiled again. If you trust them, run `knobs cache verify --repair`."
+            )
         if any(in_layers):
             output.echo("A layer is never repaired: jobs pass over its damaged entries. Build it again.")
     if failed:

@@ -12,7 +12,7 @@ import triton
 from triton.compiler import ASTSource
 
 import knobs
-from knobs.backends.kernels import reads
+from knobs.backends.kernels import python_code as reads
 from knobs.backends.why import history
 from knobs.namespaces import release
 from tests import kernels

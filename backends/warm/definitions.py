@@ -11,8 +11,8 @@ from typing import Any
 from knobs.backends.kernels import functions as uses
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.sources import chains
-from knobs.backends.workers import parts
-from knobs.backends.workers.values import Encoder, reference
+from knobs.backends.warm import parts
+from knobs.backends.warm.values import Encoder, reference
 from knobs.core.digests import file_digest
 
 Line = dict[str, Any]
@@ -29,8 +29,8 @@ def digest_of(path: str) -> str | None:
 class Describer:
     """Collects a kernel, its helpers, and the functions among the values that `encoder` is given."""
 
-    def __init__(self, kernel: Any, encoder: type[Encoder] = Encoder) -> None:
-        self.encoder = encoder(self._index)
+    def __init__(self, kernel: Any) -> None:
+        self.encoder = Encoder(self._index)
         self.functions = [] if kernel is None else [kernel]  # A file of IR has no function.
 
     def _index(self, function: Any) -> int:
@@ -46,7 +46,7 @@ class Describer:
         roots = sorted(set(filter(None, map(_root, self.encoder.modules))))
         body = {
             "triton": triton_build(),
-            "digests": [digest(each.cache_key) for each in given],
+            "digests": [digest(uses.cache_key(each)) for each in given],
             "hashed_late": uses.hashed_late(given),
             "roots": roots,
             "functions": functions,
@@ -77,7 +77,7 @@ class Describer:
             "settings": {name: value for name, value in settings.items() if value not in (None, [])},
             "annotations": {each.name: each.annotation for each in parameters if each.annotation},
             "defaults": constant(plain.__defaults__),
-            "keyword_defaults": constant(plain.__kwdefaults__),
+            "keyword_defaults": self.encoder.table(plain.__kwdefaults__),
             "globals": self.variables(function, {name: scope[name] for name in sorted(names & scope.keys())}),
             "closure": self.variables(function, closure),
             "source": function.src,

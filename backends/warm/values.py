@@ -1,6 +1,7 @@
 """A launch's values as JSON, and back.
 
-A constant is kept exactly, since Triton keys on its text. Of any other argument only the traits that some backend
+A constant is kept exactly, since Triton keys on its text; but no object is kept whole, since the kernel may not read
+all of its fields. Of any other argument only the traits that some backend
 specialises on are kept, and it comes back as a stand-in with those traits.
 """
 
@@ -12,13 +13,13 @@ import enum
 import functools
 import importlib
 import math
-import numbers
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.kernels.functions import is_jit, is_tritons
+from knobs.backends.kernels.replacements import is_stock
 from knobs.core.errors import KnobError
 
 MAX_DEPTH = 32
@@ -94,13 +95,26 @@ def is_large(tensor: Any) -> bool:
 class Encoder:
     """`function` gives the index of a `@triton.jit` function in the definition."""
 
-    copies_modules = False
-    """Whether a module that it cannot name goes as a copy of the attributes that are read."""
-
     def __init__(self, function: Callable[[Any], int]) -> None:
         self._function = function
         self.modules: set[str] = set()
         """Those that decoding will import."""
+        self.is_complete = True
+        """False once it has left a value out."""
+
+    def opaque(self, what: str) -> Any:
+        """What stands for a value that a record cannot or must not hold."""
+        self.is_complete = False
+        return {"opaque": what}
+
+    def table(self, items: dict[Any, Any] | None) -> Any:
+        """A dictionary of Triton's, such as a signature, of which all is read."""
+        if items is None:
+            return None
+        return {"dict": [[self.constant(key), self.constant(member)] for key, member in items.items()]}
+
+    def option(self, value: Any) -> Any:
+        return self.table(value) if type(value) is dict else self.constant(value)
 
     def reference(self, value: Any) -> str | None:
         if name := reference(value):
@@ -118,10 +132,10 @@ class Encoder:
         if hasattr(value, "tma_desc_cpu_ptr"):
             return {"any": "tma"}
         if isinstance(value, tuple) and depth < MAX_DEPTH:
-            return self._sequence(value, [self.argument(member, depth + 1) for member in value])
+            return self.sequence(value, [self.argument(member, depth + 1) for member in value])
         if dataclasses.is_dataclass(value) and hasattr(value, "block_shape") and hasattr(value, "base"):
             return self._descriptor(value)
-        return self.constant(value, depth)
+        return self.opaque("a text inside a tuple") if depth and type(value) is str else self.constant(value, depth)
 
     def constant(self, value: Any, depth: int = 0) -> Any:
         language = sys.modules["triton.language"]
@@ -132,12 +146,10 @@ class Encoder:
         if value is None or type(value) in (bool, int, str):
             return value
         if depth >= MAX_DEPTH:
-            return {"opaque": f"nesting deeper than {MAX_DEPTH}"}
+            return self.opaque(f"nesting deeper than {MAX_DEPTH}")
         if isinstance(value, enum.Enum):
             return self._member(value, inner)
-        if isinstance(value, numbers.Integral):
-            return int(value)
-        if isinstance(value, float):
+        if type(value) is float:
             return float(value) if math.isfinite(value) else {"float": str(value)}
         if isinstance(value, language.constexpr):
             return {"constexpr": inner(value.value)}
@@ -147,18 +159,16 @@ class Encoder:
             return {"pointer": inner(value.element_ty), "const": value.const}
         if is_jit(value) and not (is_tritons(value) and reference(value)):
             return {"function": self._function(value)}
-        if isinstance(value, tuple | list):
-            return self._sequence(value, list(map(inner, value)))
-        if type(value) is dict:
-            return {"dict": [[inner(key), inner(member)] for key, member in value.items()]}
+        if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
+            return self.sequence(value, list(map(inner, value)))
         if name := self.reference(value):
             return {"import": name}
-        if dataclasses.is_dataclass(value) and not isinstance(value, type) and (name := self.reference(type(value))):
+        if dataclasses.is_dataclass(value) and is_tritons(type(value)) and (name := self.reference(type(value))):
             return {"object": name, "fields": {field: inner(member) for field, member in vars(value).items()}}
         what = f"the class {value.__name__}" if isinstance(value, type) else f"an object of type {type(value).__name__}"
-        return {"opaque": what}
+        return self.opaque(what)
 
-    def _sequence(self, value: Any, members: list[Any]) -> Any:
+    def sequence(self, value: Any, members: list[Any]) -> Any:
         kind = type(value)
         if kind in (tuple, list):
             return {kind.__name__: members}
@@ -166,15 +176,18 @@ class Encoder:
             fields = dict(zip(value._fields, members, strict=True))
             return {"namedtuple": kind.__name__, "class": self.reference(kind), "fields": fields}
         name = self.reference(kind)
-        return {"sequence": members, "class": name} if name else {"opaque": f"an object of type {kind.__name__}"}
+        return {"sequence": members, "class": name} if name else self.opaque(f"an object of type {kind.__name__}")
 
     def _member(self, value: enum.Enum, inner: Callable[[Any], Any]) -> Any:
         kind = type(value)
         if name := self.reference(kind):
             return {"enum": name, "value": inner(value.value)}
-        base = next(base.__name__ for base in kind.__mro__ if base.__module__ == "enum")
-        members = {name: inner(member.value) for name, member in kind.__members__.items()}
-        return {"enum": kind.__name__, "value": inner(value.value), "base": base, "members": members}
+        base = next(base for base in kind.__mro__ if base.__module__ == "enum")
+        members = [each for own in kind.__mro__[: kind.__mro__.index(base)] for each in vars(own).values()]
+        if any(map(_is_code_of_its_own, members)) or vars(kind)["_member_type_"] is not base._member_type_:  # type: ignore[attr-defined]
+            return self.opaque(f"the enum {kind.__name__}, which has code of its own")
+        values = {name: inner(member.value) for name, member in kind.__members__.items()}
+        return {"enum": kind.__name__, "value": inner(value.value), "base": base.__name__, "members": values}
 
     def _descriptor(self, value: Any) -> Any:
         """Its extent and strides are passed at launch, and are no part of the key."""
@@ -185,7 +198,22 @@ class Encoder:
         }
         name = self.reference(type(value))
         base = {"tensor": str(value.base.dtype), "aligned": True, "over_2gib": False}
-        return {"object": name, "fields": {"base": base, **fields}} if name else {"opaque": "a descriptor"}
+        return {"object": name, "fields": {"base": base, **fields}} if name else self.opaque("a descriptor")
+
+
+def _is_code_of_its_own(member: Any) -> bool:
+    """Whether this member of an enum's class is a method or property that the program wrote."""
+    return isinstance(member, types.FunctionType | property | classmethod | staticmethod) and not is_stock(member)
+
+
+class _Fields:
+    """An object of which only some attributes were read."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+
+
+_enums: dict[str, Any] = {}  # Members are equal only if they are of the very same class.
 
 
 class _Tensor:
@@ -216,7 +244,7 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
         case {"constexpr": value}:
             return language.constexpr(inner(value))
         case {"dtype": str(name)}:
-            return language.dtype(name)
+            return getattr(language, language.dtype(name).codegen_name())  # the one that `is` compares with
         case {"pointer": element, "const": bool(const)}:
             return language.pointer_type(inner(element), const=const)
         case {"function": int(index)}:
@@ -234,7 +262,8 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
             return {inner(key): inner(member) for key, member in pairs}
         case {"enum": str(name), "value": value, "base": str(base), "members": dict(members)}:
             values = {member: inner(each) for member, each in members.items()}
-            return _class(f"enum:{base}", enum.Enum)(name, values)(inner(value))
+            made = _class(f"enum:{base}", enum.Enum)(name, values)
+            return _enums.setdefault(repr((name, base, members)), made)(inner(value))
         case {"enum": str(name), "value": value}:
             return _class(name, enum.Enum)(inner(value))
         case {"object": str(name), "fields": dict(fields)}:
@@ -246,7 +275,7 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
             vars(made).update({field: inner(member) for field, member in fields.items()})
             return made
         case {"attributes": dict(fields)}:
-            return types.SimpleNamespace(**{field: inner(member) for field, member in fields.items()})
+            return _Fields({field: inner(member) for field, member in fields.items()})
         case {"opaque": str(what)}:
             raise Irreproducible(f"a record cannot hold {what}")
     raise Irreproducible(f"{str(data)[:80]} is no value of a record")

@@ -14,9 +14,10 @@ import types
 from typing import Any
 
 from knobs.backends.kernels import functions as uses
+from knobs.backends.kernels import reads
 from knobs.backends.kernels.identity import digest, triton_build
-from knobs.backends.workers.definitions import Describer, Line, digest_of
-from knobs.backends.workers.values import Irreproducible, decode, resolve, unwrapped
+from knobs.backends.warm.definitions import Describer, Line, digest_of
+from knobs.backends.warm.values import Irreproducible, decode, resolve, unwrapped
 from knobs.namespaces import release
 
 _MAX_LINE_NUMBER = 10_000_000
@@ -88,14 +89,8 @@ class Functions:
             cells[name].cell_contents = decode(data, self)
 
 
-def as_recorded(definition: Line) -> Functions:
-    """The functions as they were, made without importing any."""
-    _matches(functions := Functions(definition, recorded=True), definition)
-    return functions
-
-
 def unchanged(definition: Line) -> Functions | None:
-    """`as_recorded`, if their files are still as they were and that gives the recorded digests."""
+    """The functions as recorded, made without importing any; `None` unless their files and digests are the same."""
     if all(digest_of(each["file"]) == each["file_digest"] for each in definition["functions"]):
         with contextlib.suppress(Irreproducible):
             if _matches(functions := Functions(definition, recorded=True), definition) and not functions.gaps:
@@ -108,7 +103,15 @@ def _matches(functions: Functions, definition: Line) -> bool:
     given = [functions(index) for index in range(len(definition["digests"]))]
     if release.has(uses.ORDER_MATTERS):
         _rehash(given, definition["hashed_late"])
+    for function in given:
+        reads.of(function)  # It notes the helpers that each hash covers.
     return bool([digest(each.cache_key) for each in given] == definition["digests"])
+
+
+def is_edited(definition: Line) -> bool:
+    """Whether a function that would be imported has a file which has changed since it was recorded."""
+    importable = [each for each in definition["functions"] if each["import"]]
+    return any(digest_of(each["file"]) not in (None, each["file_digest"]) for each in importable)
 
 
 def forms_of(definition: Line) -> tuple[list[Functions], list[str]]:
@@ -160,6 +163,7 @@ def _rehash(roots: list[Any], late: list[str]) -> None:
 
     for root in roots:
         settle(root)
+    reads.note_as_hashed_now(uses.reachable(roots))
 
 
 def _function(described: Line, scope: dict[str, Any], cells: dict[str, types.CellType], others: Functions) -> Any:

@@ -1,0 +1,115 @@
+"""Finds the program's code that goes into a graph and that torch's key misses. It replaces nothing.
+
+That is the code of custom operators (their fake kernel, their backward, a `triton_op`'s body), and the program's own
+decompositions and lowerings.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from knobs.backends.kernels import python_code
+from knobs.backends.kernels.identity import digest_of_texts
+from knobs.backends.kernels.values import home_of
+
+# The namespaces of the operators that come with torch, whose own digest is in each key.
+_TORCHS = frozenset(
+    {"aten", "prim", "prims", "rngprims", "inductor", "mkl", "mkldnn", "onednn", "profiler", "streams", "fsdp"}
+    | {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"}
+    | {"quantized", "_quantized", "quantized_decomposed"}
+)
+_TABLES = (
+    ("torch._inductor.lowering", "lowerings"),
+    ("torch._inductor.decomposition", "decompositions"),
+    ("torch._decomp", "decomposition_table"),
+)
+_TRACED = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn", "_torch_dispatch_fns", "_autocast_dtype")
+
+
+class Operators(NamedTuple):
+    digest: str
+    """Empty if the graph has no such code, or if it cannot be keyed."""
+    doubt: str
+    """Why it cannot be keyed, if so."""
+
+
+def of_graph(graph: Any, inputs: Any, is_traced: bool) -> Operators:
+    """`is_traced` is true for Inductor's graphs, which already hold all that AOTAutograd has traced."""
+    try:
+        texts = _texts(graph, inputs, is_traced)
+    except _CannotKey as error:
+        return Operators("", str(error))
+    except Exception as error:  # This torch is not as we know it.
+        return Operators("", f"its operators cannot be read ({type(error).__name__}: {error})")
+    return Operators(digest_of_texts(texts) if texts else "", "")
+
+
+class _CannotKey(Exception):
+    pass
+
+
+def _texts(graph: Any, inputs: Any, is_traced: bool) -> dict[str, str]:
+    torch, texts = sys.modules["torch"], {}
+    for each in () if is_traced else inputs:
+        if isinstance(each, torch.Tensor) and not _is_torchs(type(each)):
+            raise _CannotKey(f"an input is a {type(each).__name__}, whose code is traced")
+    tables = [getattr(sys.modules.get(module), name, {}) for module, name in _TABLES]
+    overridden = [each for table in tables for each, code in table.items() if not _is_torchs(code)]
+    pending = [each for each in overridden if getattr(each, "namespace", None) in _TORCHS]
+    for number, (operator, node) in enumerate(_custom_operators(graph)):
+        pending.append(operator)
+        if is_traced:  # Inductor asks the fake kernel for nothing but this.
+            texts[f"result {number}"] = str(torch.utils._pytree.tree_map(_layout, node.meta.get("val")))
+    for operator in pending:
+        if str(operator) not in texts:
+            code = [table[operator] for table in tables if operator in table and not _is_torchs(table[operator])]
+            if not is_traced and operator.namespace not in _TORCHS:
+                code += _traced_code(operator)
+            described = python_code.describe(code)
+            if described.doubt:
+                raise _CannotKey(f"the code of {operator} cannot be keyed: {described.doubt}")
+            texts[str(operator)] = f"{operator._schema} {sorted(map(str, operator.tags))} {described.digest}"
+            pending += [inner for each in described.library_objects for inner in _overloads(each)]
+    return texts
+
+
+def _custom_operators(graph: Any) -> Iterator[tuple[Any, Any]]:
+    """Each with the node that calls it. A node may also get one as an argument, as `auto_functionalized` does."""
+    for module in graph.modules() if graph is not None else ():
+        for node in getattr(getattr(module, "graph", None), "nodes", ()):
+            for each in (node.target, *node.args[:2]):
+                yield from ((operator, node) for operator in _overloads(each))
+
+
+def _overloads(value: Any) -> list[Any]:
+    """The custom operators that a value stands for, if any."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch._library.custom_ops.CustomOpDef):
+        found = [value._opoverload]
+    elif isinstance(value, torch._ops.OpOverloadPacket):
+        found = [getattr(value, name) for name in value.overloads()]
+    elif isinstance(value, torch._ops._OpNamespace | torch._ops._Ops):
+        raise _CannotKey("an operator's code uses torch.ops as a whole")
+    else:
+        found = [value] if isinstance(value, torch._ops.OpOverload) else []
+    return [each for each in found if each.namespace not in _TORCHS]
+
+
+def _traced_code(operator: Any) -> list[Any]:
+    """All that AOTAutograd runs of an operator. Only `torch.library.custom_op` keeps that where it can be read."""
+    definition = sys.modules["torch"]._library.custom_ops.OPDEFS.get(operator._schema.name)
+    if definition is None:
+        raise _CannotKey(f"{operator} was not made by torch.library.custom_op or triton_op")
+    return [*(getattr(definition, name, None) for name in _TRACED), list(operator.py_kernels.values())]
+
+
+def _layout(value: Any) -> str:
+    if not isinstance(value, sys.modules["torch"].Tensor):
+        return str(value)
+    return f"{value.dtype} {value.device} {tuple(value.shape)} {value.stride()} {value.storage_offset()}"
+
+
+def _is_torchs(code: Any) -> bool:
+    return home_of(getattr(code, "func", code)).partition(".")[0] in ("torch", "builtins", "_operator", "math")

@@ -1,0 +1,150 @@
+"""The tables in which a `@triton.jit` function keeps its kernels. They stand in for Triton's plain dictionaries."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from knobs.backends.kernels.guards import ABSENT, are_alike, hold
+from knobs.backends.kernels.reads import Path, Reads
+
+MAX_STATES = 32
+"""For one key, how many states of the values that it reads are kept. An older one goes to the front end again."""
+
+outdated: ContextVar[dict[str, Any] | None] = ContextVar("knobs.outdated", default=None)
+"""By hash, the kernels that a launch has just passed over. Its compile may well come out as one of them."""
+
+
+def own_attribute(kernel: Any, name: str, default: Any = None) -> Any:
+    """`getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch."""
+    try:
+        return object.__getattribute__(kernel, name)
+    except AttributeError:
+        return default
+
+
+class Kernels(dict[Any, Any]):
+    """The kernels of one function on one device, by Triton's key. It looks nothing up in Python until it must."""
+
+    identity: str | None = None
+    """The knobs that they are compiled with. A kernel that was compiled under others is not kept."""
+    folder = ""
+
+    def __init__(self, *items: Any) -> None:
+        super().__init__(*items)
+        self.states: dict[Any, list[tuple[Reads, Any]]] = {}
+        """By key, each kernel that has guards, with them; the latest first."""
+        self.by_hash: dict[str, Any] = {}
+        """Those kernels for good. Freeing one would unload it, perhaps while it runs or a CUDA graph holds it."""
+        self.stages: dict[Any, dict[str, Any]] = {}
+        self.strays: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        unguarded = {key: kernel for key, kernel in self.items() if key not in self.states}
+        return Kernels, (unguarded,), {"identity": self.identity, "folder": self.folder}
+
+    def __setitem__(self, key: Any, kernel: Any) -> None:
+        if self.identity not in (None, own_attribute(kernel, "_knobs_identity", self.identity)):
+            self.pop(key, None)
+            self.strays.append(kernel)
+            return
+        reads = own_attribute(kernel, "_knobs_reads")
+        if reads is not None and (reads.guards or reads.arguments):
+            self._guard(key, reads, kernel)
+        super().__setitem__(key, kernel)
+        if stages := own_attribute(kernel, "asm"):
+            self.stages[key] = dict(stages)
+
+    def _guard(self, key: Any, reads: Reads, kernel: Any) -> None:
+        earlier = self.states.get(key, []) if key in self else []
+        self.states[key] = [(reads, kernel), *earlier[: MAX_STATES - 1]]
+        self.by_hash[kernel.hash] = kernel
+        if type(self) is Kernels:
+            self.__class__ = GuardedKernels
+
+    def guards_of(self, key: Any, kernel: Any) -> list[Any]:
+        """Those under which `kernel` was last found for this key."""
+        return next((reads.guards for reads, each in self.states.get(key, ()) if each is kernel), [])
+
+
+class GuardedKernels(Kernels):
+    """A table in which some kernel read a value that may change. It gives a kernel only while its guards hold."""
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        kernel, states = dict.get(self, key, default), self.states.get(key)
+        if states is None or kernel is default:
+            return kernel
+        if states[0][1] is not kernel:  # A compile has begun, or the program has put its own kernel here.
+            return kernel
+        arguments = vars(_launch).pop("arguments", None)
+        for state in states:
+            reads, kernel = state
+            if hold(reads.guards) and (not reads.arguments or _accepts(reads, arguments)):
+                if state is not states[0]:
+                    self.states[key] = [state, *(each for each in states if each is not state)]
+                    dict.__setitem__(self, key, kernel)
+                return kernel
+        outdated.set(self.by_hash)
+        return default
+
+
+_launch = threading.local()
+
+
+def _accepts(reads: Reads, arguments: dict[Path, Any] | None) -> bool:
+    """Whether this launch's constant objects are like those that a kernel was compiled for."""
+    for path, guard in reads.arguments.items() if arguments is not None else ():
+        value = arguments.get(path, ABSENT)  # type: ignore[union-attr]
+        if value is not guard.seen and not guard.accepts(value):
+            return False
+    return True
+
+
+class NotingBinder:
+    """Stands for Triton's binder of a function that takes objects as constants, and shows those to `GuardedKernels`.
+
+    Triton's key has only their text, which two different objects may share.
+    """
+
+    def __init__(self, binder: Callable[..., Any]) -> None:
+        self.binder, self.paths = binder, frozenset[Path]()
+        self.__globals__ = getattr(binder, "__globals__", {})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self.binder(*args, **kwargs)
+        values, noted = tuple(bound[0].values()), {}
+        for path in self.paths:
+            value: Any = values
+            with contextlib.suppress(LookupError, TypeError):
+                for position in path:
+                    value = value[position]
+                if not hasattr(value, "data_ptr"):
+                    noted[path] = value
+        _launch.arguments = noted
+        return bound
+
+
+class Keys(dict[Any, Any]):
+    """Triton's memo from a call's specialisation to its key. A plain dictionary would take 100 and 100.0 for one."""
+
+    def get(self, call: Any, default: Any = None) -> Any:
+        for constants, key in dict.get(self, call, ()):
+            specialisation = call[0]
+            for position, then in constants:
+                now = specialisation[position][1]
+                if now is not then and not (type(now) is int is type(then) or are_alike(now, then)):
+                    break
+            else:
+                return key
+        return default
+
+    def __setitem__(self, call: Any, key: Any) -> None:
+        values = [(position, each[1]) for position, each in enumerate(call[0])]
+        constants = [(position, value) for position, value in values if type(value) not in (str, type(None))]
+        super().__setitem__(call, (*dict.get(self, call, ())[-MAX_STATES:], (constants, key)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keys, ()

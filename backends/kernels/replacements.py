@@ -1,0 +1,204 @@
+"""Finds the parts of Triton's compiler that the program has replaced, such as a pass or a function of `tl`.
+
+A program may do so before knobs attaches, so there is no earlier state to compare with. A function counts as Triton's
+if it was defined in Triton, and stands under its own name.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import linecache
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_FRONT_END = ("triton.language", "triton.compiler.code_generator", "triton.experimental.gluon")
+_NATIVE = "triton._C.libtriton"
+# The modules of the later stages, by the start of their names, with the only backend that each serves.
+_LATER_STAGES = {
+    "triton.backends.compiler": None,
+    "triton.backends.nvidia.compiler": "cuda",
+    "triton.backends.amd.compiler": "hip",
+    f"{_NATIVE}.nvidia": "cuda",
+    f"{_NATIVE}.amd": "hip",
+    f"{_NATIVE}.ir": None,
+    f"{_NATIVE}.llvm": None,
+    f"{_NATIVE}.passes": None,
+}
+_BACKEND_OF_FOLDER = {"nvidia": "cuda", "amd": "hip"}
+_PACKAGES = frozenset({"triton", "knobs", *sys.stdlib_module_names}) - {"unittest", "__main__"}
+_NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
+_MAX_WRAPPERS = 32
+
+Replaced = dict[str, Any]
+"""What stands in the place of Triton's own, by the full name of that place."""
+
+
+class _Owner:
+    """A module or class of Triton's. It is searched again only after one of its attributes has changed."""
+
+    def __init__(self, owner: Any, module: str) -> None:
+        self._owner, self._module, self._attributes = owner, module, vars(owner)
+        self._searched: tuple[dict[str, Any], Replaced] = ({}, {})
+
+    def replaced(self) -> Replaced:
+        try:
+            if self._attributes == self._searched[0]:
+                return self._searched[1]
+        except Exception:  # The `==` of a new value may raise anything.
+            pass
+        now = dict(self._attributes)
+        prefix = self._module if inspect.ismodule(self._owner) else f"{self._module}.{self._owner.__name__}"
+        found = {f"{prefix}.{name}": value for name, value in now.items() if self._is_foreign(name, value)}
+        self._searched = (now, found)
+        return found
+
+    def _is_foreign(self, name: str, value: Any) -> bool:
+        kind = type(value)
+        if kind is types.FunctionType and not hasattr(value, "__wrapped__"):  # by far the most frequent
+            if value.__name__ == name and value.__globals__.get("__name__") == self._module:
+                return False
+        elif kind is sys.modules["triton.language"].dtype:
+            return not name.startswith("_") and value.codegen_name() != name
+        elif kind.__name__ in _NATIVE_FUNCTIONS and self._module.startswith(_NATIVE):
+            return not name.startswith("_") and getattr(value, "__name__", name) != name
+        if not (callable(value) or isinstance(value, property | classmethod | types.ModuleType)):
+            return False
+        if not is_stock(value):
+            return name not in ("__loader__", "__spec__")
+        inner = list(_wrappers(value))[-1]
+        if not isinstance(inner, types.FunctionType) or "<locals>" in inner.__qualname__:
+            return False
+        home = str(inner.__globals__.get("__name__"))
+        if home.startswith("triton.language") and home.endswith("libdevice") != self._module.endswith("libdevice"):
+            return True
+        return inner.__name__.strip("_") != name.strip("_") and self._defines(name)
+
+    def _defines(self, name: str) -> bool:
+        """Whether Triton has a function of this name here, so that another in its place is no alias of Triton's."""
+        module = sys.modules[self._module]
+        if self._module.startswith(_NATIVE) or name in getattr(self._owner, "__all__", ()):
+            return True
+        return bool(re.search(rf"\bdef {name}\(", "".join(linecache.getlines(module.__file__ or ""))))
+
+
+def _wrappers(value: Any) -> Iterator[Any]:
+    """The value, and then each function that it wraps."""
+    for _ in range(_MAX_WRAPPERS):
+        yield value
+        if isinstance(value, type | types.ModuleType):
+            return
+        if isinstance(value, property | functools.partial):
+            value = value.fget if isinstance(value, property) else value.func
+        elif isinstance(value, staticmethod | classmethod | types.MethodType):
+            value = value.__func__
+        elif "fn" in getattr(value, "__dict__", ()) and hasattr(type(value), "cache_key"):  # @triton.jit
+            value = value.fn
+        else:
+            value = getattr(value, "__dict__", {}).get("__wrapped__")
+        if value is None:
+            return
+
+
+def is_stock(value: Any) -> bool:
+    """Whether a function, class or module comes from Triton, knobs or Python, with all that it wraps."""
+    return all(_home(each).partition(".")[0] in _PACKAGES for each in _wrappers(value))
+
+
+def _home(value: Any) -> str:
+    """The module that defined it. A function's `__module__` will not do, since `functools.wraps` copies that."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if isinstance(value, types.FunctionType):
+        return str(value.__globals__.get("__name__"))
+    if type(value).__name__ in _NATIVE_FUNCTIONS:
+        return "builtins"
+    module = str((value if isinstance(value, type) else type(value)).__module__)
+    return "builtins" if module.startswith(("nanobind", "pybind11")) else module
+
+
+def _owners_in(name: str, module: Any) -> list[_Owner]:
+    members = list(vars(module).values())
+    classes = [each for each in members if isinstance(each, type) and each.__module__ == name]
+    return [_Owner(each, name) for each in (module, *classes) if not isinstance(each, enum.EnumMeta)]
+
+
+class _Search:
+    """The loaded modules whose names start with one of `prefixes`."""
+
+    def __init__(self, *prefixes: str) -> None:
+        self._prefixes = prefixes
+        self._modules: dict[str, list[_Owner]] = {}
+        self._owners: tuple[int, list[_Owner]] = (0, [])  # and how many modules Python had when they were listed
+
+    def replaced(self) -> Replaced:
+        if self._owners[0] != len(sys.modules):
+            self._list_owners()
+        found: Replaced = {}
+        for owner in self._owners[1]:
+            if replaced := owner.replaced():
+                found.update(replaced)
+        return found
+
+    def _list_owners(self) -> None:
+        modules = sys.modules.copy()
+        count = len(modules)
+        for name in modules:
+            if name.startswith(self._prefixes) and name not in self._modules and modules[name] is not None:
+                if getattr(modules[name].__spec__, "_initializing", False):
+                    count = 0  # It is listed once its import has ended.
+                else:
+                    self._modules[name] = _owners_in(name, modules[name])
+        self._owners = (count, [owner for owners in list(self._modules.values()) for owner in owners])
+
+
+_front_end = _Search(*_FRONT_END)
+_later_stages = {
+    backend: _Search(*(prefix for prefix, its_backend in _LATER_STAGES.items() if its_backend == backend))
+    for backend in (None, "cuda", "hip")
+}
+
+
+def in_front_end() -> Replaced:
+    """What the program has replaced in Triton's language and front end."""
+    found, compiler = _front_end.replaced(), sys.modules["triton.compiler.compiler"]
+    if not is_stock(compiler.ASTSource.make_ir):
+        found["triton.compiler.ASTSource.make_ir"] = compiler.ASTSource.make_ir
+    return found
+
+
+def in_later_stages(backend: str | None) -> Replaced:
+    """What the program has replaced in the stages that turn the front end's output into a binary for `backend`."""
+    found = _later_stages[None].replaced()
+    if backend in ("cuda", "hip"):
+        found |= _later_stages[backend].replaced()
+    make_backend = sys.modules["triton.compiler.compiler"].make_backend
+    if not is_stock(make_backend):
+        found["triton.compiler.make_backend"] = make_backend
+    for name, compiler in _backend_classes(backend).items():
+        stock_bases = [base for base in compiler.__mro__ if is_stock(base) and hasattr(base, "make_ttir")]
+        if not is_stock(compiler) and (stock_bases or name in _BACKEND_OF_FOLDER):
+            found[f"the backend {name}"] = compiler
+    return found | {name: value for name, value in instrumentation(backend).items() if not is_stock(value)}
+
+
+def instrumentation(backend: str | None) -> Replaced:
+    """The callbacks that a profiler such as Proton has registered with the later stages. A worker would lack them."""
+    callbacks = getattr(sys.modules.get("triton._instrumentation"), "_callbacks", {})  # from Triton 3.9
+    found = {f"the instrumentation at {point}": callback for (point, _), callback in callbacks.items()}
+    for name, compiler in _backend_classes(backend).items():
+        if getattr(compiler, "instrumentation", None) is not None:
+            found[f"the instrumentation of {name}"] = compiler.instrumentation
+    return found
+
+
+def _backend_classes(backend: str | None) -> dict[str, Any]:
+    """The registered backends by name, less those that are known to be for another kind of device."""
+    registered = sys.modules["triton.backends"].backends
+    return {
+        name: each.compiler for name, each in registered.items() if _BACKEND_OF_FOLDER.get(name, backend) == backend
+    }
