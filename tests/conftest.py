@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import knobs
+from knobs.backends.kernels import replacements
 from knobs.backends.launch import path as short_path
 from knobs.core import errors, registry
 from knobs.namespaces import release
@@ -82,3 +83,9 @@ def pytest_runtest_makereport():
     if report.skipped and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def unnoticed_stages(monkeypatch):
+    """Lets a test put a fault into a stage of the compiler, without the key of its own that such a change gets."""
+    monkeypatch.setattr(replacements, "in_later_stages", lambda backend: {})

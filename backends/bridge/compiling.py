@@ -14,7 +14,7 @@ from typing import Any
 from knobs.backends import log
 from knobs.backends.bridge.native import Watch, beyond_this_process
 from knobs.backends.bridge.patching import Patches, listeners
-from knobs.backends.kernels import front_end, named_files, replacements
+from knobs.backends.kernels import front_end, named_files
 from knobs.backends.kernels.compiling import Compile, Delivered, LeftToTheLaunch, NotCached, Reach, current
 from knobs.backends.kernels.key import Key, Use, stages_hook
 from knobs.backends.kernels.snapshot import Snapshot
@@ -39,10 +39,10 @@ class _Watched(Compile):
     at_start: object
 
 
-def _unpinned(call: _Watched, snapshot: Snapshot) -> object:
+def _unpinned(call: _Watched, key: Key) -> object:
     """What no pin holds still: files, code, knobs that read themselves, and the compile's own writes."""
-    code = [stages_hook(), *map(id, replacements.in_later_stages(snapshot.backend).values())]
-    return [entry[:2] for entry in snapshot.key], named_files.stamps(snapshot, call.options or {}), code
+    code = [stages_hook(), *map(id, key.replaced_stages.values())]
+    return [entry[:2] for entry in key.snapshot.key], named_files.stamps(key.snapshot, call.options or {}), code
 
 
 def apply(patches: Patches) -> None:
@@ -58,24 +58,28 @@ def apply(patches: Patches) -> None:
 
 def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
     def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
-        def run(source: Any) -> Any:
-            if _env_vars is not None:
-                more["_env_vars"] = _keyed(_env_vars)
-            try:
-                return stock(source, target, _options_of(call), **more)
-            except Delivered as delivered:
-                return delivered.kernel
-
         if target is None:
             target = sys.modules["triton.runtime.driver"].driver.active.get_current_target()
-        call, kernel = _Watched(src, target, options), None
+        call, kernel, name = _Watched(src, target, options), None, getattr(src, "name", None)
         token = current.set(call)
         try:
             call.listeners = [listener(call) for listener in listeners]
-            kernel = _with_still_knobs(call, run)
-            for listener in call.listeners:
-                kernel = listener.result(kernel)
-            return kernel
+            for attempt in range(_ATTEMPTS + 1):  # It begins again if something in its key changes meanwhile.
+                if attempt == _ATTEMPTS:
+                    _give_up_on_the_cache(call)
+                with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
+                    _take_the_key(call)
+                    if _env_vars is not None:
+                        more["_env_vars"] = _keyed(_env_vars)
+                    for source in _sources_to_try(call):
+                        try:
+                            kernel = stock(source, target, _options_of(call), **more)
+                        except NotCached:
+                            continue
+                        except Delivered as delivered:
+                            kernel = delivered.kernel
+                        kernel = _for_the_caller(call, kernel)
+                        return kernel
         finally:
             current.reset(token)
             for clean_up in call.clean_ups:
@@ -91,23 +95,20 @@ def _options_of(call: Compile) -> Any:
     return implied | (call.options or {}) if implied else call.options
 
 
-def _with_still_knobs(call: _Watched, run: Callable[[Any], Any]) -> Any:
-    """Find or compile the kernel, and begin again if something in its key changes meanwhile."""
-    name = getattr(call.src, "name", None)
-    for attempt in range(_ATTEMPTS + 1):
-        if attempt == _ATTEMPTS:
-            _give_up_on_the_cache(call)
-        with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
-            call.snapshot = Snapshot(getattr(call.target, "backend", None))
-            call.key = Key(call.snapshot, name, call.options)
-            call.needs_a_worker = beyond_this_process(call.snapshot.backend)
-            call.at_start = _unpinned(call, call.snapshot)
-            call.source = _source_key(call)
-            if call.source is None:
-                return run(call.src)
-            kernel = _find_or_compile(call, call.source, run)
-            kernel.src = call.src
-            return kernel
+def _take_the_key(call: _Watched) -> None:
+    call.snapshot = Snapshot(getattr(call.target, "backend", None))
+    call.key = Key(call.snapshot, getattr(call.src, "name", None), call.options)
+    call.needs_a_worker = beyond_this_process(call.snapshot.backend)
+    call.at_start = _unpinned(call, call.key)
+    call.source = _source_key(call)
+
+
+def _for_the_caller(call: Compile, kernel: Any) -> Any:
+    if call.source is not None:
+        kernel.src = call.src  # in place of its stand-in
+    for listener in call.listeners:
+        kernel = listener.result(kernel)
+    return kernel
 
 
 def _source_key(call: Compile) -> SourceKey | None:
@@ -125,28 +126,25 @@ def _source_key(call: Compile) -> SourceKey | None:
     return preset.source
 
 
-def _find_or_compile(call: _Watched, source: SourceKey, run: Callable[[Any], Any]) -> Any:
-    only_prepares = call.preset.shared_runs is not None
+def _sources_to_try(call: _Watched) -> Iterator[Any]:
+    """What to give to Triton's `compile`, until it returns. All but the last only look in the cache."""
+    source, only_prepares = call.source, call.preset.shared_runs is not None
+    if source is None:
+        yield call.src
+        return
     if only_prepares or (source.may_have_former_hashes and not _is_forced(call)):
-        call.reach = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS
-        for source_hash in _hashes(source):
-            call.under_former_hash = source_hash != source.hash
-            with contextlib.suppress(NotCached):
-                return run(source.stand_in(source_hash))
+        call.reach, call.under_former_hash = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS, False
+        yield source.stand_in(source.hash)
+        call.under_former_hash = True
+        yield from map(source.stand_in, source.former_hashes)
     call.reach, call.under_former_hash = Reach.COMPILE, False
     if not only_prepares:
-        return run(source.stand_in(source.hash))
+        yield source.stand_in(source.hash)
     source.output()
     if source.is_outdated() or call.watch.saw_a_change():
         raise LeftToTheLaunch
     call.preset.source, call.preset.knobs = source, str(call.snapshot)
     raise NotCached
-
-
-def _hashes(source: SourceKey) -> Iterator[str]:
-    """The former ones take time to work out, and a hit under the first needs none."""
-    yield source.hash
-    yield from source.former_hashes
 
 
 def _is_forced(call: Compile) -> bool:
@@ -236,7 +234,7 @@ class _Manager:
 
     def put(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call
-        changed = _unpinned(call, Snapshot(call.snapshot.backend)) != call.at_start or call.watch.saw_a_change()
+        changed = _unpinned(call, Key(Snapshot(call.snapshot.backend))) != call.at_start or call.watch.saw_a_change()
         if self._front_end_ran_here and call.source is not None:  # The first file is the front end's output.
             changed, self._front_end_ran_here = changed or call.source.is_outdated(), False
         if (changed or call.outdated) and not call.salt:

@@ -37,7 +37,7 @@ def apply(patches: Patches) -> None:
         patches.wrap(os, name, lambda stock: functools.partial(environ.reported, stock))
     patches.set_item(vars(environ), "reporting", True)
     for name in ("__setitem__", "__delitem__"):
-        patches.wrap(type(os.environ), name, _telling_observers)
+        patches.wrap(environ.mapping_class, name, _telling_observers)
     _align()
 
 

@@ -116,11 +116,12 @@ def _watched_class(kind: type) -> type:
 
 def parse(text: str, context: Any) -> Any:
     """The module for a text, as `make_ir` would return it."""
+    parse_file = sys.modules["triton._C.libtriton"].ir.parse_mlir_module
     with open(os.memfd_create("knobs-ir"), "w", encoding="utf-8") as file:  # Triton parses only files.
         file.write(text)
         file.flush()
         try:
-            module = sys.modules["triton._C.libtriton"].ir.parse_mlir_module(f"/proc/self/fd/{file.fileno()}", context)
+            module = parse_file(f"/proc/self/fd/{file.fileno()}", context)
         except RuntimeError as error:
             raise Unreadable(str(error)) from None
     module.context = context

@@ -90,6 +90,15 @@ def _of_knobs(entries: Iterable[Entry]) -> Iterator[Item]:
         yield Item(name, text, variable if is_fit else "KNOBS_" + re.sub(r"\W", "_", name), backend, layer)
 
 
+def _knobs(key: Key) -> Iterator[Item]:
+    return _of_knobs(each for each in key.snapshot.key if each not in key.snapshot.forcing)
+
+
+def _knobs_that_dump(key: Key) -> Iterator[Item]:
+    """Those that force a compile and also show in its files, though not in the binary's speed."""
+    return _of_knobs(each for each in key.snapshot.key if each in key.snapshot.forcing)
+
+
 def _c_compiler(key: Key) -> Iterator[Item]:
     """On disk, the CPU backend's own hash has it."""
     snapshot = key.snapshot
@@ -205,7 +214,8 @@ class Part(NamedTuple):
 _ACROSS_PROCESSES = Use.DISK | Use.TUNING | Use.GRAPH | Use.WHY
 
 PARTS = {
-    "knobs": Part(_ACROSS_PROCESSES | Use.MEMORY | Use.RECORD, lambda key: _of_knobs(key.snapshot.key)),
+    "knobs": Part(_ACROSS_PROCESSES | Use.MEMORY | Use.RECORD, _knobs),
+    "knobs that dump": Part(Use.DISK | Use.WHY | Use.RECORD, _knobs_that_dump),
     "C compiler": Part(Use.MEMORY | Use.TUNING | Use.GRAPH, _c_compiler),
     "knobs that force a compile": Part(Use.MEMORY, lambda key: _of_knobs(key.snapshot.forcing)),
     "files in ptxas options": Part(_ACROSS_PROCESSES | Use.MEMORY, _files_in_ptxas_options),

@@ -330,7 +330,9 @@ class _Walk:
             self.doubt(f"it reads {label}")
         elif "target_info" in str(getattr(value, "__module__", "")):
             self.doubt(f"{label} asks the driver")
-        elif (usual and getattr(value, "__name__", name).strip("_") == name) or self._is_what_it_says(label, value):
+        elif (usual and getattr(value, "__name__", name).strip("_") == name.strip("_")) or self._is_what_it_says(
+            label, value
+        ):
             self._texts.setdefault(label, set()).add("")
         elif callable(value):
             self._note(label, f"{value.__module__}.{value.__name__}")

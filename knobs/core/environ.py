@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 # Through `os.environ` itself, a read takes ten times as long: it encodes the name, and raises for an unset one.
 data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
+mapping_class: Any = type(os.environ)
+
 # Whether writes are mirrored. The package points this at its `propagate_env`.
 propagating: Callable[[], bool] = lambda: True  # noqa: E731
 

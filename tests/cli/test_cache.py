@@ -65,7 +65,7 @@ def test_verify_fails_on_damage_until_it_is_repaired(filled):
     (root() / key(3) / "k.autotune.json").write_text("{}")
     before = tree(root())
     assert "k.cubin does not match its digest" in run("verify", status=1)
-    assert run("verify", "--json", status=1)["counts"] == {"ok": 2, "damaged": 1, "no digests": 1}
+    assert run("verify", "--json", status=1)["counts"] == {"ok": 2, "damaged": 1, "not adopted": 1}
     assert tree(root()) == before
     assert run("verify", "--repair", "--json")["counts"] == {"ok": 2, "set aside": 1, "adopted": 1}
     assert run("verify", "--json") == {"ok": True, "counts": {"ok": 3}, "problems": []}

@@ -115,9 +115,11 @@ def test_it_says_what_of_a_script_it_cannot_reproduce(tmp_path):
     )
     path = take_record(tmp_path)
     write(tmp_path, "# edited")
-    report = warm(path, status=1)
-    assert counts(report) == {"sm80": {"compiled": 1, "failed": 1}}
-    assert "classy uses the global SIZES, and a record cannot hold the class Sizes" in report["problems"][0]["problem"]
+    report = warm(path, "-t", "sm80", "-t", "sm90", status=1)
+    assert counts(report) == {"sm80": {"compiled": 2}, "sm90": {"compiled": 1, "failed": 1}}
+    problem = report["problems"][0]["problem"]
+    assert "classy uses the global SIZES, and a record cannot hold the class Sizes" in problem
+    assert "it can be warmed only for sm80" in problem
     assert "train.py has changed since it was recorded" in report["notes"][0]["note"]
 
 
@@ -128,7 +130,7 @@ def test_it_says_what_of_a_script_it_cannot_reproduce(tmp_path):
         ("", "is not a record"),
         ("[" * 100_000, "is not a record"),
         ("x" * (9 << 20), "more than 8 MiB"),
-        (HEADER.replace("1", "2"), "version 2"),
+        (HEADER.replace("1", "3"), "version 3"),
         (HEADER, "holds no kernel"),
     ],
     ids=range(6),

@@ -154,6 +154,6 @@ def test_children_get_the_rules_in_their_order(tmp_path):
 
 @pytest.mark.parametrize("text", ["[", '{"version": 2}', '{"version": 1, "rules": [1]}'])
 def test_a_damaged_variable_is_passed_over_with_a_warning(text):
-    os.environ[rules.VARIABLE] = text
     with pytest.warns(knobs.KnobWarning, match="KNOBS_KERNELS is passed over"):
+        os.environ[rules.VARIABLE] = text
         assert rules.everything() == []

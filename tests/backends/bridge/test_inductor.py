@@ -42,7 +42,7 @@ def test_a_worker_drops_what_it_inherited_and_has_ended_since():
         knobs.redis.port = 2
         with knobs.redis.local(host="far"):
             job = lambda: print(knobs.runtime.debug, knobs.redis.port, knobs.redis.host)
-            inductor.run_as_parent_would(texts, False, job)
+            inductor.run_as_parent_would(0, texts, False, job)
     """)
     assert done.stdout == "False 1 localhost\n"
 

@@ -37,7 +37,10 @@ def test_a_file_that_an_option_or_a_flag_names_is_keyed_by_content(tmp_path):
 
 
 @pytest.mark.parametrize("put_back", [False, True])
-def test_a_tool_that_is_replaced_during_a_compile_leaves_nothing_under_its_key(wrapped_ptxas, monkeypatch, put_back):
+def test_a_tool_that_is_replaced_during_a_compile_leaves_nothing_under_its_key(
+    wrapped_ptxas, put_back, unnoticed_stages
+):
+    monkeypatch = pytest.MonkeyPatch()
     knobs.nvidia.ptxas, stock = wrapped_ptxas("ptxas"), CUDABackend.make_cubin
 
     def replacing(*args):

@@ -63,15 +63,31 @@ def test_a_dump_by_cpp_shows_one_kernel_even_if_it_is_cached(capfd):
     assert "IR Dump" in printed and "@add" in printed and "@softmax" not in printed
 
 
-def test_a_kernel_that_cannot_travel_is_an_error_and_stores_nothing(tmp_path):
+def test_a_file_of_ir_travels_too(tmp_path):
     knobs.install()
     source = tmp_path / "add.ttir"
     source.write_text(compile_for().asm["ttir"])
-    with knobs.compilation.local(disable_line_info=True), pytest.raises(knobs.KnobError) as caught:
-        triton.compile(str(source), target=kernels.TARGETS["sm80"])
-    assert "compilation.disable_line_info" in str(caught.value) and "scope()" in str(caught.value)
-    with knobs.compilation.scope(disable_line_info=True):
+    with knobs.compilation.local(disable_line_info=True):
         assert ".loc\t" not in triton.compile(str(source), target=kernels.TARGETS["sm80"]).asm["ptx"]
+
+
+def test_a_changed_stage_cannot_travel_so_it_is_an_error_and_stores_nothing(monkeypatch):
+    knobs.install()
+    monkeypatch.setattr(triton._C.libtriton.passes.ttgpuir, "add_coalesce", lambda *_: None)
+    with knobs.compilation.local(disable_line_info=True), pytest.raises(knobs.KnobError) as caught:
+        compile_for()
+    assert all(word in str(caught.value) for word in ("compilation.disable_line_info", "add_coalesce", "scope()"))
+    with knobs.compilation.scope(disable_line_info=True):
+        assert ".loc\t" not in compile_for().asm["ptx"]
+
+
+@pytest.mark.parametrize("disabled", [True, False])
+def test_the_front_end_obeys_one_threads_line_info(tmp_path, disabled):
+    knobs.install()
+    with knobs.compilation.scope(disable_line_info=not disabled), knobs.compilation.local(disable_line_info=disabled):
+        for_one_thread = compile_for()
+    with knobs.scope({"compilation.disable_line_info": disabled, "cache.dir": tmp_path}):
+        assert for_one_thread.asm == compile_for().asm
 
 
 def test_a_compile_error_in_the_worker_is_tritons_own():

@@ -18,7 +18,11 @@ from knobs.namespaces import release
 from tests.kernels import compile_for, warm_up
 from tests.support import run_python
 
-pytestmark = [pytest.mark.contract, pytest.mark.filterwarnings("error::knobs.KnobWarning")]
+pytestmark = [
+    pytest.mark.contract,
+    pytest.mark.filterwarnings("error::knobs.KnobWarning"),
+    pytest.mark.usefixtures("unnoticed_stages"),
+]
 
 # (the stage that reads the knob, what another thread does around it, the compiles that it takes)
 MEANWHILE = {
@@ -39,7 +43,7 @@ def variable(name, text):
 
 
 @pytest.mark.parametrize("what", MEANWHILE)
-def test_another_threads_passing_change_reaches_no_binary(what, monkeypatch, compile_counter, tmp_path):
+def test_another_threads_passing_change_reaches_no_binary(what, compile_counter, tmp_path):
     stage, change, compiles = MEANWHILE[what]
     stock = getattr(CUDABackend, stage)
 
@@ -54,7 +58,7 @@ def test_another_threads_passing_change_reaches_no_binary(what, monkeypatch, com
             finally:
                 other.submit(stack.close).result()
 
-    with monkeypatch.context() as patched:
+    with pytest.MonkeyPatch.context() as patched:
         patched.setattr(CUDABackend, stage, disturbed)
         raced = compile_for()
     assert compile_counter.count == compiles

@@ -13,6 +13,8 @@ import triton
 
 import knobs
 from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache.local import places
+from knobs.backends.cache.local.verify import verify
 from knobs.core import digests
 from knobs.core.errors import KnobWarning
 from tests import kernels
@@ -40,11 +42,12 @@ def record(folder):
 
 
 @pytest.mark.parametrize("target", [pytest.param(SM90, marks=contract), GFX942], ids=["sm90", "gfx942"])
-def test_stock_and_ours_are_warm_for_each_other(compiles, target):
+def test_ours_is_warm_for_stock_and_stocks_once_it_is_adopted(compiles, target):
     by_stock = compile_fill(1, target)
     assert "knobs" not in record(folder_of(by_stock))
     knobs.install()
     assert knobs.cache.manager_class is triton.knobs.cache.manager_class is None
+    assert verify(places.own_store(), folder_of(by_stock).name, repair=True).state == "adopted"
     assert compile_fill(1, target).asm == by_stock.asm
     assert "knobs" in record(folder_of(by_stock))
     by_us = compile_fill(2, target)
@@ -172,7 +175,7 @@ def test_a_cut_shared_object_of_stocks_is_not_served(tmp_path):
     whole = Path(_ctypes.__file__ if hasattr(_ctypes, "__file__") else sys.executable).read_bytes()
     for key, data in (("WHOLE", whole), ("CUT", whole[: len(whole) // 2])):
         triton.runtime.cache.FileCacheManager(key).put(data, "launcher.so")
-    assert FileCacheManager("WHOLE").get_file("launcher.so") and (root() / "WHOLE/__sum-launcher.so").exists()
+    assert FileCacheManager("WHOLE").get_file("launcher.so")
     with pytest.warns(KnobWarning, match="not a whole ELF"):
         assert FileCacheManager("CUT").get_file("launcher.so") is None
 

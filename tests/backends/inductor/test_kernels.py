@@ -146,7 +146,9 @@ def test_inductors_own_folder_is_still_read_and_never_written(tmp_path):
         key = key_of(compile_fill().hash)
     shipped = {path: path.read_bytes() for path in tmp_path.glob("inductor/triton/3/*/*")}
     knobs.install()
-    compile_fill(), compile_fill(1)
+    with knobs.cache.scope(on_miss="error"), pytest.warns(knobs.KnobWarning, match="stored without knobs"):
+        compile_fill()
+    compile_fill(1)
     assert counters.of_folder(places.own_store()).hits == {"layer": 1}
     assert Path(knobs.cache.dir, key, "fill.cubin").exists()
     assert shipped == {path: path.read_bytes() for path in tmp_path.glob("inductor/triton/3/*/*")}

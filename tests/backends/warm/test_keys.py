@@ -106,6 +106,7 @@ def test_keys_do_not_depend_on_the_order_of_warming(tmp_path, absent_gpu):
     """In some releases, the first kernel to use a helper gets another key than it would as the second."""
     body = "\n@triton.jit\ndef {}(x):\n    tl.store(x, scaled(3))\n"
     library = load(tmp_path, LIBRARY + body.format("first") + body.format("second"))
+    knobs.install()
     absent_gpu()
     with knobs.cache.scope(record=(path := tmp_path / "record.jsonl")):
         library.first.warmup(Tensor(), grid=(1,))

@@ -134,6 +134,7 @@ def test_an_edit_counts_and_a_forced_binary_is_not_replaced(tmp_path, monkeypatc
 def test_a_variant_that_fails_costs_only_itself_and_on_miss_is_obeyed(tmp_path):
     path = record_of(tmp_path, 8)
     line = json.loads(path.read_text().splitlines()[-1])
+    del line["front_end"]
     with path.open("a") as file:
         for block, more in ((16, {}), (32, {"autotune": "candidate"})):
             print(json.dumps(line | more | {"arguments": line["arguments"] | {"BLOCK": block}}), file=file)

@@ -106,7 +106,7 @@ def test_a_preloaded_kernel_is_not_tied_to_its_target(path, absent_gpu):
     assert variants(path)[0]["options"] == {"num_warps": 2}
 
 
-@pytest.mark.parametrize("content", ["notes\n", '{"format": "knobs-record", "version": 2}\n'])
+@pytest.mark.parametrize("content", ["notes\n", '{"format": "knobs-record", "version": 3}\n'])
 def test_another_file_is_left_alone_and_the_job_goes_on(path, absent_gpu, content):
     absent_gpu()
     path.write_text(content)

@@ -13,16 +13,14 @@ from triton.experimental.gluon.language import BlockedLayout
 from triton.runtime.jit import mangle_type
 
 from knobs.backends.kernels import sources
-from knobs.backends.workers import parts, values
+from knobs.backends.warm import parts, values
 
-LOCAL = [collections.namedtuple("Unnamed", "a b")(1, tl.int8), enum.IntEnum("Unnamed", "A B").B]
+LOCAL = [enum.IntEnum("Unnamed", "A B").B]
 RICH = [tl.float16, tl.pointer_type(tl.int8), torch.bfloat16, torch.Size([2]), signal.SIGINT, tl.sum, tl.exp, *LOCAL]
 plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
 constants = st.recursive(
     plain | plain.map(tl.constexpr) | st.sampled_from([*RICH, BlockedLayout([1], [32], [4], [0])]),
-    lambda inner: (
-        st.tuples(inner, inner) | st.lists(inner, max_size=2) | st.dictionaries(st.integers(), inner, max_size=2)
-    ),
+    lambda inner: st.tuples(inner, inner) | st.lists(inner, max_size=2),
     max_leaves=4,
 )
 encoder = values.Encoder(None)
@@ -64,9 +62,22 @@ def test_what_cannot_be_kept_is_named_and_its_content_left_out():
     ("expression", "whole"),
     [("A['rows'] + A['inner'].rows", False), ("A.get('rows')", True), ("A['rows'] + len(A)", True), ("A[KEY]", True)],
 )
-def test_a_global_is_kept_whole_only_if_more_than_named_parts_may_be_read(expression, whole):
+def test_a_global_is_left_out_if_more_than_named_parts_may_be_read(expression, whole):
     value = {"rows": 4, "inner": types.SimpleNamespace(rows=8, token="swordfish"), "token": "swordfish"}
     data = parts.encode(encoder, value, sources.chains(expression)["A"])
-    assert ("swordfish" in json.dumps(data)) == whole
+    assert "swordfish" not in json.dumps(data) and ("opaque" in data) == whole
     if not whole:
         assert eval(expression, {"A": through_json(data)}) == 12
+
+
+def test_dtypes_and_enum_members_come_back_as_the_objects_that_they_are_compared_with():
+    mask = enum.Enum("Mask", "NONE CAUSAL")
+    assert through_json(encoder.constant(tl.float16)) is tl.float16
+    assert (
+        through_json(encoder.constant(mask.CAUSAL)) is through_json(encoder.constant(tl.constexpr(mask.CAUSAL))).value
+    )
+
+
+def test_a_named_tuple_keeps_only_the_fields_that_are_read():
+    value = collections.namedtuple("Settings", "rows token")(4, "swordfish")
+    assert through_json(parts.encode(encoder, value, sources.chains("A.rows")["A"])) == (4, None)

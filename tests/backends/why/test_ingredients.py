@@ -115,7 +115,7 @@ def test_another_libdevice(tmp_path, monkeypatch):
         ("triton.backends.nvidia.compiler", "get_ptxas_version", r"tools changed: ptxas \d\S+ .* → ptxas \d\S+ .*"),
     ],
 )
-def test_another_build(tmp_path, monkeypatch, module, function, text):
+def test_another_build(tmp_path, monkeypatch, module, function, text, unnoticed_stages):
     launch(tmp_path)
     before = getattr(sys.modules[module], function)
     with monkeypatch.context() as patch:

@@ -1,6 +1,7 @@
 import collections
 import gc
 import logging
+import os
 import threading
 import types
 import weakref
@@ -14,6 +15,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 import knobs
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import counters, places
+from knobs.backends.kernels import front_end
 from knobs.backends.why import history
 from knobs.backends.workers import batch, pool, sending
 from knobs.testing import count_compiles
@@ -78,11 +80,11 @@ def test_everyone_sees_each_compile_once(caplog):
             load(tuner, tuner.configs[2])
         assert len({load(tuner, config).hash for config in tuner.configs[:2]}) == 2
     assert seen == {"run": 3, ("before", False): 3, "after": 2, (False, True): 2}
-    assert compiled.count == 3
+    assert compiled.count == 2  # The third ended in the front end.
     counts = counters.of_folder(store)
-    assert (counts.hits, sum(counts.misses.values())) == ({}, 3)
-    assert collections.Counter(event.outcome for event in history.events()) - before == {"compiled": 2, "failed": 1}
-    assert len(stayed(caplog)) == 1  # The one that fails is compiled again, for its traceback.
+    assert (counts.hits, sum(counts.misses.values())) == ({}, 2)
+    assert collections.Counter(event.outcome for event in history.events()) - before == {"compiled": 2}
+    assert stayed(caplog) == []
 
 
 def test_a_hook_can_refuse_and_on_miss_is_obeyed():
@@ -149,8 +151,6 @@ def test_ctrl_c_while_the_threads_start_gives_up_the_compiles(monkeypatch):
 
 
 class Unit:
-    """A worker imports none of the program's modules, and a class cannot be described."""
-
     size = 4
 
 
@@ -159,22 +159,60 @@ def bound(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), Unit.size)
 
 
-def test_a_kernel_that_cannot_travel_is_compiled_here(caplog, monkeypatch):
+def test_every_kernel_travels_whatever_its_python_reads(caplog, monkeypatch):
     knobs.compilation.allow_non_constexpr_globals = True
     with count_compiles() as compiled:
         assert len({kernel.hash for kernel in finish(tuned(bound)).values()}) == compiled.count == 3
-    assert [line for line in stayed(caplog) if "Unit" in line] == stayed(caplog) != []
-
-    caplog.clear()
     arange = tl.arange
-    monkeypatch.setattr(
-        tl, "arange", tl.core.builtin(lambda start, end, _semantic: arange(7, 7 + end, _semantic=_semantic))
-    )
-    monkeypatch.setattr(tl.core, "cast", lambda *args, **kwargs: 1 / 0)
-    sending._replacement.cache_clear()
-    assert "start = 7" in finish(tuned(fresh()))[8].asm["ttir"]
-    assert len(stayed(caplog)) == 3
-    sending._replacement.cache_clear()
+    shifted = tl.core.builtin(lambda start, end, _semantic: arange(7, 7 + end, _semantic=_semantic))
+    monkeypatch.setattr(tl, "arange", shifted)
+    assert all("start = 7" in kernel.asm["ttir"] for kernel in finish(tuned(fresh())).values())
+    assert stayed(caplog) == []
+
+
+@triton.jit
+def threads(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), tl.extra.cuda.num_threads())
+
+
+@pytest.mark.contract
+def test_candidates_share_a_run_of_the_front_end_unless_it_reads_an_option_that_differs(monkeypatch):
+    runs, stock = [], front_end.run
+    monkeypatch.setattr(front_end, "run", lambda src, *more: runs.append(threading.get_ident()) or stock(src, *more))
+    configs = [triton.Config({"BLOCK": 8}, num_warps=warps, num_stages=stages) for warps in (1, 2) for stages in (1, 2)]
+    for kernel, expected in ((fresh(), 1), (threads, 2)):
+        runs.clear()
+        with ahead(tuner := triton.autotune(configs, [], do_bench=print)(kernel)) as compiles:
+            compiled = [load(tuner, config) for config in arrivals(compiles)]
+        assert runs == [threading.get_ident()] * expected
+    assert all(f"dense<{32 * each.metadata.num_warps:e}>" in each.asm["ttir"] for each in compiled)
+
+
+def test_a_programs_own_knob_does_not_keep_a_kernel_here(caplog):
+    class own_knobs(knobs.base_knobs, in_key=True):
+        unroll = knobs.env_int("OWN_UNROLL", 1)
+
+    with knobs.register("own", own_knobs()).scope(unroll=2):
+        assert [each.metadata.OWN_UNROLL for each in finish(tuned(fresh())).values()] == ["2"] * 3
+    assert stayed(caplog) == []
+
+
+def test_a_candidate_whose_hook_may_steer_the_front_end_is_left_to_its_launch():
+    folded = getattr(triton, "constexpr_function", None) or tl.constexpr_function
+
+    @folded
+    def chosen():
+        return int(os.environ["CHOSEN"])
+
+    @triton.jit
+    def steered(out, BLOCK: tl.constexpr):
+        tl.store(out, chosen())
+
+    os.environ["CHOSEN"] = "0"
+    tuner = tuned(steered, pre_hook=lambda given: os.environ.update(CHOSEN=str(given["BLOCK"])))
+    with ahead(tuner) as compiles:
+        list(arrivals(compiles))
+    assert not tuner.fn.device_caches[0][0]
 
 
 def test_a_key_that_differs_in_the_worker_is_not_stored(caplog, monkeypatch):
@@ -296,12 +334,13 @@ def test_a_switch_of_llvms_stays_with_its_compiles(caplog):
     assert not hasattr(plain[8].metadata, "DISABLE_LLVM_OPT")
 
 
-def test_a_kernel_that_cannot_be_hashed_fails_at_once():
+def test_a_kernel_that_cannot_be_hashed_fails_each_time():
     """Triton leaves a placeholder for the hash, under which a second attempt would be stored."""
 
     @triton.jit
     def unhashable(out, BLOCK: tl.constexpr):
         tl.store(out, doubled(stayed()))
 
-    with pytest.raises((RuntimeError, AssertionError), match="stayed"):
-        ahead(tuned(unhashable))
+    for _ in range(2):
+        with pytest.raises((RuntimeError, AssertionError), match="stayed"):
+            finish(tuned(unhashable))

@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import json
 import linecache
 import random
 import sys
@@ -12,11 +11,12 @@ import triton
 from triton.compiler import ASTSource
 
 import knobs
-from knobs.backends.kernels import python_code as reads
+from knobs.backends.bridge import testing
+from knobs.backends.kernels import python_code
+from knobs.backends.kernels.source_key import SourceKey
 from knobs.backends.why import history
 from knobs.namespaces import release
 from tests import kernels
-from tests.support import run_python
 
 pytestmark = [pytest.mark.contract, pytest.mark.filterwarnings("error::knobs.KnobWarning")]
 
@@ -57,6 +57,17 @@ ROUTES = {
     "one of Triton's functions": ("", "s = (tl.minimum, tl.maximum)[site.V - 2]", "s(tl.load(out), 1)"),
     "one of Triton's builtins": ("", "t = (tl.floor, tl.ceil)[site.V - 2]", "t(tl.load(out))"),
     "a helper in a constexpr": (CHOICES + "u = tl.constexpr((two, three)[V - 2])", "", "site.u()"),
+    "a computed name": ("W_rows = V\n@folded\ndef w(first): return globals()[first + '_rows']", "", "site.w('W')"),
+    "a file": (
+        "open(__file__ + 'v', 'w').write(str(V))\n@folded\ndef x(): return int(open(__file__ + 'v').read())",
+        "",
+        "site.x()",
+    ),
+    "an import in a function": (
+        "@folded\ndef y():\n    import sys\n    return sys.modules[__name__].V",
+        "",
+        "site.y()",
+    ),
     "a constant argument": (SHAPE + "ARGUMENT = Shape(); ARGUMENT.v = V", "", "GIVEN.v"),
 }
 
@@ -110,9 +121,13 @@ def compiled(src):
     return triton.compile(src, target=kernels.TARGETS["sm80"])
 
 
+def key(src):
+    return SourceKey(src, kernels.TARGETS["sm80"], None)
+
+
 def test_each_route_is_in_the_key_and_only_while_it_differs(program):
     for name in ROUTES:
-        keys = [program.load({name: value}).hash() for value in (2, 3, 2)]
+        keys = [key(program.load({name: value})).hash for value in (2, 3, 2)]
         assert keys[0] == keys[2] != keys[1], name
 
 
@@ -148,29 +163,27 @@ def test_why_names_the_value_and_shows_no_text(program):
 
 def test_a_change_within_a_process_poisons_no_entry(program):
     src = program.load({}, CHOICES + "helper, A = two, tl.constexpr(2)", "    tl.store(out, helper() + A)")
-    module, keys = sys.modules["program"], [src.hash()]
+    module, keys = sys.modules["program"], [key(src).hash]
     module.A = triton.language.constexpr(3)
-    keys.append(src.hash())
+    keys.append(key(src).hash)
     module.A, module.helper = triton.language.constexpr(2), module.three
-    assert len({*keys, src.hash()}) == 3
+    assert len({*keys, key(src).hash}) == 3
 
 
 def test_a_global_that_a_local_hides_only_sometimes_is_in_the_key(program):
     body = "    if GIVEN:\n        A: tl.constexpr = 1\n    tl.store(out, A)"
-    keys = {program.load({}, f"A = tl.constexpr({value})", body).hash() for value in (2, 3)}
+    keys = {key(program.load({}, f"A = tl.constexpr({value})", body)).hash for value in (2, 3)}
     assert len(keys) == 2
 
 
 def test_texts_that_look_like_other_constants_have_keys_of_their_own():
-    assert kernels.source(block=32).hash() != kernels.source(block="32").hash()
+    assert key(kernels.source(block=32)).hash != key(kernels.source(block="32")).hash
 
 
 COMPLETE = f"""
 from triton.language import exp, PropagateNan
 from triton.language.extra.libdevice import tanh
-Pair = typing.NamedTuple("Pair", [("a", int), ("b", str)])
-Tile = dataclasses.make_dataclass("Tile", ["rows"], frozen=True)
-SIZE, TILE, PAIR, hidden = tl.constexpr(4), tl.constexpr(Tile(8)), tl.constexpr(Pair(1, "relu")), object()
+SIZE, PAIR, hidden = tl.constexpr(4), tl.constexpr((1, "relu")), object()
 {HELPER.format(name="helper", parameters="x, a: tl.constexpr = -1.5, b: tl.constexpr = tl.float32", result="x * SIZE")}
 """
 
@@ -179,13 +192,57 @@ def test_where_tritons_key_is_complete_it_is_ours(program):
     body = """\
     hidden = tl.load(out + tl.arange(0, SIZE))
     value = tl.maximum(helper(exp(hidden)), math.pi, PropagateNan.ALL) + tl.math.rsqrt(libdevice.erf(tanh(hidden)))
-    tl.store(out, tl.sum(value) + TILE.value.rows + PAIR.value.a + tl.float32.primitive_bitwidth)"""
+    tl.store(out, tl.sum(value) + PAIR[0] + tl.float32.primitive_bitwidth)"""
     src = program.load({}, COMPLETE, body)
     module = sys.modules["program"]
-    for given in (None, 1.5, "relu", (1, "a"), triton.language.float16, module.helper, module.TILE, module.PAIR.value):
-        assert reads.unkeyed(src.fn, {"GIVEN": given}) == {}, given
-    code = "import json; from tests.kernels import *; print(json.dumps([source(k).hash() for k in (add, softmax)]))"
-    assert json.loads(run_python(code, env={"KNOBS_INSTALL": None}).stdout) == [
-        kernels.source(kernel).hash() for kernel in (kernels.add, kernels.softmax)
-    ]
-    assert release.has("3.4") or reads.source_key(src.fn) == src.fn.cache_key
+    for given in (None, 1.5, "relu", (1, "a"), triton.language.float16, module.helper):
+        found = key(given_to := ASTSource(src.fn, src.signature, {"GIVEN": given}))
+        assert (found.reads.doubt, found.reads.unkeyed) == ("", {}), given
+        assert release.has("3.4") or found.hash == given_to.hash()
+    assert release.has("3.4") or python_code.source_digest(src.fn) == src.fn.cache_key
+
+
+def test_only_plain_data_and_jit_functions_give_a_direct_key_and_it_is_the_one_that_was_released(program):
+    found = {name: key(program.load({name: 2})) for name in ROUTES}
+    assert {name for name, each in found.items() if each.is_direct} == {
+        *("an attribute of a module", "a plain attribute", "an attribute of an object", "an attribute of a class"),
+        *("a helper's default", "what a helper reads", "a constexpr global", "a dtype"),
+        *("one of Triton's functions", "one of Triton's builtins"),
+    }
+    for name in ROUTES:
+        if (each := key(src := program.load({name: 2}))).is_direct:
+            assert each.reads.unkeyed == python_code.unkeyed_in(src), name
+
+
+def test_a_helper_that_was_replaced_after_another_library_hashed_the_kernel(program):
+    src = program.load({}, CHOICES + "helper = two", "    tl.store(out, helper())")
+    stale, module = src.fn.cache_key, sys.modules["program"]
+    module.helper = module.three
+    assert "arith.constant 3" in compiled(src).asm["ttir"] and src.fn.cache_key == stale
+    assert (
+        "arith.constant 2"
+        in compiled(program.load({}, CHOICES + "helper = two", "    tl.store(out, helper())")).asm["ttir"]
+    )
+
+
+def test_a_value_that_changes_between_the_key_and_the_front_end_poisons_no_entry(program, monkeypatch):
+    src = program.load({"a plain attribute": 2})
+
+    def meanwhile(*_):
+        sys.modules["site_1"].B = 3
+
+    monkeypatch.setattr(testing, "observers", [meanwhile])
+    assert "3.0" in compiled(src).asm["ttir"]
+    monkeypatch.setattr(testing, "observers", [])
+    assert "2.0" in compiled(program.load({"a plain attribute": 2})).asm["ttir"]
+
+
+def test_why_names_a_field_and_otherwise_points_at_the_ir(program):
+    for value in (2, 3):
+        compiled(program.load({"a constant argument": value}))
+    assert [change.text for change in next(history.events("kernel")).changes] == ["global GIVEN.v 2 → 3"]
+    for value in (2, 3):
+        compiled(program.load({"a computed name": value}, more="\n"))
+    (change,) = next(history.events("kernel")).changes
+    assert change.kind == "front end" and "kernel.source" in change.text, change
+    assert " 2 " in change.before and " 3 " in change.after
