@@ -18,8 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-DISK_SIZE = "4m"
-MAX_ENTRIES = 30  # of 32 variants, so that eviction goes on too
+DISK_SIZE = "12m"
+MAX_ENTRIES = 100  # of 128 variants, so that eviction goes on too
 
 
 def in_private_mounts():
@@ -43,7 +43,9 @@ def use_our_cache(workload, server, scratch, patience):
     knobs.cache.max_entries = MAX_ENTRIES
     for name in ("compiled", "fetched", "fetched"):  # The jobs are forked with every module loaded.
         knobs.cache.dir = scratch / name
-        workload.binary()
+        workload.binaries(tuned=False)
+    workload.binaries(tuned=True)
+    knobs.compilation.jobs = 2  # From here on, each job starts workers when it tunes.
     knobs.cache.lock_timeout = knobs.redis.timeout = knobs.redis.lease = patience
 
 
@@ -78,7 +80,7 @@ def run(options):
     return {
         "seconds": round(time.monotonic() - start, 1),
         "landed": {fault: counts[fault] for fault in FAULTS},
-        **{name: counts[name] for name in ("compiled", "checked", *FAILURES)},
+        **{name: counts[name] for name in ("compiled", "checked", "tuned", *FAILURES)},
         "first failures": supervisor.failures,
     }
 
@@ -88,6 +90,7 @@ def show(result):
         print(f"{count:10,}  {fault}")
     print(f"{sum(result['landed'].values()):10,}  faults landed in {result['seconds']} s")
     print(f"{result['checked']:10,}  binaries checked, {result['compiled']:,} of them just compiled")
+    print(f"{result['tuned']:10,}  tunings of three candidates")
     print(f"{result['wrong binary']:10,}  wrong binaries (target: 0)")
     print(f"{result['stopped job']:10,}  stopped jobs (target: 0)")
     print(*result["first failures"], sep="\n", end="")

@@ -17,7 +17,7 @@ def run_faults(*words):
 def test_under_every_kind_of_fault_no_binary_is_wrong_and_no_job_stops():
     status, result = run_faults("--faults=700")
     assert (result["wrong binary"], result["stopped job"], status) == (0, 0, 0), "\n".join(result["first failures"])
-    assert all(result["landed"].values()) and result["checked"] > result["compiled"] > 0, result
+    assert all(result["landed"].values()) and result["checked"] > result["compiled"] > 0 < result["tuned"], result
 
 
 def test_the_same_faults_break_stock_tritons_cache():

@@ -80,9 +80,10 @@ class _Choice:
         if self._withdrawn and address in session.known:
             return session.known[address]
         former = address._replace(configuration=configuration.as_first_released(address.configuration))
-        for each in dict.fromkeys([address, former]):
+        unmasked = naming.name_key(self._call.key, masks=False)
+        for each in dict.fromkeys([address, former, address._replace(key=unmasked), former._replace(key=unmasked)]):
             result = session.given.get(each) or (store.find(each) if self._call.persistent else None)
-            if result and (each == address or not result.code):
+            if result and (each.configuration == address.configuration or not result.code):
                 return result
         return None
 

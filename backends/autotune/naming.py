@@ -15,14 +15,17 @@ from typing import Any
 from knobs.backends.autotune.results import Kernel, Unwritable, digest
 from knobs.backends.kernels import functions
 from knobs.backends.kernels.python_code import source_digest, unkeyed
+from knobs.backends.kernels.values import is_library
 from knobs.core.digests import content_digest
 
 _DEEPEST = 16
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
-def name_key(key: Iterable[object]) -> str:
-    return ", ".join(map(_name, key))
+def name_key(key: Iterable[object], *, masks: bool = True) -> str:
+    """With `masks`, a text inside an object stands as its digest, since it may be a secret. Version 0.2 had none."""
+    return ", ".join(_name(value, masks=masks) for value in key)
 
 
 def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) -> tuple[Kernel, list[Any]]:
@@ -56,11 +59,14 @@ def _name_config(config: Any) -> str:
     return ", ".join(parts)
 
 
-def _name(value: Any, depth: int = 0) -> str:
+def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = False) -> str:
     kind = type(value)
     if depth > _DEEPEST:
         raise Unwritable(f"a value in its key or candidates is nested more than {_DEEPEST} deep. Flatten it")
-    inner = functools.partial(_name, depth=depth + 1)
+    has_fields = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
+    inner = functools.partial(_name, depth=depth + 1, masks=masks, is_field=is_field or has_fields)
+    if masks and is_field and kind in (str, bytes):
+        return _masked(repr(value))
     if value is None or kind in (bool, int, float, str, bytes):
         return repr(value)
     if isinstance(value, enum.Enum):
@@ -82,11 +88,15 @@ def _name(value: Any, depth: int = 0) -> str:
         return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"
     # The repr of a tensor is its data, which belongs in no file.
     if not hasattr(value, "data_ptr") and not _MEMORY_ADDRESS.search(text := repr(value)):
-        return text
+        return _QUOTED.sub(lambda match: _masked(match[0]), text) if masks and not is_library(kind) else text
     raise Unwritable(
         f"its key or candidates hold a {kind.__qualname__}, which has no name that lasts beyond this process. "
         "Use numbers, text or dtypes there, or give the class a __repr__ that tells its values apart"
     )
+
+
+def _masked(text: str) -> str:
+    return f"text:{digest(text)[:12]}"
 
 
 def _is_named_function(value: object) -> bool:

@@ -23,6 +23,7 @@ KEY = re.compile("[A-Z2-7]{52}")
 
 # The chance of each fault: between two requests, and at one file operation. Those that cost a compile are rare.
 EDIT, KNOB_CHANGE = 0.5, 0.5
+TUNING = 0.1  # the share of requests that tune a kernel
 AT_AN_OPERATION = {
     "kill": 0.0025,
     "stop": 0.02,
@@ -69,10 +70,11 @@ class Job:
     def request(self, changes):
         """`changes` have landed once a binary comes back that has to show them."""
         asked, self.key, self.flipper = self.workload.variant, None, None
+        tuned = self.random.random() < TUNING
         try:
             self.armed = True
             try:
-                binary = self.workload.binary()
+                binaries = self.workload.binaries(tuned)
             finally:
                 self.armed = False
                 signal.setitimer(signal.ITIMER_REAL, 0)
@@ -84,10 +86,13 @@ class Job:
             return
         for change in changes:
             self.report(change)
-        if binary not in (self.right[asked], self.right[self.workload.variant]):
-            other = [variant for variant, digest in self.right.items() if digest == binary]
-            self.report("wrong binary", f"asked for {asked}, and got {other[0] if other else 'a damaged one'}")
-        self.report("checked")
+        for binary in binaries:
+            if binary not in (*self.right[asked], *self.right[self.workload.variant]):
+                other = [variant for variant, digests in self.right.items() if binary in digests]
+                self.report("wrong binary", f"asked for {asked}, and got {other[0] if other else 'a damaged one'}")
+            self.report("checked")
+        if tuned:
+            self.report("tuned")
 
     def before_operation(self, event, arguments):
         if not self.armed or threading.current_thread() is not threading.main_thread():

@@ -168,3 +168,27 @@ def test_the_last_upload_does_not_fail_in_silence(path, tmp_path):
     (tmp_path / "bucket/entries").symlink_to("nowhere")  # It reads as empty, and takes no write.
     knobs.cache.remote = (tmp_path / "bucket").as_uri()
     assert "refuses writes" in warm(path, as_json=False)
+
+
+def test_it_reports_a_kernel_that_comes_out_otherwise_than_in_the_program(tmp_path, monkeypatch):
+    write(
+        tmp_path,
+        """
+        import os
+
+        @(getattr(triton, "constexpr_function", None) or tl.constexpr_function)
+        def rows():
+            return int(os.environ["ROWS"])
+
+        @triton.jit
+        def fill(x):
+            tl.store(x, rows())
+
+        fill.warmup(Tensor(), grid=(1,))
+        """,
+    )
+    path = take_record(tmp_path, ROWS="2")
+    monkeypatch.setenv("ROWS", "3")
+    assert "front end makes other IR of it here" in warm(path, status=1)["problems"][0]["problem"]
+    monkeypatch.setenv("ROWS", "2")
+    assert counts(warm(path)) == {"sm80": {"compiled": 1}}

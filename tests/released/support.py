@@ -18,9 +18,9 @@ def history_is_here():
     return subprocess.run(["git", "cat-file", "-e", RELEASED], cwd=ROOT, capture_output=True).returncode == 0
 
 
-def unpack_released_code(folder):
+def unpack_released_code(folder, commit=RELEASED):
     folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASED, "knobs", "backends"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, "knobs", "backends"], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
     return folder
 

@@ -1,6 +1,8 @@
 """The files: their place and format, saving and loading by hand, faults, and writers at once."""
 
+import collections
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import json
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import document, merging, session, store
+from knobs.backends.autotune import document, merging, naming, session, store
 from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
 from knobs.backends.disk import files
 from tests.backends.autotune.kernels import Tuned, made_up
@@ -304,3 +306,10 @@ def test_too_many_values_are_refused_before_they_are_parsed_or_written(tmp_path,
     with pytest.raises(knobs.KnobError, match="10 values"):
         autotune.save(tmp_path / "new.json")
     assert not (tmp_path / "new.json").exists()
+
+
+def test_a_text_inside_an_object_of_the_key_is_stored_only_as_a_digest():
+    settings = dataclasses.make_dataclass("Settings", ["rows", "api_key"], frozen=True)
+    pair = collections.namedtuple("Pair", "rows api_key")
+    names = [naming.name_key([kind(4, key), "relu"]) for kind in (settings, pair) for key in ("sesame", "swordfish")]
+    assert len(set(names)) == 4 and all("'relu'" in name and "sesame" not in name for name in names)
