@@ -128,8 +128,12 @@ class TextKey(SourceKey):
 
     def __init__(self, src: Any) -> None:
         self._src, self._output, self.reads = src, Output(src.text), reads.Reads()
-        self.hash, self.former_hashes = src.source_hash, []
+        self.hash = src.source_hash
         self.is_direct = self.hash != hash_of_output(src.name, self._output.digest)
+
+    @property
+    def may_have_former_hashes(self) -> bool:
+        return False
 
     def stand_in(self, source_hash: str) -> Any:
         return self._src

@@ -15,6 +15,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 import knobs
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.trust import Judge
 from knobs.backends.kernels import front_end
 from knobs.backends.why import history
 from knobs.backends.workers import batch, pool, sending
@@ -168,6 +169,14 @@ def test_every_kernel_travels_whatever_its_python_reads(caplog, monkeypatch):
     monkeypatch.setattr(tl, "arange", shifted)
     assert all("start = 7" in kernel.asm["ttir"] for kernel in finish(tuned(fresh())).values())
     assert stayed(caplog) == []
+
+
+def test_a_worker_compiles_what_it_is_asked_for_even_if_the_cache_has_it_by_then(caplog, monkeypatch):
+    kernel = fresh(repr=lambda _: "named")
+    first = finish(tuned(kernel))
+    kernel.device_caches.clear()
+    monkeypatch.setattr(Judge, "objection", lambda *_: "differs")
+    assert finish(tuned(kernel))[8].kernel == first[8].kernel and stayed(caplog) == []
 
 
 @triton.jit
