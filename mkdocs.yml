@@ -53,7 +53,6 @@ nav:
       - troubleshooting.md
       - performance.md
       - comparison.md
-      - upgrading.md
   - Internals:
       - architecture.md
       - remote.md

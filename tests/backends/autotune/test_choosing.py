@@ -383,7 +383,7 @@ class Shape:
         (tl.constexpr(4), "4"),
         (tl.bfloat16, "triton.language.bfloat16"),
         (Mode.FAST, "Mode.FAST"),
-        (Shape(2, frozenset("ba")), "Shape(rows=2, tags={'a', 'b'})"),
+        (Shape(2, frozenset("ba")), "Shape(rows=2, tags={text:03d506a353ec, text:6acda879b12f})"),
         (json.dumps, "json.dumps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

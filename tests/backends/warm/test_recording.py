@@ -111,7 +111,7 @@ def test_another_file_is_left_alone_and_the_job_goes_on(path, absent_gpu, conten
     absent_gpu()
     path.write_text(content)
     knobs.cache.record = path
-    with pytest.warns(KnobWarning, match="lacks kernel add: .* (not a record|version 2)"):
+    with pytest.warns(KnobWarning, match="lacks kernel add: .* (not a record|version 3)"):
         assert kernels.warm_up().asm["cubin"]
     assert path.read_text() == content
 
