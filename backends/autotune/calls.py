@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from knobs.backends.autotune.picks import Picks, WithGuesses
+    from knobs.backends.kernels.access import Access
     from knobs.backends.workers.compiles import Compiles
 
 
@@ -15,6 +17,8 @@ class Trial(Protocol):
 
     own_bench: Callable[..., Any] | None
     arguments: dict[str, Any]
+    has_hooks: bool
+    """Whether the tuner has hooks of the author's, which may put back what we cannot."""
 
     @property
     def may_hurry(self) -> bool:
@@ -31,14 +35,28 @@ class Trial(Protocol):
 
     def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any: ...
 
-    def loads(self, config: Any) -> bool:
-        """Whether the candidate compiles and fits the device. It is not launched."""
+    def loads(self, config: Any) -> bool | None:
+        """Whether the candidate compiles and fits the device; `None` if only a launch can tell. No hook runs."""
+
+    def access(self, config: Any) -> Access | None:
+        """What it may read and write, or `None` if that is not known. One that does not load touches nothing."""
 
     def identity(self, config: Any) -> Hashable:
-        """Equal for candidates with the same binary and launch. May raise for one that does not load."""
+        """Equal for candidates with the same binary and launch."""
+
+    def grid(self, config: Any) -> object: ...
 
     def launch(self, config: Any) -> None:
         """Launch it as the winner would be."""
+
+    def launches(self, config: Any) -> bool:
+        """`launch`, which gives False if the candidate does not compile or fit."""
+
+    def covered_by(self, cover: Callable[[Any], None]) -> AbstractContextManager[None]:
+        """Within it, `cover` gets each candidate before that is timed or launched."""
+
+    def restores_itself(self, name: str) -> bool:
+        """Whether the kernel's author has seen to it that tuning does not spoil this argument."""
 
 
 class Call(Protocol):
@@ -53,6 +71,9 @@ class Call(Protocol):
     @property
     def trial(self) -> Trial | None:
         """None for a subclass that tunes without `_bench`. It has then done so, and set its pick and its timings."""
+
+    def memory_for_guesses(self) -> Picks | WithGuesses:
+        """The kernel's `cache`, in a form that can hold a guess."""
 
     def reset(self, config: Any) -> None:
         """What Triton does between tuning and the launch: zero `reset_to_zero`, or call the kernel's `pre_hook`."""

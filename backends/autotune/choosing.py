@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends import log
 from knobs.backends.autotune import configuration, misses, naming, picks, session, store
 from knobs.backends.autotune.contest import Contest
 from knobs.backends.autotune.results import Address, Result, Unwritable
@@ -45,8 +46,9 @@ class _Choice:
             self.contest = Contest(call, address, configs, channel)
         self._guess = getattr(call.tuner.cache, "guesses", {}).get(call.key)
         self._withdrawn = call.key in getattr(call.tuner.cache, "withdrawn", ())
-        # Triton lets tuning disturb the tensors of a key's first call, and of no other.
-        self._is_first = self._guess is None and not self._withdrawn
+        # Triton zeroes `reset_to_zero` at a key's first call, and at no other.
+        memory = call.tuner.cache
+        self._is_first = self._guess is None and not (isinstance(memory, picks.Picks) and memory.has_run(call.key))
 
     def make(self) -> bool:
         contest, address = self.contest, self.contest.address
@@ -58,8 +60,11 @@ class _Choice:
             result, mode = self._find(), autotuning.on_miss
         if result is not None and self._reuse(result):
             return True
+        if result is not None and autotuning.together != "off":  # The ranks have not compared their `on_miss`.
+            mode = together.agree_on_hit(contest, lambda: None)[1]
         if mode in ("warn", "error"):
-            misses.report(contest, misses.explain(address, self._call.persistent) if address else str(self._nameless))
+            reason = misses.explain(address, self._call.persistent) if address else str(self._nameless)
+            misses.report(contest, reason if result is None else "the stored pick is wrong or unfit for this call")
         left_out = self._guess.close() if self._guess else None
         if left_out is not None and mode == "background":
             contest.skipped |= left_out
@@ -90,12 +95,17 @@ class _Choice:
     def _reuse(self, result: Result) -> bool:
         contest, call, address = self.contest, self._call, self.contest.address
         assert address is not None
-        contest.adopt(address.kernel.candidates, result)
         winner, stored = contest.configs[result.winner], result
+        if call.trial is not None and not all(contest.on_every_rank("Loading", lambda: _fits(contest, winner))):
+            log.info("tuning %s again: its stored pick does not compile or fit for this call", contest)
+            contest.unfit_result = True
+            return False
+        contest.adopt(address.kernel.candidates, result)
         if autotuning.check and not result.check and call.trial is not None:
             from knobs.backends.autotune import searching
 
-            if (right := searching.best(contest, lambda: contest.by_speed(first=[winner]))) is None:
+            right = searching.first_right(contest, lambda: contest.by_speed(first=[winner]))
+            if right is None:
                 contest.timings, contest.skipped = {}, {}  # All that were timed are wrong.
                 return False
             if contest.check:
@@ -106,13 +116,12 @@ class _Choice:
         return True
 
     def _can_guess(self, mode: str) -> bool:
-        """In a mapping of the program's own, a guess would pass for a tuned pick."""
         call = self._call
-        if isinstance(call.tuner.cache, picks.Picks) and call.trial is not None:
+        if call.trial is not None:
             return True
         message = (
             f"autotuning.on_miss is {mode!r}, but {call.function.__name__} is tuned: its {type(call.tuner).__name__} "
-            "times candidates or keeps picks in a way of its own. Give the kernel one candidate, or a stored result."
+            "times candidates in a way of its own. Give the kernel one candidate, or a stored result."
         )
         warn_once(message, message)
         return False
@@ -122,11 +131,12 @@ class _Choice:
         from knobs.backends.autotune.arrivals import Arrivals
 
         contest, call = self.contest, self._call
-        config = searching.best(contest, lambda: guessing.in_order(contest, mode)) or call.configs[0]
+        config = searching.first_right(contest, lambda: guessing.in_order(contest, mode)) or call.configs[0]
         guess = guessing.Guess(config, guessing.asking_knobs(), searching.should_check())
         if mode == "background":
             guess.others = Arrivals(contest.trial.compiles(list(dict.fromkeys(call.configs))))
-        (memory := call.tuner.cache).guesses[call.key] = guess
+        memory = call.memory_for_guesses()
+        memory.guesses[call.key] = guess
         if contest.address is not None:
             session.picked(call.tuner, session.Pick(contest.address, memory, call.key, contest.configs), None)
         call.tuner.configs_timings = {}
@@ -135,12 +145,21 @@ class _Choice:
 
     def _tune(self) -> None:
         from knobs.backends.autotune import earlier, searching
+        from knobs.backends.autotune.backups import WouldSpoil
 
         contest, call, began = self.contest, self._call, time.monotonic()
         if call.trial is None and contest.channel is None:
             contest.timings, winner = dict(call.tuner.configs_timings), call.tuner.cache[call.key]
+        elif call.trial is None:
+            from knobs.backends.autotune import together
+
+            assert contest.channel is not None
+            together.refuse(contest.channel, f"The {type(call.tuner).__name__} of {contest} tunes in a way of its own.")
         else:
-            winner = searching.best(contest, lambda: searching.by_timing(contest), preserve=not self._is_first)
+            try:
+                winner = searching.fastest(contest)
+            except WouldSpoil as error:
+                return self._go_untimed(str(error))
         call.tuner.bench_time = time.monotonic() - began
         result = None
         try:
@@ -158,6 +177,19 @@ class _Choice:
                 self._save(result, news=True)
             earlier.discard_journal(contest.address)
 
+    def _go_untimed(self, reason: str) -> None:
+        """Pick the first candidate that fits. That is no result, so it is not stored."""
+        from knobs.backends.autotune import guessing
+
+        contest, call = self.contest, self._call
+        winner = next(guessing.in_order(contest, "first"), call.configs[0])
+        contest.timings, call.tuner.bench_time = {}, 0.0
+        contest.warnings.append(
+            f"{contest} is not tuned, since timing it would change its data: {reason}. It runs its first candidate "
+            "that fits. Tune it on smaller tensors, or on scratch data with autotuning.restore off."
+        )
+        self._settle(winner, None, resets=self._is_first)
+
     def _settle(self, winner: Any, result: Result | None, *, resets: bool) -> None:
         contest, call = self.contest, self._call
         if resets:
@@ -174,6 +206,16 @@ class _Choice:
         store.keep({address: result})
         if news and (channel is None or channel.rank == 0):
             store.publish({address: result})
+
+
+def _fits(contest: Contest, config: Any) -> bool:
+    """`searching.fits`, without loading that module at a usual warm start."""
+    loads = contest.trial.loads(config)
+    if loads is not None:
+        return loads
+    from knobs.backends.autotune import searching
+
+    return searching.fits(contest, config)
 
 
 def _complaint(call: Call, error: Unwritable) -> str:

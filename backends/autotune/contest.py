@@ -26,6 +26,8 @@ class Contest:
         self.order = call.configs
         """As declared; among ranks, as rank 0 has them."""
         self.tried_check = False
+        self.unfit_result = False
+        """Whether a stored winner did not fit this call, so that its timings say nothing of it."""
         self.restored = False
         """Whether the tensors were put back as they had been."""
         self.warnings: list[str] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import re
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
@@ -20,12 +21,13 @@ from knobs.backends.autotune.results import (
 )
 from knobs.backends.cache.entry import Damaged
 from knobs.backends.disk import formats
-from knobs.core.errors import KnobError
+from knobs.core.errors import KnobError, warn_once
 
 FORMAT = "triton-knobs autotune results"
 VERSION = 1
 MAX_VALUES = 8_000_000
 """Numbers, lists and objects in one document. This, and not its size, bounds the time and memory of parsing."""
+_RESULT_LINE = re.compile(r"\{.*(key|winner|timings)")
 _NOTES = ("skipped", "wrong", "check")
 
 
@@ -78,23 +80,52 @@ def is_too_large(data: bytes) -> bool:
     return len(data) > MAX_VALUES and any(total > MAX_VALUES for total in accumulate(map(data.count, b",[{")))
 
 
-def loads(data: bytes | str) -> Results:
-    """All the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: "."""
+def loads(data: bytes | str, file: str | None = None) -> Results:
+    """All the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: ".
+
+    People edit files, so a slip in one result of a `file` costs a warning, and only that result.
+    """
     # These objects form no cycles, and enough of them would set off a collection of the program's whole heap.
+    slips: list[str] = []
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return _read(data)
+        results = _read(data, slips)
     finally:
         if collecting:
             gc.enable()
+    if slips and file is None:
+        raise Unreadable(slips[0])
+    if slips:
+        more = f" So are {len(slips) - 1} more." if slips[1:] else ""
+        warn_once((file, *slips[:2]), f"A result in {file} is passed over: {slips[0]}.{more} The others count.")
+    return results
 
 
-def _read(data: bytes | str) -> Results:
+def _parse(data: bytes | str, slips: list[str]) -> Any:
+    """Parse the JSON. Each result has a line of its own, so one that is no JSON can be left out."""
+    try:
+        return json.loads(data, object_hook=_packed)
+    except json.JSONDecodeError as error:
+        lines = [line.strip() for line in error.doc.splitlines()]
+    for number, line in enumerate(lines):
+        if _RESULT_LINE.match(line):
+            line = line.removesuffix(",")
+            try:
+                json.loads(line)
+            except ValueError:
+                slips.append(f"line {number + 1} is not JSON")
+                line = "null"
+            follows = next(filter(None, lines[number + 1 : number + 20]), "]")
+            lines[number] = line if follows.startswith("]") else f"{line},"
+    return json.loads("\n".join(lines), object_hook=_packed)
+
+
+def _read(data: bytes | str, slips: list[str]) -> Results:
     if is_too_large(data.encode() if isinstance(data, str) else data):
         raise Unreadable(f"it holds more than the limit of {MAX_VALUES} values")
     try:
-        top = json.loads(data, object_hook=_packed)
+        top = _parse(data, slips)
     except RecursionError:
         raise Unreadable("it is nested too deeply to hold autotune results") from None
     except ValueError as error:
@@ -110,11 +141,11 @@ def _read(data: bytes | str) -> Results:
         if type(settings := block.get("settings")) is dict and all(type(text) is str for text in settings.values()):
             describe(settings)
         for entry in _field(block, "kernels", list):
-            _read_kernel(configuration, entry, results)
+            _read_kernel(configuration, entry, results, slips)
     return results
 
 
-def _read_kernel(configuration: Configuration, entry: object, results: Results) -> None:
+def _read_kernel(configuration: Configuration, entry: object, results: Results, slips: list[str]) -> None:
     name, source = _field(entry, "name", str), _field(entry, "source", str)
     kernel = Kernel(name, source, _texts(entry, "keyed_by"), _texts(entry, "candidates"))
     code = _field(entry, "code", str, "")
@@ -122,15 +153,23 @@ def _read_kernel(configuration: Configuration, entry: object, results: Results) 
     if list(kernel.candidates) != sorted(places):
         raise Unreadable(f"the candidates of {name} are not sorted, or one is there twice")
     for line in _field(entry, "results", list):
-        address = Address(configuration, kernel, _field(line, "key", str))
-        winner = places.get(_field(line, "winner", str))
-        if not isinstance(timings := line.get("timings"), Timings):
-            raise Unreadable(f"the timings of {address} are not a list of nulls and lists of finite numbers")
-        if len(timings) != len(places):
-            raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
-        if winner is None or not timings.ran(winner):
-            raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
-        results[address] = Result(winner, timings, code, *_notes(line) if len(line) > 3 else ())
+        try:
+            if line is not None:
+                address = Address(configuration, kernel, _field(line, "key", str))
+                results[address] = _result(address, line, places, code)
+        except Unreadable as error:
+            slips.append(str(error))
+
+
+def _result(address: Address, line: Any, places: dict[str, int], code: str) -> Result:
+    winner, timings = places.get(_field(line, "winner", str)), line.get("timings")
+    if not isinstance(timings, Timings):
+        raise Unreadable(f"the timings of {address} are not a list of nulls and lists of finite numbers")
+    if len(timings) != len(places):
+        raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
+    if winner is None or not timings.ran(winner):
+        raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
+    return Result(winner, timings, code, *_notes(line) if len(line) > 3 else ())
 
 
 def _notes(line: object) -> tuple[Any, ...]:

@@ -52,7 +52,7 @@ def discard_journal(address: Address) -> None:
 def recall(contest: Contest, journal: Journal) -> list[Any]:
     """Give `contest` the timings that are known. Returns those of their candidates that are still in the race."""
     rivals = []
-    if found := _for_other_candidates(contest):
+    if not contest.unfit_result and (found := _for_other_candidates(contest)):
         candidates, result = found
         contest.adopt(candidates, result)
         rivals = [config for config, name in contest.names.items() if name == candidates[result.winner]]

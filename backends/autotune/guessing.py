@@ -12,6 +12,7 @@ from knobs.backends.autotune import earlier, session
 from knobs.backends.autotune.arrivals import Arrivals
 from knobs.backends.autotune.clock import is_capturing
 from knobs.backends.autotune.contest import Contest
+from knobs.backends.autotune.searching import fits
 from knobs.namespaces import autotuning
 
 _PART = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,()={}]+""")
@@ -54,7 +55,7 @@ def asking_knobs() -> object:
 
 def in_order(contest: Contest, mode: str) -> Iterator[Any]:
     """The candidates that load on every rank, best guess first. Each is compiled only when it is asked for."""
-    configs, trial = contest.configs, contest.trial
+    configs = contest.configs
 
     def propose() -> list[int]:
         nearest = [] if mode == "first" else _nearest_winner(contest)
@@ -62,7 +63,7 @@ def in_order(contest: Contest, mode: str) -> Iterator[Any]:
 
     for place in contest.on_every_rank("Guessing for", propose)[0]:
         config = configs[place]
-        if config not in contest.wrong and all(contest.on_every_rank("Loading", lambda c=config: trial.loads(c))):  # type: ignore[misc]
+        if config not in contest.wrong and all(contest.on_every_rank("Loading", lambda c=config: fits(contest, c))):  # type: ignore[misc]
             yield config
 
 

@@ -78,7 +78,7 @@ def merge(path: str, results: Results) -> bool:
 
 def _load(path: str, strict: bool) -> Results:
     try:
-        return document.loads(files.read_file(path))
+        return document.loads(files.read_file(path), path)
     except Unreadable as error:
         if strict or os.path.basename(path) != STORE_FILE:
             raise
@@ -97,7 +97,7 @@ def _to_merge_with(path: str, held: bool) -> Results | None:
     except FileNotFoundError:
         return None
     try:
-        return document.loads(data) if data.strip() else None
+        return document.loads(data, path) if data.strip() else None
     except Unreadable:
         if os.path.basename(path) != STORE_FILE:
             raise

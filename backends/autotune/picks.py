@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 
 Key = tuple[Any, ...]
@@ -16,39 +17,142 @@ class Guess(Protocol):
     def close(self) -> object: ...
 
 
-class Picks(dict[Key, Any]):
-    """A kernel's picks for one device model and set of knobs. A guess answers `in` and `[]`, but is no item."""
+class Family:
+    """All of one kernel's `Picks`, and the dictionary that Triton made for it, which the program may be holding."""
 
-    def __init__(self, *seeds: Any) -> None:
-        super().__init__(*seeds)
-        self.siblings: dict[str, Picks] = {}
+    def __init__(self, original: dict[Key, Any]) -> None:
+        self.original = original
+        self.members: dict[str, Picks] = {}
+        """By the device model and the knobs."""
+        self.tuned: dict[Key, Any] = {}
+        """The items of `original` that only show the latest tuning. The program put the others there."""
+
+    def picks_for(self, situation: str) -> Picks:
+        if situation not in self.members:
+            given = {key: config for key, config in self.original.items() if self.tuned.get(key) is not config}
+            self.members.setdefault(situation, Picks(self, given))
+        return self.members[situation]
+
+
+class Picks(dict[Key, Any]):
+    """A kernel's picks for one device model and set of knobs. A guess answers `in` and `[]`, but is no item.
+
+    What the program writes or deletes here counts for every device and all knobs, as in Triton's one dictionary.
+    """
+
+    def __init__(self, family: Family, given: dict[Key, Any]) -> None:
+        super().__init__(given)
+        self.family = family
         self.guesses: dict[Key, Guess] = {}
         self.unchecked: set[Key] = set()
         self.withdrawn: dict[Key, Any] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
     def __contains__(self, key: Any) -> bool:
-        return dict.__contains__(self, key) or ((guess := self.guesses.get(key)) is not None and guess.stands())
+        if dict.__contains__(self, key):
+            return True
+        given = self.family.original.get(key)
+        if given is not None and given is not self.family.tuned.get(key):
+            self[key] = given
+            return True
+        return key in self.guesses and self.guesses[key].stands()
 
     def __missing__(self, key: Key) -> Any:
         """Triton looks twice, and another thread may change a knob in between."""
-        for picks in (self, *self.siblings.values()):
+        for picks in (self, *self.family.members.values()):
             guess = picks.guesses.get(key)
-            if config := picks.get(key) or (guess and guess.config) or picks.withdrawn.get(key):
+            config = picks.get(key) or (guess and guess.config) or picks.withdrawn.get(key)
+            if config:
                 return config
         raise KeyError(key)
 
+    def __setitem__(self, key: Key, config: Any) -> None:
+        self.family.original[key] = config
+        self.family.tuned.pop(key, None)
+        for picks in list(self.family.members.values()):
+            picks.settle(key, config, checked=True)
+
+    def __delitem__(self, key: Key) -> None:
+        dict.__delitem__(self, key)
+        for each in (self.family.original, self.family.tuned, *self.family.members.values()):
+            dict.pop(each, key, None)
+
+    def pop(self, key: Key, *default: Any) -> Any:
+        if not dict.__contains__(self, key):
+            return dict.pop(self, key, *default)
+        config = self[key]
+        del self[key]
+        return config
+
+    def clear(self) -> None:
+        for each in (self.family.original, self.family.tuned, *self.family.members.values()):
+            dict.clear(each)
+        self.guesses.clear()
+
+    update = MutableMapping.update
+    setdefault = MutableMapping.setdefault
+
+    def settle(self, key: Key, config: Any, *, checked: bool) -> None:
+        """Keep a pick in this dictionary alone, in place of any guess."""
+        dict.__setitem__(self, key, config)
+        (self.unchecked.discard if checked else self.unchecked.add)(key)
+        self.withdrawn.pop(key, None)
+        _end_guess(self.guesses, key)
+
     def withdraw_unchecked(self) -> None:
         for key in self.unchecked.copy():
-            self.withdrawn[key] = self.get(key)
-            self.pop(key, None)
+            self.withdrawn[key] = dict.pop(self, key, None)
             self.unchecked.discard(key)
 
+    def has_run(self, key: Key) -> bool:
+        """Whether the kernel has been launched with this key before, under whatever knobs."""
+        members = list(self.family.members.values())
+        return any(dict.__contains__(each, key) or key in each.guesses or key in each.withdrawn for each in members)
 
-def keep(memory: dict[Key, Any], key: Key, config: Any, *, checked: bool) -> None:
-    """`memory` is no `Picks` if the program has put a mapping of its own in that place."""
-    memory[key] = config
-    if isinstance(memory, Picks):
-        (memory.unchecked.discard if checked else memory.unchecked.add)(key)
-        memory.withdrawn.pop(key, None)
-        if guess := memory.guesses.pop(key, None):
-            guess.close()
+
+class WithGuesses(MutableMapping[Key, Any]):
+    """Stands for a mapping of the program's own while there are guesses, which would pass for tuned picks in it."""
+
+    def __init__(self, mapping: MutableMapping[Key, Any]) -> None:
+        self.mapping = mapping
+        self.guesses: dict[Key, Guess] = {}
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.mapping or (key in self.guesses and self.guesses[key].stands())
+
+    def __getitem__(self, key: Key) -> Any:
+        return self.guesses[key].config if key in self.guesses and key not in self.mapping else self.mapping[key]
+
+    def __setitem__(self, key: Key, config: Any) -> None:
+        self.mapping[key] = config
+        _end_guess(self.guesses, key)
+
+    def __delitem__(self, key: Key) -> None:
+        del self.mapping[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.mapping)
+
+    def __len__(self) -> int:
+        return len(self.mapping)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self.mapping),)
+
+
+def _end_guess(guesses: dict[Key, Guess], key: Key) -> None:
+    guess = guesses.pop(key, None)
+    if guess is not None:
+        guess.close()
+
+
+def keep(memory: MutableMapping[Key, Any], key: Key, config: Any, *, checked: bool) -> None:
+    """Keep what tuning has picked. `memory` is no `Picks` if the program has put a mapping of its own in that place."""
+    if not isinstance(memory, Picks):
+        memory[key] = config
+        return
+    memory.settle(key, config, checked=checked)
+    family = memory.family
+    family.original[key] = family.tuned[key] = config

@@ -39,10 +39,10 @@ class Contender:
         return quantiles_of(self.times or self._glance)
 
 
-def race(contest: Contest) -> list[Any]:
-    """The candidates that ran, fastest first."""
+def race(contest: Contest, recalls: bool = True) -> list[Any]:
+    """The candidates that ran, fastest first. With `recalls`, timings from earlier runs are used again."""
     journal = earlier.Journal(contest)
-    rivals = earlier.recall(contest, journal)
+    rivals = earlier.recall(contest, journal) if recalls else []
     fresh = [each for each in contest.order if each not in contest.timings and each not in contest.skipped]
     entrants = [each for each in dict.fromkeys([*rivals, *fresh]) if each not in contest.wrong]
     if len(entrants) > 1 or fresh:

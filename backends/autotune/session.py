@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
 from knobs.backends.autotune import picks
@@ -13,7 +14,7 @@ class Pick(NamedTuple):
     """The place in a kernel's memory that a result fills."""
 
     address: Address
-    memory: dict[Any, Any]
+    memory: MutableMapping[Any, Any]
     key: tuple[Any, ...]
     configs: list[Any]
     """In the order of the address's candidates."""

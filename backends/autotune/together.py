@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from knobs.backends.autotune import channels, document, ranks
+from knobs.backends.autotune.backups import WouldSpoil
 from knobs.backends.autotune.channels import Channel
 from knobs.backends.autotune.clock import Clock, quantiles_of
 from knobs.backends.autotune.picks import GUESSES
@@ -86,14 +87,15 @@ def _on_miss(modes: Sequence[str]) -> str:
     return "tune"
 
 
-def time(contest: Contest) -> None:
-    """Give `contest` the same timings on every rank."""
+def time(contest: Contest, cover: Callable[[Any], None]) -> None:
+    """Give `contest` the same timings on every rank. If `cover` raises `WouldSpoil` on any, all do and none times."""
     channel, address = contest.channel, contest.address
     assert channel is not None and address is not None
-    if contest.call.trial is None:
-        refuse(channel, f"The {type(contest.call.tuner).__name__} of {address.kernel.name} tunes in a way of its own.")
-    method = _in_lockstep if autotuning.together == "lockstep" else _shared_out
-    contest.timings = dict(zip(contest.order, as_measured(method(channel, _title(address), contest)), strict=True))
+    if autotuning.together == "lockstep":
+        timings = _in_lockstep(channel, _title(address), contest)
+    else:
+        timings = _shared_out(channel, _title(address), contest, cover)
+    contest.timings = dict(zip(contest.order, as_measured(timings), strict=True))
     contest.skipped = {}  # Only one rank may know why a candidate has no timing.
 
 
@@ -107,12 +109,24 @@ def _title(address: Address) -> str:
     )
 
 
-def _shared_out(channel: Channel, what: str, contest: Contest) -> list[Timing]:
+def _shared_out(channel: Channel, what: str, contest: Contest, cover: Callable[[Any], None]) -> list[Timing]:
     configs = contest.order
     mine = configs[channel.rank :: channel.size]
+    ready: list[Any] = []
+
+    def prepare() -> str:
+        ready.extend(contest.compile(mine))
+        try:
+            for config in ready:
+                cover(config)
+        except WouldSpoil as error:
+            return str(error)
+        return ""
+
+    for obstacle in filter(None, ranks.step(channel, what, prepare)):
+        raise WouldSpoil(obstacle)
 
     def time_mine() -> list[Timing]:
-        ready = contest.compile(mine)
         return [timing_of(contest.trial.time(config)) if config in ready else None for config in mine]
 
     shares = ranks.step(channel, what, time_mine)
@@ -126,7 +140,7 @@ def _in_lockstep(channel: Channel, what: str, contest: Contest) -> list[Timing]:
     def load() -> list[bool]:
         # Each rank starts at another place, so that ranks with one cache compile each candidate once between them.
         start = channel.rank * len(configs) // channel.size
-        fit = set(filter(trial.loads, contest.compile(configs[start:] + configs[:start])))
+        fit = {each for each in contest.compile(configs[start:] + configs[:start]) if trial.loads(each) is not False}
         return [config in fit for config in configs]
 
     fits = map(all, zip(*ranks.step(channel, what, load), strict=True))

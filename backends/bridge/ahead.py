@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends import log
+from knobs.backends.autotune.hooks import only_sets_block_shapes
 from knobs.backends.bridge import record, status
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.kernels import reads
@@ -112,6 +113,11 @@ def _reason_to_stay(tuner: Any) -> str | None:
         return "compilation.override, compilation.use_ir_loc or cache.on_miss is set"
     if (module := sys.modules.get("triton.runtime._async_compile")) and module.active_mode.get() is not None:
         return "an AsyncCompileMode is active"
+    return _own_run(tuner)
+
+
+def _own_run(tuner: Any) -> str | None:
+    """Names a layer beneath the tuner that may do more than work out a compile and launch it."""
     *wrappers, function = _layers(tuner)
     runs = [(each, sys.modules["triton.runtime.autotuner"].Heuristics) for each in wrappers]
     for each, usual in (*runs, (function, sys.modules["triton.runtime.jit"].JITFunction)):
@@ -140,48 +146,72 @@ def _capture(
     tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shared_runs: SharedRuns
 ) -> _Candidate | None:
     """None if the kernel is in memory, or if only the launch can tell what it compiles or raises."""
-    *wrappers, function = _layers(tuner)
+    function = _layers(tuner)[-1]
     with contextlib.suppress(Exception), record.as_candidate():  # The launch meets the same error.
         candidate = _Candidate(function, kwargs.get("warmup", False), shared_runs)
         stopping = stopping_at_the_compile(function, candidate.note_hook, candidate.note_compile)
-        for wrapper in reversed(wrappers):
-            stopping = clone(wrapper, fn=stopping)
-        args, kwargs = _after_hooks(tuner, config, args, dict(**kwargs, **config.all_kwargs()))
         try:
-            stopping.run(*args, **{"grid": None, **kwargs, "warmup": True})
+            _run_as(stopping, tuner, config, args, {"grid": None, **kwargs, "warmup": True})
         except Stop:
-            has_hooks = config.pre_hook or getattr(tuner, "user_defined_pre_hook", False) or function.pre_run_hooks
-            # A hook may set what the front end fetches, and no guard would tell.
-            return None if has_hooks and reads.of(function, candidate.src.constants).runs_python else candidate
+            return None if _may_be_steered(tuner, config, candidate.src) else candidate
     return None
 
 
-def _after_hooks(
-    tuner: Any, config: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Sequence[Any], dict[str, Any]]:
-    """A `pre_hook` changes what is compiled only by setting a descriptor's block shape. It does so here on copies."""
-    if not any(hasattr(value, "block_shape") for value in (*args, *kwargs.values())):
-        return args, kwargs
-    if getattr(tuner, "user_defined_pre_hook", False):
-        raise Stop
-    if config.pre_hook is None:
-        return args, kwargs
+def run_without_hooks(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any = None) -> Any:
+    """Return a candidate's kernel, compiled if need be, or `None` if only its launch can tell which that is.
 
-    def copied(value: Any) -> Any:
-        return clone(value, block_shape=list(value.block_shape)) if hasattr(value, "block_shape") else value
+    With a `grid`, which must raise, it goes as far as a launch does before it calls that.
+    """
+    if _own_run(tuner):
+        return None
+    function = _layers(tuner)[-1]
+    _kernels(function)  # Triton gives the function its `compile` here.
 
-    def hollow(value: Any) -> Any:
-        return value.to("meta") if hasattr(value, "data_ptr") else value
+    def call_hook(hook: Any, *details: Any) -> Any:
+        return function._call_hook(hook, *details[:-1], kwargs.get("warmup", False))
 
-    args, kwargs = list(map(copied, args)), {name: copied(value) for name, value in kwargs.items()}
-    named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-    bases = [(each, each.base) for each in named.values() if hasattr(each, "block_shape")]
-    for descriptor, base in bases:
-        descriptor.base = hollow(base)
-    config.pre_hook({name: hollow(value) for name, value in named.items()})
-    for descriptor, base in bases:
-        descriptor.base = base
-    return args, kwargs
+    def compile(src: Any, **arguments: Any) -> Any:
+        if _may_be_steered(tuner, config, src):
+            raise Stop
+        return function.compile(src, **arguments)
+
+    with contextlib.suppress(Stop), record.as_candidate():
+        changes = {"grid": grid, "warmup": grid is None}
+        return _run_as(
+            stopping_at_the_compile(function, call_hook, compile), tuner, config, args, {**kwargs, **changes}
+        )
+    return None
+
+
+def _may_be_steered(tuner: Any, config: Any, src: Any) -> bool:
+    """Whether a hook, which runs only with a launch, could change what the front end reads."""
+    has_hook = config.pre_hook is not None and not only_sets_block_shapes(config.pre_hook)
+    if not (has_hook or getattr(tuner, "user_defined_pre_hook", False) or src.fn.pre_run_hooks):
+        return False
+    found = reads.of(src.fn, src.constants)
+    return found.runs_python or bool(found.unkeyed or found.fields)
+
+
+def _run_as(function: Any, tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a candidate through the tuner's heuristics, with `function` in the place of the `@triton.jit` function."""
+    for wrapper in reversed(_layers(tuner)[:-1]):
+        function = clone(wrapper, fn=function)
+    kwargs = dict(**kwargs, **config.all_kwargs())
+    if any(hasattr(value, "block_shape") for value in (*args, *kwargs.values())):
+        if getattr(tuner, "user_defined_pre_hook", False) or not only_sets_block_shapes(config.pre_hook or _nothing):
+            return None
+        args, kwargs = list(map(_copied, args)), {name: _copied(value) for name, value in kwargs.items()}
+        (config.pre_hook or _nothing)(dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
+    return function.run(*args, **kwargs)
+
+
+def _nothing(arguments: dict[str, Any]) -> None:
+    pass
+
+
+def _copied(value: Any) -> Any:
+    """A descriptor that a hook may resize without anyone noticing."""
+    return clone(value, block_shape=list(value.block_shape)) if hasattr(value, "block_shape") else value
 
 
 class _Candidate:

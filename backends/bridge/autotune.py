@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from threading import get_ident
 from typing import Any
 
@@ -26,9 +27,16 @@ _one_model: Any = None  # a driver whose devices are all alike
 _situations: dict[tuple[object, ...], str] = {}
 _last: tuple[Any, ...] = (None,) * 5  # the identity, tag, driver, threads and situation of the latest launch
 PICKS_GO_BY = ("autotuning.tag", "autotuning.check", "cpu.threads")  # beside the identity and the driver
+_choosing: ContextVar[Any] = ContextVar("knobs.choosing", default=None)  # the tuner whose miss this thread is answering
 _era = object()  # replaced after a write to one of these
 ERA = (globals(), "_era")  # where the short launch path looks for it
-_MADE_FROM_CACHE = ("_knobs_picks", "_knobs_latest", "_knobs_names")  # The last is the short launch path's.
+_MADE_FROM_CACHE = (
+    "_knobs_family",
+    "_knobs_picks",
+    "_knobs_latest",
+    "_knobs_guesses",
+    "_knobs_names",
+)  # The last is the short launch path's.
 
 
 def apply(patches: Patches) -> None:
@@ -39,6 +47,7 @@ def apply(patches: Patches) -> None:
         _cached_at_attach = autotuning.cache
     patches.wrap(tuner, "__init__", _noting_the_request, params=("fn", "arg_names", "configs", "key"))
     patches.wrap(tuner, "check_disk_cache", lambda _: _choose, params=("tuning_key", "configs", "bench_fn"))
+    patches.wrap(tuner, "_bench", _also_for_other_tuners, params=("args", "config"))
     patches.set(tuner, "cache_results", property(_is_ours, _setter("cache_results")), new=True)
     patches.set(tuner, "cache", property(_picks, _setter("cache", *_MADE_FROM_CACHE)), new=True)
     patches.set(tuner, "nargs", property(_arguments, _set_arguments), new=True)
@@ -56,6 +65,7 @@ def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
+        self._knobs_has_own_cache = False
         self._knobs_asked = bool(args[place] if len(args) > place else kwargs.get("cache_results"))
 
     return __init__
@@ -67,6 +77,8 @@ def _setter(name: str, *derived: str) -> Callable[[Any, Any], None]:
         attributes[name] = value
         for each in derived:
             attributes.pop(each, None)
+        if name == "cache":  # `__init__` takes this back for the one that it makes.
+            attributes["_knobs_has_own_cache"] = True
         if name == "cache_results":
             attributes["_knobs_asked"] = bool(value)
 
@@ -98,10 +110,30 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
     attributes = vars(self)
     asked = attributes.get("_knobs_asked", attributes.get("cache_results") and not _cached_at_attach)
     # Every candidate is compiled under the knobs for which the result is kept.
-    with turn(self, function.__name__), Pin(), record.as_candidate():
-        if tuning_key in self.cache:  # Another thread came first.
-            return True
-        return choose(Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache)))
+    token = _choosing.set(self)
+    try:
+        with turn(self, function.__name__), Pin(), record.as_candidate():
+            if tuning_key in self.cache:  # Another thread came first.
+                return True
+            return choose(Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache)))
+    finally:
+        _choosing.reset(token)
+
+
+def _also_for_other_tuners(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A subclass with a `run` or a store of its own times its candidates without asking us."""
+
+    def _bench(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        function = _function(self)
+        if _choosing.get() is self or function is None:
+            return stock(self, *args, config=config, **kwargs)
+        from knobs.backends.autotune.other_tuners import around_a_benchmark
+        from knobs.backends.bridge.trials import Trial
+
+        with around_a_benchmark(self, function.__name__, Trial(self, function, args, kwargs, config), config):
+            return stock(self, *args, config=config, **kwargs)
+
+    return _bench
 
 
 def _arguments(tuner: Any) -> Any:
@@ -148,21 +180,23 @@ def _picks(tuner: Any) -> Any:
     except Exception:
         pass
     attributes = vars(tuner)
-    # What is in here was put there before we attached, or by the program. It applies everywhere, as in stock.
     seeds = attributes["cache"]
-    if "nargs" not in attributes or type(seeds) is not dict or _function(tuner) is None:
-        return seeds  # It never ran, so no driver need start; or the program keeps picks its own way.
+    if attributes.get("_knobs_has_own_cache") or type(seeds) is not dict:
+        with_guesses = attributes.get("_knobs_guesses")
+        return with_guesses if with_guesses is not None and with_guesses.guesses else seeds
+    if "nargs" not in attributes or _function(tuner) is None:
+        return seeds  # It never ran, so no driver need start.
     try:
         situation = _situation()
     except KnobError:
         raise
     except RuntimeError:  # The driver that it ran on is gone.
         return attributes.get("_knobs_latest", seeds)
-    from knobs.backends.autotune.picks import Picks
+    from knobs.backends.autotune.picks import Family
 
-    fresh = Picks(seeds)
-    fresh.siblings = attributes.setdefault("_knobs_picks", {})
-    attributes["_knobs_latest"] = picks = fresh.siblings.setdefault(situation, fresh)
+    family = attributes.get("_knobs_family") or attributes.setdefault("_knobs_family", Family(seeds))
+    attributes["_knobs_picks"] = family.members
+    attributes["_knobs_latest"] = picks = family.picks_for(situation)
     if autotuning.check:
         picks.withdraw_unchecked()
     return picks

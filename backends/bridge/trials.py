@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from knobs.backends.bridge import benchmarker, status
+from knobs.backends.autotune.picks import Picks, WithGuesses
+from knobs.backends.bridge import ahead, benchmarker, status
 from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels import access
+from knobs.backends.kernels.access import Access
 from knobs.core import registry
 from knobs.namespaces import autotuning
 
@@ -65,6 +69,13 @@ class Call:
             return Trial(self.tuner, self.function, *seen.args)
         return None
 
+    def memory_for_guesses(self) -> Picks | WithGuesses:
+        memory = self.tuner.cache
+        if isinstance(memory, Picks | WithGuesses):
+            return memory
+        vars(self.tuner)["_knobs_guesses"] = with_guesses = WithGuesses(memory)
+        return with_guesses
+
     def reset(self, config: Any) -> None:
         tuner = self.tuner
         if (tuner.reset_to_zero or tuner.user_defined_pre_hook) and self.trial is not None:
@@ -78,6 +89,9 @@ class Trial:
         # The old parameters `warmup`, `rep` and `use_cuda_graph` select one of Triton's benchmarks.
         own = getattr(tuner, "_do_bench", None)
         self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
+        self.has_hooks = bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
+        self._failed: dict[Any, Exception] = {}
+        self._cover: Callable[[Any], None] = lambda config: None
 
     @property
     def may_hurry(self) -> bool:
@@ -99,64 +113,91 @@ class Trial:
         return {**self.arguments, **config.all_kwargs()}
 
     def compiles(self, configs: Sequence[Any]) -> Compiles:
-        from knobs.backends.bridge.ahead import compile_ahead
-
-        return compile_ahead(self._tuner, configs, self._args, self._kwargs)
+        return ahead.compile_ahead(self._tuner, configs, self._args, self._kwargs)
 
     def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any:
+        self._cover(config)
         with contextlib.nullcontext() if do_bench is None else _shadowed(self._tuner, "do_bench", do_bench):
             return self._tuner._bench(*self._args, config=config, **self._kwargs)
 
-    def launch(self, config: Any) -> None:
-        self._tuner.pre_hook(self.named(config), reset_only=True)
-        self._run(config)
-
-    def loads(self, config: Any) -> bool:
-        from triton.compiler.errors import CompileTimeAssertionFailure
-        from triton.runtime.errors import OutOfResources, PTXASError
-
+    @contextlib.contextmanager
+    def covered_by(self, cover: Callable[[Any], None]) -> Iterator[None]:
+        before, self._cover = self._cover, cover
         try:
-            self._load(config)
-        except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+            yield
+        finally:
+            self._cover = before
+
+    def restores_itself(self, name: str) -> bool:
+        tuner = self._tuner
+        return self.has_hooks or name in tuner.restore_value or name in tuner.reset_to_zero
+
+    def launch(self, config: Any) -> None:
+        self._cover(config)
+        self._tuner.pre_hook(self.named(config), reset_only=True)
+        if config.pre_hook is not None:
+            config.pre_hook(self.named(config))
+        self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs())
+
+    def launches(self, config: Any) -> bool:
+        try:
+            self.launch(config)
+        except _rejections():
             return False
         return True
 
-    def identity(self, config: Any) -> Hashable:
-        layer = self._tuner.fn
-        while type(layer) is sys.modules["triton.runtime.autotuner"].Heuristics:
-            layer = layer.fn
+    def loads(self, config: Any) -> bool | None:
         try:
-            kernel = self._load(config) if layer is self._function else None  # Another layer may do more than launch.
-        except Exception:
-            if not (self._tuner.user_defined_pre_hook or self._tuner.user_defined_post_hook):
-                raise
-            kernel = None  # The hooks are to see it fail, so that is left to its launch.
-        if kernel is None:
+            return None if self._load(config) is None else True
+        except _rejections():
+            return False
+
+    def access(self, config: Any) -> Access | None:
+        try:
+            kernel = self._load(config)
+        except Exception:  # Its launch meets the same error, and the hooks are to see that.
+            return Access(frozenset(), frozenset())
+        return None if kernel is None else access.of(kernel)
+
+    def identity(self, config: Any) -> Hashable:
+        try:
+            kernel = self._load(config)
+        except Exception:  # as in `access`
+            kernel = None
+        launch = None if kernel is None else self._grid_and_arguments(config)
+        if launch is None:
             return object()
         metadata = kernel.metadata._asdict()
         # The CPU backend takes a GPU's options, and ignores them.
         options = () if metadata["target"].backend == "cpu" else [metadata.get(name) for name in _LAUNCH_OPTIONS]
         hooked = config.pre_hook is not None or self._tuner.user_defined_pre_hook
         hooks = (config.pre_hook, *config.kwargs.items()) if hooked else ()
-        return kernel.kernel, repr(options), hooks, self._grid_and_arguments(config)
+        grid, arguments = launch
+        is_data = all(isinstance(value, int | float | None) for value in arguments.values())
+        return (kernel.kernel, repr(options), hooks, repr((grid, arguments))) if is_data else object()
 
-    def _run(self, config: Any, **changes: Any) -> Any:
-        if config.pre_hook is not None:
-            config.pre_hook(self.named(config))
-        return self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs() | changes)
+    def grid(self, config: Any) -> object:
+        return (self._grid_and_arguments(config) or (id(config),))[0]
 
     def _load(self, config: Any) -> Any:
-        kernel = self._run(config, warmup=True)
-        if hasattr(kernel, "result"):  # an asynchronous compile
-            kernel = kernel.result()
-        if kernel is not None:
-            kernel._init_handles()
-            if getattr(getattr(kernel.run, "func", None), "__name__", None) == "_raise_error":  # It failed before.
-                kernel.run()
+        """The candidate's kernel, on the device; `None` if only its launch can tell which that is."""
+        if config in self._failed:
+            raise copy.copy(self._failed[config])
+        try:
+            kernel = ahead.run_without_hooks(self._tuner, config, self._args, self._kwargs)
+            if hasattr(kernel, "result"):  # an asynchronous compile
+                kernel = kernel.result()
+            if kernel is not None:
+                kernel._init_handles()
+                if getattr(getattr(kernel.run, "func", None), "__name__", None) == "_raise_error":  # It failed before.
+                    kernel.run()
+        except _rejections() as error:
+            self._failed[config] = copy.copy(error)  # without its traceback, which holds the tensors
+            raise
         return kernel
 
-    def _grid_and_arguments(self, config: Any) -> Hashable:
-        """A candidate, or a heuristic after it, may also give an argument that is not compiled in."""
+    def _grid_and_arguments(self, config: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Its grid, and the arguments that it or a heuristic gives and that are not compiled in."""
 
         def show(bound: dict[str, Any]) -> None:
             grid = self._kwargs["grid"]
@@ -164,11 +205,16 @@ class Trial:
 
         try:
             with contextlib.suppress(Exception):  # The launch reports it.
-                self._run(config, grid=show)
+                ahead.run_without_hooks(self._tuner, config, self._args, self._kwargs, grid=show)
         except _Seen as seen:
             grid, bound = seen.args
-            own = {each.name: bound[each.name] for each in self._function.params if not each.is_constexpr}
-            own = {name: value for name, value in own.items() if value is not self.arguments.get(name)}
-            if all(isinstance(value, int | float | None) for value in own.values()):
-                return repr((tuple(grid), own))
-        return object()
+            given = {each.name: bound[each.name] for each in self._function.params if not each.is_constexpr}
+            own = {name: value for name, value in given.items() if value is not self.arguments.get(name)}
+            return tuple(grid), {name: value for name, value in own.items() if not hasattr(value, "block_shape")}
+        return None
+
+
+def _rejections() -> tuple[type[Exception], ...]:
+    """The errors for which Triton's autotuner passes over a candidate."""
+    errors = sys.modules["triton.runtime.errors"]
+    return errors.OutOfResources, errors.PTXASError, sys.modules["triton.compiler.errors"].CompileTimeAssertionFailure

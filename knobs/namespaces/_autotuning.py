@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from knobs.core.hooks import env_hook
-from knobs.core.kinds import env_bool, env_choice, env_str
+from knobs.core.kinds import env_bool, env_choice, env_opt_bool, env_str
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import env_opt_path
 from knobs.core.quantities import env_duration
@@ -47,9 +47,15 @@ class autotuning_knobs(triton_namespace):
         help="How candidates are timed after `install()`: race drops the clear losers early; exhaustive benchmarks "
         "each in full, as Triton does.",
     )
-    check = env_bool(
+    restore = env_bool(
+        "KNOBS_AUTOTUNING_RESTORE",
+        True,
+        help="Copy what a kernel may write before it is tuned, and put it back, so that tuning changes no data.",
+    )
+    check = env_opt_bool(
         "KNOBS_AUTOTUNING_CHECK",
-        help="Compare what the candidates write, and let none win that differs from most of them.",
+        help="Compare what the candidates write, and let none win that differs from most of them. Unset, each new "
+        "tuning is checked. True also checks stored results and guesses, and warns where it cannot judge.",
     )
     together = env_choice(
         "KNOBS_AUTOTUNING_TOGETHER",

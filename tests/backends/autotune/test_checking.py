@@ -7,7 +7,7 @@ import triton.language as tl
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune import session, store, tensors
+from knobs.backends.autotune import copies, session, store
 from knobs.cli import tune
 from tests.backends.autotune.kernels import Tuned
 
@@ -80,10 +80,10 @@ def test_neither_a_race_nor_a_guess_takes_an_outlier(on_miss):
 
 def test_a_winner_that_is_right_only_once_cannot_win():
     def second_run_differs(arguments):
-        if kernel.timed:
-            arguments["total"][3] += 1
+        after_timing.extend(kernel.timed[2:])
+        arguments["total"][3] += len(after_timing) > 1
 
-    kernel = Faulty(0.0, 0.0, 0.0)
+    kernel, after_timing = Faulty(0.0, 0.0, 0.0), []
     kernel.kernel.configs[0].pre_hook = second_run_differs
     with pytest.warns(knobs.KnobWarning, match="1 of 8 elements, against its own earlier run"):
         assert kernel() == (1, 0)
@@ -95,13 +95,12 @@ def test_without_a_majority_the_fastest_wins_with_a_warning(caching):
     assert "in doubt: accumulate" in CliRunner().invoke(tune.command, ["ls"]).output
 
 
-def test_what_cannot_be_copied_is_tuned_unchecked_with_one_warning(caching, monkeypatch):
-    monkeypatch.setattr(tensors, "free_memory", lambda: 100)
-    for kernel, cause in ((Faulty(0.5, 0.0, 0.0), "no memory for copies"), (Tuned(), "source is a Vector")):
-        with pytest.warns(knobs.KnobWarning, match=f"cannot check .*{cause}"):
-            kernel()
+def test_what_cannot_be_compared_is_tuned_unchecked_with_one_warning(caching):
+    kernel = Tuned()
+    with pytest.warns(knobs.KnobWarning, match="cannot check .*size of a Vector is not known"):
         kernel()
-    assert [result.check for result in store.everything().values()] == ["", ""]
+    kernel()
+    assert [result.check for result in store.everything().values()] == [""]
 
 
 def test_views_and_what_autograd_has_saved_survive():
@@ -130,5 +129,6 @@ def test_the_tolerance_follows_the_dtype_and_ignores_what_was_never_written(dtyp
         return torch.tensor([100 * (1 + error), 100 * error, 400], dtype=torch.float64).to(dtype)
 
     before = torch.tensor([7, 7, 400]).to(dtype)
-    copy, *_ = tensors.copy_all({"out": before, "more": (torch.ones(1, dtype=beside or dtype), None)})
-    assert not copy.error(written(tolerated), written(0)) and copy.error(written(refused), written(0))
+    copy, coarsest = copies.TensorCopy("out", before), copies.coarsest_of([torch.ones(1, dtype=beside or dtype)], set())
+    assert not copy.difference(written(tolerated), written(0), coarsest)
+    assert copy.difference(written(refused), written(0), coarsest)

@@ -31,11 +31,12 @@ def test_first_runs_the_first_candidate_that_fits_and_stores_nothing(caching):
         assert kernel() == Tuned(blocks=(1024, 16, 32))() == 32 and kernel(112) == 16
 
 
-def test_a_mapping_of_the_programs_own_gets_no_guess():
+def test_a_guess_stays_out_of_a_mapping_of_the_programs_own():
     knobs.autotuning.on_miss, kernel = "first", Tuned()
-    kernel.kernel.cache = OrderedDict()
-    with pytest.warns(knobs.KnobWarning, match="'first', but double is tuned"):
-        assert kernel() == 32
+    kernel.kernel.cache = own = OrderedDict()
+    assert (kernel(), kernel(), kernel.timed, own) == (16, 16, [], {})
+    knobs.autotuning.on_miss = "tune"
+    assert kernel() == 32 and len(own) == 1 and kernel.kernel.cache is own
 
 
 def test_a_guess_among_candidates_that_all_fail_says_why():

@@ -318,14 +318,13 @@ def test_a_pre_hook_shapes_a_copy_of_the_descriptor(absent_gpu, caplog):
 
     def shape(named):
         named["descriptor"].block_shape = [named["BLOCK"]] * 2
-        named["descriptor"].base.zero_()
 
     absent_gpu("sm90")
     descriptor = TensorDescriptor.from_tensor(torch.ones(64, 64), [1, 1])
     tuner = tuned(through, pre_hook=shape)
     with ahead(tuner, descriptor) as compiles:
         assert len(list(arrivals(compiles))) == 3
-    assert (descriptor.block_shape, descriptor.base.min(), stayed(caplog)) == ([1, 1], 1, [])
+    assert (descriptor.block_shape, stayed(caplog)) == ([1, 1], [])
     with count_compiles() as compiled:
         for config in tuner.configs:
             shape({"descriptor": descriptor, **config.kwargs})
