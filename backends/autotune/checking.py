@@ -138,7 +138,8 @@ class Check:
         """Whether the tensor may be scratch space that depends on the candidate, such as a sum for each block."""
         if any(config.kwargs == other.kwargs for other in most.members):
             return False
-        if copy.only_writes_more(own.content, most.content, self._backups.coarsest):
+        compared = (own.content, most.content, self._backups.coarsest)
+        if copy.only_writes_more(*compared) or copy.divides_the_same_total(*compared):
             return True
         traits = [self._traits(each) for each in most.members]
         untested = {
@@ -151,11 +152,7 @@ class Check:
         agrees_elsewhere = any(
             config in max(camps, key=lambda each: len(each.members)).members for camps in self._camps.values()
         )
-        return (
-            agrees_elsewhere
-            or "the grid" in untested
-            or copy.has_the_same_total(own.content, most.content, self._backups.coarsest)
-        )
+        return agrees_elsewhere or "the grid" in untested
 
     def _traits(self, config: Any) -> dict[str, str]:
         constants = {name: repr(value) for name, value in config.kwargs.items()}

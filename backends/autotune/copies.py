@@ -95,11 +95,14 @@ class TensorCopy:
         changed = _bits(other) != _bits(self.before)
         return not self.difference(_bits(content).where(changed, _bits(other)).view(other.dtype), other, coarsest)
 
-    def has_the_same_total(self, content: Any, other: Any, coarsest: float) -> bool:
-        """Whether they could be the parts of one sum, divided in two ways."""
-        mine, theirs = (each[_bits(each) != _bits(self.before)].double() for each in (content, other))
-        margin = max(tolerance_of(content), coarsest) * float(theirs.square().sum().sqrt())
-        return abs(float(mine.sum() - theirs.sum())) <= margin
+    def divides_the_same_total(self, content: Any, other: Any, coarsest: float) -> bool:
+        """Whether they could be the parts of one sum, divided in two ways. The same parts in another order are not."""
+        tolerance = max(tolerance_of(content), coarsest)
+        differ = ~content.double().isclose(other.double(), tolerance, 0)
+        mine, theirs = (each[differ & (_bits(each) != _bits(self.before))].double() for each in (content, other))
+        if not (len(mine) and len(theirs)):
+            return False
+        return bool(abs(mine.sum() - theirs.sum()) <= tolerance * theirs.norm() < abs(mine.norm() - theirs.norm()))
 
 
 def is_tensor(value: Any) -> bool:

@@ -20,12 +20,15 @@ class Guess(Protocol):
 class Family:
     """All of one kernel's `Picks`, and the dictionary that Triton made for it, which the program may be holding."""
 
-    def __init__(self, original: dict[Key, Any]) -> None:
-        self.original = original
+    def __init__(self, original: dict[Key, Any] | None = None) -> None:
+        self.original = Picks(self, {}) if original is None else original
         self.members: dict[str, Picks] = {}
         """By the device model and the knobs."""
         self.tuned: dict[Key, Any] = {}
         """The items of `original` that only show the latest tuning. The program put the others there."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the kernel starts a family of its own.
 
     def picks_for(self, situation: str) -> Picks:
         if situation not in self.members:
@@ -69,7 +72,7 @@ class Picks(dict[Key, Any]):
         raise KeyError(key)
 
     def __setitem__(self, key: Key, config: Any) -> None:
-        self.family.original[key] = config
+        dict.__setitem__(self.family.original, key, config)
         self.family.tuned.pop(key, None)
         for picks in list(self.family.members.values()):
             picks.settle(key, config, checked=True)
@@ -155,4 +158,5 @@ def keep(memory: MutableMapping[Key, Any], key: Key, config: Any, *, checked: bo
         return
     memory.settle(key, config, checked=checked)
     family = memory.family
-    family.original[key] = family.tuned[key] = config
+    family.tuned[key] = config
+    dict.__setitem__(family.original, key, config)

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from threading import get_ident
 from typing import Any
 
+from knobs.backends.autotune.picks import Family, Picks
 from knobs.backends.bridge import memory, record
 from knobs.backends.bridge.patching import Patches, getter_of
 from knobs.backends.kernels.snapshot import Snapshot
@@ -65,7 +66,8 @@ def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        self._knobs_has_own_cache = False
+        self._knobs_has_own_cache, self._knobs_family = False, Family()
+        vars(self)["cache"] = self._knobs_family.original
         self._knobs_asked = bool(args[place] if len(args) > place else kwargs.get("cache_results"))
 
     return __init__
@@ -181,7 +183,7 @@ def _picks(tuner: Any) -> Any:
         pass
     attributes = vars(tuner)
     seeds = attributes["cache"]
-    if attributes.get("_knobs_has_own_cache") or type(seeds) is not dict:
+    if attributes.get("_knobs_has_own_cache") or type(seeds) not in (dict, Picks):
         with_guesses = attributes.get("_knobs_guesses")
         return with_guesses if with_guesses is not None and with_guesses.guesses else seeds
     if "nargs" not in attributes or _function(tuner) is None:
@@ -192,9 +194,7 @@ def _picks(tuner: Any) -> Any:
         raise
     except RuntimeError:  # The driver that it ran on is gone.
         return attributes.get("_knobs_latest", seeds)
-    from knobs.backends.autotune.picks import Family
-
-    family = attributes.get("_knobs_family") or attributes.setdefault("_knobs_family", Family(seeds))
+    family = attributes["_knobs_family"] = attributes.get("_knobs_family") or Family(seeds)
     attributes["_knobs_picks"] = family.members
     attributes["_knobs_latest"] = picks = family.picks_for(situation)
     if autotuning.check:

@@ -10,12 +10,15 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import torch
 import torch.distributed as dist
+import triton
 
 import knobs
 from knobs.backends import autotune, cpu
-from knobs.backends.autotune import channels, configuration, document, session, store
+from knobs.backends.autotune import channels, configuration, copies, document, session, store
 from knobs.core import errors
+from tests.backends.autotune import test_backups
 from tests.backends.autotune.kernels import BLOCKS, Tuned, made_up
 from tests.backends.autotune.test_checking import Faulty
 
@@ -304,6 +307,29 @@ def checking_together(rank):
     kernel = Faulty(0.0, 0.0, 0.0)
     kernel.kernel.configs[0].pre_hook = lambda arguments: arguments["total"].add_(float(rank == 2))
     return with_warnings(kernel)
+
+
+@scene
+def one_rank_has_no_room(rank):
+    knobs.autotuning.together, x = "share", torch.zeros(test_backups.LARGE)
+    kernel = test_backups.Tuned(test_backups.increment)
+    with mock.patch.object(copies, "free_memory", lambda: 1000 if rank == 2 else 1 << 30):
+        _, warning = with_warnings(partial(kernel, x, 1))
+    return [kernel.timed, float(x.sum()), "is not tuned" in warning]
+
+
+@scene
+def kernels_that_may_communicate(rank):
+    """Whether each rank's tensor was put back."""
+    found = []
+    for together, is_shared in (("share", False), ("share", rank == 1), ("lockstep", False)):
+        knobs.autotuning.together, x = together, torch.zeros(64)
+        kernel = test_backups.Tuned(test_backups.increment)
+        kernel.kernel.configs.append(triton.Config({"BLOCK": 64}))
+        session.forget()
+        kernel(x.share_memory_() if is_shared else x, 1)
+        found.append(float(x.sum()) == 64)
+    return found
 
 
 @scene

@@ -5,9 +5,11 @@ import enum
 import json
 import math
 import os
+import pickle
 import sys
 import threading
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -508,3 +510,49 @@ def test_a_kernel_from_before_the_bridge_attached_follows_and_the_interpreter_is
     bare = dict.fromkeys(["KNOBS_INSTALL", "KNOBS_RUNTIME_BACKEND", "TRITON_CACHE_AUTOTUNING"])
     knobs.uninstall()
     assert run_python(code, env=bare).stdout.split() == ["32", "32", "1"]
+
+
+def test_a_dictionary_of_the_programs_own_is_used_and_not_copied():
+    kernel = Tuned(32)
+    own = kernel.kernel.cache = {}
+    assert kernel() == 32 and kernel.kernel.cache is own and len(own) == 1
+    later = Tuned(64)
+    later.kernel.cache = pickle.loads(pickle.dumps(own))
+    assert (later(), later.timed) == (32, [])
+
+
+@pytest.mark.parametrize("held_from_the_start", [False, True])
+def test_a_pick_that_the_program_made_stays_when_a_knob_changes(held_from_the_start):
+    kernel = Tuned(32)
+    early = kernel.kernel.cache
+    kernel()
+    (key,) = memory = early if held_from_the_start else kernel.kernel.cache
+    memory[key] = kernel.kernel.configs[3]
+    kernel.timed.clear()
+    with knobs.autotuning.scope(tag="another"):
+        assert (kernel(), kernel.timed) == (128, [])
+    assert kernel() == 128
+
+
+@pytest.mark.parametrize("settings", [{}, {"check": True}, {"on_miss": "first"}, {"cache": True}], ids=str)
+def test_a_hook_runs_once_for_each_launch(settings):
+    hooked, launched = [], []
+    warnings.filterwarnings("ignore", "autotuning.check cannot check")
+    with knobs.autotuning.scope(**settings), knobs.runtime.scope(launch_enter_hook=launched.append):
+        knobs.compilation.jobs = 2
+        for _ in range(2):
+            session.forget()
+            Tuned(hook=lambda arguments: hooked.append(1), do_bench=lambda launch, **_: launch() or [1.0] * 3)()
+    assert len(hooked) == len(launched) > 0
+
+
+@pytest.mark.parametrize("hook", [None, repr])
+def test_a_stored_pick_that_does_not_compile_for_this_call_is_tuned_again(caching, hook):
+    @triton.jit
+    def limited(source, out, block, count, KIND: tl.constexpr, BLOCK: tl.constexpr):
+        tl.static_assert(KIND * BLOCK < 100)
+        double(source, out, block, count, KIND, BLOCK)
+
+    assert Tuned(128, function=limited, key=["count"], hook=hook)(kind=0) == 128
+    session.forget()
+    assert Tuned(128, function=limited, key=["count"], hook=hook)(kind=2) == 16

@@ -1,5 +1,6 @@
 """Autotuning on a real GPU, with NCCL as far as one card allows."""
 
+import contextlib
 import json
 import math
 
@@ -9,7 +10,9 @@ import triton
 import triton.language as tl
 
 import knobs
+from knobs.backends.autotune import copies
 from tests import kernels
+from tests.backends.autotune import test_backups
 from tests.backends.cache.servers import free_port
 from tests.backends.workers.support import stayed, until
 from tests.support import run_python
@@ -149,3 +152,53 @@ def test_two_nccl_ranks_sync_and_tune_together(tmp_path):
     for mode in ("share", "lockstep"):
         winner, (small, large, unfit) = first[mode]
         assert winner == (16 if small <= large else 64) and max(small, large) < unfit == float("inf")
+
+
+def test_tuning_leaves_a_tensor_as_one_launch_does():
+    x = torch.zeros(64, device=DEVICE)
+    test_backups.Tuned(test_backups.increment, do_bench=None)(x, 1)
+    assert x.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("host_has_room", [True, False])
+def test_on_a_full_device_the_copy_goes_to_the_host_or_nothing_is_timed(host_has_room, monkeypatch):
+    torch.cuda.empty_cache()
+    x, kernel = torch.zeros(1 << 28, device=DEVICE), test_backups.Tuned(test_backups.increment)
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - x.nbytes // 2, dtype=torch.int8, device=DEVICE)
+    if not host_has_room:
+        monkeypatch.setattr(copies, "free_memory", lambda: 1000)
+    with contextlib.nullcontext() if host_has_room else pytest.warns(knobs.KnobWarning, match="is not tuned"):
+        kernel(x, 1)
+    del ballast
+    torch.cuda.empty_cache()
+    assert (kernel.timed, x.sum()) == (3 * host_has_room, 64)
+
+
+@pytest.mark.parametrize("kind", ["sent", "symmetric"])
+def test_memory_that_other_processes_reach_is_left_alone(kind):
+    code = f"""
+        import knobs, torch, torch.distributed._symmetric_memory as symmetric
+        knobs.install()
+        from tests.backends.autotune.test_backups import Tuned, increment
+        torch.distributed.init_process_group("nccl", "tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
+        x = (torch if "{kind}" == "sent" else symmetric).empty(64, device="cuda").zero_()
+        if "{kind}" == "sent":
+            torch.multiprocessing.reductions.reduce_tensor(x)
+        Tuned(increment)(x, 1)
+        print(int(x[0]))
+        torch.distributed.destroy_process_group()
+    """
+    assert run_python(code).stdout.split()[-1] == "10"
+
+
+def test_nothing_is_copied_or_checked_into_a_graph():
+    x, kernel, graph = (
+        torch.zeros(64, device=DEVICE),
+        test_backups.Tuned(test_backups.increment),
+        torch.cuda.CUDAGraph(),
+    )
+    kernel(x, 1)
+    with knobs.autotuning.scope(tag="tunes again"), torch.cuda.graph(graph):
+        kernel(x, 1)
+    graph.replay()
+    assert x.unique().tolist() == [1 + 10]

@@ -80,6 +80,14 @@ def test_a_candidate_that_is_wrong_on_one_rank_wins_on_none(seen):
     assert pick == [1, 0] and re.search("num_stages=1.*total is off by up to 1", warning)
 
 
+def test_no_rank_times_if_one_has_no_room_for_a_copy(seen):
+    assert the_one(seen["one_rank_has_no_room"]) == [0, 64, True]
+
+
+def test_no_rank_restores_in_lockstep_or_if_one_has_shared_memory(seen):
+    assert the_one(seen["kernels_that_may_communicate"]) == [True, False, False]
+
+
 def test_rank_0_may_exit_right_after_sync(seen):
     assert seen["last"] == [[16, 16]] * 4
 

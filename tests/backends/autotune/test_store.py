@@ -313,3 +313,25 @@ def test_a_text_inside_an_object_of_the_key_is_stored_only_as_a_digest():
     pair = collections.namedtuple("Pair", "rows api_key")
     names = [naming.name_key([kind(4, key), "relu"]) for kind in (settings, pair) for key in ("sesame", "swordfish")]
     assert len(set(names)) == 4 and all("'relu'" in name and "sesame" not in name for name in names)
+
+
+@pytest.mark.parametrize(
+    ("right", "slip"),
+    [
+        ('"winner": "BLOCK=32', '"winner": "BLOCK=33'),
+        ('"timings"', '"timing"'),
+        ('"winner": "', '"winner": '),
+        ("]]", "]"),
+    ],
+)
+def test_a_slip_in_one_result_costs_only_that_result(caching, right, slip):
+    kernel = Tuned()
+    kernel(96), kernel(112)
+    file = Path(autotune.path())
+    lines = file.read_text().splitlines()
+    file.write_text("\n".join(line.replace(right, slip) if '"key": "96' in line else line for line in lines))
+    session.forget()
+    kernel = Tuned(64)
+    with pytest.warns(knobs.KnobWarning, match="is passed over"):
+        assert (kernel(112), kernel.timed) == (32, [])
+    assert kernel(96) == 64 and len(store.everything()) == 2

@@ -185,6 +185,7 @@ def test_a_copy_that_gets_other_candidates_runs_its_own(out):
     both, kernel.configs = kernel.configs, kernel.configs[:1]
     shortened(launcher(kernel, out))
     other = copy.copy(kernel)
+    other.cache = {}
     kernel.configs, other.configs = both, [triton.Config({"STEP": step}) for step in (3, 4)]
     assert [(launcher(each, out)(), out.item())[1] for each in (kernel, kernel, other) * 2] == [9, 9, 11] * 2
 
@@ -231,16 +232,17 @@ def test_a_programs_own_properties_are_asked_at_each_launch(out):
 def test_another_tag_has_other_picks_from_the_next_launch(out, way, monkeypatch):
     launch = launcher(kernel := tuner(), out)
     launch()
-    kernel.cache[next(iter(kernel.cache))] = triton.Config({"STEP": 1})
     shortened(launch), shortened(launch)
-    assert out.item() == 8
+    kernel.configs[:] = [triton.Config({"STEP": step}) for step in (3, 4)]
+    launch()
+    assert out.item() == 9
     with knobs.autotuning.local(tag="new") if way == "local" else contextlib.nullcontext():
         if way == "assignment":
             knobs.autotuning.tag = "new"
         elif way == "variable":
             monkeypatch.setenv(type(knobs.autotuning).tag.key, "new")
         launch()
-    assert out.item() == 9
+    assert out.item() == 11
 
 
 def test_a_copy_in_place_of_a_namespace_of_tritons_counts_from_the_next_launch(out, monkeypatch):

@@ -1,0 +1,188 @@
+"""Tuning leaves the tensors as one launch of the winner does."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import knobs
+from knobs.backends.autotune import copies, store
+
+LARGE = 1 << 19  # elements
+
+
+@triton.jit
+def increment(x, stride, BLOCK: tl.constexpr):
+    at = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)) * stride
+    tl.store(x + at, tl.load(x + at) + 1)
+
+
+@triton.jit
+def shift(source, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(source + at) + 1)
+
+
+@triton.jit
+def mark_blocks(marks, BLOCK: tl.constexpr):
+    tl.store(marks + tl.program_id(0), 1)
+
+
+class Tuned:
+    """Over 64 elements. The last candidate wins, and each is timed by three launches."""
+
+    def __init__(self, function, during_timing=lambda: None, **options):
+        self.timed, self._during_timing = 0, during_timing
+        configs = [triton.Config({"BLOCK": block}) for block in (8, 16, 32)]
+        self.kernel = triton.autotune(configs, [], **{"do_bench": self.bench, **options})(function)
+
+    def bench(self, launch, quantiles):
+        self.timed += 1
+        launch(), launch(), launch(), self._during_timing()
+        return [1 / self.timed] * 3
+
+    def __call__(self, *arguments):
+        self.kernel[lambda meta: (64 // meta["BLOCK"],)](*arguments)
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setattr(copies, "free_memory", lambda: 1000)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"check": False}, {"check": True}, {"search": "exhaustive"}, {"on_miss": "background"}, {"on_miss": "first"}],
+    ids=str,
+)
+@pytest.mark.parametrize("options", [{}, {"do_bench": None}, {"restore_value": ["x"]}], ids=str)
+def test_each_call_adds_one(settings, options):
+    x, kernel = torch.zeros(64), Tuned(increment, **options)
+    with knobs.autotuning.scope(**settings):
+        kernel(x, 1)
+        assert x.unique().tolist() == [1]
+    with knobs.autotuning.scope(tag="tunes again"):
+        kernel(x, 1)
+    assert x.unique().tolist() == [2]
+
+
+def test_with_the_knob_off_the_data_is_spoilt_as_in_triton():
+    x = torch.zeros(64)
+    with knobs.autotuning.scope(restore=False):
+        Tuned(increment)(x, 1)
+    assert x.unique().tolist() == [10]
+
+
+def test_a_buffer_that_is_no_tensor():
+    class Array(np.ndarray):
+        def data_ptr(self):
+            return self.ctypes.data
+
+    x = np.zeros(64, np.float32).view(Array)
+    Tuned(increment)(x, 1)
+    assert set(x.tolist()) == {1}
+
+
+def test_what_only_a_loser_wrote_is_gone():
+    marks = torch.zeros(8)
+    Tuned(mark_blocks)(marks)
+    assert marks.tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
+
+
+def test_the_gaps_of_an_argument_keep_what_others_write_meanwhile():
+    whole = torch.zeros(64, 2)
+    Tuned(increment, lambda: whole[:, 1].add_(1))(whole[:, 0], 2)
+    assert whole.unique(dim=0).tolist() == [[1, 3]]
+
+
+def test_an_output_that_is_also_the_input():
+    x = torch.zeros(64)
+    Tuned(shift)(x, x)
+    assert x.unique().tolist() == [1]
+
+
+def test_reset_to_zero_zeroes_at_the_first_call_of_a_key_and_at_no_other():
+    x, kernel = torch.full((64,), 5.0), Tuned(increment, reset_to_zero=["x"])
+    kernel(x, 1)
+    assert x.unique().tolist() == [1]
+    with knobs.autotuning.scope(tag="tunes again"):
+        kernel(x, 1)
+    assert kernel.timed == 6 and x.unique().tolist() == [2]
+
+
+def test_an_input_needs_no_room(no_room):
+    out = torch.zeros(64)
+    Tuned(shift)(torch.ones(LARGE), out)
+    assert out.unique().tolist() == [2]
+
+
+def test_an_output_without_room_goes_without_a_copy(no_room):
+    out, kernel = torch.zeros(LARGE), Tuned(shift)
+    with pytest.warns(knobs.KnobWarning, match="without a copy of its argument out: there is no memory"):
+        kernel(torch.ones(64), out)
+    assert kernel.timed == 3 and out.sum() == 128
+
+
+@pytest.mark.parametrize("by_two_names", [False, True])
+def test_a_tensor_that_is_read_and_has_no_room_is_not_timed(no_room, caching, by_two_names):
+    x, kernel = torch.zeros(LARGE), Tuned(shift if by_two_names else increment)
+    with pytest.warns(knobs.KnobWarning, match="is not tuned.* reads and writes its argument .*no memory"):
+        kernel(x, x if by_two_names else 1)
+    kernel(x, x if by_two_names else 1)
+    assert (kernel.timed, kernel.kernel.best_config.kwargs, x.sum()) == (0, {"BLOCK": 8}, 128)
+    assert not store.everything()
+
+
+def test_the_authors_own_restoring_needs_no_room_of_ours(no_room):
+    x, kernel = torch.zeros(LARGE), Tuned(increment, restore_value=["x"])
+    kernel(x, 1)
+    assert (kernel.timed, x.sum()) == (3, 64)
+
+
+def test_an_update_through_a_table_of_addresses_is_not_timed():
+    @triton.jit
+    def through_table(table, BLOCK: tl.constexpr):
+        at = tl.load(table).to(tl.pointer_type(tl.float32)) + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(at, tl.load(at) + 1)
+
+    x = torch.zeros(64)
+    with pytest.warns(knobs.KnobWarning, match="table of addresses"):
+        Tuned(through_table)(torch.tensor([x.data_ptr()]))
+    assert x.unique().tolist() == [1]
+
+
+def test_memory_that_other_processes_share_is_left_alone():
+    x, kernel = torch.zeros(64).share_memory_(), Tuned(increment)
+    kernel(x, 1)
+    assert x.unique().tolist() == [3 * kernel.timed + 1]
+
+
+def test_a_benchmark_that_raises_leaves_the_data_as_it_was():
+    x = torch.zeros(64)
+    with pytest.raises(ZeroDivisionError):
+        Tuned(increment, lambda: 1 / 0)(x, 1)
+    assert not x.any()
+
+
+class OwnTuner(triton.runtime.Autotuner):
+    def run(self, *args, **kwargs):
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        times = {config: self._bench(*args, config=config, **kwargs) for config in self.configs}
+        return self.fn.run(*args, **kwargs, **min(times, key=times.get).all_kwargs())
+
+
+def with_its_own_run():
+    tuned = Tuned(increment)
+    tuned.kernel = OwnTuner(increment, increment.arg_names, tuned.kernel.configs, [], None, None, do_bench=tuned.bench)
+    return tuned
+
+
+def test_a_tuner_with_its_own_run_leaves_the_data_too_and_obeys_on_miss_or_says_that_it_cannot():
+    x = torch.zeros(64)
+    with_its_own_run()(x, 1)
+    with knobs.autotuning.scope(on_miss="first"), pytest.warns(knobs.KnobWarning, match="on_miss cannot steer it"):
+        with_its_own_run()(x, 1)
+    with knobs.autotuning.scope(on_miss="error"), pytest.raises(knobs.KnobError, match="OwnTuner of increment"):
+        with_its_own_run()(x, 1)
+    assert x.unique().tolist() == [2]
