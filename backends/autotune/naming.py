@@ -9,7 +9,7 @@ import numbers
 import re
 import types
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from knobs.backends.autotune.results import Kernel, Unwritable, digest
@@ -20,7 +20,6 @@ from knobs.core.digests import content_digest
 
 _DEEPEST = 16
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def name_key(key: Iterable[object], *, masks: bool = True) -> str:
@@ -51,7 +50,7 @@ def name_code(function: Any) -> str:
 
 def _name_config(config: Any) -> str:
     """A hook is only named: the process that reuses a result has the function itself, in its own candidate."""
-    parts = [f"{name}={_name(value)}" for name, value in config.all_kwargs().items()]
+    parts = [f"{name}={_name(value, masks=False)}" for name, value in config.all_kwargs().items()]
     if path := getattr(config, "ir_override", None):
         parts.append(f"holding {content_digest(str(path))[:16]}")
     if (hook := config.pre_hook) is not None:
@@ -88,7 +87,8 @@ def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = Fa
         return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"
     # The repr of a tensor is its data, which belongs in no file.
     if not hasattr(value, "data_ptr") and not _MEMORY_ADDRESS.search(text := repr(value)):
-        return _QUOTED.sub(lambda match: _masked(match[0]), text) if masks and not is_library(kind) else text
+        may_hold_anything = isinstance(value, Mapping | types.SimpleNamespace) or not is_library(kind)
+        return f"{kind.__qualname__}({_masked(text)})" if masks and may_hold_anything else text
     raise Unwritable(
         f"its key or candidates hold a {kind.__qualname__}, which has no name that lasts beyond this process. "
         "Use numbers, text or dtypes there, or give the class a __repr__ that tells its values apart"

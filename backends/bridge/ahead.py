@@ -189,7 +189,7 @@ def _may_be_steered(tuner: Any, config: Any, src: Any) -> bool:
     if not (has_hook or getattr(tuner, "user_defined_pre_hook", False) or src.fn.pre_run_hooks):
         return False
     found = reads.of(src.fn, src.constants)
-    return found.runs_python or bool(found.unkeyed or found.fields)
+    return found.runs_python or bool(found.doubt or found.unkeyed)
 
 
 def _run_as(function: Any, tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -16,6 +16,7 @@ from knobs.backends.bridge.native import Watch, beyond_this_process
 from knobs.backends.bridge.patching import Patches, listeners
 from knobs.backends.kernels import front_end, named_files
 from knobs.backends.kernels.compiling import Compile, Delivered, LeftToTheLaunch, NotCached, Reach, current
+from knobs.backends.kernels.in_memory import outdated
 from knobs.backends.kernels.key import Key, Use, stages_hook
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SourceKey, TextKey
@@ -251,11 +252,14 @@ def _submit(stock: Callable[..., Any]) -> Callable[..., Any]:
     def submit(self: Any, key: str, compile_fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         if (src := inspect.getclosurevars(compile_fn).nonlocals.get("src")) is not None:
             key = f"{key} {front_end.arguments_of(src)}"  # Triton takes compiles with equal keys for one.
+        if outdated.get() is not None:  # A value that it reads has changed since the last such compile.
+            key += os.urandom(8).hex()
         if any(entry.layer.slot.knob.native for entry in Snapshot().key):  # No pin holds those: compile now.
             with contextlib.suppress(Exception):  # the executor meets the error again, and reports it
                 kernel = compile_fn()
                 return stock(self, key, lambda: kernel, *args, **kwargs)
         context, pin = contextvars.copy_context(), Pin()
+        outdated.set(None)
 
         def pinned() -> Any:
             with pin:

@@ -23,7 +23,7 @@ from knobs.backends.kernels.in_memory import GuardedKernels, Kernels, Keys, Noti
 from knobs.backends.kernels.key import HOOK, Key, Use
 from knobs.backends.kernels.snapshot import Snapshot, affects_compiles
 from knobs.core import state
-from knobs.core.errors import KnobError
+from knobs.core.errors import KnobError, warn
 from knobs.core.slots import Slot
 from knobs.namespaces import cache
 
@@ -38,6 +38,7 @@ _written: dict[Slot, None] = {}
 _steps: dict[tuple[object, ...], str] = {}  # from such an identity and their values, to the identity
 _era = object()  # replaced whenever that may have changed
 ERA = (globals(), "_era")  # where the short launch path looks for it
+_OFTEN = 50
 _switches = 0  # counts the writes to knobs that act only during a compile: each time one is on, it acts again
 _before_attach: str | None = None
 _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -147,12 +148,20 @@ class _Marker(Listener):
     def result(self, kernel: Any) -> Any:
         """If the launch passed over a kernel that has this very binary, that one is loaded already."""
         earlier = (outdated.get() or {}).get(kernel.hash)
-        outdated.set(None)
         if earlier is None or earlier.kernel != kernel.kernel or earlier.src.fn is not getattr(kernel.src, "fn", None):
             return kernel
-        return earlier if interface_of(earlier.src) == interface_of(kernel.src) else kernel
+        if interface_of(earlier.src) != interface_of(kernel.src):
+            return kernel
+        earlier._knobs_in_vain = own_attribute(earlier, "_knobs_in_vain", 0) + 1
+        if earlier._knobs_in_vain == _OFTEN:
+            warn(
+                f"{kernel.name} has gone through Triton's front end {_OFTEN} times and come out the same, which slows "
+                "its launches. It reads from an object in which other values keep changing: keep those apart."
+            )
+        return earlier
 
     def ended(self, kernel: Any) -> None:
+        outdated.set(None)
         if kernel is None:
             return
         if (source := self.call.source) is not None:

@@ -92,7 +92,8 @@ def _run(stock: Callable[..., Any]) -> Callable[..., Any]:
             if kernel is not None or compiled:  # It counts even if it then does not fit the device.
                 first, snapshot = compiled[0] if compiled else (None, None)
                 role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
-                new = recorder.launched(self, args, kwargs, _made(first if kernel is None else kernel), role, snapshot)
+                function, made = getattr(self, "_knobs_original", self), _made(first if kernel is None else kernel)
+                new = recorder.launched(function, args, kwargs, made, role, snapshot)
                 if role == "winner" and outer.news is not None:
                     outer.news.append(new)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -10,7 +12,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from knobs.backends.kernels import reads
@@ -41,7 +43,7 @@ class Output:
     def anonymous(self) -> str:
         """The text without the constants that Triton spells out in its helpers' names, unread fields and all.
 
-        A helper that is not inlined keeps a name that holds no object, so that the binary is the one that stock makes.
+        A helper that is not inlined keeps its name if that spells out nothing; else its symbol is not stock's.
         """
         return _with_helpers_renamed(
             self.text, keep=lambda symbol, rest: '"' not in symbol and "noinline = true" in rest
@@ -95,6 +97,28 @@ def run(src: Any, target: Any, options: Any) -> Output:
     fields = vars(options)
     reads_them_all = bool(names - fields.keys() - {"__class__"})  # A method, or `__dict__`, may lead to any option.
     return Output(text, dict(fields) if reads_them_all else {name: fields[name] for name in names})
+
+
+@contextlib.contextmanager
+def noting_visits() -> Iterator[set[Any]]:
+    """Collect each name, attribute and constant that the front end comes upon. It skips the branches not taken."""
+    visited: set[Any] = set()
+
+    def note(frame: types.FrameType, event: str, _: object) -> None:
+        if (
+            event == "call"
+            and frame.f_code.co_name == "visit"
+            and isinstance(node := frame.f_locals.get("node"), ast.AST)
+        ):
+            visited.add(
+                node.value if isinstance(node, ast.Constant) else getattr(node, "id", getattr(node, "attr", ""))
+            )
+
+    sys.setprofile(note)
+    try:
+        yield visited
+    finally:
+        sys.setprofile(None)
 
 
 def _noting_reads(options: Any, names: set[str]) -> Any:

@@ -49,6 +49,7 @@ def stopping_at_the_compile(function: Any, call_hook: Callable[..., None], compi
     """A copy of a `@triton.jit` function whose `run` calls these in place of Triton's hook and of `triton.compile`."""
     return clone(
         function,
+        _knobs_original=function,
         pre_run_hooks=[],
         ASTSource=lambda _, *rest: function.ASTSource(function, *rest),
         _call_hook=call_hook,

@@ -113,6 +113,7 @@ def are_alike(one: Any, other: Any) -> bool:
         return are_alike(one.value, other.value)
     if hasattr(one, "__self__") and hasattr(one, "__func__"):  # Each read of a method makes a new object.
         return one.__func__ is other.__func__ and one.__self__ is other.__self__
-    if callable(one) or kind is types.ModuleType or hasattr(one, "data_ptr") or getattr(one, "ndim", 0) > 0:
+    is_code = callable(one) and not hasattr(kind, "__dataclass_fields__")
+    if is_code or kind is types.ModuleType or hasattr(one, "data_ptr") or getattr(one, "ndim", 0) > 0:
         return False  # The text of a function, module, tensor or array does not tell it from another.
     return repr(one) == repr(other)

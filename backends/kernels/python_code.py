@@ -19,7 +19,7 @@ from knobs.backends import log
 from knobs.backends.kernels import functions, reads, sources
 from knobs.backends.kernels.identity import digest, digest_of_texts
 from knobs.backends.kernels.sources import Chain
-from knobs.backends.kernels.values import Describer, home_of, is_library, python_function
+from knobs.backends.kernels.values import Describer, WholeDescriber, home_of, is_library, python_function
 
 _ABSENT = object()
 _FIXED = ("triton", "math")  # What these packages hold is in Triton's key, or never changes.
@@ -97,7 +97,7 @@ class _Walk:
     def __init__(self, names: set[str], kernel: Any, constants: Mapping[str, Any]) -> None:
         self.found: dict[str, str] = {}
         self.doubts: list[str] = []
-        self.describer = Describer(names, self._meet)
+        self.describer = (WholeDescriber if kernel is None else Describer)(names, self._meet)
         self._names, self._language = names, sys.modules["triton.language"]
         self._pending: list[tuple[Any, bool]] = []
         self._seen: set[int] = set()
@@ -153,7 +153,8 @@ class _Walk:
                     self._note(f"the default of {name} in {plain.__name__}", parameter.default)
 
     def _read(self, caller: Any, name: str, value: Any, chain: Chain, seen_by_triton: bool) -> None:
-        root, label = value, name
+        root = value = self.describer.outermost(value)
+        label = name
         fixed = not isinstance(root, types.ModuleType) and self._is_usual(name, root)
         for kind, step in chain:
             holder = value.value if isinstance(value, self._language.constexpr) and step != "value" else value
@@ -170,6 +171,7 @@ class _Walk:
             except Exception:  # as it would for the kernel, if that gets here
                 value = None
             label += f".{step}" if kind == "attribute" else f"[{step!r}]"
+        value = self.describer.outermost(value)
         if fixed and (not callable(value) or is_library(value)):
             return
         if caller is not None and seen_by_triton and self._hashed_by_triton(caller, label, value):

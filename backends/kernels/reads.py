@@ -63,9 +63,16 @@ class Reads:
 
     def drop_volatile_guards(self) -> None:
         """Call this after the front end has run. A function that counts its calls must not void its own kernel."""
-        changed = {id(guard) for guard in self.volatile if not guard.holds()}
+        self._drop({id(guard) for guard in self.volatile if not guard.holds()})
+
+    def drop_unvisited_guards(self, visited: set[Any]) -> None:
+        """Keep of the guards from the kernel's own source only those whose name the front end came upon."""
+        unvisited = [guard for guard in self.guards if guard.key not in visited and guard.key != "cell_contents"]
+        self._drop(set(map(id, unvisited)) - set(map(id, self.volatile)))
+
+    def _drop(self, ids: set[int]) -> None:
         for guards in (self.guards, *(guard.inner for guard in (*self.guards, *self.arguments.values()))):
-            guards[:] = [guard for guard in guards if id(guard) not in changed]
+            guards[:] = [guard for guard in guards if id(guard) not in ids]
 
 
 def of(kernel: Any, constants: Mapping[Path, Any] | None = None) -> Reads:
@@ -98,6 +105,15 @@ def is_plain(value: Any) -> bool:
     if kind is language.constexpr:
         return is_plain(value.value)
     return kind in (type(None), bool, int, float, str, bytes, language.dtype)
+
+
+def has_text_in_a_tuple(value: Any, is_member: bool = False) -> bool:
+    """`is_member` says that the value itself is part of a tuple."""
+    if type(value) is sys.modules["triton.language"].constexpr:
+        return has_text_in_a_tuple(value.value, is_member)
+    if isinstance(value, tuple | list):
+        return any(has_text_in_a_tuple(each, True) for each in value)
+    return is_member and type(value) in (str, bytes)
 
 
 def label_of(kernel: Any, path: Path) -> str:
@@ -143,8 +159,8 @@ class _Walk:
 
     def _take_argument(self, label: str, path: Path, value: Any) -> None:
         if is_plain(value):
-            if type(value) is str and len(path) > 1:  # It may be a field that the kernel never reads.
-                self.doubt(f"its argument {label} is a text inside a tuple")
+            if has_text_in_a_tuple(value, len(path) > 1):  # It may be a field that the kernel never reads.
+                self.doubt(f"its argument {label} has a text inside a tuple")
             self._names.update([value] if type(value) is str else ())  # It may be for `getattr`.
             if not self._describer.shows_whole(value):
                 self._note(f"argument {label}", self._describer.text(value))
@@ -167,7 +183,7 @@ class _Walk:
 
     def _take_helper(self, caller: Any, helper: Any, label: str) -> None:
         """Follow a `@triton.jit` function that is in Triton's key."""
-        if not is_stock(type(helper)) or vars(helper).keys() & {"parse", "repr", "get_capture_scope"}:
+        if not is_stock(type(helper)) or vars(helper).keys() & replacements.SOURCE_METHODS:
             self.doubt(f"{label} is not a plain @triton.jit function")
         self._helpers.setdefault(id(helper), (helper, []))
         if caller is not None and caller is not helper:
@@ -184,7 +200,8 @@ class _Walk:
         self.reads.runs_python |= self._in_python
         python = function.fn if functions.is_jit(function) else function
         source = sources.analyse(function.src) if functions.is_jit(function) else sources.of_code(python.__code__)
-        self._names.update(source.attributes)
+        is_usual = python.__globals__.get("tl") is self._language
+        self._names.update(source.attributes - source.only_of_triton if is_usual else source.attributes)
         if source.compares_identity:
             self.doubt(f"{python.__name__} compares with `is`")
         cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
@@ -245,6 +262,8 @@ class _Walk:
                 return self._take_object(label, guard)
             label = _extended(label, kind, step)
             only_attributes = only_attributes and kind == "attribute"
+            if len(functions.keyed_globals()) > 1:  # On Triton 3.4, `functions.helpers_of` adds the helpers' globals.
+                only_attributes &= isinstance(value, type | types.ModuleType) and step in vars(value)
             guard = self._guard(value, step)
             if kind == "attribute" and inspect.getattr_static(value, step, None) is not guard.seen:
                 self._check_is_stored(value, step, label, guard)
@@ -387,6 +406,8 @@ class _Walk:
             return found
         kind = value if isinstance(value, type) else type(value)
         own = [vars(base) for base in kind.__mro__ if not values.is_library(base)]
+        found += getattr(value, "hash_attrs", ()) if isinstance(value, type) else ()  # the methods of an aggregate
+        found += [method for each in own for name, method in each.items() if _is_called_unnamed(name, method)]
         for name in sorted(self._names & set().union(getattr(value, "__dict__", ()), *own)):
             static = inspect.getattr_static(value, name, None)
             if inspect.isfunction(static) and not is_namespace and name not in getattr(value, "__dict__", ()):
@@ -420,6 +441,11 @@ class _Walk:
                 return True
             reached += [helper for helper in self._helpers[id(each)][1] if not any(helper is one for one in reached)]
         return False
+
+
+def _is_called_unnamed(name: str, method: Any) -> bool:
+    """Whether this is a handwritten method behind an operator or a call."""
+    return bool(values.UNNAMED.fullmatch(name)) and inspect.isfunction(method) and method.__code__.co_filename[0] != "<"
 
 
 def _extended(label: str, kind: str, step: Any) -> str:

@@ -32,7 +32,11 @@ _LATER_STAGES = {
 _BACKEND_OF_FOLDER = {"nvidia": "cuda", "amd": "hip"}
 _PACKAGES = frozenset({"triton", "knobs", *sys.stdlib_module_names}) - {"unittest", "__main__"}
 _NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
+_ALSO_CODE = (property, classmethod, functools.partialmethod, types.ModuleType)
 _MAX_WRAPPERS = 32
+
+SOURCE_METHODS = ("parse", "repr", "get_capture_scope")
+"""Those of a `@triton.jit` function through which the front end gets its code, its name and its globals."""
 
 Replaced = dict[str, Any]
 """What stands in the place of Triton's own, by the full name of that place."""
@@ -66,8 +70,10 @@ class _Owner:
             return not name.startswith("_") and value.codegen_name() != name
         elif kind.__name__ in _NATIVE_FUNCTIONS and self._module.startswith(_NATIVE):
             return not name.startswith("_") and getattr(value, "__name__", name) != name
-        if not (callable(value) or isinstance(value, property | classmethod | types.ModuleType)):
-            return False
+        if not (callable(value) or isinstance(value, _ALSO_CODE)):
+            return self._is_another_constant(name, value)
+        if isinstance(value, functools.partial) and self._source_has(rf"\b{name} = (functools\.)?partial\("):
+            value = value.func
         if not is_stock(value):
             return name not in ("__loader__", "__spec__")
         inner = list(_wrappers(value))[-1]
@@ -78,12 +84,23 @@ class _Owner:
             return True
         return inner.__name__.strip("_") != name.strip("_") and self._defines(name)
 
+    def _is_another_constant(self, name: str, value: Any) -> bool:
+        """Whether one of C++'s constants, such as a level of optimisation, stands under the name of another."""
+        if not type(value).__module__.startswith(_NATIVE):
+            return False
+        if hasattr(value, "name"):
+            return bool(value.name != name)
+        return sum(each is value for each in self._attributes.values()) > 1
+
     def _defines(self, name: str) -> bool:
         """Whether Triton has a function of this name here, so that another in its place is no alias of Triton's."""
-        module = sys.modules[self._module]
         if self._module.startswith(_NATIVE) or name in getattr(self._owner, "__all__", ()):
             return True
-        return bool(re.search(rf"\bdef {name}\(", "".join(linecache.getlines(module.__file__ or ""))))
+        return self._source_has(rf"\bdef {name}\(")
+
+    def _source_has(self, pattern: str) -> bool:
+        file = getattr(sys.modules[self._module], "__file__", None) or ""
+        return file.endswith(".py") and bool(re.search(pattern, "".join(linecache.getlines(file))))
 
 
 def _wrappers(value: Any) -> Iterator[Any]:
@@ -92,8 +109,8 @@ def _wrappers(value: Any) -> Iterator[Any]:
         yield value
         if isinstance(value, type | types.ModuleType):
             return
-        if isinstance(value, property | functools.partial):
-            value = value.fget if isinstance(value, property) else value.func
+        if isinstance(value, property):
+            value = value.fget
         elif isinstance(value, staticmethod | classmethod | types.MethodType):
             value = value.__func__
         elif "fn" in getattr(value, "__dict__", ()) and hasattr(type(value), "cache_key"):  # @triton.jit
@@ -115,6 +132,8 @@ def _home(value: Any) -> str:
         return value.__name__
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
+    if isinstance(value, functools.partial | functools.partialmethod):  # Anyone may have bound its arguments.
+        return ""
     if type(value).__name__ in _NATIVE_FUNCTIONS:
         return "builtins"
     module = str((value if isinstance(value, type) else type(value)).__module__)
@@ -166,8 +185,10 @@ _later_stages = {
 def in_front_end() -> Replaced:
     """What the program has replaced in Triton's language and front end."""
     found, compiler = _front_end.replaced(), sys.modules["triton.compiler.compiler"]
-    if not is_stock(compiler.ASTSource.make_ir):
-        found["triton.compiler.ASTSource.make_ir"] = compiler.ASTSource.make_ir
+    function = sys.modules["triton.runtime.jit"].JITFunction
+    for owner, name in ((compiler.ASTSource, "make_ir"), *((function, name) for name in SOURCE_METHODS)):
+        if not is_stock(method := getattr(owner, name, None)):
+            found[f"triton.{owner.__name__}.{name}"] = method
     return found
 
 

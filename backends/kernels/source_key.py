@@ -17,6 +17,7 @@ from knobs.backends import log
 from knobs.backends.kernels import front_end, functions, guards, reads, replacements
 from knobs.backends.kernels.front_end import Output
 from knobs.backends.kernels.identity import digest_of_texts
+from knobs.backends.kernels.in_memory import outdated
 
 SharedRuns = dict[Hashable, list[tuple[Output, reads.Reads]]]
 """The runs of the front end for the candidates of one tuning, by their arguments."""
@@ -35,6 +36,11 @@ class SourceKey:
         self.is_direct = not self.reads.doubt
         if not self.is_direct:
             log.debug("the key of %s needs the front end: %s", src.name, self.reads.doubt)
+        if outdated.get() is not None and shared is None and sys.getprofile() is None:
+            # A value has changed since the last launch. If only a branch that is not taken names it, let it change.
+            with front_end.noting_visits() as visited:
+                self.output()
+            self.reads.drop_unvisited_guards(visited)
 
     @functools.cached_property
     def hash(self) -> str:

@@ -81,6 +81,8 @@ class Source(NamedTuple):
     """By parameter, the expression of a default that the source alone does not tell."""
     compares_identity: bool = False
     """Whether it uses `is` on something other than `None`, `True` or `False`, which equal values may answer apart."""
+    only_of_triton: frozenset[str] = frozenset()
+    """Those of `attributes` that only ever follow `tl.`."""
 
 
 @functools.lru_cache(1024)
@@ -120,10 +122,14 @@ def analyse(source: str) -> Source:
         return own
 
     visit(tree, set())
-    attributes, defaults, compares_identity = set(), {}, False
+    attributes, of_triton, defaults, compares_identity = set(), set(), {}, False
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare) and any(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
             compares_identity |= not any(map(_is_singleton, (node.left, *node.comparators)))
+        elif (
+            isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "tl" and "tl" in free.keys() - assigned
+        ):
+            of_triton.add(node.attr)
         elif isinstance(node, ast.Attribute | ast.Constant):
             attributes.add(node.attr if isinstance(node, ast.Attribute) else str(node.value))
         elif isinstance(node, ast.arguments):
@@ -131,8 +137,8 @@ def analyse(source: str) -> Source:
             for parameter, default in (*positional, *zip(node.kwonlyargs, node.kw_defaults, strict=True)):
                 if default is not None and not _is_literal(default):
                     defaults[parameter.arg] = ast.unparse(default)
-    names = frozenset(filter(str.isidentifier, attributes))
-    return Source(free, frozenset(assigned), names, defaults, compares_identity)
+    names = frozenset(filter(str.isidentifier, attributes | of_triton))
+    return Source(free, frozenset(assigned), names, defaults, compares_identity, frozenset(of_triton - attributes))
 
 
 @functools.lru_cache(256)

@@ -12,14 +12,14 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from knobs.backends.kernels.functions import is_jit
+from knobs.backends.kernels.functions import closure_of, is_jit
 
 MAX_DEPTH = 12
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
 _LIBRARIES = frozenset({"triton", "torch", "numpy", "knobs", *sys.stdlib_module_names})
 # An operator, or the class itself, calls these without naming them.
-_UNNAMED = re.compile(r"__(?!(init|new|post_init|repr|hash|del|reduce|reduce_ex|[gs]etstate|(del|set)attr)__)\w+__")
+UNNAMED = re.compile(r"__(?!(init|new|post_init|repr|hash|del|reduce|reduce_ex|[gs]etstate|(del|set)attr)__)\w+__")
 
 
 def python_function(value: Any) -> types.FunctionType | None:
@@ -59,6 +59,10 @@ class Describer:
         """What it described by a name or by its `repr` alone."""
         language = sys.modules["triton.language"]
         self._constexpr, self._dtype, self._tuple = language.constexpr, language.dtype, language.tuple
+
+    def outermost(self, value: Any) -> Any:
+        """What is described in place of a value that code names."""
+        return value
 
     def text(self, value: Any) -> str:
         if type(value) in PLAIN or isinstance(value, self._dtype):
@@ -122,7 +126,7 @@ class Describer:
         names = {*self._names, *also, *(field.name for field in getattr(kind, "__dataclass_fields__", {}).values())}
         own = [vars(base) for base in kind.__mro__ if not is_library(base)]
         names.update(
-            name for each in own for name in each if _UNNAMED.fullmatch(name) and inspect.isfunction(each[name])
+            name for each in own for name in each if UNNAMED.fullmatch(name) and inspect.isfunction(each[name])
         )
         found = {}
         for name in sorted(names):
@@ -159,8 +163,49 @@ class Describer:
         return members.keys() <= set(shown) and all(self._repr_is_whole(getattr(value, name)) for name in shown)
 
 
+class WholeDescriber(Describer):
+    """Also describes what a library may run without the code naming it: wrappers, closures and overriding methods."""
+
+    def __init__(self, names: set[str], meet: Callable[[Any], str]) -> None:
+        super().__init__(names, meet)
+        self._bare: dict[Any, types.FunctionType] = {}
+
+    def outermost(self, value: Any) -> Any:
+        """A wrapper of the program's own without the name that `functools.wraps` gave it; a method with its owner."""
+        if isinstance(value, types.MethodType) and not is_library(value.__self__):
+            return value.__self__, value.__func__
+        if type(value) is not types.FunctionType or "__wrapped__" not in vars(value):
+            return value
+        if value not in self._bare:
+            bare = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, value.__closure__)
+            bare.__kwdefaults__, self._bare[value] = value.__kwdefaults__, bare
+        return value if is_library(self._bare[value]) else self._bare[value]
+
+    def _compound(self, value: Any) -> str:
+        value = self.outermost(value)
+        text = super()._compound(value)
+        if type(value) is types.FunctionType:
+            if is_library(self._bare.get(value, value)) and not value.__module__.startswith("triton"):
+                return text + self.text([each for each in closure_of(value).values() if _may_steer(each)])
+        elif python_function(value) and not is_library(type(value)):  # a wrapper that is an object
+            return text + self._members(value)
+        return text
+
+    def members(self, value: Any, *also: str) -> dict[str, Any]:
+        *bases, _ = (value if isinstance(value, type) else type(value)).__mro__
+        if any(is_library(base) and base.__module__.partition(".")[0] not in sys.stdlib_module_names for base in bases):
+            own = [vars(base) for base in bases if not is_library(base)]
+            also += tuple(name for each in own for name, member in each.items() if inspect.isroutine(member))
+        return super().members(value, *also)
+
+
+def _may_steer(value: Any) -> bool:
+    """Whether a variable in a library's closure came from the program."""
+    return type(value) in PLAIN or inspect.isfunction(value) or type(value).__name__ == "dtype" or not is_library(value)
+
+
 # Text that Triton's key would not tell from a number, a constant, a dtype, or two texts in a row.
-_LOOKS_OTHERWISE = re.compile(r"None|True|False|\d[\d.e+]*|(u?int|fp|bf)\d\w*|.*-.*|\(.*\)", re.DOTALL)
+_LOOKS_OTHERWISE = re.compile(r"None|True|False|inf|nan|b['\"].*|\d[\d.e+]*|(u?int|fp|bf)\d\w*|.*-.*|\(.*\)", re.DOTALL)
 
 
 def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:

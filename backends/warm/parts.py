@@ -6,7 +6,7 @@ import enum
 import inspect
 from typing import Any
 
-from knobs.backends.kernels.reads import is_plain
+from knobs.backends.kernels.reads import has_text_in_a_tuple, is_plain
 from knobs.backends.kernels.sources import Chain
 from knobs.backends.warm.values import MAX_DEPTH, Encoder
 
@@ -15,7 +15,7 @@ def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> A
     """`value` as a constant, less the items and attributes that no chain leads to."""
     members = _members(encoder, value, read) if depth < MAX_DEPTH else None
     if members is None:
-        return encoder.constant(value, depth)
+        return encoder.opaque("a text inside a tuple") if has_text_in_a_tuple(value) else encoder.constant(value, depth)
     kept = {
         name: encode(encoder, member, [chain[1:] for chain in read if chain[0][1] == name], depth + 1)
         for name, member in members.items()

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.kernels.functions import is_jit, is_tritons
+from knobs.backends.kernels.reads import has_text_in_a_tuple
 from knobs.backends.kernels.replacements import is_stock
 from knobs.core.errors import KnobError
 
@@ -135,7 +136,9 @@ class Encoder:
             return self.sequence(value, [self.argument(member, depth + 1) for member in value])
         if dataclasses.is_dataclass(value) and hasattr(value, "block_shape") and hasattr(value, "base"):
             return self._descriptor(value)
-        return self.opaque("a text inside a tuple") if depth and type(value) is str else self.constant(value, depth)
+        if has_text_in_a_tuple(value, depth > 0):
+            return self.opaque("a text inside a tuple")
+        return self.constant(value, depth)
 
     def constant(self, value: Any, depth: int = 0) -> Any:
         language = sys.modules["triton.language"]

@@ -15,7 +15,7 @@ from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.key import HOOK, Use
-from knobs.backends.kernels.reads import Reads, is_plain
+from knobs.backends.kernels.reads import Reads, has_text_in_a_tuple, is_plain
 from knobs.core import registry
 from knobs.core.digests import file_digest
 from knobs.core.printable import printable
@@ -139,13 +139,20 @@ def text_of(value: Any) -> str:
 
 def value_text(value: Any) -> str:
     """`text_of` for a constant. An object shows only its type, since its text holds fields that no kernel reads."""
+    if is_plain(value) and has_text_in_a_tuple(value):
+        return _member_text(value)
     if is_plain(value) or is_jit(value) or isinstance(value, enum.Enum) or _is_tritons_or_torchs(type(value)):
         return text_of(value)
     if type(value) in (tuple, list):
-        return text_of(f"({', '.join(map(value_text, value))})")
+        return text_of(f"({', '.join(map(_member_text, value))})")
     if type(value) is sys.modules["triton.language"].constexpr:
         return value_text(value.value)
     return str(value.__name__) if isinstance(value, type | types.FunctionType) else f"a {type(value).__name__}"
+
+
+def _member_text(value: Any) -> str:
+    """`value_text` for part of a tuple. A text there may be a secret that the kernel never reads."""
+    return f"a text ({digest(repr(value))})" if has_text_in_a_tuple(value, True) else value_text(value)
 
 
 def _is_tritons_or_torchs(kind: type) -> bool:
@@ -232,10 +239,10 @@ def _add_arguments(found: Ingredients, src: Any) -> None:
         add_type(name, kind)
     for path, value in src.constants.items():
         if parameters[names[path[0]]].is_constexpr:
-            found.constants[label(path)] = value_text(value)
+            found.constants[label(path)] = _member_text(value) if len(path) > 1 else value_text(value)
             found.signature.pop(label(path), None)
         else:  # Triton makes a constant of an argument that is 1 or None.
-            found.signature[label(path)] = f"={_masked(repr(value)) if len(path) > 1 else value_text(value)}"
+            found.signature[label(path)] = f"={_member_text(value) if len(path) > 1 else value_text(value)}"
     for path, hints in src.attrs.items():
         if hints and path not in src.constants:
             found.hints[label(path)] = " ".join(f"{hint}={value}" for hint, value in hints)

@@ -313,6 +313,8 @@ def test_a_text_inside_an_object_of_the_key_is_stored_only_as_a_digest():
     pair = collections.namedtuple("Pair", "rows api_key")
     names = [naming.name_key([kind(4, key), "relu"]) for kind in (settings, pair) for key in ("sesame", "swordfish")]
     assert len(set(names)) == 4 and all("'relu'" in name and "sesame" not in name for name in names)
+    unquoted = type("Unquoted", (), {"__repr__": lambda self: "key=sesame"})
+    assert "sesame" not in naming.name_key([settings(4, {"key": "sesame"}), unquoted()])
 
 
 @pytest.mark.parametrize(

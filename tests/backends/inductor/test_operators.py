@@ -1,6 +1,7 @@
 """A graph in our tiers is never staler than one in Inductor's folder, which users delete after a change of code."""
 
 import contextlib
+import functools
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -66,12 +67,44 @@ def by_a_file(context, grad):
         return torch.ops.shop.times(grad, float(file.read())), None
 
 
-def test_a_backward_that_can_be_keyed_is_shared_until_it_changes(monkeypatch):
+def scaled(backward):
+    return functools.wraps(backward)(lambda context, grad: backward(context, torch.ops.shop.times(grad, FACTOR)))
+
+
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, grad):
+        return torch.ops.shop.times(grad, FACTOR)
+
+
+BACKWARDS = {
+    "a global": by_a_global,
+    "a decorator": scaled(lambda context, grad: (grad, None)),
+    "a method that torch calls": lambda context, grad: (Scaling.apply(grad), None),
+}
+
+
+@pytest.mark.parametrize("through", BACKWARDS)
+def test_a_backward_that_can_be_keyed_is_shared_until_it_changes(monkeypatch, through):
     for factor, is_warm in ((3.0, False), (5.0, False), (3.0, True)):
         next_process()
         monkeypatch.setitem(globals(), "FACTOR", factor)
-        assert gradient(operator(by_a_global)) == factor
+        assert gradient(operator(BACKWARDS[through])) == factor
         assert counters["aot_autograd"]["autograd_cache_hit"] == is_warm
+
+
+def test_the_body_of_a_triton_op_is_keyed_beside_a_fake_kernel_of_its_own(monkeypatch):
+    for factor in (3.0, 5.0):
+        next_process()
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        inner = operator(by_a_global)
+
+        @torch.library.triton_op("shop::outer", mutates_args=())
+        def outer(x: torch.Tensor) -> torch.Tensor:
+            return torch.ops.shop.times(x, FACTOR)
+
+        outer.register_fake(lambda x: torch.empty_like(x))
+        assert inner and torch.compile(lambda x: torch.ops.shop.outer(x))(torch.ones(4))[0] == factor
 
 
 def test_one_that_cannot_be_keyed_is_traced_again_and_only_its_traced_graphs_are_shared(tmp_path):

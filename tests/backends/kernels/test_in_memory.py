@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -175,7 +176,9 @@ def number_for(value):
 
 
 @pytest.mark.parametrize(
-    "values", [(100, 100.0), (0.0, -0.0), (1, True, Level.ONE), (Frozen(100), Frozen(100.0)), ("1", 1)], ids=repr
+    "values",
+    [(100, 100.0), (0.0, -0.0), (1, True, Level.ONE), (Frozen(100), Frozen(100.0)), ("1", 1), ("inf", float("inf"))],
+    ids=repr,
 )
 def test_constants_that_are_equal_or_look_alike_are_different_kernels(values):
     @triton.jit
@@ -252,3 +255,102 @@ def test_no_tensor_of_a_launch_is_held():
     del x
     gc.collect()
     assert held() is None
+
+
+def test_a_counter_that_only_a_branch_not_taken_names_soon_costs_nothing(compile_counter, front_ends):
+    @triton.jit
+    def kernel(x, TRACE: tl.constexpr):
+        if TRACE:
+            tl.store(x, settings.step)
+        else:
+            tl.store(x, settings.rows)
+
+    settings.rows = 2
+    for settings.step in range(8):
+        assert result(kernel, False) == 2
+    assert compile_counter.count <= 2 and len(front_ends) <= 2
+    settings.rows = 3
+    assert (result(kernel, False), result(kernel, True)) == (3, 7)
+
+
+def test_a_front_end_that_keeps_running_in_vain_is_told_of():
+    @folded
+    def option(name):
+        return settings.table[name]
+
+    @triton.jit
+    def kernel(x):
+        tl.store(x, option("rows"))
+
+    settings.table = {"rows": 2}
+    with pytest.warns(knobs.KnobWarning, match="50 times and come out the same"):
+        for settings.table["step"] in range(52):
+            kernel[(1,)](torch.zeros(1))
+
+
+def test_a_value_that_an_operator_of_a_constant_object_reads():
+    class Scale:
+        def __mul__(self, other):
+            return settings.rows * other
+
+    @triton.jit
+    def kernel(x, SCALE: tl.constexpr):
+        tl.store(x, SCALE * 2)
+
+    scale = Scale()
+    assert [result(kernel, scale) for settings.rows in (2, 3)] == [4, 6]
+
+
+def test_a_helper_behind_an_object_is_keyed_with_its_globals():
+    def made_with(factor):
+        FACTOR = tl.constexpr(factor)
+
+        @triton.jit
+        def helper():
+            return FACTOR
+
+        @triton.jit
+        def kernel(x):
+            tl.store(x, settings.helpers.helper())
+
+        settings.helpers = types.SimpleNamespace(helper=helper)
+        return kernel
+
+    assert [result(made_with(factor)) for factor in (2, 3)] == [2, 3]
+
+
+@pytest.mark.triton39
+def test_a_change_within_an_asynchronous_compile_mode():
+    @triton.jit
+    def kernel(x):
+        tl.store(x, settings.rows)
+
+    with ThreadPoolExecutor(1) as pool, triton.AsyncCompileMode(pool):
+        assert [result(kernel) for settings.rows in (2, 3)] == [2, 3]
+    assert [result(kernel) for settings.rows in (3, 4, 2)] == [3, 4, 2]
+
+
+def test_a_text_in_a_tuple_that_is_not_read_is_stored_nowhere(tmp_path):
+    @triton.jit
+    def kernel(x, pair, CONSTANTS: tl.constexpr):
+        tl.store(x, pair[0] + CONSTANTS[0])
+
+    with knobs.cache.scope(dir=tmp_path / "stored", record=tmp_path / "record.jsonl"):
+        assert result(kernel, (2, tl.constexpr("sesame")), (4, "sesame")) == 6
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"sesame" in file.read_bytes()]
+
+
+def test_a_candidates_hook_runs_before_its_front_end():
+    configs = [
+        triton.Config({"ROWS": rows}, pre_hook=lambda named: setattr(settings, "hooked", named["ROWS"]))
+        for rows in (2, 4, 8)
+    ]
+
+    @triton.autotune(configs, [], do_bench=lambda launch, **_: launch() or [1.0] * 3)
+    @triton.jit
+    def kernel(x, ROWS: tl.constexpr):
+        tl.static_assert(settings.hooked == ROWS)
+        tl.store(x, 1)
+
+    vars(settings).pop("hooked", None)
+    assert result(kernel) == 1 and list(kernel.configs_timings.values()) == [[1.0] * 3] * 3

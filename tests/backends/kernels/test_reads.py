@@ -195,7 +195,7 @@ def test_where_tritons_key_is_complete_it_is_ours(program):
     tl.store(out, tl.sum(value) + PAIR[0] + tl.float32.primitive_bitwidth)"""
     src = program.load({}, COMPLETE, body)
     module = sys.modules["program"]
-    for given in (None, 1.5, "relu", (1, "a"), triton.language.float16, module.helper):
+    for given in (None, 1.5, "relu", (1, 2.5), triton.language.float16, module.helper):
         found = key(given_to := ASTSource(src.fn, src.signature, {"GIVEN": given}))
         assert (found.reads.doubt, found.reads.unkeyed) == ("", {}), given
         assert release.has("3.4") or found.hash == given_to.hash()
@@ -242,7 +242,7 @@ def test_why_names_a_field_and_otherwise_points_at_the_ir(program):
         compiled(program.load({"a constant argument": value}))
     assert [change.text for change in next(history.events("kernel")).changes] == ["global GIVEN.v 2 → 3"]
     for value in (2, 3):
-        compiled(program.load({"a computed name": value}, more="\n"))
+        compiled(program.load({"a computed name": value}, more="\n" * 9))
     (change,) = next(history.events("kernel")).changes
     assert change.kind == "front end" and "kernel.source" in change.text, change
     assert " 2 " in change.before and " 3 " in change.after

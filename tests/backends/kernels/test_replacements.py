@@ -1,5 +1,6 @@
 """A program that changes Triton's compiler gets that in every binary, under a key that no unchanged Triton has."""
 
+import ast
 import dataclasses
 import functools
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 import triton
 import triton.language as tl
-from triton._C.libtriton import passes
+from triton._C.libtriton import llvm, passes
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.language.extra.cuda import libdevice
 
@@ -39,6 +40,8 @@ FRONT_END = {
     "an alias": (tl, "exp", tl.exp2),
     "a namesake from libdevice": (tl, "exp", libdevice.exp),
     "a wrapper": (tl, "exp", functools.wraps(tl.exp)(lambda x, _semantic=None: tl.exp2(x, _semantic=_semantic))),
+    "bound arguments": (tl, "load", functools.update_wrapper(functools.partial(tl.load, volatile=True), tl.load)),
+    "another source": (triton.JITFunction, "parse", lambda self: ast.parse(self.src.replace("tl.exp(", "tl.exp2("))),
     "a method": (tl.tensor, "__truediv__", tl.tensor.__mul__),
 }
 
@@ -70,6 +73,7 @@ def another_backend():
 LATER_STAGES = {
     "a pass": lambda: mock.patch.object(passes.ttgpuir, "add_coalesce", skipping),
     "one pass for another": lambda: mock.patch.object(passes.ttgpuir, "add_coalesce", passes.common.add_cse),
+    "a constant": lambda: mock.patch.object(llvm, "OPTIMIZE_O3", llvm.OPTIMIZE_O0),
     "a backend": another_backend,
 }
 
@@ -84,6 +88,16 @@ def test_a_changed_stage_has_a_key_of_its_own_that_lasts(what, compile_counter):
         assert all(Key(Snapshot("cuda")).select(use) for use in (Use.DISK, Use.TUNING, Use.GRAPH, Use.WHY))
     assert changed.kernel != before.kernel == compile_for(kernel=softmax, block=1024).kernel
     assert compile_counter.count == 2
+
+
+def test_a_wrapper_that_takes_on_tritons_name_is_keyed_by_its_own_code():
+    def with_coalescing(is_on, stock=passes.ttgpuir.add_coalesce):
+        wrapper = functools.wraps(stock)(lambda manager: is_on and stock(manager))
+        with mock.patch.object(passes.ttgpuir, "add_coalesce", wrapper):
+            return compile_for(kernel=softmax, block=1024).kernel
+
+    knobs.install()
+    assert with_coalescing(True) != with_coalescing(False)
 
 
 def test_a_change_for_another_backend_leaves_the_key():
