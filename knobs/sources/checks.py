@@ -111,8 +111,9 @@ def misspelt_in(file: str) -> list[Finding]:
     content = text.read_text(file) if os.path.isfile(file) else ""
     if files.format_of(file, content) != "env":
         return []
-    found = dotenv.scan(file, content, [], lambda name: False)
-    return list(misspelt((profiles.fold(name).upper(), f"{file}:{line}") for name, _, line in found if "." not in name))
+    found = dotenv.scan(file, content, [])
+    names = [(each.name, each.line) for each in found if "." not in each.name]
+    return list(misspelt((profiles.fold(name).upper(), f"{file}:{line}") for name, line in names))
 
 
 def _letters(name: str) -> str:

@@ -16,7 +16,7 @@ from knobs.core.errors import warn
 from knobs.core.printable import MASK, has_password, printable, without_passwords
 from knobs.core.slots import Layer, Slot
 from knobs.sources import dotenv, report, values
-from knobs.sources.text import FORMAT_VERSION
+from knobs.sources.text import FORMAT_VERSION, REFERENCE
 
 FORMATS = ("env", "toml", "json")
 
@@ -57,7 +57,8 @@ def export(slots: Sequence[Slot], form: str, rules: Sequence[Layer] = ()) -> str
             line = f"{_key(knob.name)} = {_toml((text or '') if _has_null(data) else data)}"
         lines.append(line if is_set and not (knob.secret or masked) else "# " + printable(line, keep=""))
     if form == "json":
-        return json.dumps({"version": FORMAT_VERSION} | {k: v for k, v in tables.items() if v}, indent=2) + "\n"
+        document = {"version": FORMAT_VERSION} | {name: table for name, table in tables.items() if table}
+        return _as_plain_text(json.dumps(document, indent=2)) + "\n"
     return "\n".join(lines) + "\n"
 
 
@@ -92,13 +93,19 @@ def _has_null(data: Any) -> bool:
     return data is None or any(map(_has_null, items))
 
 
+def _as_plain_text(source: str) -> str:
+    """Escape what a reader of this TOML or JSON would refuse as a reference."""
+    return REFERENCE.sub(lambda found: f"\\u{ord(found[0][0]):04x}{found[0][1:]}", source)
+
+
 def _key(name: str) -> str:
     return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name)
 
 
 def _toml(data: Any) -> str:
     if isinstance(data, str):
-        return "".join(c if printable(c) == c else f"\\u{ord(c):04x}" for c in json.dumps(data, ensure_ascii=False))
+        quoted = _as_plain_text(json.dumps(data, ensure_ascii=False))
+        return "".join(c if printable(c) == c else f"\\u{ord(c):04x}" for c in quoted)
     if isinstance(data, list):
         return f"[{', '.join(map(_toml, data))}]"
     if isinstance(data, dict):

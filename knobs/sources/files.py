@@ -15,7 +15,7 @@ from knobs.core.state import Rule, Write
 from knobs.sources import json, profiles, values
 from knobs.sources import text as texts
 from knobs.sources.profiles import Profiles, fold
-from knobs.sources.text import FileError, Number, Problem, Statement
+from knobs.sources.text import FileError, Problem, Statement
 
 _NO_FILE = "built-in profile"
 
@@ -204,22 +204,27 @@ def format_of(file: str, text: str) -> str:
     """One of toml, json and env. No `.env` file starts with a brace."""
     if file.lower().endswith(".toml"):
         return "toml"
-    lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith(("#", "//", "/*")))
-    return "json" if next(lines, "").startswith("{") else "env"
+    return "json" if file.lower().endswith(".json") or text.lstrip().startswith("{") else "env"
 
 
 def _read(file: str, problems: list[Problem]) -> list[Statement]:
     text = texts.read_text(file)
-    if (kind := format_of(file, text)) == "json":
-        return json.read(file, text)
-    return (_read_toml if kind == "toml" else _read_dotenv)(file, text, problems)
+    readers = {"toml": _read_toml, "json": json.read, "env": _read_dotenv}
+    return readers[format_of(file, text)](file, text, problems)
 
 
 def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]:
     from knobs.sources import toml
 
     earlier = len(problems)
-    if (statements := toml.read(file, text, problems, toml.PYPROJECT_TABLE)) or problems[earlier:]:
+    statements = toml.read(file, text, problems, toml.PYPROJECT_TABLE)
+    if statements or problems[earlier:]:
+        knobs = {fold(slot.name) for slot in registry.slots()}
+        for path, line in toml.paths(file, text):
+            name = ".".join(map(fold, path[2:] if fold(path[0]) == "profiles" else path))
+            if name in knobs:
+                fix = f"Start its table's name with tool.knobs, as in [tool.knobs.{name.partition('.')[0]}]."
+                problems.append(Problem(file, line, f"{name} stands outside [tool.knobs]. {fix}"))
         return statements
     if os.path.basename(file).lower() == "pyproject.toml":
         raise FileError(Problem(file, 0, "has no [tool.knobs] table. Add one, such as [tool.knobs.cache]."))
@@ -266,7 +271,7 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
             continue
         first = found.setdefault(slot, _Given(data, line))
         tree = trees.setdefault(slot, {})
-        if not _put_nested(tree, ("value", *path[2:]), data.value if isinstance(data, Number) and path[2:] else data):
+        if not _put_nested(tree, ("value", *path[2:]), data):
             message = f"{slot.name} already has another value, from line {first.line}. Remove one of them."
             problems.append(Problem(file, line, message))
     return {slot: _Given(_with_lists(trees[slot]["value"]), first.line) for slot, first in found.items()}

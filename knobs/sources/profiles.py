@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Iterable, Iterator
 
 from knobs.core import registry
@@ -24,7 +23,7 @@ BUILT_IN = {
 
 def fold(name: object) -> str:
     """A name without the differences that do not count: letter case, and dashes for underscores."""
-    return unicodedata.normalize("NFKC", str(name)).strip().lower().replace("-", "_")
+    return str(name).strip().lower().replace("-", "_")
 
 
 def is_rule(path: tuple[str | int, ...]) -> bool:

@@ -17,6 +17,14 @@ MAX_STATEMENTS = 5000
 MAX_ITEMS = 50_000  # statements and items of lists together, also other tools' in a pyproject.toml
 MAX_PROBLEMS = 100
 NOT_UTF8 = "has bytes that are not UTF-8, and their encoding cannot be told. Save the file as UTF-8."
+CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+
+# What a shell would replace, in the source of a TOML or JSON value. Neither format does.
+REFERENCE = re.compile(r"""\$[{(A-Za-z_]|(?<![^"'])`""")
+NOT_EXPANDED = (
+    "holds $NAME, ${NAME}, $(...) or backticks, which TOML and JSON do not expand. Set the knob by its variable or in "
+    "a .env file, and write ~ for $HOME. For plain text, write $ as \\u0024 and ` as \\u0060, between double quotes."
+)
 
 
 class Statement(NamedTuple):
@@ -27,11 +35,25 @@ class Statement(NamedTuple):
     line: int
 
 
-class Number(NamedTuple):
-    """A number whose spelling a text knob must keep: the version `8.10` is not `8.1`."""
+class Spelt:
+    """A number whose `str` is its spelling in the file, which a text knob must keep: version `8.10` is not `8.1`."""
 
-    value: float
     text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class SpeltFloat(Spelt, float):
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class SpeltInt(Spelt, int):
+    def __new__(cls, text: str) -> SpeltInt:
+        self = int.__new__(cls, text, 0)
+        self.text = text
+        return self
 
 
 class Problem(NamedTuple):
@@ -100,9 +122,8 @@ def read_text(file: str) -> str:
         text = "\0"
     if "\0" in text:
         raise FileError(Problem(file, 0, "not a text file, or a damaged one. Save it as UTF-8."))
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    text = re.sub(r"(?m)^\ufeff+", "", text)  # files joined by `cat` have a mark at each seam
-    return re.sub(r"\A(\s*)```\w*[ \t]*\n((?s:.*)\n)```\s*\Z", r"\1\n\2", text)  # pasted with its code fence
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"(?m)^\ufeff+", "", text)  # files joined by `cat` have a mark at each seam
 
 
 def is_undecoded(text: str) -> bool:

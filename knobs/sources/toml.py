@@ -1,4 +1,4 @@
-"""TOML. `tomllib` knows no line numbers and stops at the first fault, so it gets one value at a time."""
+"""TOML. `tomllib` gets one value at a time: it knows no line numbers, and stops at the first fault or unquoted text."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import contextlib
 import json
 import re
 import sys
-import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 from knobs.sources import text as texts
-from knobs.sources.text import Number, Problem, Statement
+from knobs.sources.text import Problem, Statement
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,6 +31,13 @@ _STATEMENT = re.compile(  # a header, the start of an assignment, or any other l
     rf"(?m)^ *(?=[^\s#])(?:(?P<open>\[(\[)? *)?(?P<key>{_KEY}) *"
     r"(?(open)\](?(2)\]) *(?:#.*)?$|= *))?(?P<rest>.*)".replace(" *", r"[^\S\n]*")
 )
+# Text without quotes: words, none of which could belong to a second statement or to another format's syntax.
+_WORD = rf"""[^\s"'`;\\{texts.CURLY_QUOTES}]+"""
+_UNQUOTED_TEXT = re.compile(rf"(?!=|(?:None|null|NULL|nil)$){_WORD}(?:\s+(?!//|=|\w+=){_WORD})*(?<!,)|")
+
+
+class _Unclear(Exception):
+    """Why a value could mean several things, as the rest of a sentence that starts with its key."""
 
 
 def read(file: str, text: str, problems: list[Problem], table: tuple[str, ...] = ()) -> list[Statement]:
@@ -49,6 +55,8 @@ def read(file: str, text: str, problems: list[Problem], table: tuple[str, ...] =
                 found.append(Statement(path[len(table) :], value, line))
             elif isinstance(value, dict):  # tool = {knobs = ...}
                 found += [Statement((), item, line) for key, item in value.items() if key.lower() == table[-1]]
+        except _Unclear as reason:
+            problems.append(Problem(file, line, f"{name} {reason}"))
         except ValueError as error:
             cause = re.sub(r" \(at .*\)$", "", str(error))
             message = f"the value of {name} is not valid TOML ({cause}). Check its quotes, brackets and backslashes."
@@ -56,6 +64,11 @@ def read(file: str, text: str, problems: list[Problem], table: tuple[str, ...] =
         if len(found) > texts.MAX_STATEMENTS:
             raise texts.too_many(file, line)
     return found
+
+
+def paths(file: str, text: str) -> Iterator[tuple[_Path, int]]:
+    """The path and line of each statement, whatever its table and its value."""
+    return ((path, line) for path, _, line in _scan(file, text + "\n", [], ()))
 
 
 def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...]) -> Iterator[Statement]:
@@ -96,7 +109,7 @@ def _folded(path: _Path, table: tuple[str, ...]) -> tuple[str, ...]:
 
 def _split(key: str) -> _Path:
     parts = re.findall(_PART, key)[: 2 * texts.MAX_DEPTH]
-    return tuple(_unquoted(part) if part[0] in "\"'" else unicodedata.normalize("NFKC", part) for part in parts)
+    return tuple(_unquoted(part) if part[0] in "\"'" else part for part in parts)
 
 
 def _unquoted(part: str) -> str:
@@ -132,13 +145,15 @@ def _extent(text: str, start: int, line_end: int) -> tuple[int, int, int]:
 
 
 def _parsed(source: str) -> Any:
-    return tomllib.loads(f"value = {source}")["value"]
+    return tomllib.loads(f"value = {source}", parse_float=texts.SpeltFloat)["value"]
 
 
 def _value(source: str) -> Any:
-    """`True`, `10GB`, curly quotes and a blank are not TOML, yet each can mean only one thing."""
+    """The data that a value's source stands for. Beyond TOML, that may be `True`, `10GB`, curly quotes or a blank."""
     source = texts.uncurl(source)
     if source.startswith(('"', "'", "[", "{")):
+        if any(texts.REFERENCE.search(token) for token in re.findall(_TEXT, source) if token[0] != "#"):
+            raise _Unclear(texts.NOT_EXPANDED)
         with contextlib.suppress(ValueError):
             return _parsed(source)
         return _parsed(re.sub(rf"({_TEXT})|(?i:(?<![\w.-])(?:true|false)(?![\w.-]))|[^\S\n]", _mended, source))
@@ -146,9 +161,15 @@ def _value(source: str) -> Any:
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
     with contextlib.suppress(ValueError):
-        if word.lstrip("+-")[:1].isdigit() and isinstance(number := _parsed(word), int | float):
-            return number if str(number) == word else Number(number, word)
-    return re.split(r"(?:^|\s)#", source)[0].strip()
+        number = _parsed(word) if word.lstrip("+-")[:1].isdigit() else None
+        if isinstance(number, int | float):
+            return number if str(number) == word else texts.SpeltInt(word)
+    text = re.split(r"(?:^|\s)#", source)[0].strip()
+    if texts.REFERENCE.search(text):
+        raise _Unclear(texts.NOT_EXPANDED)
+    if not _UNQUOTED_TEXT.fullmatch(text):
+        raise _Unclear('is not plain text. Put its value in quotes, "" to unset it, and start a comment with #.')
+    return text
 
 
 def _mended(token: re.Match[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from typing import Any
 
@@ -12,9 +13,10 @@ from knobs.core.errors import KnobValueError
 from knobs.core.kinds import listing
 from knobs.core.paths import env_path_list, path_base
 from knobs.core.slots import Slot
-from knobs.sources.text import Number
+from knobs.sources.text import Spelt
 
 _PATH_FORMATS = ("path", "file-path", "directory-path")
+_NEVER_A_SWITCH = ("path", "list of paths", "secret")  # `false` must not become a folder's name or a key
 _COMMANDS = ("CC", "CXX")  # free text that starts with a program
 
 
@@ -28,8 +30,8 @@ def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
     knob = slot.knob
     if not knob.key:
         raise KnobValueError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
-    if isinstance(data, Number):
-        data = data.value if is_typed(knob) or hasattr(knob, "bounded") else data.text
+    if isinstance(data, Spelt):
+        data = _number_or_text(knob, data)
     if data is None or (isinstance(data, str) and not data.strip()):
         return None
     if is_typed(knob):
@@ -38,8 +40,8 @@ def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
             return text
         return variable_text(knob, knob.parse(text, name=slot.name, source=source)) or text  # for its settings class
     if isinstance(data, list) and isinstance(knob, listing):
-        text = json.dumps([str(item) if type(item) in (int, float) else item for item in data], default=str)
-    elif isinstance(data, list | dict) or (isinstance(data, bool) and knob.kind in ("path", "list of paths")):
+        text = json.dumps([str(item) if _is_number(item) else item for item in data], default=str)
+    elif isinstance(data, list | dict) or (isinstance(data, bool) and knob.kind in _NEVER_A_SWITCH):
         raise KnobValueError(f"{slot.name} = {knob.shown(data)} is not of its type ({knob.kind}). Give one such value.")
     elif isinstance(data, float) and data.is_integer() and knob.kind == "integer":
         text = str(int(data))
@@ -52,6 +54,18 @@ def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
     setting = anchored(knob, knob.parse(text, name=slot.name, source=source), folder)
     canonical = knob.to_env(knob.accept(setting, slot.name))
     return text if canonical is None else canonical[0]
+
+
+def _is_number(data: Any) -> bool:
+    return isinstance(data, int | float) and not isinstance(data, bool)
+
+
+def _number_or_text(knob: Declaration[Any, Any], number: Any) -> Any:
+    """A number as the knob should see it. `1.000` may mean a thousand, so as text it is refused for a whole number."""
+    takes_numbers = is_typed(knob) or hasattr(knob, "bounded")
+    if not takes_numbers or (knob.kind == "integer" and re.fullmatch(r"\d{1,3}\.\d{3}", str(number))):
+        return str(number)
+    return float(number) if isinstance(number, float) else int(number)
 
 
 def anchored(knob: Declaration[Any, Any], setting: Any, folder: str) -> Any:

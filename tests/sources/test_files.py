@@ -134,7 +134,7 @@ def test_a_newer_format_is_refused(refused, name, text):
         ("a.toml", "".join(f"cache.name{n} = 1\n" for n in range(4000)), "100 faults"),
         ("a.toml", "".join(f"profiles.p{n}.extends = 'q'\n" for n in range(4000)), "100 faults"),
         ("a.json", '{"cache": {"layers": [' + "1," * 400_000 + "1]}}", "50000 values"),
-        ("a.env", "CC=" + "${A:-" * 150_000, "16 levels"),
+        ("a.env", "CC=" + "${A:-" * 150_000, "100000 characters"),
         ("a.json", '{"a":' * 100_000, "16 levels"),
         ("a.env", "A=1\n" * 6000, "5000 statements"),
         ("a.env", "A=x\n" + "A=$A$A$A$A\n" * 50 + "CC=$A", "100000 characters"),

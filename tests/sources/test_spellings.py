@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import knobs
-from knobs.sources import dotenv, toml
+from knobs.core import registry
+from knobs.sources import dotenv, export, toml
 
 quick = settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -51,7 +52,11 @@ class own_knobs(knobs.base_knobs):
         ('runtime = {debug = "true"}', "runtime.debug", True),
         ("runtime = {debug = TRUE}", "runtime.debug", True),
         ('"runtime.debug" = 1', "runtime.debug", True),
-        ("```toml\nruntime.debug = on\n```", "runtime.debug", True),
+        ("runtime.debug = on", "runtime.debug", True),
+        ("build.cflags = -O2 -DA=1", "build.cflags", "-O2 -DA=1"),
+        (r'build.cflags = "-DA=$1 \u0024ORIGIN" # not $HOME', "build.cflags", "-DA=$1 $ORIGIN"),
+        ("autotuning = {tag = 1.10}", "autotuning.tag", "1.10"),
+        ("own.names = [1.10, 2]", "own.names", ["1.10", "2"]),
         ("[cache]\nmax-size = 10GB # plenty", "cache.max_size", 10**10),
         ("[cache]\nmax_size = 1e9", "cache.max_size", 10**9),
         ("[cache]\nmax_entries = 1_000", "cache.max_entries", 1000),
@@ -87,11 +92,16 @@ def test_toml_spellings(load, text, name, value):
         ("runtime.debug=1", "runtime.debug", True),
         ("TRITON_DEBUG=0\nTRITON_DEBUG=1", "runtime.debug", True),
         ('KEY="one\nTRITON_DEBUG=1\n"', "runtime.debug", False),
-        ('A="open\nB=$(date)\nnot a statement\nTRITON_DEBUG="1"', "runtime.debug", True),
+        ("A=it's\nB=$(date)\nC=a;b\nD\nE: 1\nunset F\nPATH+=:/x\nTRITON_DEBUG=1", "runtime.debug", True),
+        ("#!/bin/sh\nset -euo pipefail\nset -a\nTRITON_DEBUG=1\nset +a", "runtime.debug", True),
+        ("KNOBS_BUILD_CFLAGS=-O2 -DA=1 # fast", "build.cflags", "-O2 -DA=1"),
+        ("KNOBS_AUTOTUNING_TAG=\u201ca b\u201d", "autotuning.tag", "a b"),
+        ('OWN_NAMES=["a b", "c"]', "own.names", ["a b", "c"]),
         ("KNOBS_CACHE_MAX_ENTRIES= # none", "cache.max_entries", None),
         ("BASE=/b\nTRITON_CACHE_DIR=$BASE/${UNSET_HERE:-c}", "cache.dir", "/b/c"),
         ("TRITON_CACHE_DIR='/$BASE/${X}'", "cache.dir", "/$BASE/${X}"),
-        (r'TRITON_CACHE_DIR=/a\b"c\$d#e', "cache.dir", r'/a\b"c$d#e'),
+        (r"TRITON_CACHE_DIR=/a\ b\$d#e", "cache.dir", "/a b$d#e"),
+        ('A=\nTRITON_CACHE_DIR="${UNSET_HERE-/a}"/b${A-c}', "cache.dir", "/a/b"),
         (r"TRITON_CACHE_DIR='/it'\''s'", "cache.dir", "/it's"),
         ("OWN_WARPS=2", "own.warps", 2),
         ("OWN_NAMES=a,b", "own.names", ["a", "b"]),
@@ -103,9 +113,18 @@ def test_dotenv_spellings(load, text, name, value):
     assert knobs.explain(name).value == value
 
 
-def test_json_with_a_comment_is_not_taken_for_dotenv(load):
-    path = load('// ours\n{"version": 1.0, "redis": {\n"port": 80.0, "ttl": null}}', "a.json")
-    assert (knobs.redis.port, knobs.explain("redis.port").where) == (80, f"{path}:3")
+def test_json_spellings(load):
+    path = load('\n{"version": 1.0, "redis": {\n"port": 80.0, "ttl": null}, "autotuning": {"tag": 1.10}}', "settings")
+    assert (knobs.redis.port, knobs.explain("redis.port").where, knobs.autotuning.tag) == (80, f"{path}:3", "1.10")
+
+
+@pytest.mark.parametrize("form", export.FORMATS)
+def test_text_that_looks_like_a_reference_survives_an_export(load, form):
+    text = "`a` $ORIGIN \\${B} '`$(c)"
+    with knobs.build.scope(cflags=text):
+        exported = export.export([registry.find("build.cflags")], form)
+    load(exported, f"a.{form}")
+    assert knobs.build.cflags == text
 
 
 def test_other_variables_are_left_alone(load):
@@ -128,6 +147,45 @@ def test_other_variables_are_left_alone(load):
         ("a.env", "CC=$(which gcc)", "no command is run"),
         ("a.env", "A=gcc\nCC=${A:-${B}}", "inside another"),
         ("a.env", "TRITON_CACHE_DIR=$UNSET_HERE/x", "not set"),
+        ("a.env", "export TRITON_CACHE_DIR=/x TRITON_DEBUG=1", ":1: TRITON_CACHE_DIR has a value that a shell would"),
+        ("a.env", "TRITON_CACHE_DIR=/x; A=1", "a shell would split"),
+        ("a.env", "TRITON_CACHE_DIR= A=1", "a shell would split"),
+        ("a.env", "TRITON_CACHE_DIR == /x", "a shell would split"),
+        ("a.env", "TRITON_CACHE_DIR=\u201c/x", "a shell would split"),
+        ("a.env", "export CC=ccache gcc", "a shell would split"),
+        ("a.env", 'TRITON_CACHE_DIR=${A:-"/x"}/y', "A default holds no quote"),
+        ("a.env", "\nA=1 TRITON_DEBUG=1", ":2: TRITON_DEBUG stands inside another variable's statement"),
+        ("a.env", 'A="open\nTRITON_DEBUG="1"', ":1: TRITON_DEBUG stands inside"),
+        ("a.env", "export A=1 B=/x\nC=$B\nTRITON_CACHE_DIR=${C:-/y}", ":3: TRITON_CACHE_DIR depends on line 1, whose"),
+        ("a.env", "A=/x\nunset B A\nTRITON_CACHE_DIR=$A", ":3: TRITON_CACHE_DIR depends on line 2"),
+        ("a.env", "TRITON_DEBUG=1\nunset TRITON_DEBUG", ":2: TRITON_DEBUG is withdrawn by `unset`"),
+        ("a.env", "CC=gcc\nCC+=-12", ":2: CC lacks an equals sign"),
+        ("a.env", "ENV TRITON_DEBUG 1", "has a word before it"),
+        ("a.env", "CC=`which gcc`", "no command is run"),
+        ("a.env", "A=gcc\nCC=${A:+clang}", "none of $NAME"),
+        ("a.env", r'TRITON_CACHE_DIR="/a\tb"', "which a shell does not read"),
+        ("a.env", "if false; then\nTRITON_DEBUG=1\nfi", ":1: expected NAME=VALUE"),
+        ("a.env", "source other.env", ":1: expected NAME=VALUE"),
+        ("a.env", 'export "TRITON_CACHE_DIR=/x"', ":1: expected NAME=VALUE"),
+        ("a.env", "\uff34RITON_DEBUG=1", ":1: expected NAME=VALUE"),
+        ("a.toml", "```toml\nruntime.debug = true\n```", ":1: expected `name = value`"),
+        ("a.toml", 'cache.signing_key = "${KEY}"', ":1: cache.signing_key holds $NAME"),
+        ("a.toml", "cache.layers = ['/a', '$HOME/b']", "do not expand"),
+        ("a.toml", "cache.dir = $HOME/b", "do not expand"),
+        ("a.toml", 'cache.dir = "`pwd`/b"', "do not expand"),
+        ("a.toml", "cache.dir = null", "not plain text"),
+        ("a.toml", 'cache.dir = /x"', "not plain text"),
+        ("a.toml", "cache.dir = /x,", "not plain text"),
+        ("a.toml", "cache.dir = /x ; a comment", "not plain text"),
+        ("a.toml", "[cache]\ndir = /x max_size = 1GB", "not plain text"),
+        ("a.toml", "cache.signing_key = false", "not of its type"),
+        ("a.toml", "cache.max_entries = 1.000", "not an integer"),
+        ("pyproject.toml", "[tool.knobs]\n[cache]\ndir = '/x'", ":3: cache.dir stands outside [tool.knobs]"),
+        ("a.json", '{"cache": {},\n"c\\u0061che": {}}', ":2: cache is given again, after line 1"),
+        ("a.json", '{"profiles": {"a": {"redis": {"port": 1, "port": 2}}}}', "profiles.a.redis.port is given again"),
+        ("a.json", '{"cache": {"layers": [\n"${A}"]}}', ":2: cache.layers holds $NAME"),
+        ("a.json", '// ours\n{"cache": {}}', "JSON has no comments"),
+        ("a.json", "[]", "no JSON object"),
         ("a.cfg", "[cache]\ndir = 'x'", "ending in .toml"),
         ("a.toml", "cache.max_size = nan", "not a size"),
         ("a.json", '{"cache": {"max_size": NaN}}', "a.json:1: KNOBS_CACHE_MAX_SIZE='nan' is not a size"),
@@ -157,10 +215,45 @@ def test_a_quoted_value_is_read_back_by_us_and_by_a_shell(values, quote):
     assert subprocess.check_output(["sh", "-c", script]).decode().split("\0")[:-1] == values
 
 
+WORDS = [
+    "a",
+    "/",
+    ":",
+    "~",
+    "#",
+    " ",
+    "'",
+    '"',
+    "\\",
+    "\n",
+    ";",
+    "=",
+    "{",
+    "}",
+    "$",
+    "$A",
+    "${A}",
+    "${E:-",
+    "${E-",
+    "${U-",
+]
+WORDS += ["'b c'", '"$A d"', '"\\$"', "${U:-$A}", "${E:-~/e}", " A=f", "\nA=g", "\nexport V=", "\nunset A"]
+
+
+@settings(quick, max_examples=400)
+@given(st.lists(st.sampled_from(WORDS), max_size=6).map("".join).filter(lambda value: not value.startswith(" ")))
+def test_a_value_is_the_shells_or_is_refused(value):
+    text, problems = f"A=x\nE=\nexport V={value}\n", []
+    statements = dotenv.read("file", text, problems, "V".__eq__)
+    if not problems:
+        shell = subprocess.run(["bash", "--norc", "-c", text + '\nprintf "%s." "$V"'], capture_output=True, text=True)
+        assert shell.stdout in ("", f"{statements[-1].value}.")  # blank if another variable's line is no shell
+
+
 @quick
 @given(st.lists(st.tuples(texts, st.sampled_from(["{}", "[{}, # c\n{{a = {}}}]", '"""\n{1}"""']))))
 def test_valid_toml_reads_as_a_toml_parser_reads_it(items):
-    quoted = [(json.dumps(value), form) for value, form in items]
+    quoted = [(json.dumps(value).replace("$", r"\u0024").replace("`", r"\u0060"), form) for value, form in items]
     text = "".join(
         f"k{n} = " + (form.replace("{1}", q[1:-1]) if "{1}" in form else form.format(q, q)) + "\n"
         for n, (q, form) in enumerate(quoted)
