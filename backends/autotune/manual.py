@@ -100,7 +100,11 @@ def read_file(file: str) -> Results:
 
 
 def write_file(file: str, results: Results) -> None:
+    """Add `results` to those in `file`. Only in the store does a file that holds something else make way."""
     with store.reporting("save autotune results to", file):
+        is_in_store = os.path.dirname(os.path.dirname(os.path.realpath(file))) == os.path.realpath(store.root())
+        if not is_in_store and os.path.isfile(file) and os.path.getsize(file):
+            merging.read(file, strict=True)
         merged = merging.merge(file, results)
     if not merged:
         warn(

@@ -21,6 +21,7 @@ MAX_FILE_SIZE = 256 << 20
 ABANDONED_AFTER = 3600.0
 """Seconds after which a leftover goes even though nobody can tell whether its writer lives."""
 
+_ACCESS_LIST = "system.posix_acl_access"
 _OWNER = re.compile(r"([0-9a-f]{12})-(\d{1,9})\b")
 _UNIQUE_NAME = re.compile(r"[0-9a-f]{12}-\d+-[0-9a-f]{12}")
 
@@ -53,28 +54,49 @@ def read_or_empty(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
         return b""
 
 
-def create(path: str, flags: int) -> int:
+def create(path: str, flags: int, mode: int = 0o666) -> int:
     """Open `path`, making it and its folders if need be."""
     flags |= os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
-        return os.open(path, flags, 0o666)
+        return os.open(path, flags, mode)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return os.open(path, flags, 0o666)
+        return os.open(path, flags, mode)
 
 
 @contextmanager
-def replacing(path: str, scratch: str) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` in one step, if the block ends well. Until then it lies in `scratch`."""
+def replacing(path: str, scratch: str, *, access_of: str | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` in one step, if the block ends well. Until then it lies in `scratch`.
+
+    If the file `access_of` exists, the new one is at no time open to more users than that.
+    """
     temporary = os.path.join(scratch, unique_name())
+    model = access_of if access_of and os.path.exists(access_of) else None
     try:
-        with open(create(temporary, os.O_WRONLY | os.O_EXCL), "wb") as file:
+        with open(create(temporary, os.O_WRONLY | os.O_EXCL, 0o600 if model else 0o666), "wb") as file:
+            if model:
+                _copy_access(model, file.fileno())
             yield file
         os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def _copy_access(model: str, fd: int) -> None:
+    """Give an open file the owner, group, access list and mode of `model`, as far as this user may."""
+    status = os.stat(model)
+    for user, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(fd, user, group)
+    with suppress(OSError):
+        os.removexattr(fd, _ACCESS_LIST)  # the folder's default
+    with suppress(OSError):
+        os.setxattr(fd, _ACCESS_LIST, os.getxattr(model, _ACCESS_LIST))
+    has_same_group = os.fstat(fd).st_gid == status.st_gid
+    with suppress(OSError):  # Some file systems have no modes.
+        os.fchmod(fd, status.st_mode & (0o777 if has_same_group else 0o707))
 
 
 def write_file(path: str, data: bytes, scratch: str) -> None:

@@ -18,6 +18,7 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_LEAST_BARE_LIMIT = 10**6
 
 
 def _terms(text: str) -> list[tuple[int | float, str]]:
@@ -52,6 +53,38 @@ def parse_duration(text: str) -> float:
     return float(sum(amount * _SECONDS[unit] for amount, unit in terms))
 
 
+class _SmallLimit(int):
+    """A size limit under 1 MB that was given with its unit, and so may be assigned or passed on as it is."""
+
+
+def parse_size_limit(text: str) -> int:
+    """`parse_size` for a limit past which data is evicted. A small bare number has most likely lost its unit."""
+    size = parse_size(text)
+    if size >= _LEAST_BARE_LIMIT:
+        return size
+    amount, unit = _terms(text)[0]
+    if not unit:
+        example = amount or 10
+        fix = f"Write it like {example}GB or {example}MB, or {size}B if you mean bytes. For no limit, give none."
+        raise Invalid("has no unit, and so few bytes would evict everything", fix)
+    return _SmallLimit(size)
+
+
+def parse_age(text: str, *, needs_unit: bool = False) -> float:
+    """`parse_duration` for an age past which data is evicted. There `M` may well stand for months."""
+    fix = "Write it like 30d, 12h or 10m. The units are s, m (minutes), h, d and w; a month is 30d."
+    try:
+        seconds = parse_duration(text)
+    except Invalid:
+        raise Invalid("is not a duration", fix) from None
+    units = [unit for _, unit in _terms(text)]
+    if "m" in units and "M" in text:
+        raise Invalid("has the unit M, which could mean months or minutes", fix)
+    if needs_unit and units == [""]:
+        raise Invalid("has no unit", fix)
+    return seconds
+
+
 class _size(number[SetType, GetType]):
     kind = "size"
 
@@ -72,6 +105,20 @@ class env_size(_size[int | str, int]):
 
 class env_opt_size(_size[int | str | None, int | None], env_opt_base[int | str, int]):
     pass
+
+
+class env_size_limit(env_opt_size):
+    """A size past which data is evicted."""
+
+    def from_env(self, val: str) -> Any:
+        return self.bounded(parse_size_limit(val))
+
+    def check(self, val: Any) -> Any:
+        size = super().check(val)
+        return size if isinstance(size, _SmallLimit) else self.from_env(str(size))
+
+    def to_env(self, val: Any) -> tuple[str | None] | None:
+        return (f"{val}B",) if isinstance(val, _SmallLimit) else super().to_env(val)
 
 
 class _duration(number[SetType, GetType]):
@@ -101,3 +148,10 @@ class env_opt_duration(
     _duration["float | str | timedelta | None", float | None], env_opt_base["float | str | timedelta", float]
 ):
     pass
+
+
+class env_age_limit(env_opt_duration):
+    """An age past which data is evicted."""
+
+    def from_env(self, val: str) -> Any:
+        return self.bounded(parse_age(val))

@@ -8,7 +8,7 @@ from knobs.core.errors import Invalid
 from knobs.core.kinds import env_bool, env_choice, env_class, env_opt_int, env_opt_str, env_secret
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import env_opt_path, env_path, env_path_list
-from knobs.core.quantities import env_duration, env_opt_size, env_size
+from knobs.core.quantities import env_duration, env_size, env_size_limit
 from knobs.namespaces.base import triton_namespace
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class cache_knobs(triton_namespace):
     layers = env_path_list(
         "KNOBS_CACHE_LAYERS", help="Read-only cache folders, searched in order after `dir`. Nothing is written to them."
     )
-    max_size = env_opt_size(
+    max_size = env_size_limit(
         "KNOBS_CACHE_MAX_SIZE",
         help="Past this size, the least recently used entries of `dir` are evicted. Unset, there is no limit.",
     )

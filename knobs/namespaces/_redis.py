@@ -5,7 +5,7 @@ from __future__ import annotations
 from knobs.core.errors import Invalid
 from knobs.core.kinds import env_bool, env_int, env_secret, env_str
 from knobs.core.lean import TYPE_CHECKING
-from knobs.core.quantities import env_duration, env_opt_duration
+from knobs.core.quantities import env_age_limit, env_duration
 from knobs.namespaces.base import triton_namespace
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class redis_knobs(triton_namespace):
         help="Switches the Redis tier on: `redis://`, `rediss://` or `unix://`, with any password and database. "
         "For a cluster, name any node.",
     )
-    ttl = env_opt_duration(
+    ttl = env_age_limit(
         "KNOBS_REDIS_TTL", min=0.001, help="How long an entry stays in Redis after it is stored. Unset, it stays."
     )
     timeout = env_duration(

@@ -17,6 +17,7 @@ from knobs.core.secret_variables import environment_without_secrets
 from knobs.namespaces import release
 
 TIME_LIMIT = 5.0  # seconds for `--version`
+BUNDLED_TIME_LIMIT = 60.0  # Triton's own tools have no fallback, and may be slow to come from a network file system.
 _FAMILY = ("ptxas", "cuobjdump", "nvdisasm", "nvcc", "nvlink", "fatbinary")
 
 _answers: dict[str, tuple[tuple[int, ...], tuple[str, str] | Invalid]] = {}
@@ -43,8 +44,8 @@ NvidiaTool.from_path.cache_clear = _answers.clear  # type: ignore[attr-defined] 
 
 def _ask(path: str) -> tuple[str, str] | Invalid:
     pipe = subprocess.PIPE
-    # Triton's own tools have nothing to fall back to, and may be slow to come from a network file system.
-    limit = None if path.startswith(release.bundled("")) else TIME_LIMIT
+    is_bundled = path.startswith(release.bundled(""))
+    limit = BUNDLED_TIME_LIMIT if is_bundled else TIME_LIMIT
     try:
         process = subprocess.Popen(
             [path, "--version"],
@@ -64,7 +65,10 @@ def _ask(path: str) -> tuple[str, str] | Invalid:
                 os.killpg(process.pid, signal.SIGKILL)
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
-            return Invalid(f"did not answer --version within {TIME_LIMIT:g} s", "Check that it runs in a shell.")
+            silence = Invalid(f"did not answer --version within {limit:g} s", "Check that it runs in a shell.")
+            if is_bundled:
+                raise silence from None  # so that the next compile asks again
+            return silence
     if process.returncode:
         return Invalid(f"failed on --version with status {process.returncode}", "Check that it runs in a shell.")
     return out, err

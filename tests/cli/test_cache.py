@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 
 import pytest
 from click.testing import CliRunner
@@ -79,7 +80,8 @@ def test_verify_fails_on_damage_until_it_is_repaired(filled):
         (["--max-size", "2kB"], [2, 1]),
         (["--older-than", "1d"], [2]),
         (["--set", "cache.max_entries=1"], [2, 1]),
-        (["--max-size", "0"], [2, 1, 0]),
+        (["--max-size", "0B"], [2, 1, 0]),
+        (["--max-size", "1000000", "--older-than", "10m"], [2, 1]),
     ],
 )
 def test_prune(filled, arguments, gone):
@@ -94,6 +96,20 @@ def test_prune(filled, arguments, gone):
 @pytest.mark.parametrize("value", ["lots", "-1", ""])
 def test_prune_refuses_a_bad_limit(filled, option, value):
     assert option in run("prune", option, value, status=2)
+    assert len(key_folders()) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "spelling"),
+    [
+        ("--older-than 30", "30d"),
+        ("--older-than 1M", "a month is 30d"),
+        ("--max-size 10", "10GB"),
+        ("--max-size 0", "0B"),
+    ],
+)
+def test_prune_refuses_what_may_have_lost_its_unit(filled, arguments, spelling):
+    assert spelling in run("prune", *arguments.split(), status=2)
     assert len(key_folders()) == 3
 
 
@@ -125,6 +141,33 @@ def test_export_and_import(filled, tmp_path):
     assert "not a regular file" in run("export", tmp_path, status=1)
 
 
+def test_export_replaces_only_a_bundle_and_never_by_an_empty_one(filled, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "train.py").write_text("work")
+    subprocess.run(["tar", "czf", "code.tar.gz", "train.py"], cwd=folder, check=True)
+    (folder / "link").symlink_to("train.py")
+    run("export", folder / "good.tar")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for name in ("train.py", "code.tar.gz", "link"):
+        assert f"{name}: it is not a bundle" in run("export", folder / name, status=1)
+    assert "by an empty one" in run("export", folder / "good.tar", "--name", "typo", status=1)
+    assert "by an empty one" in run("export", folder / "good.tar", "--set", f"cache.dir={tmp_path}/typo", status=1)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+    os.truncate(folder / "good.tar", 2000)
+    (folder / "made-by-mktemp").touch()
+    for name in ("good.tar", "made-by-mktemp"):
+        assert "Exported 3 entries" in run("export", folder / name)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_export_keeps_who_may_read_the_bundle(filled, tmp_path, mode):
+    run("export", bundle := tmp_path / "b.tgz", "--target", "sm90")
+    bundle.chmod(mode)
+    assert "Exported 3 entries" in run("export", bundle)
+    assert bundle.stat().st_mode & 0o777 == mode
+
+
 def test_layers_are_listed_and_verified_and_never_written(filled, tmp_path):
     layer, knobs.cache.dir = root(), tmp_path / "own"
     store(5)
@@ -142,7 +185,7 @@ def test_an_export_of_nothing_warns_and_a_target_is_spelt_as_for_warm(filled, tm
     assert run("export", tmp_path / "b.tar", "--target", "SM_90a", "--json")["entries"] == 1
     assert [row["name"] for row in run("ls", "--target", "sm_80", "--json")] == ["matmul"]
     assert "no whole entries" not in run("export", tmp_path / "b.tar")
-    assert f"{root()} (cache.dir) has no whole entries that match" in run("export", tmp_path / "b.tar", "--name", "x")
+    assert f"{root()} (cache.dir) has no whole entries that match" in run("export", tmp_path / "c.tar", "--name", "x")
     assert "No matching entries" in run("ls", "--target", "tracer")
 
 

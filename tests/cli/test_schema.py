@@ -26,7 +26,7 @@ def test_help_and_defaults(validator):
     ("text", "valid"),
     [
         ("version = 1\n[cache]\nmax_size = '512 MiB'\nmax_entries = ''\nlock_timeout = '1h30m'\nlayers = ['a']", True),
-        ("[profiles.ci]\nextends = 'debug'\nruntime.debug = true\ncache.max_size = 5", True),
+        ("[profiles.ci]\nextends = 'debug'\nruntime.debug = true\ncache.max_size = 5000000", True),
         ("[cache]\ndri = 'x'", False),
         ("[cache]\nmax_size = 'big'", False),
         ("[redis]\nport = 70000", False),

@@ -72,6 +72,17 @@ def test_export_writes_what_ls_lists_from_a_layer(tmp_path):
     assert run("tune", "export", tmp_path / "out.json", "--json")["results"] == len(run("tune", "ls", "--json")) == 3
 
 
+@pytest.mark.parametrize("name", ["train.py", "autotune_configs.json"])
+def test_export_spares_another_kind_of_file_and_keeps_a_private_one_private(filled, tmp_path, name):
+    (file := tmp_path / "out" / name).parent.mkdir()
+    file.write_text('{"other": "tool"}')
+    assert "does not hold autotune results" in run("tune", "export", file, status=1)
+    assert list(file.parent.iterdir()) == [file] and file.read_text() == '{"other": "tool"}'
+    file.write_text("")
+    file.chmod(0o600)
+    assert "3 results" in run("tune", "export", file) and file.stat().st_mode & 0o777 == 0o600
+
+
 def test_export_and_import(filled, tmp_path):
     file = tmp_path / "tuned.json"
     assert run("tune", "export", file, "--kernel", "softmax", "--json")["results"] == 1

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import knobs
+from knobs.core import registry
 from tests.core.sample import Colour, Derived, app_knobs
+from tests.support import run_python
 
 HOME = os.path.expanduser("~")
 
@@ -195,3 +197,22 @@ def test_former_names_work_and_warn(app):
         assert app.workers == 7
     os.environ["APP_WORKERS"] = "6"
     assert app.workers == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "fix"),
+    [("cache.max_size", 10, "10GB"), ("cache.max_size", "0.5", "0.5GB"), ("redis.ttl", "1M", "a month is 30d")],
+)
+def test_a_limit_that_would_evict_everything_by_a_slip_is_refused(name, value, fix):
+    with pytest.raises(knobs.KnobError, match=fix), knobs.scope({name: value}):
+        pass
+    os.environ[registry.find(name).knob.key] = str(value)
+    assert fix in knobs.explain(name).error
+
+
+def test_a_small_limit_keeps_its_unit_and_other_bare_numbers_their_meaning():
+    knobs.cache.max_size = "10kB"
+    knobs.cache.max_size = knobs.cache.max_size
+    os.environ["KNOBS_REDIS_TTL"], knobs.cache.lock_timeout = "30", "5M"
+    code = "import knobs; print(knobs.cache.max_size, knobs.redis.ttl, knobs.cache.lock_timeout)"
+    assert run_python(code).stdout == "10000 30.0 300.0\n"

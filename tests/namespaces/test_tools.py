@@ -74,3 +74,15 @@ def test_the_bundled_tool_outlasts_a_slow_start_and_a_passing_failure(monkeypatc
         with pytest.raises(knobs.KnobError, match="temporarily unavailable"):
             _ = knobs.nvidia.ptxas
     assert knobs.nvidia.ptxas.version
+
+
+def test_a_bundled_tool_that_hangs_is_given_up_and_asked_again(tmp_path, monkeypatch):
+    mended = tmp_path / "mended"
+    tool = executable(tmp_path / "ptxas", f"test -e {mended} || sleep 60; echo ptxas: release 12.8")
+    monkeypatch.setattr(tools.release, "folder", lambda: str(tmp_path))
+    with monkeypatch.context() as patched:
+        patched.setattr(tools, "BUNDLED_TIME_LIMIT", 0.2)
+        with pytest.raises(ValueError, match=r"did not answer --version within 0\.2 s"):
+            tools.probe(str(tool))
+    mended.touch()
+    assert tools.probe(str(tool))[0].version == "12.8"

@@ -7,7 +7,7 @@ from knobs.sources.profiles import BUILT_IN
 TEXT = """
 [cache]
 max_entries = 1
-max_size = 1
+max_size = 1GB
 
 [profiles.base]
 extends = "debug"

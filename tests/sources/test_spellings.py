@@ -137,7 +137,11 @@ def test_other_variables_are_left_alone(load):
     [
         ("a.toml", b"cache.dir = '/caf\xe9'", "not UTF-8"),
         ("a.env", b"TRITON_CACHE_DIR=/caf\xe9", "not UTF-8"),
-        ("a.toml", "[cache]\nmax_size = 1\nmax-size = 2", ":3: cache.max_size already has another value, from line 2"),
+        (
+            "a.toml",
+            "[cache]\nmax_size = 1G\nmax-size = 2G",
+            ":3: cache.max_size already has another value, from line 2",
+        ),
         ("a.toml", "TRITON_DEBUG = 1", "`debug` under [runtime]"),
         ("a.toml", "cache.dir = true", "not of its type"),
         ("a.toml", "cache.max_entries = 1,000", "not an integer"),
@@ -187,6 +191,7 @@ def test_other_variables_are_left_alone(load):
         ("a.json", '// ours\n{"cache": {}}', "JSON has no comments"),
         ("a.json", "[]", "no JSON object"),
         ("a.cfg", "[cache]\ndir = 'x'", "ending in .toml"),
+        ("a.toml", "cache.max_size = 10", "has no unit"),
         ("a.toml", "cache.max_size = nan", "not a size"),
         ("a.json", '{"cache": {"max_size": NaN}}', "a.json:1: KNOBS_CACHE_MAX_SIZE='nan' is not a size"),
         ("a.json", '{\n"cache": {,}}', ":2: not valid JSON"),

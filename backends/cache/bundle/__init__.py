@@ -78,9 +78,13 @@ def _total(digests: list[bytes]) -> bytes:
 def export_bundle(
     store: Store, keys: list[str], path: str, sections: Sections, progress: Progress, binary_only: bool = False
 ) -> Summary:
-    """Write the whole entries among `keys` and every section to `path`; gzipped unless it ends in `.tar`."""
+    """Write the whole entries among `keys` and every section to `path`; gzipped unless it ends in `.tar`.
+
+    Only a bundle is replaced, and never one that holds something by one that does not.
+    """
     summary, digests = Summary(), []
     try:
+        earlier = set() if path == STREAM else _folders_of_earlier(path, sections)
         with ExitStack() as stack:
             file: IO[bytes] | gzip.GzipFile = sys.stdout.buffer if path == STREAM else stack.enter_context(_file(path))
             if not path.endswith(".tar"):
@@ -90,6 +94,11 @@ def export_bundle(
             for name, data in itertools.chain(entries, _others(sections, summary)):
                 digests.append(_digest(name, data))
                 _add(tar, name, data)
+            if not summary.entries and (ENTRIES in earlier or (earlier and not summary.other_files)):
+                raise KnobError(
+                    f"Will not replace the bundle {path} by an empty one: {store.root} (cache.dir) has no whole "
+                    "entries, or none that the options select. `knobs cache ls` lists what it has."
+                )
             value = _total(digests)
             signature = signing.sign("bundle", value)
             summary.signed = signature is not None
@@ -101,24 +110,40 @@ def export_bundle(
 
 def _file(path: str) -> AbstractContextManager[IO[bytes]]:
     target = os.path.realpath(path)
-    if os.path.exists(target) and not os.path.isfile(target):
+    os.stat(os.path.dirname(target))  # a mistyped folder is an error, and is not made
+    return files.replacing(target, os.path.dirname(target), access_of=target)
+
+
+def _folders_of_earlier(path: str, sections: Sections) -> set[str]:
+    """The top folders of the bundle that is now at `path`, as far as its first entry. Raises for any other file."""
+    if os.path.exists(path) and not os.path.isfile(path):
         raise KnobError(
             f"Cannot write the bundle {path}: it is not a regular file. "
             f"Name a file, such as cache.tar.gz, or {STREAM} for standard output."
         )
-    _refuse_to_replace_newer(path)
-    os.stat(os.path.dirname(target))  # a mistyped folder is an error, and is not made
-    return files.replacing(target, os.path.dirname(target))
-
-
-def _refuse_to_replace_newer(path: str) -> None:
-    with suppress(OSError, Damaged), open(path, "rb") as file:
-        name, data = next(archive.members(file, cache.max_bundle_size, lambda _: None), ("", b""))
-        try:
+    if not os.path.exists(path) or not os.path.getsize(path):  # `mktemp` makes an empty file
+        return set()
+    found: set[str] = set()
+    with open(path, "rb") as file, suppress(Damaged):  # A bundle that was cut is still a bundle.
+        for name, data in archive.members(file, cache.max_bundle_size, lambda _: None):
+            top = name.partition("/")[0]
+            if top not in (HEADER, SEAL, ENTRIES, *sections):
+                break
+            found.add(top)
             if name == HEADER:
-                check_version(parse_json(data, HEADER), "it")
-        except NewerFormat as error:
-            raise KnobError(f"Will not replace the bundle {path}: {error}, or name another file.") from None
+                _refuse_to_replace_newer(path, data)
+            if {HEADER, ENTRIES} <= found:  # In a bundle that was packed again, the header may come last.
+                break
+    if HEADER not in found:
+        raise KnobError(f"Will not replace {path}: it is not a bundle. Name another file, or remove that one first.")
+    return found - {HEADER, SEAL}
+
+
+def _refuse_to_replace_newer(path: str, header: bytes) -> None:
+    try:
+        check_version(parse_json(header, HEADER), "it")
+    except NewerFormat as error:
+        raise KnobError(f"Will not replace the bundle {path}: {error}, or name another file.") from None
 
 
 def _entries(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from knobs.cli.cache.common import (
     items_of,
     matching,
 )
-from knobs.core.quantities import parse_duration, parse_size
+from knobs.core.quantities import parse_age, parse_size_limit
 from knobs.namespaces import cache
 
 
@@ -30,10 +31,14 @@ def _amount(parse: Callable[[str], float]) -> Callable[[str], float]:
     return convert
 
 
+_size = _amount(parse_size_limit)
+_age = _amount(functools.partial(parse_age, needs_unit=True))
+
+
 @click.command()
-@click.option("--max-size", metavar="SIZE", type=_amount(parse_size), help="Such as 10GB. Default: cache.max_size.")
+@click.option("--max-size", metavar="SIZE", type=_size, help="Such as 10GB. Default: cache.max_size.")
 @click.option("--max-entries", metavar="N", type=click.IntRange(min=0), help="Default: cache.max_entries.")
-@click.option("--older-than", metavar="TIME", type=_amount(parse_duration), help="Also evict all unused for, say, 30d.")
+@click.option("--older-than", metavar="TIME", type=_age, help="Also evict all unused for, say, 30d.")
 @click.option("--keep-triton", "tritons", multiple=True, metavar="BUILD", help="Also evict other Tritons' kernels.")
 @click.option("--keep-record", "records", multiple=True, metavar="FILE", help="Also evict kernels that FILE lacks.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")

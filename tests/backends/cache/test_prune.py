@@ -60,7 +60,7 @@ def test_max_size_holds_after_every_store_and_counts_what_was_there_before():
 
 
 def test_an_entry_larger_than_the_limit_still_serves_its_maker():
-    knobs.cache.max_size = 10
+    knobs.cache.max_size = "10B"
     assert read(store(0)) == contents(0)
     store(1)
     assert key_folders() == {key(1)}
