@@ -1,8 +1,14 @@
-"""Typed settings, a safe compile cache and a backend builder for unmodified Triton."""
+"""Typed settings, a safe compile cache and a backend builder for unmodified Triton.
+
+PYTEST_DONT_REWRITE, or pytest warns in a process that imported this package before it started.
+"""
 
 from __future__ import annotations
 
+import sys as _sys
+
 from knobs.core import environ as _environ
+from knobs.core import package as _package
 from knobs.core import registry as _registry
 from knobs.core import state as _state
 from knobs.core.blocks import local, refresh_knobs, scope
@@ -29,6 +35,8 @@ from knobs.core.lean import TYPE_CHECKING
 from knobs.core.namespace import base_knobs
 from knobs.core.registry import register
 from knobs.core.slots import Env, env
+
+__version__ = "0.2.0"
 
 # The names that load on first use, beside the namespaces and the hooks' types. Type checkers read the imports below.
 _LAZY = {
@@ -71,6 +79,10 @@ else:
 
         if name == "backends":
             return import_module("knobs.backends")
+        if _package.is_free(name):
+            _registry.discover(only=name)
+            if name in _registry.registered:
+                return _registry.registered[name]
         if name not in __all__:
             raise AttributeError(f"module 'knobs' has no attribute {name!r}")
         module = _LAZY.get(name, "knobs.namespaces.protocols" if name[0].isupper() else "knobs.namespaces")
@@ -94,8 +106,10 @@ def _attach() -> None:
 
 
 _registry.load_builtin = lambda: __import__("knobs.namespaces")
+_registry.after_register = _package.expose
 _environ.propagating = lambda: propagate_env
 _state.before_use.append(_attach)
+_sys.modules[__name__].__class__ = _package.Package
 
 __all__ = [
     "AutotuneListener",

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from knobs import __version__
 from knobs.cli import options, output
 from knobs.core.errors import KnobError, KnobWarning, did_you_mean
 from knobs.core.printable import printable
@@ -58,7 +59,7 @@ def _print_our_warnings_plainly() -> None:
 
 
 @click.group(cls=_Commands, params=options.settings_options(), context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="triton-knobs", prog_name="knobs")
+@click.version_option(__version__, prog_name="knobs")
 def cli() -> None:
     """Typed settings, a compile cache and a builder for Triton.
 

@@ -6,6 +6,7 @@ import os
 
 from knobs.core import environ, mirrors, registry, rules, state
 from knobs.core.errors import KnobError
+from knobs.core.hooks import function_name
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.printable import MASK, printable, without_passwords
 
@@ -43,6 +44,22 @@ class ShownLayer:
 
     def __repr__(self) -> str:
         return f"{self.error or repr(self.value)} ({self.origin}{f', {self.where}' if self.where else ''})"
+
+
+def summary(slot: Slot) -> tuple[str, str]:
+    """A knob's value as one line of text, and where it came from. A tool is given by its path, and a hook by name."""
+    shown = ShownLayer(slot.top(), None if slot.knob.reads_itself else _setting_or_names)
+    value = f"<{shown.error}>" if shown.error else repr(shown.value)
+    place = f"{shown.origin}, {shown.where}" if shown.where else shown.origin
+    return printable(value, keep=""), printable(place, keep="")
+
+
+def _setting_or_names(layer: Layer) -> Any:
+    """A hook's own `repr` may hold that of the namespace, and so never end."""
+    setting = layer.setting()
+    if layer.slot.knob.key or setting is None:
+        return setting
+    return [*map(function_name, setting.calls)] if hasattr(setting, "calls") else function_name(setting)
 
 
 def all_layers(slot: Slot) -> list[Layer]:

@@ -56,6 +56,10 @@ class Holder:
             cls._in_key = in_key
         members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
         cls._declared = {name: member for name, member in members.items() if isinstance(member, Declaration)}
+        if not cls.__module__.startswith("knobs."):
+            from knobs.core.plain_attributes import refuse_plain_attributes
+
+            refuse_plain_attributes(cls)
         cls._variables = tuple(
             [os.fsencode(key) for knob in cls._declared.values() for key in (knob.key, *knob.old_keys) if key]
         )
@@ -98,6 +102,3 @@ class Holder:
             hint = did_you_mean(name, self._declared, f"Its knobs are: {', '.join(self._declared)}.")
             raise KnobNameError(f"{self._name} has no knob {name!r}. {hint}")
         return slot_of(self, self._declared[name])
-
-    def __repr__(self) -> str:
-        return f"<knobs namespace {self._name!r}>"

@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound="Callable[..., Any]")
 
 
+def function_name(function: Any) -> str:
+    """The module and name of a function, or of a callable object's class."""
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
 class HookChain(Generic[F]):
     """Functions that are called one after the other; last first if `reversed`."""
 

@@ -49,9 +49,6 @@ class base_knobs(Holder):
 
     def copy(self) -> Self:
         """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
-        from knobs.core import replacing
-
-        replacing.expect()
         twin = base_knobs.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         twin._name = self._name
@@ -65,6 +62,19 @@ class base_knobs(Holder):
                 value = layer.setting()
                 slot._writes = (Write(value._copy(slot) if isinstance(value, HookChain) else value, layer.where or ""),)
         return twin
+
+    def __repr__(self) -> str:
+        """Each knob's value, with secrets masked."""
+        from knobs.core.explaining import summary
+
+        values = ", ".join(f"{name}={summary(self._slot(name))[0]}" for name in self._declared)
+        return f"{type(self).__name__}({values})"
+
+    def __str__(self) -> str:
+        """A line for each knob, with its value and where that came from."""
+        from knobs.core.explaining import summary
+
+        return "\n".join("{} = {} ({})".format(slot.name, *summary(slot)) for slot in registry.slots(self))
 
     def __copy__(self) -> Self:
         return self.copy()

@@ -25,10 +25,11 @@ _everything: tuple[list[Holder], tuple[Slot, ...]] = ([], ())
 
 # Registers the package's own namespaces, which load on first need. Called before `registered` is looked at.
 load_builtin: Callable[[], object] = lambda: None  # noqa: E731
+after_register: Callable[[str, Holder], object] = lambda name, namespace: None  # noqa: E731
 
 
 def register(name: str, namespace: N) -> N:
-    """Make a namespace known as `name` to `scope`, `explain`, settings files and the command line, and return it."""
+    """Make a namespace `knobs.NAME`, known to `scope`, `explain`, settings files and the command line. Return it."""
     if not hasattr(namespace, "_declared") or isinstance(namespace, type):
         raise KnobError(f"register({name!r}, ...) got {namespace!r}. Pass an instance of a base_knobs subclass.")
     if not isinstance(name, str) or not name.isidentifier() or name == "profiles":
@@ -38,6 +39,7 @@ def register(name: str, namespace: N) -> N:
         raise KnobError(f"The namespace {name!r} belongs to {taken.__module__}.{taken.__name__}. Choose another name.")
     namespace._name = name
     registered[name] = namespace
+    after_register(name, namespace)
     return namespace
 
 
@@ -56,18 +58,21 @@ def _may_declare(folder: str) -> bool:
     return False
 
 
-def discover() -> None:
-    """Register, once, the namespaces that installed packages declare as entry points."""
+def discover(only: str | None = None) -> None:
+    """Register, once, the namespaces that installed packages declare as entry points; or `only` one of them."""
     global _discovered
-    load_builtin()
+    if only is None:
+        load_builtin()
     if _discovered:
         return
-    _discovered = True
+    _discovered = only is None
     if not any(map(_may_declare, sys.path)):
         return
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINTS):
+        if only not in (None, entry.name):
+            continue
         try:
             found = entry.load()
             if entry.name not in registered or type(registered[entry.name]) is not found:

@@ -10,6 +10,7 @@ from typing import Any
 
 from knobs.core.declaration import Declaration
 from knobs.core.errors import KnobValueError
+from knobs.core.hooks import function_name
 from knobs.core.kinds import listing
 from knobs.core.paths import env_path_list, path_base
 from knobs.core.slots import Slot
@@ -156,13 +157,6 @@ def to_data(knob: Declaration[Any, Any], setting: Any) -> Any:
     if type(setting) in (bool, int, float, list):
         return setting
     if not knob.key:
-        return (
-            [_function_name(call) for call in setting.calls] if hasattr(setting, "calls") else _function_name(setting)
-        )
+        return [function_name(call) for call in setting.calls] if hasattr(setting, "calls") else function_name(setting)
     text = variable_text(knob, setting)
     return repr(setting) if text is None else text
-
-
-def _function_name(function: Any) -> str:
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{named.__module__}.{named.__qualname__}"

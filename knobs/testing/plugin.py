@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import itertools
+import os
+import sys
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 import knobs
-from knobs.core import registry
+from knobs.core import handoff, registry
 from knobs.core.printable import has_password
 from knobs.testing import Compiles, count_compiles, leaks
+
+
+class _Load(NamedTuple):
+    """The file that was read, the namespaces that were known then, and the warnings."""
+
+    file: Path
+    namespaces: set[str]
+    warnings: list[str]
+
+
+_first_loads: weakref.WeakKeyDictionary[pytest.Config, _Load] = weakref.WeakKeyDictionary()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -21,12 +36,44 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("knobs").addoption("--knobs-leaks", action="store_true", help=about)
     parser.addini("knobs_leaks", about, type="bool", default=False)
     parser.addini("knobs_leaks_ignore", "The knobs that a test may leave changed.", type="args", default=[])
+    parser.addini("knobs_file", "A settings file: the tests run as under `knobs run --file`.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Obey `knobs_file` before a conftest.py can import Triton, which reads some knobs only then."""
+    name = early_config.getini("knobs_file")
+    if not name:
+        return
+    folder = early_config.inipath.parent if early_config.inipath else early_config.rootpath
+    file = folder / os.path.expanduser(name)
+    inherited = [entry[1].rpartition(":")[0] for entry in (*handoff.shown.values(), *handoff.locks.values())]
+    if os.path.realpath(file) not in map(os.path.realpath, inherited):  # A second load would undo the parent's profile.
+        _first_loads[early_config] = _load(file)
+    knobs.install()
+
+
+def _load(file: Path) -> _Load:
+    from knobs.sources.files import apply
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            apply([file], None, strict=False)
+        except knobs.KnobError as error:
+            raise pytest.UsageError(f"knobs_file: {error}") from None
+    return _Load(file, set(registry.by_name()), [str(each.message) for each in caught])
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "knobs(values, ...): set knobs for the test, as {'runtime.debug': True}; it runs once for each dict."
     )
+    if load := _first_loads.pop(config, None):
+        if load.namespaces != set(registry.by_name()):  # A conftest.py has registered one, which the file may set.
+            load = _load(load.file)
+        for message in load.warnings:
+            print(f"knobs: warning: {message}", file=sys.stderr)
 
 
 def _alternatives(mark: pytest.Mark) -> tuple[Mapping[str, Any], ...]:
@@ -104,8 +151,8 @@ def fresh_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     from knobs.backends.bridge.memory import forget_kernels
 
     folder = tmp_path_factory.mktemp("triton-cache")
-    no_servers = dict.fromkeys(("cache.remote", "cache.remote_manager_class", "redis.url"))
-    with knobs.scope({"cache.dir": folder, "cache.layers": [], **no_servers}):
+    elsewhere = dict.fromkeys(("cache.remote", "cache.remote_manager_class", "redis.url", "autotuning.dir"))
+    with knobs.scope({"cache.dir": folder, "cache.layers": [], **elsewhere}):
         forget_kernels()
         yield folder
 

@@ -10,6 +10,7 @@ from knobs.core import registry
 from knobs.sources.checks import findings
 from knobs.sources.export import FORMATS, export
 from tests.cli.installed import knobs_command, knobs_json
+from tests.support import run_python
 
 LIBRARY = '''
 import knobs, typing
@@ -51,6 +52,11 @@ def test_every_command_knows_it(installed, tmp_path):
     installed["env"]["APP_WORKER"] = "1"
     found = knobs_json("check", status=1, **installed)["findings"]
     assert [finding["kind"] for finding in found] == ["misspelt", "conflict", "deprecated"]
+
+
+def test_the_package_finds_it_by_name_and_imports_it_for_no_other(installed):
+    code = "import knobs, sys; print(hasattr(knobs, 'other'), 'library' in sys.modules, knobs.server.workers)"
+    assert run_python(code, **installed).stdout == "False False 4\n"
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.toml", "\nserver.threads = 2"), ("a.env", "\nAPP_THREADS=2")])

@@ -1,7 +1,13 @@
+import re
+import shutil
+import sys
+import textwrap
+
 import pytest
 
 import knobs
 from knobs.testing import assert_no_compiles, count_compiles
+from tests.support import ROOT
 
 MARKED = """
 import pytest, knobs
@@ -129,3 +135,65 @@ def test_fresh_cache_forgets_kernels_in_memory_and_layers(absent_gpu, request):
         kernels.warm_up()
         kernels.warm_up()
     assert compiles.kernels == ["add"]
+
+
+def test_the_readmes_cold_start_is_cold_each_time(pytester):
+    example = re.search(r"def test_cold_start.*\n", (ROOT / "README.md").read_text())[0]
+    body = "    with count_compiles() as compiles:\n        kernels.warm_up()\n    assert compiles.count == 1\n"
+    head = """
+        import knobs, triton
+        from knobs.testing import count_compiles
+        from tests import kernels
+        knobs.install()
+        triton.runtime.driver.set_active(kernels.AbsentGPU("sm80"))
+    """
+    pytester.makepyfile(textwrap.dedent(head) + example + body + example.replace("start", "again") + body)
+    pytester.runpytest_subprocess("-p", "no:hypothesispytest", "-o", f"pythonpath={ROOT}").assert_outcomes(passed=2)
+
+
+OBEYING = """
+import os, sys, knobs
+from knobs.backends import bridge
+
+def test_obeyed():
+    assert (knobs.redis.port, knobs.own.size, os.environ["SEEN_BY_CONFTEST"]) == (PORT, 3, str(PORT))
+    assert bridge.installed() and "triton" not in sys.modules
+"""
+
+CONFTEST = """
+import os, knobs
+
+os.environ["SEEN_BY_CONFTEST"] = os.environ["TRITON_REDIS_PORT"]
+
+class own_knobs(knobs.base_knobs):
+    size = knobs.env_int("OWN_SIZE")
+
+knobs.register("own", own_knobs())
+"""
+
+
+def test_one_ini_option_makes_pytest_obey_a_settings_file(pytester, monkeypatch):
+    pytester.makeini("[pytest]\nknobs_file = knobs.toml\nfilterwarnings = error\n")
+    settings = pytester.makefile(".toml", knobs="redis.port = 1\nown.size = 3\nprofiles.ci.redis.port = 2")
+    pytester.makeconftest(CONFTEST)
+    pytester.makepyfile(**{"below/test_a": OBEYING.replace("PORT", "1")})
+    monkeypatch.chdir("below")
+    result = pytester.runpytest_subprocess("-p", "no:hypothesispytest")
+    result.assert_outcomes(passed=1)
+    assert result.errlines == []
+
+    settings.write_text("redis.port = 'many'")
+    result = pytester.runpytest_subprocess("-p", "no:hypothesispytest")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR and "knobs.toml:1: " in result.stderr.str()
+
+
+def test_knobs_run_keeps_its_profile_and_causes_no_warning(pytester, monkeypatch):
+    pytester.makeini("[pytest]\nknobs_file = knobs.toml\nfilterwarnings = error\n")
+    pytester.makefile(".toml", knobs="redis.port = 1\nprofiles.ci.redis.port = 2")
+    pytester.makepyfile("import knobs\ndef test_profile(): assert knobs.redis.port == 2")
+    # The installed copy of the start-up file may be older than this checkout.
+    shutil.copy(ROOT / "backends/bridge/startup/sitecustomize.py", pytester.path / "_knobs_startup.py")
+    monkeypatch.setenv("PYTHONPATH", f"{pytester.path}:{ROOT}")
+    program = "import knobs, pytest; raise SystemExit(pytest.main(['-p', 'no:hypothesispytest']))"
+    result = pytester.run(sys.executable, "-m", "knobs", "run", "--profile", "ci", "--", sys.executable, "-c", program)
+    result.assert_outcomes(passed=1, warnings=0)

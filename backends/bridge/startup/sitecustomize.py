@@ -5,6 +5,8 @@ script that replaces PYTHONPATH; this one reaches a Python whose knobs lies outs
 
 Any Python may find this file on its path, even an old one or one without knobs. So it imports nothing until Triton is
 asked for, and keeps to syntax that every Python reads; its types are in comments.
+
+PYTEST_DONT_REWRITE, or pytest warns that this module of a plugin's distribution was imported before it started.
 """
 
 import os
