@@ -152,7 +152,10 @@ def _other_line(file: str, content: str, line: int, problems: list[Problem]) -> 
     if re.fullmatch(r"\[[\w.-]+\]", content):
         message = "a [table] belongs in TOML. Give the file a name ending in .toml."
     else:
-        message = "expected NAME=VALUE or a `# comment`. No command is run: let a shell `source` a script instead."
+        message = (
+            "expected NAME=VALUE or a `# comment`. Only such lines, JSON and TOML (in a file named *.toml) are read, "
+            "and no command is run: let a shell `source` a script."
+        )
     problems.append(Problem(file, line, message))
     texts.give_up_if_hopeless(file, problems)
     return []

@@ -47,8 +47,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     folder = early_config.inipath.parent if early_config.inipath else early_config.rootpath
     file = folder / os.path.expanduser(name)
-    inherited = [entry[1].rpartition(":")[0] for entry in (*handoff.shown.values(), *handoff.locks.values())]
-    if os.path.realpath(file) not in map(os.path.realpath, inherited):  # A second load would undo the parent's profile.
+    places = [place for _, place in handoff.shown.values()] + [place for _, place, _ in handoff.locks.values()]
+    inherited = {os.path.realpath(place.rpartition(":")[0]) for place in places}
+    if os.path.realpath(file) not in inherited:  # A second load would undo the parent's profile.
         _first_loads[early_config] = _load(file)
     knobs.install()
 

@@ -108,11 +108,11 @@ def test_each_file_lies_over_the_one_before_and_the_profile_over_all(tmp_path):
 
 
 def test_a_request_without_effect_gets_a_warning(tmp_path):
-    (tmp_path / "a.yaml").write_text("cache:\n  dir: x\n")
+    (tmp_path / "a.env").write_text("ANOTHER_PROGRAMS=1")
     (tmp_path / "b.env").write_text("TRITON_CACHE_DIRR=x\nTRITON_REDIS_PORT=1")
-    options = ["--file", "a.yaml", "--file", "b.env", "--profile", "debug", "--profile", "dump-ir"]
+    options = ["--file", "a.env", "--file", "b.env", "--profile", "debug", "--profile", "dump-ir"]
     said = knobs_command("run", *options, "true", cwd=tmp_path, env={"TRITON_REDIS_PORT": 2}).stderr
-    for words in ("a.yaml sets no knob", "'TRITON_CACHE_DIR'?", "--profile debug has no", "while TRITON_REDIS_PORT is"):
+    for words in ("a.env sets no knob", "'TRITON_CACHE_DIR'?", "--profile debug has no", "while TRITON_REDIS_PORT is"):
         assert words in said
     assert "--file has no effect" in knobs_command("schema", "--file", "b.env", cwd=tmp_path).stderr
 

@@ -190,6 +190,7 @@ def test_other_variables_are_left_alone(load):
         ("a.json", '{"cache": {"layers": [\n"${A}"]}}', ":2: cache.layers holds $NAME"),
         ("a.json", '// ours\n{"cache": {}}', "JSON has no comments"),
         ("a.json", "[]", "no JSON object"),
+        ("a.yaml", "cache:\n  dir: x", "JSON and TOML (in a file named *.toml) are read"),
         ("a.cfg", "[cache]\ndir = 'x'", "ending in .toml"),
         ("a.toml", "cache.max_size = 10", "has no unit"),
         ("a.toml", "cache.max_size = nan", "not a size"),
