@@ -38,7 +38,7 @@ _ABOUT_A_VARIABLE = re.compile(r"(?:(?:export|unset)\s+)?[A-Z_][A-Z0-9_]*(?:$|[\
 # The forms of a value, beside JSON.
 _WORD_EXTENT = re.compile(rf"""(?:{_QUOTED}|\\.|[^\s"'\\;#]+)*""")
 _QUOTED_WORD = re.compile(rf"(?:{_QUOTED}|{_UNQUOTED})+")
-_AFTER_QUOTED_WORD = re.compile(r"\s*;?(?:\s+#.*|\s*)")
+_AFTER_QUOTED_WORD = re.compile(r"(?:\s*;)?(?:\s+#.*|\s*)")
 _UNQUOTED_WORD = re.compile(rf"(?:{_UNQUOTED})*")
 _UNQUOTED_WORDS = re.compile(rf"(?:{_UNQUOTED}|\s(?!{_NAME}=))*")
 _MISLEADING_START = re.compile(rf"=\s+{_NAME}=|\s+==|==\s|\s*=\s*[{texts.CURLY_QUOTES}]")  # as in `A= B=1` or `A == 1`
