@@ -28,6 +28,7 @@ VERSION = 1
 MAX_VALUES = 8_000_000
 """Numbers, lists and objects in one document. This, and not its size, bounds the time and memory of parsing."""
 _RESULT_LINE = re.compile(r"\{.*(key|winner|timings)")
+_MAX_SLIPS = 1000  # With more, the file is damaged, and was not edited.
 _NOTES = ("skipped", "wrong", "check")
 
 
@@ -102,19 +103,27 @@ def loads(data: bytes | str, file: str | None = None) -> Results:
     return results
 
 
+def _note(slips: list[str], slip: str) -> None:
+    slips.append(slip[:1000])
+    if len(slips) > _MAX_SLIPS:
+        raise Unreadable(slips[0])
+
+
 def _parse(data: bytes | str, slips: list[str]) -> Any:
     """Parse the JSON. Each result has a line of its own, so one that is no JSON can be left out."""
     try:
         return json.loads(data, object_hook=_packed)
     except json.JSONDecodeError as error:
-        lines = [line.strip() for line in error.doc.splitlines()]
+        if error.doc.count("\n") > MAX_VALUES // 8:
+            raise
+        lines = [line.strip() for line in error.doc.split("\n")]
     for number, line in enumerate(lines):
         if _RESULT_LINE.match(line):
             line = line.removesuffix(",")
             try:
                 json.loads(line)
             except ValueError:
-                slips.append(f"line {number + 1} is not JSON")
+                _note(slips, f"line {number + 1} is not JSON")
                 line = "null"
             follows = next(filter(None, lines[number + 1 : number + 20]), "]")
             lines[number] = line if follows.startswith("]") else f"{line},"
@@ -158,7 +167,7 @@ def _read_kernel(configuration: Configuration, entry: object, results: Results, 
                 address = Address(configuration, kernel, _field(line, "key", str))
                 results[address] = _result(address, line, places, code)
         except Unreadable as error:
-            slips.append(str(error))
+            _note(slips, str(error))
 
 
 def _result(address: Address, line: Any, places: dict[str, int], code: str) -> Result:

@@ -66,17 +66,18 @@ def _for_other_candidates(contest: Contest) -> tuple[tuple[str, ...], Result] | 
     if (address := contest.address) is None:
         return None
     ours, found = {name for config, name in contest.names.items() if config not in contest.wrong}, []
-    for at, result in of_this_kernel(contest, session.given).items():
-        if at.key == address.key and at.kernel.candidates[result.winner] in ours:
+    for at, result in of_this_kernel(contest, session.given, address.key).items():
+        if at.kernel.candidates[result.winner] in ours:
             found.append((at.kernel.candidates, result))
     return max(found, key=lambda each: len(ours.intersection(each[0])), default=None)
 
 
-def of_this_kernel(contest: Contest, held: Results) -> Results:
-    """Those in `held` and in the store, for any key and candidates. The kernel may have stood on another line."""
+def of_this_kernel(contest: Contest, held: Results, key: str | None = None) -> Results:
+    """Those in `held` and in the store, for any candidates, and one key or any. The kernel may have moved."""
     assert contest.address is not None
     (configuration, kernel, _), code = contest.address, naming.name_code(contest.call.function)
-    stored = store.stored(configuration) if contest.call.persistent else {}
+    stored = store.stored(configuration, key) if contest.call.persistent else {}
+    held = {at: result for at, result in held.copy().items() if key in (None, at.key)}
     return {
         at: result
         for at, result in (stored | held).items()

@@ -1,53 +1,78 @@
 """A file of results that any number of processes add to, with none losing another's.
 
-A writer takes a lock, reads the file, and replaces it in one step. One that cannot get the lock soon leaves its
-results in a pending file beside it, which readers include and the next writer folds in.
+A writer takes a lock, reads the file, and replaces it in one step. Its results are left `pending` if it cannot get the
+lock soon, or if the file is too large to be written again for each.
 """
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
-import re
 import threading
-import time
 from contextlib import suppress
 
 from knobs.backends import log
-from knobs.backends.autotune import document
+from knobs.backends.autotune import document, pending
 from knobs.backends.autotune.document import Unreadable
-from knobs.backends.autotune.results import Results
+from knobs.backends.autotune.results import Indexed, Results
 from knobs.backends.disk import files
+from knobs.backends.disk.formats import NewerFormat
 from knobs.backends.disk.locks import Lock
 from knobs.core.digests import Stamp, while_unchanged
-from knobs.core.errors import warn_once
+from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache
 
 STORE_FILE = "autotune_configs.json"
 LONGEST_WAIT = 5.0
+_SMALL = 32  # results; up to here, a file is written again for each new one
 
-_parsed: dict[str, tuple[Stamp, Results]] = {}
+_parsed: dict[str, tuple[Stamp, Indexed]] = {}
+_to_fold_at_exit: dict[str, int] = {}  # by file, the process that has left results beside it
 
 
-def read(path: str, *, strict: bool = False) -> Results:
-    """The results in `path` and those pending beside it. Do not change what is returned.
+def parts(path: str, *, strict: bool = False) -> list[Indexed]:
+    """The results in `path`, and then those of each pending file. A later part overrides an earlier. Change none.
 
     Unless `strict`, a missing file is an empty one, and so, with a warning, is a damaged file of the store.
     """
     path = os.path.realpath(path)
-    pending = _pending(path)  # first, since a writer deletes these only after the file has their results
+    waiting = pending.read(path)  # first, since a writer deletes these only after the file has their results
     if len(_parsed) > 64:
         _parsed.clear()
     try:
-        results = while_unchanged(_parsed, path, lambda _: _load(path, strict))
+        results = while_unchanged(_parsed, path, lambda _: Indexed(_load(path, strict)))
         if not results:  # it may be damaged, which is an error only to a strict reader
             _parsed.pop(path, None)
     except FileNotFoundError:
-        if strict and not pending:
+        if strict and not waiting:
             raise
-        results = {}
-    for more in pending.values():
-        results = results | more
-    return results
+        results = Indexed()
+    return [results, *waiting.values()]
+
+
+def read(path: str, *, strict: bool = False) -> Results:
+    """All of `parts` together."""
+    return {address: result for part in parts(path, strict=strict) for address, result in part.items()}
+
+
+def add(path: str, results: Results) -> None:
+    """As `merge`, at a cost that does not grow with the file. That has them at the latest when this process exits."""
+    path = os.path.realpath(path)
+    in_file, *waiting = map(len, parts(path))
+    if in_file <= max(_SMALL, sum(waiting)):
+        merge(path, results)
+    else:
+        pending.add(path, results, functools.partial(_write, path))
+        _to_fold_at_exit[path] = os.getpid()
+
+
+@atexit.register
+def _fold() -> None:
+    for path, process in _to_fold_at_exit.items():
+        with suppress(OSError, KnobError, NewerFormat, MemoryError):  # Readers find them all the same.
+            if process == os.getpid() and pending.read(path):
+                merge(path, {})
 
 
 def merge(path: str, results: Results) -> bool:
@@ -55,22 +80,22 @@ def merge(path: str, results: Results) -> bool:
     path = os.path.realpath(path)
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    lock, exiting = Lock(_beside(path, "lock")), not threading.main_thread().is_alive()
+    lock, exiting = Lock(pending.beside(path, "lock")), not threading.main_thread().is_alive()
     with lock.held(0 if exiting else min(LONGEST_WAIT, cache.lock_timeout)) as held:
         if lock.waited:
             log.info("waited %.2f s for another process to save %s", lock.waited, path)
-        pending = _pending(path)
-        before = _to_merge_with(path, held)
+        waiting = pending.read(path)
+        before = _to_merge_with(path, held) if held or results else None
         if not held:
-            name = f"{time.time_ns():020}-{files.unique_name()}.pending"
-            _write(path, results, to=_beside(path, name))
+            if results:
+                pending.add(path, results, functools.partial(_write, path))
             return False
         after = dict(before or {})
-        for more in (*pending.values(), results):
+        for more in (*waiting.values(), results):
             after |= more
         if after != before:
-            _write(path, after, to=path)
-        for name in pending:
+            _write(path, after, path)
+        for name in waiting:
             files.delete(name)
         files.sweep(folder)
     return True
@@ -106,28 +131,12 @@ def _to_merge_with(path: str, held: bool) -> Results | None:
     return None
 
 
-def _write(path: str, results: Results, *, to: str) -> None:
+def _write(path: str, results: Results, to: str) -> None:
+    """`to` is `path`, or a pending file of it."""
     data = document.dumps(results).encode()
     if len(data) > files.MAX_FILE_SIZE or document.is_too_large(data):
         raise files.NotPlainFile(f"it would pass {files.MAX_FILE_SIZE} bytes or {document.MAX_VALUES} values")
-    with files.replacing(to, os.path.dirname(path)) as file:
-        with suppress(OSError):
-            os.fchmod(file.fileno(), os.stat(path).st_mode & 0o777)
+    with files.replacing(to, os.path.dirname(path), access_of=path) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())  # hours of tuning may be in this one file
-
-
-def _beside(path: str, suffix: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name}.{suffix}")
-
-
-def _pending(path: str) -> dict[str, Results]:
-    """Oldest first."""
-    folder, start = os.path.split(_beside(path, ""))
-    own, found = re.compile(rf"{re.escape(start)}[^.]*\.pending"), {}
-    for name in sorted(filter(own.fullmatch, files.names_in(folder))):
-        with suppress(OSError, Unreadable):
-            found[os.path.join(folder, name)] = document.loads(files.read_file(os.path.join(folder, name)))
-    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from array import array
@@ -148,6 +149,17 @@ class Result(NamedTuple):
 
 
 Results = dict[Address, Result]
+
+
+class Indexed(dict[Address, Result]):
+    """Results that no longer change, and can be searched by key."""
+
+    @functools.cached_property
+    def by_key(self) -> dict[str, list[Address]]:
+        found: dict[str, list[Address]] = {}
+        for address in self:
+            found.setdefault(address.key, []).append(address)
+        return found
 
 
 def timing_of(measured: object) -> Timing:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from knobs.backends.autotune import document, merging
 from knobs.backends.autotune.document import Unreadable
 from knobs.backends.autotune.merging import STORE_FILE
-from knobs.backends.autotune.results import Address, Configuration, Result, Results
+from knobs.backends.autotune.results import Address, Configuration, Indexed, Result, Results
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import places
 from knobs.backends.cache.storage import Storage
@@ -45,6 +45,8 @@ def reporting(action: str, path: str) -> Iterator[None]:
         raise KnobError(f"Cannot {action} {path}: {error}. Name a file of autotune results.") from None
     except NewerFormat as error:
         raise KnobError(f"Cannot {action} {path}: {error}.") from None
+    except MemoryError:
+        raise KnobError(f"Cannot {action} {path}: it does not fit in this process's memory. Split it.") from None
     except OSError as error:
         reraise_interruption(error)
         knob = "autotuning.dir" if autotuning.dir else "cache.dir"
@@ -52,20 +54,25 @@ def reporting(action: str, path: str) -> Iterator[None]:
         raise KnobError(f"Cannot {action} {path}: {error.strerror or error}. {fix}.") from error
 
 
-def _read_or_warn(path: str) -> Results:
+def _parts_or_warn(path: str) -> list[Indexed]:
     try:
         with reporting("read the autotune results in", path):
-            return merging.read(path)
+            return merging.parts(path)
     except KnobError as error:
         warn_once(("autotune-file", path), f"{error} Going on without them.")
-        return {}
+        return []
 
 
-def stored(configuration: Configuration) -> Results:
-    """A configuration's results in the root and the layers."""
+def _read_or_warn(path: str, key: str | None = None) -> Results:
+    parts = _parts_or_warn(path)
+    return {at: part[at] for part in parts for at in (part if key is None else part.by_key.get(key, ()))}
+
+
+def stored(configuration: Configuration, key: str | None = None) -> Results:
+    """A configuration's results in the root and the layers: all, or those for one key."""
     found: Results = {}
     for top in reversed(_roots()):
-        found |= _read_or_warn(file_of(configuration, top))
+        found |= _read_or_warn(file_of(configuration, top), key)
     return found
 
 
@@ -88,7 +95,8 @@ class _Item:
         self.address, self.key = address, key_of(address.digest())
 
     def within(self, top: str) -> Result | None:
-        return _read_or_warn(file_of(self.address.configuration, top)).get(self.address)
+        parts = _parts_or_warn(file_of(self.address.configuration, top))
+        return next((part[self.address] for part in reversed(parts) if self.address in part), None)
 
     def read(self, root: str) -> Result | None:
         return self.within(os.path.join(root, _FOLDER))
@@ -124,7 +132,8 @@ def keep(results: Results) -> None:
     """As `write`, for a job that must go on."""
     for path, share in _by_file(results).items():
         try:
-            write(share)
+            with reporting("save autotune results to", path):
+                merging.add(path, share)
         except KnobError as error:
             warn_once(("autotune-file", path), f"{error} They last only as long as this process.")
 

@@ -20,7 +20,8 @@ NOT_UTF8 = "has bytes that are not UTF-8, and their encoding cannot be told. Sav
 CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 # What a shell would replace, in the source of a TOML or JSON value. Neither format does.
-REFERENCE = re.compile(r"""\$[{(A-Za-z_]|(?<![^"'])`""")
+# The linker's own names stay text, and so does a `$` amid small letters, as in a password.
+REFERENCE = re.compile(r"""\$[{(]|\$(?!(ORIGIN|LIB|PLATFORM)\b)[A-Z_][A-Z\d_]+\b|(?<![^"'])(`|\$[a-z])""")
 NOT_EXPANDED = (
     "holds $NAME, ${NAME}, $(...) or backticks, which TOML and JSON do not expand. Set the knob by its variable or in "
     "a .env file, and write ~ for $HOME. For plain text, write $ as \\u0024 and ` as \\u0060, between double quotes."

@@ -54,7 +54,7 @@ class own_knobs(knobs.base_knobs):
         ('"runtime.debug" = 1', "runtime.debug", True),
         ("runtime.debug = on", "runtime.debug", True),
         ("build.cflags = -O2 -DA=1", "build.cflags", "-O2 -DA=1"),
-        (r'build.cflags = "-DA=$1 \u0024ORIGIN" # not $HOME', "build.cflags", "-DA=$1 $ORIGIN"),
+        (r'build.cflags = "-DA=$1 $ORIGIN \u0024HOME pa$s" # not $HOME', "build.cflags", "-DA=$1 $ORIGIN $HOME pa$s"),
         ("autotuning = {tag = 1.10}", "autotuning.tag", "1.10"),
         ("own.names = [1.10, 2]", "own.names", ["1.10", "2"]),
         ("[cache]\nmax-size = 10GB # plenty", "cache.max_size", 10**10),

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -337,3 +338,53 @@ def test_a_slip_in_one_result_costs_only_that_result(caching, right, slip):
     with pytest.warns(knobs.KnobWarning, match="is passed over"):
         assert (kernel(112), kernel.timed) == (32, [])
     assert kernel(96) == 64 and len(store.everything()) == 2
+
+
+def test_what_is_written_for_a_result_does_not_grow_with_the_store(monkeypatch):
+    store.write({at: result for key in range(2000) for at, result in made_up(key).items()})
+    written, dumps = [], document.dumps
+    monkeypatch.setattr(document, "dumps", lambda results: written.append(len(results)) or dumps(results))
+    for key in range(1990, 2100):
+        store.keep(made_up(key, winner=1))
+    (file,) = Path(store.root()).glob("*/autotune_configs.json")
+    assert sum(written) < 110 * 8 and len(list(file.parent.glob(".*.pending"))) < 8
+    assert sum(result.winner for result in store.everything().values()) == 110
+
+
+def test_a_large_store_is_one_file_again_when_its_writers_have_gone():
+    store.write({at: result for key in range(100) for at, result in made_up(key).items()})
+    code = """
+        import os
+        from knobs.backends.autotune import store
+        from tests.backends.autotune.kernels import made_up
+        for key in range(20):
+            store.keep(made_up(f"{os.environ['NAME']} {key}"))
+        if os.environ["NAME"] == "killed":
+            os._exit(0)
+    """
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: run_python(code, env={"NAME": name}), ["killed", "one", "two"]))
+    assert len(store.everything()) == 160
+    run_python(code, env={"NAME": "last"})
+    (file,) = Path(store.root()).glob("*/autotune_configs.json")
+    assert len(document.loads(file.read_bytes())) == 180 and not list(file.parent.glob(".*.pending"))
+
+
+@pytest.mark.parametrize(
+    "items", ["[]," * 3_900_000, "\n" * 50_000_000, "0," * 7_000_000], ids=["lists", "lines", "slips"]
+)
+def test_a_file_within_its_limit_that_does_not_fit_in_memory_is_refused_by_name(tmp_path, items):
+    (tmp_path / "large.json").write_text(
+        document.dumps(made_up(1)).replace('"results": [', f'"results": [{items},'[: -1 if items[-1] == "," else None])
+    )
+    code = """
+        import resource, knobs
+        from knobs.backends.autotune import manual
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (150 << 20),) * 2)
+        try:
+            manual.read_file("large.json")
+        except knobs.KnobError as error:
+            print(error)
+    """
+    assert "large.json" in run_python(code, cwd=tmp_path).stdout

@@ -241,8 +241,8 @@ def test_why_names_a_field_and_otherwise_points_at_the_ir(program):
     for value in (2, 3):
         compiled(program.load({"a constant argument": value}))
     assert [change.text for change in next(history.events("kernel")).changes] == ["global GIVEN.v 2 → 3"]
-    for value in (2, 3):
-        compiled(program.load({"a computed name": value}, more="\n" * 9))
+    for value in (4, 5):
+        compiled(program.load({"a computed name": value}))
     (change,) = next(history.events("kernel")).changes
     assert change.kind == "front end" and "kernel.source" in change.text, change
-    assert " 2 " in change.before and " 3 " in change.after
+    assert " 4 " in change.before and " 5 " in change.after
