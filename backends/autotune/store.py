@@ -11,7 +11,7 @@ from knobs.backends.autotune.document import Unreadable
 from knobs.backends.autotune.merging import STORE_FILE
 from knobs.backends.autotune.results import Address, Configuration, Indexed, Result, Results
 from knobs.backends.cache import key_of
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import moves, places
 from knobs.backends.cache.storage import Storage
 from knobs.backends.cache.tiers import Tier
 from knobs.backends.disk import files
@@ -29,7 +29,8 @@ def root() -> str:
 
 
 def _roots() -> list[str]:
-    return [root(), *(os.path.join(layer.root, _FOLDER) for layer in places.layers())]
+    others = *places.layers(), *moves.also_read(places.shared_store())
+    return [root(), *(os.path.join(store.root, _FOLDER) for store in others)]
 
 
 def file_of(configuration: Configuration, top: str | None = None) -> str:
@@ -76,10 +77,11 @@ def stored(configuration: Configuration, key: str | None = None) -> Results:
     return found
 
 
-def everything(*, layers: bool = False) -> Results:
-    """The results of all configurations."""
+def everything(*, layers: bool = False, moved: bool = True) -> Results:
+    """The results of all configurations. With `moved`, also those in folders to which programs moved `cache.dir`."""
     found: Results = {}
-    for top in reversed(_roots() if layers else [root()]):
+    tops = [os.path.join(store.root, _FOLDER) for store in moves.destinations(places.shared_store()) if moved]
+    for top in reversed(tops + (_roots() if layers else [root()])):
         for name in sorted(files.names_in(top)):
             if os.path.isdir(os.path.join(top, name)):
                 found |= _read_or_warn(os.path.join(top, name, STORE_FILE))
@@ -151,9 +153,9 @@ def publish(results: Results) -> None:
         storage.put(_Item(address), result, servers_only=True)
 
 
-def values(*, layers: bool = False) -> dict[str, bytes]:
+def values(*, layers: bool = False, moved: bool = True) -> dict[str, bytes]:
     """Every result as a server keeps it, by key."""
-    items = ((_Item(address), result) for address, result in everything(layers=layers).items())
+    items = ((_Item(address), result) for address, result in everything(layers=layers, moved=moved).items())
     return {item.key: item.pack(result) for item, result in items}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from knobs.backends import start_dir
 from knobs.core import environ
 
 VARIABLE = "KNOBS_INSTALL"
@@ -24,6 +25,7 @@ def variables() -> dict[str, str]:
 def include() -> None:
     for name, text in variables().items():
         environ.setenv(name, text)
+    start_dir.keep()
     if FOLDER not in sys.path:
         sys.path.insert(1, FOLDER)  # Inductor makes its workers' PYTHONPATH from ours.
 
@@ -31,6 +33,7 @@ def include() -> None:
 def exclude() -> None:
     """Whatever `propagate_env` says: it may have been true at `install()`, or in the process that started this one."""
     environ.put(VARIABLE.encode(), None)
+    start_dir.forget()
     if FOLDER in (environ.getenv("PYTHONPATH") or "").split(os.pathsep):
         environ.put(b"PYTHONPATH", os.fsencode(os.pathsep.join(_other_paths())) or None)
     if FOLDER in sys.path:

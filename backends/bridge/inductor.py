@@ -13,6 +13,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from knobs.backends import start_dir
 from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.disk import files
@@ -136,7 +137,8 @@ def _late_backward(patches: Patches) -> None:
 
 def _as_asked() -> Callable[..., Any]:
     """Runs a job, in a worker, with the knobs that this thread has now."""
-    return functools.partial(run_as_parent_would, os.getpid(), transfer.variables(), status.installed)
+    texts = transfer.variables() | {start_dir.VARIABLE: start_dir.if_moved()}
+    return functools.partial(run_as_parent_would, os.getpid(), texts, status.installed)
 
 
 def _workers(patches: Patches) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from knobs.backends import log
+from knobs.backends.cache.local import moves, places
 from knobs.backends.cache.local.places import Config
 from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.tiers import Item, Release, T, Tier
@@ -52,6 +54,18 @@ class OtherFolder(ReadOnlyFolder):
         return None if files.others_can_write(self._root, folder, *paths) else super().get(item)
 
 
+class MovedFolder(Tier):
+    """A folder that is, or was, `cache.dir` at another moment of the job. A hit is copied."""
+
+    def __init__(self, store: Store) -> None:
+        self._root = store.root
+
+    def get(self, item: Item[T]) -> T | None:
+        with suppress(OSError):
+            return item.read(self._root)
+        return None
+
+
 def configured_servers() -> Sequence[Server]:
     if cache.remote_manager_class is None and not redis.url and not cache.remote:
         return ()  # and their modules stay unloaded
@@ -73,6 +87,7 @@ class Storage:
 
     def _tiers(self) -> Iterator[Tier]:
         yield from self._folders
+        yield from map(MovedFolder, moves.also_read(places.shared_store()))
         yield from (OtherFolder(Store(root)) for find in other_folders for root in find())
         yield from self._servers()
 

@@ -40,12 +40,14 @@ os.register_at_fork(after_in_child=_forget)
 
 
 def begin(path: str, winners: bool, at_launch: bool) -> Preload:
+    from knobs.backends.cache.local import moves
     from knobs.backends.warm.preloading import Preload
 
     if not before_preloading:
         raise KnobError("Kernels cannot be preloaded with this Triton, as an earlier warning said.")
     for prepare in before_preloading:
         prepare()
+    moves.read_all_from_now_on()
     preloads.append(preload := Preload(path, winners, at_launch))
     return preload
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Generator, Iterable, Mapping
 from typing import NamedTuple
 
+from knobs.backends.cache.local import moves
 from knobs.backends.warm.record import Line
 from knobs.backends.warm.replay import Purpose, Replayer
 from knobs.backends.warm.report import FAILED, Outcome
@@ -31,6 +32,8 @@ _replayer = functools.cache(Replayer)
 
 
 def in_worker(task: Task, purpose: Purpose) -> Outcome:
+    if purpose == "preload":
+        moves.read_all_from_now_on()
     replayer = _replayer(task.target, purpose)
     return (replayer.keys if purpose == "keys" else replayer.warm)(task.definition, task.variant)
 

@@ -71,10 +71,12 @@ def events(kernel: str | None = None, key: str | None = None, *, folder: str | N
 
 
 def of_all_processes() -> list[Event]:
-    """Those of `cache.dir` and of the folders that `cache.per_process` has made beside it; newest first."""
-    shared = places.shared_store()
-    marks = glob.glob(f"{glob.escape(shared.root)}_[0-9]*/{STATE}/{OWNER}")
-    histories = [events(folder=folder) for folder in (os.path.join(shared.root, STATE), *map(os.path.dirname, marks))]
+    """Those of `cache.dir` and where programs moved it, and of their `cache.per_process` folders; newest first."""
+    folders = []
+    for store in places.with_destinations():
+        marks = glob.glob(f"{glob.escape(store.root)}_[0-9]*/{STATE}/{OWNER}")
+        folders += [os.path.join(store.root, STATE), *map(os.path.dirname, marks)]
+    histories = [events(folder=folder) for folder in dict.fromkeys(folders)]
     return list(heapq.merge(*histories, key=lambda event: -event.time))
 
 

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from knobs.backends import start_dir
 from knobs.backends.cache.local import places
 from knobs.backends.kernels import front_end, replacements
 from knobs.backends.kernels.compiling import Compile, Delivered
@@ -85,7 +86,7 @@ def _send(request: worker.Request, **callbacks: Callable[[], None]) -> Answer:
 def variables() -> dict[str, str]:
     """The environment that gives a worker the knobs of this thread, and its cache."""
     fixed = {registry.find(name).knob.key: None for name in _PARENTS}
-    folder = {registry.find("cache.dir").knob.key: places.own_store().root}
+    folder = {registry.find("cache.dir").knob.key: places.own_store().root, start_dir.VARIABLE: start_dir.if_moved()}
     decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE])  # The values say it all.
     texts = {**environ.snapshot(), **transfer.variables(), **folder, **fixed, **decided}
     return {name: text for name, text in texts.items() if text is not None}

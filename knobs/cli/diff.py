@@ -83,7 +83,7 @@ def _side(name: str) -> _Side:
     if os.path.exists(parent or path):
         stores = [_store(parent or os.curdir)]
     else:
-        stores = [] if parent else [places.shared_store(), *places.layers()]
+        stores = [] if parent else [*places.with_destinations(), *places.layers()]
     if not key or not (entries := finding.listing(stores, key)):
         where = f" in {parent or ', '.join(store.root for store in stores)}" * bool(stores)
         raise KnobError(f"{name!r} is no folder, no bundle, and no key of a kernel{where}. See `knobs cache show`.")

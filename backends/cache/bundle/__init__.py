@@ -76,10 +76,17 @@ def _total(digests: list[bytes]) -> bytes:
 
 
 def export_bundle(
-    store: Store, keys: list[str], path: str, sections: Sections, progress: Progress, binary_only: bool = False
+    store: Store,
+    keys: list[str],
+    path: str,
+    sections: Sections,
+    progress: Progress,
+    binary_only: bool = False,
+    elsewhere: Mapping[str, Store] | None = None,
 ) -> Summary:
     """Write the whole entries among `keys` and every section to `path`; gzipped unless it ends in `.tar`.
 
+    `elsewhere` has the folder of each key that is not in `store`.
     Only a bundle is replaced, and never one that holds something by one that does not.
     """
     summary, digests = Summary(), []
@@ -90,7 +97,7 @@ def export_bundle(
             if not path.endswith(".tar"):
                 file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
             tar = stack.enter_context(tarfile.open(fileobj=file, mode="w"))
-            entries = _entries(store, keys, summary, progress, binary_only)
+            entries = _entries({**dict.fromkeys(keys, store), **(elsewhere or {})}, summary, progress, binary_only)
             for name, data in itertools.chain(entries, _others(sections, summary)):
                 digests.append(_digest(name, data))
                 _add(tar, name, data)
@@ -147,12 +154,12 @@ def _refuse_to_replace_newer(path: str, header: bytes) -> None:
 
 
 def _entries(
-    store: Store, keys: list[str], summary: Summary, progress: Progress, binary_only: bool
+    folders: Mapping[str, Store], summary: Summary, progress: Progress, binary_only: bool
 ) -> Iterator[tuple[str, bytes]]:
     yield HEADER, json.dumps({"format": "triton-knobs bundle", "version": VERSION}).encode()
-    for done, key in enumerate(sorted(keys), 1):
+    for done, key in enumerate(sorted(folders), 1):
         try:
-            entries = inventory.load_all(store, key)
+            entries = inventory.load_all(folders[key], key)
         except (Damaged, OSError) as error:
             summary.skipped.append(f"{key}: {error}")
             entries = []
@@ -161,7 +168,7 @@ def _entries(
             _drop_stages(entry)
         for name, data in {name: data for entry in entries for name, data in entry.contents().items()}.items():
             yield f"{ENTRIES}/{key}/{name}", data
-        progress(done, len(keys))
+        progress(done, len(folders))
 
 
 def _drop_stages(entry: Entry) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from knobs.backends.cache.local import moves
 from knobs.backends.cache.local.store import OWNER, STATE, Store
 from knobs.backends.disk import files
 from knobs.core.errors import KnobError, warn_once
@@ -30,6 +31,11 @@ def absolute(path: str) -> str:
 
 def shared_store() -> Store:
     return Store(absolute(cache.dir))
+
+
+def with_destinations() -> list[Store]:
+    """For commands: `cache.dir`, and the folders to which programs have moved it."""
+    return [shared_store(), *moves.destinations(shared_store())]
 
 
 def own_store() -> Store:
@@ -64,6 +70,7 @@ class Config(NamedTuple):
 
 
 def config(home: Store | None = None) -> Config:
+    moves.note(shared_store())
     return Config(home or own_store(), layers(), cache.lock_timeout, cache.max_size, cache.max_entries)
 
 
@@ -74,7 +81,7 @@ def private_stores() -> list[Store]:
 
 def read_note(key: str, name: str) -> bytes | None:
     """A note that a listener left with the entry of `key`, from the first folder that has it intact."""
-    for store in (own_store(), *private_stores(), *layers()):
+    for store in (own_store(), *private_stores(), *layers(), *moves.destinations(shared_store())):
         for record_name in store.record_names(key):
             if (note := store.notes(key, record_name).get(name)) is not None:
                 return note

@@ -31,7 +31,7 @@ class Tunings(Protocol):
     VALUE_NAME: str
     MAX_VALUE_SIZE: int
 
-    def values(self, *, layers: bool = ...) -> dict[str, bytes]: ...
+    def values(self, *, layers: bool = ..., moved: bool = ...) -> dict[str, bytes]: ...
     def in_value(self, key: str, data: bytes) -> dict[Any, Any]: ...
     def write(self, results: dict[Any, Any]) -> None: ...
 
@@ -96,7 +96,7 @@ class Transfer:
 
     def pull(self, store: Store, wanted: Wanted) -> Summary:
         """Download the wanted entries and the results that `store` lacks."""
-        config, known, summary = places.config(store), self._tunings.values(), self._summary
+        config, known, summary = places.config(store), self._tunings.values(moved=False), self._summary
         results: dict[Any, Any] = {}
 
         def pull_one(listed: Listed) -> None:

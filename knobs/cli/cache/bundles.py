@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import click
 
 from knobs.backends.cache.entry import GROUP, is_kernel
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import moves, places
 from knobs.backends.cache.local.store import Store
 from knobs.cli import output
 from knobs.cli.cache.common import (
     entries,
     matching,
     name_option,
+    one_for_each_key,
     percent,
     target_option,
     warn_of_missing_targets,
@@ -67,12 +68,13 @@ def export(
     if (piped := file == STREAM) and (as_json or sys.stdout.isatty()):
         raise click.UsageError("With `-` the bundle is the standard output: send it to a file or pipe, without --json.")
     store = places.shared_store()
-    rows = [row for row in matching([store], pattern, targets) if row.kind != "unfinished"]
-    selection = Selection(store, rows, tritons, records)
-    keys = [row.key for row in rows if row.key not in selection.left_out]
+    rows = one_for_each_key(matching(places.with_destinations(), pattern, targets))
+    selection = Selection(rows, tritons, records)
+    chosen = {row.key: row.dir for row in rows if row.key not in selection.left_out}
+    elsewhere = {key: Store(folder) for key, folder in chosen.items() if folder != store.root}
     results = BundleSection(lambda address: selection.has_result(address.kernel.name, address.configuration.triton))
     with percent("Exporting") as progress:
-        summary = export_bundle(store, keys, file, {"autotune": results}, progress, binary_only)
+        summary = export_bundle(store, list(chosen), file, {"autotune": results}, progress, binary_only, elsewhere)
     name = "standard output" if piped else file
     if not summary.entries:
         wanted = " that match the options" if pattern or targets or tritons or records else ""
@@ -83,6 +85,8 @@ def export(
     else:
         warn_of_missing_targets(targets, {row.target for row in rows if row.key not in selection.left_out}, store.root)
     _report(summary, as_json, f"Exported {{}} to {name}, {'signed' if summary.signed else 'unsigned'}.", piped)
+    for folder in () if as_json else sorted({each.root for each in elsewhere.values()}):
+        output.echo(f"That includes {folder}, to which a program moved cache.dir.", err=piped)
 
 
 @click.command(name="import")
@@ -101,6 +105,7 @@ def import_(file: str, as_json: bool) -> None:
     store, results = places.shared_store(), BundleSection()
     with percent("Importing") as progress:
         summary = import_bundle(store, file, {"autotune": results}, progress)
+    moves.mark_as_filled(store)
     if release.full_version() is not None:
         _warn_of_other_tritons(store, summary.keys, results.imported)
     present = f" ({summary.present} already there)" if summary.present else ""

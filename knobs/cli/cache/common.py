@@ -22,11 +22,14 @@ layers_option = click.option("--layers", is_flag=True, help="Also look at cache.
 
 
 def folders(layers: bool) -> list[Store]:
-    stores = [places.shared_store(), *(places.layers() if layers else ())]
-    for layer in stores[1:]:
-        if not os.path.isdir(layer.root):
+    """Return `cache.dir`, the folders to which programs have moved it, and the layers if asked."""
+    stores = places.with_destinations()
+    for layer in places.layers() if layers else ():
+        if os.path.isdir(layer.root):
+            stores.append(layer)
+        else:
             output.warning(f"the layer {layer.root} (cache.layers) is not a folder.")
-    return [stores[0], *(layer for layer in stores[1:] if os.path.isdir(layer.root))]
+    return stores
 
 
 def roots(stores: list[Store]) -> str:
@@ -72,6 +75,13 @@ def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...])
         for item in items_of(store):
             if is_wanted(label := inventory.describe(store, item)):
                 yield Row(item.key, *label, item.size, item.last_use, store.root)
+
+
+def one_for_each_key(rows: Iterable[Row]) -> list[Row]:
+    """Return the finished entries. Of a key in several folders, the one used last counts, and a layer's least."""
+    layers = {layer.root for layer in places.layers()}
+    ordered = sorted(rows, key=lambda row: (row.dir not in layers, row.last_use))
+    return list({row.key: row for row in ordered if row.kind != "unfinished"}.values())
 
 
 def warn_of_missing_targets(targets: tuple[str, ...], found: Collection[str], place: str) -> None:

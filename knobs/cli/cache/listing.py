@@ -50,16 +50,17 @@ def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, o
         "name": lambda row: (row.name, row.target),
     }
     rows, now = sorted(matching(stores, pattern, targets), key=orders[sort]), time.time()
+    several = layers or len(stores) > 1
     if as_json:
-        fields = Row._fields if layers else Row._fields[:-1]
+        fields = Row._fields if several else Row._fields[:-1]
         _print_json_list({field: getattr(row, field) for field in fields} for row in rows)
     elif rows:
         cells = (
-            (name or f"({kind})", target, output.size(size), ago(now - last_use), key, *[folder] * layers)
+            (name or f"({kind})", target, output.size(size), ago(now - last_use), key, *[folder] * several)
             for key, kind, name, target, size, last_use, folder in rows
         )
         output.table(
-            ("name", "target", "size", "last use", "key", *["folder"] * layers), cells, right=("size", "last use")
+            ("name", "target", "size", "last use", "key", *["folder"] * several), cells, right=("size", "last use")
         )
     else:
         output.echo(f"No {'matching ' if pattern or targets else ''}entries in {roots(stores)}.")

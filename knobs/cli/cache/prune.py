@@ -65,7 +65,7 @@ def prune(
     if tritons or records:
         from knobs.cli.cache.selection import Selection
 
-        unwanted = Selection(store, list(matching([store], None, ())), tritons, records).left_out
+        unwanted = Selection(list(matching([store], None, ())), tritons, records).left_out
     dead = pruning.dead_process_stores(store)
     evicted = []
     with output.progress("Pruning") as advance:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import moves, places
 from knobs.cli import output
 from knobs.cli.cache.common import (
     ago,
@@ -18,6 +18,7 @@ from knobs.cli.cache.common import (
     layers_option,
     matching,
     name_option,
+    one_for_each_key,
     roots,
     target_option,
     wanted,
@@ -87,8 +88,8 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
     if redis.read_only:
         raise KnobError("Cannot push while redis.read_only is on. Add --set redis.read_only=false.")
     stores = {store.root: store for store in folders(layers)}
-    rows = list(matching([*reversed(stores.values())], pattern, targets))
-    chosen = {row.key: stores[row.dir] for row in rows if row.kind != "unfinished"}
+    rows = one_for_each_key(matching([*stores.values()], pattern, targets))
+    chosen = {row.key: stores[row.dir] for row in rows}
     summaries = dict(
         _on_each_server("Pushing", lambda to: to.push(chosen, layers=layers, repair=repair), jobs, lists=False)
     )
@@ -111,6 +112,7 @@ def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool
     """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
     store = places.shared_store()
     summaries = dict(_on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs))
+    moves.mark_as_filled(store)
     places_asked = ", ".join(summaries)
     if not any(keys for summary in summaries.values() for keys in vars(summary).values()):
         output.warning(f"no {'matching ' if pattern or targets else ''}entries in {places_asked}.")

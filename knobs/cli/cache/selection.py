@@ -18,13 +18,14 @@ _TIMEOUT = 300
 class Selection:
     """Only kernels tell what made them. Built modules and `torch.compile`'s graphs are always selected."""
 
-    def __init__(self, store: Store, rows: Sequence[Row], tritons: Sequence[str], records: Sequence[str]) -> None:
+    def __init__(self, rows: Sequence[Row], tritons: Sequence[str], records: Sequence[str]) -> None:
         kernels = [row for row in rows if row.kind == "kernel"]
         self._tritons: list[str] = []
         self._recorded: set[str] | None = None
         self.left_out: set[str] = set()
         if tritons:
-            made_by = {row.key: build for row in kernels if (build := builds.of_kernel(store, row.key, row.name))}
+            found = {row.key: builds.of_kernel(Store(row.dir), row.key, row.name) for row in kernels}
+            made_by = {key: build for key, build in found.items() if build}
             self._tritons = builds.checked_names(tritons, set(made_by.values()))
             self.left_out |= {key for key, build in made_by.items() if not build.is_among(self._tritons)}
         if records:

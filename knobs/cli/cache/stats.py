@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local import counters, moves, places
 from knobs.cli import output
 from knobs.cli.cache.common import items_of
 from knobs.core.printable import printable
@@ -53,6 +53,8 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
         "misses_by_reason": counts.misses,
         **{name: round(amount, 3) for name, amount in counts.items() if not isinstance(amount, dict)},
     }
+    if moved_to := [each.root for each in moves.destinations(store)]:
+        facts["moved_to"] = moved_to
     if as_json or form == "json":
         output.print_json(facts)
     elif form == "prometheus":
@@ -65,6 +67,8 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
 def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, object]]:
     hits, most_entries, most_size = facts["hits"], facts["max_entries"], facts["max_size"]
     yield "folder", facts["dir"]
+    for folder in facts.get("moved_to", ()):
+        yield "moved to", f"{folder} (not counted here)"
     yield "entries", f"{facts['entries']}" + ("" if most_entries is None else f" of {most_entries}")
     yield "size", output.size(facts["size"]) + ("" if most_size is None else f" of {output.size(most_size)}")
     yield "hits", f"{hits} ({hits / (hits + facts['misses']):.0%})" if hits else "0"

@@ -7,6 +7,7 @@ from collections import Counter
 
 import click
 
+from knobs.backends.cache.local import places
 from knobs.backends.cache.local import verify as checks
 from knobs.backends.cache.local.removals import NOT_ADOPTED
 from knobs.cli import output
@@ -31,14 +32,15 @@ def verify(repair: bool, layers: bool, on_remote: bool, as_json: bool) -> None:
     if on_remote:
         return remote.verify(repair, layers, as_json)
     stores = folders(layers)
+    own = {store.root for store in places.with_destinations()}
     states: Counter[str] = Counter()
     problems = []
     for store in stores:
         for key in each_key(store, "Verifying"):
-            verdict = checks.verify(store, key, repair=repair and store is stores[0])
+            verdict = checks.verify(store, key, repair=repair and store.root in own)
             states[verdict.state] += 1
             if verdict.detail:
-                problems.append(verdict._asdict() | ({"dir": store.root} if layers else {}))
+                problems.append(verdict._asdict() | ({"dir": store.root} if layers or len(stores) > 1 else {}))
     failed = bool(states["damaged"] or states["unreadable"])
     if as_json:
         output.print_json({"ok": not failed, "counts": states, "problems": problems})
@@ -47,9 +49,7 @@ def verify(repair: bool, layers: bool, on_remote: bool, as_json: bool) -> None:
         output.table((), ((Styled(state, "bad"), *rest) for state, *rest in rows))
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         output.echo(f"{entries(states.total())} in {roots(stores)}" + (f": {counts}." if counts else "."))
-        in_layers = [
-            each.get("dir", stores[0].root) != stores[0].root for each in problems if each["state"] == "damaged"
-        ]
+        in_layers = [each.get("dir", stores[0].root) not in own for each in problems if each["state"] == "damaged"]
         if not repair and not all(in_layers):
             output.echo("Run `knobs cache verify --repair` to set the damaged ones aside.")
         if states[NOT_ADOPTED] and not repair:
