@@ -1,5 +1,5 @@
 # Tells us of a Triton or torch that does not fit, before a user does.
-name: newest Triton and torch
+name: newest and oldest Triton and torch
 
 on:
   schedule:
@@ -13,6 +13,10 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        releases: [newest, oldest]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -20,4 +24,4 @@ jobs:
       - uses: ./.github/actions/prepare
         with:
           python: "3.13"
-      - run: scripts/test --newest
+      - run: scripts/test --${{ matrix.releases }}
