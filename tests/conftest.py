@@ -1,6 +1,7 @@
 """Each test starts with every knob at its default and an empty home for Triton, and leaves nothing behind."""
 
 import glob
+import importlib.metadata
 import os
 import platform
 import shutil
@@ -67,7 +68,13 @@ def absent_gpu():
 
 
 def pytest_collection_modifyitems(items):
-    for marker, fits in (("x86", platform.machine() == "x86_64"), ("triton39", release.version() == (3, 9))):
+    torch = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    markers = {
+        "x86": platform.machine() == "x86_64",
+        "triton39": release.version() == (3, 9),
+        "torch216": torch >= (2, 16),
+    }
+    for marker, fits in markers.items():
         items[:] = [item for item in items if fits or not item.get_closest_marker(marker)]
 
 

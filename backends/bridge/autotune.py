@@ -14,7 +14,8 @@ from threading import get_ident
 from typing import Any
 
 from knobs.backends.autotune.picks import Family, Picks
-from knobs.backends.bridge import memory, record
+from knobs.backends.bridge import memory, record, status
+from knobs.backends.bridge.artifact_tuning import choose_with_artifacts
 from knobs.backends.bridge.patching import Patches, getter_of
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
@@ -117,7 +118,11 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
         with turn(self, function.__name__), Pin(), record.as_candidate():
             if tuning_key in self.cache:  # Another thread came first.
                 return True
-            return choose(Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache)))
+            call = Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache))
+            if status.captures_artifact or status.has_loaded_artifact:
+                stock = inspect.unwrap(_choose)
+                return choose_with_artifacts(stock, self, tuning_key, configs, lambda: choose(call))
+            return choose(call)
     finally:
         _choosing.reset(token)
 

@@ -32,6 +32,9 @@ _ENTRY_POINTS = {
     "compile_so_from_file": (("src_path", "name", *_LISTS), "library", "3.8+"),
 }
 
+# For each module's name, the latest call that our builder took from Triton's.
+_taken: dict[str, Callable[[], object]] = {}
+
 
 def apply(patches: Patches) -> None:
     from triton.runtime import build as stock
@@ -45,6 +48,15 @@ def apply(patches: Patches) -> None:
             patches.wrap(stock, name, functools.partial(_routed, counterpart, len(params)), params=params)
     if hasattr(stock, "_find_compiler"):  # it may remember a CC that has been unset since
         patches.wrap(stock, "_find_compiler", lambda memo: forgetful(memo.__wrapped__))
+
+
+def build_again_with_tritons_builder() -> None:
+    """Put the modules that we built into `cache.dir` under Triton's own keys, for a host that has no compiler."""
+    for name, build_it in list(_taken.items()):
+        try:
+            build_it()
+        except Exception as error:
+            warn_once(("stock build", name), f"Triton's own builder fails on {name}, so an artifact lacks it: {error}")
 
 
 def _picks_another_compiler(stock: Any) -> bool:
@@ -77,13 +89,18 @@ def _routed(counterpart: str, leading: int, original: Callable[..., Any]) -> Cal
         raise Unverified(f"{original.__name__} also takes {', '.join(sorted(unknown))}")
 
     def route(*args: Any, **kwargs: Any) -> Any:
-        if not status.installed and not _any_knob_is_set():
+        wants_ours = status.installed and not status.has_loaded_artifact  # That has modules under Triton's keys.
+        if not wants_ours and not _any_knob_is_set():
             return original(*args, **kwargs)
         if counterpart != "uncached" and not _is_tritons(sys.modules["triton.runtime.build"]._build):
             _warn_of_unused_knobs()  # A library has replaced `_build`, which Triton's function is about to call.
             return original(*args, **kwargs)
         from knobs.backends.build import drivers
 
-        return getattr(drivers, counterpart)(signature.bind(*args, **kwargs).arguments)
+        arguments = signature.bind(*args, **kwargs).arguments
+        built = getattr(drivers, counterpart)(arguments)
+        if counterpart == "module":
+            _taken[arguments["name"]] = functools.partial(original, *args, **kwargs)
+        return built
 
     return route

@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from knobs.backends.bridge import fresh_folder
 from knobs.backends.bridge.inductor import is_open_to_others
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.cache import key_of, storage
@@ -24,9 +25,7 @@ from knobs.backends.cache.local import places
 from knobs.backends.disk import files
 from knobs.backends.inductor import kernels
 from knobs.backends.inductor.entries import enabled
-from knobs.core import environ, rules
-from knobs.core.errors import KnobError, warn_once
-from knobs.namespaces import cache, redis
+from knobs.core import environ, registry, rules
 
 _VARIABLE = "TRITON_CACHE_DIR"
 
@@ -38,6 +37,7 @@ os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-d
 def apply(patches: Patches) -> None:
     patches.when_imported("torch._inductor.utils", _fresh_cache)
     patches.when_imported("torch._inductor.runtime.triton_heuristics", _all_or_nothing)
+    patches.when_imported("torch._inductor.async_compile", _one_rank)
 
 
 def _all_or_nothing(patches: Patches) -> None:
@@ -93,6 +93,21 @@ def _folder(patches: Patches, heuristics: Any) -> None:
         environ.put(_VARIABLE.encode(), None)  # It compiled before install().
 
 
+def _one_rank(patches: Patches) -> None:
+    """Under `compile_on_one_rank`, Inductor sets an unset variable to `triton_cache_dir()`, which is our folder."""
+
+    def taking_it_back(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        was_unset = environ.getenv(_VARIABLE) is None
+        folder = places.own_store().root
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            if was_unset and environ.getenv(_VARIABLE) == folder and registry.find("cache.dir").top().origin == "env":
+                environ.put(_VARIABLE.encode(), None)
+
+    patches.wrap(sys.modules["torch._inductor.async_compile"].AsyncCompile, "triton", _when_enabled(taking_it_back))
+
+
 @contextmanager
 def _private_copy(binary: bytes | None, path: str | None) -> Iterator[str | None]:
     """Its path. If there is no room for it, the entry's own file must do."""
@@ -118,7 +133,8 @@ def _static_launcher(patches: Patches, heuristics: Any) -> None:
     def reload_cubin_path(_: Any, result: Any) -> None:
         kernel, key = result.kernel, key_of(result.kernel.hash)
         if kernel.cubin_raw is not None:  # from a worker, which has checked it
-            kernel.cubin_path = f"{kernels.root_of(key) or places.own_store().root}/{key}/{kernel.name}.cubin"
+            name = getattr(kernel, "cubin_filename", f"{kernel.name}.cubin")
+            kernel.cubin_path = f"{kernels.root_of(key) or places.own_store().root}/{key}/{name}"
         elif found := kernels.binary(key, kernel.name):
             kernel.cubin_path, kernel.cubin_raw = found
         else:  # Inductor then compiles it.
@@ -176,20 +192,7 @@ def _fresh_cache(patches: Patches) -> None:
     @functools.wraps(stock)
     def fresh_cache(*args: Any, **kwargs: Any) -> Iterator[None]:
         with contextmanager(stock)(*args, **kwargs), ExitStack() as stack:
-            settings: list[tuple[Any, dict[str, Any]]] = [
-                (cache, {"dir": environ.getenv(_VARIABLE)}),
-                (cache, {"layers": ()}),
-                (cache, {"per_process": False}),
-                (cache, {"remote": None}),
-                (cache, {"remote_manager_class": None}),
-                (redis, {"url": None}),
-            ]
-            for namespace, setting in settings:
-                try:
-                    stack.enter_context(namespace.scope(**setting))
-                    stack.enter_context(namespace.local(**setting))
-                except KnobError as error:  # A settings file has locked it.
-                    warn_once(("fresh_cache", *setting), f"Inductor's fresh_cache() may not be empty: {error}")
+            fresh_folder.hide_other_tiers(stack, "Inductor's fresh_cache()", dir=environ.getenv(_VARIABLE))
             yield
 
     cell.cell_contents = fresh_cache

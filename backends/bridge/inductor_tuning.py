@@ -29,6 +29,12 @@ def _torch_key() -> bytes:
     return sys.modules["torch._inductor.codecache"].torch_key()  # type: ignore[no-any-return]
 
 
+def _precision() -> str:
+    """Return the matmul precision as `PersistentCache` keys it: torch 2.15 brought a function for that."""
+    older = sys.modules["torch"].get_float32_matmul_precision
+    return str(getattr(sys.modules["torch._inductor.codecache"], "fp32_matmul_precision_key", older)())
+
+
 def _best_configs(patches: Patches) -> None:
     """torch provides these two methods to be overridden."""
     from knobs.backends.inductor import tuning
@@ -110,7 +116,7 @@ def _matmuls(patches: Patches) -> None:
             if not (enabled() and torch._inductor.config.autotune_local_cache):
                 return stock(self, choices, op, inputs, benchmark, *args, **kwargs)
             machine = unsalted_system()["hash"], processor.field("model name") if target() == "cpu" else None
-            call = op, inputs, torch.get_float32_matmul_precision(), list(filter(None, (*args, *kwargs.values())))
+            call = op, inputs, _precision(), list(filter(None, (*args, *kwargs.values())))
             candidates = {each.hash_key(): each for each in choices}
             stored = tuning.Timings(op, target(), candidates, call, machine, _torch_key())
             if timings := stored.get():

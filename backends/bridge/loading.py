@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.bridge.patching import Patches
 from knobs.backends.warm import loads
+
+# torch's classes that capture a CUDA graph, by module. Neither calls the other.
+_GRAPHS = {"torch.cuda.graphs": "CUDAGraph", "torch.accelerator.graphs": "Graph"}
 
 
 def apply(patches: Patches) -> None:
@@ -19,7 +23,8 @@ def apply(patches: Patches) -> None:
         if not preloading.applied:
             if hasattr(kernel, "__del__"):
                 preloading.wrap(kernel, "__del__", _unloading_only_its_own)
-            preloading.when_imported("torch.cuda.graphs", _announce_captures)
+            for module, name in _GRAPHS.items():
+                preloading.when_imported(module, functools.partial(_announce_captures, module, name))
 
     patches.append(loads.before_preloading, prepare)
     patches.follow("cache.preload", loads.follow_the_knob)
@@ -49,7 +54,7 @@ def _unloading_only_its_own(stock: Callable[[Any], None]) -> Callable[[Any], Non
     return __del__
 
 
-def _announce_captures(patches: Patches) -> None:
+def _announce_captures(module: str, name: str, patches: Patches) -> None:
     from knobs.backends.warm import devices
 
     def beginning(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,6 +77,6 @@ def _announce_captures(patches: Patches) -> None:
 
         return capture_end
 
-    graph = sys.modules["torch.cuda.graphs"].CUDAGraph
+    graph = getattr(sys.modules[module], name)
     patches.wrap(graph, "capture_begin", beginning)
     patches.wrap(graph, "capture_end", ending)

@@ -26,6 +26,7 @@ ATTACHED = {
     "compiler_secrets": "ptxas gets secret knobs in its environment",
     "interpreter": "runtime.interpret works only when set before `import triton`",
     "inductor": "torch.compile may reuse a graph, or compile in a worker, without a changed knob",
+    "artifacts": "torch.compiler.precompile may refuse our files, or leave Triton's kernels out",
     "cpu": "the CPU backend cannot be selected",
     "autotune": "autotuned kernels keep Triton's own store, and our `autotuning` knobs are ignored",
     "testing": "tests cannot count compiles",
@@ -47,4 +48,7 @@ INSTALLED: dict[str, str] = {
 }
 
 # Parts that are not even imported until the program has imported this module, to keep `install()` quick.
-AWAITED = dict.fromkeys(("inductor_kernels", "inductor_graphs", "inductor_tuning"), "torch._inductor")
+AWAITED = {
+    "artifacts": "torch.compiler._runtime_cache",
+    **dict.fromkeys(("inductor_kernels", "inductor_graphs", "inductor_tuning"), "torch._inductor"),
+}

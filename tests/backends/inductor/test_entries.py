@@ -65,16 +65,17 @@ class Choice:
 
 
 def test_the_timings_of_matmul_templates_reach_a_machine_with_an_empty_inductor_folder(tmp_path, monkeypatch):
+    from torch._inductor import config
     from torch._inductor.codecache import PersistentCache
     from torch._inductor.utils import clear_caches
 
     def look_up(machine, inputs):
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / machine))
         clear_caches()
-        return PersistentCache().lookup(list(timings), "mm", inputs, lambda _: timings)
+        with config.patch(max_autotune=True):
+            return PersistentCache().lookup(list(timings), "mm", inputs, lambda _: timings)
 
     knobs.install()
-    monkeypatch.setattr("torch._inductor.config.max_autotune", True)
     timings = {Choice("aten"): 2.0, Choice("triton"): 1.0, Choice("broken"): float("inf")}
     look_up("first", "64x64")
     knobs.autotuning.on_miss = "error"
@@ -82,3 +83,28 @@ def test_the_timings_of_matmul_templates_reach_a_machine_with_an_empty_inductor_
     with pytest.raises(knobs.KnobError, match="tuning:mm has no result"):
         look_up("second", "32x32")
     clear_caches()
+
+
+@pytest.mark.torch216
+def test_timings_are_kept_apart_by_a_backends_own_precision(tmp_path, monkeypatch):
+    import torch
+    from torch._inductor.codecache import PersistentCache
+    from torch._inductor.utils import clear_caches
+
+    def look_up(machine, precision, milliseconds):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / machine))
+        clear_caches()
+        torch.backends.cuda.matmul.fp32_precision = precision
+        return PersistentCache().lookup([choice], "mm", "64x64", lambda _: {choice: milliseconds})[choice]
+
+    knobs.install()
+    choice, before = Choice("triton"), torch.backends.cuda.matmul.fp32_precision
+    try:
+        assert [look_up("first", "tf32", 1.0), look_up("second", "ieee", 2.0), look_up("third", "tf32", 3.0)] == [
+            1,
+            2,
+            1,
+        ]
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+        clear_caches()

@@ -162,6 +162,24 @@ def test_the_variable_that_inductor_set_before_install_is_taken_back(torch, tmp_
     assert "inductor" not in Path(knobs.cache.dir).parts
 
 
+@pytest.mark.torch216
+def test_a_kernel_for_any_rank_leaves_the_variable_unset(monkeypatch):
+    from unittest import mock
+
+    from torch._inductor.async_compile import AsyncCompile
+
+    def submit(job, kernel, variables, *_):
+        sent.update(variables)
+        return mock.Mock()
+
+    sent = {}
+    monkeypatch.setattr("torch._inductor.runtime.triton_heuristics._resolve_load_device", lambda *_: 0)
+    monkeypatch.setattr(AsyncCompile, "use_process_pool", classmethod(lambda _: True))
+    monkeypatch.setattr(AsyncCompile, "get_worker_pool", classmethod(lambda _: types.SimpleNamespace(submit=submit)))
+    AsyncCompile().triton("kernel", "DeviceProperties(type='cuda', index=None, cc=80)")
+    assert sent["TRITON_CACHE_DIR"] == knobs.cache.dir and "TRITON_CACHE_DIR" not in os.environ
+
+
 def test_a_fresh_cache_beats_every_way_to_name_the_folder(torch):
     from torch._inductor.utils import fresh_cache
 

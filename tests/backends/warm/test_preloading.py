@@ -115,6 +115,20 @@ def test_loading_pauses_while_a_graph_is_captured(tmp_path, loaded):
     assert (future.result(120), len(loaded)) == ((2, 0, []), 2)
 
 
+def test_each_of_torchs_graph_classes_announces_its_captures(tmp_path, monkeypatch):
+    """Without a GPU no graph can be made, so the methods get a stand-in, and fail once they reach torch's C++."""
+    preload(record_of(tmp_path, 8)).result(120)
+    heard = []
+    monkeypatch.setattr(devices, "capture_begins", lambda graph: heard.append("begins"))
+    monkeypatch.setattr(devices, "capture_ended", lambda graph: heard.append("ended"))
+    for graph in filter(None, [torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)]):
+        heard.clear()
+        for method in (graph.capture_begin, graph.capture_end):
+            with pytest.raises((TypeError, AttributeError)):
+                method(object())
+        assert heard == ["begins", "ended", "ended"], graph
+
+
 def test_an_edit_counts_and_a_forced_binary_is_not_replaced(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "model", model := load(tmp_path))
