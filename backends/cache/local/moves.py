@@ -66,7 +66,8 @@ def destinations(start: Store) -> list[Store]:
 def mark_as_filled(store: Store) -> None:
     """Record that a command has brought entries here for jobs to find, wherever they move."""
     with suppress(OSError):  # The command has met the same fault.
-        store.write_state(_FILLED, b"")
+        if not os.path.exists(store.state(_FILLED)):
+            store.write_state(_FILLED, b"")
 
 
 def read_all_from_now_on() -> None:
