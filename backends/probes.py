@@ -163,8 +163,14 @@ def has_triton_tma_device() -> bool:
 
 
 def has_datacenter_blackwell_tma_device() -> bool:
-    """Whether the GPU has compute capability 10.x, and Triton descriptors on both host and device."""
-    return has_triton_tma_device() and has_triton_tensor_descriptor_host_tma() and _hardware().nvidia[0] == 10
+    """Whether the GPU is a data centre's Blackwell, and Triton has descriptors on both host and device.
+
+    torch says which GPUs those are. For a torch that cannot, they are those of compute capability 10.x.
+    """
+    if not (has_triton_tma_device() and has_triton_tensor_descriptor_host_tma()):
+        return False
+    torchs = getattr(_module("torch.utils._triton"), "has_datacenter_blackwell_tma_device", None)
+    return bool(torchs()) if torchs else _hardware().nvidia[0] == 10
 
 
 def triton_backend() -> Any:

@@ -6,6 +6,8 @@ decompositions and lowerings.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -112,4 +114,8 @@ def _layout(value: Any) -> str:
 
 
 def _is_torchs(code: Any) -> bool:
-    return home_of(getattr(code, "func", code)).partition(".")[0] in ("torch", "builtins", "_operator", "math")
+    """Return whether a class or function is torch's own. Some of its lowerings wrap a `functools.partial`."""
+    inner = code if isinstance(code, type) else inspect.unwrap(code)
+    if isinstance(inner, functools.partial):
+        return _is_torchs(inner.func)
+    return home_of(code).partition(".")[0] in ("torch", "builtins", "_operator", "math")

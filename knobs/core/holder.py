@@ -8,6 +8,7 @@ import sys
 from knobs.core.declaration import Declaration
 from knobs.core.errors import KnobNameError, did_you_mean, warn
 from knobs.core.lean import TYPE_CHECKING
+from knobs.core.reading import untraced
 from knobs.core.slots import Slot, env, slot_of
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Holder:
         object.__setattr__(self, "_slots", attributes.slots)
         object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
         object.__setattr__(self, "_opaque", opaque := type(sys)("knobs.values"))  # a module; see `Traceable`
-        vars(opaque)["__getattr__"] = self.__getattribute__
+        vars(opaque)["__getattr__"] = untraced(self.__getattribute__)
         return self
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.

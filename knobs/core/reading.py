@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from knobs.core import environ, state
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.slots import NO_MEMO, slot_of
@@ -76,3 +78,19 @@ class Traceable(property):
 
     def _trace(self, getter: Callable[[Any], Any]) -> None:
         self.fget = getter
+
+
+def untraced(get: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Return `get` for a graph's guards. torch 2.8 would try to compile the frames under it, and refuse a generator."""
+
+    def get_untraced(name: str) -> Any:
+        dynamo: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+        if not hasattr(dynamo, "set_eval_frame"):
+            return get(name)
+        hook = dynamo.set_eval_frame(None)
+        try:
+            return get(name)
+        finally:
+            dynamo.set_eval_frame(hook)
+
+    return get_untraced

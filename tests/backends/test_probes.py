@@ -68,7 +68,7 @@ def target(monkeypatch):
 
 
 def true_ones(module=probes):
-    return {name for name in TMA if getattr(module, name)()}
+    return {name for name in TMA if getattr(module, name, bool)()}
 
 
 def register_cpu(monkeypatch, **attributes):
@@ -78,7 +78,8 @@ def register_cpu(monkeypatch, **attributes):
 
 def agree(torch):
     for name in SHARED:
-        assert getattr(probes, name)() == getattr(torch.utils._triton, name)(), name
+        if hasattr(torch.utils._triton, name):  # An older torch has fewer.
+            assert getattr(probes, name)() == getattr(torch.utils._triton, name)(), name
 
 
 def test_they_agree_with_torch(torch):
@@ -113,7 +114,11 @@ def test_they_agree_with_torch_on_a_gpu(torch):
 )
 def test_the_tma_table(torch, describe, device, expected):
     describe(**device)
-    assert true_ones() == expected == true_ones(torch.utils._triton)
+    if device.get("capability") == (11, 0):  # It depends on the release whether torch counts this one.
+        expected = expected | (BLACKWELL & true_ones(torch.utils._triton))
+    assert true_ones() == expected
+    if torch.__version__ >= "2.9" or "xpu" not in device:  # torch 2.8 knows no descriptors on an XPU.
+        assert true_ones(torch.utils._triton) == expected & set(dir(torch.utils._triton))
 
 
 def test_tma_needs_the_api_too(describe, monkeypatch):
@@ -168,8 +173,9 @@ def test_has_triton_asks_every_interface(torch, describe, monkeypatch, available
     monkeypatch.setitem(device_interface.device_interfaces, "unfinished", device_interface.DeviceInterface)
     monkeypatch.setitem(device_interface.device_interfaces, "accelerator", Accelerator)
     assert probes.has_triton() is (available and capable)
-    with config.patch(triton_disable_device_detection=True):
-        assert not probes.has_triton()
+    if hasattr(config, "triton_disable_device_detection"):
+        with config.patch(triton_disable_device_detection=True):
+            assert not probes.has_triton()
 
 
 def test_reduction_ordering(monkeypatch):

@@ -170,3 +170,14 @@ def test_inductors_threads_have_the_knobs_of_the_thread_that_asks_and_others_do_
     of_inductor.__module__ = "torch._inductor.runtime.compile_tasks"
     with ThreadPoolExecutor(1) as pool, knobs.language.local(fp32_default="ieee"):
         assert [pool.submit(job).result() for job in (of_inductor, read)] == ["ieee", None]
+
+
+def test_none_of_torchs_own_lowerings_passes_for_the_programs():
+    """One that did would have all of Inductor described for each graph, which takes minutes."""
+    from torch._inductor.lowering import lowerings
+
+    from knobs.backends.bridge.inductor_operators import _is_torchs
+
+    own = {operator: code for operator, code in lowerings.items() if getattr(operator, "namespace", "") == "aten"}
+    assert own and not [operator for operator, code in own.items() if not _is_torchs(code)]
+    assert not _is_torchs(functools.wraps(functools.partial(product))(lambda x: x))
