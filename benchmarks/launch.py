@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 ON_GPU = torch.cuda.is_available()
 PROCESSES, ROUNDS, LAUNCHES = 3 if ON_GPU else 2, 40, 300
@@ -24,7 +25,9 @@ TARGETS = {
     "20 arguments": 0.45 if ON_GPU else 0.5,
     "20 arguments, autotuned with heuristics": 0.33 if ON_GPU else 0.35,
 }
-STEP, FLOOR, SLOW = "a step of chunk_gla", "Triton's launcher alone", "5 arguments, falling back"
+STEP, FLOOR = "a step of chunk_gla", "Triton's launcher alone"
+DESCRIPTORS = {"3 descriptors": 0.7, "3 descriptors, autotuned with a pre_hook": 0.7}
+UNUSUAL = dict.fromkeys(["a reinterpreted tensor", "a launch hook", "a pre-run hook, which falls back"], 1.03)
 
 
 @triton.jit
@@ -46,6 +49,17 @@ def wide(
     if BIASED:
         total += tl.load(bias + column, column < columns)
     tl.store(out + row * out_row + column * out_column, total * scale, inside)
+
+
+@triton.jit
+def add_blocks(left, right, out, ROWS: tl.constexpr):
+    at = tl.program_id(0) * ROWS
+    out.store([at, 0], left.load([at, 0]) + right.load([at, 0]))
+
+
+def shape_blocks(arguments):
+    for name in ("left", "right", "out"):
+        arguments[name].block_shape = [arguments["ROWS"], 64]
 
 
 CONFIGS = [triton.Config({"ROWS": rows, "COLUMNS": 64}) for rows in (16, 32)]
@@ -85,10 +99,27 @@ def launches():
     def floor():
         launcher(4, 1, 1, 0, *handles, None, None, None, a, b, out, 4096, 1024)
 
-    def slow(unknown=triton.reinterpret(a, tl.float32)):  # noqa: B008
-        add[(4,)](unknown, b, out, 4096, BLOCK=1024)
+    def reinterpreted(wrapped=triton.reinterpret(a, tl.float32)):  # noqa: B008
+        add[(4,)](wrapped, b, out, 4096, BLOCK=1024)
 
-    return dict(zip([*TARGETS, SLOW, FLOOR], (five, twenty, autotuned, slow, floor), strict=True))
+    hooked = triton.jit(add.fn)
+    hooked.add_pre_run_hook(lambda *args, **kwargs: None)
+
+    def with_a_hook():
+        hooked[(4,)](a, b, out, 4096, BLOCK=1024)
+
+    blocks, tuned_blocks = ([TensorDescriptor.from_tensor(each, [16, 64]) for each in (a, b, out)] for _ in range(2))
+    configs = [triton.Config({"ROWS": rows}, pre_hook=shape_blocks) for rows in (16, 32)]
+    shaped = triton.autotune(configs, [], do_bench=lambda launch, quantiles: [1.0] * 3)(add_blocks)
+
+    def descriptors():
+        add_blocks[(4,)](*blocks, ROWS=16)
+
+    def shaped_descriptors():
+        shaped[lambda meta: (64 // meta["ROWS"],)](*tuned_blocks)
+
+    functions = (five, twenty, autotuned, descriptors, shaped_descriptors, reinterpreted, five, with_a_hook, floor)
+    return dict(zip([*TARGETS, *DESCRIPTORS, *UNUSUAL, FLOOR], functions, strict=True))
 
 
 def chunk_gla_step():
@@ -100,15 +131,6 @@ def chunk_gla_step():
     q, k, v, g = torch.randn(4, 1, 128, 2, 64, device="cuda", dtype=torch.bfloat16)
     g = torch.nn.functional.logsigmoid(g)
     return lambda: chunk_gla(q, k, v, g)
-
-
-def wait():
-    """Until the short path is loaded."""
-    from knobs.backends.bridge.fast_launch import path
-
-    for _ in range(100):
-        add[(1,)](*[torch.ones(1024, device="cuda" if ON_GPU else "cpu")] * 3, 1024, BLOCK=1024)
-    path.settled.wait()
 
 
 def timed(launch, count):
@@ -133,7 +155,9 @@ def serve(side):
     for launch in cases.values():
         launch()
     if side == "ours":
-        wait()
+        from knobs.backends.bridge.fast_launch import path
+
+        path.load()
     for line in sys.stdin:
         name = line.strip().removeprefix("first: ")
         if line.startswith("first: "):
@@ -142,6 +166,10 @@ def serve(side):
             for function in (add, wide):  # The short path starts from nothing.
                 vars(function).pop("_knobs_plan", None)
             print(timed(cases[name], 1) - without, flush=True)
+        elif "launch hook" in name:
+            triton.knobs.runtime.launch_enter_hook.add(hook := lambda metadata: None)
+            print(timed(cases[name], LAUNCHES), flush=True)
+            triton.knobs.runtime.launch_enter_hook.remove(hook)
         else:
             print(timed(cases[name], LAUNCHES // 15 if name == STEP else LAUNCHES), flush=True)
 
@@ -158,11 +186,13 @@ def main():
             print(case, file=process.stdin, flush=True)
             yield float(process.stdout.readline())
 
-    for case in [*TARGETS, SLOW, *[FLOOR] * ON_GPU, *[STEP] * ("--step" in sys.argv)]:
+    for case in [*TARGETS, *DESCRIPTORS, *UNUSUAL, *[FLOOR] * ON_GPU, *[STEP] * ("--step" in sys.argv)]:
         best = list(map(min, zip(*(list(ask(processes, case)) for _ in range(ROUNDS)), strict=True)))
         ours, stock = statistics.median(best[::2]), statistics.median(best[1::2])
         line = f"{case:42} {ours * 1e6:7.2f} us against {stock * 1e6:7.2f}: {ours / stock:.3f} x"
-        if (target := TARGETS.get(case)) and not ("--step" in sys.argv and "autotuned" in case):
+        if (target := (TARGETS | DESCRIPTORS | UNUSUAL).get(case)) and not (
+            "--step" in sys.argv and "autotuned" in case
+        ):
             line += f", target {target} {'met' if ours / stock <= target else 'MISSED'}"
         print(line)
     for case in TARGETS:

@@ -16,7 +16,7 @@ from knobs.namespaces import release
 
 pytest_plugins = ["pytester"]
 
-short_path.LAUNCHES_BEFORE_LOADING = 0  # Never: its thread would write to the cache of whichever test is running.
+short_path.LAUNCHES_BEFORE_BUILDING = 1 << 60  # The build would write to the cache of whichever test is running.
 
 for slot in registry.slots():
     os.environ.pop(slot.knob.key, None)

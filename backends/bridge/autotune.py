@@ -118,6 +118,9 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
             if tuning_key in self.cache:  # Another thread came first.
                 return True
             return choose(Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache)))
+    except BaseException:
+        self.nargs = None  # The program may be short of memory.
+        raise
     finally:
         _choosing.reset(token)
 
@@ -142,9 +145,12 @@ def _arguments(tuner: Any) -> Any:
     """Triton keeps a launch's arguments on the kernel, where another thread's launch would replace them."""
     attributes = tuner.__dict__
     try:
-        return attributes.get("_knobs_nargs", {}).get(get_ident(), attributes["nargs"])
+        arguments = attributes.get("_knobs_nargs", {}).get(get_ident(), attributes["nargs"])
     except KeyError:
         raise AttributeError("nargs") from None
+    if type(arguments) is tuple:  # as the short launch path leaves them
+        arguments = attributes["_knobs_nargs"][get_ident()] = dict(zip(tuner.arg_names, arguments, strict=False))
+    return arguments
 
 
 def _set_arguments(tuner: Any, arguments: Any) -> None:

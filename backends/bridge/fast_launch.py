@@ -19,9 +19,15 @@ from knobs.namespaces import release, runtime
 
 
 def _run(self: Any, *args: Any, _knobs_target: Layer, **kwargs: Any) -> Any:
-    if _knobs_target.path.tracing() or _knobs_target.path.run is None or kwargs.get("warmup", True):
+    if _knobs_target.path.tracing():
         return _knobs_target.stock(self, *args, **kwargs)
-    return _knobs_target.path.run(self, args, kwargs, _knobs_target.number)
+    if _knobs_target.path.run is not None and not kwargs.get("warmup", True):
+        return _knobs_target.path.run(self, args, kwargs, _knobs_target.number)
+    try:
+        return _knobs_target.stock(self, *args, **kwargs)
+    except BaseException:
+        _knobs_target.after_an_error(self)
+        raise
 
 
 def _getitem(self: Any, grid: Any, *, _knobs_target: ShortPath) -> Any:

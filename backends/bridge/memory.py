@@ -19,7 +19,15 @@ from typing import Any
 from knobs.backends.bridge.patching import Patches, Unverified, getter_of
 from knobs.backends.kernels.compiling import Listener
 from knobs.backends.kernels.front_end import interface_of
-from knobs.backends.kernels.in_memory import GuardedKernels, Kernels, Keys, NotingBinder, outdated, own_attribute
+from knobs.backends.kernels.in_memory import (
+    GuardedKernels,
+    Kernels,
+    Keys,
+    NotingBinder,
+    let_go,
+    outdated,
+    own_attribute,
+)
 from knobs.backends.kernels.key import HOOK, Key, Use
 from knobs.backends.kernels.snapshot import Snapshot, affects_compiles
 from knobs.core import state
@@ -28,6 +36,9 @@ from knobs.core.slots import Slot
 from knobs.namespaces import cache
 
 _FOLDERS = ("cache.dir", "cache.dump_dir", "cache.override_dir", "cache.home_dir")
+_OFTEN = 50
+MAX_IDENTITIES = 32
+"""For one function, under how many settings of the knobs its kernels stay in memory."""
 _TARGET = -3  # its place in an entry of `device_caches`
 
 _local_writes = state.local_writes.get
@@ -38,7 +49,6 @@ _written: dict[Slot, None] = {}
 _steps: dict[tuple[object, ...], str] = {}  # from such an identity and their values, to the identity
 _era = object()  # replaced whenever that may have changed
 ERA = (globals(), "_era")  # where the short launch path looks for it
-_OFTEN = 50
 _switches = 0  # counts the writes to knobs that act only during a compile: each time one is on, it acts again
 _before_attach: str | None = None
 _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -198,12 +208,12 @@ class _Filling(GuardedKernels):
         kernel = self.first.get(key)
         if kernel is None:
             return default if key in self.first else dict.get(self, key, default)
-        if dict.get(self, key) is not kernel:
-            if (stages := own_attribute(kernel, "asm")) and cache.manager_class is None:
-                from knobs.backends.cache.filling import fill
+        stages = own_attribute(kernel, "asm") if dict.get(self, key) is not kernel else None
+        if stages and cache.manager_class is None:
+            from knobs.backends.cache.filling import fill
 
-                fill(kernel, stages if key in self.first.states else self.first.stages.get(key, stages))
-            dict.__setitem__(self, key, kernel)
+            fill(kernel, stages if key in self.first.states else self.first.stages.get(key, stages))
+        self.put(key, kernel)
         return kernel
 
     def __setitem__(self, key: Any, kernel: Any) -> None:
@@ -275,7 +285,20 @@ def _read(function: Any) -> Any:
         kept = {then: _devices(function, then, earlier)} if earlier and then is not None else {}
         attributes.setdefault("_knobs_memory", kept)
     known = attributes["_knobs_memory"]
-    return known[identity] if identity in known else known.setdefault(identity, _devices(function, identity, {}))
+    if identity not in known and len(known) >= MAX_IDENTITIES:
+        _forget_one(known)
+    return known.get(identity) or known.setdefault(identity, _devices(function, identity, {}))
+
+
+def _forget_one(known: dict[str, _Devices]) -> None:
+    """Drop the oldest set of kernels but the first, which is likely the usual one. The disk still has them."""
+    gone = known.pop(list(known)[1], _Devices())
+    tables = [entry[0] for devices in list(known.values()) for entry in list(devices.values())]
+    used = {id(getattr(table, "first", table)) for table in tables}
+    for table in (getattr(entry[0], "first", entry[0]) for entry in gone.values()):
+        if id(table) not in used:
+            for kernel in (*table.values(), *table.by_hash.values(), *table.strays):
+                let_go(kernel)
 
 
 def _write(function: Any, stock: dict[Any, Any]) -> None:

@@ -61,6 +61,25 @@ def get_or_build(request: Request, spare: Callable[[], Built | None] = lambda: N
         key = _digest(key, maker, entry.changes)
 
 
+def find(request: Request) -> Built | None:
+    """As `get_or_build`, but only from the cache's folders. It builds nothing, and waits for nobody who does."""
+    try:
+        compiler = impl.choose_compiler(request.language)
+    except NoCompiler:
+        return prebuilt(request)
+    key, maker = _first_key(request, by_impl=compiler is None), _maker(compiler)
+    while entry := _look_up(request.name, key, only_looks=True)[1]:
+        if entry.maker == maker and not entry.changes:
+            return entry.built
+        key = _digest(key, maker, entry.changes)
+    return None
+
+
+def uncached(name: str, data: bytes) -> Built:
+    """A shared object that the cache does not hold."""
+    return Built(name, _filename(name, data), data, None)
+
+
 def toolchain_state(language: str, flags: Iterable[str]) -> tuple[str, list[Stamp]]:
     """A digest of what turns a source into a module: the compiler or `build.impl`, the flags, the knobs, their files.
 
@@ -139,10 +158,11 @@ def _release(manager: Any) -> None:
         manager.abort()
 
 
-def _look_up(name: str, key: bytes) -> tuple[Any, _Entry | None]:
+def _look_up(name: str, key: bytes, *, only_looks: bool = False) -> tuple[Any, _Entry | None]:
     try:
         manager = manager_for(key.hex())
-        group = manager.get_group(f"{name}.module")
+        is_ours = only_looks and isinstance(manager, FileCacheManager)
+        group = (manager.look_in_folders if is_ours else manager.get_group)(f"{name}.module")
     except OSError as error:
         reraise_interruption(error)
         _warn_uncached(error)
@@ -179,7 +199,7 @@ def _build(request: Request, compiler: Compiler | None, manager: Any, maker: str
     named = dependencies.named_files(request, compiler)
     before = _stamps(named)
     data, headers, started_ns = run.compile_apart(request, compiler)
-    built = Built(request.name, _filename(request.name, data), data, None)
+    built = uncached(request.name, data)
     if manager is None:
         return built
     paths, names = dependencies.collect(request, compiler, headers)

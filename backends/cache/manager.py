@@ -103,13 +103,20 @@ class FileCacheManager(CacheManager):
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         """The paths of a checked group. None means that the caller is the one to make it."""
+        return self._get_group(filename, Reach.COMPILE)
+
+    def look_in_folders(self, filename: str) -> dict[str, str] | None:
+        """As `get_group`, but it asks no server, and neither takes nor waits for the key's lock."""
+        return self._get_group(filename, Reach.FOLDERS)
+
+    def _get_group(self, filename: str, reach: Reach) -> dict[str, str] | None:
         record = GROUP + check_name(filename)
         if self._plain:
             return self._plain.get_group(record)
         call = self._compile() or (self._unseen_compile() if is_kernel(record) else None)
         judge = Judge(call, [layer.root for layer in self._config.layers]) if call else None
         item = EntryItem(self.key, record, judge.objection) if judge else EntryItem(self.key, record)
-        reach = call.reach if call else Reach.COMPILE
+        reach = call.reach if call else reach
         storage = Storage(self._home, self._config, tuple) if reach is Reach.FOLDERS else self._storage
         try:
             entry = storage.get(item, claim=reach is Reach.COMPILE)

@@ -26,6 +26,12 @@ def own_attribute(kernel: Any, name: str, default: Any = None) -> Any:
         return default
 
 
+def let_go(kernel: Any) -> None:
+    """Let a kernel be freed, but leave its code on the device, where it may be running or be part of a CUDA graph."""
+    if own_attribute(kernel, "module") is not None:
+        kernel.module = None
+
+
 class Kernels(dict[Any, Any]):
     """The kernels of one function on one device, by Triton's key. It looks nothing up in Python until it must."""
 
@@ -39,8 +45,11 @@ class Kernels(dict[Any, Any]):
         """By key, each kernel that has guards, with them; the latest first."""
         self.by_hash: dict[str, Any] = {}
         """Those kernels for good. Freeing one would unload it, perhaps while it runs or a CUDA graph holds it."""
+        self.latest_keys = {id(kernel): key for key, kernel in self.items()}
+        """By its `id`, the key under which each kernel was last kept or found."""
         self.stages: dict[Any, dict[str, Any]] = {}
         self.strays: list[Any] = []
+        """The latest kernels that were launched though the knobs changed during their compile."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         unguarded = {key: kernel for key, kernel in self.items() if key not in self.states}
@@ -50,13 +59,25 @@ class Kernels(dict[Any, Any]):
         if self.identity not in (None, own_attribute(kernel, "_knobs_identity", self.identity)):
             self.pop(key, None)
             self.strays.append(kernel)
+            if len(self.strays) > MAX_STATES:
+                let_go(self.strays.pop(0))
             return
         reads = own_attribute(kernel, "_knobs_reads")
         if reads is not None and (reads.guards or reads.arguments):
             self._guard(key, reads, kernel)
-        super().__setitem__(key, kernel)
+        self.put(key, kernel)
         if stages := own_attribute(kernel, "asm"):
             self.stages[key] = dict(stages)
+
+    def put(self, key: Any, kernel: Any) -> None:
+        """Keep a kernel as a plain dictionary would."""
+        dict.__setitem__(self, key, kernel)
+        self.latest_keys[id(kernel)] = key
+
+    def key_of(self, kernel: Any) -> Any:
+        """The key for which this table has just given `kernel`, or `None`."""
+        key = self.latest_keys.get(id(kernel))
+        return key if dict.get(self, key) is kernel else None
 
     def _guard(self, key: Any, reads: Reads, kernel: Any) -> None:
         earlier = self.states.get(key, []) if key in self else []
@@ -86,6 +107,7 @@ class GuardedKernels(Kernels):
                 if state is not states[0]:
                     self.states[key] = [state, *(each for each in states if each is not state)]
                     dict.__setitem__(self, key, kernel)
+                self.latest_keys[id(kernel)] = key
                 return kernel
         outdated.set(self.by_hash)
         return default

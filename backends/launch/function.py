@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from knobs.backends.launch.launcher import Variant, variant_of
 from knobs.backends.launch.reasons import say
 from knobs.backends.launch.triton_parts import ABSENT, UNSHARED, Args, Kwargs, TritonParts
 
-MAX_VARIANTS = 4096  # for one function
+SPARE_VARIANTS = 4096  # for one function, beyond four for each of its kernels
 MAX_PARAMETERS = 500
 MAX_TYPES = 256
 _SCALARS = (int, float, bool, str, type(None))
@@ -62,7 +64,8 @@ def plan_for(function: Any) -> Plan:
 class FactMakers(dict[type, Any]):
     """For the rarer values, by their type: what gives a value's fact, or `None` if there is no telling its variant."""
 
-    def __init__(self, triton: TritonParts) -> None:
+    def __init__(self, triton: TritonParts, *, are_constants: bool) -> None:
+        self._are_constants = are_constants
         self._known: dict[type, Callable[[Any], Args | None]] = {
             triton.dtype: lambda value: (triton.dtype, value.name),
             triton.constexpr: self._wrapped,
@@ -73,6 +76,10 @@ class FactMakers(dict[type, Any]):
     def __missing__(self, kind: type) -> Any:
         if len(self) >= MAX_TYPES:
             self.clear()
+        if not self._are_constants and _is_descriptor(kind):
+            return self.setdefault(kind, _descriptor_facts(kind))
+        if not self._are_constants and _is_like_a_tensor(kind):
+            return self.setdefault(kind, lambda value: (kind, value.dtype, value.data_ptr() % 16 == 0))
         is_named = issubclass(kind, enum.Enum) or (kind.__module__, kind.__name__) == ("torch", "dtype")
         return self.setdefault(kind, (lambda value: (kind, value)) if is_named else self._known.get(kind))
 
@@ -80,6 +87,26 @@ class FactMakers(dict[type, Any]):
         kind = type(inner := value.value)
         fact = (kind, repr(inner)) if kind in _SCALARS else (make := self[kind]) and make(inner)
         return fact and (type(value), fact)
+
+
+def _is_like_a_tensor(kind: type) -> bool:
+    """Such as a subclass of torch's, or what `triton.reinterpret` gives."""
+    names = {base.__name__ for base in kind.__mro__}
+    return callable(getattr(kind, "data_ptr", None)) and bool(names & {"Tensor", "TensorWrapper"})
+
+
+def _is_descriptor(kind: type) -> bool:
+    is_tritons = kind.__module__.startswith("triton.") and kind.__name__.startswith("TensorDescriptor")
+    return is_tritons and dataclasses.is_dataclass(kind)
+
+
+def _descriptor_facts(kind: type) -> Callable[[Any], Args]:
+    """Its memory, extents and strides go to the launcher. All else may decide the variant."""
+    others = sorted({field.name for field in dataclasses.fields(kind)} - {"base", "shape", "strides", "block_shape"})
+    read = operator.attrgetter("__class__", "base.dtype", *others)
+    if set(others) <= {"padding", "round_f32_to_tf32"}:
+        return lambda value: (read(value), *value.block_shape)
+    return lambda value: (repr(read(value)), len(value.shape), *value.block_shape)  # Gluon's, with a layout
 
 
 class OwnRules(dict[type, Any]):
@@ -114,14 +141,11 @@ def learn(triton: TritonParts, function: Any, compiled: Any, plan: Plan, facts: 
     kernels, rule = table[0], getattr(table[-1], "__globals__", {}).get("specialize_impl")
     if not all(str(getattr(each, "__module__", "")).startswith("triton.") for each in (rule, function.create_binder)):
         return say(function, "its arguments are specialised by code that is not Triton's")
-    if type(compiled) is not triton.compiled_kernel or not isinstance(kernels, dict):
+    if type(compiled) is not triton.compiled_kernel or not isinstance(kernels, Kernels):
         return None if compiled is None else say(function, f"its kernel is a {type(compiled).__name__}")
-    variants, latest = plan.variants, plan.latest
-    for key, kernel in reversed(list(kernels.items())):
-        if kernel is compiled:
-            if len(variants) >= MAX_VARIANTS:
-                variants.clear()
-            guards = kernels.guards_of(key, compiled) if isinstance(kernels, Kernels) else []
-            variants[facts] = latest[0] = variant_of(facts, key, compiled, tuple(each.for_c() for each in guards))
-            break
+    if (key := kernels.key_of(compiled)) is not None:
+        if len(plan.variants) >= SPARE_VARIANTS + 4 * len(kernels):
+            plan.variants.clear()
+        guards = tuple(each.for_c() for each in kernels.guards_of(key, compiled))
+        plan.variants[facts] = plan.latest[0] = variant_of(facts, key, compiled, guards)
     return None

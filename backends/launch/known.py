@@ -20,6 +20,7 @@ builtins cache cache_results check_disk_cache configs configs_timings dict dtype
 keys knobs len listener min nargs pre_hook print prune_configs run str time tuple zip""",
     "Heuristics": "arg_names dict fn items run values zip",
 }
+AUTOTUNER = list(RUNS).index("Autotuner")
 
 # The `__call__` of NVIDIA's and AMD's launchers.
 LAUNCHER = """GSAN_PER_DEVICE_STATE_STRIDE RuntimeError _allocation _allocator _profile_allocator _stream_sync active

@@ -1,4 +1,4 @@
-"""Leads a launch to the C half, once a thread has loaded that. No launch waits for it.
+"""Leads a launch to the C half, once that is loaded. No launch waits for the compiler.
 
 A kernel is up to three layers, each with a `run`: heuristics, an autotuner and the `@triton.jit` function. A call
 passes from one to the next as `(kernel, args, kwargs, grid)`.
@@ -6,17 +6,20 @@ passes from one to the next as `(kernel, args, kwargs, grid)`.
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from knobs.backends import log
-from knobs.backends.launch.known import RUNS
+from knobs.backends.launch.known import AUTOTUNER, RUNS
 
-LAUNCHES_BEFORE_LOADING = 100  # A program with fewer would not win back what the loading costs.
-_FORK_WAITS = 5.0  # seconds
+if TYPE_CHECKING:
+    from knobs.backends.launch.building import Elsewhere
+
+LAUNCHES_BEFORE_LOOKING = 2
+LAUNCHES_BEFORE_BUILDING = 16  # A test that launches a kernel or two should not start a compiler.
 
 
 class Layer:
@@ -26,6 +29,11 @@ class Layer:
 
     def __init__(self, path: ShortPath, number: int) -> None:
         self.path, self.number = path, number
+
+    def after_an_error(self, kernel: Any) -> None:
+        """Triton would leave the arguments on an autotuner, when the program may be short of memory."""
+        if self.number == AUTOTUNER:
+            kernel.nargs = None
 
 
 class ShortPath:
@@ -39,8 +47,10 @@ class ShortPath:
         # The two ways in. Once the C half is loaded, they are its functions.
         self.launch: Callable[[Any, Any, Any, Any], Any] = self._count_and_launch
         self.run: Callable[[Any, Any, Any, int], Any] | None = None
-        self.settled = threading.Event()  # The C half is loaded, or will not be.
-        self._settings, self._launches = settings, itertools.count(1)
+        self._settings, self._launches = settings, 0
+        self._build: Elsewhere | None = None
+        self._loading = threading.Lock()
+        os.register_at_fork(after_in_child=self._start_again)
         self._torch: dict[str, Any] = {}
         self._native: Any = None
 
@@ -64,30 +74,53 @@ class ShortPath:
             self._native.configure(self._torch)
 
     def load(self) -> None:
-        """Take the C half from the cache, or build it."""
-        try:
-            if self._native is None:
-                from knobs.backends.launch.settings import native_module
+        """Take the C half from the cache, or build it now."""
+        from knobs.backends.launch import building
 
-                (native := native_module()).configure(self._settings(self))
+        self._take(building.here)
+
+    def _take(self, get: Callable[[], Any]) -> None:
+        """`get` gives the C half, or `None` if it is not there yet."""
+        try:
+            if self._native is None and (native := get()) is not None:
+                native.configure(self._settings(self))
                 self._native = native
                 native.configure(self._torch)
                 self.launch, self.run = native.launch, native.run
                 log.info("launches take the short path from here on")
         except Exception as error:
             log.info("every kernel takes Triton's own launch path: the short one cannot be built. %s", error)
-        finally:
-            self.settled.set()
+            self.launch = self._give_up_and_launch
+
+    def _next_step(self) -> Any:
+        from knobs.backends.launch import building
+
+        if self._build is not None:
+            return self._build.module()
+        if self._launches < LAUNCHES_BEFORE_BUILDING:
+            return building.cached()
+        if building.can_be_elsewhere():
+            with contextlib.suppress(OSError):
+                self._build = building.Elsewhere()
+                return None
+        return building.here()
+
+    def _start_again(self) -> None:
+        """A forked child cannot wait for its parent's build, but will find it in the cache."""
+        if self._build is not None:
+            self._build.leave()
+        self._build, self._launches, self._loading = None, 0, threading.Lock()
 
     def _count_and_launch(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> Any:
-        if self.settled.is_set():
-            if self.run is None:
-                self.give_up()
-        elif next(self._launches) == LAUNCHES_BEFORE_LOADING:
-            # A child must not inherit a half-done import.
-            os.register_at_fork(before=lambda: self.settled.wait(_FORK_WAITS))
+        self._launches += 1
+        is_due = self._launches == LAUNCHES_BEFORE_LOOKING or self._launches >= LAUNCHES_BEFORE_BUILDING
+        if is_due and (self._build is None or self._build.has_ended()) and self._loading.acquire(blocking=False):
             try:
-                threading.Thread(target=self.load, name="knobs-launch", daemon=True).start()
-            except RuntimeError:  # There are no more threads to be had.
-                self.load()
+                self._take(self._next_step)
+            finally:
+                self._loading.release()
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+    def _give_up_and_launch(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> Any:
+        self.give_up()
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)

@@ -11,9 +11,8 @@ MAX_REASONS = 64  # for one kernel
 
 # By the names that the C half gives them.
 _WORDS = {
-    "hook": "a launch hook or an inspection hook is set",
+    "hook": "an inspection hook is set",
     "pre_run_hooks": "it has a pre-run hook",
-    "pre_hook": "its configuration has a `pre_hook`. The short path goes on beneath the autotuner",
     "values": "its heuristics are no plain dictionary. The short path goes on beneath them",
     "too_many": "the call has more than 500 values",
 }

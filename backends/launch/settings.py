@@ -1,46 +1,24 @@
-"""Builds the C half, and gives it all that it reads and calls: the `SETTINGS` of work.h."""
+"""Gives the C half all that it reads and calls: the `SETTINGS` of work.h."""
 
 from __future__ import annotations
 
 import functools
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from knobs.backends import build
 from knobs.backends.launch import decorators, function, known, lookups, memos
 from knobs.backends.launch.reasons import say
 from knobs.backends.launch.triton_parts import ABSENT, Args, Kwargs, TritonParts
 from knobs.core import state
 
-_NATIVE = Path(__file__).resolve().parent / "native"
-
-
-def native_module() -> ModuleType:
-    source = (_NATIVE / "module.c").read_text(encoding="utf-8")
-    return build.load_module("knobs_launch", source, include_dirs=[_NATIVE], flags=["-O2"])
-
 
 def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwargs:
     """`layers` and `runs` are those of the `ShortPath`."""
-
-    def slowly(number: int, kernel: Any, args: Args, kwargs: Kwargs, grid: Any, reason: Any) -> Any:
-        if reason is not None and reason not in getattr(kernel, "_knobs_said", ()):
-            say(kernel, reason)
-        if grid is ABSENT:
-            return layers[number].stock(kernel, *args, **kwargs)
-        return layers[number].stock(kernel, *args, grid=grid, warmup=False, **kwargs)
 
     def elsewhere(run: Any, kernel: Any, args: Args, kwargs: Kwargs, grid: Any) -> Any:
         reason = getattr(run, "__func__", "it has another `run`")
         if runs[0] and reason not in getattr(kernel, "_knobs_said", ()):
             say(kernel, reason)
         return run(*args, **kwargs) if grid is ABSENT else run(*args, grid=grid, warmup=False, **kwargs)
-
-    def learn(kernel: Any, args: Args, kwargs: Kwargs, grid: Any, plan: function.Plan, facts: Args, table: Args) -> Any:
-        compiled = slowly(0, kernel, args, kwargs, grid, None)
-        function.learn(triton, kernel, compiled, plan, facts, table)
-        return compiled
 
     return {
         **dict.fromkeys(("absent", "tensor", "parameter", "size", "torchs_device", "quick_device"), ABSENT),
@@ -57,7 +35,8 @@ def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwa
         "names_for": decorators.names_for,
         "dtype_texts": decorators.DtypeTexts(),
         "own_rules": function.OwnRules(),
-        "fact_makers": function.FactMakers(triton),
+        "constant_facts": function.FactMakers(triton, are_constants=True),
+        "argument_facts": function.FactMakers(triton, are_constants=False),
         "changed": functools.partial(function.changed, triton.constexpr),
         "local_writes": state.local_writes,
         "surroundings": triton.surroundings,
@@ -65,7 +44,8 @@ def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwa
         "renew": memos.renew,
         "lookups": lookups.known,
         "study": lookups.study,
-        "learn": learn,
-        "slowly": slowly,
+        "learn": functools.partial(function.learn, triton),
+        "layers": layers,
+        "say": say,
         "elsewhere": elsewhere,
     }

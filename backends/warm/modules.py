@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.build import drivers
-from knobs.backends.launch.settings import native_module
+from knobs.backends.launch import building
 from knobs.core.errors import KnobError
 from knobs.namespaces import runtime
 
@@ -37,7 +37,7 @@ def _driver_module(backend: str) -> str:
     module, utils, _ = _DRIVERS[backend]
     if runtime.fast_launch:
         with contextlib.suppress(KnobError):  # Without it, launches are only slower.
-            native_module()
+            building.here()
     return _attempt(getattr(importlib.import_module(module), utils))
 
 

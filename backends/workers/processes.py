@@ -10,25 +10,20 @@ import select
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
 from knobs.backends import log
+from knobs.backends.workers import children
 from knobs.backends.workers.server import FORK, HEADER
 
 _START_SECONDS = 300.0  # `import triton` from a busy network disk
 _ANSWER_SECONDS = 30.0  # to fork a worker, or to kill one
 _POLL_SECONDS = 0.02
 
-_PROGRAM = f"""
-import sys; sys.path[:] = sys.argv[2:]
-import knobs; knobs.install()
-from {__package__}.server import main; main()
-"""
+_PROGRAM = f"import knobs; knobs.install(); from {__package__}.server import main; main()"
 
 
 class Unavailable(Exception):
@@ -47,16 +42,6 @@ class Answer(NamedTuple):
     result: Any
     stdout: str
     stderr: str
-
-
-def _search_path() -> list[str]:
-    """Ours, but the program's own folders go last, so that a file there cannot hide one of Python's modules."""
-    own = {os.path.abspath(""), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else ""))}
-    return sorted(map(os.path.abspath, [*sys.path, ""]), key=own.__contains__)
-
-
-def _scratch() -> IO[bytes]:
-    return tempfile.TemporaryFile(buffering=0)
 
 
 def _taken(file: IO[bytes]) -> str:
@@ -79,21 +64,11 @@ def _sockets(timeout: float) -> tuple[socket.socket, socket.socket]:
 
 class Server:
     def __init__(self, variables: Mapping[str, str]) -> None:
-        if not sys.executable or getattr(sys, "frozen", False):
-            raise Unavailable("this program has no Python of its own to start")
         self._control, theirs = _sockets(_START_SECONDS)
-        self._turn, self._output, self._fault = threading.Lock(), _scratch(), ""
+        self._turn, self._output, self._fault = threading.Lock(), children.scratch_file(), ""
         self.started = threading.Event()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *_search_path()],
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the program.
-            )
+            self._process = children.start(_PROGRAM, variables, self._output, [theirs.fileno()])
         log.info("started process %d, which forks the workers that compile", self._process.pid)
 
     def await_start(self) -> None:
@@ -140,7 +115,7 @@ class Worker:
     def __init__(self, server: Server, check: Callable[[], None]) -> None:
         while not server.started.wait(_POLL_SECONDS):
             check()
-        self._server, self._outputs = server, (_scratch(), _scratch())
+        self._server, self._outputs = server, (children.scratch_file(), children.scratch_file())
         self._socket, theirs = _sockets(_POLL_SECONDS)
         try:
             with theirs:

@@ -11,14 +11,6 @@ static PyObject *names_of(struct work *w, PyObject *kernel, PyObject *known) {
   return same ? known : CALL(w, given.names_for, kernel);
 }
 
-// A copy of the keywords that `run` would get. NULL if one stands twice, which Python must report.
-static PyObject *keywords_of(struct work *w, struct call *c) {
-  if (c->grid == given.absent) return STEP(w, PyDict_Copy(c->kwargs));
-  PyObject *keywords = STEP(w, PyDict_New());
-  put(w, keywords, names.grid, c->grid), put(w, keywords, names.warmup, Py_False), update(w, keywords, c->kwargs);
-  return !w->failed && PyDict_GET_SIZE(keywords) == PyDict_GET_SIZE(c->kwargs) + 2 ? keywords : NULL;
-}
-
 // The key of an autotuner's `cache`: the values that `keys` names, then the dtypes in the order of the call.
 static void note_tuning_key(struct work *w, PyObject *keys, PyObject *places, struct call *c) {
   PyObject *args = c->args, *kwargs = c->kwargs, *name, *value;
@@ -60,6 +52,34 @@ static PyObject *pick_for(struct work *w, PyObject *picks, PyObject *key) {
   return there ? STEP(w, PyObject_GetItem(picks, key)) : NULL;
 }
 
+// The candidate's `pre_hook` gets all the arguments by name. It may change the candidate, so that is read again.
+static PyObject *call_pre_hook(struct work *w, struct call *c, PyObject *known, PyObject *config, PyObject *keywords) {
+  PyObject *hook = get(w, config, names.pre_hook);
+  if (w->failed || hook == Py_None) return keywords;
+  struct arguments arguments = {ITEM(known, NAME_PLACES), &ITEM(c->args, 0), keywords, Py_SIZE(c->args)};
+  CALL(w, hook, by_name(w, &arguments, NULL));
+  if (!add_config(w, keywords = keywords_of(w, c), config) && !w->failed)
+    w->failed = !PyErr_Format(PyExc_TypeError, "%R got multiple values for a keyword argument", c->kernel);
+  return keywords;
+}
+
+// Launches the candidate. Meanwhile `tuner.nargs` gives this thread's arguments: see `_arguments` in the bridge.
+static PyObject *with_config(struct work *w, struct call *c, PyObject *known, PyObject *config, PyObject *keywords) {
+  PyObject *launching = left_on(w, c->kernel, names._knobs_nargs, (PyObject *)&PyDict_Type);
+  if (!launching) return slowly(w, c, Py_None);
+  PyObject *thread = STEP(w, PyLong_FromUnsignedLong(PyThread_get_thread_ident()));
+  if (!w->failed) w->failed = PyObject_SetAttr(c->kernel, names.best_config, config) < 0;
+  put(w, launching, thread, c->args);
+  if (w->failed) return NULL;
+  keywords = call_pre_hook(w, c, known, config, keywords);
+  PyObject *beneath = get(w, c->kernel, names.fn);
+  PyObject *result = STEP(w, descend(beneath, c->args, keywords, given.absent)), *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyDict_DelItem(launching, thread); // A launch within this one may have done so already.
+  PyErr_Restore(type, error, traceback);
+  return result;
+}
+
 // The pick is read from the tuner's `cache` at each launch. A miss is Triton's, and so is a tuner's first launch.
 static PyObject *through_autotuner(struct work *w, struct call *c) {
   PyObject *known = left_on(w, c->kernel, names._knobs_names, given.names_type), *config;
@@ -68,9 +88,9 @@ static PyObject *through_autotuner(struct work *w, struct call *c) {
   if (!keywords) return slowly(w, c, Py_None);
   Py_ssize_t count = configs ? PyObject_Size(configs) : -1;
   if (count < 0) return w->failed = 1, NULL;
+  known = names_of(w, c->kernel, known);
   if (count > 1) {
     PyObject *listed = get(w, c->kernel, names.keys), *keys = STEP(w, PySequence_Tuple(listed));
-    known = names_of(w, c->kernel, known);
     if (w->failed) return NULL;
     note_tuning_key(w, keys, ITEM(known, NAME_PLACES), c);
     if (w->unknown) return slowly(w, c, w->unknown);
@@ -78,11 +98,7 @@ static PyObject *through_autotuner(struct work *w, struct call *c) {
     PyObject *picks = recall(w, given.tuners_cache, ITEM(known, CACHE), c->kernel);
     if (!(config = pick_for(w, picks, key))) return slowly(w, c, Py_None);
   } else config = STEP(w, PySequence_GetItem(configs, 0));
-  if (get(w, config, names.pre_hook) != Py_None) return slowly(w, c, names.pre_hook);
-  if (!add_config(w, keywords, config)) return slowly(w, c, Py_None);
-  if (!w->failed) w->failed = PyObject_SetAttr(c->kernel, names.best_config, config) < 0;
-  PyObject *beneath = get(w, c->kernel, names.fn);
-  return STEP(w, descend(beneath, c->args, keywords, given.absent));
+  return add_config(w, keywords, config) ? with_config(w, c, known, config, keywords) : slowly(w, c, Py_None);
 }
 
 // Each function runs at each launch, and gets a dictionary of its own.

@@ -71,7 +71,7 @@ static uint64_t note_value(struct work *w, PyObject *value, int constant) {
     NOTE(w, PyLong_FromSsize_t(PyTuple_GET_SIZE(value)));
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); i++) note_value(w, ITEM(value, i), constant);
   } else {
-    PyObject *make = PyObject_GetItem(given.fact_makers, type), *fact = make;
+    PyObject *make = item_of(w, constant ? given.constant_facts : given.argument_facts, type), *fact = make;
     if (make && make != Py_None) fact = PyObject_CallOneArg(make, value), Py_DECREF(make);
     if (fact == Py_None) w->unknown = type;
     note(w, fact);
@@ -81,7 +81,8 @@ static uint64_t note_value(struct work *w, PyObject *value, int constant) {
 
 // What a backend with `rules` of its own says of a value that has been noted. See `OwnRules` in function.py.
 static void note_answers(struct work *w, PyObject *backend, PyObject *rules, PyObject *value) {
-  PyObject *rule = is_tensor(value) ? ITEM(rules, 0) : PyLong_CheckExact(value) ? ITEM(rules, 1) : Py_None;
+  int has_memory = is_tensor(value) || (!is_scalar(value) && PyObject_HasAttr(value, names.data_ptr));
+  PyObject *rule = has_memory ? ITEM(rules, 0) : PyLong_CheckExact(value) ? ITEM(rules, 1) : Py_None;
   if (rule != Py_None) NOTE(w, PyObject_Vectorcall(rule, LIST(backend, value), 2, NULL));
   for (Py_ssize_t i = 0; PyTuple_Check(value) && i < Py_SIZE(value); i++) note_answers(w, backend, rules, ITEM(value, i));
 }

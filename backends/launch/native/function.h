@@ -10,6 +10,7 @@ enum { FACTS, KEY, LAUNCHER, METADATA, PYTHON, CALLEE, BEFORE, AFTER, NESTS, GUA
 
 struct launch {
   PyObject *plan, *grid, *device, *stream;
+  PyObject *runtime; // `triton.knobs.runtime` if a launch hook is set, else NULL
   PyObject **bound, **values; // each parameter's value; the same, as a grid's function has left them
   uint64_t *addresses; // of the tensors, or NULL if they may have moved since
   Py_ssize_t count;
@@ -103,10 +104,23 @@ static void pass_addresses(struct work *w, struct launch *l, PyObject *arguments
   }
 }
 
-static void call_launcher(struct work *w, struct launch *l, PyObject *variant, PyObject *function) {
+// With a launch hook, the kernel's own launcher gets the hooks and what they are to be told.
+static void call_with_hooks(struct work *w, struct launch *l, PyObject *compiled, PyObject **middle) {
+  PyObject *all[9 + l->count], **own = all + 9;
+  memcpy(own, l->values, l->count * sizeof(PyObject *));
+  own[-2] = l->grid, own[-1] = l->stream;
+  PyObject *told = call(w, get(w, compiled, names.launch_metadata), own - 2, 2 + l->count);
+  memcpy(all, middle, 5 * sizeof(PyObject *));
+  all[5] = get(w, compiled, names.packed_metadata), all[6] = told;
+  all[7] = get(w, l->runtime, names.launch_enter_hook), all[8] = get(w, l->runtime, names.launch_exit_hook);
+  call(w, get(w, compiled, names.run), all, 9 + l->count);
+}
+
+static void call_launcher(struct work *w, struct launch *l, PyObject *variant, PyObject *compiled, PyObject *function) {
   PyObject *before = ITEM(variant, BEFORE), *after = ITEM(variant, AFTER), *middle[5] = {[3] = l->stream, function};
   if (PyCallable_Check(l->grid)) ask_for_grid(w, l);
   find_extents(w, l->grid, middle);
+  if (l->runtime) return call_with_hooks(w, l, compiled, middle);
   PyObject *arguments = tuple_of(w, l->values, l->count);
   if (ITEM(variant, PYTHON) != Py_None) pass_addresses(w, l, arguments);
   if (w->failed) return;
@@ -146,6 +160,7 @@ static PyObject *through_function(struct work *w, struct call *c) {
   struct launch launch, *l = &launch;
   if (!(l->plan = plan_of(w, c->kernel))) return NULL;
   if (ITEM(l->plan, REFUSAL) != Py_None) return slowly(w, c, ITEM(l->plan, REFUSAL));
+  if (is_true(w, get(w, c->kernel, names.pre_run_hooks))) return slowly(w, c, names.pre_run_hooks);
   l->roles = PyBytes_AS_STRING(ITEM(l->plan, ROLES)), l->count = PyBytes_GET_SIZE(ITEM(l->plan, ROLES));
   PyObject *values[l->count + 1];
   uint64_t addresses[l->count + 1];
@@ -155,10 +170,10 @@ static PyObject *through_function(struct work *w, struct call *c) {
   PyObject *around = recall(w, given.surroundings, ITEM(l->plan, SURROUNDINGS), c->kernel);
   if (w->failed) return NULL;
   PyObject *runtime = ITEM(around, RUNTIME);
-  if (is_heard(w, runtime, names.launch_enter_hook) || is_heard(w, runtime, names.launch_exit_hook) ||
-      (given.inspects == Py_True && get(w, runtime, names.add_stages_inspection_hook) != Py_None))
+  if (given.inspects == Py_True && get(w, runtime, names.add_stages_inspection_hook) != Py_None)
     return slowly(w, c, names.hook);
-  if (is_true(w, get(w, c->kernel, names.pre_run_hooks))) return slowly(w, c, names.pre_run_hooks);
+  int has_hook = is_heard(w, runtime, names.launch_enter_hook) || is_heard(w, runtime, names.launch_exit_hook);
+  l->runtime = has_hook ? runtime : NULL;
   for (Py_ssize_t i = 0; i < l->count; i++) addresses[i] = note_value(w, values[i], l->roles[i] == 'c');
   if (w->unknown) return slowly(w, c, w->unknown);
   note_value(w, get(w, c->kernel, names.debug), 1);
@@ -178,10 +193,13 @@ static PyObject *through_function(struct work *w, struct call *c) {
   PyObject *variant = variant_for(w, l->plan);
   PyObject *compiled = kernel_of(w, ITEM(table, 0), variant);
   PyObject *function = compiled ? get(w, compiled, names.function) : Py_None;
-  if (function == Py_None)
-    return CALL(w, given.learn, c->kernel, c->args, c->kwargs, c->grid, l->plan, noted(w), table);
+  if (function == Py_None) {
+    PyObject *facts = noted(w), *launched = slowly(w, c, Py_None);
+    CALL(w, given.learn, c->kernel, launched, l->plan, facts, table);
+    return launched;
+  }
   PyObject *used = get(w, c->kernel, names.used_global_vals);
   if (is_true(w, used) && is_true(w, CALL(w, given.changed, used))) return slowly(w, c, Py_None);
-  call_launcher(w, l, variant, function);
+  call_launcher(w, l, variant, compiled, function);
   return compiled;
 }

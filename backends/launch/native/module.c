@@ -16,10 +16,9 @@
 static PyObject *through(struct call c) {
   static PyObject *(*const ways[])(struct work *, struct call *) = {
       through_function, through_autotuner, through_heuristics};
-  struct work w;
   if (Py_EnterRecursiveCall(" in a launch")) return NULL;
-  begin(&w);
-  PyObject *result = end(&w, ways[c.layer](&w, &c));
+  struct work *w = begin();
+  PyObject *result = w ? end(w, ways[c.layer](w, &c)) : NULL;
   Py_LeaveRecursiveCall();
   return result;
 }

@@ -4,15 +4,15 @@
 #define SETTINGS(X)                                                                                                    \
   X(chain) X(compiled_kernel) X(picks) X(all_kwargs) X(config_options) X(inspects) X(tensor) X(parameter) X(size)      \
   X(torchs_device) X(quick_device) X(runs) X(absent) X(plan_type) X(plan_for) X(names_type) X(names_for)               \
-  X(dtype_texts) X(own_rules) X(fact_makers) X(changed) X(local_writes) X(surroundings) X(tuners_cache) X(renew)       \
-  X(lookups) X(study) X(learn) X(slowly) X(elsewhere)
+  X(dtype_texts) X(own_rules) X(constant_facts) X(argument_facts) X(changed) X(local_writes) X(surroundings)           \
+  X(tuners_cache) X(renew) X(lookups) X(study) X(learn) X(layers) X(say) X(elsewhere)
 // Attributes, keywords, and the reasons that reasons.py puts in words.
 #define NAMES(X)                                                                                                       \
-  X(__call__) X(_fields) X(_knobs_names) X(_knobs_plan) X(add_stages_inspection_hook) X(all_kwargs) X(arg_names)       \
-  X(best_config) X(calls) X(configs) X(data_ptr) X(debug) X(dtype) X(fn) X(function) X(get_current_device)             \
-  X(get_current_stream) X(get_device) X(grid) X(hook) X(keys) X(kwargs) X(launch) X(launch_enter_hook)                 \
-  X(launch_exit_hook) X(packed_metadata) X(params) X(pre_hook) X(pre_run_hooks) X(run) X(too_many)                     \
-  X(used_global_vals) X(values) X(warmup)
+  X(__call__) X(_fields) X(_knobs_names) X(_knobs_nargs) X(_knobs_plan) X(_knobs_said) X(add_stages_inspection_hook)   \
+  X(after_an_error) X(all_kwargs) X(arg_names) X(best_config) X(calls) X(configs) X(data_ptr) X(debug) X(dtype)        \
+  X(fn) X(function) X(get_current_device) X(get_current_stream) X(get_device) X(grid) X(hook) X(keys) X(kwargs)        \
+  X(launch) X(launch_enter_hook) X(launch_exit_hook) X(launch_metadata) X(packed_metadata) X(params) X(pre_hook)       \
+  X(pre_run_hooks) X(run) X(stock) X(too_many) X(used_global_vals) X(values) X(warmup)
 
 #define FIELD(name) PyObject *name;
 static struct { SETTINGS(FIELD) } given;
@@ -36,10 +36,19 @@ struct call {
 struct work {
   int failed, kept_count, fact_count;
   PyObject *unknown; // the type of a value without facts, or `names.too_many`
+  struct work *next_spare;
   PyObject *kept[MAX_KEPT], *facts[MAX_FACTS];
 };
 
-static void begin(struct work *w) { w->failed = w->kept_count = w->fact_count = 0, w->unknown = NULL; }
+// They are too large for the stack of a thread in which launches nest, and are never freed.
+static struct work *spare;
+
+static struct work *begin(void) {
+  struct work *w = spare ? spare : PyMem_Calloc(1, sizeof(struct work));
+  if (!w) return (struct work *)PyErr_NoMemory();
+  spare = w->next_spare, w->failed = w->kept_count = w->fact_count = 0, w->unknown = NULL;
+  return w;
+}
 
 static void keep_only(struct work *w, int count) {
   while (w->kept_count > count) Py_DECREF(w->kept[--w->kept_count]);
@@ -49,6 +58,7 @@ static PyObject *end(struct work *w, PyObject *result) {
   result = w->failed ? NULL : Py_NewRef(result);
   while (w->fact_count) Py_DECREF(w->facts[--w->fact_count]);
   keep_only(w, 0);
+  w->next_spare = spare, spare = w;
   return result;
 }
 
@@ -103,9 +113,51 @@ static void update(struct work *w, PyObject *dict, PyObject *more) {
   if (!w->failed) w->failed = PyDict_Update(dict, more) < 0;
 }
 
+// The keywords that `run` would get, in a dictionary of their own. NULL if one stands twice, which Python must report.
+static PyObject *keywords_of(struct work *w, struct call *c) {
+  if (c->grid == given.absent) return STEP(w, PyDict_Copy(c->kwargs));
+  PyObject *keywords = STEP(w, PyDict_New());
+  put(w, keywords, names.grid, c->grid), put(w, keywords, names.warmup, Py_False), update(w, keywords, c->kwargs);
+  return !w->failed && PyDict_GET_SIZE(keywords) == PyDict_GET_SIZE(c->kwargs) + 2 ? keywords : NULL;
+}
+
+// `stock(kernel, *args, grid=grid, warmup=False, **kwargs)`, with no dictionary made on the way.
+static PyObject *call_stock(struct work *w, PyObject *stock, struct call *c) {
+  Py_ssize_t count = 0, named = 0, more = c->grid == given.absent ? 0 : 2, size = PyDict_GET_SIZE(c->kwargs) + more;
+  if (more && (find(w, c->kwargs, names.grid) || find(w, c->kwargs, names.warmup))) // Python reports that.
+    return CALL(w, given.elsewhere, get(w, c->kernel, names.run), c->kernel, c->args, c->kwargs, c->grid);
+  PyObject *keywords = STEP(w, PyTuple_New(size)), *name, *value;
+  PyObject **all = keywords ? PyMem_Malloc((1 + Py_SIZE(c->args) + size) * sizeof(PyObject *)) : NULL;
+  if (!all) return keep(w, w->failed ? NULL : PyErr_NoMemory());
+  all[count++] = c->kernel;
+  for (Py_ssize_t i = 0; i < Py_SIZE(c->args); i++) all[count++] = ITEM(c->args, i);
+  for (Py_ssize_t at = 0; named < size; named++) {
+    if (named < more) name = named ? names.warmup : names.grid, value = named ? Py_False : c->grid;
+    else PyDict_Next(c->kwargs, &at, &name, &value);
+    PyTuple_SET_ITEM(keywords, named, Py_NewRef(name)), all[count + named] = value;
+  }
+  PyObject *result = keep(w, PyObject_Vectorcall(stock, all, count, keywords));
+  PyMem_Free(all);
+  return result;
+}
+
 // Triton's own way. Without a reason it is no fall-back: Triton has to compile, tune, warm up or raise.
 static PyObject *slowly(struct work *w, struct call *c, PyObject *reason) {
-  return CALL(w, given.slowly, STEP(w, PyLong_FromLong(c->layer)), c->kernel, c->args, c->kwargs, c->grid, reason);
+  if (w->failed) return NULL;
+  if (reason != Py_None) {
+    PyObject *said = attribute_if_any(w, c->kernel, names._knobs_said);
+    int is_said = said && PyAnySet_Check(said) && PySet_Contains(said, reason) == 1;
+    Py_XDECREF(said);
+    if (!is_said) CALL(w, given.say, c->kernel, reason);
+  }
+  PyObject *layer = PyList_GET_ITEM(given.layers, c->layer), *result = call_stock(w, get(w, layer, names.stock), c);
+  if (!result) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethodOneArg(layer, names.after_an_error, c->kernel));
+    PyErr_Restore(type, error, traceback);
+  }
+  return result;
 }
 
 // What Python has worked out for a kernel and left on it, if that is of this type.

@@ -112,7 +112,7 @@ def test_pre_hooks_run_and_the_log_says_so_once(out, reasons):
     kernel.fn.add_pre_run_hook(lambda *args, **kwargs: heard.append(args[1]))
     launch(), launch()
     assert heard == [2, 7, 2, 7]
-    assert [each.split(": ")[1][:22] for each in reasons()] == ["its configuration has ", "it has a pre-run hook"]
+    assert [each.split(": ")[1] for each in reasons()] == ["it has a pre-run hook"]
 
 
 def test_a_changed_global_is_still_an_error(out, monkeypatch):
@@ -391,7 +391,7 @@ def test_nothing_of_a_call_stays_alive_and_nothing_leaks():
 
 
 def test_the_table_is_bounded(out, monkeypatch):
-    monkeypatch.setattr(function, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(function, "SPARE_VARIANTS", -2)
     kernel = triton.jit(put.fn, do_not_specialize=["value"])
     for value in (1, 2, 16, 1, 2):
         shortened(launcher(kernel, out, value))

@@ -2,10 +2,12 @@
 
 import shutil
 
+from knobs.backends.launch import building
+from tests.backends.workers.support import until
 from tests.support import executable, run_python
 
 PROGRAM = """
-    import os, pathlib, sys, triton, knobs
+    import os, pathlib, threading, time, triton, knobs
     import triton.language as tl
     from knobs.backends.bridge.fast_launch import path
     from tests.backends.autotune.kernels import Vector
@@ -28,30 +30,48 @@ def compiler(path, for_the_short_path):
     return executable(path, f'{test} {for_the_short_path};; esac\nexec {shutil.which("cc")} "$@"')
 
 
-def test_no_launch_waits_for_the_compiler_and_a_fork_does(tmp_path):
+def test_no_launch_waits_for_the_compiler_and_a_fork_gets_its_work_too(tmp_path):
     gate = tmp_path / "gate"
     held = compiler(tmp_path / "cc", f"for _ in $(seq 600); do [ -e {gate} ] || sleep 0.1; done")
     rest = f"""
     launch(500)
-    assert path.run is None and not path.settled.is_set()
+    assert path.run is None and threading.active_count() == 1
     pathlib.Path({str(gate)!r}).touch()
-    sys.modules[type(path).__module__]._FORK_WAITS = 200
-    if os.fork() == 0:
-        os._exit(path.run is None)
-    assert os.wait()[1] == 0
+    child, launches = os.fork(), 500
+    while path.run is None:
+        launch(1), time.sleep(0.001)
+        launches += 1
     launch(5)
-    assert total.values[0] == 505
+    assert total.values[0] == launches + 5
+    assert child == 0 or os.waitpid(child, 0)[1] == 0
     """
     done = run_python(PROGRAM + rest, env={"CC": held, "KNOBS_LOG": "info"})
-    assert "launches take the short path from here on" in done.stderr
+    assert done.stderr.count("launches take the short path from here on") == 2
+
+
+def test_a_job_that_ends_first_leaves_it_to_the_next_which_has_it_at_once():
+    run_python(PROGRAM + "    launch(20); assert path.run is None")
+    until(building.cached)
+    run_python(PROGRAM + "    launch(3); assert path.run is not None")
+
+
+def test_it_arrives_though_the_cache_cannot_keep_it(tmp_path):
+    (tmp_path / "file").touch()
+    rest = """
+    while path.run is None:
+        launch(1), time.sleep(0.001)
+    """
+    run_python(PROGRAM + rest, env={"TRITON_CACHE_DIR": tmp_path / "file" / "cache"}, timeout=100)
 
 
 def test_a_failed_build_costs_only_the_speed(tmp_path):
     rest = """
-    launch(100)
-    assert path.settled.wait(200)
+    launches = 0
+    while launches < 2 or hasattr(triton.runtime.JITFunction.run, "__wrapped__"):
+        launch(1), time.sleep(0.001)
+        launches += 1
     launch(5)
-    assert total.values[0] == 105 and not hasattr(triton.runtime.JITFunction.run, "__wrapped__")
+    assert total.values[0] == launches + 5
     """
     done = run_python(PROGRAM + rest, env={"CC": compiler(tmp_path / "cc", "exit 1"), "KNOBS_LOG": "info"})
     assert "the short one cannot be built" in done.stderr and "Warning" not in done.stderr

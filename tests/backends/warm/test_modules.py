@@ -20,8 +20,8 @@ driver.utils = nvidia.CudaUtils()
 kernel = kernels.warm_up()
 assert callable(nvidia.CudaLauncher(kernel.src, kernel.metadata).launch)
 assert driver.utils.get_device_properties(0)["multiprocessor_count"] == 16
-from knobs.backends.launch.settings import native_module
-assert native_module()
+from knobs.backends.launch import building
+assert building.here()
 """
 
 

@@ -1,0 +1,84 @@
+"""Gets the C half of the short path: from the cache, or from a process that builds it and may outlive the job."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import time
+from pathlib import Path
+from types import ModuleType
+
+from knobs.backends.build import loader, store
+from knobs.backends.build.errors import BuildError
+from knobs.backends.build.request import Request, make_request
+from knobs.namespaces import build, cache
+
+_NATIVE = Path(__file__).resolve().parent / "native"
+
+
+def _request() -> Request:
+    source = (_NATIVE / "module.c").read_text(encoding="utf-8")
+    return make_request("knobs_launch", [_NATIVE], (), (), ["-O2"], "c", source=source).with_run_path()
+
+
+def cached() -> ModuleType | None:
+    """The module, if a folder of the cache has it. It waits for nothing."""
+    built = store.find(_request())
+    return None if built is None else loader.load(built)
+
+
+def here() -> ModuleType:
+    """The module, built in this thread if need be."""
+    return loader.load(store.get_or_build(_request()))
+
+
+def can_be_elsewhere() -> bool:
+    """Another process would lack the program's own builder or cache manager."""
+    return build.impl is None and cache.manager_class is None
+
+
+class Elsewhere:
+    """A build in another process. In this one it would wait for a busy launch loop to let go of the interpreter."""
+
+    def __init__(self) -> None:
+        from knobs.backends.workers import children, sending
+
+        self._result, self._said = children.scratch_file(), children.scratch_file()
+        code = f"from {__name__} import main; main()"
+        self._process = children.start(code, sending.variables(), self._said, [self._result.fileno()])
+        self._next_look = 0.0
+        atexit.register(self.leave)
+
+    def has_ended(self) -> bool:
+        """Quick enough for a launch."""
+        now = time.monotonic()
+        if now < self._next_look:
+            return False
+        self._next_look = now + 0.02
+        return self._process.poll() is not None
+
+    def module(self) -> ModuleType:
+        """What it has built, once it has ended. Raises `BuildError` if that failed."""
+        self._result.seek(0)
+        self._said.seek(0)
+        data, said = self._result.read(), self._said.read().decode(errors="replace")
+        self.leave()
+        if not data:
+            raise BuildError(said.strip() or "The process that builds it was ended.")
+        return cached() or loader.load(store.uncached("knobs_launch", data))
+
+    def leave(self) -> None:
+        """Let it finish alone."""
+        self._process.returncode = self._process.returncode or 0
+        self._result.close()
+        self._said.close()
+
+
+def main() -> None:
+    """The other process. The cache may be read-only, so it also hands the module back."""
+    try:
+        data = store.get_or_build(_request()).data
+    except BuildError as error:
+        sys.exit(str(error))
+    with open(int(sys.argv[1]), "wb") as result:
+        result.write(data)
