@@ -61,6 +61,7 @@ def main():
         Relay(server, lambda *_: time.sleep(arguments.delay / 1000)) as relay,
     ):
         variables = {**server.variables(port=relay.port), "KNOBS_CACHE_REMOTE": server.new_url()}
+        variables["KNOBS_CACHE_SIGNING_KEY"] = "key"
 
         def run(machine, *command):
             """Wall and CPU seconds of a new process, from its start to its end."""

@@ -39,7 +39,7 @@ def use_our_cache(workload, server, scratch, patience):
     import knobs
 
     knobs.install()
-    knobs.redis.url = server.url
+    knobs.redis.url, knobs.cache.signing_key = server.url, "key"
     knobs.cache.max_entries = MAX_ENTRIES
     for name in ("compiled", "fetched", "fetched"):  # The jobs are forked with every module loaded.
         knobs.cache.dir = scratch / name

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from knobs.backends.cache.entry import GROUP, Damaged, parse_json
+from knobs.namespaces import cache
 
 
 class RemoteCacheBackend:
@@ -15,6 +16,7 @@ class RedisBackend(RemoteCacheBackend):
     """Files in the Redis server that the `redis` knobs name, digested and signed. A failing server is a miss."""
 
     _group_was_served = False
+    _suffix = ""  # of each file's name on the server
 
     def __init__(self, key: str) -> None:
         from knobs.backends.cache.remote import redis_server
@@ -22,25 +24,32 @@ class RedisBackend(RemoteCacheBackend):
         self._key, self._server = key, redis_server()
 
     def get(self, filenames: Iterable[str]) -> dict[str, bytes]:
-        names = list(filenames)
-        found = {
-            name: data for name, data in self._server.get_blobs(self._key, names).items() if _is_usable(name, data)
-        }
+        if not self._server.admit():
+            return {}
+        names = {name + self._suffix: name for name in filenames}
+        blobs = self._server.get_blobs(self._key, list(names))
+        found = {names[stored]: data for stored, data in blobs.items() if _is_usable(names[stored], data)}
         # Triton's RemoteCacheManager asks for a group's members next, and older releases accept a part of them.
         members, self._group_was_served = self._group_was_served, any(name.startswith(GROUP) for name in found)
         return {} if members and len(found) < len(names) else found
 
     def put(self, filename: str, data: bytes) -> None:
-        self._server.put_blob(self._key, filename, data)
+        if self._server.admit():
+            self._server.put_blob(self._key, filename + self._suffix, data)
 
 
 class ForgivingBackend(RedisBackend):
-    """Someone else's backend class, with its values as they are. A failure or a stall of it is a miss."""
+    """Someone else's backend class. A failure or a stall of it is a miss.
+
+    Without a signing key its values are stock Triton's. Signed ones have other names, since stock cannot read them.
+    """
 
     def __init__(self, key: str, backend: type) -> None:
         from knobs.backends.cache.remote import class_server
 
-        self._key, self._server = key, class_server(backend, sealed=False)
+        is_signed = bool(cache.signing_key)
+        self._key, self._server = key, class_server(backend, sealed=is_signed)
+        self._suffix = ".signed" if is_signed else ""
 
 
 def _is_usable(name: str, data: bytes) -> bool:

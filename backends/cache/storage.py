@@ -64,7 +64,7 @@ class Storage:
     """For one caller at a time. `servers` is called only once the folders have missed."""
 
     def __init__(self, home: Tier, config: Config, servers: Callable[[], Sequence[Tier]] = configured_servers) -> None:
-        _ = cache.remote, redis.url  # A mistyped one is an error now, and not at a miss hours later.
+        _ = cache.remote, redis.url, cache.signing_key  # A mistyped one is an error now, and not at a miss hours later.
         self._folders = [home, *map(ReadOnlyFolder, config.layers)]
         self._servers, self._patience = servers, config.lock_timeout
         self._claims: list[Release] = []

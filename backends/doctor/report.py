@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 from knobs.core import registry
 from knobs.core.environ import snapshot
 from knobs.core.explaining import explain
+from knobs.core.printable import without_passwords
 
 Status = Literal["ok", "note", "warn", "fail"]
 
-_SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSW(?:OR)?D|CREDENTIALS?|_KEY)(?:_\w*)?"
+# One that ends in _FILE holds a path.
+_SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSW(?:OR)?D|CREDENTIALS?|_KEY)(?:_\w*)?(?<!_FILE)"
 _ASSIGNMENT = re.compile(rf"\b({_SECRET_NAME}=)('[^']*'|\"[^\"]*\"|[^\s'\"]+)", re.IGNORECASE)
-_USER_INFO = re.compile(r"(?<=://)[^\s/]*@")
 
 
 class Check(NamedTuple):
@@ -43,15 +44,15 @@ def origin(knob: str, default: str = "default") -> str:
 
 def redact(checks: Iterable[Check]) -> list[Check]:
     """Without the values of secret knobs, whatever else looks like a secret, or the name of the home folder."""
-    declared = {slot.knob.key for slot in registry.slots() if slot.knob.secret}
-    secrets = [value for name, value in snapshot().items() if name in declared or re.fullmatch(_SECRET_NAME, name)]
+    secrets = [layer.text() or "" for slot in registry.slots() if slot.knob.secret for layer in slot.layers()]
+    secrets += [value for name, value in snapshot().items() if re.fullmatch(_SECRET_NAME, name)]
     hidden = sorted((value for value in secrets if len(value) >= 8), key=len, reverse=True)
     home = os.path.expanduser("~").rstrip("/")
 
     def clean(text: str) -> str:
         for secret in hidden:
             text = text.replace(secret, "***")
-        text = _ASSIGNMENT.sub(r"\1***", _USER_INFO.sub("***@", text))
+        text = _ASSIGNMENT.sub(r"\1***", without_passwords(text))
         return re.sub(rf"(?:(?<![\w./-])|(?<=-[IL])){re.escape(home)}(?![\w.-])", "~", text) if home else text
 
     return [Check(c.name, c.status, clean(c.summary), clean(c.fix), clean(c.output)) for c in checks]

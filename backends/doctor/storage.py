@@ -75,14 +75,18 @@ def check_layers() -> Iterator[Check]:
 
 def check_remote() -> Iterator[Check]:
     """Redis, a bucket, or another remote tier. Nothing is contacted unless one is configured."""
-    for server in remote.servers():
+    for server in remote.named_servers():
         if server.transport.is_far:
             topic, fix = "bucket", "Correct cache.remote (KNOBS_CACHE_REMOTE) or the cloud's variables, or unset it."
         else:
             topic, fix = "redis", "Start the server, correct redis.url (KNOBS_REDIS_URL), or unset it."
         try:
             server.ping()
-            yield Check(topic, "ok", f"the remote cache {server.transport.name} answers")
+            answers = f"the remote cache {server.transport.name} answers"
+            if server.refusal():  # The check of the settings fails, and has the fix.
+                yield Check(topic, "warn", f"{answers}, but jobs do not use it without cache.signing_key")
+            else:
+                yield Check(topic, "ok", answers)
         except KnobError as error:
             yield Check(topic, "fail", str(error), f"{fix} Until then, jobs use the local cache.")
 

@@ -45,6 +45,9 @@ def command(strict: bool, as_json: bool) -> None:
 
     faults = sum(finding.fault for finding in found)
     ok = not (found if strict else faults)
+    for slot, message in options.untried_knobs().items():  # Nothing is wrong with them, even to --strict.
+        if slot.knob.kind in ("tool", "class"):
+            found.append(Finding("untried", slot.name, message, fault=False))
     if as_json:
         output.print_json({"ok": ok, "file": file, "files": files, "findings": [each._asdict() for each in found]})
     else:

@@ -27,10 +27,13 @@ def command(launch: bool, as_json: bool) -> None:
 
     problems = []
     try:
-        options.apply_settings()
+        options.apply_settings(runs_code=launch)
     except (KnobError, OSError) as error:
         problems.append((str(error), True))
-    checks = diagnose([*problems, *((finding.message, finding.fault) for finding in findings())], launch)
+    problems += [(finding.message, finding.fault) for finding in findings()]
+    problems += [(message, False) for message in options.untried_knobs().values()]
+    options.withdraw_untried()
+    checks = diagnose(problems, launch)
     failures = sum(check.status == "fail" for check in checks)
     if as_json:
         output.print_json({"format": FORMAT, "ok": not failures, "checks": [check._asdict() for check in checks]})

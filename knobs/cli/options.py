@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -9,12 +10,21 @@ from typing import Any
 
 import click
 
-from knobs.core import handoff, registry, rules
-from knobs.core.blocks import Scope
+from knobs.core import handoff, registry, rules, untried
+from knobs.core.blocks import Scope, set_from_files
 from knobs.core.errors import KnobError, warn
+from knobs.core.slots import Slot
 
 _CHOICES = "knobs.settings"
 _LOADS_ITSELF = "knobs_loads_itself"
+_UNTRIED_FILE = "knobs.untried_file"
+
+# A file that nobody named may be a stranger's, as in a fresh clone. Only these commands run the code that it names.
+_RUN_ITS_CODE = ("run", "warm", "bisect", "cache push")
+# These show all of its values. The others go without those that would run code.
+_SHOW_ITS_VALUES = ("show", "explain")
+# These go on without one that cannot be trusted. The others would act without its locks and its signing key.
+_GO_ON_WITHOUT_IT = (*_SHOW_ITS_VALUES, "schema", "why", "diff", "cache ls", "cache show", "cache stats", "tune ls")
 
 
 def _remember(ctx: click.Context, param: click.Parameter, value: Any) -> None:
@@ -40,7 +50,7 @@ def complete_knob(ctx: click.Context, param: click.Parameter, start: str) -> lis
 def _complete_profile(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
     from knobs.sources import discover, files
 
-    named = ctx.meta.get(_CHOICES, {}).get("settings_file") or [discover.nearest()]
+    named = ctx.meta.get(_CHOICES, {}).get("settings_file") or [discover.nearest(pass_over=True)]
     return list({name: None for file in named for name in files.profile_names(file) if name.startswith(start)})
 
 
@@ -88,10 +98,17 @@ def with_settings(command: click.Command) -> click.Command:
 
         def load_first(*args: Any, **kwargs: Any) -> Any:
             apply_settings()
+            if _command_name() not in _SHOW_ITS_VALUES:
+                withdraw_untried(keep=("tool", "class"))  # These refuse by themselves, and say so if they are needed.
             return callback(*args, **kwargs)
 
         command.callback = load_first
     return command
+
+
+def _command_name() -> str:
+    context = click.get_current_context()
+    return context.command_path.removeprefix(context.find_root().command_path).strip()
 
 
 def settings_files() -> list[str]:
@@ -109,13 +126,14 @@ def settings_files() -> list[str]:
         return files
     from knobs.sources.discover import nearest
 
-    return [file] if (file := nearest()) else []
+    file = nearest(pass_over=_command_name() in _GO_ON_WITHOUT_IT)
+    return [file] if file else []
 
 
-def apply_settings(*, strict: bool = False) -> list[str]:
+def apply_settings(*, strict: bool = False, runs_code: bool = False) -> list[str]:
     """Apply `--set`, the files and the profile until the command ends. Returns the files' paths.
 
-    `strict` is for `check`, which reports misspelt variables itself.
+    `strict` is for `check`, which reports misspelt variables itself. `runs_code` is for `doctor --launch`.
     """
     files = settings_files()
     *dropped, profile = chosen("profile") or [None]
@@ -126,7 +144,9 @@ def apply_settings(*, strict: bool = False) -> list[str]:
         enter(Scope(None, None))
         from knobs.sources.files import apply
 
-        idle = apply(files, profile, strict=strict)
+        is_asked_for = not files or chosen("file") or runs_code or _command_name() in _RUN_ITS_CODE
+        with contextlib.nullcontext() if is_asked_for else _without_trying(files[0]):
+            idle = apply(files, profile, strict=strict)
         for file in idle if chosen("file") else ():
             warn(f"{file} sets no knob. Only TOML (in a file named *.toml), JSON and NAME=VALUE lines are read.")
     assign(enter)
@@ -136,6 +156,31 @@ def apply_settings(*, strict: bool = False) -> list[str]:
         for finding in (finding for file in files for finding in misspelt_in(file) if finding.fault):
             warn(finding.message)
     return files
+
+
+def _without_trying(file: str) -> untried.loading:
+    context = click.get_current_context()
+    context.meta[_UNTRIED_FILE] = file
+    context.call_on_close(untried.forget)
+    return untried.loading(file)
+
+
+def untried_knobs() -> dict[Slot, str]:
+    """The knobs by which a found file would run code that this command does not run, each with a message."""
+    file = click.get_current_context().meta.get(_UNTRIED_FILE)
+    tops = [slot.top() for slot in registry.slots() if slot.knob.runs_code] if file else []
+    return {
+        top.slot: untried.message(top.slot.name, str(file))
+        for top in tops
+        if top.origin == "file" and top.text() and str(top.where).startswith(f"{file}:")
+    }
+
+
+def withdraw_untried(*, keep: tuple[str, ...] = ()) -> None:
+    """Take `untried_knobs` back, so that neither Triton nor a child process runs their code. Kinds in `keep` stay."""
+    slots = [slot for slot in untried_knobs() if slot.knob.kind not in keep]
+    if slots:
+        set_from_files(dict.fromkeys(slots))
 
 
 def assign(enter: Callable[[Any], object]) -> None:

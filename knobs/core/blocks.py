@@ -243,6 +243,11 @@ def _refresh() -> None:
     observers.notify(None)
 
 
+def _file_text(slot: Slot, text: str) -> bytes:
+    """A file's value as its layer keeps it, which is also how children get it."""
+    return slot.concealed(os.fsencode(text)) if environ.propagating() else os.fsencode(text)
+
+
 def set_from_files(values: Mapping[Slot, tuple[str, str] | None], locks: Mapping[Slot, str] | None = None) -> None:
     """Put each text, with its file and line, in the file layer: all or none. `None` withdraws what a file has set.
 
@@ -250,13 +255,13 @@ def set_from_files(values: Mapping[Slot, tuple[str, str] | None], locks: Mapping
     """
     writes = {slot: Write(None, "") for slot, found in values.items() if found is None and slot._files}
     for slot, (text, where) in ((slot, found) for slot, found in values.items() if found is not None):
-        value, writes[slot] = slot.parse(text, where), Write(None, where, os.fsencode(text), environ.propagating())
+        value, writes[slot] = slot.parse(text, where), Write(None, where, _file_text(slot, text), environ.propagating())
         if slot._announce is not None:
             slot._announce(slot, value, writes[slot].mirrored)
     for slot, locked_at in (locks or {}).items():
         default = slot.knob.to_env(slot.default().setting())
         text, where = values.get(slot) or ((default and default[0]) or "", locked_at)
-        writes[slot] = state.LockedWrite(where, os.fsencode(text), environ.propagating(), locked_at)
+        writes[slot] = state.LockedWrite(where, _file_text(slot, text), environ.propagating(), locked_at)
     if not writes or any(slot._attaches for slot in writes):
         state.using()
     with state.lock:

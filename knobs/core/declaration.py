@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ, handoff
+from knobs.core import environ
 from knobs.core.errors import Invalid, KnobError, KnobValueError
 from knobs.core.lean import TYPE_CHECKING, Generic, TypeVar
-from knobs.core.printable import MASK, without_passwords
+from knobs.core.printable import MASK, has_password, without_passwords
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         in_key: bool | str
         recompiles: bool
         secret: bool
+        runs_code: bool
         native: bool
         local: bool
 
@@ -59,6 +60,7 @@ class Declaration(Generic[SetType, GetType]):
     plain = True  # so does `from_env`
     reads_itself = False  # `get` decides the value, not our layers
     key_varies = False  # it may add to a key while it is not assigned and its variable is unset
+    refuses_blank = False  # a blank variable is an error, where it would otherwise count as unset
     aliases: tuple[str, ...] = ()
     old_keys: tuple[str, ...] = ()
     renamed = True  # `old_keys` are out of date, as opposed to equally good
@@ -86,10 +88,13 @@ class Declaration(Generic[SetType, GetType]):
         self.in_key = options.pop("in_key", None)
         self.recompiles = options.pop("recompiles", False)
         self.secret = options.pop("secret", False)
-        if self.secret:
-            handoff.secret.add(self.raw_key)
+        self.runs_code = options.pop("runs_code", False)
         self.native = options.pop("native", False)
         self.local = options.pop("local", True) and not self.native
+        # Whether code other than ours reads the variable, which must then hold the value even if that is a secret.
+        self._read_directly = self.native or (self.reads_itself and self._foreign)
+        self.file_key = f"{key}_FILE" if key and self.secret and not self._read_directly else ""
+        self.handle_key = f"KNOBS_SECRET_{key}"
         if options:
             raise TypeError(f"{type(self).__name__}({key!r}) has no option {next(iter(options))!r}")
         if "=" in key or "\0" in key:
@@ -157,6 +162,15 @@ class Declaration(Generic[SetType, GetType]):
         if self.in_key is None:
             return bool(self.key and not self.secret and getattr(holder, "_in_key", False))
         return self.in_key is True
+
+    def conceals(self, text: str) -> bool:
+        """Whether this text of the knob is a secret, which is kept out of the environment."""
+        return bool(text) and not self._read_directly and (self.secret or has_password(text))
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The knob's own variable, and those that can stand for it. See `secret_sources.py`."""
+        return (self.key, self.file_key, self.handle_key) if self.file_key else (self.key, self.handle_key)
 
     def shown(self, value: Any) -> str:
         """A value as a message may quote it."""

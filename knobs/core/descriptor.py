@@ -30,7 +30,10 @@ class env_base(Declaration[SetType, GetType], _Descriptor):
     - `aliases`: former names (lower case) and former variables (upper case). They work, with a warning.
     - `in_key`: whether the knob changes generated code. A string says why it does not.
     - `recompiles`: it acts only during a compile, so while it is set a cached kernel is compiled again.
-    - `secret`: its value is masked wherever it would be shown.
+    - `secret`: its value is masked wherever it would be shown, and a write never puts it in the environment. The
+      variable `KEY_FILE` may name a file that holds it.
+    - `runs_code`: it names a program or a library, or steers one. Commands that report do not obey it in a file that
+      they found by themselves.
     - `native`: code outside Python reads the variable itself, so the knob cannot be `local`.
     - `local`: false if it cannot be `local` for another reason.
     - `releases`: the Triton releases that have it, such as "3.6+" or "3.4-3.5".

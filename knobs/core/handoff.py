@@ -6,8 +6,7 @@ text has changed since, or a newer version of the note, counts as plain environm
 `KNOBS_LOCKED` has the values that a file has locked, which hold in a child whatever its variables say:
 `{"version": 1, "variables": {NAME: [text, "file:line" of the value, "file:line" of the lock]}}`.
 
-A whole checksum would confirm a guess of a secret to whoever sees the note alone. So a secret, or a URL with a
-password, has only the last 8 bits there, which still tell 255 changes of 256.
+In both, the text of a secret is its handle; see `secret_store.py`.
 """
 
 from __future__ import annotations
@@ -18,7 +17,6 @@ from knobs.core import environ
 from knobs.core.errors import warn
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.mirrors import mirrors
-from knobs.core.printable import has_password
 from knobs.core.state import Write
 
 if TYPE_CHECKING:
@@ -31,7 +29,6 @@ LOCKS_VARIABLE = "KNOBS_LOCKED"
 # The variables that show a file's value now: their text, and where it was written.
 shown: dict[bytes, tuple[bytes, str]] = {}
 locks: dict[bytes, tuple[bytes, str, str]] = {}
-secret: set[bytes] = set()  # the variables of secret knobs
 _INHERITED = object()
 _MAX_BYTES = 100_000  # a longer variable would keep children from starting
 
@@ -47,10 +44,7 @@ def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
         del shown[key]
     else:
         shown[key] = entry
-    variables = {
-        os.fsdecode(name): [zlib.crc32(text) & (0xFF if name in secret or has_password(text) else -1), where]
-        for name, (text, where) in sorted(shown.items())
-    }
+    variables = {os.fsdecode(name): [zlib.crc32(text), where] for name, (text, where) in sorted(shown.items())}
     written = json.dumps({"version": 1, "variables": variables}).encode()
     environ.put(_KEY, written if variables and len(written) <= _MAX_BYTES else None)
 
@@ -108,9 +102,7 @@ def _inherit(text: bytes) -> None:
         for name, (checksum, where) in received["variables"].items() if received["version"] == 1 else ():
             key = os.fsencode(name)
             raw = environ.data.get(key)
-            if raw is not None and checksum in (zlib.crc32(raw), zlib.crc32(raw) & 0xFF):
-                if checksum <= 0xFF:
-                    secret.add(key)  # its knob may not be declared in this process
+            if raw is not None and checksum == zlib.crc32(raw):
                 mirrors[key] = (raw, None, {_INHERITED: raw})
                 shown[key] = (raw, str(where))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -56,9 +56,13 @@ class Holder:
             cls._in_key = in_key
         members = {name: member for base in reversed(cls.__mro__[:-1]) for name, member in vars(base).items()}
         cls._declared = {name: member for name, member in members.items() if isinstance(member, Declaration)}
-        cls._variables = tuple(
-            [os.fsencode(key) for knob in cls._declared.values() for key in (knob.key, *knob.old_keys) if key]
-        )
+        keys = [key for knob in cls._declared.values() for key in (knob.key, *knob.old_keys) if key]
+        for knob in cls._declared.values():
+            if knob.file_key in keys:  # It is another knob's own variable.
+                knob.file_key = ""
+            elif knob.file_key:
+                keys.append(knob.file_key)
+        cls._variables = tuple(map(os.fsencode, keys))
         cls._aliases = {alias: name for name, knob in cls._declared.items() for alias in knob.aliases}
         for alias in cls._aliases:
             setattr(cls, alias, _alias(alias))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from knobs.core import untried
 from knobs.core.declaration import GetType, SetType
 from knobs.core.descriptor import env_base, env_opt_base
 from knobs.core.environ import getenv
@@ -301,6 +302,7 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
     kind = "class"
 
     def __init__(self, key: str, type: str, **options: Unpack[Options]) -> None:
+        options["runs_code"] = True
         super().__init__(key, **options)
         self.type = type
 
@@ -308,6 +310,8 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
         module, _, path = (part.strip() for part in val.partition(":"))
         if not module or not path:
             raise Invalid("is not of the form MODULE:CLASS", "Write it as package.module:ClassName.")
+        if untried.includes(val):
+            return val
         import importlib
 
         try:
@@ -321,6 +325,14 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
     def check(self, val: Any) -> Any:
         return self.from_env(val) if isinstance(val, str) else self._subclass(val)
 
+    def transform(self, val: Any) -> Any:
+        if not isinstance(val, str):
+            return val
+        if untried.includes(val):
+            untried.warn(val)
+            return None
+        return self.from_env(val)
+
     def _subclass(self, val: Any) -> Any:
         if not any(base.__name__ == self.type for base in getattr(val, "__mro__", ())):
             raise Invalid(f"is not of type {self.type!r}", f"Name a class that inherits from {self.type}.")
@@ -328,8 +340,8 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
 
     def to_env(self, val: Any) -> tuple[str | None] | None:
         """A class that another process could not import has no text."""
-        if val is None:
-            return (None,)
+        if val is None or isinstance(val, str):
+            return (val,)
         importable = (
             val.__module__ != "__main__" and getattr(sys.modules.get(val.__module__), val.__name__, None) is val
         )

@@ -9,11 +9,22 @@ if TYPE_CHECKING:
 
 MASK = "********"
 
-# Up to the last @, since people forget to percent-encode; but digits and a slash are a port. Or a part of the query.
-_PASSWORD = (
-    r"(://[^\s:/]*:)(?!\d+/)(?:(?!://)\S)+(?=@)"
-    r"""|(?i:([?&;][\w-]{0,30}(?:password|passwd|pwd|secret|token|signature|api_?key)=))[^\s&;'"]+"""
+# The one rule for what in a URL is secret. People forget to percent-encode, so a secret may hold nearly anything. It
+# ends only with the line, at the next URL, or at the quote that closes the URL.
+_CLOSING_QUOTE = r"""['"][,:.)\]}]*(?:\s|$)"""
+_ANYTHING = rf"(?:(?!://|{_CLOSING_QUOTE}).)"
+# Up to the last @. But digits are a port if that @ begins a word or a part of the path.
+_PASSWORD = rf"(://(?!\[)[^\s:/]*:)(?:(?!\d+[/\s]){_ANYTHING}+|{_ANYTHING}+(?<![/\s]))(?=@)"
+_TOKEN_AS_USER = r"(://)[^\s:/@]{20,}(?=@)"
+_SECRET_NAME = (
+    r"(?i:[?&;#](?:[\w-]{0,30}(?:pass(?:word|wd|phrase)|pwd|secret|token|signature|credentials?"
+    r"|(?:api|access|account|private|secret)[_-]?key)|auth|key|pass|sig)=)"
 )
+# In a sentence, a space ends the query. In a text that is a URL, it does not.
+_QUERY_IN_SENTENCE = rf"({_SECRET_NAME})(?:(?!{_CLOSING_QUOTE})[^\s&])+"
+_QUERY_IN_URL = rf"({_SECRET_NAME})(?!\*{{8}}\s)(?:(?!{_CLOSING_QUOTE})[^\n&])+"
+_STARTS_AS_URL = r"""\s*['"]?[\w+.:-]+://"""
+
 # What steers a terminal, ends a line or turns the direction of writing.
 _CONTROLS = (*range(32), *range(127, 160), *range(0x2028, 0x202F), *range(0x2066, 0x206A))
 
@@ -29,12 +40,16 @@ def without_passwords(value: Any) -> Any:
         return value
     import re
 
-    masked = re.sub(_PASSWORD, rf"\1\2{MASK}", text)
+    masked = text
+    for secret in (_PASSWORD, _TOKEN_AS_USER, _QUERY_IN_URL if re.match(_STARTS_AS_URL, text) else _QUERY_IN_SENTENCE):
+        masked = re.sub(secret, rf"\1{MASK}", masked)
     return value if masked == text else masked
 
 
 def has_password(value: object) -> bool:
-    return without_passwords(text := repr(value)) is not text
+    """Whether `without_passwords` finds something to mask."""
+    text = value if isinstance(value, str) else repr(value)
+    return without_passwords(text) is not text
 
 
 def printable(text: str, keep: str = "\n\t") -> str:

@@ -74,7 +74,7 @@ def _parse(raw: bytes) -> Iterator[Rule]:
 
 def as_text(rules: Iterable[Rule]) -> str | None:
     rows = [
-        [rule.pattern, rule.slot.name, layer.text() or "", rule.origin, layer.where]
+        [rule.pattern, rule.slot.name, layer.text_for_children() or "", rule.origin, layer.where]
         for rule in rules
         if (layer := layer_of(rule)).slot.knob.key
         and (layer.text() is not None or not layer.written or rule.write.value is None)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import re
-
 from knobs.core import handoff, registry
 from knobs.core.environ import snapshot
-
-_PASSWORD = re.compile(r"://[^/@]*:.*@|://.*[?&]password=", re.DOTALL)
+from knobs.core.printable import has_password
 
 
 def environment_without_secrets() -> dict[str, str]:
-    """All variables but those of secret knobs, and of knobs that hold a URL with a password."""
+    """All variables but those that hold a knob's secret, or lead to one."""
     variables = snapshot()
-    variables.pop(handoff.LOCKS_VARIABLE, None)  # It may repeat any of them.
+    for note in (handoff.VARIABLE, handoff.LOCKS_VARIABLE):  # They may repeat any of them.
+        variables.pop(note, None)
     for knob in [slot.knob for slot in registry.slots()]:
-        for name in (knob.key, *knob.old_keys):
-            if name in variables and (knob.secret or _PASSWORD.search(variables[name])):
+        variables.pop(knob.handle_key, None)
+        for name in (knob.key, knob.file_key, *knob.old_keys):
+            if name in variables and (knob.secret or has_password(variables[name])):
                 del variables[name]
     return variables

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 
-from knobs.core import environ, handoff, mirrors, observers, state
-from knobs.core.errors import KnobError, user_frame, warn_once
+from knobs.core import environ, handoff, mirrors, observers, secret_sources, secret_store, state
+from knobs.core.errors import KnobError, KnobValueError, user_frame, warn_once
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.state import Write
 
@@ -70,7 +70,30 @@ class Layer:
         if self.written:
             text = self.slot.knob.to_env(self._write.value)
             return text and text[0]
-        return os.fsdecode(self._write.text or b"") or None
+        raw = self._write.text or b""
+        return os.fsdecode(secret_store.reveal(raw) or raw) or None
+
+    def text_for_children(self) -> str | None:
+        """`text`, with a handle in place of a secret."""
+        text = self.text()
+        return text and os.fsdecode(self.slot.concealed(os.fsencode(text)))
+
+    @property
+    def is_indirect(self) -> bool:
+        """Whether it comes from the environment, but the knob's own variable does not give its value."""
+        knob = self.slot.knob
+        is_faulty = isinstance(self._write, state.FaultyWrite)
+        return self.origin == "env" and (is_faulty or self.where in (knob.file_key, knob.handle_key))
+
+    def _revealed(self, text: bytes) -> bytes:
+        secret = secret_store.reveal(text)
+        if secret is None:
+            knob = self.slot.knob
+            raise KnobValueError(
+                f"{self.slot.name} is a secret that a parent process set, and this one cannot reach it: it is on "
+                f"another host, in another container or of another user. Set {knob.file_key or knob.key} here."
+            )
+        return secret
 
     def setting(self) -> Any:
         """The value in the form in which it is set. Raises if a variable's or file's text is none."""
@@ -79,6 +102,8 @@ class Layer:
             return knob.default_for(slot.holder)
         if self.written:
             return write.value
+        if isinstance(write, state.FaultyWrite):
+            raise KnobValueError(write.fault)
         if not write.text:  # a rule or a lock that holds a knob unset
             return None if knob.optional else knob.default_for(slot.holder)
         text, value = slot._parsed
@@ -87,7 +112,8 @@ class Layer:
             variable, source = (
                 (where, "the environment") if self.origin == "env" and not self.pattern else (knob.key, where)
             )
-            value = knob.parse(os.fsdecode(write.text or b""), name=slot.name, source=source, variable=variable)
+            revealed = os.fsdecode(self._revealed(write.text))
+            value = knob.parse(revealed, name=slot.name, source=source, variable=variable)
             if knob.plain:
                 slot._parsed = (write.text, value)
         return value
@@ -100,6 +126,8 @@ class Layer:
 
 def _under_lock(locked: Layer, others: Iterator[Layer]) -> list[Layer]:
     """The locked value comes first. What it overrules is named once."""
+    if locked._write is not None and secret_store.reveal(locked._write.text or b"") is None:
+        return [*others, locked]  # A secret from another host: what is set here can take its place.
     layers, slot = [locked, *others], locked.slot
     for layer in layers[1:]:
         try:
@@ -163,15 +191,38 @@ class Slot:
         self._observers: tuple[object, list[Callable[[Any], object]]] = (None, [])
         self._announce = getattr(holder, "_announce", None)
         self._parsed: tuple[bytes | None, Any] = (None, None)
-        self._checked: tuple[Any, Any, bytes | None, bool] = (NO_MEMO, None, None, False)
+        self._checked: tuple[Any, Any, bytes | None, bool, bool] = (NO_MEMO, None, None, False, False)
         self._chain: Any = None
         self._adopted: Write | None = None
-        if source is None and handoff.shown and (inherited := handoff.claim(self._key, self)):
-            self._files = (Write(None, inherited[1], inherited[0], True),)
-            state.in_use.add(self._key)
-        if source is None and (lock := handoff.locks.get(self._key)):
+        self._handle_key, self._file_key = os.fsencode(knob.handle_key), os.fsencode(knob.file_key)
+        # Whether any of `knob.variables` may set it. Most knobs are never secret, and look only at their own.
+        self._may_be_secret = bool(knob.file_key) or knob.refuses_blank
+        if self._handle_key in environ.data or (source is not None and source._may_be_secret):
+            self._expect_secret()
+        if source is None:
+            self._inherit()
+
+    def _inherit(self) -> None:
+        """Take over what a parent process has from settings files."""
+        for key in (self._handle_key, self._key) if handoff.shown else ():
+            if inherited := handoff.claim(key, self):
+                self._files = (Write(None, inherited[1], inherited[0], True),)
+        if lock := handoff.locks.get(self._key):
             self._files = (state.LockedWrite(lock[1], lock[0], True, lock[2]),)
+        if self._files:
             state.in_use.add(self._key)
+            self._may_be_secret |= secret_store.is_handle(self._files[-1].text)
+
+    def _expect_secret(self) -> None:
+        self._may_be_secret = True
+        state.in_use.add(self._key)
+
+    def concealed(self, text: bytes) -> bytes:
+        """Return what may stand in the environment for this text: itself, or for a secret its handle."""
+        if not secret_store.is_handle(text) and not self.knob.conceals(os.fsdecode(text)):
+            return text
+        self._expect_secret()
+        return secret_store.conceal(text)
 
     @property
     def name(self) -> str:
@@ -198,7 +249,10 @@ class Slot:
         if writes and writes[-1].value is not env:
             yield Layer(self, "assigned", writes[-1])
         yield from [rule for rule in rules if rule.origin == "env"] if rules else ()
-        if raw and not raw.isspace():
+        if self._may_be_secret:
+            if write := self._secret_variables(raw):
+                yield Layer(self, "env", write)
+        elif raw and not raw.isspace():
             yield Layer(self, "env", Write(None, self.knob.key, raw))
         for old in self.knob.old_keys:
             if text := environ.getenv(old):
@@ -209,10 +263,34 @@ class Slot:
         if files and files[-1].text is not None:  # one without text withdraws an earlier file's
             yield Layer(self, "file", files[-1])
 
+    def _secret_variables(self, raw: bytes | None) -> Write | None:
+        """What `knob.variables` set, under our mirrors. `raw` is the text of the knob's own."""
+        with state.lock:
+            path, handle = (
+                mirrors.outside(self._file_key, self._source),
+                mirrors.outside(self._handle_key, self._source),
+            )
+        if raw is path is handle is None:
+            return None
+        return secret_sources.given(self.knob, self.name, raw, path, handle)
+
+    def variables(self) -> dict[str, str | None]:
+        """The variables that give another process the value that this thread sees. `None` is for one to unset."""
+        top, knob = self.top(), self.knob
+        if self._may_be_secret and top.origin == "env" and top.where in knob.variables:
+            texts = {name: mirrors.outside(os.fsencode(name), self) for name in knob.variables}
+            return {name: None if raw is None else os.fsdecode(raw) for name, raw in texts.items()}
+        text = top.text() if top.origin == "env" and not top.pattern else top.text_for_children()
+        if not self._may_be_secret:
+            return {knob.key: text}
+        variable = knob.handle_key if text and secret_store.is_handle(os.fsencode(text)) else knob.key
+        return dict.fromkeys(knob.variables) | {variable: text}
+
     def top(self) -> Layer:
         """The layer that decides the value."""
         local = state.local_writes.get()
-        if self._writes or self._files or self._key in environ.data or self.knob.old_keys or local is not None:
+        has_variable = self._key in environ.data or self.knob.old_keys or self._may_be_secret
+        if self._writes or self._files or has_variable or local is not None:
             for layer in self.layers():
                 return layer
         return Layer(self, "default")
@@ -231,7 +309,7 @@ class Slot:
             return value if derive is None else derive(self.holder)
         pins, layer = tuple(state.pins.values()), self.top()
         value = layer.value()
-        if knob.stable and shared and self._source is self and not knob.old_keys:
+        if knob.stable and shared and self._source is self and not (knob.old_keys or knob.file_key):
             with state.lock:
                 state.in_use.update(() if raw is None else (self._key,))
                 now = (writes, files, mirrors.outside(self._key, self))
@@ -306,27 +384,35 @@ class Slot:
 
     def _prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
         """Check a value and give any warning about it. Nothing changes yet."""
-        last, checked, text, has_text = self._checked
+        last, checked, text, has_text, is_secret = self._checked
         if value is not last:
             if isinstance(value, Env):
                 return Write(env, where)
-            checked, text, has_text = self._check(value)
+            checked, text, has_text, is_secret = self._check(value)
         if self._source is not self:
             return Write(checked, where)
         if self._files and self._files[-1].locked_at:
             self.require_unlocked(checked)
         write = Write(checked, where, text, has_text and mirror and not local and environ.propagating())
+        if is_secret and text and write.mirrored:
+            write.text = self.concealed(text)
         if self._announce is not None:
             self._announce(self, checked, write.mirrored or local)
         return write
 
-    def _check(self, value: Any) -> tuple[Any, bytes | None, bool]:
-        """A value as it is kept, its text, and whether it has one. Loops tend to assign the same one again."""
+    def _check(self, value: Any) -> tuple[Any, bytes | None, bool, bool]:
+        """A value as it is kept, its text, whether it has one, and whether that is a secret.
+
+        The answer is remembered, since loops tend to assign the same value again.
+        """
         knob = self.knob
         checked = knob.accept(value, self.name)
         knob.kept(checked, self)
         text = knob.to_env(checked) if self._key else None
-        found = checked, None if text is None or text[0] is None else os.fsencode(text[0]), text is not None
+        if text is None or text[0] is None:
+            found: tuple[Any, bytes | None, bool, bool] = checked, None, text is not None, False
+        else:
+            found = checked, os.fsencode(text[0]), True, knob.conceals(text[0])
         if knob.stable and type(value) in (bool, int, str) and checked == value:
             self._checked = (value, *found)
         return found
@@ -405,13 +491,31 @@ class Slot:
         if write is not None and write.value is env:
             write = None
         last = self._files[-1] if self._files and self._files[-1].text is not None else None
-        if last and (last.locked_at or not (write or (mirrors.outside(key, self) or b"").strip())):
+        if last and (last.locked_at or not (write or self._is_set_outside())):
             write, from_file = last, (last.text, str(last.place)) if last.mirrored and last.text else None
         if handoff.locks or (write is not None and write.locked_at):
             handoff.note_lock(key, write)
+        if self._may_be_secret:
+            self._mirror_in_all_variables(write, from_file)
+            return
         if write is not None and write.mirrored:
             mirrors.cover(key, self, (write.text or None) if write.locked_at else write.text)
         else:
             mirrors.withdraw(key, self)
         if from_file or handoff.shown:
             handoff.note(key, from_file)
+
+    def _is_set_outside(self) -> bool:
+        raw = mirrors.outside(self._key, self)
+        return bool(self._secret_variables(raw) if self._may_be_secret else raw and raw.strip())
+
+    def _mirror_in_all_variables(self, write: Write | None, from_file: tuple[bytes, str] | None) -> None:
+        """Put the write's text in the one of `knob.variables` that is for it, and unset the others."""
+        text = None if write is None else write.text or None
+        chosen = self._handle_key if secret_store.is_handle(text) else self._key
+        for key in map(os.fsencode, self.knob.variables):
+            if write is not None and write.mirrored:
+                mirrors.cover(key, self, text if key == chosen else None)
+            else:
+                mirrors.withdraw(key, self)
+            handoff.note(key, from_file if key == chosen else None)

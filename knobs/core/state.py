@@ -65,6 +65,16 @@ class LockedWrite(Write):
         self.locked_at = locked_at
 
 
+class FaultyWrite(Write):
+    """A variable that sets a knob, but gives no value. `fault` is the message for whoever reads the knob."""
+
+    __slots__ = ("fault",)
+
+    def __init__(self, place: str, fault: str) -> None:
+        super().__init__(None, place)
+        self.fault = fault
+
+
 class Rule:
     """A write that holds for the kernels whose name matches `pattern`."""
 

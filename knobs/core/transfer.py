@@ -11,8 +11,11 @@ from knobs.core.slots import Slot
 
 
 def variables() -> dict[str, str | None]:
-    """For each knob's variable, the text that gives the knob the value that it has in this thread."""
-    texts = {slot.knob.key: slot.top().text() for slot in registry.slots() if slot.knob.key}
+    """For each knob's variable, the text that gives the knob the value that it has in this thread.
+
+    A secret is among them only if the environment has it already. Any other has its handle there.
+    """
+    texts = {name: text for slot in registry.slots() if slot.knob.key for name, text in slot.variables().items()}
     as_variables = [
         state.Rule(rule.pattern, rule.slot, "assigned" if rule.origin == "assigned" else "env", rule.write)
         for rule in rules.effective()
@@ -27,14 +30,23 @@ def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> 
     """
     state.local_writes.set(None)
     rules.forget()
-    slots = {slot.knob.key: slot for slot in registry.slots()}
+    changes = dict(texts)
     with state.lock:
-        for variable, text in texts.items():
-            if (slot := slots.get(variable)) is not None:
-                if text == slot.top().text() or (text is None and keep(slot)):
-                    continue
-                slot._writes = slot._files = ()
-                slot._changed()
+        for slot in registry.slots():
+            wanted = {name: texts.get(name) for name in slot.knob.variables}
+            if wanted.keys().isdisjoint(texts.keys()):
+                continue
+            is_unset = all(text is None for text in wanted.values())
+            if wanted == dict.fromkeys(wanted) | slot.variables() or (is_unset and keep(slot)):
+                for name in wanted:
+                    changes.pop(name, None)
+                continue
+            if wanted[slot.knob.handle_key]:
+                slot._expect_secret()
+            slot._writes = slot._files = ()
+            slot._changed()
+            changes |= wanted
+        for variable, text in changes.items():
             if text is None:
                 os.environ.pop(variable, None)
             else:

@@ -91,10 +91,13 @@ class amd_knobs(triton_namespace, in_key=True):
     codegen_path = env_input(
         "TRITON_AMD_CODEGEN_PATH",
         "backends/amd/lib/libtriton_amd_codegen.so",
+        runs_code=True,
         releases="3.9+",
         help="The library that generates AMD code, in place of the one that Triton bundles.",
     )
-    lld_path = env_input("TRITON_HIP_LLD_PATH", releases="3.4", help="The `ld.lld` that links a kernel.")
+    lld_path = env_input(
+        "TRITON_HIP_LLD_PATH", runs_code=True, releases="3.4", help="The `ld.lld` that links a kernel."
+    )
     libhip_path = env_opt_path(
-        "TRITON_LIBHIP_PATH", in_key="only the driver loads it", help="The path of `libamdhip64.so`."
+        "TRITON_LIBHIP_PATH", runs_code=True, in_key="only the driver loads it", help="The path of `libamdhip64.so`."
     )

@@ -52,6 +52,18 @@ class _env_bucket_url(env_opt_str):
         return self.from_env(text) if text else None
 
 
+class _env_signing_key(env_secret):
+    """A key that is blank by accident must not turn the signatures off."""
+
+    refuses_blank = True
+
+    def check(self, val: Any) -> Any:
+        text = super().check(val).strip()  # as in a variable, or a child would sign with another key
+        if not text:
+            raise Invalid("is blank", "Give a key, or assign None to go without.")
+        return text
+
+
 class cache_knobs(triton_namespace):
     """Where compiled kernels are kept, and how."""
 
@@ -117,9 +129,14 @@ class cache_knobs(triton_namespace):
         "KNOBS_CACHE_PER_PROCESS",
         help="Give each process its own folder, `{dir}_{pid}`, for file systems on which sharing is unsafe.",
     )
-    signing_key = env_secret(
+    signing_key = _env_signing_key(
         "KNOBS_CACHE_SIGNING_KEY",
         help="Signs what goes to the remote tier and into bundles. What comes from them must then carry its signature.",
+    )
+    allow_unsigned = env_bool(
+        "KNOBS_CACHE_ALLOW_UNSIGNED",
+        help="Use Redis, a bucket or another remote backend while `signing_key` is unset. Whoever can write there can "
+        "then run code in the job.",
     )
     max_bundle_size = env_size(
         "KNOBS_CACHE_MAX_BUNDLE_SIZE", "20GB", help="`knobs cache import` refuses a bundle that unpacks to more."
@@ -142,6 +159,7 @@ class cache_knobs(triton_namespace):
     )
     preload = env_opt_path(
         "KNOBS_CACHE_PRELOAD",
+        runs_code=True,
         local=False,
         help="A record whose kernels are fetched or compiled in the background, and loaded on the device of the first "
         "launch. This runs code that the record holds.",

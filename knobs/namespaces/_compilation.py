@@ -130,10 +130,14 @@ class compilation_knobs(triton_namespace, in_key=True):
         help="Whether the concurrency sanitizer fills new shared and tensor memory before use. Unset, Triton decides.",
     )
     llvm_pass_plugin_path = env_input(
-        "LLVM_PASS_PLUGIN_PATH", native=True, help="A shared library with an LLVM pass to run on each kernel."
+        "LLVM_PASS_PLUGIN_PATH",
+        runs_code=True,
+        native=True,
+        help="A shared library with an LLVM pass to run on each kernel.",
     )
     plugin_paths = env_inputs(
         "TRITON_PLUGIN_PATHS",
+        runs_code=True,
         releases="3.7+",
         native=True,
         help="Shared libraries that add passes and dialects to Triton. Read by `import triton`.",

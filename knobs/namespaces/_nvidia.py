@@ -57,7 +57,10 @@ class nvidia_knobs(triton_namespace, in_key=True):
         help="The bitcode of CUDA's math library, in place of the one that Triton bundles.",
     )
     libcuda_path = env_opt_path(
-        "TRITON_LIBCUDA_PATH", in_key="only launchers link to it", help="The folder of the driver's `libcuda.so.1`."
+        "TRITON_LIBCUDA_PATH",
+        runs_code=True,
+        in_key="only launchers link to it",
+        help="The folder of the driver's `libcuda.so.1`.",
     )
 
     # Triton reads these in C++ alone, and has no knob for them.

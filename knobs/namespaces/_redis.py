@@ -20,7 +20,9 @@ class _env_redis_url(env_secret):
             parts = urlsplit(val)
             database = parts.path.strip("/") or "0"
             over_tcp = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0 and database.isdigit()
-            if "://" in val and not parts.fragment and (over_tcp or (parts.scheme == "unix" and parts.path)):
+            # A / ? or # in a password ends the address early, and messages would show the rest as a path or option.
+            is_cut = parts.fragment or (":" in parts.netloc and "@" in parts.path + parts.query.partition("=")[0])
+            if "://" in val and not is_cut and (over_tcp or (parts.scheme == "unix" and parts.path)):
                 return val
         except ValueError:
             pass  # its text could quote the password

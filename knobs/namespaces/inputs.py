@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from knobs.core import untried
 from knobs.core.errors import Invalid, KnobError, warn_once
 from knobs.core.lean import TYPE_CHECKING
 from knobs.core.paths import as_path, env_opt_path, env_path_list, path_base
@@ -58,6 +59,7 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
     stable = False  # the file may be replaced
 
     def __init__(self, binary: str, *, follows: str | None = None, **options: Unpack[Options]) -> None:
+        options["runs_code"] = True
         super().__init__(f"TRITON_{binary.upper().replace('-', '_')}_PATH", self._inherited, **options)
         self.binary = binary
         self.follows = follows
@@ -81,12 +83,17 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
 
         return probe(path, self.binary.partition("-")[0])[0]
 
+    def _checked_path(self, path: str) -> str:
+        from knobs.namespaces.tools import executable
+
+        return executable(path) if untried.includes(path) else self._probe(path).path
+
     def chosen(self, path: str) -> str | None:
         """The path of a working tool other than the bundled one, if that is what `path` names."""
         if _same(path, self.default_path):
             return None
         try:
-            return self._probe(path).path
+            return self._checked_path(path)
         except Invalid as error:
             warn_once(
                 (self.key, path),
@@ -96,10 +103,13 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
 
     def check(self, val: Any) -> str:
         path = as_path(val.path if hasattr(val, "version") else val)
-        return path if path == self.default_path else self._probe(path).path
+        return path if path == self.default_path else self._checked_path(path)
 
     def transform(self, val: Any) -> NvidiaTool:
         path = self.chosen(val) or self.default_path
+        if path != self.default_path and untried.includes(path):
+            untried.warn(path)
+            path = self.default_path
         try:
             return self._probe(path)
         except Invalid as error:

@@ -70,10 +70,23 @@ def _ask(path: str) -> tuple[str, str] | Invalid:
     return out, err
 
 
+def _located(path: str) -> str:
+    return os.path.abspath(path if os.sep in path else shutil.which(path) or path)
+
+
+def executable(path: str) -> str:
+    """Return a program's absolute path, without starting it. Raises `Invalid` if there is none."""
+    path = _located(path)
+    if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        cause = "cannot be run" if os.path.exists(path) else "does not exist"
+        raise Invalid(cause, "Give the path of the CUDA toolkit's program.")
+    return path
+
+
 def probe(path: str, expected: str | None = None) -> tuple[NvidiaTool, str]:
     """The tool at `path` and what it prints for `--version`. Raises `Invalid` unless it is a working `expected`."""
     if path not in _answers:
-        path = os.path.abspath(path if os.sep in path else shutil.which(path) or path)
+        path = _located(path)
     fix = f"Give the path of the CUDA toolkit's {expected or 'program'}."
     try:
         current = stamp(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,13 +11,17 @@ from typing import NamedTuple
 from knobs.core import environ, registry, rules
 from knobs.core.errors import KnobError, did_you_mean
 from knobs.core.slots import Slot
+from knobs.namespaces import unsigned
 from knobs.namespaces.base import lacking
 from knobs.sources import report
 from knobs.sources.conflicts import contradictions
 
 
 class Finding(NamedTuple):
-    """`kind` is invalid, misspelt, unsupported, conflict, deprecated or hidden. What is no `fault` is a note."""
+    """`kind` is invalid, misspelt, unsupported, conflict, unsigned, deprecated, hidden or untried.
+
+    What is no `fault` is a note.
+    """
 
     kind: str
     name: str
@@ -38,6 +43,7 @@ def findings() -> list[Finding]:
         found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
         for one, other, consequence in contradictions():
             found.append(Finding("conflict", one, f"{one} and {other} contradict each other: {consequence}"))
+        found += _unsigned()
         for name, holder in registry.by_name().items():
             conflicts = getattr(type(holder), "conflicts", None)
             try:
@@ -47,6 +53,13 @@ def findings() -> list[Finding]:
                 if not any(str(error) == finding.message for finding in found):
                     found.append(Finding("invalid", name, str(error)))
     return found
+
+
+def _unsigned() -> Iterator[Finding]:
+    for name in unsigned.SERVERS:
+        with contextlib.suppress(KnobError):  # it is reported as invalid
+            if registry.find(name).top().setting() and unsigned.is_refused(name):
+                yield Finding("unsigned", name, f"The remote cache in {name} {unsigned.REFUSAL}")
 
 
 def _of_knob(slot: Slot) -> Iterator[Finding]:
@@ -79,7 +92,7 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
     Other products share Triton's prefix, so a name must be a slip of the finger away from one of ours, or have the
     prefix of a knob that only we have.
     """
-    known = {key: slot for slot in registry.slots() for key in (slot.knob.key, *slot.knob.old_keys) if key}
+    known = {key: slot for slot in registry.slots() for key in _variables(slot)}
     squeezed = {_letters(key): key for key in known if len(key) >= 8}
     by_name = {slot.name.replace(".", "_").upper(): slot.knob.key for slot in known.values()}
     ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.by_name())
@@ -102,6 +115,10 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
             yield Finding("misspelt", name, f"{message} {did_you_mean(name, known, '`knobs show` lists them.')}")
         elif slips == 2 and len(word) >= 16:
             yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?", False)
+
+
+def _variables(slot: Slot) -> list[str]:
+    return [key for key in (slot.knob.key, slot.knob.file_key, *slot.knob.old_keys) if key]
 
 
 def misspelt_in(file: str) -> list[Finding]:

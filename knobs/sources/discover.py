@@ -4,27 +4,46 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Iterator
 
 from knobs.core.errors import warn
+from knobs.sources import text
+
+_ROOT = 0
 
 
-def nearest() -> str | None:
-    """The first `knobs.toml`, or `pyproject.toml` with a `[tool.knobs]` table, from the working folder upward."""
+def nearest(*, pass_over: bool = False) -> str | None:
+    """The first `knobs.toml`, or `pyproject.toml` with a `[tool.knobs]` table, from the working folder upward.
+
+    One that cannot be trusted raises `FileError`, or with `pass_over` gives a warning.
+    """
     try:
         folder = os.getcwd()
     except OSError:
         return None
     while True:
-        for name in ("knobs.toml", "pyproject.toml"):
-            path = os.path.join(folder, name)
-            if os.path.isfile(path) and (name == "knobs.toml" or _has_our_table(path)) and _is_trusted(path):
+        for path in _candidates(folder):
+            doubt = _doubt(path)
+            if doubt is None:
                 return path
-        if folder == (folder := os.path.dirname(folder)):
+            if not pass_over:
+                raise text.FileError(text.Problem(path, 0, f"is not read, because {doubt} Or pass --no-file."))
+            warn(f"{path} is not read, because {doubt}")
+        if folder == os.path.dirname(folder):
             return None
+        folder = os.path.dirname(folder)
+
+
+def _candidates(folder: str) -> Iterator[str]:
+    own, project = os.path.join(folder, "knobs.toml"), os.path.join(folder, "pyproject.toml")
+    if os.path.lexists(own):
+        yield own
+    if os.path.isfile(project) and _has_our_table(project):
+        yield project
 
 
 def _has_our_table(path: str) -> bool:
-    from knobs.sources import text, toml
+    from knobs.sources import toml
 
     problems: list[text.Problem] = []
     try:
@@ -34,14 +53,13 @@ def _has_our_table(path: str) -> bool:
         return bool(error.problems[0].line)
 
 
-def _is_trusted(path: str) -> bool:
-    """A file can name a compiler, so whoever can write it can run programs as the user."""
+def _doubt(path: str) -> str | None:
+    """Say why a file cannot be trusted, and what to do. It can name a compiler, so its writer can run programs."""
+    if not os.path.isfile(path):  # A link may be broken, and Docker mounts a missing file as a folder.
+        return "it is no file, and leads to none. Replace or remove it."
     target = os.stat(path)
-    if {os.lstat(path).st_uid, target.st_uid} != {os.geteuid()}:
-        reason = "another user owns it"
-    elif target.st_mode & stat.S_IWOTH:
-        reason = "every user may write to it"
-    else:
-        return True
-    warn(f"{path} is not read, because {reason} and a settings file can name a compiler. To trust it, pass --file.")
-    return False
+    if not {os.lstat(path).st_uid, target.st_uid} <= {os.geteuid(), _ROOT}:
+        return "another user owns it, and a settings file can run code. To trust it, pass --file."
+    if target.st_mode & stat.S_IWOTH:
+        return "every user may write to it, and a settings file can run code. Run `chmod o-w` on it."
+    return None

@@ -227,15 +227,16 @@ def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]
 
 
 def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statement]:
-    from knobs.sources import dotenv
+    from knobs.sources import dotenv, secret_lines
 
     registry.discover()
     names: dict[str, list[Slot]] = {}
     for slot in registry.slots():
-        for spelling in (slot.name, slot.knob.key, *slot.knob.old_keys):
+        for spelling in (slot.name, slot.knob.key, slot.knob.file_key, *slot.knob.old_keys):
             names.setdefault(fold(spelling), []).append(slot)
     statements = []
-    for (name,), value, line in dotenv.read(file, text, problems, lambda name: bool(name) and fold(name) in names):
+    lines = dotenv.read(file, text, problems, lambda name: bool(name) and fold(name) in names)
+    for (name,), value, line in secret_lines.resolved(file, lines, problems):
         for slot in names[fold(name)]:
             if slot.knob.renamed and fold(name) in map(fold, slot.knob.old_keys):
                 warn(f"{file}:{line}: {name} has been renamed: set {slot.knob.key} instead.", FutureWarning)

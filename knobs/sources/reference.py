@@ -31,6 +31,7 @@ def notes(slot: Slot) -> list[str]:
         knob.releases not in (None, "3.4+") and f"Triton {release.in_words(knob.releases or '')}.",
         knob.recompiles and "While it is set, cached kernels are compiled again.",
         knob.secret and "Secret.",
+        knob.file_key and f"`{knob.file_key}` may name a file that holds it.",
         not knob.local and "It cannot be `local`.",
         knob.local and knob.native and "Triton's C++ reads it.",
         former and f"Also known as {former}.",

@@ -15,7 +15,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
-from knobs.core import registry
+from knobs.core import environ, registry
 from knobs.core.declaration import require_fits_a_variable
 from knobs.core.errors import Invalid, KnobError, KnobValueError, warn
 from knobs.core.namespace import base_knobs
@@ -44,6 +44,7 @@ def from_settings(name: str, settings: type[BaseSettings]) -> Any:
     holder = types.new_class(settings.__name__, (_settings_knobs,), exec_body=lambda body: body.update(members))()
     for knob in fields.values():
         knob.holder = holder
+    reader.add_variables(holder._secrets)
     return registry.register(name, holder)
 
 
@@ -60,7 +61,22 @@ class _settings_knobs(base_knobs):
         knobs: dict[str, Any] = self._declared
         tops = {slot.knob.name: slot.top() for slot in registry.slots(self)}
         seen = {name: ("default", "env") if knob.shared_with_class else ("default",) for name, knob in knobs.items()}
-        return {name: top.setting() for name, top in tops.items() if top.origin not in seen[name]}
+        written = {name: top.setting() for name, top in tops.items() if top.origin not in seen[name]}
+        for name, top in tops.items():
+            if top.is_indirect:
+                with contextlib.suppress(KnobError):  # Whoever reads that field is told.
+                    written[name] = top.setting()
+        return written
+
+    def _secrets(self) -> dict[str, str]:
+        """By variable, the texts that the environment gives through a handle or `NAME_FILE`."""
+        found = {}
+        for slot in registry.slots(self):
+            shown = next((layer for layer in slot.layers() if layer.in_environment), None)
+            if shown and shown.where not in slot.knob.old_keys and environ.getenv(slot.knob.key) is None:
+                shown.setting()  # which raises if it gives no value
+                found[slot.knob.key] = shown.text()
+        return {variable: text for variable, text in found.items() if text}
 
     def _validated(self, data: Data, written: Data) -> pydantic.BaseModel:
         given = self._reader.by_field(data)
@@ -149,6 +165,8 @@ class _env_field(env_typed[Any]):
 
     def value_in(self, layer: Layer) -> Any:
         """The class speaks for the layer that decides. It would see a stronger one through the variable."""
+        if layer.is_indirect:
+            layer.setting()  # which raises if it gives no value
         top = registry.spellings(self.holder)[self.name].top()
         if (top.origin, top.where) == (layer.origin, layer.where):
             return self.get()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from knobs.core.errors import KnobValueError
 
 _FILE_OPTIONS = ("env_file", "toml_file", "json_file", "yaml_file", "secrets_dir")
 _ALIAS_OPTIONS = ("populate_by_name", "validate_by_name", "validate_by_alias")
+_NOT_THE_ENVIRONMENT = (DotEnvSettingsSource, CliSettingsSource)
 
 Data = dict[str, Any]
 
@@ -55,6 +57,7 @@ class SettingsReader:
         self.config: dict[str, Any] = dict(settings.model_config)
         self._sources: tuple[Any, ...] | None = None
         self._last: tuple[object, Data] = (None, {})
+        self._choose = getattr(settings, "settings_customise_sources", BaseSettings.settings_customise_sources)
         bases = (settings,) if issubclass(settings, BaseSettings) else (settings, BaseSettings)
         members = {
             "__module__": settings.__module__,
@@ -75,8 +78,7 @@ class SettingsReader:
             self._untyped = pydantic.create_model(settings.__name__, __config__=options, **fields)
 
     def _customise_sources(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        chosen = getattr(self.settings, "settings_customise_sources", BaseSettings.settings_customise_sources)
-        sources = tuple(each for each in chosen(*args, **kwargs) if not isinstance(each, CliSettingsSource))
+        sources = tuple(each for each in self._choose(*args, **kwargs) if not isinstance(each, CliSettingsSource))
         for source in sources:
             if isinstance(source, EnvSettingsSource):
                 source.prepare_field_value = functools.partial(_or_undecoded, source.prepare_field_value)  # type: ignore[method-assign]
@@ -97,6 +99,22 @@ class SettingsReader:
             raise KnobValueError(
                 f"A source of {name} raised {type(error).__name__}. Call {name}() to see why."
             ) from None
+
+    def add_variables(self, more: Callable[[], dict[str, str]]) -> None:
+        """Let each new instance of the class see these variables too, though the environment lacks them."""
+        if not issubclass(self.settings, BaseSettings):
+            return
+        own = inspect.getattr_static(self.settings, "settings_customise_sources")
+
+        def choose(cls: type[BaseSettings], *args: Any, **kwargs: Any) -> Any:
+            sources = own.__get__(None, cls)(*args, **kwargs)
+            for source in sources:
+                if isinstance(source, EnvSettingsSource) and not isinstance(source, _NOT_THE_ENVIRONMENT):
+                    texts = {name if source.case_sensitive else name.lower(): text for name, text in more().items()}
+                    source.env_vars = {**source.env_vars, **texts}
+            return sources
+
+        self.settings.settings_customise_sources = classmethod(choose)  # type: ignore[assignment]
 
     def variables(self, name: str) -> list[str]:
         """The variables that hold this field whole, in the order in which the class tries them."""

@@ -65,7 +65,7 @@ def a_tools_version(folder):
 @contextlib.contextmanager
 def redis(folder):
     with redis_server() as server:
-        knobs.redis.url, knobs.redis.timeout = server.url, 3
+        knobs.redis.url, knobs.redis.timeout, knobs.cache.signing_key = server.url, 3, "key"
         FileCacheManager(key()).get_file("k")
         server.stall()
         yield lambda: FileCacheManager(key()).get_file("k")

@@ -120,7 +120,9 @@ def test_profiles_rules_and_a_value_that_only_the_good_side_has():
 
 def test_a_second_cause_is_mentioned_and_a_secret_is_not_shown():
     Path("bad.toml").write_text("[cache]\nsigning_key = 'hunter2'\n[runtime]\ndebug = true\n")
-    found = bisect('test -z "$KNOBS_CACHE_SIGNING_KEY$TRITON_DEBUG"', "--set", "redis.url=unix://:hunter3@/unused")
+    found = bisect(
+        'test -z "$KNOBS_SECRET_KNOBS_CACHE_SIGNING_KEY$TRITON_DEBUG"', "--set", "redis.url=unix://:hunter3@/unused"
+    )
     assert found["knobs"] == ["cache.signing_key"] and "hunter" not in json.dumps(found)
     assert "not the only cause" in found["notes"][0] and "the whole process" in found["notes"][1]
 

@@ -1,10 +1,8 @@
 """No password and no control character reaches any output."""
 
-import json
 import logging
 import os
 import warnings
-import zlib
 
 import pydantic
 import pytest
@@ -32,11 +30,25 @@ def assert_is_clean(text):
         ("a://u:1@h,b://u:2@i", "a://u:*@h,b://u:*@i"),
         ("unix:///s?db=1&Password=pw&x=2", "unix:///s?db=1&Password=*&x=2"),
         ("https://host:8080/@me ssh://git@host:22", "https://host:8080/@me ssh://git@host:22"),
+        ("unix://me:open sesame@/run/s", "unix://me:*@/run/s"),
+        ("at unix://me:123/sesame@/run/s, or me@b c@d", "at unix://me:*@d"),
+        ("redis://me:12 p@ss 'word@host failed", "redis://me:*@host failed"),
+        (
+            "['http://host:80', 'me@host'] http://[::1]:80 me@host",
+            "['http://host:80', 'me@host'] http://[::1]:80 me@host",
+        ),
+        ("at redis://host:6379 is no @triton.jit", "at redis://host:6379 is no @triton.jit"),
+        ("https://ghp_0123456789abcdefghij@host/a", "https://*@host/a"),
+        ("'redis://host/0?token=open se'same&db=1' is wrong", "'redis://host/0?token=*&db=1' is wrong"),
+        (
+            "get az://a/b?sv=1&sig=x%3D failed, as s3://a?sort_key=1",
+            "get az://a/b?sv=1&sig=* failed, as s3://a?sort_key=1",
+        ),
         ("é\x1b[2J\r\x9b\u202e\n\t", "é\\x1b[2J\\r\\x9b\\u202e\n\t"),
     ],
 )
 def test_what_is_masked_and_escaped(text, shown):
-    assert printable(text) == shown.replace("*", "********")
+    assert printable(text) == shown.replace("*", "********") == printable(printable(text))
 
 
 def test_errors_warnings_and_the_log(caplog):
@@ -85,16 +97,6 @@ def test_a_masked_url_is_not_replayed(own, form, tmp_path):
         warnings.simplefilter("ignore")
         knobs.load(path)
     assert (knobs.redis.host, own.mirrors) == ("localhost", [])
-
-
-def test_the_note_to_children_cannot_confirm_a_secret(tmp_path):
-    texts = {"KNOBS_CACHE_SIGNING_KEY": "hunter2" * 5, "TRITON_REDIS_HOST": "redis://:hunter2@host.invalid"}
-    (tmp_path / "a.env").write_text("\n".join(map("=".join, texts.items())))
-    knobs.load(tmp_path / "a.env")
-    noted = json.loads(os.environ["KNOBS_FROM_FILES"])["variables"]
-    assert [noted[name][0] for name in texts] == [zlib.crc32(text.encode()) % 256 for text in texts.values()]
-    code = "import knobs; print(knobs.explain('cache.signing_key').origin, knobs.explain('redis.host').origin)"
-    assert run_python(code, env={"TRITON_REDIS_HOST": "another"}).stdout == "file env\n"
 
 
 def test_the_history_and_a_record_hold_no_password(tmp_path):

@@ -176,7 +176,7 @@ def test_a_list_that_was_read_is_the_readers_own(app):
 def test_a_secret_is_never_shown(app):
     secret = "hunter" + "2"
     app.token = secret
-    assert app.token == secret == os.environ["APP_TOKEN"]
+    assert app.token == secret and secret not in str(os.environ)
     with pytest.raises(knobs.KnobError) as caught:
         app.token = secret.encode()
     shown = [repr(app.knobs), repr(knobs.explain("app.token")), *traceback.format_exception(caught.value)]

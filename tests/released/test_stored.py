@@ -65,12 +65,13 @@ def test_the_cache_is_warm_as_a_layer(machine, said, layer):
     assert_warm(machine.run("job.py", *STORED_JOB, KNOBS_CACHE_LAYERS=layer), said["job"])
 
 
-@pytest.mark.parametrize(
-    ("bundle", "key"), [("bundle.tar.gz", ""), ("signed.tar", SIGNING_KEY)], ids=["plain", "signed"]
-)
+PLAIN, SIGNED = {"KNOBS_CACHE_ALLOW_UNSIGNED": "1"}, {"KNOBS_CACHE_SIGNING_KEY": SIGNING_KEY}
+
+
+@pytest.mark.parametrize(("bundle", "key"), [("bundle.tar.gz", {}), ("signed.tar", SIGNED)], ids=["plain", "signed"])
 @pytest.mark.triton39
 def test_a_bundle_brings_kernels_with_their_notes_a_module_and_tuning_results(machine, said, layer, bundle, key):
-    machine.knobs("cache", "import", bundle, KNOBS_CACHE_SIGNING_KEY=key)
+    machine.knobs("cache", "import", bundle, **key)
     for entry in said["cache ls --sort=name"]:
         assert (machine.folder / "cache" / entry["key"]).is_dir()
     report = machine.run("job.py", *STORED_JOB, "another_variant")
@@ -79,14 +80,12 @@ def test_a_bundle_brings_kernels_with_their_notes_a_module_and_tuning_results(ma
     assert reasons_for_another_variant(machine) == ["num_warps 4 → 2"]
 
 
-@pytest.mark.parametrize(("name", "key"), [("redis", ""), ("signed-redis", SIGNING_KEY)], ids=["plain", "signed"])
+@pytest.mark.parametrize(("name", "key"), [("redis", PLAIN), ("signed-redis", SIGNED)], ids=["plain", "signed"])
 @pytest.mark.triton39
 def test_remote_values_are_served(machine, said, layer, name, key):
     with redis_server() as server:
         server.client.mset({path.name: path.read_bytes() for path in (machine.folder / name).iterdir()})
-        report = machine.run(
-            "job.py", "--fixed-digest", "tuned", KNOBS_REDIS_URL=server.url, KNOBS_CACHE_SIGNING_KEY=key
-        )
+        report = machine.run("job.py", "--fixed-digest", "tuned", KNOBS_REDIS_URL=server.url, **key)
     assert_warm(report, said[name])
 
 

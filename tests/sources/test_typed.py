@@ -134,7 +134,8 @@ def test_models_as_tables_with_paths_from_the_file(load, tmp_path):
 def test_a_secret_inside_a_type_makes_the_knob_secret(monkeypatch):
     own = declare(Login)
     own.value = Login(user="u", password="hunter2")
-    assert type(own).value.parse(os.environ["OWN_VALUE"]).password.get_secret_value() == "hunter2"
+    assert "hunter2" not in str(os.environ)
+    assert declare(Login).value.password.get_secret_value() == "hunter2"  # as a child reads it
     del own.value
     monkeypatch.setenv("OWN_VALUE", '{"password": "hunter2"}')
     assert (

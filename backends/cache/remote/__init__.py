@@ -30,7 +30,12 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def servers() -> list[Server]:
-    """Those that the knobs ask for, nearest first."""
+    """Those that a job uses, nearest first."""
+    return [server for server in named_servers() if server.admit()]
+
+
+def named_servers() -> list[Server]:
+    """Those that the knobs name, nearest first, even if they may not be used."""
     backend, found = cache.remote_manager_class, []
     if backend is not None and f"{backend.__module__}.{backend.__qualname__}" not in _REDIS_CLASSES:
         found.append(class_server(backend))

@@ -18,25 +18,27 @@ _MAX_VALUE = files.MAX_FILE_SIZE + files.MAX_FILE_SIZE // 64
 _MAX_LEASE = 256
 _LONGEST_LEASE = 86400
 _ABSENT = ("FileNotFoundError", "NotFoundError")
-_UNMET = ("AlreadyExistsError", "PreconditionError", *_ABSENT)
+_UNMET = ("AlreadyExistsError", "FileExistsError", "PreconditionError", *_ABSENT)
 
 
 class _Object(NamedTuple):
     data: bytes
     """Empty for one that is too large."""
     written: float
-    tag: str | None
+    revision: dict[str, str]
+    """The condition for a put that replaces this very object."""
 
 
 class BucketTransport(Transport):
     """It deletes leases, and never a value."""
 
+    knob = "cache.remote"
     has_leases = can_list = is_far = True
 
     def __init__(self, url: str) -> None:
         self.name = f"at {url} (cache.remote)"
         scheme, _, place = url.partition("://")
-        if scheme == "file":  # From the root, since obstore refuses a folder that is not there yet.
+        if scheme == "file":
             bucket, prefix = "/", os.path.normpath(unquote(place))
         else:
             bucket, _, prefix = place.partition("/")
@@ -90,21 +92,20 @@ class BucketTransport(Transport):
         return True  # Without conditions every machine compiles. If all writes are refused, the upload will say so.
 
     def _take(self, path: str, content: bytes) -> bool:
-        if self._put_if(path, content, "create"):
-            return True
-        if (held := self._read(path, _MAX_LEASE)) is None:
+        try:
+            if self._put_if(path, content, "create"):
+                return True
+            held = self._read(path, _MAX_LEASE)
+        except BucketError as error:
+            # Google's store takes one write a second to an object, so it is busy whenever many wait for one lease.
+            held = self._read(path, _MAX_LEASE) if self.is_busy(error) else None
+            if held is None:
+                raise
+        if held is None:
             return False
         if held.data == content:  # a request of ours that was repeated
             return True
-        if not _has_ended(held):
-            return False
-        try:
-            return self._put_if(path, content, {"e_tag": held.tag or ""})
-        except BucketError as error:
-            if error.kind != "NotImplementedError":  # a folder has only the first kind of condition
-                raise
-        self._end(path)
-        return self._put_if(path, content, "create")
+        return _has_ended(held) and self._put_if(path, content, held.revision)
 
     def _put_if(self, path: str, data: bytes, condition: object) -> bool:
         try:
@@ -134,7 +135,12 @@ class BucketTransport(Transport):
                 self._client.ask("put", path, b"ended", "overwrite")
 
     def is_refusal(self, error: Exception) -> bool:
-        return isinstance(error, BucketError) and not re.search(r"HTTP error|status code: 50[0234]", error.text)
+        if not isinstance(error, BucketError) or self.is_busy(error):
+            return False
+        return not re.search(r"HTTP error|status code: 50[024]", error.text)
+
+    def is_busy(self, error: Exception) -> bool:
+        return isinstance(error, BucketError) and re.search(r"status code: (408|429|503)", error.text) is not None
 
     def explain(self, error: Exception) -> str:
         return str(error)

@@ -28,7 +28,7 @@ _START_SECONDS = 20.0
 
 
 class BucketError(Exception):
-    """What obstore raised. `kind` is the name of its class, and `text` all that it said, which may hold secrets."""
+    """What a request raised. `kind` is the name of its class, and `text` all that it said, which may hold secrets."""
 
     def __init__(self, kind: str, text: str) -> None:
         self.kind, self.text = kind, text
@@ -67,7 +67,7 @@ class Client:
             return self._door
 
     def _spawn(self) -> socket.socket:
-        if importlib.util.find_spec("obstore") is None:
+        if not self._url.startswith("file:") and importlib.util.find_spec("obstore") is None:
             raise KnobError("the obstore package is missing; pip install 'triton-knobs[s3]'")
         paths = map(os.path.abspath, sys.path)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

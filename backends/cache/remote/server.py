@@ -21,12 +21,16 @@ from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import attempts, in_background, reraise_interruption, within
 from knobs.backends.disk.formats import NewerFormat
 from knobs.core.errors import KnobError, warn_once
-from knobs.namespaces import cache, redis
+from knobs.namespaces import cache, redis, unsigned
 
 RETRY_AFTER = 30.0
 """Seconds for which a server is left alone after a failure."""
 
 _PROBE = "A" * 52, ["__entry__"]
+
+
+class ServerError(KnobError):
+    """A server has failed a command."""
 
 
 class Server(Tier):
@@ -50,6 +54,18 @@ class Server(Tier):
     def after_fork(self) -> None:
         self._leased.clear()
         self.transport.after_fork()
+
+    def refusal(self) -> str | None:
+        """Say why this server must not be used with the present knobs, if so."""
+        is_refused = unsigned.is_refused(self.transport.knob)
+        return f"The remote cache {self.transport.name} {unsigned.REFUSAL}" if is_refused else None
+
+    def admit(self) -> bool:
+        """Whether a job may use this server. Warns once if not."""
+        refusal = self.refusal()
+        if refusal is not None:
+            warn_once(f"cache-remote-unsigned:{self.transport.name}", refusal)
+        return refusal is None
 
     def get_blobs(self, key: str, names: Sequence[str], limit: int = files.MAX_FILE_SIZE) -> dict[str, bytes]:
         """Those of the named blobs that the server has and that pass their checks, in one round trip."""
@@ -112,10 +128,24 @@ class Server(Tier):
         if not self.transport.has_leases or self._leased.get(address) == threading.get_ident():
             return None
         token, seconds, start = files.unique_name().encode(), redis.lease, time.monotonic()
+        answered = start
+
+        def take() -> bool:
+            """A server that asks us to slow down is asked again, for as long as one request may take."""
+            nonlocal answered
+            try:
+                is_ours = self.transport.lease(*address, token, seconds)
+            except Exception as error:
+                if self.transport.is_busy(error) and time.monotonic() - answered < redis.timeout:
+                    return False
+                raise
+            answered = time.monotonic()
+            return is_ours
+
         for attempt in attempts(deadline, longest_pause=1 if self.transport.is_far else 0.25):  # noqa: B007
             if not self.writable():
                 return None
-            taken = self.call(lambda: self.transport.lease(*address, token, seconds), writing=True)
+            taken = self.call(take, writing=True)
             if taken is not False or arrived():
                 break
         else:
@@ -157,7 +187,7 @@ class Server(Tier):
             yield
         except Exception as error:
             cause = self.transport.explain(error).rstrip(".")
-            raise KnobError(f"The remote cache {self.transport.name} failed: {cause}.") from None
+            raise ServerError(f"The remote cache {self.transport.name} failed: {cause}.") from None
 
     def ping(self) -> None:
         """Ask the server something now. Raises `KnobError`."""

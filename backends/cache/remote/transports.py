@@ -29,6 +29,8 @@ class Listed(NamedTuple):
 class Transport:
     name: str
     """For messages. Holds no secret."""
+    knob: str
+    """The one that names this kind of server."""
     has_leases = False
     can_list = False
     is_far = False
@@ -65,12 +67,18 @@ class Transport:
         """Whether a failed write shows a server that is up, and so can still be read."""
         return not isinstance(error, TimeoutError | ConnectionError)
 
+    def is_busy(self, error: Exception) -> bool:
+        """Whether the server asks to be asked again later."""
+        return False
+
     def explain(self, error: Exception) -> str:
         return f"{type(error).__name__}: {str(error)[:300]}"
 
 
 class ClassTransport(Transport):
     """Any class with the interface of Triton's `RemoteCacheBackend`."""
+
+    knob = "cache.remote_manager_class"
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -86,6 +94,7 @@ class ClassTransport(Transport):
 class RedisTransport(Transport):
     """One Redis server, or the cluster that it turns out to belong to."""
 
+    knob = "redis.url"
     has_leases = can_list = True
 
     def __init__(self, url: str | None, host: str, port: int, timeout: float) -> None:
@@ -204,6 +213,8 @@ class RedisTransport(Transport):
         if self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))):
             return True
         holder = self.get(key, [name])[name]
+        if holder == token:  # The answer to our request was lost, and redis-py repeated it.
+            return True
         if isinstance(holder, bytes) and files.is_abandoned(holder.decode(errors="replace"), idle=0):
             self.extend(key, name, holder, 0)
         else:

@@ -29,6 +29,7 @@ from knobs.core.errors import KnobError
 from knobs.namespaces import redis
 
 if TYPE_CHECKING:
+    from knobs.backends.cache.remote.server import Server
     from knobs.backends.cache.remote.transfer import Summary, Transfer
 
 T = TypeVar("T")
@@ -40,21 +41,44 @@ _jobs_option = click.option(
 )
 
 
+def _usable_servers(lists: bool) -> list[Server]:
+    from knobs.backends.cache.remote import named_servers
+
+    named = named_servers()
+    able = [server for server in named if server.transport.can_list or not lists]
+    if not able:
+        cause = "The class in cache.remote_manager_class cannot be listed" if named else "No remote cache is set"
+        raise KnobError(f"{cause}. Set cache.remote (KNOBS_CACHE_REMOTE=s3://BUCKET/PREFIX) or redis.url.")
+    if all(server.refusal() for server in able):
+        raise KnobError(able[-1].refusal())
+    return [server for server in able if server.admit()]
+
+
 def _on_each_server(
-    doing: str, work: Callable[[Transfer], T], jobs: int = _JOBS, *, lists: bool = True
+    doing: str, work: Callable[[Transfer], T], jobs: int = _JOBS, *, lists: bool = True, needs_all: bool = True
 ) -> Iterator[tuple[str, T]]:
-    """The place of each server, nearest first, and what `work` made of it."""
+    """The place of each server, nearest first, and what `work` made of it.
+
+    One that fails does not keep the work from those behind it. Unless `needs_all`, only the last one must not fail.
+    """
     from knobs.backends.autotune import store as tunings
-    from knobs.backends.cache.remote import servers
+    from knobs.backends.cache.remote.server import ServerError
     from knobs.backends.cache.remote.transfer import Transfer
 
-    if not (usable := [server for server in servers() if server.transport.can_list or not lists]):
-        cause = "The class in cache.remote_manager_class cannot be listed" if servers() else "No remote cache is set"
-        raise KnobError(f"{cause}. Set cache.remote (KNOBS_CACHE_REMOTE=s3://BUCKET/PREFIX) or redis.url.")
+    usable, failures = _usable_servers(lists), []
     for server in usable:
-        with output.progress(doing) as advance:
-            result = work(Transfer(server, tunings, jobs, lambda done, total: advance(completed=done, total=total)))
-        yield server.transport.name.removeprefix("at "), result
+        try:
+            with output.progress(doing) as advance:
+                result = work(Transfer(server, tunings, jobs, lambda done, total: advance(completed=done, total=total)))
+        except ServerError as error:
+            if needs_all or server is usable[-1]:
+                failures.append(str(error))
+            else:
+                output.warning(f"{error} Going on without it.")
+        else:
+            yield server.transport.name.removeprefix("at "), result
+    if failures:
+        raise KnobError(" ".join(failures))
 
 
 def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition: str) -> None:
@@ -110,7 +134,9 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
 def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool) -> None:
     """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
     store = places.shared_store()
-    summaries = dict(_on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs))
+    summaries = dict(
+        _on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs, needs_all=False)
+    )
     places_asked = ", ".join(summaries)
     if not any(keys for summary in summaries.values() for keys in vars(summary).values()):
         output.warning(f"no {'matching ' if pattern or targets else ''}entries in {places_asked}.")

@@ -111,7 +111,7 @@ def sync_reaches_redis(rank):
     kernel = Tuned(BLOCKS[rank])
     with knobs.autotuning.scope(cache=False):
         kernel()
-    knobs.redis.url = os.environ["TEST_REDIS"]
+    knobs.redis.url, knobs.cache.signing_key = os.environ["TEST_REDIS"], "key"
     for turn in range(SIZE):
         if turn == rank:
             autotune.save()

@@ -15,7 +15,7 @@ from tests.backends.cache.servers import redis_server
 def server(caching):
     Tuned(key=())()  # compiled beforehand, so that the server sees only results
     session.forget()
-    with redis_server() as server, knobs.redis.scope(url=server.url):
+    with redis_server() as server, knobs.scope({"redis.url": server.url, "cache.allow_unsigned": True}):
         yield server
 
 

@@ -188,7 +188,7 @@ def test_a_real_driver_and_launcher_build_through_us(tmp_path, cc):
 @pytest.mark.contract
 def test_compilers_get_no_secret(tmp_path, monkeypatch):
     log = tmp_path / "environments"
-    knobs.cache.signing_key, knobs.redis.host = "hunter2", "redis://:hunter2@name"
+    os.environ.update(KNOBS_CACHE_SIGNING_KEY="hunter2", TRITON_REDIS_HOST="redis://name/0?token=hunter2")
     monkeypatch.setenv("KEPT", "for the compiler")
     knobs.build.cc = script(tmp_path / "cc", f'env | grep -e KEPT -e hunter2 >> {log}; exec gcc "$@"')
     real = knobs.nvidia.ptxas.path

@@ -20,6 +20,7 @@ def strict_and_fresh(monkeypatch):
     report = compiling.report
     monkeypatch.setattr(compiling, "report", lambda miss: [each(miss) for each in (report, *miss_listeners)])
     miss_listeners.clear()
+    monkeypatch.setenv("KNOBS_CACHE_ALLOW_UNSIGNED", "1")  # test_unsigned.py takes that back.
     with warnings.catch_warnings():
         warnings.simplefilter("error", KnobWarning)
         yield

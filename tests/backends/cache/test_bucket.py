@@ -11,6 +11,7 @@ import knobs
 from knobs.backends.cache import FileCacheManager, read_note, remote, stats
 from knobs.backends.cache.local import counters, places
 from knobs.backends.cache.remote import uploads
+from knobs.backends.cache.remote.bucket import BucketTransport
 from knobs.backends.disk import files
 from knobs.backends.doctor.storage import check_remote
 from knobs.core.errors import KnobWarning
@@ -116,6 +117,19 @@ def test_a_lease_that_is_junk_blocks_nobody(bucket, lease):
     bucket.put(LEASE, lease)
     store()  # waiting would end in a warning
     assert objects(bucket) == [path()]
+
+
+def test_a_folder_holds_what_obstore_put_there(tmp_path):
+    """Earlier releases wrote to folders through obstore."""
+    from obstore.store import LocalStore
+
+    transport, folder = BucketTransport(tmp_path.as_uri()), LocalStore(tmp_path)
+    folder.put("entries/KEY/größe%20a%23", b"earlier")
+    (tmp_path / "entries/KEY/unfinished#1").touch()
+    transport.put("KEY", "b c", b"now")
+    assert transport.get("KEY", ["größe a#", "absent"]) == {"größe a#": b"earlier"}
+    assert sorted(each.name for each in transport.listing()) == ["b c", "größe a#"]
+    assert bytes(folder.get("entries/KEY/b%20c").bytes()) == b"now"
 
 
 def test_a_thread_does_not_wait_for_its_own_lease(bucket):
@@ -249,11 +263,16 @@ def test_the_process_that_talks_to_it_is_started_again(bucket, new_machine):
     assert fetch() == contents()
 
 
-def test_without_obstore(tmp_path, monkeypatch):
-    knobs.cache.remote = tmp_path.as_uri()
+def test_without_obstore_only_a_folder_works(bucket, tmp_path, monkeypatch, new_machine):
+    (tmp_path / "obstore.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)  # for the process that makes the requests
     monkeypatch.setitem(sys.modules, "obstore", None)
     with one_warning(r"pip install 'triton-knobs\[s3\]'"):
         assert read(store()) == contents()
+    knobs.cache.remote = (tmp_path / "bucket").as_uri()
+    store(1)
+    new_machine()
+    assert fetch(1) == contents(1)
 
 
 @pytest.mark.parametrize("junk", ["cut", "unsigned", "moved"])

@@ -197,6 +197,15 @@ def test_both_servers_are_filled_and_read(bucket, filled, new_machine):
         assert moved("pull") == [(3, 2, 0), (1, 0, 5)]
 
 
+def test_a_dead_redis_keeps_no_command_from_the_bucket(bucket, filled, new_machine, tmp_path):
+    knobs.redis.url = f"unix://{tmp_path}/no-redis"
+    assert "(redis.url) failed" in run("push", status=1) and objects(bucket)
+    new_machine()
+    said = run("pull")
+    assert "Going on without it" in said and "Pulled 4 entries" in said and fetch() == contents()
+    assert "(redis.url) failed" in run("pull", "--set", "cache.remote=", status=1)
+
+
 def test_a_class_takes_a_push_and_cannot_be_listed(filled, new_machine):
     values = {}
 

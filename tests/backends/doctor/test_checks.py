@@ -234,6 +234,7 @@ def test_redis_is_asked_only_if_configured(tmp_path_factory):
     assert not list(storage.check_remote())
     path = tmp_path_factory.mktemp("redis") / "s"
     knobs.redis.url = f"unix://{path}?password=open-sesame"
+    knobs.cache.signing_key = "key"
     assert "Start the server" in only(storage.check_remote(), "fail")
     command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", "", "--requirepass", "open-sesame"]
     with (
@@ -257,5 +258,5 @@ def test_what_is_redacted(monkeypatch):
     text = (
         "hf_abcdefgh a key that is long enough redis://u:p@ss@host MY_PASSWORD=x -I/home/ada/inc /home/adam /home/ada"
     )
-    clean = "*** *** redis://***@host MY_PASSWORD=*** -I~/inc /home/adam ~"
+    clean = "*** *** redis://u:********@host MY_PASSWORD=*** -I~/inc /home/adam ~"
     assert report.redact([report.Check("x", "ok", text, text, text)]) == [("x", "ok", clean, clean, clean)]

@@ -65,6 +65,7 @@ PROGRAM = """
         knobs.compilation.listener = lambda **_: here.append(1)
         os.mkdir("bucket")
         knobs.cache.remote = pathlib.Path("bucket").absolute().as_uri()
+        knobs.cache.signing_key = "set after the workers began"
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("first/torch")
         with knobs.cache.scope(dir="first/cache", per_process=True):

@@ -153,6 +153,7 @@ def test_a_variant_that_fails_costs_only_itself_and_on_miss_is_obeyed(tmp_path):
 def test_a_remote_tier_that_only_the_workers_ask_does_not_fail_in_silence(tmp_path):
     path = record_of(tmp_path, 8)
     knobs.cache.dir, knobs.redis.url = tmp_path / "new", f"unix://{tmp_path}/no-redis"
+    knobs.cache.signing_key = "key"
     with pytest.warns(knobs.KnobWarning) as caught:
         assert preload(path).result(120) == (1, 1, [])
     assert sum(str(each.message).startswith(f"Preloading {path}: The remote cache") for each in caught) == 1

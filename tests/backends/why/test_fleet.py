@@ -58,7 +58,7 @@ def test_a_push_brings_the_reasons_and_an_outage_is_one(tmp_path, new_machine):
     del knobs.cache.remote
     launch(tmp_path)
     with redis_server() as server:
-        knobs.redis.url = server.url
+        knobs.redis.url, knobs.cache.signing_key = server.url, "key"
         assert CliRunner().invoke(cli, ["cache", "push"]).exit_code == 0
         home = knobs.cache.dir
         new_machine()
