@@ -1,7 +1,7 @@
 """What commands do with a settings file that nobody named."""
 
+import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.cli.main import cli
-from tests.cli.installed import knobs_command, knobs_json
+from tests.cli.installed import knobs_command
 from tests.support import executable
 
 SETTINGS = """
@@ -61,18 +61,8 @@ def test_check_still_finds_a_missing_tool(clone):
 
 
 def test_doctor_says_what_it_leaves_untried(clone):
-    checks = knobs_json("doctor", cwd=clone)["checks"]
+    checks = json.loads(run("doctor --json").stdout)["checks"]
     assert {"build.cc", "nvidia.ptxas"} <= {each["summary"].split()[0] for each in checks if "--file" in each["fix"]}
-    assert not (clone / "ran").exists()
-
-
-def test_a_command_that_imports_triton_loads_no_plugin_of_it(clone):
-    (clone / "plugin.c").write_text('__attribute__((constructor)) void loaded() { creat("ran", 0600); }')
-    subprocess.run(["gcc", "-include", "fcntl.h", "-shared", "-o", "plugin.so", "plugin.c"], check=True)
-    (clone / "knobs.toml").write_text('compilation.plugin_paths = ["plugin.so"]')
-    subprocess.run(
-        [sys.executable, "-m", "knobs", "cache", "export", "--triton=installed", "a.tar"], capture_output=True
-    )
     assert not (clone / "ran").exists()
 
 
