@@ -33,6 +33,10 @@ class Trial(Protocol):
 
     def compiles(self, configs: Sequence[Any]) -> Compiles: ...
 
+    @property
+    def has_lost_one(self) -> bool:
+        """Whether a candidate of `compiles` was given up, since its worker crashed or hung."""
+
     def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any: ...
 
     def loads(self, config: Any) -> bool | None:

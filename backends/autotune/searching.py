@@ -11,7 +11,7 @@ from knobs.backends.autotune.backups import Backups, WouldSpoil
 from knobs.backends.autotune.checking import Check
 from knobs.backends.autotune.clock import brief_benchmark, is_capturing
 from knobs.backends.autotune.contest import Contest
-from knobs.namespaces import autotuning
+from knobs.namespaces import autotuning, compilation
 
 
 def should_check() -> bool:
@@ -32,7 +32,7 @@ def _backed_up(contest: Contest) -> Iterator[Backups]:
 def fastest(contest: Contest) -> Any:
     """The fastest candidate that may win, or None if none ran. Raises `WouldSpoil` if they cannot be timed."""
     with _backed_up(contest) as backups:
-        ranking = _by_timing(contest, backups)
+        ranking = _by_timing(contest, backups) or _with_the_lost(contest, lambda: _by_timing(contest, backups)) or []
         contest.tried_check = autotuning.check is not False and not is_capturing()
         if not contest.tried_check or (len(ranking) < 2 and not autotuning.check):
             return next(iter(ranking), None)
@@ -42,6 +42,15 @@ def fastest(contest: Contest) -> Any:
             contest.timings = {config: contest.timings[config] for config in contest.wrong if config in ranking}
             ranking = racing.race(contest, recalls=False)
         return check.first_steady(config for config in ranking if config not in contest.wrong)
+
+
+def _with_the_lost(contest: Contest, search: Callable[[], Any]) -> Any:
+    """For when no candidate is left: search again with those whose worker died, compiled here as Triton would."""
+    if not any(contest.on_every_rank("Compiling", lambda: contest.trial.has_lost_one)):
+        return None
+    contest.timings, contest.skipped = {}, {}
+    with compilation.local(jobs=1):
+        return search()
 
 
 def _voters(contest: Contest, ranking: list[Any]) -> list[Any]:
@@ -58,12 +67,12 @@ def first_right(contest: Contest, ranking: Callable[[], Iterable[Any]]) -> Any:
     contest.tried_check = should_check()
     with _backed_up(contest) as backups:
         if not contest.tried_check:
-            return next(iter(ranking()), None)
+            return next(iter(ranking()), None) or _with_the_lost(contest, lambda: next(iter(ranking()), None))
         check = Check(contest, backups)
         check.vote(
             lambda: [each for each in contest.compile(list(dict.fromkeys(contest.order))) if fits(contest, each)]
         )
-        return check.first_steady(ranking())
+        return check.first_steady(ranking()) or _with_the_lost(contest, lambda: next(iter(ranking()), None))
 
 
 def fits(contest: Contest, config: Any) -> bool:

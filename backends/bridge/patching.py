@@ -74,9 +74,20 @@ class Patches:
         if not new and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
             raise Unverified(f"{getattr(owner, '__name__', owner)} has no {name}")
         before = getattr(owner, "__dict__", {}).get(name, _ABSENT)
+        original = inspect.getattr_static(owner, name, None)
         setattr(owner, name, value)
         self.note(owner, name)
-        self.on_undo(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+        placed = getattr(owner, "__dict__", {}).get(name, _ABSENT)
+
+        def put_back() -> None:
+            if getattr(owner, "__dict__", {}).get(name, _ABSENT) is not placed:  # Another library came after us.
+                _pass_through(value, original)
+            elif before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        self.on_undo(put_back)
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
         before = mapping.get(key, _ABSENT)
@@ -114,8 +125,10 @@ class Patches:
             self.note(owner, name)
         else:
             replacement = _like(original, make(original))
+            setattr(owner, name, replacement)
             _rebind(owner, name, original, replacement)
             self.on_undo(lambda: _rebind(owner, name, replacement, original))
+            self.on_undo(lambda: _pass_through(replacement, original))
             self.note(owner, name)
 
     def swap_body(self, function: types.FunctionType, make: Callable[[Any], Any], body: Any = _redirect) -> None:
@@ -186,6 +199,18 @@ def _under_wrappers(module: types.ModuleType, name: str, found: Any) -> Any:
     return next((each for each in functions if each.__code__.co_name == name and not each.__closure__), found)
 
 
+def _pass_through(ours: Any, original: Any) -> None:
+    """Make a function of ours, which another library's wrapper still calls, do nothing but call the original."""
+    ours, original = (each.__func__ if isinstance(each, staticmethod) else each for each in (ours, original))
+    if not (isinstance(ours, types.FunctionType) and callable(original)):
+        return
+    cells = "".join(f"cell{number}, " for number in range(len(ours.__closure__ or ())))  # New code needs as many.
+    scope: dict[str, Any] = {}
+    exec(f"make = lambda {cells}: lambda *args, _target, **kwargs: (({cells}), _target(*args, **kwargs))[1]", scope)
+    ours.__code__ = scope["make"](*ours.__closure__ or ()).__code__
+    ours.__defaults__, ours.__kwdefaults__ = None, {"_target": original}
+
+
 def _like(original: Any, replacement: Any) -> Any:
     """Give a replacement the original's name and signature, so that a later part can verify it too."""
     if isinstance(replacement, types.FunctionType) and not hasattr(replacement, "__wrapped__"):
@@ -194,9 +219,8 @@ def _like(original: Any, replacement: Any) -> Any:
 
 
 def _rebind(owner: types.ModuleType, name: str, old: Any, new: Any) -> None:
-    setattr(owner, name, new)
-    for module in map(sys.modules.get, _importers(tuple(sys.modules))):
-        if type(module) is types.ModuleType and vars(module).get(name) is old:
+    for module in (owner, *map(sys.modules.get, _importers(tuple(sys.modules)))):
+        if (module is owner or type(module) is types.ModuleType) and vars(module).get(name) is old:
             setattr(module, name, new)
 
 

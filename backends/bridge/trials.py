@@ -90,6 +90,7 @@ class Trial:
         own = getattr(tuner, "_do_bench", None)
         self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
         self.has_hooks = bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
+        self._lost: list[Sequence[Any]] = []
         self._failed: dict[Any, Exception] = {}
         self._cover: Callable[[Any], None] = lambda config: None
 
@@ -113,7 +114,13 @@ class Trial:
         return {**self.arguments, **config.all_kwargs()}
 
     def compiles(self, configs: Sequence[Any]) -> Compiles:
-        return ahead.compile_ahead(self._tuner, configs, self._args, self._kwargs)
+        compiles = ahead.compile_ahead(self._tuner, configs, self._args, self._kwargs)
+        self._lost.append(compiles.lost)
+        return compiles
+
+    @property
+    def has_lost_one(self) -> bool:
+        return any(self._lost)
 
     def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any:
         self._cover(config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -12,11 +13,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from knobs.backends import log
 from knobs.backends.cache.local import places
 from knobs.backends.kernels import front_end, replacements
 from knobs.backends.kernels.compiling import Compile, Delivered
 from knobs.backends.kernels.key import HOOK, Key, stages_hook
-from knobs.backends.workers import pool, worker
+from knobs.backends.workers import cores, pool, worker
 from knobs.backends.workers.pool import Answer, Hung, Lost, Unavailable
 from knobs.core import environ, handoff, registry, rules, transfer
 from knobs.core.errors import KnobError
@@ -71,11 +73,19 @@ def _is_data(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str) or isinstance(value, pathlib.PurePath)
 
 
-def _send(request: worker.Request, **callbacks: Callable[[], None]) -> Answer:
+def _send(request: worker.Request, **callbacks: Any) -> Answer:
     """The result is a `worker.Reply`. May raise `Lost`. `callbacks` are those of `Pool.call`."""
     workers, backend = pool.shared(request.variables), request.target.backend
+    call = functools.partial(workers.call, worker.compile, request, timeout=autotuning.timeout, kind=backend)
     try:
-        return workers.call(worker.compile, request, timeout=autotuning.timeout, kind=backend, **callbacks)
+        with cores.one(callbacks.get("check", lambda: None)) if compilation.jobs is None else contextlib.nullcontext():
+            try:
+                return call(**callbacks)
+            except Hung:
+                raise
+            except Lost as error:  # It may have been killed from outside, as when memory is short.
+                log.info("compiling %s once more: %s", request.key[:12], error)
+                return call(**callbacks)
     except Unavailable as error:
         raise CannotTravel(str(error)) from None
     except Hung as error:

@@ -6,13 +6,15 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator
+import resource
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 from knobs.core import environ
 from knobs.namespaces import compilation
 
 MEMORY_A_JOB = 512 << 20  # a worker and its ptxas
+_DESCRIPTORS_A_JOB, _DESCRIPTORS_FOR_THE_PROGRAM = 7, 24
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 # The ranks on this host, as torchrun, Open MPI, MPICH and Slurm tell it.
@@ -25,13 +27,34 @@ def _local_ranks() -> int:
 
 
 def jobs() -> int:
-    """`compilation.jobs`, or this rank's share of the cores and the free memory."""
+    """`compilation.jobs`, or this rank's share of the cores and the free memory, as far as it may open files."""
     if (chosen := compilation.jobs) is not None:
         return chosen
-    allowed, ranks = len(os.sched_getaffinity(0)), _local_ranks()
-    cores = os.cpu_count() or allowed
+    allowed, ranks, cores = len(os.sched_getaffinity(0)), _local_ranks(), _cores_of_the_job()
     shared = cores if allowed * ranks <= cores else allowed  # A launcher may have given each rank its own cores.
-    return max(1, min(allowed, int(min(shared, *_limits()) / ranks)))
+    return max(1, min(allowed, int(min(shared, *_limits()) / ranks), _spare_descriptors() // _DESCRIPTORS_A_JOB))
+
+
+def of_the_host() -> int:
+    """How many compiles all the processes that share this one's cores should run at once."""
+    return max(1, int(min(len(os.sched_getaffinity(0)), *_limits())))
+
+
+def _cores_of_the_job() -> int:
+    """The host's, or those of a control group above this process's own, which may be one rank's."""
+    found = [os.cpu_count() or 1]
+    for group in list(_groups({"cpuset"}))[1:] or _groups({"cpuset"}):
+        spans = re.findall(r"(\d+)(?:-(\d+))?", _text(group / "cpuset.cpus.effective") or _text(group / "cpuset.cpus"))
+        found += [sum(int(last or first) - int(first) + 1 for first, last in spans)] if spans else []
+    return min(found)
+
+
+def _spare_descriptors() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        return limit - len(os.listdir("/proc/self/fd")) - _DESCRIPTORS_FOR_THE_PROGRAM
+    except OSError:
+        return 0
 
 
 def _limits() -> Iterator[float]:
@@ -56,11 +79,11 @@ def free_memory() -> float:
     return min(found)
 
 
-def _groups() -> Iterator[Path]:
+def _groups(wanted: Set[str] = frozenset({"cpu", "memory"})) -> Iterator[Path]:
     """A parent's limit holds too. In a container, only the top one may be there."""
     for line in _text(_PROC / "self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if not controllers or {"cpu", "memory"} & set(controllers.split(",")):
+        if not controllers or wanted & set(controllers.split(",")):
             own = Path(name.lstrip("/"))
             yield from (_CGROUPS / controllers / each for each in (own, *own.parents))
 

@@ -8,6 +8,7 @@ import inspect
 import itertools
 import pickle
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ from knobs.backends.bridge.autotune import picks_last
 from knobs.backends.launch import function
 from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
+from tests.backends.autotune.kernels import Vector
 from tests.backends.autotune.test_guessing import Held
 from tests.backends.launch.support import called_by, shortened, slow_layers
 from tests.backends.warm.support import variants
@@ -85,7 +87,7 @@ def test_all_three_layers_are_passed_and_a_hook_hears_the_next_launch(out, reaso
     with knobs.runtime.local(launch_exit_hook=lambda _: heard.append("left")):
         launch()
     assert heard == ["put", "put", "left"] and shortened(launch) is compiled
-    assert reasons() == ["put takes Triton's own launch path: a launch hook or an inspection hook is set"]
+    assert reasons() == []
 
 
 def test_a_profiler_that_joins_a_chain_or_wraps_run_sees_each_launch(out, monkeypatch):
@@ -325,14 +327,16 @@ class Subclass(torch.Tensor):
     pass
 
 
-def test_an_unknown_argument_goes_the_stock_way_and_is_named(reasons):
+@pytest.mark.contract
+def test_descriptors_and_what_is_like_a_tensor_take_it_and_an_unknown_argument_is_named(reasons):
     kernel, values = triton.jit(ignore.fn), torch.zeros(16, 16)
-    for argument in (values.as_subclass(Subclass), TensorDescriptor.from_tensor(values, [16, 16])):
-        with slow_layers() as entered:
-            kernel[(1,)](argument), kernel[(1,)](argument)
-        assert entered == ["JITFunction"] * 2
-        assert f"of type {type(argument).__name__} " in reasons()[-1]
-    assert len(reasons()) == 2
+    known = [values.as_subclass(Subclass), triton.reinterpret(values, tl.int32)]
+    known += [TensorDescriptor.from_tensor(each, [rows, 16]) for each in (values, values.int()) for rows in (8, 16)]
+    assert len({shortened(lambda each=each: kernel[(1,)](each)).hash for each in known}) == len(known)
+    with slow_layers() as entered:
+        kernel[(1,)](Vector([0])), kernel[(1,)](Vector([0]))
+    assert entered == ["JITFunction"] * 2 and "of type Vector " in reasons()[0]
+    assert len(reasons()) == 1
 
 
 def test_a_tensor_on_another_device_is_still_an_error(out):
@@ -451,3 +455,71 @@ def test_torch_compile_makes_the_same_graphs(out):
     with knobs.runtime.scope(fast_launch=False):
         expected = both()
     assert both() == expected
+
+
+@pytest.mark.contract
+def test_nargs_and_what_a_pre_hook_gets_are_tritons(out):
+    def seen(fast):
+        heard, kernel = [], tuner()
+        for config in kernel.configs:
+            config.pre_hook = lambda named: heard.append({**named, "grid": None, "nargs": dict(kernel.nargs)})
+        launch = functools.partial(kernel[lambda _: heard.append(kernel.nargs) or (1,)], out, value=7)
+        with knobs.runtime.scope(fast_launch=fast):
+            launch(), launch(), (shortened if fast else lambda each: [each(), each()])(launch)
+        return [list(each.items()) for each in heard], kernel.nargs
+
+    assert seen(True) == seen(False)
+
+
+@pytest.mark.parametrize("fails", ["in the grid", "in a hook", "in tuning", "for one candidate", "for all candidates"])
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_no_tensor_is_held_after_a_failure_though_the_collector_is_off(out, fails, jobs):
+    @triton.jit
+    def picky(out, value, LIMIT: tl.constexpr, STEP: tl.constexpr):
+        tl.static_assert(STEP < LIMIT)
+        tl.store(out, value)
+
+    def fail_if(where):
+        if where == failing:
+            raise torch.OutOfMemoryError
+
+    knobs.compilation.jobs, failing = jobs, None
+    configs = [triton.Config({"STEP": step}, pre_hook=lambda _: fail_if("in a hook")) for step in (1, 2, 3)]
+
+    def bench(launch, quantiles):
+        return launch() or fail_if("in tuning") or [1.0] * 3
+
+    kernel = triton.autotune(configs, ["LIMIT"], do_bench=bench)(picky)
+    launch = kernel[lambda _: fail_if("in the grid") or (1,)]
+    launch(out, 7, 9), shortened(lambda: launch(out, 7, 9))
+    large, failing = torch.zeros(1, dtype=torch.int32), fails
+    held = weakref.ref(large)
+    gc.disable()
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError, triton.CompilationError):
+            launch(large, 7, {"in tuning": 8, "for one candidate": 3, "for all candidates": 0}.get(fails, 9))
+        del large
+        assert held() is None
+    finally:
+        gc.enable()
+
+
+def test_more_variants_than_the_spare_ones_all_stay_on_the_short_path(out, monkeypatch):
+    monkeypatch.setattr(function, "SPARE_VARIANTS", 2)
+    launches = [launcher(kernel, out, STEP=step) for kernel in [triton.jit(put.fn)] for step in range(5)]
+    [launch() for launch in launches]
+    with slow_layers() as entered:
+        [launch() for launch in launches]
+    assert not entered
+
+
+def test_launches_that_nest_without_end_raise_in_a_small_stack(out):
+    def grid(_):
+        return kernel[grid](out, 7)
+
+    kernel, usual = tuner(triton.heuristics({"num_warps": lambda _: 4})(put)), threading.stack_size(1 << 20)
+    launcher(kernel, out)(), shortened(launcher(kernel, out))
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(grid, None)
+        threading.stack_size(usual)
+    assert type(result.exception()) is RecursionError

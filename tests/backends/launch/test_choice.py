@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from triton.compiler import CompiledKernel
 from triton.runtime.driver import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import knobs
 from knobs.backends.cpu.compiler import make_target
@@ -56,6 +57,12 @@ CONSTANTS = [
     *(tl.constexpr(1), tl.constexpr(2), tl.constexpr(tl.int8), kernels.add, kernels.softmax),
 ]
 ODD = [TENSORS[0].as_subclass(Subclass), triton.reinterpret(BYTES, tl.uint8), tl.constexpr(4), kernels.add, "a", [1]]
+DESCRIPTORS = [
+    TensorDescriptor.from_tensor(torch.zeros(shape, dtype=dtype), [block] * len(shape))
+    for shape in ((32, 32), (64, 32), (32,))
+    for dtype in (torch.float16, torch.float32)
+    for block in (16, 32)
+]
 # An annotation, and the values from which a parameter's are drawn.
 PARAMETERS = [
     *[("", TENSORS), ("", INTEGERS), (": tl.constexpr", CONSTANTS)] * 3,
@@ -63,6 +70,7 @@ PARAMETERS = [
     ("", SCALARS),
     ("", TUPLES),
     ("", [*ODD, 2]),
+    ("", DESCRIPTORS),
     (": tl.const", TENSORS),
     (": tl.pointer_type(tl.float32)", [*TENSORS, None]),
     (": tl.int64", [*INTEGERS, TENSORS[0]]),
@@ -73,7 +81,7 @@ PARAMETERS = [
 OPTIONS = [{}] * 6 + [{"num_warps": 2}, {"num_warps": 8}, {"num_stages": 2}, {"debug": True}, {"debug": False}]
 MISTAKES = [{"unheard_of": 1}, {"p0": 1}, {"grid": (1,)}, {"warmup": True}]
 GRIDS = [(3,), (3, 2), [3, 2, 5], (1, 2, 3, 4), lambda named: (len(named), list(named).index("p0") + 1)] * 5 + [(), 3]
-KNOBS = [{}] * 4 + [{"runtime.debug": True}, {"amd.use_buffer_ops": False}]
+KNOBS = [{}] * 4 + [{"runtime.debug": True}, {"amd.use_buffer_ops": False}, {"runtime.launch_exit_hook": repr}]
 
 
 class Driver:
@@ -116,6 +124,8 @@ def plain(value, addresses):
         return plain(value.data_ptr(), addresses) if addresses else id(value)
     if isinstance(value, tuple):
         return type(value), [plain(each, addresses) for each in value]
+    if hasattr(value, "extras"):  # what a launch hook is told
+        return value.get()
     return repr(None if getattr(value, "calls", None) == [] else value)
 
 

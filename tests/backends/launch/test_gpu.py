@@ -1,9 +1,11 @@
 import contextvars
+import functools
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import knobs
 from tests.backends.launch.support import shortened, slow_layers
@@ -131,3 +133,16 @@ def test_a_library_gives_the_same_bits_both_ways(library):
         found = step()
     assert learning and not entered
     assert all(map(torch.equal, found, expected))
+
+
+def test_descriptors_from_the_host():
+    @triton.jit
+    def copy(source, out):
+        out.store([0, 0], source.load([0, 0]))
+
+    for rows in (16, 32, 16):
+        source, out = torch.randn(32, 16, device="cuda"), torch.zeros(32, 16, device="cuda")
+        shortened(
+            functools.partial(copy[(1,)], *(TensorDescriptor.from_tensor(each, [rows, 16]) for each in (source, out)))
+        )
+        assert torch.equal(source[:rows], out[:rows]) and not out[rows:].any()
