@@ -1,4 +1,4 @@
-"""The CPU backend beside torch eager, Triton's interpreter, an empty launcher and a compile for sm90."""
+"""The CPU backend beside torch eager, unchecked kernels, the interpreter, an empty launcher and a compile for sm90."""
 
 import argparse
 import json
@@ -80,6 +80,20 @@ CASES = {case.__name__: case for case in (add, softmax, matmul, layer_norm, atte
 INTERPRETED_SHARE = 8
 
 
+def hard_to_check():
+    """Launches that do little but store, within the processor's cache: by single elements, or in short rows."""
+    count = 2**16
+    x, out, places = torch.randn(count), torch.zeros(count), torch.randperm(count)
+    columns, one = torch.zeros(count // 64, 128)[:, :64], torch.zeros(10)
+    return {
+        "scatter": lambda: kernels.scatter[(64,)](x, places, out, count, ADD=False, BLOCK=1024),
+        "atomics": lambda: kernels.scatter[(64,)](x, places, out, count, ADD=True, BLOCK=1024),
+        "rows of 16": lambda: kernels.copy_rows[(64,)](x, out, 16, 1, ROWS=64, WIDTH=16),
+        "with gaps": lambda: kernels.copy_rows[(64,)](x, columns, 128, 1, ROWS=16, WIDTH=64),
+        "one launch": lambda: kernels.copy[(1,)](x, one, 10, BLOCK=16),
+    }
+
+
 def seconds(function, calls=1):
     start = time.perf_counter()
     for _ in range(calls):
@@ -125,6 +139,22 @@ def against_torch():
         print(f"  {name:11}{times[name] * 1e3:8.3f} ms, torch {theirs * 1e3:8.3f} ms {verdict(ratios[-1], 2)}")
     print(f"  {'geometric mean':41}{verdict(statistics.geometric_mean(ratios), 1.2)}")
     return times
+
+
+def checking_cost(rounds=40):
+    """The three settings take turns, and each counts by its fastest launch, which other processes disturb least."""
+    for name, launch in ({name: case()[0] for name, case in CASES.items()} | hard_to_check()).items():
+        times = dict.fromkeys((False, None, True), math.inf)
+        for _ in range(rounds):
+            for setting, best in times.items():
+                with knobs.cpu.scope(check_bounds=setting):
+                    launch()
+                    times[setting] = min(best, *(seconds(launch) for _ in range(10)))
+        unchecked, default, everything = times.values()
+        print(
+            f"  {name:11}{default * 1e6:8.1f} us, unchecked {unchecked * 1e6:8.1f} us "
+            f"{verdict(default / unchecked, 1.5)}, with loads {everything / unchecked:.2f} x"
+        )
 
 
 def against_interpreter(times):
@@ -179,7 +209,7 @@ def memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--quick", action="store_true", help="only the comparison with torch")
+    parser.add_argument("--quick", action="store_true", help="only the comparisons with torch and with no checks")
     parser.add_argument("--interpret", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -190,6 +220,8 @@ def main():
     with knobs.scope({"runtime.backend": "cpu", "cpu.threads": options.threads}):
         print(f"Against torch {torch.__version__}, {options.threads} threads, Triton {triton.__version__}")
         times = against_torch()
+        print("Checking bounds")
+        checking_cost()
         if options.quick:
             return None
         print("A launch")

@@ -25,7 +25,7 @@ class CPUOptions:
     arch: str = "native"
     opt_level: int = 2
     fast_math: bool = False
-    check_bounds: bool = False
+    check_bounds: bool | None = None
     enable_fp_fusion: bool = True
     debug: bool = False
     sanitize_overflow: bool = True
@@ -100,6 +100,11 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
         if getattr(triton.knobs.language, "force_disable_fp_fusion", False):
             chosen["enable_fp_fusion"] = False
         chosen["extern_libs"] = ()
+        if chosen["check_bounds"] not in (None, False, True):
+            raise KnobValueError(
+                f"The launch option check_bounds={chosen['check_bounds']!r} is not a boolean. Give True or False, or "
+                "leave it out to follow cpu.check_bounds."
+            )
         if chosen.get("launch_cooperative_grid"):
             raise UnsupportedError(
                 "The CPU backend cannot honour launch_cooperative_grid=True: it runs only as many programs at once "
@@ -161,9 +166,11 @@ def make_ttir(module: Any) -> Any:
 def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
     from knobs.backends.cpu import parse, simplify
     from knobs.backends.cpu.emit import fuse
+    from knobs.backends.cpu.emit.bounds import Bounds, Checks
     from knobs.backends.cpu.emit.kernel import emit
 
     kernel = simplify.simplify(parse.read(module))
     metadata["name"] = kernel.text("sym_name")
+    metadata["source_file"] = kernel.location.file
     metadata["shared"] = 1  # There is no shared memory, but callers divide by this.
-    return emit(kernel, fuse.TilePlan(kernel), options.check_bounds)
+    return emit(kernel, fuse.TilePlan(kernel), Bounds(kernel, Checks(options.check_bounds)))

@@ -12,4 +12,4 @@ class KernelAssertionError(KnobError, AssertionError):
 
 
 class OutOfBoundsError(KnobError, IndexError):
-    """A kernel compiled with `cpu.check_bounds` reached outside its argument tensors."""
+    """A kernel was about to reach outside its argument tensors. `cpu.check_bounds` says what is checked."""

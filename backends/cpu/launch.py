@@ -6,8 +6,6 @@ import functools
 import hashlib
 import math
 import os
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,11 +14,13 @@ import triton
 from knobs.backends.build import LoadError, loader
 from knobs.backends.cpu import toolchain
 from knobs.backends.cpu.errors import KernelAssertionError, OutOfBoundsError
+from knobs.backends.cpu.ir import Location
 from knobs.backends.kernels import processor
 from knobs.core.errors import KnobError, KnobValueError
 from knobs.namespaces import cpu
 
 _ASSERTION, _OUT_OF_BOUNDS = 1, 2  # `enum failure_kind` in abi.h
+_ACCESSES = ("load", "store", "atomic")  # the kinds of `struct access`
 
 _functions: dict[str, int] = {}
 
@@ -61,7 +61,7 @@ def usable_cores() -> int:
 
 
 def make_launcher(source: Any, metadata: Any) -> Any:
-    signature = Signature(source, metadata.name)
+    signature = Signature(source, metadata)
     hook_chain = getattr(triton.knobs, "HookChain", None)
     return toolchain.runtime().Launcher(signature.layout, signature, cpu, hook_chain, usable_cores())
 
@@ -69,8 +69,11 @@ def make_launcher(source: Any, metadata: Any) -> Any:
 class Signature:
     """A kernel's parameters. The launcher calls these methods when it is off its fast path."""
 
-    def __init__(self, source: Any, name: str) -> None:
-        self.name = name
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self.name = metadata.name
+        # The cache serves a kernel to every copy of its source, so the file that it names may be another checkout's.
+        function = getattr(getattr(source, "fn", None), "fn", None)
+        self._moved = {metadata.source_file: function.__code__.co_filename} if function else {}
         names = list(source.fn.arg_names) if hasattr(source, "fn") else list(source.signature)
         self.parameters = [(name, source.signature[name]) for name in names if name in source.signature]
         constants = getattr(source, "constants", {})
@@ -94,48 +97,43 @@ class Signature:
         layout = (*descriptor.shape, *descriptor.strides)
         return (descriptor.base, *layout, *flags, *layout)
 
-    def extents(self, tensors: list[tuple[int, Any]]) -> bytes:
-        return b"".join(struct.pack("QQ", start, end) for _, start, end in self._extents(tensors))
+    def report(self, program: tuple[int, int, int], kind: int, message: str) -> NoReturn:
+        if kind == _ASSERTION:
+            raise KernelAssertionError(f"{self.name}, program {program}: {message}")
+        if kind == _OUT_OF_BOUNDS:
+            raise OutOfBoundsError(f"{self.name}, program {program}: {message}")
+        raise KnobError(f"There is not enough memory for the tiles of {self.name}. Use smaller blocks.")
 
-    def _extents(self, tensors: list[tuple[int, Any]]) -> Iterator[tuple[str, int, int]]:
-        """The name of each tensor argument, and the addresses from its first element to the end of its last."""
-        for position, tensor in tensors:
-            name = self.parameters[position][0]
-            if tensor is None:
-                continue
-            if not hasattr(tensor, "stride"):
-                raise KnobValueError(
-                    f"cpu.check_bounds needs the size of {self.name}'s argument {name}, and a "
-                    f"{type(tensor).__name__} does not tell it. Pass a tensor, or launch with check_bounds=False."
-                )
-            last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            if all(tensor.shape):
-                yield name, tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-    def report(
+    def report_access(
         self,
-        kind: int,
-        message: str,
         program: tuple[int, int, int],
-        access: str | None,
+        kind: int,
         address: int,
         size: int,
-        tensors: list[tuple[int, Any]],
+        source: tuple[str, int],
+        tensor: tuple[int, int, int, int] | None,
     ) -> NoReturn:
-        who = f"{self.name}, program {program}"
-        if kind == _ASSERTION:
-            raise KernelAssertionError(f"{who}: {message}")
-        if kind != _OUT_OF_BOUNDS:
-            raise KnobError(f"There is not enough memory for the tiles of {self.name}. Use smaller blocks.")
-        if access is None:
-            raise OutOfBoundsError(f"{who}: {message}")
-        extents = self._extents(tensors)
-        nearest = min(extents, key=lambda extent: max(extent[1] - address, address - extent[2]), default=None)
-        place = f"at address {address:#x}, and no argument tensor has any elements"
-        if nearest:
-            name, start, end = nearest
-            place = f"at element {(address - start) // size} of {name}, which spans {(end - start) // size}"
-        raise OutOfBoundsError(f"{who}: out-of-bounds {access} {place}, in {message}")
+        """Raise the error for an access that was refused. `tensor` is the argument that it was meant for."""
+        place = f"at address {address:#x}, and no argument is a tensor"
+        if tensor:
+            position, pointer, start, span = tensor
+            distance = (address - pointer + 2**63) % 2**64 - 2**63  # Addresses wrap.
+            detail = f"which spans {span // size}" if span else "which is empty"
+            if start <= address <= start + span - size:
+                detail = "where that view has a gap"
+            place = f"at element {distance // size} of {self.parameters[position][0]}, {detail}"
+        file, line = source
+        raise OutOfBoundsError(
+            f"{self.name}, program {program}: out-of-bounds {_ACCESSES[kind]} {place}, "
+            f"in {Location(self._moved.get(file, file), line).quoted()}\n"
+            "Mask it, or pass a tensor that covers this address. cpu.check_bounds = false turns the check off."
+        )
+
+    def refuse_unknown_size(self, position: int, value: Any) -> NoReturn:
+        raise KnobValueError(
+            f"cpu.check_bounds = true needs the size of {self.name}'s argument {self.parameters[position][0]}, and a "
+            f"{type(value).__name__} does not tell it. Pass a tensor, or unset cpu.check_bounds."
+        )
 
     def refuse_argument(self, position: int, value: Any) -> NoReturn:
         if position >= len(self.parameters):

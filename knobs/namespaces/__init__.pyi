@@ -429,7 +429,7 @@ class _cpu_knobs(cpu_knobs):
         opt_level: int | Env = ...,
         arch: str | Env = ...,
         fast_math: bool | Env = ...,
-        check_bounds: bool | Env = ...,
+        check_bounds: bool | Env | None = ...,
     ) -> Scope: ...
     def local(
         self,
@@ -439,7 +439,7 @@ class _cpu_knobs(cpu_knobs):
         opt_level: int | Env = ...,
         arch: str | Env = ...,
         fast_math: bool | Env = ...,
-        check_bounds: bool | Env = ...,
+        check_bounds: bool | Env | None = ...,
     ) -> Local: ...
 
 cpu: _cpu_knobs

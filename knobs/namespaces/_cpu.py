@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from knobs.core.kinds import env_bool, env_int, env_opt_int, env_str
+from knobs.core.kinds import env_bool, env_int, env_opt_bool, env_opt_int, env_str
 from knobs.namespaces.base import triton_namespace
 
 
@@ -31,7 +31,7 @@ class cpu_knobs(triton_namespace, in_key=True):
         "KNOBS_CPU_FAST_MATH",
         help="Divide by multiplying with a reciprocal, and ignore NaN in minima and maxima and the sign of zero.",
     )
-    check_bounds = env_bool(
+    check_bounds = env_opt_bool(
         "KNOBS_CPU_CHECK_BOUNDS",
-        help="Raise an exception, with the source line, when a kernel reaches outside its argument tensors.",
+        help="Unset, a store or atomic outside a kernel's tensors raises. If true, so does a load; if false, nothing.",
     )

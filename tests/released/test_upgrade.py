@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 
-from tests.released.support import Machine, assert_warm, unpack_released_code
+from tests.released.support import Machine, unpack_released_code
 from tests.support import executable
 
 KERNELS = ("sm80", "tuned", "settings", "cpu")
+ON_CPU = ["fill", "halve", "fill"]  # the last of the job's kernels, which the released code compiled without checks
 
 
 class Before:
@@ -32,22 +33,30 @@ def before(tmp_path_factory):
     return Before(tmp_path_factory.mktemp("before"))
 
 
+def assert_only_the_cpus_binaries_differ(report, released):
+    same = [ours == theirs for ours, theirs in zip(report["binaries"], released["binaries"], strict=True)]
+    assert all(same[: -len(ON_CPU)]) and not any(same[-len(ON_CPU) :])
+    assert "store at element 6 of out" in report["refused"]
+
+
 @pytest.mark.parametrize("way", ["folder", "bundle"])
-def test_nothing_is_compiled_built_or_tuned_again(before, tmp_path, way):
+def test_only_the_cpus_kernels_are_compiled_again_and_nothing_is_tuned(before, tmp_path, way):
     machine = Machine(tmp_path)
     if way == "folder":
         shutil.copytree(before.folder / "cache", tmp_path / "cache")
     else:
         machine.knobs("cache", "import", before.folder / "bundle.tar")
     before.builds()
-    report = machine.run("job.py", *KERNELS, "module", CC=before.compiler)
+    report = machine.run("job.py", *KERNELS, "store_outside", "module", CC=before.compiler)
     assert report["knobs"] != before.report["knobs"]
-    assert_warm(report, before.report)  # If only the CPU's kernels are cold, see backends/cpu/revision.py.
-    assert (before.builds(), report["modules"]) == (set(), before.report["modules"])
+    assert (report["compiled"], report["benchmarks"], report["winners"]) == (ON_CPU, 0, before.report["winners"])
+    assert_only_the_cpus_binaries_differ(report, before.report)
+    assert (before.builds(), report["modules"]) == ({"kernel"}, before.report["modules"])
 
 
-def test_its_record_gives_the_same_binaries_under_the_same_keys(before, tmp_path):
+def test_its_record_warms_every_kernel_that_the_job_asks_for(before, tmp_path):
     machine = Machine(tmp_path)
     machine.knobs("warm", before.folder / "kernels.jsonl", "-j1", CC=before.compiler)
-    report = machine.run("job.py", *KERNELS, CC=before.compiler)
-    assert (report["compiled"], report["binaries"]) == ([], before.report["binaries"])
+    report = machine.run("job.py", *KERNELS, "store_outside", CC=before.compiler)
+    assert report["compiled"] == []
+    assert_only_the_cpus_binaries_differ(report, before.report)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from knobs.backends.cpu.emit import debug, libdevice, memory, scalar, tiles
+from knobs.backends.cpu.emit.bounds import Bounds
 from knobs.backends.cpu.emit.fuse import VIEWS, TilePlan, converts_halves, moves_data
 from knobs.backends.cpu.emit.writer import Writer, flatten
 from knobs.backends.cpu.ir import FLOAT_BITS, Block, Location, Op, Value
@@ -19,9 +20,9 @@ _IGNORED = (
 )
 
 
-def emit(kernel: Op, plan: TilePlan, check_bounds: bool) -> str:
+def emit(kernel: Op, plan: TilePlan, bounds: Bounds) -> str:
     """A C file that defines `knobs_kernel`, as `abi.h` describes it."""
-    writer = Writer(plan, check_bounds)
+    writer = Writer(plan, bounds)
     kinds = "".join(_argument(writer, arg, slot) for slot, arg in enumerate(kernel.blocks[0].args))
     _Emitter(writer).region(kernel.regions[0], [])
     may_wait = int(any(map(_may_wait, kernel.walk())))
@@ -32,11 +33,11 @@ def emit(kernel: Op, plan: TilePlan, check_bounds: bool) -> str:
             "",
             "static void run(struct program *program) {",
             "  char *const arena = __builtin_assume_aligned(program->arena, 64);",
-            *(f"  {line}" for line in (*writer.declarations, *writer.lines)),
+            *(f"  {line}" for line in (*bounds.declarations, *writer.declarations, *writer.lines)),
             "}",
             "",
-            f'KERNEL(.name = {name}, .run = run, .arguments = "{kinds}",',
-            f"       .arena_size = {writer.arena_size}, .checks_bounds = {int(check_bounds)}, .may_wait = {may_wait});",
+            f'KERNEL(.name = {name}, .run = run, .arguments = "{kinds}", .arena_size = {writer.arena_size},',
+            f"       .checks_bounds = {bounds.checks.name}, .may_wait = {may_wait});",
             "",
         ]
     )

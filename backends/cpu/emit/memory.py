@@ -36,13 +36,13 @@ def _operand(op: Op, slot: int) -> Value | None:
 
 def _by_runs(writer: Writer, op: Op, mask: Value | None) -> bool:
     pointer = op.operands[0]
-    plain = not writer.check_bounds and not op.flag("isVolatile")
-    return plain and pointer.type.row_length >= MIN_RUN and has_runs(writer, pointer, mask)
+    return not op.flag("isVolatile") and pointer.type.row_length >= MIN_RUN and has_runs(writer, pointer, mask)
 
 
 @contextmanager
-def _runs(writer: Writer, pointer: Value, mask: Value | None, row: Index) -> Iterator[_Stretch]:
-    """A loop over the runs of one row."""
+def _runs(writer: Writer, op: Op, mask: Value | None, row: Index) -> Iterator[_Stretch]:
+    """A loop over the runs of one row. Each run that its mask allows is checked as a whole."""
+    pointer = op.operands[0]
     total = pointer.type.row_length
     start, length = writer.fresh("start"), writer.fresh("length")
     with writer.block(f"for (i64 {start} = 0, {length}; {start} < {total}; {start} += {length})"):
@@ -54,7 +54,10 @@ def _runs(writer: Writer, pointer: Value, mask: Value | None, row: Index) -> Ite
         if mask:
             run.step(mask, index)
         active = writer.element(mask, index) if mask else "1"
-        yield _Stretch(index, start, length, writer.element(pointer, index), step, active)
+        address = writer.element(pointer, index)
+        if check := writer.bounds.check(op, address, step, length):
+            writer.line(f"if ({active}) {check}")
+        yield _Stretch(index, start, length, address, step, active)
 
 
 def _rows(type: Type) -> tuple[int, ...]:
@@ -62,14 +65,13 @@ def _rows(type: Type) -> tuple[int, ...]:
 
 
 @contextmanager
-def _access(writer: Writer, op: Op, index: Index, mask: Value | None, verb: str) -> Iterator[str]:
+def _access(writer: Writer, op: Op, index: Index, mask: Value | None) -> Iterator[str]:
     """The scope in which one element is accessed, if its mask allows. Gives its address."""
     pointer = op.operands[0]
     address = writer.element(pointer, index)
     with writer.block(f"if ({writer.element(mask, index)})" if mask else ""):
-        if writer.check_bounds:
-            where = scalar.string(op.location.quoted())
-            writer.line(f'CHECK_BOUNDS({address}, {size_of(pointer.type.pointee)}, "{verb}", {where});')
+        if check := writer.bounds.check(op, address):
+            writer.line(check)
         yield address
 
 
@@ -90,7 +92,7 @@ def load(writer: Writer, op: Op) -> None:
     with writer.nest(tile.type.shape) as index:
         if mask:
             writer.line(f"{writer.slot(tile, index)} = {writer.element(other, index) if other else 0};")
-        with _access(writer, op, index, mask, "load") as address:
+        with _access(writer, op, index, mask) as address:
             writer.line(f"{writer.slot(tile, index)} = *({qualifier}{scalar.c_type(tile.type)} *){address};")
 
 
@@ -106,7 +108,7 @@ def _load_runs(writer: Writer, op: Op, mask: Value | None, other: Value | None) 
         number = flatten(type.shape[:axis], row[:axis])
         if view:
             writer.line(f"{view}.rows[{number}] = &{writer.slot(tile, row)};")
-        with _runs(writer, op.operands[0], mask, row) as run:
+        with _runs(writer, op, mask, row) as run:
             whole = f"{run.active} && {run.length} == {total} && {run.step} == {size}"
             with writer.block(f"if (LIKELY({whole}))"):
                 copy = f"__builtin_memcpy(&{writer.slot(tile, row)}, (void *){run.address}, {total * size});"
@@ -136,17 +138,17 @@ def store(writer: Writer, op: Op) -> None:
     ready = writer.buffer(tile.type, "ready") if tile in writer.plan.fused else ""
     if ready:
         writer.fill(ready, tile)
-    with writer.nest(tile.type.shape) as index, _access(writer, op, index, mask, "store") as address:
+    with writer.nest(tile.type.shape) as index, _access(writer, op, index, mask) as address:
         element = f"{ready}[{flatten(tile.type.shape, index)}]" if ready else writer.element(tile, index)
         writer.line(f"*({scalar.c_type(tile.type)} *){address} = {element};")
 
 
 def _store_runs(writer: Writer, op: Op, mask: Value | None) -> None:
-    pointer, tile = op.operands[:2]
+    tile = op.operands[1]
     type = tile.type
     c_type, size = scalar.c_type(type), size_of(type.element)
     spare = writer.buffer(Type(type.element, (type.row_length,)), "spare")
-    with writer.nest(_rows(type)) as row, _runs(writer, pointer, mask, row) as run, writer.block(f"if ({run.active})"):
+    with writer.nest(_rows(type)) as row, _runs(writer, op, mask, row) as run, writer.block(f"if ({run.active})"):
         for borrowed in writer.plan.endangered[op]:
             if view := writer.views.get(borrowed):
                 writer.line(f"view_protect(&{view}, {run.address}, {run.step}, {run.length}, {size});")
@@ -166,7 +168,7 @@ def _atomic(writer: Writer, op: Op, mask: Value | None) -> Iterator[tuple[Index,
     with writer.nest(pointer.type.shape) as index:
         for result in op.results:
             writer.line(f"{writer.slot(result, index)} = 0;")
-        with _access(writer, op, index, mask, "atomic") as address:
+        with _access(writer, op, index, mask) as address:
             yield index, f"({scalar.c_type(Type(pointer.type.pointee))} *){address}"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from knobs.backends.cpu.emit import scalar
+from knobs.backends.cpu.emit.bounds import Checks
 from knobs.backends.cpu.emit.writer import Index, Writer, flatten, with_axis
 from knobs.backends.cpu.ir import Op, Type, Value, size_of
 
@@ -236,7 +237,7 @@ def gather(writer: Writer, op: Op) -> None:
     writer.declare(op.result)
     with writer.nest(op.result.type.shape) as index:
         position, extent = writer.element(positions, index), source.type.shape[axis]
-        if writer.check_bounds:
+        if writer.bounds.checks is Checks.CHECK_ALL:
             message = scalar.string(f"tl.gather got an index outside 0 to {extent - 1}, at {op.location.quoted()}")
             writer.line(f"if ((u64){position} >= {extent}) FAIL(OUT_OF_BOUNDS, {message});")
         with writer.block():

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from knobs.backends.cpu.emit import scalar
+from knobs.backends.cpu.emit.bounds import Bounds
 from knobs.backends.cpu.emit.fuse import TilePlan, regroups
 from knobs.backends.cpu.ir import Op, Type, Value, size_of
 
@@ -63,9 +64,9 @@ def source_index(value: Value, index: Index) -> Index | None:
 
 
 class Writer:
-    def __init__(self, plan: TilePlan, check_bounds: bool) -> None:
+    def __init__(self, plan: TilePlan, bounds: Bounds) -> None:
         self.plan = plan
-        self.check_bounds = check_bounds
+        self.bounds = bounds
         #: The C variable of each scalar, and the buffer of each stored tile.
         self.names: dict[Value, str] = {}
         #: The `struct view` of each tile that was in fact borrowed.

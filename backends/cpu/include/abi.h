@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-#define KNOBS_ABI 1
+#define KNOBS_ABI 2
 
 typedef int8_t i8;
 typedef int16_t i16;
@@ -20,9 +20,23 @@ union argument {
   f64 real;
 };
 
-// The addresses of one argument tensor: from `start` up to, but not including, `end`.
-struct extent {
-  u64 start, end;
+enum checks { CHECK_NOTHING, CHECK_ALL, CHECK_WRITES };
+
+// Bytes that all belong to one argument: of the `span` from `start` on, the first `piece` in every `period`.
+// Without gaps, all three are the same. With gaps along several axes, the rest of the tensor lies beyond.
+struct range {
+  u64 start, span, piece, period;
+};
+
+#define END_OF_ORIGINS (-1)
+
+// A load, store or atomic in the kernel's source.
+struct access {
+  enum { LOAD, STORE, ATOMIC } kind;
+  u32 size; // of one element
+  const char *file;
+  i32 line;
+  i32 origins[]; // the arguments that its pointer may be derived from; none if it may come from elsewhere
 };
 
 enum failure_kind { NO_FAILURE, ASSERTION, OUT_OF_BOUNDS, OUT_OF_MEMORY };
@@ -30,8 +44,8 @@ enum failure_kind { NO_FAILURE, ASSERTION, OUT_OF_BOUNDS, OUT_OF_MEMORY };
 struct failure {
   enum failure_kind kind;
   const char *message;
-  const char *access; // "load", "store" or "atomic" if `address` and `size` say what was touched
-  u64 address, size;
+  const struct access *access; // what was refused, if anything, and its first address outside
+  u64 address;
 };
 
 // One instance of the kernel in the grid.
@@ -39,8 +53,10 @@ struct program {
   i32 id[3], grid[3];
   const union argument *arguments;
   char *arena; // this thread's memory for tiles, aligned to 64 bytes
-  const struct extent *extents;
-  i64 extent_count;
+  const struct range *ranges; // one for each argument, if the kernel checks bounds
+  const struct bounds *bounds; // for `allows`
+  // Whether each element of a run lies in some argument. If one does not, it sets `failure`.
+  int (*allows)(struct program *, const struct access *, u64 address, i64 step, i64 length);
   const int *launch_failed;
   struct failure failure;
 };
@@ -53,6 +69,6 @@ struct kernel {
   void (*run)(struct program *);
   const char *arguments; // a letter for each: p(ointer), i(nteger) or f(loat)
   u64 arena_size;
-  i32 checks_bounds;
+  enum checks checks_bounds;
   i32 may_wait; // for another program, so it needs its threads however short it is
 };

@@ -39,15 +39,16 @@
     __asm__ volatile("" ::: "memory"); \
   } while (0)
 
-#define CHECK_BOUNDS(address, size, access, where) \
-  if (!LIKELY(in_bounds(program, address, size))) FAIL(OUT_OF_BOUNDS, where, access, address, size)
+// Ends the program before an access that is out of bounds. `settled` is a quick proof that it is not.
+#define CHECK_ACCESS(settled, access, address, step, length) \
+  do { \
+    if (!LIKELY(settled) && !program->allows(program, access, address, step, length)) return; \
+  } while (0)
 
-OUTLINE int in_bounds(const struct program *program, u64 address, u64 size) {
-  for (i64 i = 0; i < program->extent_count; i++) {
-    struct extent extent = program->extents[i];
-    if (address >= extent.start && address < extent.end && extent.end - address >= size) return 1;
-  }
-  return 0;
+INLINE int in_range(struct range range, u64 address, u64 size) {
+  u64 offset = address - range.start, last = range.piece - size;
+  if (!LIKELY(range.piece >= size)) return 0;
+  return LIKELY(offset <= last) || (offset < range.span && offset % range.period <= last);
 }
 
 int dprintf(int descriptor, const char *format, ...);

@@ -6,6 +6,7 @@
 #include <structmember.h>
 #include <sys/syscall.h>
 
+#include "measure.h"
 #include "pool.h"
 
 #define LEADING 9 // what Triton passes before a kernel's own arguments: see `launch`
@@ -30,19 +31,12 @@ typedef struct {
 // The arguments of one launch, as they are being read.
 struct reader {
   Launcher *launcher;
-  const char *layout, *kinds;
+  const struct kernel *kernel;
+  const char *layout;
   union argument *values;
-  PyObject *tensors; // a list of the pointer arguments, kept only to check bounds
-  Py_ssize_t position;
+  struct tensor *tensors; // one for each value, or NULL if the kernel checks no bounds
+  Py_ssize_t position, slot; // how many of the user's arguments and of the kernel's values are read
 };
-
-// Drops an error that only says that an object is of the wrong sort. Any other, such as Ctrl-C's, stays and gives 0.
-static int drop_mismatch(void) {
-  if (PyErr_ExceptionMatches(PyExc_AttributeError) || PyErr_ExceptionMatches(PyExc_TypeError) ||
-      PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_OverflowError))
-    PyErr_Clear();
-  return !PyErr_Occurred();
-}
 
 // What does not say where it lives is taken to be here. `triton.reinterpret` wraps the tensor that says.
 // An error also gives 1.
@@ -67,19 +61,28 @@ static int read_pointer(PyObject *object, i64 *address) {
   return *address == -1 && PyErr_Occurred() ? -1 : 0;
 }
 
+// Has `Signature` raise the error, in words.
+static int refuse(Launcher *self, const char *method, PyObject *arguments) {
+  PyObject *callable = arguments ? PyObject_GetAttrString(self->signature, method) : NULL;
+  if (callable) Py_XDECREF(PyObject_CallObject(callable, arguments));
+  Py_XDECREF(callable);
+  Py_XDECREF(arguments);
+  return -1;
+}
+
 static int read_value(struct reader *reader, PyObject *object) {
-  char kind = *reader->kinds;
+  char kind = reader->kernel->arguments[reader->slot];
   if (!kind) return -1;
-  union argument *value = reader->values++;
-  reader->kinds++;
+  union argument *value = &reader->values[reader->slot];
+  struct tensor *tensor = reader->tensors ? &reader->tensors[reader->slot] : NULL;
+  reader->slot++;
+  if (tensor) tensor->state = NO_POINTER;
   if (kind == 'f') return (value->real = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred() ? -1 : 0;
   if (kind == 'i') return (value->integer = PyLong_AsUnsignedLongLongMask(object)) == -1 && PyErr_Occurred() ? -1 : 0;
   if (read_pointer(object, &value->integer)) return -1;
-  if (!reader->tensors) return 0;
-  PyObject *pair = Py_BuildValue("nO", reader->position, object);
-  int status = pair ? PyList_Append(reader->tensors, pair) : -1;
-  Py_XDECREF(pair);
-  return status;
+  if (!tensor) return 0;
+  tensor->position = reader->position, tensor->pointer = value->integer;
+  return measure(object, tensor);
 }
 
 static int read_argument(struct reader *reader, PyObject *object) {
@@ -107,22 +110,20 @@ static int read_argument(struct reader *reader, PyObject *object) {
   }
 }
 
-// Has `Signature` raise the error, in words.
-static int refuse(Launcher *self, const char *method, PyObject *arguments) {
-  PyObject *callable = arguments ? PyObject_GetAttrString(self->signature, method) : NULL;
-  if (callable) Py_XDECREF(PyObject_CallObject(callable, arguments));
-  Py_XDECREF(callable);
-  Py_XDECREF(arguments);
-  return -1;
-}
-
 static int read_arguments(struct reader *reader, PyObject *const *args, Py_ssize_t count) {
   for (; reader->position < count; reader->position++)
     if (read_argument(reader, args[reader->position])) {
       if (!drop_mismatch()) return -1;
       return refuse(reader->launcher, "refuse_argument", Py_BuildValue("nO", reader->position, args[reader->position]));
     }
-  return *reader->layout || *reader->kinds ? refuse(reader->launcher, "refuse_count", Py_BuildValue("(n)", count)) : 0;
+  if (*reader->layout || reader->kernel->arguments[reader->slot])
+    return refuse(reader->launcher, "refuse_count", Py_BuildValue("(n)", count));
+  for (Py_ssize_t slot = 0; reader->kernel->checks_bounds == CHECK_ALL && slot < reader->slot; slot++)
+    if (reader->tensors[slot].state == UNKNOWN_SIZE) {
+      int position = reader->tensors[slot].position;
+      return refuse(reader->launcher, "refuse_unknown_size", Py_BuildValue("iO", position, args[position]));
+    }
+  return 0;
 }
 
 static int read_grid(Launcher *self, PyObject *const *args, struct job *job) {
@@ -171,13 +172,24 @@ static int handler_raised(struct watch *watch) {
   return raised;
 }
 
-static int run(Launcher *self, struct function *function, struct job *job, PyObject *tensors) {
-  PyObject *extents = NULL;
-  if (tensors) {
-    if (!(extents = PyObject_CallMethod(self->signature, "extents", "(O)", tensors))) return -1;
-    job->first.extents = (const struct extent *)PyBytes_AS_STRING(extents);
-    job->first.extent_count = PyBytes_GET_SIZE(extents) / sizeof(struct extent);
-  }
+static int report(Launcher *self, const struct program *culprit) {
+  const i32 *id = culprit->id;
+  struct failure failure = culprit->failure;
+  const struct access *access = failure.access;
+  if (!access) return refuse(self, "report", Py_BuildValue("(iii)is", id[0], id[1], id[2], failure.kind, failure.message));
+  const struct tensor *meant = meant_tensor(culprit->bounds, access, failure.address);
+  PyObject *tensor = meant ? Py_BuildValue("iKKK", meant->position, meant->pointer, meant->start, meant->span)
+                           : Py_NewRef(Py_None);
+  return refuse(self, "report_access",
+                Py_BuildValue("(iii)iKI(si)N", id[0], id[1], id[2], access->kind, failure.address, access->size,
+                              access->file, access->line, tensor));
+}
+
+static int run(Launcher *self, struct function *function, struct job *job, const struct reader *reader) {
+  struct bounds bounds = {reader->tensors, reader->tensors ? reader->slot : 0};
+  struct range ranges[bounds.count + 1];
+  for (i64 slot = 0; slot < bounds.count; slot++) ranges[slot] = range_of(&bounds.tensors[slot]);
+  job->first.ranges = ranges, job->first.bounds = &bounds, job->first.allows = allows;
   launch_count++;
   struct watch watch = {handler_raised};
   if (job->total) {
@@ -187,14 +199,8 @@ static int run(Launcher *self, struct function *function, struct job *job, PyObj
     PyEval_RestoreThread(watch.context);
     function->program_ns = program_ns;
   }
-  Py_XDECREF(extents);
   if (!job->failed) return 0;
-  if (watch.gave_up) return -1;
-  const i32 *id = job->culprit.id;
-  struct failure failure = job->culprit.failure;
-  return refuse(self, "report",
-                Py_BuildValue("is(iii)zKKO", failure.kind, failure.message, id[0], id[1], id[2], failure.access,
-                              failure.address, failure.size, tensors ? tensors : Py_None));
+  return watch.gave_up ? -1 : report(self, &job->culprit);
 }
 
 // launcher(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments)
@@ -207,14 +213,14 @@ static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagge
   if (!function) return PyErr_Format(PyExc_TypeError, "%R is not a kernel that the CPU backend has loaded.", args[4]);
 
   const struct kernel *kernel = function->kernel;
-  union argument values[strlen(kernel->arguments) + 1];
+  size_t slots = strlen(kernel->arguments);
+  union argument values[slots + 1];
+  struct tensor tensors[slots + 1];
   struct job job = {.kernel = kernel, .first = {.arguments = values, .launch_failed = &job.failed}};
-  struct reader reader = {self, PyBytes_AS_STRING(self->layout), kernel->arguments, values};
-  if (kernel->checks_bounds && !(reader.tensors = PyList_New(0))) return NULL;
+  struct reader reader = {self, kernel, PyBytes_AS_STRING(self->layout), values, kernel->checks_bounds ? tensors : NULL};
   int failed = read_grid(self, args, &job) || read_threads(self, &job) ||
                read_arguments(&reader, args + LEADING, count) || call_hook(self, args[7], args[6]) ||
-               run(self, function, &job, reader.tensors) || call_hook(self, args[8], args[6]);
-  Py_XDECREF(reader.tensors);
+               run(self, function, &job, &reader) || call_hook(self, args[8], args[6]);
   return failed ? NULL : Py_NewRef(Py_None);
 }
 
@@ -274,7 +280,7 @@ PyMODINIT_FUNC PyInit_knobs_cpu(void) {
   if (set_up_pool()) return PyErr_NoMemory();
   data_ptr_name = PyUnicode_InternFromString("data_ptr"), is_cpu_name = PyUnicode_InternFromString("is_cpu");
   threads_name = PyUnicode_InternFromString("threads"), calls_name = PyUnicode_InternFromString("calls");
-  if (PyErr_Occurred()) return NULL;
+  if (PyErr_Occurred() || set_up_measuring()) return NULL;
   PyObject *module = PyModule_Create(&definition);
   if (module && PyModule_AddType(module, &launcher_type)) Py_CLEAR(module);
   return module;

@@ -163,3 +163,21 @@ def cumulative_sum(x, out, width, row_stride, column_stride, BLOCK: tl.constexpr
         values = tl.load(x + row * row_stride + column * column_stride, mask=column < width, other=0)
         tl.store(out + row * width + column, before + tl.cumsum(values, 0), mask=column < width)
         before += tl.sum(values, 0)
+
+
+@triton.jit
+def scatter(source, places, out, count, ADD: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    target, values = out + tl.load(places + at, mask=inside), tl.load(source + at, mask=inside)
+    if ADD:
+        tl.atomic_add(target, values, mask=inside)
+    else:
+        tl.store(target, values, mask=inside)
+
+
+@triton.jit
+def copy_rows(source, target, row_stride, column_stride, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """`source` is contiguous, and `target` has these strides."""
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    tl.store(target + row * row_stride + column * column_stride, tl.load(source + row * WIDTH + column))

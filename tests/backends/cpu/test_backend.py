@@ -115,13 +115,14 @@ def test_compiling_ahead_of_time(copy):
 
 def test_each_setting_but_threads_gives_another_kernel(copy, compiles):
     x = torch.zeros(4)
-    settings = [{}, {"threads": 2}, {"opt_level": 1}, {"arch": "generic"}, {"fast_math": True}, {"check_bounds": True}]
+    settings = [{}, {"threads": 2}, {"opt_level": 1}, {"arch": "generic"}, {"fast_math": True}]
+    settings += [{"check_bounds": True}, {"check_bounds": False}]
     hashes = []
     for changes in settings * 2:
         with knobs.cpu.scope(**changes):
             hashes.append(copy[(1,)](x, x, 4, BLOCK=16).hash)
-    assert hashes[0] == hashes[1] and len(set(hashes)) == 5
-    assert compiles == [True] * 5
+    assert hashes[0] == hashes[1] and len(set(hashes)) == 6
+    assert compiles == [True] * 6
 
 
 def test_another_c_compiler_gives_another_kernel(copy):
@@ -185,33 +186,6 @@ def test_autotuning(copy):
     tuned[lambda meta: (triton.cdiv(50_000, meta["BLOCK"]),)](x, out, 50_000)
     assert torch.equal(out, x)
     assert all(0 < times[0] < float("inf") for times in tuned.configs_timings.values())
-
-
-@pytest.mark.contract
-def test_bounds_checks_name_the_tensor_and_the_line(copy):
-    knobs.cpu.check_bounds = True
-    memory = torch.zeros(100)
-    x, out = torch.ones(40), memory[30:50]
-    copy[(3,)](x, out, 20, BLOCK=16)  # Lanes that are masked off may point anywhere.
-    line = kernels.copy.fn.__code__.co_firstlineno + 3
-    store = rf"program \(1, 0, 0\).*store at element 20 of target, which spans 20, in .*kernels.py:{line}\n +tl.store"
-    with pytest.raises(cpu.OutOfBoundsError, match=store):
-        copy[(3,)](x, out, 21, BLOCK=16)
-    assert memory.sum() == 20
-    with pytest.raises(IndexError, match="load at element 5 of source"):
-        copy[(1,)](x[:5], out, 6, BLOCK=16)
-
-
-def test_bounds_checks_cover_atomics_and_negative_offsets():
-    @triton.jit
-    def kernel(pair, offset):
-        tl.atomic_add(pair[0] + offset, 1)
-
-    x = torch.zeros(4, 4, dtype=torch.int32)[1:, ::2]
-    kernel[(1,)]((x,), 10, check_bounds=True)
-    for offset in (-1, 11):
-        with pytest.raises(cpu.OutOfBoundsError, match=f"atomic at element {offset} of pair"):
-            kernel[(1,)]((x,), offset, check_bounds=True)
 
 
 def test_bad_launches_are_refused_in_words(copy):

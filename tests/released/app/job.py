@@ -79,6 +79,15 @@ def cpu():
             fill()
 
 
+def store_outside():
+    """The first variant of `cpu`, on a buffer that is too short."""
+    with knobs.runtime.scope(backend="cpu"):
+        try:
+            kernels.fill[(1,)](machine.Buffer("f", [0] * 6), 7, BLOCK=8)
+        except IndexError as error:
+            report["refused"] = str(error)
+
+
 def library():
     report["modules"].append(hashlib.sha256(Path(build.build_library("stored", LIBRARY)).read_bytes()).hexdigest())
 
