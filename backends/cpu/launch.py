@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from knobs.namespaces import cpu
 
 _ASSERTION, _OUT_OF_BOUNDS = 1, 2  # `enum failure_kind` in abi.h
 _ACCESSES = ("load", "store", "atomic")  # the kinds of `struct access`
+_INDUCTORS_NAME = re.compile(r"triton_((poi|red|per|spl|tem|for|unk)_\w*)?")
 
 _functions: dict[str, int] = {}
 
@@ -63,7 +65,9 @@ def usable_cores() -> int:
 def make_launcher(source: Any, metadata: Any) -> Any:
     signature = Signature(source, metadata)
     hook_chain = getattr(triton.knobs, "HookChain", None)
-    return toolchain.runtime().Launcher(signature.layout, signature, cpu, hook_chain, usable_cores())
+    return toolchain.runtime().Launcher(
+        signature.layout, signature, cpu, hook_chain, usable_cores(), signature.addresses_storages
+    )
 
 
 class Signature:
@@ -71,6 +75,8 @@ class Signature:
 
     def __init__(self, source: Any, metadata: Any) -> None:
         self.name = metadata.name
+        #: Inductor's own kernels may leave a view, for `as_strided` or to fill padding. Their bound is its storage.
+        self.addresses_storages = bool(_INDUCTORS_NAME.fullmatch(self.name))
         # The cache serves a kernel to every copy of its source, so the file that it names may be another checkout's.
         function = getattr(getattr(source, "fn", None), "fn", None)
         self._moved = {metadata.source_file: function.__code__.co_filename} if function else {}

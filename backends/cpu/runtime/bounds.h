@@ -15,7 +15,7 @@ struct axis {
 struct tensor {
   enum { NO_POINTER, MEASURED, UNKNOWN_SIZE } state;
   i32 position; // among the parameters that the user wrote
-  u64 pointer;  // what the kernel got; it is above `start` if a stride is negative
+  u64 pointer;  // what the kernel got; it may be above `start`, as with a negative stride
   u64 start, span, piece;
   i32 rank;
   struct axis axes[MAX_AXES]; // by rising stride

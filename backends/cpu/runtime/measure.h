@@ -9,11 +9,14 @@
 #define MAX_RANK 64
 
 static PyObject *is_contiguous_name, *nbytes_name, *shape_name, *stride_name, *element_size_name;
+static PyObject *untyped_storage_name, *data_ptr_name;
 
 static int set_up_measuring(void) {
   is_contiguous_name = PyUnicode_InternFromString("is_contiguous"), nbytes_name = PyUnicode_InternFromString("nbytes");
   shape_name = PyUnicode_InternFromString("shape"), stride_name = PyUnicode_InternFromString("stride");
   element_size_name = PyUnicode_InternFromString("element_size");
+  untyped_storage_name = PyUnicode_InternFromString("untyped_storage");
+  data_ptr_name = PyUnicode_InternFromString("data_ptr");
   return PyErr_Occurred() ? -1 : 0;
 }
 
@@ -41,6 +44,16 @@ static i64 as_integers(PyObject *sequence, i64 integers[MAX_RANK]) {
   Py_XDECREF(tuple);
   Py_XDECREF(sequence);
   return count;
+}
+
+// All of the storage of one of torch's tensors, whichever part of it the tensor views.
+static int measure_storage(PyObject *object, struct tensor *tensor) {
+  PyObject *storage = PyObject_CallMethodNoArgs(object, untyped_storage_name);
+  i64 start = storage ? as_size(PyObject_CallMethodNoArgs(storage, data_ptr_name)) : -1;
+  i64 size = start >= 0 ? as_size(PyObject_CallMethodNoArgs(storage, nbytes_name)) : -1;
+  Py_XDECREF(storage);
+  if (size >= 0) set_contiguous(tensor, size), tensor->start = start;
+  return size >= 0;
 }
 
 // Most of torch's tensors, for which this is the quickest way.
@@ -77,10 +90,11 @@ static int measure_buffer(PyObject *object, struct tensor *tensor) {
 }
 
 // Fills in `tensor`, whose `pointer` is set. Gives -1 for an error that must reach the caller.
-static int measure(PyObject *object, struct tensor *tensor) {
-  static int (*const ways[])(PyObject *, struct tensor *) = {measure_contiguous, measure_strided, measure_buffer};
+static int measure(PyObject *object, struct tensor *tensor, int whole_storage) {
+  static int (*const ways[])(PyObject *, struct tensor *) = {measure_storage, measure_contiguous, measure_strided,
+                                                             measure_buffer};
   if (!tensor->pointer) return set_contiguous(tensor, 0), 0; // A tensor whose storage was freed keeps its shape.
-  for (size_t i = 0; i < sizeof ways / sizeof *ways; i++) {
+  for (size_t i = whole_storage ? 0 : 1; i < sizeof ways / sizeof *ways; i++) {
     if (ways[i](object, tensor)) return 0;
     // This is how an object declines that has the method, as a nested tensor does when asked for its shape.
     if (PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_BufferError)) PyErr_Clear();

@@ -11,7 +11,7 @@
 
 #define LEADING 9 // what Triton passes before a kernel's own arguments: see `launch`
 
-static PyObject *data_ptr_name, *is_cpu_name, *threads_name, *calls_name;
+static PyObject *is_cpu_name, *threads_name, *calls_name;
 static i64 launch_count;
 
 // A kernel in memory. It is never unloaded: Python keeps one for each distinct binary.
@@ -26,6 +26,7 @@ typedef struct {
   PyObject *layout; // bytes, one for each argument: see `Signature.layout` in launch.py
   PyObject *signature, *settings, *hook_chain;
   i64 default_threads;
+  int whole_storage; // see `Signature.addresses_storages`
 } Launcher;
 
 // The arguments of one launch, as they are being read.
@@ -82,7 +83,7 @@ static int read_value(struct reader *reader, PyObject *object) {
   if (read_pointer(object, &value->integer)) return -1;
   if (!tensor) return 0;
   tensor->position = reader->position, tensor->pointer = value->integer;
-  return measure(object, tensor);
+  return measure(object, tensor, reader->launcher->whole_storage);
 }
 
 static int read_argument(struct reader *reader, PyObject *object) {
@@ -176,7 +177,8 @@ static int report(Launcher *self, const struct program *culprit) {
   const i32 *id = culprit->id;
   struct failure failure = culprit->failure;
   const struct access *access = failure.access;
-  if (!access) return refuse(self, "report", Py_BuildValue("(iii)is", id[0], id[1], id[2], failure.kind, failure.message));
+  if (!access)
+    return refuse(self, "report", Py_BuildValue("(iii)is", id[0], id[1], id[2], failure.kind, failure.message));
   const struct tensor *meant = meant_tensor(culprit->bounds, access, failure.address);
   PyObject *tensor = meant ? Py_BuildValue("iKKK", meant->position, meant->pointer, meant->start, meant->span)
                            : Py_NewRef(Py_None);
@@ -217,21 +219,24 @@ static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagge
   union argument values[slots + 1];
   struct tensor tensors[slots + 1];
   struct job job = {.kernel = kernel, .first = {.arguments = values, .launch_failed = &job.failed}};
-  struct reader reader = {self, kernel, PyBytes_AS_STRING(self->layout), values, kernel->checks_bounds ? tensors : NULL};
+  struct reader reader = {self, kernel, PyBytes_AS_STRING(self->layout), values};
+  if (kernel->checks_bounds != CHECK_NOTHING) reader.tensors = tensors;
   int failed = read_grid(self, args, &job) || read_threads(self, &job) ||
                read_arguments(&reader, args + LEADING, count) || call_hook(self, args[7], args[6]) ||
                run(self, function, &job, &reader) || call_hook(self, args[8], args[6]);
   return failed ? NULL : Py_NewRef(Py_None);
 }
 
-// Launcher(layout, signature, settings, hook_chain, default_threads)
+// Launcher(layout, signature, settings, hook_chain, default_threads, whole_storage)
 static PyObject *new_launcher(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   PyObject *layout, *signature, *settings, *hook_chain;
   long long threads;
-  if (!PyArg_ParseTuple(args, "SOOOL", &layout, &signature, &settings, &hook_chain, &threads)) return NULL;
+  int whole_storage;
+  if (!PyArg_ParseTuple(args, "SOOOLp", &layout, &signature, &settings, &hook_chain, &threads, &whole_storage))
+    return NULL;
   Launcher *self = (Launcher *)type->tp_alloc(type, 0);
   if (!self) return NULL;
-  self->call = launch, self->default_threads = threads;
+  self->call = launch, self->default_threads = threads, self->whole_storage = whole_storage;
   self->layout = Py_NewRef(layout), self->signature = Py_NewRef(signature);
   self->settings = Py_NewRef(settings), self->hook_chain = Py_NewRef(hook_chain);
   return (PyObject *)self;
@@ -278,7 +283,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "knobs_cpu", NULL, -1, m
 
 PyMODINIT_FUNC PyInit_knobs_cpu(void) {
   if (set_up_pool()) return PyErr_NoMemory();
-  data_ptr_name = PyUnicode_InternFromString("data_ptr"), is_cpu_name = PyUnicode_InternFromString("is_cpu");
+  is_cpu_name = PyUnicode_InternFromString("is_cpu");
   threads_name = PyUnicode_InternFromString("threads"), calls_name = PyUnicode_InternFromString("calls");
   if (PyErr_Occurred() || set_up_measuring()) return NULL;
   PyObject *module = PyModule_Create(&definition);

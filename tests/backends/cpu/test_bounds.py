@@ -320,6 +320,18 @@ if release.version() < (3, 9):
         assert memory.sum() == 60
 
 
+def test_a_kernel_of_inductors_is_held_to_the_storage():
+    @triton.jit
+    def triton_poi_fused_0(out, first):
+        tl.store(out + first + tl.arange(0, 16), 1.0)
+
+    memory = torch.zeros(16)
+    triton_poi_fused_0[(1,)](memory[4:8:2], -4)
+    assert memory.all()
+    with outside("element 12 of out"):
+        triton_poi_fused_0[(1,)](memory[4:8:2], -3)
+
+
 def test_tuning_does_not_pass_over_a_candidate_that_stores_outside():
     configs = [triton.Config({"BLOCK": block}) for block in (4, 16)]
     memory = torch.zeros(16)

@@ -20,10 +20,15 @@ TRAINING_STEP = """
 
     with torch._inductor.config.patch(cpu_backend="triton", compile_threads=2):
         torch.testing.assert_close(step(torch.compile(loss)), step(loss))
-    print(cpu.launch_count())
+        launches = cpu.launch_count()
+
+        memory = torch.zeros(24)
+        torch.compile(lambda view: view.as_strided((3,), (3,), 1).add_(1).sum())(memory[::2])
+        assert memory.nonzero().flatten().tolist() == [1, 4, 7] and cpu.launch_count() > launches
+    print(launches)
 """
 
 
-def test_a_small_model_trains_under_torch_compile(tmp_path):
+def test_a_small_model_trains_under_torch_compile_and_inductor_may_write_to_a_views_gaps(tmp_path):
     done = run_python(TRAINING_STEP, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path, "KNOBS_RUNTIME_BACKEND": None})
     assert int(done.stdout) >= 4
