@@ -61,6 +61,15 @@ def complaint() -> str:
     return " ".join(unwritable.copy().values())
 
 
+def forget_picks() -> None:
+    """Take from the kernels what tuning has picked for them, and then `forget`."""
+    for made in list(_picks.values()):
+        for _, memory, key, _ in list(made.values()):
+            memory.pop(key, None)
+            getattr(memory, "guesses", {}).pop(key, None)
+    forget()
+
+
 def forget() -> None:
     """Start again as a new process would. Kernels keep their picks."""
     for holder in (known, given, agreed, persistent, unwritable, _picks):

@@ -55,7 +55,10 @@ def apply(patches: Patches) -> None:
             if not known.lasting:
                 _announced.pop(place, None)
             if known.error is not None:
-                raise copy.copy(known.error) if known.lasting else known.error
+                try:
+                    raise copy.copy(known.error) if known.lasting else known.error
+                finally:
+                    del known  # or this frame and the error would hold each other, and the launch's tensors
             return None
 
         patches.set_item(globals(), "_call_hook", stock)

@@ -72,11 +72,13 @@ def apply(patches: Patches) -> None:
 
 
 def forget_kernels() -> None:
-    """Make every `@triton.jit` function go to the cache on disk for its next launch."""
+    """Make every `@triton.jit` function go to the cache on disk for its next launch, and be tuned again."""
     global _before_attach
     _before_attach = None
     for function in list(_functions.values()):
         function.device_caches = defaultdict(function.create_binder)
+    if session := sys.modules.get("knobs.backends.autotune.session"):
+        session.forget_picks()
 
 
 def identity_of(snapshot: Snapshot) -> str:

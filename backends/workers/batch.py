@@ -200,6 +200,7 @@ class Batch:
         if not isinstance(job.error, pool.Lost):
             is_left_to_the_launch = isinstance(job.error, Cancelled | LeftToTheLaunch | Unreadable)
             job.candidate.deliver(job.kernel, None if is_left_to_the_launch else job.error)
+            job.error = None  # The launch raises it, which gives it frames.
             return True
         message = f"Kernel {job.candidate.src.name} could not be compiled with {job.config}: {job.error}."
         advice = "Set compilation.jobs to 1 to compile it in this process."

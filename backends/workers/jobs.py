@@ -84,7 +84,7 @@ class Job:
                 self.kernel = self.candidate.prepare()
                 self.needs_compiling = self.kernel is None
         except Exception as error:
-            self.error = error
+            self.error = _without_frames(error)
 
     def run_here(self) -> bool:
         """Compile in the launching thread. False, the first time only, if someone else has the kernel's lock."""
@@ -104,7 +104,7 @@ class Job:
         except _Taken:
             return False
         except Exception as error:
-            self.error = error
+            self.error = _without_frames(error)
         return True
 
     def run(self, rest: Callable[[], None], resume: Callable[[], None]) -> None:
@@ -118,8 +118,17 @@ class Job:
 
                 self.kernel = self.candidate.compile(interpose)
         except BaseException as error:
-            self.error = error
+            self.error = _without_frames(error)
         self._ended = time.monotonic()
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """It may be kept for long, and its frames lead to the launch's tensors."""
+    chain = [error]
+    for each in chain:
+        each.__traceback__ = None
+        chain += [other for other in (each.__cause__, each.__context__) if other is not None and other not in chain]
+    return error
 
 
 class _Delegating:

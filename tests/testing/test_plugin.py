@@ -137,6 +137,17 @@ def test_fresh_cache_forgets_kernels_in_memory_and_layers(absent_gpu, request):
     assert compiles.kernels == ["add"]
 
 
+def test_fresh_cache_forgets_what_tuning_picked(request):
+    from tests.backends.autotune.kernels import Tuned
+
+    knobs.install()
+    knobs.runtime.backend, kernel = "cpu", Tuned(blocks=(16, 32))
+    kernel()
+    request.getfixturevalue("fresh_cache")
+    kernel()
+    assert kernel.timed == [16, 32] * 2
+
+
 def test_the_readmes_cold_start_is_cold_each_time(pytester):
     example = re.search(r"def test_cold_start.*\n", (ROOT / "README.md").read_text())[0]
     body = "    with count_compiles() as compiles:\n        kernels.warm_up()\n    assert compiles.count == 1\n"

@@ -226,3 +226,19 @@ def test_a_launch_works_while_another_thread_is_loading_its_kernel():
 
     knobs.runtime.kernel_load_start_hook.add(meanwhile)
     assert [launch(), *launched] == [[2.0] * 8] * 2
+
+
+def test_uninstall_leaves_a_later_wrapper_in_place_around_tritons_own():
+    code = """
+        import inspect, knobs
+        from triton import JITFunction
+        from tests.backends.launch.support import called_by
+        knobs.install()
+        ours = JITFunction._call_hook
+        theirs = JITFunction._call_hook = lambda *args: ours(*args)
+        for _ in range(2):
+            called = called_by(lambda: JITFunction._call_hook(*[None] * len(inspect.signature(ours).parameters)))
+            print(JITFunction._call_hook is theirs, "call_hook" in called, "_call_hook" in called)
+            knobs.uninstall()
+    """
+    assert run_python(code).stdout == "True True True\nTrue False True\n"

@@ -273,3 +273,16 @@ def test_a_launch_fills_a_new_cache_folder_with_no_compile_hook_or_reload(absent
         with knobs.cache.scope(dir=tmp_path / name):
             assert warm_up().asm == kernel.asm
     assert heard == [True, True]
+
+
+def test_the_kernels_that_are_set_aside_in_memory_are_bounded(absent_gpu, tmp_path, compile_counter):
+    from knobs.backends.bridge import memory
+
+    knobs.install()
+    absent_gpu()
+    first = kernels.warm_up()
+    for number in range(2 * memory.MAX_IDENTITIES):
+        with knobs.cache.scope(dir=tmp_path / str(number)):
+            assert kernels.warm_up() is first
+    assert len(kernels.add._knobs_memory) == memory.MAX_IDENTITIES
+    assert kernels.warm_up() is first and compile_counter.count == 1

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import types
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,7 @@ from knobs.backends.kernels import front_end
 from knobs.backends.why import history
 from knobs.backends.workers import batch, pool, sending
 from knobs.testing import count_compiles
+from tests import idle_gpu
 from tests.backends.workers.support import OUT, ahead, arrivals, finish, fresh, is_alive, load, stayed, tuned, until
 from tests.support import executable
 
@@ -270,6 +272,27 @@ def faulty_ptxas(tmp_path):
 def by_warps(*counts):
     configs = [triton.Config({"BLOCK": 8}, num_warps=count) for count in counts]
     return triton.autotune(configs, [], do_bench=print)(fresh())
+
+
+def test_a_candidate_whose_worker_is_killed_once_is_compiled_again(tmp_path):
+    once = f'case "$*" in *.ptx*) mkdir {tmp_path}/killed 2>/dev/null && kill -KILL $PPID;; esac'
+    knobs.nvidia.ptxas = executable(tmp_path / "ptxas", f'{once}; exec {knobs.nvidia.ptxas.path} "$@"')
+    with ahead(tuner := by_warps(2, 4, 8)) as compiles:
+        assert set(arrivals(compiles)) == set(tuner.configs) and not compiles.lost
+    assert (tmp_path / "killed").exists()
+
+
+@pytest.mark.parametrize("on_miss", ["tune", "background"])
+def test_the_last_candidates_are_compiled_here_and_not_given_up(tmp_path, on_miss):
+    in_a_worker = f'case "$*" in *.ptx*) [ $PPID = {os.getpid()} ] || kill -KILL $PPID;; esac'
+    knobs.nvidia.ptxas = executable(tmp_path / "ptxas", f'{in_a_worker}; exec {knobs.nvidia.ptxas.path} "$@"')
+    knobs.autotuning.on_miss = on_miss
+    idle_gpu.activate()
+    tuner = triton.autotune([triton.Config({"BLOCK": block}) for block in (2048, 8, 16)], [])(fresh())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", knobs.KnobWarning)
+        tuner[(1,)](idle_gpu.Pointer())
+    assert tuner.best_config.kwargs["BLOCK"] < 2048
 
 
 def test_a_crash_or_a_hang_costs_one_candidate_and_one_warning(faulty_ptxas, monkeypatch):

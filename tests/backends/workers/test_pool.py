@@ -1,5 +1,8 @@
+import contextlib
+import itertools
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -9,7 +12,7 @@ import time
 import pytest
 
 import knobs
-from knobs.backends.workers import pool, width
+from knobs.backends.workers import children, cores, pool, width
 from tests.backends.workers.support import is_alive, until
 from tests.support import ROOT
 
@@ -126,6 +129,13 @@ GIB = 1 << 30
         (64, {}, {}, 64),
         (64, {"LOCAL_WORLD_SIZE": "8"}, {}, 8),
         (8, {"SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, {}, 8),
+        (8, {"LOCAL_WORLD_SIZE": "8"}, {"job/cpuset.cpus.effective": "0-3,8-11"}, 1),
+        (
+            8,
+            {"LOCAL_WORLD_SIZE": "8"},
+            {"job/cpuset.cpus.effective": "0-63", "job/step/cpuset.cpus.effective": "0-7"},
+            8,
+        ),
         (16, {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, {}, 2),
         (64, {"LOCAL_WORLD_SIZE": "0"}, {"job/step/cpu.max": "max 100000", "job/cpu.max": "450000 100000"}, 5),
         (64, {}, {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 3),
@@ -146,3 +156,49 @@ def test_the_default_width(allowed, variables, files, expected, monkeypatch, tmp
     assert width.jobs() == 2
     knobs.compilation.jobs = None
     assert width.jobs() == expected
+
+
+def test_the_default_width_fits_the_limit_of_open_files(monkeypatch):
+    knobs.compilation.jobs, usual = None, resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(width, "_limits", lambda: [256])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(256))
+    monkeypatch.setattr(os, "cpu_count", lambda: 256)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 100, usual[1]))
+    try:
+        assert 5 < width.jobs() < 15
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+def test_processes_that_know_nothing_of_each_other_share_the_cores(monkeypatch):
+    own = [os.getpid() * 10 + number for number in range(3)]  # Other tests use the real ones.
+    code = f"""
+import os, sys
+from knobs.backends.workers import cores, width
+os.sched_getaffinity, width.of_the_host = lambda _: {own}, lambda: 3
+with cores.one(print), cores.one(print):
+    print(flush=True), sys.stdin.read()
+"""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: own)
+    monkeypatch.setattr(width, "of_the_host", lambda: 3)
+
+    def free():
+        with contextlib.ExitStack() as stack, contextlib.suppress(ZeroDivisionError):
+            for count in itertools.count():  # noqa: B007
+                stack.enter_context(cores.one(lambda: 1 / 0))
+        return count
+
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert free() == 1 + 1  # and the spare one
+        other.kill()
+    assert free() == 3 + 1
+
+
+@pytest.mark.parametrize(
+    "odd", [None, 3, b"/bytes", ROOT, "a\0b", "\ud800", "x" * 200_000], ids=lambda odd: repr(odd)[:9]
+)
+def test_no_odd_entry_of_the_search_path_stops_a_child(odd, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, odd])
+    with children.scratch_file() as output:
+        assert children.start("import knobs", os.environ, output).wait() == 0
