@@ -121,7 +121,8 @@ def _source_key(call: Compile) -> SourceKey | None:
     if front_end.is_text(call.src):
         return TextKey(call.src)
     if preset.source is None:
-        return SourceKey(call.src, call.target, _options_of(call), preset.shared_runs)
+        runs = None if preset.shared_runs is None else preset.shared_runs.setdefault(str(call.snapshot), {})
+        return SourceKey(call.src, call.target, _options_of(call), runs)
     if preset.knobs != str(call.snapshot):
         raise LeftToTheLaunch
     return preset.source
@@ -143,6 +144,7 @@ def _sources_to_try(call: _Watched) -> Iterator[Any]:
         yield source.stand_in(source.hash)
     source.output()
     if source.is_outdated() or call.watch.saw_a_change():
+        (call.preset.shared_runs or {}).clear()
         raise LeftToTheLaunch
     call.preset.source, call.preset.knobs = source, str(call.snapshot)
     raise NotCached

@@ -183,7 +183,7 @@ class FileCacheManager(CacheManager):
 
     def _unseen_compile(self) -> compiling.Compile | None:
         """The compile that asks, in a program that uses only this manager. Triton's key may say too little."""
-        frame = sys._getframe(2)
+        frame = sys._getframe(3)  # the caller of `get_group`
         if frame.f_globals.get("__name__") != "triton.compiler.compiler":
             return None
         src, target, options = (frame.f_locals[name] for name in ("src", "target", "options"))

@@ -19,14 +19,16 @@ from knobs.backends.kernels.front_end import Output
 from knobs.backends.kernels.identity import digest_of_texts
 from knobs.backends.kernels.in_memory import outdated
 
-SharedRuns = dict[Hashable, list[tuple[Output, reads.Reads]]]
-"""The runs of the front end for the candidates of one tuning, by their arguments."""
+Runs = dict[Hashable, list[tuple[Output, reads.Reads]]]
+"""Runs of the front end, by their arguments."""
+SharedRuns = dict[str, Runs]
+"""Those for the candidates of one tuning, by the knobs. Another thread may change one that C++ reads meanwhile."""
 
 
 class SourceKey:
     """One variant of a `@triton.jit` function, as the program has it now. Make it in the thread that launches."""
 
-    def __init__(self, src: Any, target: Any, options: dict[str, Any] | None, shared: SharedRuns | None = None) -> None:
+    def __init__(self, src: Any, target: Any, options: dict[str, Any] | None, shared: Runs | None = None) -> None:
         self._src, self._target, self._options = src, target, options
         self._shared = {} if shared is None else shared
         self._output: Output | None = None

@@ -101,7 +101,7 @@ def test_export_and_import(filled, tmp_path):
         ("", "it is empty"),
         (document.dumps(RESULTS)[:-40], "cut short"),
         (document.dumps(RESULTS).replace('"version": 1', '"version": 7'), "version 7"),
-        (document.dumps(RESULTS).replace('"winner": "BLOCK=32"', '"winner": "BLOCK=64"'), "winner of matmul"),
+        (document.dumps(RESULTS).replace('"source"', '"sauce"'), '"source" is missing'),
     ],
     ids=lambda value: value if value and len(value) < 20 else "",
 )

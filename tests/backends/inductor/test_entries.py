@@ -64,7 +64,8 @@ class Choice:
         return self.name
 
 
-def test_the_timings_of_matmul_templates_reach_a_machine_with_an_empty_inductor_folder(tmp_path, monkeypatch):
+def test_the_timings_of_matmul_templates_reach_a_machine_with_an_empty_inductor_folder(tmp_path, monkeypatch, request):
+    from torch._inductor import config
     from torch._inductor.codecache import PersistentCache
     from torch._inductor.utils import clear_caches
 
@@ -74,7 +75,8 @@ def test_the_timings_of_matmul_templates_reach_a_machine_with_an_empty_inductor_
         return PersistentCache().lookup(list(timings), "mm", inputs, lambda _: timings)
 
     knobs.install()
-    monkeypatch.setattr("torch._inductor.config.max_autotune", True)
+    request.addfinalizer(lambda: setattr(config, "max_autotune", False))
+    config.max_autotune = True
     timings = {Choice("aten"): 2.0, Choice("triton"): 1.0, Choice("broken"): float("inf")}
     look_up("first", "64x64")
     knobs.autotuning.on_miss = "error"
