@@ -36,7 +36,10 @@ def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) 
         seen[text] += 1
         named[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
     candidates = tuple(sorted(named))
-    kernel = Kernel(function.__name__, source_digest(function), tuple(keyed_by), candidates)
+    try:
+        kernel = Kernel(function.__name__, source_digest(function), tuple(keyed_by), candidates)
+    except AttributeError as error:  # A candidate's hook may yet set it.
+        raise Unwritable(f"Triton cannot hash it before its launch ({error})") from None
     return kernel, [named[text] for text in candidates]
 
 

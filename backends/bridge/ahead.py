@@ -191,7 +191,10 @@ def _may_be_steered(tuner: Any, config: Any, src: Any) -> bool:
     has_hook = config.pre_hook is not None and not only_sets_block_shapes(config.pre_hook)
     if not (has_hook or getattr(tuner, "user_defined_pre_hook", False) or src.fn.pre_run_hooks):
         return False
-    found = reads.of(src.fn, src.constants)
+    try:
+        found = reads.of(src.fn, src.constants)
+    except AttributeError:  # in Triton's hashing
+        return True
     return found.runs_python or bool(found.doubt or found.unkeyed)
 
 

@@ -211,8 +211,8 @@ def test_an_equal_value_or_one_that_is_not_read_costs_no_front_end(front_ends):
         tl.store(x, settings.options.twice * settings.scale + OPTIONS.rows)
 
     for step in range(3):
-        settings.options, settings.scale, settings.step = Options(2), float("1.5"), step
-        assert result(kernel, Options(1)) == 7
+        settings.options, settings.scale, settings.step = Options(2), int("1000"), step
+        assert result(kernel, Options(1)) == 4001
     assert len(front_ends) == 1
 
 
