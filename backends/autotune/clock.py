@@ -61,5 +61,8 @@ def is_capturing() -> bool:
     """Whether launches go into a graph now, so that none may be timed or waited for."""
     from triton.runtime import driver
 
-    device = getattr(driver.active, "get_device_interface", object)()
+    try:
+        device = getattr(driver.active, "get_device_interface", object)()
+    except RuntimeError:  # There is no device, as under the interpreter.
+        return False
     return bool(getattr(device, "is_current_stream_capturing", bool)())

@@ -126,16 +126,16 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
 
 
 def _also_for_other_tuners(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """A subclass with a `run` or a store of its own times its candidates without asking us."""
+    """A subclass with its own `run` or store times candidates without asking us, as does an interpreted kernel."""
 
     def _bench(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
-        function = _function(self)
-        if _choosing.get() is self or function is None:
+        if _choosing.get() is self:
             return stock(self, *args, config=config, **kwargs)
         from knobs.backends.autotune.other_tuners import around_a_benchmark
         from knobs.backends.bridge.trials import Trial
 
-        with around_a_benchmark(self, function.__name__, Trial(self, function, args, kwargs, config), config):
+        trial = Trial(self, _function(self), args, kwargs, config)
+        with around_a_benchmark(self, self.base_fn.__name__, trial, config):
             return stock(self, *args, config=config, **kwargs)
 
     return _bench

@@ -146,7 +146,7 @@ def _other_line(file: str, content: str, line: int, problems: list[Problem]) -> 
     if _ABOUT_A_VARIABLE.match(content):
         fault = "lacks an equals sign right after its name, or has a word before it. Write NAME=VALUE."
         if content.startswith("unset"):
-            fault = "is withdrawn by `unset`, which a settings file cannot do. Delete the line, or give a blank value."
+            fault = "is withdrawn by `unset`, which a settings file cannot do. Delete the line."
         names = dict.fromkeys(re.findall(rf"(?<![\w${{/-]){_NAME}", content))
         return [Assignment(name, line, fault=fault) for name in names]
     if re.fullmatch(r"\[[\w.-]+\]", content):

@@ -8,6 +8,7 @@ import triton.language as tl
 
 import knobs
 from knobs.backends.autotune import copies, store
+from tests.support import run_python
 
 LARGE = 1 << 19  # elements
 
@@ -186,3 +187,14 @@ def test_a_tuner_with_its_own_run_leaves_the_data_too_and_obeys_on_miss_or_says_
     with knobs.autotuning.scope(on_miss="error"), pytest.raises(knobs.KnobError, match="OwnTuner of increment"):
         with_its_own_run()(x, 1)
     assert x.unique().tolist() == [2]
+
+
+def test_under_the_interpreter():
+    code = """
+        import knobs, torch
+        knobs.install()
+        from tests.backends.autotune.test_backups import Tuned, increment
+        Tuned(increment)(x := torch.zeros(64), 1)
+        print(x.unique().tolist())
+    """
+    assert run_python(code, env={"TRITON_INTERPRET": 1, "KNOBS_RUNTIME_BACKEND": None}).stdout == "[1.0]\n"
