@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +22,31 @@ if TYPE_CHECKING:
     from knobs.backends.autotune.calls import Trial
 
 
+_WHOLE = 0.9  # An output with this share of its elements changed is the kernel's alone.
+_BUSY_SECONDS = 0.002
+
+
 class WouldSpoil(Exception):
     """A candidate cannot run more than once, since it updates memory of which there is no copy. The text says which."""
+
+
+class _OtherThreads:
+    """Tells whether the program's other threads have done any work since it was made."""
+
+    def __init__(self) -> None:
+        self._before = self._seconds()
+
+    def have_run(self) -> bool:
+        now = dict.fromkeys(self._before, math.inf) | self._seconds()
+        return any(seconds - self._before.get(thread, 0) > _BUSY_SECONDS for thread, seconds in now.items())
+
+    def _seconds(self) -> dict[threading.Thread, float]:
+        found = {}
+        for thread in threading.enumerate():
+            if thread is not threading.current_thread() and not thread.name.startswith("knobs") and thread.native_id:
+                with contextlib.suppress(OSError):  # It has ended.
+                    found[thread] = time.clock_gettime(~thread.native_id << 3 | 6)  # Linux's clock for that thread
+        return found
 
 
 class Backups:
@@ -31,6 +58,8 @@ class Backups:
             place: value for name, given in trial.arguments.items() for place, value in _in((name,), given)
         }
         self._copies: dict[object, TensorCopy | BufferCopy | None] = {}  # by the memory; None if there is no copy
+        self._also_read: set[object] = set()
+        self._other_threads = _OtherThreads()
         self._covered: set[Any] = set()
         self._dtypes: set[str] = set()
         self.off = _reason_to_leave_alone(self._arguments, trial)
@@ -53,15 +82,34 @@ class Backups:
     def tensors(self) -> list[TensorCopy]:
         return [each for each in self._copies.values() if isinstance(each, TensorCopy)]
 
-    @property
-    def coarsest(self) -> float:
-        return copies.coarsest_of(list(filter(copies.is_tensor, self._arguments.values())), self._dtypes)
+    def tolerance(self) -> copies.Tolerance:
+        tensors = list(filter(copies.is_tensor, self._arguments.values()))
+        inputs = [each for each in tensors if _memory_of(each) not in self._copies]
+        return copies.tolerance_for(tensors, self._dtypes)._replace(absolute=copies.noise_of(inputs))
 
     def restore(self) -> None:
         """The latest first: where two copies overlap, the earlier has what was there before any candidate ran."""
+        if self._other_threads.have_run():
+            self._leave_the_partly_written()
         for copy in reversed(self._copies.values()):
             if copy is not None:
                 copy.restore()
+
+    def _leave_the_partly_written(self) -> None:
+        """Drop the copy of an output such as a cache, whose other rows a busy thread may have filled meanwhile."""
+        for memory, copy in self._copies.items():
+            if not isinstance(copy, TensorCopy) or memory in self._also_read:
+                continue
+            if not copy.is_beside_its_tensor or copy.changed(copy.elements) < _WHOLE * copy.elements.numel():
+                self._copies[memory] = None
+                self.incomparable = f"other threads may be writing to its argument {copy.name}"
+
+    def _updates_elsewhere(self, access: Access) -> bool:
+        """Whether it loads and stores at one address that it finds in a table."""
+        pairs = [(one, other) for one in access.reads_through for other in access.writes_through if one != other]
+        tables = [[self._arguments.get(place) for place in pair] for pair in pairs]
+        shared = (copies.share_an_address(*pair) for pair in tables if all(map(copies.is_tensor, pair)))
+        return access.updates_elsewhere or any(shared)
 
     def cover(self, config: Any) -> None:
         """Copy what this candidate may write, if that is not done yet. Raises `WouldSpoil`."""
@@ -69,12 +117,14 @@ class Backups:
             return
         everything = frozenset(self._arguments)
         access = self._trial.access(config) or Access(everything, everything)
-        if access.updates_elsewhere and not self._trial.has_hooks:
+        if self._updates_elsewhere(access) and not self._trial.has_hooks:
             raise WouldSpoil("it updates memory through a table of addresses, and that cannot be copied")
-        if access.writes_elsewhere or access.depends_on_order:
+        if access.writes_through or access.depends_on_order:
             self.incomparable = "it writes through a table of addresses, or goes by the order of atomic operations"
         self._dtypes.add(access.coarsest)
         for place in sorted(access.writes & everything, key=lambda each: (each not in access.reads, str(each))):
+            if self._is_read(self._arguments[place], access):
+                self._also_read.add(_memory_of(self._arguments[place]))
             if _memory_of(self._arguments[place]) not in self._copies:
                 self._copy(place, access)
         self._covered.add(config)
@@ -92,8 +142,11 @@ class Backups:
         if not (isinstance(copy, TensorCopy) and copy.is_beside_its_tensor):
             self.incomparable = f"the copy of its argument {name} is no tensor on the same device"
 
+    def _is_read(self, value: Any, access: Access) -> bool:
+        return any(_overlap(value, self._arguments[place]) for place in access.reads & self._arguments.keys())
+
     def _go_without(self, name: str, value: Any, access: Access, error: CannotCopy) -> None:
-        if any(_overlap(value, self._arguments[place]) for place in access.reads & self._arguments.keys()):
+        if self._is_read(value, access):
             raise WouldSpoil(f"it reads and writes its argument {name}, and {error}")
         message = f"runs without a copy of its argument {name}: {error}. It may hold what a losing candidate wrote"
         if isinstance(error, NoRoom):

@@ -48,13 +48,13 @@ class Trial(Protocol):
     def identity(self, config: Any) -> Hashable:
         """Equal for candidates with the same binary and launch."""
 
-    def grid(self, config: Any) -> object: ...
+    def grid(self, config: Any) -> tuple[int, ...]: ...
 
-    def launch(self, config: Any) -> None:
-        """Launch it as the winner would be."""
+    def launched(self, config: Any) -> AbstractContextManager[None]:
+        """Launch it between the kernel's hooks, as Triton does to time it. The block comes before the `post_hook`."""
 
     def launches(self, config: Any) -> bool:
-        """`launch`, which gives False if the candidate does not compile or fit."""
+        """Launch it. Returns False if the candidate does not compile or fit."""
 
     def covered_by(self, cover: Callable[[Any], None]) -> AbstractContextManager[None]:
         """Within it, `cover` gets each candidate before that is timed or launched."""

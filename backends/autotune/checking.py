@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from knobs.backends import log
 from knobs.backends.autotune.backups import Backups, WouldSpoil
 from knobs.backends.autotune.contest import Contest
-from knobs.backends.autotune.copies import NoRoom, TensorCopy, is_out_of_memory
+from knobs.backends.autotune.copies import NoRoom, TensorCopy, Tolerance, is_out_of_memory, tolerance_of
 from knobs.backends.autotune.results import PASSED
 from knobs.namespaces import autotuning
 
@@ -84,12 +87,19 @@ class Check:
         self._camps = {}
         return {}
 
-    def _run(self, config: Any) -> None:
+    @contextlib.contextmanager
+    def _run(self, config: Any) -> Iterator[None]:
+        """Launch a candidate on the tensors as they were at first. The block sees what it wrote."""
         self._backups.restore()
-        self._contest.trial.launch(config)
+        with self._contest.trial.launched(config):
+            yield
+
+    @functools.cached_property
+    def _tolerance(self) -> Tolerance:
+        return self._backups.tolerance()
 
     def _difference(self, copy: TensorCopy, got: Any, expected: Any) -> str:
-        return copy.difference(got, expected, self._backups.coarsest)
+        return "" if copy.is_same(got, expected) else copy.difference(got, expected, self._tolerance)
 
     def _vote(self, voters: Sequence[Any]) -> Findings:
         alike: dict[Hashable, list[Any]] = {}
@@ -102,10 +112,11 @@ class Check:
             self._duplicates[config] = alike.setdefault(self._contest.trial.identity(config), [])
             self._duplicates[config].append(config)
         for duplicates in alike.values():
-            self._run(duplicates[0])
-            for copy in self._backups.tensors:
-                self._camp_for(copy).members.extend(duplicates)
-        return self._outvoted()
+            with self._run(duplicates[0]):
+                for copy in self._backups.tensors:
+                    self._camp_for(copy).members.extend(duplicates)
+        self._obstacle = self._backups.incomparable
+        return {} if self._obstacle else self._outvoted()
 
     def _camp_for(self, copy: TensorCopy) -> _Camp:
         camps = self._camps.setdefault(copy, [])
@@ -136,10 +147,13 @@ class Check:
 
     def _may_rightly_differ(self, config: Any, copy: TensorCopy, own: _Camp, most: _Camp) -> bool:
         """Whether the tensor may be scratch space that depends on the candidate, such as a sum for each block."""
+        if self._tolerance.relative and not tolerance_of(own.content) and not autotuning.check:
+            return True  # Integers from floats, such as an argmax, may tie.
         if any(config.kwargs == other.kwargs for other in most.members):
             return False
-        compared = (own.content, most.content, self._backups.coarsest)
-        if copy.only_writes_more(*compared) or copy.divides_the_same_total(*compared):
+        if not copy.difference(own.content, most.content, self._tolerance, where_both_wrote=True):
+            return self._writes_enough(config, copy, own, most)
+        if copy.divides_the_same_total(own.content, most.content, self._tolerance):
             return True
         traits = [self._traits(each) for each in most.members]
         untested = {
@@ -154,17 +168,23 @@ class Check:
         )
         return agrees_elsewhere or "the grid" in untested
 
+    def _writes_enough(self, config: Any, copy: TensorCopy, own: _Camp, most: _Camp) -> bool:
+        """Whether it writes as much as the majority, or as much for each program. If not, it has left out a tail."""
+        mine, theirs = copy.changed(own.content), copy.changed(most.content)
+        programs = [math.prod(self._contest.trial.grid(each)) for each in (config, *most.members)]
+        return mine >= theirs or (len(set(programs[1:])) == 1 and mine * programs[1] == theirs * programs[0])
+
     def _traits(self, config: Any) -> dict[str, str]:
         constants = {name: repr(value) for name, value in config.kwargs.items()}
         return constants | {"the grid": repr(self._contest.trial.grid(config))}
 
     def _repeat(self, config: Any) -> Findings:
         for _ in range(2 if config in self._duplicates and self._camps else 0):
-            self._run(config)
-            for copy, camps in self._camps.items():
-                earlier = next(camp.content for camp in camps if config in camp.members)
-                if how := self._difference(copy, copy.elements, earlier):
-                    return dict.fromkeys(self._duplicates[config], f"{how}, against its own earlier run")
+            with self._run(config):
+                for copy, camps in () if self._backups.incomparable else self._camps.items():
+                    earlier = next(camp.content for camp in camps if config in camp.members)
+                    if how := self._difference(copy, copy.elements, earlier):
+                        return dict.fromkeys(self._duplicates[config], f"{how}, against its own earlier run")
         return {}
 
     def _report(self) -> None:

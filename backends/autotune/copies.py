@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from knobs.backends.workers.width import free_memory
 
@@ -42,9 +44,32 @@ class BufferCopy:
         self._memory[:] = self._before
 
 
-class TensorCopy:
-    """Of a torch tensor's own elements. Others may be using the gaps between them, so those are left alone."""
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block's work on tensors from the program's tracers and modes, such as selective checkpointing."""
+    torch = sys.modules["torch"]
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+            yield
+    finally:
+        torch._C._set_tracing_state(tracing)
 
+
+class Tolerance(NamedTuple):
+    """How far rounding alone may part two results of one launch."""
+
+    relative: float
+    """That of the least exact values which the kernel computes with."""
+    absolute: float = 0.0
+    """For a result that cancels out, such as the mean of normalised data."""
+
+
+class TensorCopy:
+    """A copy of a torch tensor's own elements. Others may be using the gaps between them, so those are left alone."""
+
+    @unobserved()
     def __init__(self, name: str, tensor: Any) -> None:
         self.name = name
         try:
@@ -58,51 +83,68 @@ class TensorCopy:
         """False for one that fitted only on the host, where comparing would take too long."""
         return bool(self.before.device == self.elements.device)
 
+    @unobserved()
     def restore(self) -> None:
-        self.elements.copy_(self.before)
+        """Put the copy back, unless nothing has changed: the memory may be read-only."""
+        if not (self.before.is_cpu and self.elements.is_cpu and _are_equal(self.elements, self.before)):
+            self.elements.copy_(self.before)
 
+    @unobserved()
     def content(self) -> Any:
         """What the tensor holds now, as a copy. Raises `NoRoom`."""
-        return self.before if _bits(self.elements).equal(_bits(self.before)) else _clone(self.elements)
+        return self.before if _are_equal(self.elements, self.before) else _clone(self.elements)
 
-    def difference(self, got: Any, expected: Any, coarsest: float) -> str:
-        """Words for how two contents differ. Empty if they are close, to each value or to the size of those written.
+    @unobserved()
+    def is_same(self, content: Any, other: Any) -> bool:
+        return _are_equal(content, other)
 
-        `coarsest` is the tolerance of the least exact values that the kernel computes with.
-        """
-        if _bits(got).equal(_bits(expected)):
-            return ""
-        tolerance = tolerance_of(got) and max(tolerance_of(got), coarsest)
-        chunks = list(zip(*(each.reshape(-1).split(_CHUNK) for each in (got, expected, self.before)), strict=True))
+    @unobserved()
+    def changed(self, content: Any) -> int:
+        """How many elements of `content` differ from the copy."""
+        return sum(len(mine) for mine, _, _ in self._written(content, self.before))
+
+    def _written(self, content: Any, other: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """The elements that either content has changed, in pieces: as in the one, in the other, and in the copy."""
+        pieces = (_bits(each).reshape(-1).split(_CHUNK) for each in (content, other, self.before))
+        for mine, theirs, before in zip(*pieces, strict=True):
+            if not (mine.equal(before) and theirs.equal(before)):
+                at = ((mine != before) | (theirs != before)).nonzero().squeeze(1)
+                yield mine[at].view(content.dtype), theirs[at].view(content.dtype), before[at].view(content.dtype)
+
+    @unobserved()
+    def difference(self, got: Any, expected: Any, tolerance: Tolerance, *, where_both_wrote: bool = False) -> str:
+        """Words for how two contents differ. Empty if they are close, to each value or to the size of those written."""
+        relative = tolerance_of(got) and max(tolerance_of(got), tolerance.relative)
         squares, written = 0.0, 0
-        for mine, theirs, before in chunks:
-            values = theirs.double()[(_bits(theirs) != _bits(before)) | (_bits(theirs) != _bits(mine))]
+        for _, theirs, _ in self._written(got, expected):
+            values = theirs.double()
             values = values[values.abs() < _MASKS]
             squares, written = squares + float(values.square().sum()), written + len(values)
-        margin, count, worst = tolerance * (squares / max(written, 1)) ** 0.5, 0, 0.0
-        for mine, theirs, _ in chunks:
+        margin, count, worst = max(relative * (squares / max(written, 1)) ** 0.5, tolerance.absolute), 0, 0.0
+        for mine, theirs, before in self._written(got, expected):
             off = _bits(mine) != _bits(theirs)
-            if tolerance:
-                off &= ~mine.double().isclose(theirs.double(), tolerance, margin, equal_nan=True)
+            if where_both_wrote:
+                off &= (_bits(mine) != _bits(before)) & (_bits(theirs) != _bits(before))
+            if relative:
+                off &= ~mine.double().isclose(theirs.double(), relative, margin, equal_nan=True)
             errors = (mine.double() - theirs.double())[off].abs().nan_to_num(*[float("inf")] * 2)
             count, worst = count + len(errors), max(worst, float(errors.max()) if len(errors) else 0.0)
-        if count <= (_ROUNDED_SHARE * written if coarsest and not tolerance else 0):
+        if count <= (_ROUNDED_SHARE * written if tolerance.relative and not relative else 0):
             return ""
         return f"{self.name} is off by up to {worst:.3g} in {count} of {got.numel()} elements"
 
-    def only_writes_more(self, content: Any, other: Any, coarsest: float) -> bool:
-        """Whether `content` agrees with `other` in all that `other` has changed."""
-        changed = _bits(other) != _bits(self.before)
-        return not self.difference(_bits(content).where(changed, _bits(other)).view(other.dtype), other, coarsest)
-
-    def divides_the_same_total(self, content: Any, other: Any, coarsest: float) -> bool:
+    @unobserved()
+    def divides_the_same_total(self, content: Any, other: Any, tolerance: Tolerance) -> bool:
         """Whether they could be the parts of one sum, divided in two ways. The same parts in another order are not."""
-        tolerance = max(tolerance_of(content), coarsest)
-        differ = ~content.double().isclose(other.double(), tolerance, 0)
-        mine, theirs = (each[differ & (_bits(each) != _bits(self.before))].double() for each in (content, other))
-        if not (len(mine) and len(theirs)):
-            return False
-        return bool(abs(mine.sum() - theirs.sum()) <= tolerance * theirs.norm() < abs(mine.norm() - theirs.norm()))
+        relative, sums, squares = max(tolerance_of(content), tolerance.relative), [0.0, 0.0], [0.0, 0.0]
+        for *both, before in self._written(content, other):
+            differ = ~both[0].double().isclose(both[1].double(), relative, 0)
+            for side, values in enumerate(both):
+                parts = values.double()[differ & (_bits(values) != _bits(before))]
+                sums[side] += float(parts.sum())
+                squares[side] += float(parts.square().sum())
+        mine, theirs = (each**0.5 for each in squares)
+        return bool(mine and theirs) and abs(sums[0] - sums[1]) <= relative * theirs < abs(mine - theirs)
 
 
 def is_tensor(value: Any) -> bool:
@@ -117,10 +159,29 @@ def tolerance_of(tensor: Any) -> float:
     return _TOLERANCES.get(name, _EIGHT_BITS) if tensor.is_floating_point() else 0.0
 
 
-def coarsest_of(tensors: list[Any], dtypes: set[str]) -> float:
-    """The tolerance of the coarsest of these tensors and dtypes, since no output is more exact than that."""
+def tolerance_for(tensors: list[Any], dtypes: set[str]) -> Tolerance:
+    """The tolerance of a launch on these tensors that computes in these dtypes. No output is more exact than they."""
     found = [*map(tolerance_of, tensors), *(_TOLERANCES.get(name, 0.0) for name in dtypes)]
-    return min(max(found, default=0.0), _TOLERANCES["bfloat16"])
+    return Tolerance(min(max(found, default=0.0), _TOLERANCES["bfloat16"]))
+
+
+@unobserved()
+def noise_of(inputs: list[Any]) -> float:
+    """What is left of values of these inputs' size when they cancel out. It goes by the start of each."""
+    sizes = [0.0]
+    for tensor in inputs:
+        with contextlib.suppress(RuntimeError):  # It has no storage of its own.
+            if tensor.is_floating_point():
+                start = _own_elements(tensor)
+                values = start[(0,) * (start.dim() - 1)][:4096].double().abs()
+                sizes.append(float(values.where(values < _MASKS, 0).mean()) * min(tolerance_of(tensor), 1e-4) / 100)
+    return max(sizes)
+
+
+@unobserved()
+def share_an_address(table: Any, other: Any) -> bool:
+    """Whether two tables of addresses have one in common."""
+    return bool(sys.modules["torch"].isin(_bits(table), _bits(other)).any())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -162,6 +223,10 @@ def _require_room_on_the_host(size: int) -> None:
     """A GPU refuses memory that it lacks. Linux grants it, and then ends the process."""
     if size > 1 << 20 and size > free_memory() / 2:
         raise NoRoom
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return bool(_bits(one).equal(_bits(other)))
 
 
 def _bits(tensor: Any) -> Any:

@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from knobs.backends.autotune.calls import Trial
 
 
-@contextlib.contextmanager
-def around_a_benchmark(tuner: Any, kernel: str, trial: Trial, config: Any) -> Iterator[None]:
-    """Obey `autotuning.on_miss`, or say that it cannot be; and put back what the candidate writes."""
+def obey_the_knobs(tuner: Any, kernel: str) -> None:
+    """Raise if `autotuning.on_miss` forbids timing, and warn of each knob that cannot steer this tuner."""
     who, mode = f"The {type(tuner).__name__} of {kernel}", autotuning.on_miss
     if mode == "error":
         raise KnobError(
@@ -27,14 +26,16 @@ def around_a_benchmark(tuner: Any, kernel: str, trial: Trial, config: Any) -> It
     for knob in filter(asked.get, asked):
         message = f"{who} is timing its candidates. It picks in a way of its own, so autotuning.{knob} cannot steer it."
         warn_once(message, message)
+
+
+@contextlib.contextmanager
+def around_a_benchmark(kernel: str, trial: Trial, config: Any) -> Iterator[None]:
+    """Put back what the candidate writes while it is timed."""
     with Backups(trial) as backups:
         try:
             backups.cover(config)
         except WouldSpoil as error:
-            raise KnobError(
-                f"{who} would change the kernel's data by timing it: {error}. Name that in `restore_value`, or tune "
-                "on scratch data with autotuning.restore off."
-            ) from None
+            backups.warnings.append(f"changes its data: {error}. Name that in `restore_value`, or tune on scratch data")
         yield
     for message in backups.warnings:
-        warn_once((who, message), f"The tuning of {kernel} {message}.")
+        warn_once((kernel, message), f"The tuning of {kernel} {message}.")

@@ -131,11 +131,13 @@ def _also_for_other_tuners(stock: Callable[..., Any]) -> Callable[..., Any]:
     def _bench(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         if _choosing.get() is self:
             return stock(self, *args, config=config, **kwargs)
-        from knobs.backends.autotune.other_tuners import around_a_benchmark
+        from knobs.backends.autotune.other_tuners import around_a_benchmark, obey_the_knobs
         from knobs.backends.bridge.trials import Trial
 
         trial = Trial(self, _function(self), args, kwargs, config)
-        with around_a_benchmark(self, self.base_fn.__name__, trial, config):
+        if _function(self) is not None:  # Under the interpreter, no result could exist.
+            obey_the_knobs(self, self.base_fn.__name__)
+        with around_a_benchmark(self.base_fn.__name__, trial, config):
             return stock(self, *args, config=config, **kwargs)
 
     return _bench

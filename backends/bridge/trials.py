@@ -139,19 +139,27 @@ class Trial:
         tuner = self._tuner
         return self.has_hooks or name in tuner.restore_value or name in tuner.reset_to_zero
 
-    def launch(self, config: Any) -> None:
+    @contextlib.contextmanager
+    def launched(self, config: Any) -> Iterator[None]:
         self._cover(config)
-        self._tuner.pre_hook(self.named(config), reset_only=True)
+        named = self.named(config)
         if config.pre_hook is not None:
-            config.pre_hook(self.named(config))
-        self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs())
+            config.pre_hook(named)
+        self._tuner.pre_hook(named)
+        try:
+            self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs())
+            yield
+        except Exception as error:
+            self._tuner.post_hook(named, exception=error)
+            raise
+        self._tuner.post_hook(named, exception=None)
 
     def launches(self, config: Any) -> bool:
         try:
-            self.launch(config)
+            with self.launched(config):
+                return True
         except _rejections():
             return False
-        return True
 
     def loads(self, config: Any) -> bool | None:
         try:
@@ -183,8 +191,8 @@ class Trial:
         is_data = all(isinstance(value, int | float | None) for value in arguments.values())
         return (kernel.kernel, repr(options), hooks, repr((grid, arguments))) if is_data else object()
 
-    def grid(self, config: Any) -> object:
-        return (self._grid_and_arguments(config) or (id(config),))[0]
+    def grid(self, config: Any) -> tuple[int, ...]:
+        return (self._grid_and_arguments(config) or ((id(config),),))[0]
 
     def _load(self, config: Any) -> Any:
         """The candidate's kernel, on the device; `None` if only its launch can tell which that is."""

@@ -30,16 +30,19 @@ _TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 # How a value comes from an argument: it points into it; it was loaded from it; or it is a pointer made of that.
 _POINTER, _DATA, _INDIRECT = range(3)
-Origin = tuple[int, int]
+Origin = tuple[int, int, int]
+"""How, from which argument, and for data the load that read it."""
 
 
 class Access(NamedTuple):
     reads: frozenset[Place]
     writes: frozenset[Place]
-    writes_elsewhere: bool = False
-    """Whether it stores through addresses that it loads from a table, or gets as numbers."""
+    reads_through: frozenset[Place] = frozenset()
+    """The arguments that hold addresses from which it loads: tables, or plain numbers."""
+    writes_through: frozenset[Place] = frozenset()
+    """Those that hold addresses to which it stores. `()` stands for a number."""
     updates_elsewhere: bool = False
-    """Whether it also loads through addresses from the same table."""
+    """Whether it loads and stores through one such address."""
     depends_on_order: bool = False
     """Whether it uses what an atomic operation returns, so that two right runs may differ."""
     coarsest: str = ""
@@ -68,12 +71,12 @@ def _analyse(text: str, pointers: tuple[Place, ...]) -> Access | None:
         return None
     places = dict(zip(flow.pointers, pointers, strict=True))
     read, written = flow.origins_of(flow.read), flow.origins_of(flow.written)
-    tables = {argument for how, argument in written if how == _INDIRECT}
     return Access(
-        reads=frozenset(places[argument] for how, argument in read if how == _POINTER),
-        writes=frozenset(places[argument] for how, argument in written if how == _POINTER),
-        writes_elsewhere=bool(tables),
-        updates_elsewhere=any(how == _INDIRECT and argument in tables for how, argument in read),
+        reads=frozenset(places[argument] for how, argument, _ in read if how == _POINTER),
+        writes=frozenset(places[argument] for how, argument, _ in written if how == _POINTER),
+        reads_through=frozenset(places.get(argument, ()) for how, argument, _ in read if how == _INDIRECT),
+        writes_through=frozenset(places.get(argument, ()) for how, argument, _ in written if how == _INDIRECT),
+        updates_elsewhere=any(how == _INDIRECT for how, _, _ in read & written),
         depends_on_order=not flow.atomic_results.isdisjoint(flow.used),
         coarsest="bfloat16" if "bf16" in text else "float16" if re.search(r"[x<]f16\b", text) else "",
     )
@@ -115,7 +118,7 @@ class _Flow:
     def _take_parameters(self, line: str) -> None:
         for name, kind in _PARAMETER.findall(line):
             value, is_pointer = self._new(name), "tensordesc" in kind or kind.startswith("!tt.ptr")
-            self._origins[value].add((_POINTER if is_pointer else _DATA, value))
+            self._origins[value].add((_POINTER if is_pointer else _DATA, value, value))
             self.pointers += [value] * is_pointer
 
     def _take(self, line: str) -> None:
@@ -179,10 +182,10 @@ class _Flow:
             for target, source, becomes in self._edges:
                 origins = self._origins[source]
                 if becomes == _DATA:
-                    origins = {(_DATA, argument) for how, argument in origins if how != _DATA}
+                    origins = {(_DATA, argument, target) for how, argument, _ in origins if how != _DATA}
                 elif becomes == _INDIRECT:  # A pointer that only passed through an integer stays what it was.
                     stays = {each for each in origins if each[0] == _POINTER and each in self._integers(source)}
-                    origins = stays or {(_INDIRECT, argument) for _, argument in origins}
+                    origins = stays or {(_INDIRECT, argument, load) for _, argument, load in origins}
                 if not origins <= self._origins[target]:
                     self._origins[target] |= origins
                     changed = True

@@ -132,7 +132,8 @@ def _assignments(text: str, head: re.Match[str], line: int, line_end: int) -> tu
     try:
         source = _quoted_value(rest) if rest.startswith(('"', "'")) else _unquoted_value(head, rest)
     except _NoValue as reason:
-        others = sorted(set(re.findall(rf"(?<![\w-])({_NAME})[+:]?=", rest)) - {name})
+        withdrawn = " ".join(re.findall(r"\bunset\s([\w\s-]*)", rest)).split()
+        others = sorted({*re.findall(rf"(?<![\w-])({_NAME})[+:]?=", rest), *withdrawn} - {name})
         buried = "stands inside another variable's statement. Give each variable a line of its own."
         found = [Assignment(name, line, fault=str(reason)), *(Assignment(each, line, fault=buried) for each in others)]
         return found, line_end
@@ -188,7 +189,8 @@ def _unquoted_value(head: re.Match[str], rest: str) -> str:
     if "`" in value or "$(" in value:
         raise _refusal("$(")
     shape = re.sub(r"\$\{[^{}]*\}", "x", value)
-    is_misleading = _MISLEADING_START.match(head["equals"] + value)
+    has_braces = head["export"] and re.search(r"\{[^{}]*(,|\.\.)[^{}]*\}", shape)
+    is_misleading = has_braces or re.match(r"~[+-](/|$)", value) or _MISLEADING_START.match(head["equals"] + value)
     form = _UNQUOTED_WORD if head["export"] else _UNQUOTED_WORDS
     if is_misleading or not form.fullmatch(shape):
         raise _NoValue(
@@ -230,7 +232,11 @@ def _meaning(token: re.Match[str], known: dict[str, str | _NoValue]) -> str:
         case "escaped":
             return token["escaped"].strip("\n")
         case "home":
-            return os.path.expanduser(token[0])
+            return (
+                _expand("$HOME", token.re, known)
+                if token[0] == "~" and "HOME" in known
+                else os.path.expanduser(token[0])
+            )
         case "disputed" | "other":
             raise _refusal(token[0])
     name = token["name"] or token["braced"]

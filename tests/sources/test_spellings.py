@@ -162,6 +162,8 @@ def test_other_variables_are_left_alone(load):
         ("a.env", 'A="open\nTRITON_DEBUG="1"', ":1: TRITON_DEBUG stands inside"),
         ("a.env", "export A=1 B=/x\nC=$B\nTRITON_CACHE_DIR=${C:-/y}", ":3: TRITON_CACHE_DIR depends on line 1, whose"),
         ("a.env", "A=/x\nunset B A\nTRITON_CACHE_DIR=$A", ":3: TRITON_CACHE_DIR depends on line 2"),
+        ("a.env", "TRITON_DEBUG=1\nA=1; unset TRITON_DEBUG", ":2: TRITON_DEBUG stands inside another"),
+        ("a.env", "export TRITON_CACHE_DIR=/x/{a,b}", ":1: TRITON_CACHE_DIR has a value that a shell would"),
         ("a.env", "TRITON_DEBUG=1\nunset TRITON_DEBUG", ":2: TRITON_DEBUG is withdrawn by `unset`"),
         ("a.env", "CC=gcc\nCC+=-12", ":2: CC lacks an equals sign"),
         ("a.env", "ENV TRITON_DEBUG 1", "has a word before it"),

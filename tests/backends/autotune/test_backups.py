@@ -1,10 +1,14 @@
 """Tuning leaves the tensors as one launch of the winner does."""
 
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import knobs
 from knobs.backends.autotune import copies, store
@@ -198,3 +202,70 @@ def test_under_the_interpreter():
         print(x.unique().tolist())
     """
     assert run_python(code, env={"TRITON_INTERPRET": 1, "KNOBS_RUNTIME_BACKEND": None}).stdout == "[1.0]\n"
+
+
+@triton.jit
+def between_tables(sources, targets, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    source, target = tl.load(sources).to(tl.pointer_type(tl.float32)), tl.load(targets + 1)
+    tl.store(target.to(tl.pointer_type(tl.float32)) + at, tl.load(source + at) + 1)
+
+
+def test_tables_of_addresses_are_timed_unless_they_share_one():
+    x, out = torch.zeros(2, 64)
+    (apart := Tuned(between_tables))(torch.tensor([x.data_ptr()] * 2), torch.tensor([out.data_ptr()] * 2))
+    with pytest.warns(knobs.KnobWarning, match="table of addresses"):
+        Tuned(between_tables)(torch.tensor([x.data_ptr()] * 2), torch.tensor([x.data_ptr()] * 2))
+    assert (apart.timed, x.sum(), out.sum()) == (3, 64, 64)
+
+
+def test_the_rows_of_a_cache_that_another_thread_fills_meanwhile_stay():
+    def fill_a_row():
+        cache[kernel.timed] = sum(range(10**6)) % 2 + 7
+
+    cache = torch.zeros(6, 64)
+    with ThreadPoolExecutor(1) as pool:
+        kernel = Tuned(shift, lambda: pool.submit(fill_a_row).result())
+        kernel(torch.zeros(64), cache)
+    assert cache[:, 0].tolist() == [1, 7, 7, 7, 0, 0]
+
+
+def test_the_authors_hooks_stand_around_every_launch_of_the_check():
+    x, saved = torch.zeros(64, 2), []
+    hooks = {
+        "pre_hook": lambda _, reset_only=False: reset_only or saved.append(x.clone()),
+        "post_hook": lambda _, exception: x.copy_(saved.pop()),
+    }
+    with knobs.cpu.scope(check_bounds=False):
+        Tuned(increment, **hooks)(x[0], 2)
+    assert x.sum() == 64 and not saved
+
+
+def test_the_programs_modes_and_tracers_see_nothing_of_it():
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    x, seen = torch.zeros(64), []
+    with Noting():
+        Tuned(increment)(x, 1)
+    traced = torch.jit.trace(lambda y: Tuned(increment)(y, 1) or y + 1, x, check_trace=False)
+    assert (seen, x.sum(), str(traced.graph).count("aten::")) == ([], 128, 1)
+
+
+def test_read_only_memory_that_is_passed_to_a_helper(tmp_path):
+    @triton.jit(noinline=True)
+    def first_of(source):
+        return tl.load(source)
+
+    @triton.jit
+    def kernel(source, out, BLOCK: tl.constexpr):
+        tl.store(out, first_of(source))
+
+    np.save(tmp_path / "weights.npy", np.ones(4, np.float32))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not writable")
+        weights = torch.from_numpy(np.load(tmp_path / "weights.npy", mmap_mode="r"))
+    Tuned(kernel)(weights, out := torch.zeros(1))
+    assert out == 1

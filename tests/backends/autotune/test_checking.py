@@ -129,6 +129,9 @@ def test_the_tolerance_follows_the_dtype_and_ignores_what_was_never_written(dtyp
         return torch.tensor([100 * (1 + error), 100 * error, 400], dtype=torch.float64).to(dtype)
 
     before = torch.tensor([7, 7, 400]).to(dtype)
-    copy, coarsest = copies.TensorCopy("out", before), copies.coarsest_of([torch.ones(1, dtype=beside or dtype)], set())
+    copy, coarsest = (
+        copies.TensorCopy("out", before),
+        copies.tolerance_for([torch.ones(1, dtype=beside or dtype)], set()),
+    )
     assert not copy.difference(written(tolerated), written(0), coarsest)
     assert copy.difference(written(refused), written(0), coarsest)

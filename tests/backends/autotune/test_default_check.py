@@ -99,3 +99,30 @@ def test_a_block_size_that_is_wrong_is_not_taken_for_scratch_space(fault):
     with pytest.warns(knobs.KnobWarning, match="BLOCK=64"):
         tuned[lambda meta: (count // meta["BLOCK"],)](source, out := torch.zeros(128), "swaps" in fault)
     assert out[:count].equal(source[:count])
+
+
+def test_a_tail_that_is_left_out_against_one_other_block_size():
+    @triton.jit
+    def fill(out, BLOCK: tl.constexpr):
+        tl.store(out + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1)
+
+    configs = [triton.Config({"BLOCK": block}, num_warps=warps) for block, warps in ((64, 1), (64, 2), (256, 4))]
+    with pytest.warns(knobs.KnobWarning, match="BLOCK=256"):
+        triton.autotune(configs, [], do_bench=fastest_last())(fill)[lambda meta: (320 // meta["BLOCK"],)](
+            torch.zeros(320)
+        )
+
+
+def test_a_result_that_cancels_out_and_a_tie_are_no_findings():
+    @triton.jit
+    def kernel(source, mean, best, BLOCK: tl.constexpr):
+        total = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, 256, BLOCK):
+            total += tl.load(source + start + tl.arange(0, BLOCK))
+        tl.store(mean, tl.sum(total) / 256)
+        tl.store(best, 1 + (BLOCK == 8))
+
+    configs = [triton.Config({"BLOCK": block}, num_warps=warps) for block, warps in ((64, 1), (64, 2), (8, 4))]
+    tuned, source = triton.autotune(configs, [], do_bench=fastest_last())(kernel), torch.randn(256)
+    tuned[(1,)](source - source.mean(), torch.ones(1), torch.zeros(1, dtype=torch.int32))
+    assert tuned.best_config is configs[-1]

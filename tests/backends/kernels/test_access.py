@@ -132,7 +132,7 @@ def hopper(absent_gpu):
 def test_reads_and_writes(kernel, reads, writes):
     found = analysed(kernel)
     assert (names(found.reads), names(found.writes)) == (reads, writes)
-    assert not (found.writes_elsewhere or found.depends_on_order)
+    assert not (found.writes_through or found.depends_on_order)
 
 
 def test_the_inputs_of_a_matmul_are_only_read():
@@ -173,7 +173,7 @@ def test_a_table_of_addresses():
 
     for in_place in (False, True):
         found = analysed(kernel, *torch.zeros(2, 2, dtype=torch.long), in_place)
-        assert (found.writes, found.writes_elsewhere, found.updates_elsewhere) == (frozenset(), True, in_place)
+        assert (names(found.writes), names(found.writes_through), found.updates_elsewhere) == ("", "targets", in_place)
 
 
 def test_a_ticket_from_an_atomic_depends_on_the_order():
