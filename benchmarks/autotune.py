@@ -154,8 +154,8 @@ def loading(folder):
     """How loading grows with the store."""
     os.environ["TRITON_CACHE_DIR"] = os.path.join(folder, "loading")
     from knobs.backends import autotune, cpu
-    from knobs.backends.autotune import configuration, document, merging, session
-    from knobs.backends.autotune.results import Address, Kernel, Result, Timings, timing_of
+    from knobs.backends.autotune.results import configuration, document, merging, session
+    from knobs.backends.autotune.results.model import Address, Kernel, Result, Timings, timing_of
 
     cpu.activate()
     present, candidates = configuration.current(), tuple(f"BLOCK={100 + number}" for number in range(18))

@@ -6,16 +6,17 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends import log
-from knobs.backends.autotune import configuration, misses, naming, picks, session, store
-from knobs.backends.autotune.contest import Contest
-from knobs.backends.autotune.results import Address, Result, Unwritable
+from knobs.backends.autotune import misses, picks
+from knobs.backends.autotune.results import configuration, naming, session, store
+from knobs.backends.autotune.results.model import Address, Result, Unwritable
+from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.cache.local import counters
 from knobs.core.errors import warn, warn_once
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
     from knobs.backends.autotune.calls import Call
-    from knobs.backends.autotune.channels import Channel
+    from knobs.backends.autotune.distributed.channels import Channel
 
 
 def choose(call: Call) -> bool:
@@ -32,7 +33,7 @@ class _Choice:
         self._call, self._nameless = call, None
         channel: Channel | None = None
         if autotuning.together != "off":
-            from knobs.backends.autotune import together
+            from knobs.backends.autotune.distributed import together
 
             channel = together.channel()
         try:
@@ -53,7 +54,7 @@ class _Choice:
     def make(self) -> bool:
         contest, address = self.contest, self.contest.address
         if autotuning.together != "off":
-            from knobs.backends.autotune import together
+            from knobs.backends.autotune.distributed import together
 
             result, mode = together.agree_on_hit(contest, self._find)
         else:
@@ -102,7 +103,7 @@ class _Choice:
             return False
         contest.adopt(address.kernel.candidates, result)
         if autotuning.check and not result.check and call.trial is not None:
-            from knobs.backends.autotune import searching
+            from knobs.backends.autotune.search import searching
 
             right = searching.first_right(contest, lambda: contest.by_speed(first=[winner]))
             if right is None:
@@ -127,8 +128,8 @@ class _Choice:
         return False
 
     def _make_a_guess(self, mode: str) -> None:
-        from knobs.backends.autotune import guessing, searching
-        from knobs.backends.autotune.arrivals import Arrivals
+        from knobs.backends.autotune.search import guessing, searching
+        from knobs.backends.autotune.search.arrivals import Arrivals
 
         contest, call = self.contest, self._call
         config = searching.first_right(contest, lambda: guessing.in_order(contest, mode)) or call.configs[0]
@@ -144,14 +145,14 @@ class _Choice:
             call.reset(config)
 
     def _tune(self) -> None:
-        from knobs.backends.autotune import earlier, searching
-        from knobs.backends.autotune.backups import WouldSpoil
+        from knobs.backends.autotune.search import resume, searching
+        from knobs.backends.autotune.search.backups import WouldSpoil
 
         contest, call, began = self.contest, self._call, time.monotonic()
         if call.trial is None and contest.channel is None:
             contest.timings, winner = dict(call.tuner.configs_timings), call.tuner.cache[call.key]
         elif call.trial is None:
-            from knobs.backends.autotune import together
+            from knobs.backends.autotune.distributed import together
 
             assert contest.channel is not None
             together.refuse(contest.channel, f"The {type(call.tuner).__name__} of {contest} tunes in a way of its own.")
@@ -175,11 +176,11 @@ class _Choice:
         if call.persistent and contest.address is not None:
             if result is not None:
                 self._save(result, news=True)
-            earlier.discard_journal(contest.address)
+            resume.discard_journal(contest.address)
 
     def _go_untimed(self, reason: str) -> None:
         """Pick the first candidate that fits. That is no result, so it is not stored."""
-        from knobs.backends.autotune import guessing
+        from knobs.backends.autotune.search import guessing
 
         contest, call = self.contest, self._call
         winner = next(guessing.in_order(contest, "first"), call.configs[0])
@@ -213,7 +214,7 @@ def _fits(contest: Contest, config: Any) -> bool:
     loads = contest.trial.loads(config)
     if loads is not None:
         return loads
-    from knobs.backends.autotune import searching
+    from knobs.backends.autotune.search import searching
 
     return searching.fits(contest, config)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from knobs.backends.autotune import configuration, document, merging, session, store
-from knobs.backends.autotune.results import Results
+from knobs.backends.autotune.results import configuration, document, merging, session, store
+from knobs.backends.autotune.results.model import Results
 from knobs.core import state
 from knobs.core.errors import Invalid, KnobError, KnobValueError, warn
 from knobs.core.paths import as_path
@@ -60,7 +60,7 @@ def sync(group: Any = None) -> int:
     All ranks of `group` must call this. It is a torch.distributed group, or any object with `rank_in_group`,
     `world_size` and `broadcast_object(obj, src)`. If it fails, it raises on every rank and changes none.
     """
-    from knobs.backends.autotune import channels, ranks
+    from knobs.backends.autotune.distributed import channels, ranks
 
     state.using()
     if (channel := channels.connect(group)) is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from knobs.backends.autotune import session, store
-from knobs.backends.autotune.results import Address
+from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.results.model import Address
 from knobs.core.errors import KnobError, warn, warn_once
 from knobs.namespaces import autotuning
 

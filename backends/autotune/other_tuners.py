@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from knobs.backends.autotune.backups import Backups, WouldSpoil
+from knobs.backends.autotune.search.backups import Backups, WouldSpoil
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
 

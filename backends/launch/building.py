@@ -41,11 +41,12 @@ class Elsewhere:
     """A build in another process. In this one it would wait for a busy launch loop to let go of the interpreter."""
 
     def __init__(self) -> None:
-        from knobs.backends.workers import children, sending
+        from knobs.backends import python_child
+        from knobs.backends.workers import sending
 
-        self._result, self._said = children.scratch_file(), children.scratch_file()
+        self._result, self._said = python_child.scratch_file(), python_child.scratch_file()
         code = f"from {__name__} import main; main()"
-        self._process = children.start(code, sending.variables(), self._said, [self._result.fileno()])
+        self._process = python_child.start(code, sending.variables(), self._said, [self._result.fileno()])
         self._next_look = 0.0
         atexit.register(self.leave)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from knobs.backends.warm.preloading import Preloaded
+    from knobs.backends.warm.preloading.preloader import Preloaded
 
 __all__ = ["preload"]
 

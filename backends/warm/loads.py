@@ -13,9 +13,9 @@ from knobs.core.errors import KnobError, warn
 from knobs.namespaces import cache, runtime
 
 if TYPE_CHECKING:
-    from knobs.backends.warm.fetching import Fetch
-    from knobs.backends.warm.preloading import Preload
-    from knobs.backends.warm.twins import Handles
+    from knobs.backends.warm.preloading.fetching import Fetch
+    from knobs.backends.warm.preloading.preloaded import Handles
+    from knobs.backends.warm.preloading.preloader import Preload
 
 # From the bridge: makes the patches that only preloading needs.
 before_preloading: list[Callable[[], None]] = []
@@ -41,7 +41,7 @@ os.register_at_fork(after_in_child=_forget)
 
 def begin(path: str, winners: bool, at_launch: bool) -> Preload:
     from knobs.backends.cache.local import moves
-    from knobs.backends.warm.preloading import Preload
+    from knobs.backends.warm.preloading.preloader import Preload
 
     if not before_preloading:
         raise KnobError("Kernels cannot be preloaded with this Triton, as an earlier warning said.")

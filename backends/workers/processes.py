@@ -15,8 +15,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
-from knobs.backends import log
-from knobs.backends.workers import children
+from knobs.backends import log, python_child
 from knobs.backends.workers.server import FORK, HEADER
 
 _START_SECONDS = 300.0  # `import triton` from a busy network disk
@@ -65,10 +64,10 @@ def _sockets(timeout: float) -> tuple[socket.socket, socket.socket]:
 class Server:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._control, theirs = _sockets(_START_SECONDS)
-        self._turn, self._output, self._fault = threading.Lock(), children.scratch_file(), ""
+        self._turn, self._output, self._fault = threading.Lock(), python_child.scratch_file(), ""
         self.started = threading.Event()
         with theirs:
-            self._process = children.start(_PROGRAM, variables, self._output, [theirs.fileno()])
+            self._process = python_child.start(_PROGRAM, variables, self._output, [theirs.fileno()])
         log.info("started process %d, which forks the workers that compile", self._process.pid)
 
     def await_start(self) -> None:
@@ -115,7 +114,7 @@ class Worker:
     def __init__(self, server: Server, check: Callable[[], None]) -> None:
         while not server.started.wait(_POLL_SECONDS):
             check()
-        self._server, self._outputs = server, (children.scratch_file(), children.scratch_file())
+        self._server, self._outputs = server, (python_child.scratch_file(), python_child.scratch_file())
         self._socket, theirs = _sockets(_POLL_SECONDS)
         try:
             with theirs:

@@ -46,7 +46,7 @@ def environment(record: str | None = None) -> dict[str, str]:
 
     variables = environ.snapshot() | children.variables() | start_dir.for_a_new_job()
     if (record := cache.record if record is None else record) is not None:
-        from knobs.backends.warm.record import start
+        from knobs.backends.warm.record.record_file import start
 
         variables = start(record, variables)
     if (locale := environ.at_startup("LC_CTYPE")) is None:

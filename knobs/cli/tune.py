@@ -13,7 +13,7 @@ from knobs.cli.output import Styled
 from knobs.core.errors import KnobError
 
 if TYPE_CHECKING:
-    from knobs.backends.autotune.results import Address, Result, Results
+    from knobs.backends.autotune.results.model import Address, Result, Results
 
 _kernel_option = click.option("--kernel", "pattern", help="Only kernels whose name matches this, such as 'matmul*'.")
 
@@ -28,7 +28,7 @@ def _matching(results: Results, pattern: str | None) -> Results:
 
 
 def _row(address: Address, result: Result) -> dict[str, Any]:
-    from knobs.backends.autotune.results import described
+    from knobs.backends.autotune.results.model import described
 
     kernel = address.kernel
     return {
@@ -61,8 +61,8 @@ def ls(pattern: str | None, as_json: bool) -> None:
 
     PATTERN selects kernels by name, such as 'matmul*'.
     """
-    from knobs.backends.autotune import store
-    from knobs.backends.autotune.results import PASSED
+    from knobs.backends.autotune.results import store
+    from knobs.backends.autotune.results.model import PASSED
 
     rows = [_row(*item) for item in sorted(_matching(store.everything(layers=True), pattern).items())]
     if as_json:
@@ -104,7 +104,8 @@ def ls(pattern: str | None, as_json: bool) -> None:
 @output.json_option
 def export(file: str, pattern: str | None, as_json: bool) -> None:
     """Write the results for every device model to FILE, beside those that it already holds."""
-    from knobs.backends.autotune import manual, store
+    from knobs.backends.autotune import manual
+    from knobs.backends.autotune.results import store
 
     results = _matching(store.everything(layers=True), pattern)
     if not results:
@@ -123,7 +124,8 @@ def export(file: str, pattern: str | None, as_json: bool) -> None:
 @output.json_option
 def import_(file: str, pattern: str | None, as_json: bool) -> None:
     """Add the results in FILE to the store. They replace those for the same kernel and key."""
-    from knobs.backends.autotune import manual, store
+    from knobs.backends.autotune import manual
+    from knobs.backends.autotune.results import store
     from knobs.backends.cache.local import moves, places
 
     results = _matching(manual.read_file(os.path.expanduser(file)), pattern)

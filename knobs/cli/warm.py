@@ -48,7 +48,7 @@ def command(
     This imports the kernels' modules and runs code from the record: warm only a record that you trust.
     """
     from knobs.backends.cache.local import moves, places
-    from knobs.backends.warm.plan import Plan
+    from knobs.backends.warm.record.plan import Plan
     from knobs.backends.workers import width
 
     started = time.monotonic()

@@ -149,7 +149,7 @@ def restore_knobs() -> Iterator[ModuleType]:
 @pytest.fixture
 def fresh_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     """An empty cache folder. No layer, remote tier or kernel in memory answers in its place."""
-    from knobs.backends.bridge.memory import forget_kernels
+    from knobs.backends.bridge.triton.launch.memory import forget_kernels
 
     folder = tmp_path_factory.mktemp("triton-cache")
     elsewhere = dict.fromkeys(("cache.remote", "cache.remote_manager_class", "redis.url", "autotuning.dir"))

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune import document, session, store
-from knobs.backends.autotune.results import Timings
+from knobs.backends.autotune.results import document, session, store
+from knobs.backends.autotune.results.model import Timings
 from knobs.cli.main import cli
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python

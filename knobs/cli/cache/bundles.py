@@ -26,7 +26,7 @@ from knobs.cli.cache.common import (
 from knobs.namespaces import release
 
 if TYPE_CHECKING:
-    from knobs.backends.autotune.results import Address
+    from knobs.backends.autotune.results.model import Address
     from knobs.backends.cache.bundle import Summary
 
 
@@ -61,7 +61,7 @@ def export(
     It is signed if cache.signing_key is set. Damaged entries are left out. BUILD is `installed`, a version, or a digest
     that `knobs cache show --json` gives. A record is run as `knobs warm` would, so you must trust it.
     """
-    from knobs.backends.autotune.store import BundleSection
+    from knobs.backends.autotune.results.store import BundleSection
     from knobs.backends.cache.bundle import STREAM, export_bundle
     from knobs.cli.cache.selection import Selection
 
@@ -97,7 +97,7 @@ def import_(file: str, as_json: bool) -> None:
 
     Its files are code: import only what you trust, or set cache.signing_key.
     """
-    from knobs.backends.autotune.store import BundleSection
+    from knobs.backends.autotune.results.store import BundleSection
     from knobs.backends.cache.bundle import STREAM, import_bundle
 
     if file == STREAM and sys.stdin.isatty():

@@ -62,7 +62,7 @@ def _on_each_server(
 
     One that fails does not keep the work from those behind it. Unless `needs_all`, only the last one must not fail.
     """
-    from knobs.backends.autotune import store as tunings
+    from knobs.backends.autotune.results import store as tunings
     from knobs.backends.cache.remote.server import ServerError
     from knobs.backends.cache.remote.transfer import Transfer
 

@@ -40,7 +40,7 @@ class Selection:
 
 def _of_records(paths: Sequence[str], labels: set[str]) -> tuple[set[str], set[str]]:
     """The keys as recorded and as this Triton makes them for each target in the cache, and the kernels' names."""
-    from knobs.backends.warm.plan import Plan
+    from knobs.backends.warm.record.plan import Plan
     from knobs.backends.workers import width
 
     targets, keys, names = [], set[str](), set[str]()

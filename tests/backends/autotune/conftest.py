@@ -3,7 +3,7 @@ import warnings
 import pytest
 
 import knobs
-from knobs.backends.autotune import session
+from knobs.backends.autotune.results import session
 from knobs.backends.cpu.driver import Event
 from tests.backends.autotune.kernels import Paced
 

@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
+from knobs.backends.autotune.results.model import Address, Configuration, Kernel, Result, Timings
 
 BLOCKS = (16, 32, 64, 128)
 

@@ -16,7 +16,9 @@ import triton
 
 import knobs
 from knobs.backends import autotune, cpu
-from knobs.backends.autotune import channels, configuration, copies, document, session, store
+from knobs.backends.autotune.distributed import channels
+from knobs.backends.autotune.results import configuration, document, session, store
+from knobs.backends.autotune.search import copies
 from knobs.core import errors
 from tests.backends.autotune import test_backups
 from tests.backends.autotune.kernels import BLOCKS, Tuned, made_up

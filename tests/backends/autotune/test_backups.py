@@ -11,7 +11,8 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import knobs
-from knobs.backends.autotune import copies, store
+from knobs.backends.autotune.results import store
+from knobs.backends.autotune.search import copies
 from tests.support import run_python
 
 LARGE = 1 << 19  # elements

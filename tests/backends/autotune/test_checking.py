@@ -7,7 +7,8 @@ import triton.language as tl
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune import copies, session, store
+from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.search import copies
 from knobs.cli import tune
 from tests.backends.autotune.kernels import Tuned
 

@@ -19,9 +19,9 @@ import triton.language as tl
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import configuration, merging, naming, results, session, store
-from knobs.backends.autotune.results import Unwritable
-from knobs.backends.bridge import autotune as part
+from knobs.backends.autotune.results import configuration, merging, model, naming, session, store
+from knobs.backends.autotune.results.model import Unwritable
+from knobs.backends.bridge.triton.autotune import tuner as part
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.namespaces import release
 from tests.backends.autotune.kernels import BLOCKS, Tuned, Vector, double, double_by_adding
@@ -156,7 +156,7 @@ def test_a_knob_that_only_prints_or_dumps_leaves_a_result_valid(caching, tmp_pat
 def test_a_miss_names_the_knob_of_another_process_that_differs(caching):
     with knobs.cpu.scope(threads=3):
         Tuned(blocks=(16, 32))()
-        del results.described[configuration.current().knobs]
+        del model.described[configuration.current().knobs]
     session.forget()
     merging._parsed.clear()
     with knobs.autotuning.scope(on_miss="error"), pytest.raises(knobs.KnobError, match=r"cpu\.threads 3, not its def"):

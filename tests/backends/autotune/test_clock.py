@@ -6,7 +6,7 @@ import statistics
 import pytest
 from triton.runtime import driver
 
-from knobs.backends.autotune.clock import Clock
+from knobs.backends.autotune.search.clock import Clock
 
 CLEAR, KERNEL = 0.06, 0.01
 

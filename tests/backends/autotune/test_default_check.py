@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.autotune import session
+from knobs.backends.autotune.results import session
 from tests.backends.autotune.test_checking import Faulty
 
 

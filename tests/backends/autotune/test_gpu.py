@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.autotune import copies
+from knobs.backends.autotune.search import copies
 from tests import kernels
 from tests.backends.autotune import test_backups
 from tests.backends.cache.servers import free_port
@@ -90,7 +90,7 @@ RANKS = """
     import torch, torch.distributed as dist, triton
     import knobs
     from knobs.backends import autotune
-    from knobs.backends.autotune import configuration
+    from knobs.backends.autotune.results import configuration
     from tests import kernels
 
     warnings.simplefilter("error", knobs.KnobWarning)

@@ -11,8 +11,9 @@ import triton.language as tl
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import guessing, session, store
-from knobs.backends.bridge import ahead
+from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.search import guessing
+from knobs.backends.bridge.triton.autotune import precompile
 from knobs.backends.cpu.driver import DeviceInterface
 from knobs.backends.workers.compiles import InPlace
 from tests.backends.autotune.kernels import Tuned
@@ -100,7 +101,7 @@ class Held(InPlace):
 
 @pytest.mark.contract
 def test_background_tunes_in_the_first_call_after_the_compiles_that_is_not_captured(caching, monkeypatch):
-    monkeypatch.setattr(ahead, "compile_ahead", lambda _, configs, *more: Held(configs))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Held(configs))
     knobs.autotuning.on_miss, kernel = "background", Tuned(blocks=(16, 32))
     assert (kernel(), kernel()) == (16, 16)
     monkeypatch.setattr(Held, "released", True)

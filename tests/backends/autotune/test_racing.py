@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.autotune import arrivals, racing, session, store
-from knobs.backends.bridge import ahead
+from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.search import arrivals, racing
+from knobs.backends.bridge.triton.autotune import precompile
 from knobs.backends.workers.compiles import InPlace
 from knobs.namespaces import release
 from tests.backends.autotune.kernels import BLOCKS, Paced, Tuned, Vector, double
@@ -65,7 +66,7 @@ def test_without_install_only_the_knob_itself_turns_racing_on():
 
 
 def test_an_own_benchmark_gets_each_candidate_once_in_the_declared_order(caching, monkeypatch):
-    monkeypatch.setattr(ahead, "compile_ahead", lambda _, configs, *more: InPlace(configs[::-1]))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: InPlace(configs[::-1]))
     Tuned(blocks=(64, 16))()
     kernel = Tuned(blocks=(64, 16, 32, 16))
     assert kernel() == 32 and kernel.timed == [64, 16, 32, 16]
@@ -196,7 +197,7 @@ def test_only_a_straggler_on_a_gpu_is_not_waited_for(caching, monkeypatch, late,
     if on_gpu:
         monkeypatch.setattr(arrivals, "_stragglers_lose", lambda: True)
     monkeypatch.setattr(arrivals, "_FEWEST_SIBLINGS", 3)
-    monkeypatch.setattr(ahead, "compile_ahead", lambda _, configs, *more: Uneven(configs, late))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Uneven(configs, late))
     assert Paced(dict(zip(BLOCKS, (3.0, 2.0, 3.0, 1.0), strict=True)))() == winner
     (result,) = store.everything().values()
     assert [name[:9] for name in result.skipped] == ["BLOCK=128"] * (winner == 32)
@@ -209,7 +210,7 @@ def test_a_candidate_whose_worker_is_lost_is_never_launched(monkeypatch, search)
         compiles.lost = configs[:1]
         return compiles
 
-    monkeypatch.setattr(ahead, "compile_ahead", losing_the_first)
+    monkeypatch.setattr(precompile, "compile_ahead", losing_the_first)
     knobs.autotuning.search = search
     kernel = Paced({16: 10.0, 32: 20.0, 64: 30.0})
     assert kernel() == 32 and 16 not in kernel.launched

@@ -14,7 +14,7 @@ import pytest
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import channels
+from knobs.backends.autotune.distributed import channels
 from tests.backends.autotune.kernels import BLOCKS, Tuned
 from tests.backends.cache.servers import free_port, redis_server
 from tests.support import run_python

@@ -6,7 +6,7 @@ import pytest
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import session, store
+from knobs.backends.autotune.results import session, store
 from tests.backends.autotune.kernels import Tuned
 from tests.backends.cache.servers import redis_server
 

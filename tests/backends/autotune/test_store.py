@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import document, merging, naming, session, store
-from knobs.backends.autotune.results import Address, Configuration, Kernel, Result, Timings
+from knobs.backends.autotune.results import document, merging, naming, session, store
+from knobs.backends.autotune.results.model import Address, Configuration, Kernel, Result, Timings
 from knobs.backends.disk import files
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
@@ -184,7 +184,7 @@ def test_writers_at_once_lose_nothing(tmp_path, setup):
     (tmp_path / "one.json").write_text(document.dumps(made_up(0)))
     code = f"""
         import errno, fcntl, os, threading, knobs
-        from knobs.backends.autotune import merging
+        from knobs.backends.autotune.results import merging
 
         def refuse(*_):
             raise OSError(errno.ENOLCK, "No locks available")
@@ -226,7 +226,7 @@ def test_nothing_waits_on_a_lock_at_exit(tmp_path):
     code = """
         import atexit, time
         from knobs.backends import autotune
-        from knobs.backends.autotune import merging, session
+        from knobs.backends.autotune.results import merging, session
         session.known |= merging.read("one.json")
         time.sleep = lambda _: print("waited")
         atexit.register(autotune.save, "all.json")
@@ -355,7 +355,7 @@ def test_a_large_store_is_one_file_again_when_its_writers_have_gone():
     store.write({at: result for key in range(100) for at, result in made_up(key).items()})
     code = """
         import os
-        from knobs.backends.autotune import store
+        from knobs.backends.autotune.results import store
         from tests.backends.autotune.kernels import made_up
         for key in range(20):
             store.keep(made_up(f"{os.environ['NAME']} {key}"))

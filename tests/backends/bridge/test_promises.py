@@ -276,7 +276,7 @@ def test_a_launch_fills_a_new_cache_folder_with_no_compile_hook_or_reload(absent
 
 
 def test_the_kernels_that_are_set_aside_in_memory_are_bounded(absent_gpu, tmp_path, compile_counter):
-    from knobs.backends.bridge import memory
+    from knobs.backends.bridge.triton.launch import memory
 
     knobs.install()
     absent_gpu()

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune import store as tunings
+from knobs.backends.autotune.results import store as tunings
 from knobs.backends.cache import FileCacheManager, signing
 from knobs.backends.cache.entry import INDUCTOR, Entry
 from knobs.backends.cache.redis_backend import RemoteCacheBackend

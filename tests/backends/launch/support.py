@@ -3,7 +3,7 @@ import functools
 import sys
 from unittest import mock
 
-from knobs.backends.bridge.fast_launch import path
+from knobs.backends.bridge.triton.launch.run import path
 from knobs.backends.launch.known import RUNS
 
 

@@ -22,9 +22,9 @@ from triton.runtime import Autotuner, JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import knobs
-from knobs.backends.autotune import session
-from knobs.backends.bridge import ahead
-from knobs.backends.bridge.autotune import picks_last
+from knobs.backends.autotune.results import session
+from knobs.backends.bridge.triton.autotune import precompile
+from knobs.backends.bridge.triton.autotune.tuner import picks_last
 from knobs.backends.launch import function
 from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
@@ -278,7 +278,7 @@ def test_a_function_that_does_more_than_look_names_up_gets_every_argument(out):
 
 
 def test_a_guess_takes_the_short_path_and_gives_way_to_the_later_race(out, monkeypatch):
-    monkeypatch.setattr(ahead, "compile_ahead", lambda _, configs, *more: Held(configs))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Held(configs))
     knobs.autotuning.on_miss = "background"
     launch = launcher(kernel := tuner(), out)
     launch()

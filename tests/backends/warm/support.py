@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from click.testing import CliRunner
 
-from knobs.backends.warm import record
+from knobs.backends.warm.record import record_file
 from knobs.cli.main import cli
 from tests.support import ROOT
 
@@ -77,4 +77,4 @@ def counts(report):
 
 
 def variants(path):
-    return [line for _, line in record.read(str(path)) if "variant" in line]
+    return [line for _, line in record_file.read(str(path)) if "variant" in line]

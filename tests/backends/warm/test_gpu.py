@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import knobs
-from knobs.backends.warm import devices, loads, preload
+from knobs.backends.warm import loads, preload
+from knobs.backends.warm.preloading import devices
 from tests import kernels
 from tests.backends.warm.support import warm
 from tests.support import ROOT

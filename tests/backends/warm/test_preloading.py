@@ -12,7 +12,8 @@ import triton
 import knobs
 from knobs.backends.cache import key_of
 from knobs.backends.cache.local import places
-from knobs.backends.warm import devices, loads, preload
+from knobs.backends.warm import loads, preload
+from knobs.backends.warm.preloading import devices
 from knobs.testing import count_compiles
 from tests.backends.build.cuda import described_libcuda
 from tests.backends.warm.support import knobs_run, write

@@ -4,12 +4,12 @@ import os
 import pytest
 
 import knobs
-from knobs.backends.warm import record
+from knobs.backends.warm.record import record_file
 
 
 @pytest.fixture
 def path(tmp_path):
-    record.Writer(str(tmp_path / "record")).add()
+    record_file.Writer(str(tmp_path / "record")).add()
     return tmp_path / "record"
 
 
@@ -21,12 +21,12 @@ def path(tmp_path):
 def test_a_record_past_a_limit_is_refused(path, more, cause):
     path.write_bytes(path.read_bytes() + more) if more else os.truncate(path, 2 << 30)
     with pytest.raises(knobs.KnobError, match=f"record has more than {cause}"):
-        list(record.read(str(path)))
+        list(record_file.read(str(path)))
 
 
 def test_a_stopped_writer_costs_the_others_one_wait(path, monkeypatch):
     knobs.cache.lock_timeout = 0.02
-    writer = record.Writer(str(path))
+    writer = record_file.Writer(str(path))
     with path.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         writer.add({"line": 1})

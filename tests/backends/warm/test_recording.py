@@ -7,7 +7,7 @@ import torch
 import triton
 
 import knobs
-from knobs.backends.warm import record
+from knobs.backends.warm.record import record_file
 from knobs.core.errors import KnobWarning
 from tests import kernels
 from tests.backends.warm.support import counts, take_record, variants, warm, write, zero
@@ -121,7 +121,7 @@ def test_writers_share_a_file_and_outlast_a_cut_line(path):
         return {"definition": str(number), "triton": "3", "roots": [], "functions": []}
 
     def add_all(_):
-        writer = record.Writer(path)
+        writer = record_file.Writer(path)
         for number in range(50):
             writer.add(line(number))
 
@@ -130,10 +130,10 @@ def test_writers_share_a_file_and_outlast_a_cut_line(path):
     assert path.read_text().splitlines()[1:] == [json.dumps(line(number)) for number in range(50)]
     os.truncate(path, path.stat().st_size - 5)
     add_all(0)
-    assert list(record.read(path))[-2:] == [(51, None), (52, line(49))]
+    assert list(record_file.read(path))[-2:] == [(51, None), (52, line(49))]
 
 
 def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert record.start("~/record.jsonl", {})["KNOBS_CACHE_RECORD"] == str(tmp_path / "record.jsonl")
+    assert record_file.start("~/record.jsonl", {})["KNOBS_CACHE_RECORD"] == str(tmp_path / "record.jsonl")
     assert "holds no kernel" in warm("~/record.jsonl", status=1, as_json=False)

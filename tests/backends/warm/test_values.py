@@ -13,7 +13,7 @@ from triton.experimental.gluon.language import BlockedLayout
 from triton.runtime.jit import mangle_type
 
 from knobs.backends.kernels import sources
-from knobs.backends.warm import parts, values
+from knobs.backends.warm.record import parts, values
 
 LOCAL = [enum.IntEnum("Unnamed", "A B").B]
 RICH = [tl.float16, tl.pointer_type(tl.int8), torch.bfloat16, torch.Size([2]), signal.SIGINT, tl.sum, tl.exp, *LOCAL]

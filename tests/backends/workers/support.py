@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import MockTensor
 
-from knobs.backends.bridge.ahead import compile_ahead
+from knobs.backends.bridge.triton.autotune.precompile import compile_ahead
 
 OUT = MockTensor(tl.float32)
 

@@ -12,7 +12,8 @@ import time
 import pytest
 
 import knobs
-from knobs.backends.workers import children, cores, pool, width
+from knobs.backends import python_child
+from knobs.backends.workers import cores, pool, width
 from tests.backends.workers.support import is_alive, until
 from tests.support import ROOT
 
@@ -200,5 +201,5 @@ with cores.one(print), cores.one(print):
 )
 def test_no_odd_entry_of_the_search_path_stops_a_child(odd, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, odd])
-    with children.scratch_file() as output:
-        assert children.start("import knobs", os.environ, output).wait() == 0
+    with python_child.scratch_file() as output:
+        assert python_child.start("import knobs", os.environ, output).wait() == 0

@@ -1,0 +1,1 @@
+"""Makes ranks agree on their tuning results."""

@@ -1,0 +1,1 @@
+"""Tuning results: their addresses, their format, and where they are kept."""

@@ -1,0 +1,211 @@
+"""Results as JSON: the one format of the store, of saved and exported files, of Redis and of `sync`."""
+
+from __future__ import annotations
+
+import gc
+import json
+import re
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+from knobs.backends.autotune.results.model import (
+    Address,
+    Configuration,
+    Kernel,
+    Result,
+    Results,
+    Timings,
+    describe,
+    described,
+)
+from knobs.backends.cache.entry import Damaged
+from knobs.backends.disk import formats
+from knobs.core.errors import KnobError, warn_once
+
+FORMAT = "triton-knobs autotune results"
+VERSION = 1
+MAX_VALUES = 8_000_000
+"""Numbers, lists and objects in one document. This, and not its size, bounds the time and memory of parsing."""
+_RESULT_LINE = re.compile(r"\{.*(key|winner|timings)")
+_MAX_SLIPS = 1000  # With more, the file is damaged, and was not edited.
+_NOTES = ("skipped", "wrong", "check")
+
+
+class Unreadable(KnobError, Damaged):
+    """Text that is not a whole document."""
+
+
+def dumps(results: Results) -> str:
+    """Sorted, with a line for each result, so that two files compare well."""
+    tree: dict[Configuration, dict[tuple[Kernel, str], list[str]]] = {}
+    for (configuration, kernel, key), result in sorted(results.items()):
+        notes = {name: note for name in _NOTES if (note := getattr(result, name))}
+        winner = kernel.candidates[result.winner]
+        line = json.dumps({"key": key, "winner": winner, "timings": list(result.timings), **notes})
+        tree.setdefault(configuration, {}).setdefault((kernel, result.code), []).append(line)
+    blocks = [_configuration_block(configuration, kernels) for configuration, kernels in tree.items()]
+    return _block("{}", [*_members(format=FORMAT, version=VERSION), _array("configurations", blocks)]) + "\n"
+
+
+def _configuration_block(configuration: Configuration, kernels: dict[tuple[Kernel, str], list[str]]) -> str:
+    blocks = [
+        _block(
+            "{}",
+            [
+                *_members(name=kernel.name, source=kernel.source, keyed_by=kernel.keyed_by),
+                *(_members(code=code) if code else ()),
+                _array("candidates", [json.dumps(text) for text in kernel.candidates]),
+                _array("results", lines),
+            ],
+        )
+        for (kernel, code), lines in kernels.items()
+    ]
+    settings = _members(settings=known) if (known := described.get(configuration.knobs)) else []
+    return _block("{}", [*_members(**configuration._asdict()), *settings, _array("kernels", blocks)])
+
+
+def _members(**values: object) -> list[str]:
+    return [f'"{name}": {json.dumps(value)}' for name, value in values.items()]
+
+
+def _array(name: str, items: list[str]) -> str:
+    return f'"{name}": {_block("[]", items)}'
+
+
+def _block(brackets: str, items: list[str]) -> str:
+    return brackets[0] + ("\n" + ",\n".join(items)).replace("\n", "\n  ") + "\n" + brackets[1] if items else brackets
+
+
+def is_too_large(data: bytes) -> bool:
+    return len(data) > MAX_VALUES and any(total > MAX_VALUES for total in accumulate(map(data.count, b",[{")))
+
+
+def loads(data: bytes | str, file: str | None = None) -> Results:
+    """All the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: ".
+
+    People edit files, so a slip in one result of a `file` costs a warning, and only that result.
+    """
+    # These objects form no cycles, and enough of them would set off a collection of the program's whole heap.
+    slips: list[str] = []
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        results = _read(data, slips)
+    finally:
+        if collecting:
+            gc.enable()
+    if slips and file is None:
+        raise Unreadable(slips[0])
+    if slips:
+        more = f" So are {len(slips) - 1} more." if slips[1:] else ""
+        warn_once((file, *slips[:2]), f"A result in {file} is passed over: {slips[0]}.{more} The others count.")
+    return results
+
+
+def _note(slips: list[str], slip: str) -> None:
+    slips.append(slip[:1000])
+    if len(slips) > _MAX_SLIPS:
+        raise Unreadable(slips[0])
+
+
+def _parse(data: bytes | str, slips: list[str]) -> Any:
+    """Parse the JSON. Each result has a line of its own, so one that is no JSON can be left out."""
+    try:
+        return json.loads(data, object_hook=_packed)
+    except json.JSONDecodeError as error:
+        if error.doc.count("\n") > MAX_VALUES // 8:
+            raise
+        lines = [line.strip() for line in error.doc.split("\n")]
+    for number, line in enumerate(lines):
+        if _RESULT_LINE.match(line):
+            line = line.removesuffix(",")
+            try:
+                json.loads(line)
+            except ValueError:
+                _note(slips, f"line {number + 1} is not JSON")
+                line = "null"
+            follows = next(filter(None, lines[number + 1 : number + 20]), "]")
+            lines[number] = line if follows.startswith("]") else f"{line},"
+    return json.loads("\n".join(lines), object_hook=_packed)
+
+
+def _read(data: bytes | str, slips: list[str]) -> Results:
+    if is_too_large(data.encode() if isinstance(data, str) else data):
+        raise Unreadable(f"it holds more than the limit of {MAX_VALUES} values")
+    try:
+        top = _parse(data, slips)
+    except RecursionError:
+        raise Unreadable("it is nested too deeply to hold autotune results") from None
+    except ValueError as error:
+        raise Unreadable(f"it is cut short or is not JSON ({error})" if data.strip() else "it is empty") from None
+    if not isinstance(top, dict) or top.get("format") != FORMAT:
+        raise Unreadable(f'it does not hold autotune results (its "format" is not "{FORMAT}")')
+    formats.refuse_newer("it", version := _field(top, "version", int), VERSION)
+    if version < 1:
+        raise Unreadable(f"its version is {version}, which never existed")
+    results: Results = {}
+    for block in _field(top, "configurations", list):
+        configuration = Configuration(*(_field(block, name, str) for name in Configuration._fields))
+        if type(settings := block.get("settings")) is dict and all(type(text) is str for text in settings.values()):
+            describe(settings)
+        for entry in _field(block, "kernels", list):
+            _read_kernel(configuration, entry, results, slips)
+    return results
+
+
+def _read_kernel(configuration: Configuration, entry: object, results: Results, slips: list[str]) -> None:
+    name, source = _field(entry, "name", str), _field(entry, "source", str)
+    kernel = Kernel(name, source, _texts(entry, "keyed_by"), _texts(entry, "candidates"))
+    code = _field(entry, "code", str, "")
+    places = {text: place for place, text in enumerate(kernel.candidates)}
+    if list(kernel.candidates) != sorted(places):
+        raise Unreadable(f"the candidates of {name} are not sorted, or one is there twice")
+    for line in _field(entry, "results", list):
+        try:
+            if line is not None:
+                address = Address(configuration, kernel, _field(line, "key", str))
+                results[address] = _result(address, line, places, code)
+        except Unreadable as error:
+            _note(slips, str(error))
+
+
+def _result(address: Address, line: Any, places: dict[str, int], code: str) -> Result:
+    winner, timings = places.get(_field(line, "winner", str)), line.get("timings")
+    if not isinstance(timings, Timings):
+        raise Unreadable(f"the timings of {address} are not a list of nulls and lists of finite numbers")
+    if len(timings) != len(places):
+        raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
+    if winner is None or not timings.ran(winner):
+        raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
+    return Result(winner, timings, code, *_notes(line) if len(line) > 3 else ())
+
+
+def _notes(line: object) -> tuple[Any, ...]:
+    skipped, wrong = _field(line, "skipped", dict, {}), _field(line, "wrong", dict, {})
+    if not all(type(text) is str for text in (*skipped.values(), *wrong.values())):
+        raise Unreadable('a field "skipped" or "wrong" holds something other than text')
+    return skipped, wrong, _field(line, "check", str, "")
+
+
+def _packed(members: dict[str, Any]) -> dict[str, Any]:
+    """Pack each result's timings as soon as they are parsed. What is wrong with any is reported later, by name."""
+    if type(members.get("timings")) is list:
+        with suppress(TypeError, ValueError, OverflowError):
+            members["timings"] = Timings(members["timings"])
+    return members
+
+
+def _field(holder: object, name: str, kind: type, default: object = None) -> Any:
+    value = holder.get(name, default) if isinstance(holder, dict) else None
+    if type(value) is not kind:
+        expected = {str: "text", int: "a whole number", list: "a list", dict: "an object"}[kind]
+        raise Unreadable(f'a field "{name}" is missing or is not {expected}')
+    return value
+
+
+def _texts(holder: object, name: str) -> tuple[str, ...]:
+    values = tuple(_field(holder, name, list))
+    if not all(type(value) is str for value in values):
+        raise Unreadable(f'a field "{name}" holds something other than text')
+    return values

@@ -1,0 +1,106 @@
+"""Text for keys and candidates that is the same in every process, and differs where they do."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import numbers
+import re
+import types
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from knobs.backends.autotune.results.model import Kernel, Unwritable, digest
+from knobs.backends.kernels import functions
+from knobs.backends.kernels.python_code import source_digest, unkeyed
+from knobs.backends.kernels.values import is_library
+from knobs.core.digests import content_digest
+
+_DEEPEST = 16
+_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def name_key(key: Iterable[object], *, masks: bool = True) -> str:
+    """With `masks`, a text inside an object stands as its digest, since it may be a secret. Version 0.2 had none."""
+    return ", ".join(_name(value, masks=masks) for value in key)
+
+
+def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) -> tuple[Kernel, list[Any]]:
+    """The kernel, and `configs` in the order of its candidates. A pruner may return them in any order."""
+    seen = Counter[str]()
+    named = {}
+    for config in configs:
+        text = _name_config(config)
+        seen[text] += 1
+        named[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
+    candidates = tuple(sorted(named))
+    try:
+        kernel = Kernel(function.__name__, source_digest(function), tuple(keyed_by), candidates)
+    except AttributeError as error:  # A candidate's hook may yet set it.
+        raise Unwritable(f"Triton cannot hash it before its launch ({error})") from None
+    return kernel, [named[text] for text in candidates]
+
+
+def name_code(function: Any) -> str:
+    """Unlike a kernel's source, this stays as it is when a candidate is added on a line above it."""
+    values = sorted(unkeyed(function).items())
+    own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
+    texts = [(each.src, getattr(each, "noinline", None), functions.globals_of(each)) for each in own]
+    return digest([texts, values])[:32]
+
+
+def _name_config(config: Any) -> str:
+    """A hook is only named: the process that reuses a result has the function itself, in its own candidate."""
+    parts = [f"{name}={_name(value, masks=False)}" for name, value in config.all_kwargs().items()]
+    if path := getattr(config, "ir_override", None):
+        parts.append(f"holding {content_digest(str(path))[:16]}")
+    if (hook := config.pre_hook) is not None:
+        parts.append(f"pre_hook={getattr(hook, '__qualname__', type(hook).__qualname__)}")
+    return ", ".join(parts)
+
+
+def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = False) -> str:
+    kind = type(value)
+    if depth > _DEEPEST:
+        raise Unwritable(f"a value in its key or candidates is nested more than {_DEEPEST} deep. Flatten it")
+    has_fields = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
+    inner = functools.partial(_name, depth=depth + 1, masks=masks, is_field=is_field or has_fields)
+    if masks and is_field and kind in (str, bytes):
+        return _masked(repr(value))
+    if value is None or kind in (bool, int, float, str, bytes):
+        return repr(value)
+    if isinstance(value, enum.Enum):
+        return f"{kind.__qualname__}.{value.name or inner(value.value)}"
+    if isinstance(value, numbers.Real):
+        return repr(int(value) if isinstance(value, numbers.Integral) else float(value))
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(inner, value))})"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(inner, value)))}}}"
+    if isinstance(value, type | types.BuiltinFunctionType) or _is_named_function(value):
+        return f"{value.__module__}.{value.__qualname__}"
+    if kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
+        return inner(value.value)
+    if hasattr(kind, "cache_key") and hasattr(value, "fn"):  # a @triton.jit function
+        return f"{value.fn.__name__}@{source_digest(value)[:16]}"
+    if dataclasses.is_dataclass(value):
+        fields = [field.name for field in dataclasses.fields(value) if field.compare]
+        return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"
+    # The repr of a tensor is its data, which belongs in no file.
+    if not hasattr(value, "data_ptr") and not _MEMORY_ADDRESS.search(text := repr(value)):
+        may_hold_anything = isinstance(value, Mapping | types.SimpleNamespace) or not is_library(kind)
+        return f"{kind.__qualname__}({_masked(text)})" if masks and may_hold_anything else text
+    raise Unwritable(
+        f"its key or candidates hold a {kind.__qualname__}, which has no name that lasts beyond this process. "
+        "Use numbers, text or dtypes there, or give the class a __repr__ that tells its values apart"
+    )
+
+
+def _masked(text: str) -> str:
+    return f"text:{digest(text)[:12]}"
+
+
+def _is_named_function(value: object) -> bool:
+    return isinstance(value, types.FunctionType) and "<" not in value.__qualname__

@@ -1,0 +1,86 @@
+"""Timings that a race need not take again: from a result for other candidates, or from a run that was killed."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from contextlib import suppress
+from typing import Any
+
+from knobs.backends.autotune.results import naming, session, store
+from knobs.backends.autotune.results.model import Address, Result, Results, Unwritable, timing_of
+from knobs.backends.autotune.search.contest import Contest
+from knobs.backends.disk import files, logs
+
+_JOURNAL_VERSION = 1
+_JOURNAL_LIMIT = 4 << 20
+_CLOSE = 1.5  # A journal holds only glances, so those this near to its best are raced.
+
+
+class Journal:
+    """A line for each candidate that is timed, until the result is in the store."""
+
+    def __init__(self, contest: Contest) -> None:
+        self._contest = contest
+        self._path = _journal_of(contest.address) if contest.address and contest.call.persistent else None
+
+    def add(self, config: Any, timing: Any) -> None:
+        if self._path:
+            line = json.dumps([self._contest.names[config], timing_of(timing)])
+            with suppress(OSError):  # The store warns of a folder that cannot be written.
+                logs.append(self._path, f"\n{line}".encode())
+
+    def read(self) -> dict[Any, list[float]]:
+        configs, found = {name: config for config, name in self._contest.names.items()}, {}
+        for line in files.read_or_empty(self._path, _JOURNAL_LIMIT).splitlines() if self._path else ():
+            with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError, Unwritable):
+                name, timing = json.loads(line)
+                found[configs[name]] = [math.inf] * 3 if timing is None else list(timing_of(timing) or ())
+        return {config: timing for config, timing in found.items() if len(timing) == 3}
+
+
+def _journal_of(address: Address) -> str:
+    folder = os.path.dirname(store.file_of(address.configuration))
+    return os.path.join(folder, f".{address.digest()[:32]}.timed-{_JOURNAL_VERSION}")
+
+
+def discard_journal(address: Address) -> None:
+    files.delete(_journal_of(address))
+
+
+def recall(contest: Contest, journal: Journal) -> list[Any]:
+    """Give `contest` the timings that are known. Returns those of their candidates that are still in the race."""
+    rivals = []
+    if not contest.unfit_result and (found := _for_other_candidates(contest)):
+        candidates, result = found
+        contest.adopt(candidates, result)
+        rivals = [config for config, name in contest.names.items() if name == candidates[result.winner]]
+    contest.timings |= (glances := journal.read())
+    best = min((timing[0] for config, timing in glances.items() if config not in contest.wrong), default=math.inf)
+    return rivals + [config for config, timing in glances.items() if timing[0] < best * _CLOSE]
+
+
+def _for_other_candidates(contest: Contest) -> tuple[tuple[str, ...], Result] | None:
+    """The result with the most of our candidates, if its winner is one of them and has not turned out wrong."""
+    if (address := contest.address) is None:
+        return None
+    ours, found = {name for config, name in contest.names.items() if config not in contest.wrong}, []
+    for at, result in of_this_kernel(contest, session.given, address.key).items():
+        if at.kernel.candidates[result.winner] in ours:
+            found.append((at.kernel.candidates, result))
+    return max(found, key=lambda each: len(ours.intersection(each[0])), default=None)
+
+
+def of_this_kernel(contest: Contest, held: Results, key: str | None = None) -> Results:
+    """Those in `held` and in the store, for any candidates, and one key or any. The kernel may have moved."""
+    assert contest.address is not None
+    (configuration, kernel, _), code = contest.address, naming.name_code(contest.call.function)
+    stored = store.stored(configuration, key) if contest.call.persistent else {}
+    held = {at: result for at, result in held.copy().items() if key in (None, at.key)}
+    return {
+        at: result
+        for at, result in (stored | held).items()
+        if (at.configuration, at.kernel.name, at.kernel.keyed_by) == (configuration, kernel.name, kernel.keyed_by)
+        and (at.kernel.source == kernel.source or result.code == code)
+    }

@@ -1,0 +1,1 @@
+"""The patches to torch, by topic."""

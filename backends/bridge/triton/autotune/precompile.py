@@ -1,0 +1,281 @@
+"""Compiles the candidates of an autotuned kernel ahead of their launches.
+
+Triton's own `run` works out each compile, on a copy of the function that stops where the compile would begin. The front
+end runs in the launching thread, and the later stages in workers. The kernel is kept where its launch will look for it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from knobs.backends import log
+from knobs.backends.bridge import status
+from knobs.backends.bridge.patching import Patches
+from knobs.backends.bridge.triton.launch import recorder
+from knobs.backends.kernels import reads
+from knobs.backends.kernels.compiling import Compile, NotCached, Preset
+from knobs.backends.kernels.functions import Stop, clone, stopping_at_the_compile
+from knobs.backends.kernels.key import Key
+from knobs.backends.kernels.pre_hooks import only_sets_block_shapes
+from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.kernels.source_key import SharedRuns
+from knobs.core.pinning import Pin
+from knobs.namespaces import autotuning, cache, compilation, runtime
+
+if TYPE_CHECKING:
+    from knobs.backends.workers.compiles import Compiles
+
+
+class _Announced(NamedTuple):
+    """A compile for which `jit_cache_hook` has been called."""
+
+    kernels: dict[Any, Any]  # which keeps its id from being used again
+    error: BaseException | None = None
+    lasting: bool = False
+
+
+_announced: dict[tuple[int, Any], _Announced] = {}
+_call_hook: Callable[..., Any] | None = None
+
+
+def apply(patches: Patches) -> None:
+    def remembering(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call_hook(self: Any, hook: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+            place = (id(_kernels(self)), key) if _announced else None
+            if place is None or (known := _announced.get(place)) is None:
+                return stock(self, hook, key, *args, **kwargs)
+            if known.lasting and compilation.jobs == 1:
+                del _announced[place]
+                return stock(self, hook, key, *args, **kwargs)
+            if not known.lasting:
+                _announced.pop(place, None)
+            if known.error is not None:
+                try:
+                    raise copy.copy(known.error) if known.lasting else known.error
+                finally:
+                    del known  # or this frame and the error would hold each other, and the launch's tensors
+            return None
+
+        patches.set_item(globals(), "_call_hook", stock)
+        return call_hook
+
+    patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "_call_hook", remembering, params=("hook", "key"))
+
+
+def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiles:
+    """`args` and `kwargs` are those of `tuner.run`. Nothing is launched."""
+    from knobs.backends.workers.compiles import InPlace
+
+    if not status.installed or _call_hook is None:
+        return InPlace(configs)
+    from knobs.backends.workers import sending, width
+    from knobs.backends.workers.batch import Batch, workers_pay
+    from knobs.backends.workers.jobs import Job
+
+    if reason := _reason_to_stay(tuner):
+        log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
+        return InPlace(configs)
+    jobs: list[Job] = []
+    lost, shared_runs, most, has_missed = [], SharedRuns(), width.jobs(), False
+    try:
+        for done, config in enumerate(configs):
+            candidate = _capture(tuner, config, args, kwargs, shared_runs)
+            if candidate is not None and candidate.is_lost():
+                lost.append(config)
+                continue
+            jobs.append(job := Job(config, candidate))
+            job.prepare()  # at once, since the next candidate's heuristics may change what the front end reads
+            if job.needs_compiling and not has_missed and workers_pay(len(configs) - done, most):
+                sending.start_workers()  # They import Triton while the front end runs here.
+            has_missed = has_missed or job.needs_compiling
+    except BaseException:
+        for job in jobs:
+            if job.candidate is not None:
+                job.candidate.deliver(job.kernel, None)
+        raise
+    chosen = compilation.jobs
+    eager = chosen != 1 and (autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
+    return Batch(jobs, lost, most, eager)
+
+
+def _reason_to_stay(tuner: Any) -> str | None:
+    """Why each candidate must be left to its launch, if so."""
+    from knobs.backends.workers import sending
+
+    snapshot = Snapshot(_driver().get_current_target().backend)
+    if snapshot.forcing:
+        return f"{snapshot.forcing[0].name} is set"
+    if reason := sending.changed_stage(Key(snapshot)):  # Its code may go by its thread, or not be safe in several.
+        return reason
+    if compilation.override or compilation.use_ir_loc or cache.on_miss == "error":
+        return "compilation.override, compilation.use_ir_loc or cache.on_miss is set"
+    if (module := sys.modules.get("triton.runtime._async_compile")) and module.active_mode.get() is not None:
+        return "an AsyncCompileMode is active"
+    return _own_run(tuner)
+
+
+def _own_run(tuner: Any) -> str | None:
+    """Names a layer beneath the tuner that may do more than work out a compile and launch it."""
+    *wrappers, function = _layers(tuner)
+    runs = [(each, sys.modules["triton.runtime.autotuner"].Heuristics) for each in wrappers]
+    for each, usual in (*runs, (function, sys.modules["triton.runtime.jit"].JITFunction)):
+        if inspect.getattr_static(each, "run", None) is not inspect.getattr_static(usual, "run"):
+            return f"its {type(each).__name__} has a `run` of its own, which may launch"
+    return None
+
+
+def _layers(tuner: Any) -> list[Any]:
+    """What lies under the tuner, down to the `@triton.jit` function."""
+    layers = [tuner.fn]
+    while isinstance(layers[-1], sys.modules["triton.runtime.autotuner"].Heuristics):
+        layers.append(layers[-1].fn)
+    return layers
+
+
+def _driver() -> Any:
+    return sys.modules["triton.runtime.driver"].driver.active
+
+
+def _kernels(function: Any) -> dict[Any, Any]:
+    return function.device_caches[_driver().get_current_device()][0]  # type: ignore[no-any-return]
+
+
+def _capture(
+    tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shared_runs: SharedRuns
+) -> _Candidate | None:
+    """None if the kernel is in memory, or if only the launch can tell what it compiles or raises."""
+    function = _layers(tuner)[-1]
+    with contextlib.suppress(Exception), recorder.as_candidate():  # The launch meets the same error.
+        candidate = _Candidate(function, kwargs.get("warmup", False), shared_runs)
+        stopping = stopping_at_the_compile(function, candidate.note_hook, candidate.note_compile)
+        try:
+            _run_as(stopping, tuner, config, args, {"grid": None, **kwargs, "warmup": True})
+        except Stop:
+            return None if _may_be_steered(tuner, config, candidate.src) else candidate
+    return None
+
+
+def run_without_hooks(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any = None) -> Any:
+    """Return a candidate's kernel, compiled if need be, or `None` if only its launch can tell which that is.
+
+    With a `grid`, which must raise, it goes as far as a launch does before it calls that.
+    """
+    if _own_run(tuner):
+        return None
+    function = _layers(tuner)[-1]
+    _kernels(function)  # Triton gives the function its `compile` here.
+
+    def call_hook(hook: Any, *details: Any) -> Any:
+        return function._call_hook(hook, *details[:-1], kwargs.get("warmup", False))
+
+    def compile(src: Any, **arguments: Any) -> Any:
+        if _may_be_steered(tuner, config, src):
+            raise Stop
+        return function.compile(src, **arguments)
+
+    with contextlib.suppress(Stop), recorder.as_candidate():
+        changes = {"grid": grid, "warmup": grid is None}
+        return _run_as(
+            stopping_at_the_compile(function, call_hook, compile), tuner, config, args, {**kwargs, **changes}
+        )
+    return None
+
+
+def _may_be_steered(tuner: Any, config: Any, src: Any) -> bool:
+    """Whether a hook, which runs only with a launch, could change what the front end reads."""
+    has_hook = config.pre_hook is not None and not only_sets_block_shapes(config.pre_hook)
+    if not (has_hook or getattr(tuner, "user_defined_pre_hook", False) or src.fn.pre_run_hooks):
+        return False
+    try:
+        found = reads.of(src.fn, src.constants)
+    except AttributeError:  # in Triton's hashing
+        return True
+    return found.runs_python or bool(found.doubt or found.unkeyed)
+
+
+def _run_as(function: Any, tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a candidate through the tuner's heuristics, with `function` in the place of the `@triton.jit` function."""
+    for wrapper in reversed(_layers(tuner)[:-1]):
+        function = clone(wrapper, fn=function)
+    kwargs = dict(**kwargs, **config.all_kwargs())
+    if any(hasattr(value, "block_shape") for value in (*args, *kwargs.values())):
+        if getattr(tuner, "user_defined_pre_hook", False) or not only_sets_block_shapes(config.pre_hook or _nothing):
+            return None
+        args, kwargs = list(map(_copied, args)), {name: _copied(value) for name, value in kwargs.items()}
+        (config.pre_hook or _nothing)(dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
+    return function.run(*args, **kwargs)
+
+
+def _nothing(arguments: dict[str, Any]) -> None:
+    pass
+
+
+def _copied(value: Any) -> Any:
+    """A descriptor that a hook may resize without anyone noticing."""
+    return clone(value, block_shape=list(value.block_shape)) if hasattr(value, "block_shape") else value
+
+
+class _Candidate:
+    def __init__(self, function: Any, warmup: bool, shared_runs: SharedRuns) -> None:
+        self._function, self._warmup, self._kernels = function, warmup, _kernels(function)
+        self._shared_runs = shared_runs
+        self._driver = _driver()
+        self._device = self._driver.get_current_device()
+
+    def note_hook(self, hook: Any, key: Any, *more: Any) -> None:
+        self._place, self._for_hooks = (id(self._kernels), key), (key, *more[:-1], self._warmup)
+
+    def note_compile(self, src: Any, **arguments: Any) -> None:
+        self.src, self._arguments = src, arguments
+        self._context, self._pin = contextvars.copy_context(), Pin()
+        raise Stop
+
+    def is_lost(self) -> bool:
+        return self._place in _announced and _announced[self._place].lasting and compilation.jobs != 1
+
+    def announce(self) -> bool:
+        assert _call_hook is not None
+        if _call_hook(self._function, runtime.jit_cache_hook, *self._for_hooks):
+            return False
+        _announced[self._place] = _Announced(self._kernels)
+        return True
+
+    def prepare(self) -> Any:
+        self._preset = Preset(self.src, shared_runs=self._shared_runs)
+        with contextlib.suppress(NotCached), self._preset.applied(), recorder.as_candidate():
+            return self._function.compile(self.src, **self._arguments)
+        return None
+
+    def compile(self, manager: Callable[[Compile, Any], Any]) -> Any:
+        def pinned() -> Any:
+            with self._pin, Preset(self.src, self._preset.source, self._preset.knobs, manager=manager).applied():
+                self._pin = Pin()  # for another attempt
+                return self._function.compile(self.src, **self._arguments)
+
+        return self._context.run(pinned)
+
+    def enter_thread(self) -> None:
+        if self._driver.get_current_device() != self._device:
+            self._driver.set_current_device(self._device)
+
+    def build_launcher(self, kernel: Any) -> None:
+        with contextlib.suppress(Exception):  # The launch reports it.
+            self._driver.launcher_cls(kernel.src, kernel.metadata)
+
+    def deliver(self, kernel: Any, error: BaseException | None, lasting: bool = False) -> None:
+        assert _call_hook is not None
+        if not self.is_lost():
+            _announced.pop(self._place, None)
+        if self._kernels.get(key := self._place[1]) is not None:  # A launch came first.
+            return
+        if error is not None:
+            _announced[self._place] = _Announced(self._kernels, error, lasting)
+        elif kernel is not None:
+            self._kernels[key] = kernel
+            _call_hook(self._function, runtime.jit_post_compile_hook, *self._for_hooks)

@@ -1,0 +1,1 @@
+"""Patches around `triton.compile`, which give each kernel its full key."""

@@ -1,0 +1,272 @@
+"""The one wrapper of `triton.compile`: it makes the key, looks in the cache, and tells the listeners."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from knobs.backends import log
+from knobs.backends.bridge.patching import Patches, listeners
+from knobs.backends.bridge.triton.settings.native import Watch, beyond_this_process
+from knobs.backends.kernels import front_end, named_files
+from knobs.backends.kernels.compiling import Compile, Delivered, LeftToTheLaunch, NotCached, Reach, current
+from knobs.backends.kernels.in_memory import outdated
+from knobs.backends.kernels.key import Key, Use, stages_hook
+from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.kernels.source_key import SourceKey, TextKey
+from knobs.core import environ, registry, rules, state
+from knobs.core.errors import warn_once
+from knobs.core.pinning import Pin
+from knobs.namespaces import compilation, release
+
+_ATTEMPTS = 3
+
+_known: set[str] = set()  # the variables of the knobs that this Triton has
+_read_by_cpp: set[str] = set()
+
+
+class _Changed(Exception):
+    """The binary may not be the one that its key stands for."""
+
+
+class _Watched(Compile):
+    watch: Watch
+    at_start: object
+
+
+def _unpinned(call: _Watched, key: Key) -> object:
+    """What no pin holds still: files, code, knobs that read themselves, and the compile's own writes."""
+    code = [stages_hook(), *map(id, key.replaced_stages.values())]
+    return [entry[:2] for entry in key.snapshot.key], named_files.stamps(key.snapshot, call.options or {}), code
+
+
+def apply(patches: Patches) -> None:
+    compiler = sys.modules["triton.compiler.compiler"]
+    _known.update(slot.knob.key for slot in registry.slots() if release.has(slot.knob.releases))
+    _read_by_cpp.update(slot.knob.key for slot in registry.slots() if slot.knob.native and slot.in_key)
+    patches.wrap(compiler, "get_cache_invalidating_env_vars", lambda stock: lambda: _keyed(_with_hidden(stock)))
+    patches.set(compiler, "get_cache_manager", _proxying(compiler.get_cache_manager))
+    patches.wrap(compiler, "compile", _compile, params=("src", "target", "options"))
+    if module := sys.modules.get("triton.runtime._async_compile"):
+        patches.wrap(module.AsyncCompileMode, "submit", _submit, params=("key", "compile_fn"))
+
+
+def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
+        if target is None:
+            target = sys.modules["triton.runtime.driver"].driver.active.get_current_target()
+        call, kernel, name = _Watched(src, target, options), None, getattr(src, "name", None)
+        token = current.set(call)
+        try:
+            call.listeners = [listener(call) for listener in listeners]
+            for attempt in range(_ATTEMPTS + 1):  # It begins again if something in its key changes meanwhile.
+                if attempt == _ATTEMPTS:
+                    _give_up_on_the_cache(call)
+                with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
+                    _take_the_key(call)
+                    if _env_vars is not None:
+                        more["_env_vars"] = _keyed(_env_vars)
+                    for source in _sources_to_try(call):
+                        try:
+                            kernel = stock(source, target, _options_of(call), **more)
+                        except NotCached:
+                            continue
+                        except Delivered as delivered:
+                            kernel = delivered.kernel
+                        kernel = _for_the_caller(call, kernel)
+                        return kernel
+        finally:
+            current.reset(token)
+            for clean_up in call.clean_ups:
+                clean_up(kernel is None)
+            for listener in call.listeners:
+                listener.ended(kernel)
+
+    return compile
+
+
+def _options_of(call: Compile) -> Any:
+    implied = call.snapshot.options()
+    return implied | (call.options or {}) if implied else call.options
+
+
+def _take_the_key(call: _Watched) -> None:
+    call.snapshot = Snapshot(getattr(call.target, "backend", None))
+    call.key = Key(call.snapshot, getattr(call.src, "name", None), call.options)
+    call.needs_a_worker = beyond_this_process(call.snapshot.backend)
+    call.at_start = _unpinned(call, call.key)
+    call.source = _source_key(call)
+
+
+def _for_the_caller(call: Compile, kernel: Any) -> Any:
+    if call.source is not None:
+        kernel.src = call.src  # in place of its stand-in
+    for listener in call.listeners:
+        kernel = listener.result(kernel)
+    return kernel
+
+
+def _source_key(call: Compile) -> SourceKey | None:
+    preset, triton = call.preset, sys.modules["triton"]
+    if not isinstance(call.src, triton.compiler.ASTSource):
+        return None
+    if not isinstance(call.target, triton.backends.compiler.GPUTarget):  # Triton says what is wrong.
+        return None
+    if front_end.is_text(call.src):
+        return TextKey(call.src)
+    if preset.source is None:
+        runs = None if preset.shared_runs is None else preset.shared_runs.setdefault(str(call.snapshot), {})
+        return SourceKey(call.src, call.target, _options_of(call), runs)
+    if preset.knobs != str(call.snapshot):
+        raise LeftToTheLaunch
+    return preset.source
+
+
+def _sources_to_try(call: _Watched) -> Iterator[Any]:
+    """What to give to Triton's `compile`, until it returns. All but the last only look in the cache."""
+    source, only_prepares = call.source, call.preset.shared_runs is not None
+    if source is None:
+        yield call.src
+        return
+    if only_prepares or (source.may_have_former_hashes and not _is_forced(call)):
+        call.reach, call.under_former_hash = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS, False
+        yield source.stand_in(source.hash)
+        call.under_former_hash = True
+        yield from map(source.stand_in, source.former_hashes)
+    call.reach, call.under_former_hash = Reach.COMPILE, False
+    if not only_prepares:
+        yield source.stand_in(source.hash)
+    source.output()
+    if source.is_outdated() or call.watch.saw_a_change():
+        (call.preset.shared_runs or {}).clear()
+        raise LeftToTheLaunch
+    call.preset.source, call.preset.knobs = source, str(call.snapshot)
+    raise NotCached
+
+
+def _is_forced(call: Compile) -> bool:
+    return bool(call.snapshot.forcing) or compilation.always_compile
+
+
+def _give_up_on_the_cache(call: Compile) -> None:
+    call.salt = os.urandom(16).hex()
+    warn_once(
+        "unsettled",
+        "A variable that Triton's C++ reads, a file that a knob names, a value that the kernel reads, or a knob that "
+        f"the compile sets itself changed during each of {_ATTEMPTS} compiles of a kernel, so the cache will not serve "
+        "it. Keep them still.",
+    )
+
+
+def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
+    """The variables for Triton's key. It keys them by their text; ours go by their value, if that is no default."""
+    call = current.get()
+    items = (call.key if call else Key(Snapshot())).select(Use.DISK)
+    ours = {item.field: item.text for item in items}
+    for item in items:
+        if not item.text and item.layer is None:
+            del ours[item.field]
+    if call is not None:
+        ours |= call.preset.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
+    return {name: text for name, text in stock.items() if name not in _known} | ours
+
+
+def _with_hidden(read_stock: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """Triton's variables, with a mark for each that C code or `os.putenv` has set, which no knob sees."""
+    with state.lock:  # See line_info.py.
+        stock = read_stock()
+    return stock | {f"{key}_IN_C": stock[key] for key in stock if key in _read_by_cpp and not environ.accounts_for(key)}
+
+
+def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Only the compiler's own name for the factory is replaced, so other managers within a compile stay plain."""
+
+    def get_cache_manager(key: str) -> Any:
+        call = current.get()
+        if not isinstance(call, _Watched):
+            return factory(key)
+        call.hash = key
+        manager = _Manager(factory(key), call)
+        return call.preset.manager(call, manager) if call.reach is Reach.COMPILE else manager
+
+    return get_cache_manager
+
+
+class _Manager:
+    """Stands for a compile's cache manager, ours or not. It takes no file that may differ from what the key says."""
+
+    def __init__(self, manager: Any, call: _Watched) -> None:
+        self._manager, self._call = manager, call
+        self._front_end_ran_here = call.preset.source is None
+        log.debug("key %s of %s: %s", call.hash, getattr(call.src, "name", call.src), call.snapshot)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+    def get_group(self, filename: str) -> Any:
+        call, group = self._call, self._manager.get_group(filename)
+        if call.reach is not Reach.COMPILE and not self._may_serve(group or {}, filename):
+            raise NotCached
+        compiles = not group or _is_forced(call)
+        for listener in call.listeners:
+            listener.looked_up(filename, bool(group), compiles)
+        if compiles and call.needs_a_worker:
+            from knobs.backends.workers.sending import insist
+
+            insist(call, self, filename)
+        return group
+
+    def _may_serve(self, group: Mapping[str, str], filename: str) -> bool:
+        """Our cache judges its entries itself. Another manager's is compared here, if its key proves nothing."""
+        call = self._call
+        if filename not in group or _is_forced(call):
+            return False
+        if call.clean_ups or not call.under_former_hash or call.source is None:
+            return True
+        try:
+            stored = Path(group[filename.removesuffix("json") + "source"]).read_text(encoding="utf-8")
+        except (KeyError, OSError, ValueError):
+            return False
+        return call.source.agrees_with(front_end.digest_of(stored))
+
+    def put(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._call
+        changed = _unpinned(call, Key(Snapshot(call.snapshot.backend))) != call.at_start or call.watch.saw_a_change()
+        if self._front_end_ran_here and call.source is not None:  # The first file is the front end's output.
+            changed, self._front_end_ran_here = changed or call.source.is_outdated(), False
+        if (changed or call.outdated) and not call.salt:
+            log.info("compiling %s again: something in its key changed meanwhile", getattr(call.src, "name", call.src))
+            call.outdated = False
+            getattr(self._manager, "abort", lambda: None)()
+            raise _Changed
+        return self._manager.put(*args, **kwargs)
+
+
+def _submit(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """An asynchronous compile runs later and in another thread, but with the knobs of the moment it was asked for."""
+
+    def submit(self: Any, key: str, compile_fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        if (src := inspect.getclosurevars(compile_fn).nonlocals.get("src")) is not None:
+            key = f"{key} {front_end.arguments_of(src)}"  # Triton takes compiles with equal keys for one.
+        if outdated.get() is not None:  # A value that it reads has changed since the last such compile.
+            key += os.urandom(8).hex()
+        if any(entry.layer.slot.knob.native for entry in Snapshot().key):  # No pin holds those: compile now.
+            with contextlib.suppress(Exception):  # the executor meets the error again, and reports it
+                kernel = compile_fn()
+                return stock(self, key, lambda: kernel, *args, **kwargs)
+        context, pin = contextvars.copy_context(), Pin()
+        outdated.set(None)
+
+        def pinned() -> Any:
+            with pin:
+                return compile_fn()
+
+        return stock(self, key, lambda: context.run(pinned), *args, **kwargs)
+
+    return submit

@@ -1,0 +1,1 @@
+"""Patches on the way of a launch."""

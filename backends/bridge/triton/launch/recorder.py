@@ -1,0 +1,156 @@
+"""Shows launches and compiles to the recorder while `cache.record` is set. Until it is, a launch pays nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from knobs.backends.bridge.patching import Patches
+from knobs.backends.kernels.compiling import Listener
+from knobs.backends.kernels.functions import Stop, stopping_at_the_compile
+from knobs.backends.kernels.in_memory import own_attribute
+from knobs.backends.kernels.snapshot import Snapshot
+from knobs.core.errors import KnobError
+from knobs.namespaces import cache
+
+if TYPE_CHECKING:
+    from knobs.backends.warm.record.recording import Call, Recorder
+
+_USED, _BENCHMARKED, _LISTED = "used", "benchmarked", "listed"
+
+
+class _Launch(NamedTuple):
+    """What this thread is in the middle of."""
+
+    role: str = _USED
+    compiled: list[tuple[Any, Snapshot]] | None = None  # within a launch, the kernels that it compiled
+    news: list[bool] | None = None  # within an autotuned call, whether each winner was new to the record
+
+
+_recorder: Recorder | None = None
+_launch = ContextVar("knobs.launch", default=_Launch())  # noqa: B039
+
+
+@contextlib.contextmanager
+def _within(**changes: Any) -> Iterator[None]:
+    token = _launch.set(_launch.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        _launch.reset(token)
+
+
+def as_candidate() -> contextlib.AbstractContextManager[None]:
+    return _within(role=_BENCHMARKED)
+
+
+def apply(patches: Patches) -> None:
+    patches.listen(_Compiles)
+    launches = patches.branch()
+
+    def follow() -> None:
+        global _recorder
+        _recorder = None
+        with contextlib.suppress(KnobError):  # whoever reads the knob is told
+            if path := cache.record:
+                from knobs.backends.warm.record.recording import recorder
+
+                if not launches.applied:
+                    autotuner = sys.modules["triton.runtime.autotuner"].Autotuner
+                    launches.wrap(autotuner, "_bench", _bench, params=("args", "config"))
+                    launches.wrap(autotuner, "run", _tuned, params=("args", "kwargs"))
+                    launches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", _run, params=("args", "grid"))
+                _recorder = recorder(path)
+
+    patches.follow("cache.record", follow)
+
+
+class _Compiles(Listener):
+    def ended(self, kernel: Any) -> None:
+        if kernel is not None and (recorder := _recorder) is not None:
+            if (compiled := _launch.get().compiled) is None:
+                recorder.compiled(self.call, kernel)
+            else:
+                compiled.append((kernel, self.call.snapshot))
+
+
+def _run(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if (recorder := _recorder) is None:
+            return stock(self, *args, grid=grid, warmup=warmup, **kwargs)
+        if (outer := _launch.get()).role is _LISTED:
+            return recorder.launched(self, args, kwargs, _would_compile(stock, self, args, kwargs), "candidate", None)
+        compiled: list[tuple[Any, Snapshot]] = []
+        token, kernel = _launch.set(_Launch(outer.role, compiled, outer.news)), None
+        try:
+            return (kernel := stock(self, *args, grid=grid, warmup=warmup, **kwargs))
+        finally:
+            _launch.reset(token)
+            if kernel is not None or compiled:  # It counts even if it then does not fit the device.
+                first, snapshot = compiled[0] if compiled else (None, None)
+                role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
+                function, made = getattr(self, "_knobs_original", self), _made(first if kernel is None else kernel)
+                new = recorder.launched(function, args, kwargs, made, role, snapshot)
+                if role == "winner" and outer.news is not None:
+                    outer.news.append(new)
+
+    return run
+
+
+def _made(kernel: Any) -> Call:
+    from knobs.backends.warm.record.recording import Call
+
+    return Call(own_attribute(kernel, "src"), None, kernel)
+
+
+def _would_compile(stock: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    """What a launch with these arguments would compile, or has compiled before."""
+    from knobs.backends.warm.record.recording import Call
+
+    def stop(src: Any, **_: object) -> None:
+        raise Stop(src)
+
+    try:
+        kernel = stock(
+            stopping_at_the_compile(function, lambda *_: None, stop), *args, grid=None, warmup=True, **kwargs
+        )
+    except Stop as stopped:
+        return Call(stopped.args[0], None)
+    return _made(kernel)
+
+
+def _bench(stock: Callable[..., Any]) -> Callable[..., Any]:
+    return _within(role=_BENCHMARKED)(stock)
+
+
+def _tuned(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _recorder is None or len(self.configs) < 2:
+            return stock(self, *args, **kwargs)
+        news: list[bool] = []
+        with _within(news=news):
+            result = stock(self, *args, **kwargs)
+        if any(news):
+            _list_candidates(self, args, kwargs)
+        return result
+
+    return run
+
+
+def _list_candidates(tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Record the call with each other configuration, launching none: on another device, another may win.
+
+    A configuration's `pre_hook` may write to tensors, so one that has it is recorded only when it really runs.
+    """
+    before, tuner.nargs = tuner.nargs, dict(zip(tuner.arg_names, args, strict=False))
+    try:
+        # The user's pruning and heuristics were not asked for by the user.
+        with _within(role=_LISTED), contextlib.suppress(Exception):
+            for config in tuner.prune_configs(kwargs):
+                if config.pre_hook is None:
+                    tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    finally:
+        tuner.nargs = before

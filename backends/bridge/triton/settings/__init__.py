@@ -1,0 +1,1 @@
+"""Patches that make Triton read its settings through knobs."""

@@ -1,0 +1,1 @@
+"""Patches to the backends: their tools, their libraries and their builder."""

@@ -1,0 +1,68 @@
+"""Reads what a graph's key was made of out of torch, for `knobs why`. It replaces nothing."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from knobs.backends.bridge.torch.keys import target
+from knobs.backends.inductor.misses import ingredients
+from knobs.backends.kernels.identity import digest, triton_build
+from knobs.backends.kernels.key import Key, Use
+from knobs.backends.kernels.snapshot import Snapshot
+from knobs.backends.why.ingredients import Ingredients, knob_text, place_of, text_of
+from knobs.core.errors import warn_once
+
+_MAX_INPUTS = 500
+_SETTINGS = ("cache_key_tag", "cuda_matmul_settings", "deterministic_algorithms_settings", "default_dtype")
+
+
+def describe(kind: str, details: Any) -> Ingredients:
+    """`details` is an `FxGraphHashDetails`."""
+    try:
+        return _describe(kind, details)
+    except Exception as error:  # An explanation is not worth a job.
+        warn_once("why-graph", f"`knobs why` cannot explain the compile of a graph ({type(error).__name__}: {error}).")
+        return ingredients(kind, "")
+
+
+def _describe(kind: str, details: Any) -> Ingredients:
+    torch = sys.modules["torch"]
+    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+    # The program's own function, rather than the wrapper that torch puts around a module.
+    code = min(traced, key=lambda each: each.co_filename.startswith(torch.__path__[0] + os.sep), default=None)
+    kind = "backward" if details.fx_kwargs.get("is_backward") else kind
+    name = f"{kind}:{code.co_name}" if code else kind
+    items = Key(Snapshot()).select(Use.GRAPH)
+    knobs = [(item, item.layer) for item in items if item.layer and item.layer.origin != "default"]
+    defaults = torch._inductor.config._config
+    options = {
+        option: text_of(value)
+        for option, value in details.inductor_config.items()
+        if option in defaults and value != defaults[option].default
+    }
+    options |= {setting: text_of(getattr(details, setting)) for setting in _SETTINGS if hasattr(details, setting)}
+    return ingredients(
+        name,
+        os.path.basename(code.co_filename) if code else "",
+        functions={name: digest(f"{details.gm.code}{details.user_defined_triton_source}")},
+        signature={str(index): _input(each) for index, each in enumerate(details.example_inputs[:_MAX_INPUTS])},
+        options=options,
+        chosen=options,
+        knobs={item.name: knob_text(item.text) for item, _ in knobs},
+        system={
+            "target": target(),
+            "triton": triton_build(),
+            "tools": f"torch {torch.__version__} ({details.torch_version.hex()[:12]})",
+            **{item.name: knob_text(item.text) for item in items if not item.layer},
+        },
+        places={item.name: place_of(layer) for item, layer in knobs},
+    )
+
+
+def _input(value: Any) -> str:
+    if not isinstance(value, sys.modules["torch"].Tensor):
+        return type(value).__name__
+    sizes = "nested" if value.is_nested else ", ".join(map(str, value.shape))
+    return f"{str(value.dtype).removeprefix('torch.')}[{sizes}] on {value.device}"

@@ -1,0 +1,93 @@
+"""The first half of preloading: workers bring a record's variants into the cache. No device is touched."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from knobs.backends.kernels.identity import triton_key
+from knobs.backends.warm.preloading.preloaded import Twin
+from knobs.backends.warm.record import running
+from knobs.backends.warm.record.plan import Plan
+from knobs.backends.warm.record.report import COMPILED, FAILED, Outcome
+from knobs.backends.workers import sending, width
+from knobs.core.errors import KnobError, warn_once
+
+_TIMEOUT = 900.0
+# A kernel's module may use a GPU when it is imported.
+_NO_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"], "")
+
+
+class Fetch:
+    """It takes the knobs of the thread that makes it, and does nothing until `start`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._jobs = plan, width.jobs()
+        self._variables = sending.variables() | _NO_GPUS
+        self._changed = threading.Condition()
+        self.target: str | None = None
+        self.cancelled = False
+        self.twins: dict[str, Twin] = {}
+        self.compiled = 0
+        self.problems: list[str] = []
+        self.ended: Future[None] = Future()
+
+    def start(self, target: str) -> None:
+        self.target = target
+        try:
+            threading.Thread(target=self._run, args=(target,), name="knobs", daemon=True).start()
+        except RuntimeError as error:
+            self.problems.append(str(error))
+            self.ended.set_result(None)
+
+    def find(self, key: str, wait: bool) -> Twin | None:
+        with self._changed:
+            self._changed.wait_for(lambda: not wait or key in self.twins or self.ended.done())
+        return self.twins.get(key)
+
+    def __iter__(self) -> Iterator[Twin]:
+        """Each as it arrives."""
+        seen = 0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: len(self.twins) > seen or self.ended.done())  # noqa: B023
+                new = list(self.twins.values())[seen:]
+            if not new:
+                return
+            seen += len(new)
+            yield from new
+
+    def _run(self, target: str) -> None:
+        try:
+            triton_key()  # A first launch needs it, and so does each worker.
+            tasks = self._plan.tasks(target, everything=target not in self._plan.targets)
+            outcomes = running.run(tasks, self._jobs, _TIMEOUT, self._variables, "preload")
+            with contextlib.closing(outcomes):
+                for task, outcome in outcomes:
+                    if self.cancelled:
+                        break
+                    self._take(f"{task.variant['variant']} (line {task.line})", outcome)
+        except Exception as error:
+            self.problems.append(str(error) if isinstance(error, KnobError) else f"{type(error).__name__}: {error}")
+        finally:
+            with self._changed:
+                self.ended.set_result(None)
+                self._changed.notify_all()
+
+    def _take(self, place: str, outcome: Outcome) -> None:
+        self.compiled += outcome.status == COMPILED
+        for warning in outcome.notes:  # such as of a remote tier that is down, or of cache.on_miss
+            warn_once(("preload", warning), f"Preloading {self._plan.path}: {warning}")
+        if outcome.status == FAILED:
+            self.problems.append(f"{place}: {outcome.problem}")
+        for compiled in outcome.kernels:
+            try:
+                twin = Twin(compiled, place)
+            except OSError as error:  # It was evicted just now.
+                self.problems.append(f"{place}: {error}")
+                continue
+            with self._changed:
+                self.twins.setdefault(compiled.hash, twin)
+                self._changed.notify_all()

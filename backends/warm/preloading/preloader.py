@@ -1,0 +1,132 @@
+"""The second half of preloading: once the program uses a device, a thread loads what was fetched onto it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from knobs.backends.kernels import targets
+from knobs.backends.warm.preloading import devices
+from knobs.backends.warm.preloading.fetching import Fetch
+from knobs.backends.warm.preloading.preloaded import Handles
+from knobs.backends.warm.record.plan import Plan
+from knobs.core.errors import KnobError, warn
+from knobs.namespaces import runtime
+
+
+class Preloaded(NamedTuple):
+    loaded: int
+    """The kernels that are on the device."""
+    compiled: int
+    """The variants that no tier of the cache had."""
+    problems: list[str]
+    """Each variant that could not be compiled or loaded, with the reason."""
+
+
+class _Future(Future[Preloaded]):
+    """Knows when the thread that asked is waiting for it, and so will not create the context that it waits for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._asker, self.is_awaited = threading.get_ident(), False
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> Preloaded:
+        self.is_awaited |= timeout is None and threading.get_ident() == self._asker
+        return super().result(timeout)
+
+
+class Preload:
+    """It loads on the device of the first launch, or unless `at_launch`, on one that has a context before that."""
+
+    def __init__(self, path: str, winners: bool, at_launch: bool) -> None:
+        self._plan, self._at_launch = Plan(path, winners_only=winners), at_launch
+        self.future, self.fetch = _Future(), Fetch(self._plan)
+        self._device = None if at_launch else devices.in_use(current=True)
+        self._lock, self._settled = threading.Lock(), threading.Event()
+        try:
+            threading.Thread(target=self._run, name="knobs", daemon=True).start()
+        except RuntimeError as error:
+            raise KnobError(f"Cannot preload {path}: {error}. Raise the limit on threads.") from None
+
+    def serves(self, device: Any) -> bool:
+        """For a launch, which may be the first."""
+        if self._device in (None, device):
+            self._settle(device)
+        return bool(self._device == device)
+
+    def handles_for(self, kernel: Any, wait: bool) -> Handles | None:
+        """A kernel whose turn has not come is loaded now. With `wait`, so is one that is still being fetched."""
+        if (twin := self.fetch.find(kernel.hash, wait)) is None or not twin.stands_for(kernel):
+            return None
+        if twin.handles is None:
+            with devices.turn:
+                twin.load()
+        return twin.handles
+
+    def why_not(self, kernel: Any) -> str:
+        if (twin := self.fetch.twins.get(kernel.hash)) is not None:
+            return f"preloading it failed ({twin.problem})" if twin.problem else "another binary was preloaded for it"
+        name = getattr(kernel.src, "name", kernel.name)
+        if failed := [each for each in self.fetch.problems if each.startswith(f"{name} (")]:
+            return f"preloading failed for {failed[0].rstrip('.')}"
+        return f"{self._plan.path} does not have this variant"
+
+    def _settle(self, device: Any) -> None:
+        """`device` is this thread's current one."""
+        if self._settled.is_set():
+            return
+        found = _driver().get_current_target()
+        target = targets.name_of(found.backend, found.arch)
+        with self._lock:
+            if not self._settled.is_set():
+                if self.fetch.target not in (None, target):
+                    self.fetch.cancelled, self.fetch = True, Fetch(self._plan)
+                if self.fetch.target is None:
+                    self.fetch.start(target)
+                self._device = device
+                self._settled.set()
+
+    def _run(self) -> None:
+        try:
+            self._await_a_device()
+            for twin in self.fetch:
+                with devices.between_captures():
+                    if (runtime.backend == "cpu") != (self.fetch.target == "cpu"):
+                        raise KnobError("runtime.backend has changed")
+                    _driver().set_current_device(self._device)
+                    twin.load()
+        except Exception as error:
+            self.fetch.problems.insert(0, f"loading has stopped ({type(error).__name__}: {error})")
+        self._finish()
+
+    def _await_a_device(self) -> None:
+        if self._device is None and (target := devices.likely_target(self._plan.targets)):
+            with self._lock:
+                if self.fetch.target is None:
+                    self.fetch.start(target)
+        while not self._settled.wait(None if self._at_launch else devices.POLL_SECONDS):
+            if (device := devices.in_use(current=False) if self._device is None else self._device) is not None:
+                with devices.between_captures():
+                    _driver().set_current_device(device)
+                    self._settle(device)
+            elif self.future.is_awaited and (self.fetch.target is None or self.fetch.ended.done()):
+                self._finish("nothing is loaded yet, since the program uses no device; loading begins once it does")
+
+    def _finish(self, *more: str) -> None:
+        if self.future.done():
+            return
+        twins = list(self.fetch.twins.values())
+        problems = [*more, *self.fetch.problems, *(f"{each.place}: {each.problem}" for each in twins if each.problem)]
+        try:
+            if problems:
+                others = f" There are {len(problems) - 1} more problems." if problems[1:] else ""
+                warn(f"Preloading {self._plan.path}: {problems[0].rstrip('.')}.{others}")
+        finally:
+            self.future.set_result(Preloaded(sum(bool(each.handles) for each in twins), self.fetch.compiled, problems))
+
+
+def _driver() -> Any:
+    return sys.modules["triton.runtime.driver"].driver.active

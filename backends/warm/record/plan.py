@@ -1,0 +1,115 @@
+"""Turns a record into compiles. The file is read once for each target, and its variants are never all in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from knobs.backends.cache import key_of
+from knobs.backends.kernels import targets
+from knobs.backends.warm.record import record_file, running
+from knobs.backends.warm.record.definitions import identity
+from knobs.backends.warm.record.replay import Purpose
+from knobs.backends.warm.record.report import MAX_GROUPS, Report
+from knobs.core import environ, rules
+from knobs.core.errors import KnobError
+from knobs.namespaces import cache, release
+
+
+class Plan:
+    """Without `names`, the targets are the recorded ones, each with the variants that were recorded on it."""
+
+    def __init__(self, path: str, names: Iterable[str] = (), winners_only: bool = False) -> None:
+        self.path, self._winners_only = os.path.abspath(os.path.expanduser(path)), winners_only
+        self._named = list(dict.fromkeys(map(targets.canonical, names)))
+        self._definitions: dict[str, record_file.Line] = {}
+        self._damaged: list[int] = []
+        recorded: dict[str, None] = {}
+        for number, line in record_file.read(self.path):
+            if line and "definition" in line:
+                self._definitions[line["definition"]] = line
+            elif line and line["of"] in self._definitions:
+                recorded[line["target"]] = None
+            elif len(self._damaged) < MAX_GROUPS:
+                self._damaged.append(number)
+        if not recorded:
+            why = f"line {self._damaged[0]} is damaged" if self._damaged else "the program compiled none"
+            raise KnobError(f"{path} holds no kernel: {why}. Record again.")
+        self.targets = self._named or list(map(targets.canonical, recorded))
+
+    @property
+    def total(self) -> int:
+        return sum(1 for _ in self._tasks())
+
+    def _tasks(self) -> Iterator[running.Task]:
+        for target in self.targets:
+            yield from self.tasks(target, everything=bool(self._named))
+
+    def tasks(self, target: str, everything: bool) -> Iterator[running.Task]:
+        """The variants that were recorded on `target`, or on any. Candidates that lost come last."""
+        seen = set()
+        for candidates in (False,) if self._winners_only else (False, True):
+            for number, line in record_file.read(self.path):
+                if (
+                    not line
+                    or line.get("of") not in self._definitions
+                    or (line.get("autotune") == "candidate") != candidates
+                ):
+                    continue
+                call = identity(
+                    [line.get(each) for each in ("of", "arguments", "source", "options", "knobs")]
+                    + [_held_digest(line)]
+                )
+                if call not in seen and (everything or line["target"] == target):
+                    seen.add(call)
+                    yield running.Task(target, number, self._definitions[line["of"]], line)
+
+    def run(self, jobs: int, timeout: float, modules: bool, advance: Callable[[], object] = lambda: None) -> Report:
+        _check_machine()
+        report = Report(self.targets)
+        report.damaged_lines = self._damaged
+        purpose: Purpose = "kernels and modules" if modules else "kernels"
+        for task, outcome in running.run(self._tasks(), jobs, timeout, environ.snapshot(), purpose):
+            if self._winners_only and "autotune" in task.variant and task.variant["target"] != task.target:
+                outcome.notes.append(
+                    f"It won on {task.variant['target']}; on {task.target} another may. Omit --winners."
+                )
+            rules.view_of(task.variant["variant"])  # so that this process can tell which patterns matched nothing
+            report.add(task.target, task.variant["variant"], task.line, outcome)
+            advance()
+        return report
+
+    def keys(
+        self, jobs: int, timeout: float, advance: Callable[[], object]
+    ) -> tuple[dict[str, set[str]], dict[str, str]]:
+        """By kernel: the keys as recorded and as `run` would fill them; and why the latter are not known."""
+        found: dict[str, set[str]] = {}
+        unknown: dict[str, str] = {}
+        for _, line in record_file.read(self.path):
+            if line and "variant" in line:
+                keys = found.setdefault(line["variant"], set())
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    keys.add(key_of(line["hash"]))
+        for task, outcome in running.run(self._tasks(), jobs, timeout, environ.snapshot(), "keys"):
+            found[task.variant["variant"]].update(outcome.keys)
+            if not outcome.keys and task.variant["target"] == task.target:
+                unknown.setdefault(task.variant["variant"], outcome.problem)
+            advance()
+        return found, unknown
+
+
+def _held_digest(variant: record_file.Line) -> str | None:
+    """Variants that hold the front end's output may differ in nothing else."""
+    return variant.get("front_end") if "output" in variant else None
+
+
+def _check_machine() -> None:
+    if release.folder() is None:
+        raise KnobError("Triton is not installed. Install the very wheel that the warmed machines will run.")
+    try:
+        os.makedirs(cache.dir, exist_ok=True)
+        if not os.access(cache.dir, os.W_OK):
+            raise PermissionError(0, "It is read-only")
+    except OSError as error:
+        raise KnobError(f"Cannot warm {cache.dir} (cache.dir): {error.strerror}. Point cache.dir elsewhere.") from None

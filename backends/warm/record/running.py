@@ -1,0 +1,83 @@
+"""Runs a record's variants in the pool, so that one which crashes or hangs costs only itself."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+from collections.abc import Generator, Iterable, Mapping
+from typing import NamedTuple
+
+from knobs.backends.cache.local import moves
+from knobs.backends.warm.record.record_file import Line
+from knobs.backends.warm.record.replay import Purpose, Replayer
+from knobs.backends.warm.record.report import FAILED, Outcome
+from knobs.backends.workers.pool import Hung, Lost, Pool, Unavailable
+from knobs.core import handoff, registry
+
+_WORKERS_OWN = (
+    *("cache.on_miss", "cache.record", "cache.per_process", "cache.preload", "cache.manager_class"),
+    *("runtime.interpret", "runtime.backend"),
+)
+
+
+class Task(NamedTuple):
+    target: str
+    line: int
+    definition: Line
+    variant: Line
+
+
+_replayer = functools.cache(Replayer)
+
+
+def in_worker(task: Task, purpose: Purpose) -> Outcome:
+    if purpose == "preload":
+        moves.read_all_from_now_on()
+    replayer = _replayer(task.target, purpose)
+    return (replayer.keys if purpose == "keys" else replayer.warm)(task.definition, task.variant)
+
+
+def _kind(task: Task) -> str:
+    """LLVM keeps a switch once it is on, so a worker serves only variants that agree on what C++ reads."""
+    native = [task.variant["knobs"].get(slot.name) for slot in registry.slots() if slot.knob.native]
+    return repr([task.target, native])
+
+
+def run(
+    tasks: Iterable[Task], jobs: int, timeout: float, variables: Mapping[str, str], purpose: Purpose
+) -> Generator[tuple[Task, Outcome]]:
+    """Tasks are taken one at a time. A worker serves one target, so those of a target should come together."""
+    fixed = {registry.find(name).knob.key: text for name, text in (("runtime.interpret", "0"), ("cache.preload", ""))}
+    if handoff.LOCKS_VARIABLE in variables:  # The locks are for the job. A worker must be free to do its own.
+        own = {registry.find(name).knob.raw_key for name in _WORKERS_OWN}
+        fixed[handoff.LOCKS_VARIABLE] = handoff.locks_as_text(without=own)
+    pool, stopping, busy = Pool({**variables, **fixed}), False, 0
+    done: queue.SimpleQueue[tuple[Task, Outcome]] = queue.SimpleQueue()
+
+    def check() -> None:
+        if stopping:
+            raise Lost("it was interrupted")
+
+    def warm(task: Task) -> None:
+        try:
+            outcome = pool.call(in_worker, task, purpose, timeout=timeout, kind=_kind(task), check=check).result
+        except (Lost, Unavailable) as error:
+            advice = "; raise --timeout" if isinstance(error, Hung) and purpose.startswith("kernels") else ""
+            outcome = Outcome(FAILED, f"{error}{advice}", [])
+        except Exception as error:
+            outcome = Outcome(FAILED, f"{type(error).__name__}: {error}", [])
+        done.put((task, outcome))
+
+    try:
+        for task in tasks:
+            if busy == jobs:
+                yield done.get()
+            busy = min(busy + 1, jobs)
+            # Not an executor's, for which a program that is preloading would wait at its exit.
+            threading.Thread(target=warm, args=(task,), name="knobs", daemon=True).start()
+        for _ in range(busy):
+            yield done.get()
+    finally:
+        stopping = True
+        pool.close()
