@@ -13,9 +13,9 @@ import os
 import re
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.build.errors import LoadError
 from knobs.backends.build.loader import NOEXEC_ERROR
-from knobs.backends.kernels.identity import triton_key
 from knobs.core.digests import file_digest
 from knobs.namespaces import cache
 
@@ -169,10 +169,8 @@ def has_datacenter_blackwell_tma_device() -> bool:
 
 def triton_backend() -> Any:
     """Triton's compiler backend for the current device."""
-    from triton.runtime.driver import driver
-
     try:
-        target = driver.active.get_current_target()
+        target = triton.current_target()
     except (ImportError, OSError) as error:
         if isinstance(error, LoadError) or NOEXEC_ERROR not in str(error):
             raise
@@ -191,7 +189,7 @@ def _backend(target: Any, registered: tuple[type, ...]) -> Any:
 def triton_hash_with_backend() -> str:
     """An upper-case SHA-256 of Triton's own key and the current backend's hash."""
     backend = triton_backend()
-    return hashlib.sha256(f"{triton_key()}-{backend.hash()}".encode()).hexdigest().upper()
+    return hashlib.sha256(f"{triton.own_key()}-{backend.hash()}".encode()).hexdigest().upper()
 
 
 def extern_libs_key(backend: Any = None) -> str:

@@ -133,7 +133,8 @@ def ranks(folder, variants):
 
 def scale(folder, _):
     import knobs
-    from knobs.backends.cache import FileCacheManager, key_of
+    from knobs.backends.cache import FileCacheManager
+    from knobs.backends.cache.entry import key_of
 
     numbers = itertools.count()
     metadata = json.dumps({"target": {"backend": "cuda", "arch": 90}})

@@ -155,7 +155,7 @@ def serve(side):
     for launch in cases.values():
         launch()
     if side == "ours":
-        from knobs.backends.bridge.triton.launch.run import path
+        from knobs.backends.bridge.triton.run import path
 
         path.load()
     for line in sys.stdin:

@@ -19,7 +19,7 @@ KERNEL = """
 import sys, time
 import triton, triton.language as tl
 import knobs
-from knobs.backends.bridge import parts
+from knobs.backends.bridge import catalog, patching
 from knobs.backends.workers.absent_device import AbsentDevice
 from triton.runtime.jit import MockTensor
 
@@ -40,7 +40,7 @@ triton.runtime.driver.set_active(AbsentDevice("sm90"))
 
 HITS = """
 if sys.argv[1] == "without":
-    del parts.ATTACHED["why"], parts.ATTACHED["record"]
+    patching.groups[:] = [each for each in catalog.all_groups() if each.name not in ("listeners", "recorder")]
 knobs.install()
 kernel, best = variant(1), 1.0
 for _ in range(2000):

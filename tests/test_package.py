@@ -4,9 +4,6 @@ import ast
 import os
 import re
 import subprocess
-import sys
-
-import pytest
 
 import knobs
 from knobs.core import registry
@@ -50,7 +47,8 @@ def replaces_something_of_tritons(tree):
     def is_theirs(node):
         while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
             if re.match(
-                r"(sys\.modules(\.get)?|(\w+\.)?import_module|__import__|_module)[\[(]f?'(triton|torch)",
+                r"(sys\.modules(\.get)?|(\w+\.)?import_module|__import__|_module)[\[(]f?'(triton|torch)"
+                r"|(triton|torch)\.\w+\(\)[\w.]*$",
                 ast.unparse(node),
             ):
                 return True
@@ -86,6 +84,7 @@ def test_only_the_bridge_replaces_anything_of_tritons():
     for code in (
         "from triton import backends\nbackends.backends['x'] = 1",
         "sys.modules['triton'].x = 1",
+        "triton.language().exp = 1",
         "jit = sys.modules.get('triton.runtime.jit')\nsetattr(jit.JITFunction, 'run', 1)",
         "vars(importlib.import_module('torch')).update(x=1)",
     ):
@@ -105,10 +104,18 @@ def test_only_the_core_uses_the_insides_of_a_slot_or_a_namespace():
     ] == []
 
 
-@pytest.mark.triton39
-def test_the_docs_list_all_that_the_bridge_replaces():
-    table = run(sys.executable, "scripts/patches.py", cwd=ROOT)
-    assert f"\n\n{table}\n" in (ROOT / "docs/architecture.md").read_text(), "paste what scripts/patches.py prints"
+def test_only_the_adapters_look_triton_or_torch_up():
+    """`lint-imports` sees only statements."""
+    looking_up = re.compile(r"""(sys\.modules(\[|\.get\()|import_module\()f?['"](triton|torch)\b""")
+    assert looking_up.search("sys.modules['triton.language']")
+    exempt = ("backends/adapters/", "knobs/namespaces/release.py")  # which finds the version without importing Triton
+    assert [name for name, tree in modules(exempt) if looking_up.search(ast.unparse(tree))] == []
+
+
+def test_only_the_adapter_and_the_knobs_go_by_the_number_of_a_release():
+    by_number = re.compile(r"""release\.has\(['"]""")
+    exempt = ("backends/adapters/", "knobs/namespaces/")
+    assert [name for name, tree in modules(exempt) if by_number.search(ast.unparse(tree))] == []
 
 
 def test_every_exported_name_exists_and_is_no_submodule():

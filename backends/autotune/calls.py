@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
+from knobs.backends.adapters import triton
+
 if TYPE_CHECKING:
     from knobs.backends.autotune.picks import Picks, WithGuesses
     from knobs.backends.kernels.access import Access
@@ -31,29 +33,29 @@ class Trial(Protocol):
     def default_bench(self, bench: Callable[..., list[float]]) -> AbstractContextManager[None]:
         """Within it, `bench` is what this thread gets if it asks the driver for a benchmark and sets no duration."""
 
-    def compiles(self, configs: Sequence[Any]) -> Compiles: ...
+    def compiles(self, configs: Sequence[triton.Config]) -> Compiles: ...
 
     @property
     def has_lost_one(self) -> bool:
         """Whether a candidate of `compiles` was given up, since its worker crashed or hung."""
 
-    def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any: ...
+    def time(self, config: triton.Config, do_bench: Callable[..., Any] | None = None) -> Any: ...
 
-    def loads(self, config: Any) -> bool | None:
+    def loads(self, config: triton.Config) -> bool | None:
         """Whether the candidate compiles and fits the device; `None` if only a launch can tell. No hook runs."""
 
-    def access(self, config: Any) -> Access | None:
+    def access(self, config: triton.Config) -> Access | None:
         """What it may read and write, or `None` if that is not known. One that does not load touches nothing."""
 
-    def identity(self, config: Any) -> Hashable:
+    def identity(self, config: triton.Config) -> Hashable:
         """Equal for candidates with the same binary and launch."""
 
-    def grid(self, config: Any) -> tuple[int, ...]: ...
+    def grid(self, config: triton.Config) -> tuple[int, ...]: ...
 
-    def launched(self, config: Any) -> AbstractContextManager[None]:
+    def launched(self, config: triton.Config) -> AbstractContextManager[None]:
         """Launch it between the kernel's hooks, as Triton does to time it. The block comes before the `post_hook`."""
 
-    def launches(self, config: Any) -> bool:
+    def launches(self, config: triton.Config) -> bool:
         """Launch it. Returns False if the candidate does not compile or fit."""
 
     def covered_by(self, cover: Callable[[Any], None]) -> AbstractContextManager[None]:
@@ -66,10 +68,10 @@ class Trial(Protocol):
 class Call(Protocol):
     """A launch whose key has no pick."""
 
-    tuner: Any
+    tuner: triton.Autotuner
     function: Any
     key: tuple[Any, ...]
-    configs: list[Any]
+    configs: list[triton.Config]
     persistent: bool
 
     @property
@@ -79,5 +81,5 @@ class Call(Protocol):
     def memory_for_guesses(self) -> Picks | WithGuesses:
         """The kernel's `cache`, in a form that can hold a guess."""
 
-    def reset(self, config: Any) -> None:
+    def reset(self, config: triton.Config) -> None:
         """What Triton does between tuning and the launch: zero `reset_to_zero`, or call the kernel's `pre_hook`."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from knobs.backends import log
+from knobs.backends.adapters import triton
 from knobs.backends.autotune import misses, picks
 from knobs.backends.autotune.results import configuration, naming, session, store
 from knobs.backends.autotune.results.model import Address, Result, Unwritable
@@ -33,7 +34,7 @@ class _Choice:
         self._call, self._nameless = call, None
         channel: Channel | None = None
         if autotuning.together != "off":
-            from knobs.backends.autotune.distributed import together
+            from knobs.backends.autotune.search import together
 
             channel = together.channel()
         try:
@@ -54,7 +55,7 @@ class _Choice:
     def make(self) -> bool:
         contest, address = self.contest, self.contest.address
         if autotuning.together != "off":
-            from knobs.backends.autotune.distributed import together
+            from knobs.backends.autotune.search import together
 
             result, mode = together.agree_on_hit(contest, self._find)
         else:
@@ -152,7 +153,7 @@ class _Choice:
         if call.trial is None and contest.channel is None:
             contest.timings, winner = dict(call.tuner.configs_timings), call.tuner.cache[call.key]
         elif call.trial is None:
-            from knobs.backends.autotune.distributed import together
+            from knobs.backends.autotune.search import together
 
             assert contest.channel is not None
             together.refuse(contest.channel, f"The {type(call.tuner).__name__} of {contest} tunes in a way of its own.")
@@ -191,7 +192,7 @@ class _Choice:
         )
         self._settle(winner, None, resets=self._is_first)
 
-    def _settle(self, winner: Any, result: Result | None, *, resets: bool) -> None:
+    def _settle(self, winner: triton.Config, result: Result | None, *, resets: bool) -> None:
         contest, call = self.contest, self._call
         if resets:
             call.reset(winner)
@@ -209,7 +210,7 @@ class _Choice:
             store.publish({address: result})
 
 
-def _fits(contest: Contest, config: Any) -> bool:
+def _fits(contest: Contest, config: triton.Config) -> bool:
     """`searching.fits`, without loading that module at a usual warm start."""
     loads = contest.trial.loads(config)
     if loads is not None:

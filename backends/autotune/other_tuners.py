@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.search.backups import Backups, WouldSpoil
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from knobs.backends.autotune.calls import Trial
 
 
-def obey_the_knobs(tuner: Any, kernel: str) -> None:
+def obey_the_knobs(tuner: triton.Autotuner, kernel: str) -> None:
     """Raise if `autotuning.on_miss` forbids timing, and warn of each knob that cannot steer this tuner."""
     who, mode = f"The {type(tuner).__name__} of {kernel}", autotuning.on_miss
     if mode == "error":
@@ -29,7 +30,7 @@ def obey_the_knobs(tuner: Any, kernel: str) -> None:
 
 
 @contextlib.contextmanager
-def around_a_benchmark(kernel: str, trial: Trial, config: Any) -> Iterator[None]:
+def around_a_benchmark(kernel: str, trial: Trial, config: triton.Config) -> Iterator[None]:
     """Put back what the candidate writes while it is timed."""
     with Backups(trial) as backups:
         try:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 
+from knobs.backends.adapters import triton
+
 Key = tuple[Any, ...]
 GUESSES = ("first", "nearest", "background")
 
 
 class Guess(Protocol):
-    config: Any
+    config: triton.Config
 
     def stands(self) -> bool: ...
 
@@ -71,7 +73,7 @@ class Picks(dict[Key, Any]):
                 return config
         raise KeyError(key)
 
-    def __setitem__(self, key: Key, config: Any) -> None:
+    def __setitem__(self, key: Key, config: triton.Config) -> None:
         dict.__setitem__(self.family.original, key, config)
         self.family.tuned.pop(key, None)
         for picks in list(self.family.members.values()):
@@ -97,7 +99,7 @@ class Picks(dict[Key, Any]):
     update = MutableMapping.update
     setdefault = MutableMapping.setdefault
 
-    def settle(self, key: Key, config: Any, *, checked: bool) -> None:
+    def settle(self, key: Key, config: triton.Config, *, checked: bool) -> None:
         """Keep a pick in this dictionary alone, in place of any guess."""
         dict.__setitem__(self, key, config)
         (self.unchecked.discard if checked else self.unchecked.add)(key)
@@ -128,7 +130,7 @@ class WithGuesses(MutableMapping[Key, Any]):
     def __getitem__(self, key: Key) -> Any:
         return self.guesses[key].config if key in self.guesses and key not in self.mapping else self.mapping[key]
 
-    def __setitem__(self, key: Key, config: Any) -> None:
+    def __setitem__(self, key: Key, config: triton.Config) -> None:
         self.mapping[key] = config
         _end_guess(self.guesses, key)
 
@@ -151,7 +153,7 @@ def _end_guess(guesses: dict[Key, Guess], key: Key) -> None:
         guess.close()
 
 
-def keep(memory: MutableMapping[Key, Any], key: Key, config: Any, *, checked: bool) -> None:
+def keep(memory: MutableMapping[Key, Any], key: Key, config: triton.Config, *, checked: bool) -> None:
     """Keep what tuning has picked. `memory` is no `Picks` if the program has put a mapping of its own in that place."""
     if not isinstance(memory, Picks):
         memory[key] = config

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.core.errors import KnobError
 from knobs.namespaces import autotuning
 
@@ -17,7 +18,7 @@ os.register_at_fork(after_in_child=_locks.clear)
 
 
 @contextmanager
-def turn(tuner: Any, name: str) -> Iterator[None]:
+def turn(tuner: triton.Autotuner, name: str) -> Iterator[None]:
     lock = _locks.setdefault(tuner, threading.RLock())
     if not lock.acquire(timeout=autotuning.timeout):
         raise KnobError(

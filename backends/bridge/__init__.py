@@ -1,41 +1,36 @@
-"""The one door to Triton's insides.
+"""Attaches knobs to Triton and torch. It is the only code that replaces anything of theirs.
 
-The bridge never imports Triton. It waits until the program has, and then applies the parts that `parts` lists.
+The bridge never imports them. It waits until the program has, and then activates the groups of patches that the modules
+in `catalog` declare.
 """
 
 from __future__ import annotations
 
 import _thread
 import os
-import sys
 
-from knobs.backends.bridge import children, parts, status
+from knobs.backends.bridge import children, status
 from knobs.backends.bridge.importing import when_imported
 from knobs.core import state
 from knobs.core.errors import warn_after, warn_once
-from knobs.core.lean import TYPE_CHECKING
 from knobs.namespaces import release
-
-if TYPE_CHECKING:
-    from knobs.backends.bridge.patching import Patches
 
 __all__ = ["attach", "install", "installed", "uninstall"]
 
 _lock = _thread.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-_waiting = False  # attach() has been called
-_attached: list[Patches] | None = None
-_installed: list[Patches] | None = None
+_is_waiting = False  # for Triton to be imported
+_is_attached = False
 
 
 def attach() -> None:
     """Make Triton obey the knobs: now, or as soon as it is imported."""
-    global _waiting
+    global _is_waiting
     with _lock:
-        if not _waiting:
-            _waiting = True
-            when_imported("triton", lambda: warn_after(_imported))
+        if not _is_waiting:
+            _is_waiting = True
+            when_imported("triton", lambda: warn_after(_attach_now))
 
 
 def install() -> None:
@@ -44,7 +39,7 @@ def install() -> None:
     state.using()
     with _lock:
         children.include()
-        warn_after(_settle)
+        warn_after(_update_groups)
 
 
 def uninstall() -> None:
@@ -52,60 +47,47 @@ def uninstall() -> None:
     with _lock:
         status.installed = False
         children.exclude()
-        _settle()
+        _update_groups()
 
 
 def installed() -> bool:
     return status.installed
 
 
-def replaced() -> list[tuple[str, str]]:
-    """Each thing that is replaced now, after the name of the part that did it."""
-    return [(patches.part, label) for patches in (*(_attached or ()), *(_installed or ())) for label in patches.labels]
+def _attach_now() -> None:
+    global _is_attached
+    from knobs.backends.adapters import triton
+    from knobs.backends.bridge import catalog
 
+    def declare_for_torch(names: tuple[str, ...]) -> None:
+        catalog.declare("torch", names)
+        warn_after(_update_groups)  # without the lock, whose holder may be waiting for this import
 
-def _imported() -> None:
-    global _attached
     with _lock:
-        _attached = []
-        _attached += _apply(parts.ATTACHED)
-        _settle()
-        if release.version() not in release.KNOWN:
-            first, *_, last = (f"{major}.{minor}" for major, minor in release.KNOWN)
-            warn_once(
-                "unknown release",
-                f"Triton {getattr(sys.modules['triton'], '__version__', '?')} is not one of the releases that knobs "
-                f"was tested with ({first} to {last}). It drives only what it could verify.",
-            )
+        catalog.declare("torch", catalog.EARLY_FOR_TORCH)
+        catalog.declare("triton", catalog.TRITON)
+        _is_attached = True
+        _update_groups()
+        for module, names in catalog.TORCH.items():
+            when_imported(module, lambda names=names: declare_for_torch(names))  # type: ignore[misc]
+    if not triton.is_known_release():
+        first, *_, last = (f"{major}.{minor}" for major, minor in release.KNOWN)
+        warn_once(
+            "unknown release",
+            f"Triton {getattr(triton.package(), '__version__', '?')} is not one of the releases that knobs "
+            f"was tested with ({first} to {last}). It drives only what it could verify.",
+        )
 
 
-def _settle() -> None:
-    global _installed
-    if status.installed and _installed is None and _attached is not None:
-        _installed = []
-        _installed += _apply(parts.INSTALLED)
-    elif not status.installed and _installed is not None:
-        applied, _installed = _installed, None
-        for patches in reversed(applied):
-            patches.undo()
+def _update_groups() -> None:
+    """Activate the groups that are due, and deactivate those of `install()` if that has been undone."""
+    if not _is_attached:
+        return
+    from knobs.backends.bridge.patching import Stage, groups
 
-
-def _apply(table: dict[str, str]) -> list[Patches]:
-    """Apply each part whole or not at all."""
-    from importlib import import_module
-
-    from knobs.backends.bridge.patching import Patches
-
-    applied = []
-    for name, loss in table.items():
-
-        def apply(patches: Patches, name: str = name) -> None:
-            import_module(f"{__name__}.{name}").apply(patches)
-
-        patches = Patches(loss, name)
-        if name in parts.AWAITED:
-            patches.when_imported(parts.AWAITED[name], apply)
-        else:
-            patches.attempt(apply)
-        applied.append(patches)
-    return applied
+    for group in list(groups):
+        if group.stage is Stage.ATTACHED:
+            group.set_active(True)
+    of_install = [group for group in groups if group.stage is Stage.INSTALLED]
+    for group in of_install if status.installed else reversed(of_install):
+        group.set_active(status.installed)

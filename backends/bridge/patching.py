@@ -1,231 +1,171 @@
-"""Replaces things of Triton's: each is checked first, and each can be put back."""
+"""Declares patches. Each names its target, what it expects there and, through its group, what is lost without it.
+
+    launches = Group("launch hooks", lost="a launch takes a few percent longer")
+
+    @launches.wrap("triton.knobs:HookChain.__call__", when=triton.has_hook_chains)
+    def _skip_if_empty(original, chain, *args): ...
+
+Declaring changes nothing. `catalog` lists the modules that declare, and the bridge activates their groups.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
-import gc
 import inspect
-import sys
-import types
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple, TypeVar
 
 from knobs.backends.bridge.importing import when_imported
-from knobs.backends.kernels.compiling import Listener
-from knobs.core import observers, registry
-from knobs.core.errors import KnobError, KnobValueError, warn_after, warn_once
-from knobs.core.slots import Slot
+from knobs.backends.bridge.replacing import Changes, under_wrappers
+from knobs.core.errors import KnobError, warn_after, warn_once
 from knobs.namespaces import release
+
+F = TypeVar("F", bound=Callable[..., Any])
+Capability = Callable[[], bool]
 
 _ABSENT = object()
 
-listeners: list[type[Listener]] = []
+groups: list[Group] = []
+"""All that have been declared, in the order in which they are activated and their listeners hear of a compile."""
 
 
-class Unverified(KnobError):
-    """Something that a part replaces is not as expected."""
+class Misfit(KnobError):
+    """The target of a patch is not as the patch expects."""
 
 
-def _redirect(*args: Any, _knobs_target: Callable[..., Any], **kwargs: Any) -> Any:
-    return _knobs_target(*args, **kwargs)
+class Stage(enum.Enum):
+    """When a group is active."""
+
+    ATTACHED = "from the first use of a knob"
+    INSTALLED = "after `install()`"
+    ON_DEMAND = "while it is needed"
 
 
-class Patches:
-    """The replacements of one part of the bridge."""
+class Patch(NamedTuple):
+    target: str
+    """`module:name`, or `module:Class.name`."""
+    apply: Callable[[Changes, Any, str], None]
+    """Gets the module or class, and the name in it."""
+    params: Sequence[str] = ()
+    """The parameters that the target must begin with, after `self`."""
+    when: Capability | None = None
+    """If only some releases need it, tells whether the installed one does."""
+    is_new: bool = False
+    """Whether it adds an attribute, which so need not exist."""
 
-    def __init__(self, loss: str = "", part: str = "") -> None:
-        self._loss, self.part = loss, part
-        self.labels: list[str] = []  # what was replaced, for the docs
-        self._undo: list[Callable[[], object]] = []
-
-    def attempt(self, apply: Callable[[Patches], None]) -> None:
-        """Run `apply`; if it fails, put everything back and warn of what is lost."""
-        warn_after(lambda: self._attempt(apply))
-
-    def _attempt(self, apply: Callable[[Patches], None]) -> None:
+    def locate(self) -> tuple[Any, str]:
+        """Return the owner and the name of the target. Raises `Misfit` if that is not as expected."""
+        module, _, path = self.target.partition(":")
+        *classes, name = path.split(".")
         try:
-            apply(self)
-        except Exception as error:
-            self.undo()
-            warn_once(
-                ("unverified", self._loss),
-                f"A part of knobs does not fit Triton {release.full_version()} or this torch, so {self._loss} "
-                f"({type(error).__name__}: {error}).",
-            )
+            owner = functools.reduce(getattr, classes, import_module(module))
+        except (ImportError, AttributeError):
+            owner = None
+        if owner is None or (not self.is_new and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT):
+            raise Misfit(f"there is no {self.target}")
+        if self.params:
+            found = [each for each in inspect.signature(under_wrappers(owner, name)).parameters if each != "self"]
+            if found[: len(self.params)] != list(self.params):
+                raise Misfit(f"{self.target} takes ({', '.join(found)}), not ({', '.join(self.params)})")
+        return owner, name
+
+
+class Group:
+    """Patches that work only together. If one does not fit, none is applied, and a warning says what is `lost`.
+
+    An active group is applied once the program has imported the module `after`, by default that of its first patch.
+    `when` tells whether the installed release has that module at all.
+    """
+
+    def __init__(
+        self, name: str, *, lost: str, stage: Stage = Stage.ATTACHED, after: str = "", when: Capability | None = None
+    ) -> None:
+        self.name, self.lost, self.stage, self.when = name, lost, stage, when
+        self.patches: list[Patch] = []
+        self.is_active = False
+        self.is_applied = False
+        self.fault = ""
+        """Why it could not be applied, if so."""
+        self._after = after
+        self._setups: list[Callable[[Changes], None]] = []
+        self._changes = Changes()
+        groups.append(self)
 
     @property
-    def applied(self) -> bool:
-        return bool(self._undo)
+    def after(self) -> str:
+        return self._after or (self.patches[0].target.partition(":")[0] if self.patches else "triton")
 
-    def undo(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+    def wrap(self, target: str, params: Sequence[str] = (), when: Capability | None = None) -> Callable[[F], F]:
+        """Declare a function that is called in place of the target, with the original and then the arguments."""
 
-    def on_undo(self, callback: Callable[[], object]) -> None:
-        self._undo.append(callback)
+        def declare(ours: F) -> F:
+            self.replace(target, params, when)(lambda original: _calling(ours, original))
+            return ours
 
-    def note(self, owner: Any, name: str) -> None:
-        path = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
-        self.labels.append(label := f"{path}.{name}")
-        self.on_undo(lambda: self.labels.remove(label))
+        return declare
 
-    def set(self, owner: Any, name: str, value: Any, *, new: bool = False) -> None:
-        """Replace an attribute. It must exist, unless it is `new`."""
-        if not new and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
-            raise Unverified(f"{getattr(owner, '__name__', owner)} has no {name}")
-        before = getattr(owner, "__dict__", {}).get(name, _ABSENT)
-        original = inspect.getattr_static(owner, name, None)
-        setattr(owner, name, value)
-        self.note(owner, name)
-        placed = getattr(owner, "__dict__", {}).get(name, _ABSENT)
+    def replace(self, target: str, params: Sequence[str] = (), when: Capability | None = None) -> Callable[[F], F]:
+        """Declare a function that gets the original and returns its replacement. That saves a call, unlike `wrap`."""
 
-        def put_back() -> None:
-            if getattr(owner, "__dict__", {}).get(name, _ABSENT) is not placed:  # Another library came after us.
-                _pass_through(value, original)
-            elif before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
+        def declare(make: F) -> F:
+            self.patches.append(Patch(target, lambda changes, *place: changes.replace(*place, make), params, when))
+            return make
 
-        self.on_undo(put_back)
+        return declare
 
-    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
-        before = mapping.get(key, _ABSENT)
-        mapping[key] = value
-        self.on_undo(lambda: mapping.pop(key, None) if before is _ABSENT else mapping.update({key: before}))
+    def assign(self, target: str, make: Callable[[Any], Any], *, is_new: bool = False) -> None:
+        """Declare that an attribute gets the value `make(original)`. Code that has imported it by name keeps that."""
 
-    def append(self, items: list[Any], item: Any) -> None:
-        items.append(item)
-        self.on_undo(lambda: items.remove(item))
+        def apply(changes: Changes, owner: Any, name: str) -> None:
+            changes.assign(owner, name, make(inspect.getattr_static(owner, name, None)))
 
-    def listen(self, listener: type[Listener]) -> None:
-        self.append(listeners, listener)
+        self.patches.append(Patch(target, apply, is_new=is_new))
 
-    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any], *, params: Sequence[str] | None = None) -> None:
-        """Replace a function or method by `make(original)`, if its parameters (after `self`) begin with `params`.
+    def custom(self, target: str, when: Capability | None = None) -> Callable[[F], F]:
+        """Declare a function that changes the target in a way of its own. It is the `apply` of a `Patch`."""
 
-        Code that imported a module's function by name follows too.
-        """
-        original = getattr(owner, name, None)
-        if isinstance(owner, types.ModuleType):
-            original = _under_wrappers(owner, name, original)
-        label = f"{getattr(owner, '__name__', owner)}.{name}"
-        if not callable(original):
-            raise Unverified(f"there is no function {label}")
-        if params:
-            found = [each for each in inspect.signature(original).parameters if each != "self"]
-            if found[: len(params)] != list(params):
-                raise Unverified(f"{label} takes ({', '.join(found)}), not ({', '.join(params)})")
-        if not isinstance(owner, types.ModuleType):
-            replacement = _like(original, make(original))
-            static = isinstance(inspect.getattr_static(owner, name), staticmethod) and isinstance(owner, type)
-            self.set(owner, name, staticmethod(replacement) if static else replacement)
-        elif isinstance(original, types.FunctionType) and original.__closure__ is None:
-            self.swap_body(original, make)
-            self.note(owner, name)
+        def declare(apply: F) -> F:
+            self.patches.append(Patch(target, apply, when=when))
+            return apply
+
+        return declare
+
+    def setup(self, function: F) -> F:
+        """Declare a function that runs after the patches, to add listeners and the like. It gets the `Changes`."""
+        self._setups.append(function)
+        return function
+
+    def set_active(self, is_active: bool) -> None:
+        """Apply the group, now or once its module is imported; or put back all that it has changed."""
+        if is_active == self.is_active:
+            return
+        self.is_active = is_active
+        if is_active:
+            self._changes.on_undo(when_imported(self.after, lambda: warn_after(self._apply)))
         else:
-            replacement = _like(original, make(original))
-            setattr(owner, name, replacement)
-            _rebind(owner, name, original, replacement)
-            self.on_undo(lambda: _rebind(owner, name, replacement, original))
-            self.on_undo(lambda: _pass_through(replacement, original))
-            self.note(owner, name)
+            self.is_applied = False
+            self._changes.undo()
 
-    def swap_body(self, function: types.FunctionType, make: Callable[[Any], Any], body: Any = _redirect) -> None:
-        """Make the function object itself call the replacement, which `body` knows as `_knobs_target`.
-
-        Setting the module's name would miss all who hold it already: a program's `from triton import compile`, each
-        `@triton.jit` function that has run, another library's wrapper. Their binaries would lack our keys.
-        """
-        twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
-        twin.__dict__.update(function.__dict__)
-        self.set_item(vars(function), "__wrapped__", twin)
-        function.__kwdefaults__ = {**(twin.__kwdefaults__ or {}), "_knobs_target": make(twin)}
-        function.__code__ = body.__code__
-
-        def restore() -> None:
-            function.__code__, function.__kwdefaults__ = twin.__code__, twin.__kwdefaults__
-
-        self.on_undo(restore)
-
-    def observe(self, observer: Callable[[Slot | None], object], wants: Callable[[Slot], bool]) -> None:
-        """Call `observer` with each knob that it `wants` when that may have changed; with `None` when any may have."""
-        observers.observe(observer, wants)
-        self.on_undo(lambda: observers.observe(observer, None))
-
-    def follow(self, knob: str, callback: Callable[[], None]) -> None:
-        """Call `callback` now, and whenever the knob may have changed."""
-        followed = registry.find(knob)
-        self.observe(lambda _: callback(), lambda slot: slot is followed)
+    def _apply(self) -> None:
         try:
-            callback()
-        except KnobValueError as error:  # The part fits, and must follow once the variable is mended.
-            warn_once(("followed", knob), f"{knob} is ignored while its value is invalid: {error}")
-
-    def branch(self) -> Patches:
-        """Further patches of this part, which can be undone alone."""
-        later = Patches(self._loss)
-        later.labels = self.labels
-        self.on_undo(later.undo)
-        return later
-
-    def when_imported(self, module: str, apply: Callable[[Patches], None]) -> None:
-        """Apply further patches once the program has imported `module`."""
-        later = self.branch()
-        self.on_undo(when_imported(module, lambda: later.attempt(apply)))
+            for patch in self.patches:
+                if patch.when is None or patch.when():
+                    patch.apply(self._changes, *patch.locate())
+            for setup in self._setups:
+                setup(self._changes)
+        except Exception as error:
+            self._changes.undo()
+            self.fault = str(error) if isinstance(error, Misfit) else f"{type(error).__name__}: {error}"
+            what = f"A part of knobs does not fit Triton {release.full_version()} or this torch"
+            warn_once(("misfit", self.name), f"{what}, so {self.lost} ({self.fault}).")
+        else:
+            self.is_applied = True
 
 
-def forgetful(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with the interface of the memo that it replaces, remembering nothing."""
-    return functools.lru_cache(0)(function)
+def _calling(ours: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return ours(original, *args, **kwargs)
 
-
-def getter_of(owner: object, name: str) -> Any:
-    """The function behind a property of the object's class, or `None`. It tells whose property that is by now."""
-    return getattr(getattr(type(owner), name, None), "fget", None)
-
-
-def _under_wrappers(module: types.ModuleType, name: str, found: Any) -> Any:
-    """The module's own function, if another library has put a wrapper in its place. That then goes on around ours.
-
-    Triton's other modules still hold the function itself, and a wrapper need not say what it wraps: hence the search.
-    """
-    scope = vars(module)
-    is_native = inspect.isbuiltin(found) or type(found).__module__ == "nanobind"
-    if getattr(found, "__globals__", None) is scope or hasattr(found, "cache_info") or is_native:
-        return found
-    functions = (each for each in gc.get_referrers(scope) if isinstance(each, types.FunctionType))
-    return next((each for each in functions if each.__code__.co_name == name and not each.__closure__), found)
-
-
-def _pass_through(ours: Any, original: Any) -> None:
-    """Make a function of ours, which another library's wrapper still calls, do nothing but call the original."""
-    ours, original = (each.__func__ if isinstance(each, staticmethod) else each for each in (ours, original))
-    if not (isinstance(ours, types.FunctionType) and callable(original)):
-        return
-    cells = "".join(f"cell{number}, " for number in range(len(ours.__closure__ or ())))  # New code needs as many.
-    scope: dict[str, Any] = {}
-    exec(f"make = lambda {cells}: lambda *args, _target, **kwargs: (({cells}), _target(*args, **kwargs))[1]", scope)
-    ours.__code__ = scope["make"](*ours.__closure__ or ()).__code__
-    ours.__defaults__, ours.__kwdefaults__ = None, {"_target": original}
-
-
-def _like(original: Any, replacement: Any) -> Any:
-    """Give a replacement the original's name and signature, so that a later part can verify it too."""
-    if isinstance(replacement, types.FunctionType) and not hasattr(replacement, "__wrapped__"):
-        functools.update_wrapper(replacement, original, updated=())
     return replacement
-
-
-def _rebind(owner: types.ModuleType, name: str, old: Any, new: Any) -> None:
-    for module in (owner, *map(sys.modules.get, _importers(tuple(sys.modules)))):
-        if (module is owner or type(module) is types.ModuleType) and vars(module).get(name) is old:
-            setattr(module, name, new)
-
-
-@functools.lru_cache(1)
-def _importers(labels: tuple[str, ...]) -> list[str]:
-    """The modules that may have imported a function of Triton's by name."""
-    ours = [label for label in labels if label.startswith(("triton", "torch._inductor", "torch.utils"))]
-    return [label for label in ours if not label.startswith("triton._C")]

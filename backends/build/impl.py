@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import types
 from contextvars import ContextVar
-from typing import Any
 
 from knobs.backends.build.compilers import LANGUAGES, Compiler, find_compiler
 from knobs.backends.build.errors import BuildError
@@ -14,6 +11,7 @@ from knobs.backends.build.request import Request
 from knobs.core.errors import warn_once
 from knobs.namespaces import build
 
+_THIS_PROCESS = os.urandom(16).hex()
 _inside = ContextVar("inside build.impl", default=False)
 
 
@@ -23,8 +21,10 @@ def choose_compiler(language: str) -> Compiler | None:
 
 
 def identity() -> str:
-    """What can be known of `build.impl` without running it: its code and the plain values bound to it."""
-    return repr(_describe(build.impl, 6))
+    """What can be known of `build.impl` without running it: its code and the plain values that it reads."""
+    from knobs.backends.kernels import python_code
+
+    return python_code.describe(build.impl, skips_state=True).digest or _THIS_PROCESS
 
 
 def call(request: Request, src: str, folder: str) -> str:
@@ -48,31 +48,3 @@ def call(request: Request, src: str, folder: str) -> str:
     if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
         raise BuildError(f"build.impl returned {path!r} for {request.name}. It must return the shared object's path.")
     return os.fspath(path)
-
-
-def _describe(value: Any, depth: int) -> Any:
-    """`value` in a form that is the same in every process. Lists and dicts are left out: they hold running state."""
-    if value is None or isinstance(value, str | bytes | int | float | os.PathLike):
-        return value
-    parts: list[Any] = []
-    if isinstance(value, tuple):
-        parts = list(value)
-    elif isinstance(value, types.CodeType):
-        parts = [value.co_code, value.co_names, value.co_consts]
-    elif isinstance(value, types.FunctionType):
-        cells = tuple(_content(cell) for cell in value.__closure__ or ())
-        parts = [value.__qualname__, value.__code__, value.__defaults__, cells]
-    elif isinstance(value, types.MethodType):
-        parts = [value.__func__, value.__self__]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, tuple(value.keywords.items())]
-    elif callable(value) and not isinstance(value, type):
-        parts = [type(value).__call__, tuple(getattr(value, "__dict__", {}).items())]
-    return type(value).__qualname__, [_describe(part, depth - 1) for part in parts if depth]
-
-
-def _content(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from knobs.backends.adapters import triton
 from knobs.backends.build.errors import BuildError
 from knobs.core import registry
 from knobs.namespaces import release
@@ -32,8 +33,7 @@ _VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas_blackwell": "TRITON_PTXAS_BLA
 
 def assembler_for(capability: int) -> str:
     """The knob of the `nvidia` namespace that Triton reads to assemble for a GPU."""
-    is_newer = release.has("3.6+") and capability >= (90 if release.has("3.9+") else 100)
-    return "ptxas_blackwell" if is_newer else "ptxas"
+    return "ptxas_blackwell" if triton.uses_second_ptxas(capability) else "ptxas"
 
 
 def deciding_knob(capability: int) -> str:

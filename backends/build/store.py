@@ -19,7 +19,8 @@ from knobs.backends.build.compilers import Compiler
 from knobs.backends.build.errors import BuildError, NoCompiler
 from knobs.backends.build.loader import Built
 from knobs.backends.build.request import Request, make_request
-from knobs.backends.cache import FileCacheManager, manager_for
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.manager import manager_for
 from knobs.backends.cache.memo import remembered
 from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.disk.files import read_file

@@ -6,14 +6,14 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.cache.copying import add_missing, copy_entry
 from knobs.backends.cache.entry import GROUP, Entry, key_of
 from knobs.backends.cache.local import limits, places
 
 
-def fill(kernel: Any, stages: Mapping[str, str | bytes]) -> None:
+def fill(kernel: triton.CompiledKernel, stages: Mapping[str, str | bytes]) -> None:
     """`stages` is the kernel's `asm` as it was loaded. It stands in if the other folder is gone."""
     key, name = key_of(kernel.hash), kernel.src.name[:150]
     path = getattr(kernel, "metadata_group", {}).get(f"{name}.json")  # Triton 3.4 does not keep it

@@ -9,10 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import triton
-from triton._C.libtriton import ir, passes
-from triton.backends.compiler import BaseBackend, GPUTarget
-
+from knobs.backends.adapters import triton
 from knobs.backends.cpu import toolchain
 from knobs.backends.cpu.errors import UnsupportedError
 from knobs.backends.kernels import compiling
@@ -61,10 +58,10 @@ class CPUOptions:
 
 def make_target(arch: str | None = None) -> Any:
     """With the machine's kind as its `arch`, a target leaves the choice of processor to `cpu.arch`."""
-    return GPUTarget("cpu", arch or platform.machine(), 1)
+    return triton.make_target("cpu", arch or platform.machine(), 1)
 
 
-class CPUBackend(BaseBackend):  # type: ignore[misc]
+class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
     supports_tensor_descriptors = True
     _keyed: tuple[str, object] | None = None
 
@@ -75,7 +72,7 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
     @property
     def binary_ext(self) -> str:
         # Told to store only binaries, Triton keeps two extensions. One of them is for ELF shared objects like ours.
-        return "hsaco" if triton.knobs.compilation.store_binary_only else "so"
+        return "hsaco" if triton.settings().compilation.store_binary_only else "so"
 
     @property
     def arch(self) -> str:
@@ -92,12 +89,12 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
             "opt_level": cpu.opt_level,
             "fast_math": cpu.fast_math,
             "check_bounds": cpu.check_bounds,
-            "enable_fp_fusion": triton.knobs.language.default_fp_fusion,
+            "enable_fp_fusion": triton.settings().language.default_fp_fusion,
         }
         for field in dataclasses.fields(CPUOptions):
             if (value := options.get(field.name)) is not None:
                 chosen[field.name] = tuple(value) if isinstance(value, list) else value
-        if getattr(triton.knobs.language, "force_disable_fp_fusion", False):
+        if getattr(triton.settings().language, "force_disable_fp_fusion", False):
             chosen["enable_fp_fusion"] = False
         chosen["extern_libs"] = ()
         if chosen["check_bounds"] not in (None, False, True):
@@ -124,9 +121,7 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
         return {"min_dot_size": lambda left, right: (1, 1, 1)}
 
     def get_module_map(self) -> dict[str, ModuleType]:
-        from triton.language.extra.cuda import libdevice
-
-        return {"triton.language.extra.libdevice": libdevice}
+        return {"triton.language.extra.libdevice": triton.cuda_libdevice()}
 
     def load_dialects(self, context: Any) -> None:
         """Triton's own are all that we need."""
@@ -137,7 +132,7 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
         stages["ttir"] = lambda module, metadata: make_ttir(module)
         stages["c"] = lambda module, metadata: make_c(module, metadata, options)
         stages[self.binary_ext] = lambda source, metadata: self._make_binary(source, options)
-        if hook := getattr(triton.knobs.runtime, "add_stages_inspection_hook", None):
+        if hook := getattr(triton.settings().runtime, "add_stages_inspection_hook", None):
             hook(self, stages, options, language, None)
 
     def _make_binary(self, source: str, options: CPUOptions) -> bytes:
@@ -150,11 +145,11 @@ class CPUBackend(BaseBackend):  # type: ignore[misc]
 def make_ttir(module: Any) -> Any:
     from knobs.backends.cpu.parse import PASSES
 
-    manager = ir.pass_manager(module.context)
+    manager = triton.native().ir.pass_manager(module.context)
     manager.enable_debug()
     for path in PASSES:
         group, name = path.split(".")
-        if add := getattr(getattr(passes, group), name, None):
+        if add := getattr(getattr(triton.native().passes, group), name, None):
             add(manager)
     try:
         manager.run(module, "make_ttir")

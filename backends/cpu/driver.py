@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import triton
-from triton.backends.driver import DriverBase
-
+from knobs.backends.adapters import torch, triton
 from knobs.backends.cpu import launch
 from knobs.backends.cpu.compiler import make_target
 from knobs.namespaces import cpu
@@ -73,7 +71,7 @@ class DeviceInterface:
         return DEVICE
 
 
-class CPUDriver(DriverBase):  # type: ignore[misc]
+class CPUDriver(triton.backends().driver.DriverBase):  # type: ignore[misc]
     launcher_cls = staticmethod(launch.make_launcher)
 
     def __init__(self, displaced: Any = None) -> None:
@@ -81,7 +79,7 @@ class CPUDriver(DriverBase):  # type: ignore[misc]
 
     @staticmethod
     def is_active() -> bool:
-        return getattr(triton.backends.backends.get("cpu"), "driver", None) is CPUDriver
+        return getattr(triton.backends().backends.get("cpu"), "driver", None) is CPUDriver
 
     def get_current_device(self) -> str:
         return DEVICE
@@ -96,17 +94,13 @@ class CPUDriver(DriverBase):  # type: ignore[misc]
         return make_target()
 
     def get_active_torch_device(self) -> Any:
-        import torch
-
-        return torch.device("cpu")
+        return torch.package().device("cpu")
 
     def get_device_interface(self) -> type[DeviceInterface]:
         return DeviceInterface
 
     def get_benchmarker(self) -> Callable[..., Any]:
-        from triton.testing import do_bench
-
-        return do_bench  # type: ignore[no-any-return]
+        return triton.default_benchmark()
 
     def get_empty_cache_for_benchmark(self) -> None:
         """Kernels are timed with warm caches: to empty a shared last level would take longer than most of them."""

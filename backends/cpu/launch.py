@@ -10,8 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-import triton
-
+from knobs.backends.adapters import triton
 from knobs.backends.build import LoadError, loader
 from knobs.backends.cpu import toolchain
 from knobs.backends.cpu.errors import KernelAssertionError, OutOfBoundsError
@@ -64,7 +63,7 @@ def usable_cores() -> int:
 
 def make_launcher(source: Any, metadata: Any) -> Any:
     signature = Signature(source, metadata)
-    hook_chain = getattr(triton.knobs, "HookChain", None)
+    hook_chain = getattr(triton.settings(), "HookChain", None)
     return toolchain.runtime().Launcher(
         signature.layout, signature, cpu, hook_chain, usable_cores(), signature.addresses_storages
     )

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.cpu.errors import UnsupportedError
 from knobs.backends.cpu.ir import Block, Location, Op, Type, Value, unquote
 
@@ -42,16 +43,14 @@ Names = ChainMap[str, Value]
 
 def read(module: Any) -> Op:
     """Our form of a live MLIR module, which is left as it was."""
-    import triton
-    from triton._C.libtriton import ir
-
+    ir = triton.native().ir
     with tempfile.TemporaryDirectory(prefix="knobs-") as folder:
         path = Path(folder, "kernel.ttir")
         path.write_text(str(module), encoding="utf-8")
         copy = ir.parse_mlir_module(str(path), module.context)
     # The bindings have no switch for the generic form, but MLIR uses it for a module that fails to verify.
     copy.set_attr("generic", ir.builder(module.context).get_bool_attr(True))
-    return parse(str(copy), foreign=(folder, f"{Path(triton.__file__).parent}/"))
+    return parse(str(copy), foreign=(folder, f"{triton.folder()}/"))
 
 
 def parse(text: str, foreign: tuple[str, ...] = ()) -> Op:

@@ -17,17 +17,20 @@ FORMAT = 1  # of `knobs doctor --json`
 _PATIENCE = 3.0
 
 
-def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False) -> list[Check]:
+def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False, patches: str = "") -> list[Check]:
     """Run every check. `findings` is what is wrong with the settings: a message each, and whether it is a fault.
 
-    With `launch`, wait for torch however long it takes, and run a kernel on the GPU.
+    With `launch`, wait for torch however long it takes, and run a kernel on the GPU. `patches` names the trial that
+    applies every patch, which is the bridge's.
     """
-    with ThreadPoolExecutor(4) as pool, warnings.catch_warnings():
+    with ThreadPoolExecutor(5) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", KnobWarning)  # the report says the same, in its place
         running = {
             "torch": pool.submit(trials.run, "kernel") if launch else pool.submit(trials.run, "torch", _PATIENCE)
         }
-        running.update({name: pool.submit(trials.run, name) for name in ("triton", "build", "cuda")})
+        running.update(
+            {name: pool.submit(trials.run, name) for name in filter(None, ("triton", "build", "cuda", patches))}
+        )
 
         def facts(name: str) -> trials.Facts:
             return running[name].result()
@@ -55,6 +58,8 @@ def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False) ->
             *_guarded("triton", lambda: stack.check_triton(facts("triton"))),
             *_guarded("torch", lambda: stack.check_torch(facts("torch"), facts("triton"), facts("cuda"))),
         ]
+        if patches:
+            first += stack.check_patches(facts(patches))
         if launch:
             middle += stack.check_kernel(facts("torch"), facts("triton"))
         elif facts("cuda").get("devices"):

@@ -131,3 +131,17 @@ def _pinned_triton() -> tuple[str, str]:
         if match and match[1].replace("_", "-") in _DISTRIBUTIONS:
             return match[1], match[2]
     return "", ""
+
+
+def check_patches(facts: Facts) -> Iterator[Check]:
+    """Say whether each of our patches fits the installed Triton and torch. Other checks report one that is broken."""
+    for library in ("triton", "torch"):
+        if library not in facts:
+            continue
+        for lost, fault in facts[library]["misfits"]:
+            fix = f"Upgrade triton-knobs, or use a release of {library} that it supports."
+            yield Check(f"{library} patches", "fail", f"{lost}: {fault}", fix)
+        if not facts[library]["misfits"]:
+            yield Check(f"{library} patches", "ok", f"all {facts[library]['applied']} fit")
+    if "triton" in facts and "error" in facts:
+        yield Check("torch patches", "note", f"not checked: {facts['error']}")

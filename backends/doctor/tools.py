@@ -7,6 +7,7 @@ import shlex
 import shutil
 from collections.abc import Iterator
 
+from knobs.backends.adapters.triton import has_second_ptxas
 from knobs.backends.build import python
 from knobs.backends.build.compilers import LANGUAGES, find_compiler
 from knobs.backends.build.ptxas import assembler_for, check_ptxas, deciding_knob, unknown_to_triton
@@ -65,7 +66,7 @@ def check_nvidia_tools(triton: Facts, cuda: Facts) -> Iterator[Check]:
         return
     capabilities = sorted({capability for _, capability in cuda.get("devices", ())})
     for knob in ("ptxas", "ptxas_blackwell", "cuobjdump", "nvdisasm"):
-        if knob == "ptxas_blackwell" and not release.has("3.6+"):
+        if knob == "ptxas_blackwell" and not has_second_ptxas():
             continue
         served = [capability for capability in capabilities if assembler_for(capability) == knob]
         yield _check_tool(knob, served, cuda.get("cuda"), triton.get("cuda_releases"))

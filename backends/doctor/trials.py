@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
-import sys
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from knobs.backends import python_child
+from knobs.backends.adapters import torch, triton
 from knobs.core.environ import snapshot
 from knobs.core.errors import KnobError
 
 Facts = dict[str, Any]
 TIMEOUT = 60.0
 _MARK = "knobs-doctor-facts:"
-_START = "import sys; sys.path[:] = sys.argv[2:]; from knobs.backends.doctor.trials import serve; serve(sys.argv[1])"
+_PROGRAM = f"from {__name__} import serve; serve(sys.argv[1])"
 _MODULE = """#include <Python.h>
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "knobs_trial", "loaded", -1, NULL};
 PyMODINIT_FUNC PyInit_knobs_trial(void) { return PyModule_Create(&definition); }
@@ -23,33 +24,26 @@ PyMODINIT_FUNC PyInit_knobs_trial(void) { return PyModule_Create(&definition); }
 
 
 def run(trial: str, patience: float | None = None) -> Facts:
-    """Run a trial in a child. If it fails, the facts hold an `error`, and perhaps the `missing` module.
+    """Run a trial, named as in `_TRIALS` or as `module:function`, in a child.
 
+    If it fails, the facts hold an `error`, and perhaps the `missing` module.
     After `patience` seconds, the facts so far are returned, and that is no error.
     """
-    command = [sys.executable, "-c", _START, trial, *sys.path]
     variables = snapshot()
     variables.pop("KNOBS_RUNTIME_BACKEND", None)  # the trial kernel is for the GPU
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=patience or TIMEOUT
-        )
-    except subprocess.TimeoutExpired as error:
-        facts = _read(error.stdout or b"")
-        return facts if patience else {"error": f"no answer in {TIMEOUT:g} s", **facts}
-    facts = _read(done.stdout)
-    if done.returncode:
-        ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else f"exited with {done.returncode}"
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        facts.setdefault("error", f"the process {ending}" + (f" ({last_words})" if last_words else ""))
-    return facts
-
-
-def _read(output: bytes) -> Facts:
+    status, output = python_child.run(_PROGRAM, [trial], variables=variables, timeout=patience or TIMEOUT)
     facts: Facts = {}
-    for line in output.decode(errors="replace").splitlines():
+    last_words = ""
+    for line in output.splitlines():
         if line.startswith(_MARK):
             facts.update(json.loads(line.removeprefix(_MARK)))
+        elif line.strip():
+            last_words = f" ({line.strip()[:300]})"
+    if status is None and not patience:
+        facts.setdefault("error", f"no answer in {TIMEOUT:g} s")
+    elif status:
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+        facts.setdefault("error", f"the process {ending}{last_words}")
     return facts
 
 
@@ -60,7 +54,7 @@ def serve(trial: str) -> None:
         print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
 
     try:
-        for facts in _TRIALS[trial]():
+        for facts in (_TRIALS.get(trial) or pkgutil.resolve_name(trial))():
             send(facts)
     except KnobError as error:
         send({"error": str(error), "ours": True})
@@ -72,13 +66,12 @@ def serve(trial: str) -> None:
 
 
 def _triton() -> Iterator[Facts]:
-    import triton
-
-    path = getattr(triton, "__file__", None) or next(iter(triton.__path__))
-    yield {"path": path}
-    if hasattr(triton, "jit"):
-        yield {"version": triton.__version__, "backends": sorted(triton.backends.backends)}
-        if compiler := sys.modules.get("triton.backends.nvidia.compiler"):
+    package = triton.package()
+    yield {"path": getattr(package, "__file__", None) or next(iter(package.__path__))}
+    if hasattr(package, "jit"):
+        yield {"version": package.__version__, "backends": sorted(triton.backends().backends)}
+        compiler = triton.if_imported("backends.nvidia.compiler")
+        if compiler is not None:
             yield {"cuda_releases": [major for major in range(10, 30) if _knows(compiler, major)]}
 
 
@@ -90,10 +83,9 @@ def _knows(compiler: Any, cuda: int) -> bool:
 
 
 def _torch() -> Iterator[Facts]:
-    import torch
-
-    yield {"version": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
-    yield {"sees_gpu": torch.cuda.is_available()}
+    package = torch.package()
+    yield {"version": package.__version__, "cuda": package.version.cuda, "hip": package.version.hip}
+    yield {"sees_gpu": package.cuda.is_available()}
 
 
 def _kernel() -> Iterator[Facts]:

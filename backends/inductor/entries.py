@@ -6,8 +6,8 @@ import hashlib
 from contextlib import closing
 from typing import NamedTuple
 
-from knobs.backends.cache import FileCacheManager, key_of
-from knobs.backends.cache.entry import INDUCTOR, Entry
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.entry import INDUCTOR, Entry, key_of
 from knobs.backends.cache.local import counters, places, removals
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem

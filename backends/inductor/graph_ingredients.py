@@ -1,13 +1,13 @@
-"""Reads what a graph's key was made of out of torch, for `knobs why`. It replaces nothing."""
+"""Reads what a graph's key was made of out of torch, for `knobs why`."""
 
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
-from knobs.backends.bridge.torch.keys import target
+from knobs.backends.adapters import torch
 from knobs.backends.inductor.misses import ingredients
+from knobs.backends.inductor.surroundings import target
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.key import Key, Use
 from knobs.backends.kernels.snapshot import Snapshot
@@ -18,8 +18,7 @@ _MAX_INPUTS = 500
 _SETTINGS = ("cache_key_tag", "cuda_matmul_settings", "deterministic_algorithms_settings", "default_dtype")
 
 
-def describe(kind: str, details: Any) -> Ingredients:
-    """`details` is an `FxGraphHashDetails`."""
+def describe(kind: str, details: torch.GraphDetails) -> Ingredients:
     try:
         return _describe(kind, details)
     except Exception as error:  # An explanation is not worth a job.
@@ -27,16 +26,15 @@ def describe(kind: str, details: Any) -> Ingredients:
         return ingredients(kind, "")
 
 
-def _describe(kind: str, details: Any) -> Ingredients:
-    torch = sys.modules["torch"]
-    traced = getattr(torch._guards.TracingContext.try_get(), "traced_code", ())
+def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
+    folder = torch.package().__path__[0] + os.sep
     # The program's own function, rather than the wrapper that torch puts around a module.
-    code = min(traced, key=lambda each: each.co_filename.startswith(torch.__path__[0] + os.sep), default=None)
+    code = min(torch.traced_code(), key=lambda each: each.co_filename.startswith(folder), default=None)
     kind = "backward" if details.fx_kwargs.get("is_backward") else kind
     name = f"{kind}:{code.co_name}" if code else kind
     items = Key(Snapshot()).select(Use.GRAPH)
     knobs = [(item, item.layer) for item in items if item.layer and item.layer.origin != "default"]
-    defaults = torch._inductor.config._config
+    defaults = torch.inductor_config()._config
     options = {
         option: text_of(value)
         for option, value in details.inductor_config.items()
@@ -54,7 +52,7 @@ def _describe(kind: str, details: Any) -> Ingredients:
         system={
             "target": target(),
             "triton": triton_build(),
-            "tools": f"torch {torch.__version__} ({details.torch_version.hex()[:12]})",
+            "tools": f"torch {torch.package().__version__} ({details.torch_version.hex()[:12]})",
             **{item.name: knob_text(item.text) for item in items if not item.layer},
         },
         places={item.name: place_of(layer) for item, layer in knobs},
@@ -62,7 +60,7 @@ def _describe(kind: str, details: Any) -> Ingredients:
 
 
 def _input(value: Any) -> str:
-    if not isinstance(value, sys.modules["torch"].Tensor):
+    if not torch.is_tensor(value):
         return type(value).__name__
     sizes = "nested" if value.is_nested else ", ".join(map(str, value.shape))
     return f"{str(value.dtype).removeprefix('torch.')}[{sizes}] on {value.device}"

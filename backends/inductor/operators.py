@@ -1,4 +1,4 @@
-"""Finds the program's code that goes into a graph and that torch's key misses. It replaces nothing.
+"""Finds the program's code that goes into a graph and that torch's key misses.
 
 That is the code of custom operators (their fake kernel, their backward, a `triton_op`'s body), and the program's own
 decompositions and lowerings.
@@ -6,10 +6,10 @@ decompositions and lowerings.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import torch
 from knobs.backends.kernels import python_code
 from knobs.backends.kernels.identity import digest_of_texts
 from knobs.backends.kernels.values import home_of
@@ -19,11 +19,6 @@ _TORCHS = frozenset(
     {"aten", "prim", "prims", "rngprims", "inductor", "mkl", "mkldnn", "onednn", "profiler", "streams", "fsdp"}
     | {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"}
     | {"quantized", "_quantized", "quantized_decomposed"}
-)
-_TABLES = (
-    ("torch._inductor.lowering", "lowerings"),
-    ("torch._inductor.decomposition", "decompositions"),
-    ("torch._decomp", "decomposition_table"),
 )
 _TRACED = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn", "_torch_dispatch_fns", "_autocast_dtype")
 
@@ -51,17 +46,17 @@ class _CannotKey(Exception):
 
 
 def _texts(graph: Any, inputs: Any, is_traced: bool) -> dict[str, str]:
-    torch, texts = sys.modules["torch"], {}
+    texts = {}
     for each in () if is_traced else inputs:
-        if isinstance(each, torch.Tensor) and not _is_torchs(type(each)):
+        if torch.is_tensor(each) and not _is_torchs(type(each)):
             raise _CannotKey(f"an input is a {type(each).__name__}, whose code is traced")
-    tables = [getattr(sys.modules.get(module), name, {}) for module, name in _TABLES]
+    tables = torch.operator_tables()
     overridden = [each for table in tables for each, code in table.items() if not _is_torchs(code)]
     pending = [each for each in overridden if getattr(each, "namespace", None) in _TORCHS]
     for number, (operator, node) in enumerate(_custom_operators(graph)):
         pending.append(operator)
         if is_traced:  # Inductor asks the fake kernel for nothing but this.
-            texts[f"result {number}"] = str(torch.utils._pytree.tree_map(_layout, node.meta.get("val")))
+            texts[f"result {number}"] = str(torch.map_leaves(_layout, node.meta.get("val")))
     for operator in pending:
         if str(operator) not in texts:
             code = [table[operator] for table in tables if operator in table and not _is_torchs(table[operator])]
@@ -85,28 +80,21 @@ def _custom_operators(graph: Any) -> Iterator[tuple[Any, Any]]:
 
 def _overloads(value: Any) -> list[Any]:
     """The custom operators that a value stands for, if any."""
-    torch = sys.modules["torch"]
-    if isinstance(value, torch._library.custom_ops.CustomOpDef):
-        found = [value._opoverload]
-    elif isinstance(value, torch._ops.OpOverloadPacket):
-        found = [getattr(value, name) for name in value.overloads()]
-    elif isinstance(value, torch._ops._OpNamespace | torch._ops._Ops):
+    if torch.is_namespace_of_operators(value):
         raise _CannotKey("an operator's code uses torch.ops as a whole")
-    else:
-        found = [value] if isinstance(value, torch._ops.OpOverload) else []
-    return [each for each in found if each.namespace not in _TORCHS]
+    return [each for each in torch.overloads_of(value) if each.namespace not in _TORCHS]
 
 
 def _traced_code(operator: Any) -> list[Any]:
     """All that AOTAutograd runs of an operator. Only `torch.library.custom_op` keeps that where it can be read."""
-    definition = sys.modules["torch"]._library.custom_ops.OPDEFS.get(operator._schema.name)
+    definition = torch.definition_of(operator)
     if definition is None:
         raise _CannotKey(f"{operator} was not made by torch.library.custom_op or triton_op")
     return [*(getattr(definition, name, None) for name in _TRACED), list(operator.py_kernels.values())]
 
 
 def _layout(value: Any) -> str:
-    if not isinstance(value, sys.modules["torch"].Tensor):
+    if not torch.is_tensor(value):
         return str(value)
     return f"{value.dtype} {value.device} {tuple(value.shape)} {value.stride()} {value.storage_offset()}"
 

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
+
 Place = tuple[Any, ...]
 """An argument's name, and then its position within tuples."""
 
@@ -49,7 +51,7 @@ class Access(NamedTuple):
     """The floating-point type of 16 bits with the fewest digits that it computes in, as torch names it."""
 
 
-def of(kernel: Any) -> Access | None:
+def of(kernel: triton.CompiledKernel) -> Access | None:
     """`None` if there is no telling, as for a kernel from a bundle of binaries."""
     text = kernel.asm.get("ttir") or kernel.asm.get("ttgir")
     pointers = tuple(place for name, kind in kernel.src.signature.items() for place in _pointers((name,), kind))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends.adapters import triton
+
 if TYPE_CHECKING:
     from knobs.backends.kernels.key import Key
     from knobs.backends.kernels.snapshot import Snapshot
@@ -44,7 +46,7 @@ class Compile:
     snapshot: Snapshot
     """It is taken again, and the compile repeated, if something changes that a snapshot cannot hold still."""
 
-    def __init__(self, src: Any, target: Any, options: dict[str, Any] | None) -> None:
+    def __init__(self, src: Any, target: triton.Target, options: dict[str, Any] | None) -> None:
         self.src, self.target, self.options = src, target, options
         preset = _preset.get()
         self.preset = preset if preset is not None and preset.src is src else Preset(src)
@@ -75,7 +77,7 @@ class Compile:
 class Delivered(Exception):
     """Ends a compile with a kernel whose files a worker has made."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: triton.CompiledKernel) -> None:
         self.kernel = kernel
 
 
@@ -91,11 +93,11 @@ class Listener:
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
         """The cache has answered for the group `name`. A knob may force a compile though the kernel was `found`."""
 
-    def result(self, kernel: Any) -> Any:
+    def result(self, kernel: triton.CompiledKernel) -> Any:
         """The kernel for the caller: this one, or an equal one."""
         return kernel
 
-    def ended(self, kernel: Any) -> None:
+    def ended(self, kernel: triton.CompiledKernel | None) -> None:
         """`kernel` is `None` after an error."""
 
 

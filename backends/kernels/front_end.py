@@ -6,7 +6,6 @@ import ast
 import contextlib
 import functools
 import hashlib
-import inspect
 import itertools
 import os
 import re
@@ -15,6 +14,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import reads
 
 _HELPER = re.compile(r'^\s*tt\.func private (@"(?:[^"\\]|\\.)*"|@[\w.$]+)(.*)$', re.MULTILINE)
@@ -77,17 +77,16 @@ def _with_helpers_renamed(text: str, keep: Callable[[str, str], bool]) -> str:
     return _SYMBOL_OR_TEXT.sub(lambda match: names.get(match[0], match[0]), text) if names else text
 
 
-def run(src: Any, target: Any, options: Any) -> Output:
+def run(src: triton.Source, target: triton.Target, options: Any) -> Output:
     """Run the front end on an `ASTSource`, in this thread. `options` are the backend's, already parsed."""
-    compiler, ir = sys.modules["triton.compiler.compiler"], sys.modules["triton._C.libtriton"].ir
+    compiler, ir = triton.compiler(), triton.native().ir
     backend, context, names = compiler.make_backend(target), ir.context(), set[str]()
     ir.load_dialects(context)
     backend.load_dialects(context)
     watched = _noting_reads(options, names)
     arguments = (watched, backend.get_codegen_implementation(watched), backend.get_module_map(), context)
-    takes_target = "target" in inspect.signature(compiler.ASTSource.make_ir).parameters  # from Triton 3.5
     try:
-        text = str(src.make_ir(target, *arguments) if takes_target else src.make_ir(*arguments))
+        text = str(src.make_ir(target, *arguments) if triton.front_end_takes_target() else src.make_ir(*arguments))
     except Exception as error:
         compiler.filter_traceback(error)
         raise
@@ -140,7 +139,7 @@ def _watched_class(kind: type) -> type:
 
 def parse(text: str, context: Any) -> Any:
     """The module for a text, as `make_ir` would return it."""
-    parse_file = sys.modules["triton._C.libtriton"].ir.parse_mlir_module
+    parse_file = triton.native().ir.parse_mlir_module
     with open(os.memfd_create("knobs-ir"), "w", encoding="utf-8") as file:  # Triton parses only files.
         file.write(text)
         file.flush()
@@ -152,13 +151,13 @@ def parse(text: str, context: Any) -> Any:
     return module
 
 
-def arguments_of(src: Any) -> tuple[object, ...]:
+def arguments_of(src: triton.Source) -> tuple[object, ...]:
     """Equal for two sources only if they are the same function, called alike. It lasts while the sources live."""
     constants = [(path, repr(value) if reads.is_plain(value) else id(value)) for path, value in src.constants.items()]
     return id(src.fn), type(src), repr((src.signature, src.attrs, constants))
 
 
-def interface_of(src: Any) -> dict[str, Any]:
+def interface_of(src: triton.Source) -> dict[str, Any]:
     """All that the later stages and a launcher read of an `ASTSource`, as JSON."""
     return {
         "name": src.name,
@@ -175,14 +174,14 @@ def source_from(text: str, interface: dict[str, Any], source_hash: str) -> Any:
     src: Any = object.__new__(_text_source_class())
     src.text, src.source_hash = text, source_hash
     src.name, src.ext = interface["name"], interface["ext"]
-    src.language = sys.modules["triton.backends.compiler"].Language[interface["language"]]
+    src.language = triton.backends().compiler.Language[interface["language"]]
     src.fn = types.SimpleNamespace(arg_names=interface["arg_names"])
     src.signature = {name: _as_tuples(kind) for name, kind in interface["signature"].items()}
     src.constants, src.attrs = dict.fromkeys(map(tuple, interface["constants"])), {}
     return src
 
 
-def is_text(src: Any) -> bool:
+def is_text(src: triton.Source) -> bool:
     """Whether `source_from` made it."""
     return isinstance(src, _text_source_class())
 
@@ -194,4 +193,4 @@ def _as_tuples(kind: Any) -> Any:
 @functools.cache
 def _text_source_class() -> type:
     methods = {"hash": lambda src: src.source_hash, "make_ir": lambda src, *more: parse(src.text, more[-1])}
-    return type("TextSource", (sys.modules["triton.compiler.compiler"].ASTSource,), methods)
+    return type("TextSource", (triton.compiler().ASTSource,), methods)

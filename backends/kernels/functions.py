@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels.sources import chains, mentions
-from knobs.namespaces import release
-
-# In these releases, a helper's constexpr globals enter its caller's hash only if the helper was hashed before. So a
-# key depends on the order in which the program first used its kernels.
-ORDER_MATTERS = "3.5-3.7"
 
 PLACEHOLDER = "recursion:"
 """How a function's hash begins while Triton computes it, and for good if that fails."""
 
 
-def cache_key(function: Any) -> str:
+def cache_key(function: triton.JITFunction) -> str:
     """Triton's hash of a function. If that raises, it raises next time too, and does not give the placeholder."""
     try:
         return str(function.cache_key)
@@ -29,7 +24,7 @@ def cache_key(function: Any) -> str:
         raise
 
 
-def hash_afresh(function: Any) -> str:
+def hash_afresh(function: triton.JITFunction) -> str:
     """The hash that Triton would give a function if it had not hashed it before."""
     return str(clone(function, hash=None).cache_key)
 
@@ -45,7 +40,9 @@ class Stop(Exception):
     """Ends the `run` of a function that `stopping_at_the_compile` made."""
 
 
-def stopping_at_the_compile(function: Any, call_hook: Callable[..., None], compile: Callable[..., None]) -> Any:
+def stopping_at_the_compile(
+    function: triton.JITFunction, call_hook: Callable[..., None], compile: Callable[..., None]
+) -> Any:
     """A copy of a `@triton.jit` function whose `run` calls these in place of Triton's hook and of `triton.compile`."""
     return clone(
         function,
@@ -57,17 +54,11 @@ def stopping_at_the_compile(function: Any, call_hook: Callable[..., None], compi
     )
 
 
-def is_jit(value: Any) -> bool:
-    """Whether Triton hashes this value by its source."""
-    jit = sys.modules["triton.runtime.jit"]
-    return isinstance(value, getattr(jit, "JITCallable", jit.JITFunction))
-
-
-def is_tritons(function: Any) -> bool:
+def is_tritons(function: object) -> bool:
     return str(function.__module__).partition(".")[0] == "triton"
 
 
-def closure_of(function: Any) -> dict[str, Any]:
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
     """The variables that a Python function takes from the functions around it."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
@@ -75,13 +66,13 @@ def closure_of(function: Any) -> dict[str, Any]:
 
 def keyed_globals() -> tuple[type, ...]:
     """The types of the globals whose text is in a key. Triton 3.4 has none there, so the bridge adds them."""
-    language = sys.modules["triton.language"]
-    if hasattr(sys.modules["triton.runtime.jit"], "JITCallable"):
+    language = triton.language()
+    if triton.hashes_globals():
         return (language.constexpr,)
     return (language.constexpr, language.dtype, bool, int, float, str, tuple)
 
 
-def helpers_of(function: Any) -> Iterator[Any]:
+def helpers_of(function: triton.JITFunction) -> Iterator[Any]:
     """The JIT functions that one names. Triton does not look behind `tl.`: its own key covers that."""
     scope, closure = function.fn.__globals__, closure_of(function.fn)
     for first, steps, _ in mentions(function.src):
@@ -89,10 +80,10 @@ def helpers_of(function: Any) -> Iterator[Any]:
             continue
         value = closure.get(first, scope.get(first))
         for kind, attribute in steps:
-            searchable = isinstance(value, type | types.ModuleType) and value is not sys.modules["triton.language"]
+            searchable = isinstance(value, type | types.ModuleType) and value is not triton.language()
             value = vars(value).get(attribute) if searchable and kind == "attribute" else None
         aggregate = isinstance(value, type) and getattr(value, "__triton_aggregate__", False)
-        yield from filter(is_jit, getattr(value, "hash_attrs", ()) if aggregate else [value])
+        yield from filter(triton.is_jit, getattr(value, "hash_attrs", ()) if aggregate else [value])
 
 
 def reachable(roots: Iterable[Any]) -> list[Any]:
@@ -107,9 +98,9 @@ def reachable(roots: Iterable[Any]) -> list[Any]:
     return found
 
 
-def constexpr_globals(function: Any) -> dict[tuple[str, int], Any]:
+def constexpr_globals(function: triton.JITFunction) -> dict[tuple[str, int], Any]:
     """Those in a function's hash, by name and scope."""
-    constexpr = sys.modules["triton.language"].constexpr
+    constexpr = triton.language().constexpr
     return {key: value.value for key, (value, _) in function.used_global_vals.items() if isinstance(value, constexpr)}
 
 
@@ -118,8 +109,8 @@ def call_name(caller: Any, helper: Any) -> str:
 
 
 def hashed_late(roots: Iterable[Any]) -> list[str]:
-    """The calls whose helper was hashed too late for its globals to enter the caller's hash. See `ORDER_MATTERS`."""
-    if not release.has(ORDER_MATTERS):
+    """The calls whose helper was hashed too late for its globals to enter the caller's hash."""
+    if not triton.hash_depends_on_order():
         return []
     return sorted(
         {
@@ -131,7 +122,7 @@ def hashed_late(roots: Iterable[Any]) -> list[str]:
     )
 
 
-def globals_of(function: Any) -> list[tuple[str, str]]:
+def globals_of(function: triton.JITFunction) -> list[tuple[str, str]]:
     """Those that the bridge keys on Triton 3.4. Its own list also has those of helpers that were hashed earlier."""
     _ = function.cache_key  # which makes that list
     names = {name for name, _ in function.used_global_vals} & chains(function.src).keys()

@@ -7,10 +7,11 @@ compares by identity in C (`launch/native/shortcuts.h`), and calls `holds` only 
 from __future__ import annotations
 
 import math
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any
+
+from knobs.backends.adapters import triton
 
 ABSENT: Any = object()
 """The value of a name, attribute or item that does not exist."""
@@ -109,7 +110,7 @@ def are_alike(one: Any, other: Any) -> bool:
         return (one == other or (one != one and other != other)) and math.copysign(1, one) == math.copysign(1, other)
     if isinstance(one, tuple | list):
         return len(one) == len(other) and all(map(are_alike, one, other))
-    if kind is sys.modules["triton.language"].constexpr:
+    if kind is triton.language().constexpr:
         return are_alike(one.value, other.value)
     if hasattr(one, "__self__") and hasattr(one, "__func__"):  # Each read of a method makes a new object.
         return one.__func__ is other.__func__ and one.__self__ is other.__self__

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from importlib import import_module
-from types import ModuleType
 
+from knobs.backends.adapters import triton
 from knobs.namespaces import release
 
 
@@ -19,15 +18,5 @@ def digest_of_texts(texts: Mapping[str, str]) -> str:
     return digest(ascii(sorted(texts.items())), 64)
 
 
-def home_of_triton_key() -> ModuleType:
-    cache = import_module("triton.runtime.cache")
-    return cache if hasattr(cache, "triton_key") else import_module("triton.compiler.compiler")
-
-
-def triton_key() -> str:
-    """What Triton puts in every key for itself."""
-    return str(home_of_triton_key().triton_key())
-
-
 def triton_build() -> str:
-    return f"{release.full_version()} (build {digest(triton_key())})"
+    return f"{release.full_version()} (build {digest(triton.own_key())})"

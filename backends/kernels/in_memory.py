@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels.guards import ABSENT, are_alike, hold
 from knobs.backends.kernels.reads import Path, Reads
 
@@ -18,7 +19,7 @@ outdated: ContextVar[dict[str, Any] | None] = ContextVar("knobs.outdated", defau
 """By hash, the kernels that a launch has just passed over. Its compile may well come out as one of them."""
 
 
-def own_attribute(kernel: Any, name: str, default: Any = None) -> Any:
+def own_attribute(kernel: object, name: str, default: Any = None) -> Any:
     """`getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch."""
     try:
         return object.__getattribute__(kernel, name)
@@ -26,7 +27,7 @@ def own_attribute(kernel: Any, name: str, default: Any = None) -> Any:
         return default
 
 
-def let_go(kernel: Any) -> None:
+def let_go(kernel: triton.CompiledKernel) -> None:
     """Let a kernel be freed, but leave its code on the device, where it may be running or be part of a CUDA graph."""
     if own_attribute(kernel, "module") is not None:
         kernel.module = None
@@ -55,7 +56,7 @@ class Kernels(dict[Any, Any]):
         unguarded = {key: kernel for key, kernel in self.items() if key not in self.states}
         return Kernels, (unguarded,), {"identity": self.identity, "folder": self.folder}
 
-    def __setitem__(self, key: Any, kernel: Any) -> None:
+    def __setitem__(self, key: Any, kernel: triton.CompiledKernel) -> None:
         if self.identity not in (None, own_attribute(kernel, "_knobs_identity", self.identity)):
             self.pop(key, None)
             self.strays.append(kernel)
@@ -69,24 +70,24 @@ class Kernels(dict[Any, Any]):
         if stages := own_attribute(kernel, "asm"):
             self.stages[key] = dict(stages)
 
-    def put(self, key: Any, kernel: Any) -> None:
+    def put(self, key: Any, kernel: triton.CompiledKernel) -> None:
         """Keep a kernel as a plain dictionary would."""
         dict.__setitem__(self, key, kernel)
         self.latest_keys[id(kernel)] = key
 
-    def key_of(self, kernel: Any) -> Any:
+    def key_of(self, kernel: triton.CompiledKernel) -> Any:
         """The key for which this table has just given `kernel`, or `None`."""
         key = self.latest_keys.get(id(kernel))
         return key if dict.get(self, key) is kernel else None
 
-    def _guard(self, key: Any, reads: Reads, kernel: Any) -> None:
+    def _guard(self, key: Any, reads: Reads, kernel: triton.CompiledKernel) -> None:
         earlier = self.states.get(key, []) if key in self else []
         self.states[key] = [(reads, kernel), *earlier[: MAX_STATES - 1]]
         self.by_hash[kernel.hash] = kernel
         if type(self) is Kernels:
             self.__class__ = GuardedKernels
 
-    def guards_of(self, key: Any, kernel: Any) -> list[Any]:
+    def guards_of(self, key: Any, kernel: triton.CompiledKernel) -> list[Any]:
         """Those under which `kernel` was last found for this key."""
         return next((reads.guards for reads, each in self.states.get(key, ()) if each is kernel), [])
 

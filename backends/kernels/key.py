@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import named_files, replacements
 from knobs.backends.kernels.identity import digest
 from knobs.backends.kernels.snapshot import Entry, Snapshot, chosen_by_inductor
@@ -23,7 +22,7 @@ from knobs.core import rules
 from knobs.core.digests import file_digest
 from knobs.core.errors import warn_once
 from knobs.core.slots import Layer
-from knobs.namespaces import cpu, release, runtime
+from knobs.namespaces import cpu, runtime
 
 HOOK = "runtime.add_stages_inspection_hook"
 
@@ -131,13 +130,12 @@ def _override_files(key: Key) -> Iterator[Item]:
 
 
 def stages_hook() -> Any:
-    return runtime.add_stages_inspection_hook if release.has("3.6+") else None
+    return runtime.add_stages_inspection_hook if triton.calls_stages_hook() else None
 
 
 def _hooks_own_key() -> str:
     """From Triton 3.7, the hook gives a key when it is called without arguments, and Triton adds that to its own."""
-    code = inspect.unwrap(sys.modules["triton.compiler.compiler"].compile).__code__
-    return str(stages_hook()()[0]) if stages_hook() and "add_stages_inspection_hook" in code.co_names else ""
+    return str(stages_hook()()[0]) if stages_hook() and triton.keys_stages_hook() else ""
 
 
 def _hook_by_its_own_key(key: Key) -> Iterator[Item]:

@@ -7,10 +7,12 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.digests import file_digest, stamp
+from knobs.core.errors import warn_once
 from knobs.namespaces import cache
 
 DUMPS_BY_KERNEL = "by-kernel"  # in the dump folder, and so in an override folder that is a copy of it
@@ -64,3 +66,28 @@ def _by_knobs(snapshot: Snapshot) -> Iterator[str]:
         for path in [paths] if isinstance(paths, str) else paths:
             yield from (os.path.join(top, each) for top, _, names in os.walk(path) for each in names)
             yield from () if os.path.isdir(path) else (path,)
+
+
+def warn_of_misplaced_override(kernel: str, folder: str) -> None:
+    """Warn if a file was meant to override this variant of a kernel, but does not lie in the variant's `folder`."""
+    path = _passed_over(overrides(kernel), folder)
+    if path:
+        warn_once(
+            ("override", folder, path),
+            f"{path} does not override this variant of {kernel} (compilation.override), whose files must be "
+            f"in {folder}. Move it there. That folder's name changes with the kernel's source and arguments.",
+        )
+
+
+def _passed_over(paths: list[str], folder: str) -> str | None:
+    """Return one of `paths` that was meant to count, though only those in `folder` do."""
+    if not os.path.isdir(folder) or not any(os.path.samefile(os.path.dirname(path), folder) for path in paths):
+        return next(iter(paths), None)
+    # A whole dump has each file twice. A second copy was edited if it is the newest of its name, and like no first.
+    # One whose first has been deleted says nothing: that is how a user leaves a stage to the compiler.
+    copies = os.path.join(cache.override_dir, DUMPS_BY_KERNEL, "")
+    with suppress(OSError):
+        firsts = {file_digest(path): os.path.basename(path) for path in paths if not path.startswith(copies)}
+        newest = {os.path.basename(path): path for path in sorted(paths, key=os.path.getmtime)}
+        return next((newest[name] for name in firsts.values() if file_digest(newest[name]) not in firsts), None)
+    return None

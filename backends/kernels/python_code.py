@@ -10,16 +10,23 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from knobs.backends import log
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import functions, reads, sources
 from knobs.backends.kernels.identity import digest, digest_of_texts
 from knobs.backends.kernels.sources import Chain
-from knobs.backends.kernels.values import Describer, WholeDescriber, home_of, is_library, python_function
+from knobs.backends.kernels.values import (
+    Describer,
+    StatelessDescriber,
+    WholeDescriber,
+    home_of,
+    is_library,
+    python_function,
+)
 
 _ABSENT = object()
 _FIXED = ("triton", "math")  # What these packages hold is in Triton's key, or never changes.
@@ -41,10 +48,13 @@ class Description(NamedTuple):
     """The things of Triton's, torch's or Python's that the code uses. They are described by their names alone."""
 
 
-def describe(code: Any) -> Description:
-    """Describe a function, a class, or a container of them, with all that they read."""
+def describe(code: Any, *, skips_state: bool = False) -> Description:
+    """Describe a function, a class, or a container of them, with all that they read.
+
+    With `skips_state`, lists, sets and dictionaries are taken for running state, such as a log, and left out.
+    """
     try:
-        walk = _complete_walk(None, {"": code})
+        walk = _complete_walk(None, {"": code}, StatelessDescriber if skips_state else WholeDescriber)
     except Exception as error:  # A value's own code may raise anything.
         return Description("", f"it cannot be read ({type(error).__name__})", [])
     used = walk.describer.library_objects
@@ -61,7 +71,7 @@ def _doubt_about(library_object: Any) -> str:
     return ""
 
 
-def unkeyed(kernel: Any, constants: Mapping[str, Any] | None = None) -> dict[str, str]:
+def unkeyed(kernel: triton.JITFunction, constants: Mapping[str, Any] | None = None) -> dict[str, str]:
     """A text for each value that a kernel names and Triton's hash leaves out, by the name under which it is read."""
     reads.of(kernel)  # It has Triton hash the kernel, and raises if that fails.
     try:
@@ -71,7 +81,7 @@ def unkeyed(kernel: Any, constants: Mapping[str, Any] | None = None) -> dict[str
         return {}
 
 
-def unkeyed_in(src: Any) -> dict[str, str]:
+def unkeyed_in(src: triton.Source) -> dict[str, str]:
     """`unkeyed` for an `ASTSource`."""
     return unkeyed(src.fn, {reads.label_of(src.fn, path): value for path, value in src.constants.items()})
 
@@ -79,33 +89,41 @@ def unkeyed_in(src: Any) -> dict[str, str]:
 def source_digest(function: Any) -> str:
     """Triton's hash of a `@triton.jit` function, with the values that it names and which that leaves out."""
     found = unkeyed(function)
-    if len(functions.keyed_globals()) > 1:  # Triton 3.4's has no globals at all.
+    if not triton.hashes_globals():  # Triton 3.4's has no globals at all.
         own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
         found |= {f"{each.__name__} {name}": text for each in own for name, text in functions.globals_of(each)}
     return digest_of_texts({**found, "": function.cache_key}) if found else str(function.cache_key)
 
 
-def _complete_walk(kernel: Any, constants: Mapping[str, Any]) -> _Walk:
+def _complete_walk(
+    kernel: triton.JITFunction | None, constants: Mapping[str, Any], describer: type[Describer] = Describer
+) -> _Walk:
     names: set[str] = set()
     while True:  # A function that is found late may name more attributes of an object that was described early.
-        known, walk = len(names), _Walk(names, kernel, constants)
+        known, walk = len(names), _Walk(names, kernel, constants, describer)
         if len(names) == known or not walk.describer.used_names:
             return walk
 
 
 class _Walk:
-    def __init__(self, names: set[str], kernel: Any, constants: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        names: set[str],
+        kernel: triton.JITFunction | None,
+        constants: Mapping[str, Any],
+        describer: type[Describer],
+    ) -> None:
         self.found: dict[str, str] = {}
         self.doubts: list[str] = []
-        self.describer = (WholeDescriber if kernel is None else Describer)(names, self._meet)
-        self._names, self._language = names, sys.modules["triton.language"]
+        self.describer = describer(names, self._meet)
+        self._names, self._language = names, triton.language()
         self._pending: list[tuple[Any, bool]] = []
         self._seen: set[int] = set()
         if kernel is not None:
             self._seen.add(id(kernel))
             self._visit(kernel, keyed=True, called=False)
         for name, value in constants.items():
-            if functions.is_jit(inner := getattr(value, "value", value)) and hasattr(value, "cache_key"):
+            if triton.is_jit(inner := getattr(value, "value", value)) and hasattr(value, "cache_key"):
                 self._queue(inner, True)
             elif not self.describer.shows_whole(value):
                 self._note(f"argument {name}", value)
@@ -120,7 +138,7 @@ class _Walk:
     def _meet(self, function: Any) -> str:
         """The text for a function that Triton does not hash."""
         self._queue(function, False)
-        if functions.is_jit(function):
+        if triton.is_jit(function):
             parts = (function.src, function.starting_line_number, getattr(function, "noinline", None))
         else:
             parts = (_python_source(python_function(function).__code__),)  # type: ignore[assignment,union-attr]
@@ -133,7 +151,7 @@ class _Walk:
 
     def _visit(self, function: Any, keyed: bool, called: bool) -> None:
         """`keyed` says whether Triton's key has this function, and with it what Triton finds from there."""
-        jit = functions.is_jit(function)
+        jit = triton.is_jit(function)
         plain: Any = function.fn if jit else python_function(function)
         source = sources.analyse(function.src) if jit else sources.of_code(plain.__code__)
         self._names.update(source.attributes)
@@ -195,13 +213,11 @@ class _Walk:
         members = [value]
         if isinstance(value, type) and (members := list(getattr(value, "hash_attrs", ()))):  # an aggregate
             for name, member in self.describer.members(value, "__init__").items():
-                if not (functions.is_jit(member) and member in members) and not (
-                    callable(member) and is_library(member)
-                ):
+                if not (triton.is_jit(member) and member in members) and not (callable(member) and is_library(member)):
                     self._note(f"{label}.{name}", member)
-        elif not functions.is_jit(value):
+        elif not triton.is_jit(value):
             return False
-        for place, helper in enumerate(filter(functions.is_jit, members)):
+        for place, helper in enumerate(filter(triton.is_jit, members)):
             # Triton hashes a function once. A helper that has been replaced or edited since is not in that hash.
             first = vars(caller).setdefault("_knobs_helpers", {})
             if first.setdefault((caller.cache_key, label, place), helper.cache_key) != helper.cache_key:

@@ -12,11 +12,11 @@ import functools
 import inspect
 import itertools
 import math
-import sys
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import functions, replacements, sources, values
 from knobs.backends.kernels.guards import ABSENT, Contents, Guard, read
 from knobs.backends.kernels.replacements import is_stock
@@ -75,7 +75,7 @@ class Reads:
             guards[:] = [guard for guard in guards if id(guard) not in ids]
 
 
-def of(kernel: Any, constants: Mapping[Path, Any] | None = None) -> Reads:
+def of(kernel: triton.JITFunction, constants: Mapping[Path, Any] | None = None) -> Reads:
     """What `kernel` reads with these constant arguments. Raises what Triton raises when it hashes the kernel."""
     names: set[str] = set()
     while True:  # A function that is found late may name more attributes of an object that was found early.
@@ -99,7 +99,7 @@ def note_as_hashed_now(hashed: Iterable[Any]) -> None:
 
 def is_plain(value: Any) -> bool:
     """Whether this is a number, text, `None` or dtype, or a tuple or `constexpr` of those."""
-    kind, language = type(value), sys.modules["triton.language"]
+    kind, language = type(value), triton.language()
     if kind is tuple:
         return all(map(is_plain, value))
     if kind is language.constexpr:
@@ -109,14 +109,14 @@ def is_plain(value: Any) -> bool:
 
 def has_text_in_a_tuple(value: Any, is_member: bool = False) -> bool:
     """`is_member` says that the value itself is part of a tuple."""
-    if type(value) is sys.modules["triton.language"].constexpr:
+    if type(value) is triton.language().constexpr:
         return has_text_in_a_tuple(value.value, is_member)
     if isinstance(value, tuple | list):
         return any(has_text_in_a_tuple(each, True) for each in value)
     return is_member and type(value) in (str, bytes)
 
 
-def label_of(kernel: Any, path: Path) -> str:
+def label_of(kernel: triton.JITFunction, path: Path) -> str:
     return f"{kernel.arg_names[path[0]]}{list(path[1:]) or ''}"
 
 
@@ -126,7 +126,7 @@ class _Walk:
     def __init__(self, names: set[str]) -> None:
         self.reads, self.met_an_object = Reads(), False
         self._names = names
-        self._language, self._jit = sys.modules["triton.language"], sys.modules["triton.runtime.jit"]
+        self._language, self._jit = triton.language(), triton.jit()
         self._describer = values.Describer(set(), repr)
         self._pending: list[Any] = []
         self._seen: dict[int, Any] = {}
@@ -140,7 +140,7 @@ class _Walk:
     def doubt(self, reason: str) -> None:
         self.reads.doubt = self.reads.doubt or reason
 
-    def visit_kernel(self, kernel: Any, constants: Mapping[Path, Any]) -> None:
+    def visit_kernel(self, kernel: triton.JITFunction, constants: Mapping[Path, Any]) -> None:
         if replaced := replacements.in_front_end():
             self.doubt(f"the program has replaced {next(iter(replaced))}")
             self.reads.runs_python = True
@@ -173,7 +173,7 @@ class _Walk:
             self.doubt(f"its argument {label} is a {type(value).__name__}")
             self._explore(value)
 
-    def _take_fields(self, kernel: Any, name: str, argument: Any) -> None:
+    def _take_fields(self, kernel: triton.JITFunction, name: str, argument: Any) -> None:
         for chain in sources.chains(kernel.src).get(name, ()):
             label, value = name, argument
             for kind, step in chain:
@@ -198,8 +198,8 @@ class _Walk:
     def _visit_function(self, function: Any, is_called: bool) -> None:
         self._in_python = not isinstance(function, self._jit.JITFunction)
         self.reads.runs_python |= self._in_python
-        python = function.fn if functions.is_jit(function) else function
-        source = sources.analyse(function.src) if functions.is_jit(function) else sources.of_code(python.__code__)
+        python = function.fn if triton.is_jit(function) else function
+        source = sources.analyse(function.src) if triton.is_jit(function) else sources.of_code(python.__code__)
         is_usual = python.__globals__.get("tl") is self._language
         self._names.update(source.attributes - source.only_of_triton if is_usual else source.attributes)
         if source.compares_identity:
@@ -225,7 +225,7 @@ class _Walk:
 
     def _may_be_read(self, value: Any) -> bool:
         """Whether the front end would read a global with this value, and not raise."""
-        if sys.modules["triton.knobs"].compilation.allow_non_constexpr_globals:
+        if triton.settings().compilation.allow_non_constexpr_globals:
             return True
         if isinstance(value, types.ModuleType) or callable(value) or hasattr(value, "_fields"):
             return True
@@ -262,7 +262,7 @@ class _Walk:
                 return self._take_object(label, guard)
             label = _extended(label, kind, step)
             only_attributes = only_attributes and kind == "attribute"
-            if len(functions.keyed_globals()) > 1:  # On Triton 3.4, `functions.helpers_of` adds the helpers' globals.
+            if not triton.hashes_globals():  # On Triton 3.4, `functions.helpers_of` adds the helpers' globals.
                 only_attributes &= isinstance(value, type | types.ModuleType) and step in vars(value)
             guard = self._guard(value, step)
             if kind == "attribute" and inspect.getattr_static(value, step, None) is not guard.seen:
@@ -365,7 +365,7 @@ class _Walk:
         in_language = in_language if isinstance(in_language, type) else self._language
         if not any("device" in holder for holder in holders) and hasattr(in_language, name):
             return getattr(in_language, name) is value
-        return getattr(sys.modules.get("triton.language.extra.libdevice"), name, ABSENT) is value
+        return getattr(triton.if_imported("language.extra.libdevice"), name, ABSENT) is value
 
     def _take_object(self, label: str, guard: Guard) -> None:
         guard.used_whole = True
@@ -378,7 +378,7 @@ class _Walk:
         for each in pending:
             if is_plain(each) or id(each) in self._seen or len(self.reads.guards) > MAX_GUARDS:
                 continue
-            function = each if functions.is_jit(each) else values.python_function(each)
+            function = each if triton.is_jit(each) else values.python_function(each)
             if isinstance(each, types.MethodType):
                 pending += [each.__self__, each.__func__]
             elif function is not None and not values.is_library(function):
@@ -419,7 +419,7 @@ class _Walk:
             found.append(guard.seen)
         return found
 
-    def check_tritons_hashes(self, kernel: Any) -> None:
+    def check_tritons_hashes(self, kernel: triton.JITFunction) -> None:
         """Let Triton hash the functions, and doubt a hash that is older than one of the helpers that it covers."""
         hashed = [function for function, _ in self._helpers.values()]
         unhashed = [function for function in hashed if function.hash is None]

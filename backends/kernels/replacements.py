@@ -16,6 +16,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from knobs.backends.adapters import triton
+
 _FRONT_END = ("triton.language", "triton.compiler.code_generator", "triton.experimental.gluon")
 _NATIVE = "triton._C.libtriton"
 # The modules of the later stages, by the start of their names, with the only backend that each serves.
@@ -66,7 +68,7 @@ class _Owner:
         if kind is types.FunctionType and not hasattr(value, "__wrapped__"):  # by far the most frequent
             if value.__name__ == name and value.__globals__.get("__name__") == self._module:
                 return False
-        elif kind is sys.modules["triton.language"].dtype:
+        elif kind is triton.language().dtype:
             return not name.startswith("_") and value.codegen_name() != name
         elif kind.__name__ in _NATIVE_FUNCTIONS and self._module.startswith(_NATIVE):
             return not name.startswith("_") and getattr(value, "__name__", name) != name
@@ -80,6 +82,8 @@ class _Owner:
         if not isinstance(inner, types.FunctionType) or "<locals>" in inner.__qualname__:
             return False
         home = str(inner.__globals__.get("__name__"))
+        if home.startswith("knobs."):
+            return False
         if home.startswith("triton.language") and home.endswith("libdevice") != self._module.endswith("libdevice"):
             return True
         return inner.__name__.strip("_") != name.strip("_") and self._defines(name)
@@ -184,8 +188,8 @@ _later_stages = {
 
 def in_front_end() -> Replaced:
     """What the program has replaced in Triton's language and front end."""
-    found, compiler = _front_end.replaced(), sys.modules["triton.compiler.compiler"]
-    function = sys.modules["triton.runtime.jit"].JITFunction
+    found, compiler = _front_end.replaced(), triton.compiler()
+    function = triton.jit().JITFunction
     for owner, name in ((compiler.ASTSource, "make_ir"), *((function, name) for name in SOURCE_METHODS)):
         if not is_stock(method := getattr(owner, name, None)):
             found[f"triton.{owner.__name__}.{name}"] = method
@@ -197,7 +201,7 @@ def in_later_stages(backend: str | None) -> Replaced:
     found = _later_stages[None].replaced()
     if backend in ("cuda", "hip"):
         found |= _later_stages[backend].replaced()
-    make_backend = sys.modules["triton.compiler.compiler"].make_backend
+    make_backend = triton.compiler().make_backend
     if not is_stock(make_backend):
         found["triton.compiler.make_backend"] = make_backend
     for name, compiler in _backend_classes(backend).items():
@@ -209,7 +213,7 @@ def in_later_stages(backend: str | None) -> Replaced:
 
 def instrumentation(backend: str | None) -> Replaced:
     """The callbacks that a profiler such as Proton has registered with the later stages. A worker would lack them."""
-    callbacks = getattr(sys.modules.get("triton._instrumentation"), "_callbacks", {})  # from Triton 3.9
+    callbacks = triton.instrumentation_callbacks()
     found = {f"the instrumentation at {point}": callback for (point, _), callback in callbacks.items()}
     for name, compiler in _backend_classes(backend).items():
         if getattr(compiler, "instrumentation", None) is not None:
@@ -219,7 +223,7 @@ def instrumentation(backend: str | None) -> Replaced:
 
 def _backend_classes(backend: str | None) -> dict[str, Any]:
     """The registered backends by name, less those that are known to be for another kind of device."""
-    registered = sys.modules["triton.backends"].backends
+    registered = triton.backends().backends
     return {
         name: each.compiler for name, each in registered.items() if _BACKEND_OF_FOLDER.get(name, backend) == backend
     }

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import torch
 from knobs.core import registry, state
 from knobs.core.errors import KnobError
 from knobs.core.holder import Holder
@@ -122,8 +122,8 @@ def chosen_by_inductor(slot: Slot) -> bool:
     """
     if slot.name == "nvidia.ptxas_blackwell" and slot.top().origin == "default":
         slot = registry.find("nvidia.ptxas")  # which it follows
-    if "torch" not in sys.modules or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
+    if torch.if_imported() is None or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
         return False
-    layers, folder = list(slot.layers()), sys.modules["torch"].__path__[0] + os.sep
+    layers, folder = list(slot.layers()), torch.package().__path__[0] + os.sep
     # Inductor also assigns what the user's own variable says, which then stands in two layers.
     return len(layers) == 1 and any(str(text).startswith(folder) for text in (layers[0].where, layers[0].setting()))

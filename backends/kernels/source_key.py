@@ -14,6 +14,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from knobs.backends import log
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import front_end, functions, guards, reads, replacements
 from knobs.backends.kernels.front_end import Output
 from knobs.backends.kernels.identity import digest_of_texts
@@ -28,7 +29,9 @@ SharedRuns = dict[str, Runs]
 class SourceKey:
     """One variant of a `@triton.jit` function, as the program has it now. Make it in the thread that launches."""
 
-    def __init__(self, src: Any, target: Any, options: dict[str, Any] | None, shared: Runs | None = None) -> None:
+    def __init__(
+        self, src: triton.Source, target: triton.Target, options: dict[str, Any] | None, shared: Runs | None = None
+    ) -> None:
         self._src, self._target, self._options = src, target, options
         self._shared = {} if shared is None else shared
         self._output: Output | None = None
@@ -55,9 +58,9 @@ class SourceKey:
     def _stock_hash(self) -> str:
         """Triton's. That of release 3.4 has no globals at all, so they are added."""
         digest, src = str(self._src.hash()), self._src
-        if len(functions.keyed_globals()) == 1:
+        if triton.hashes_globals():
             return digest
-        roots = filter(functions.is_jit, [src.fn, *src.constants.values()])
+        roots = filter(triton.is_jit, [src.fn, *src.constants.values()])
         used = [functions.globals_of(each) for each in functions.reachable(roots) if not functions.is_tritons(each)]
         return hashlib.sha256(repr((digest, used)).encode()).hexdigest() if any(used) else digest
 
@@ -85,7 +88,7 @@ class SourceKey:
     def output(self) -> Output:
         """The front end's output. It runs at the first call, unless a run for another candidate serves this one."""
         if self._output is None:
-            backend = sys.modules["triton.compiler.compiler"].make_backend(self._target)
+            backend = triton.compiler().make_backend(self._target)
             options = backend.parse_options({**(self._options or {}), **self._src.parse_options()})
             runs = self._shared.setdefault(front_end.arguments_of(self._src), [])
             self._output = next((run for run, its in runs if run.serves(options) and guards.hold(its.guards)), None)
@@ -113,7 +116,7 @@ class SourceKey:
     def stand_in(self, source_hash: str) -> Any:
         """The source to give to Triton's `compile`: it has this hash, and does not run the front end a second time."""
         src = self._src
-        if not (self.has_output or self.may_have_former_hashes) and len(functions.keyed_globals()) == 1:
+        if not (self.has_output or self.may_have_former_hashes) and triton.hashes_globals():
             return src
         clone = functions.clone(src, hash=lambda: source_hash)
         if self.has_output:
@@ -155,7 +158,7 @@ def with_values(stock_hash: str, values: dict[str, str]) -> str:
     return digest_of_texts({**values, "": stock_hash}) if values else stock_hash
 
 
-def _doubt_about(src: Any) -> str:
+def _doubt_about(src: triton.Source) -> str:
     if not replacements.is_stock(type(src)) or vars(src).keys() & {"hash", "make_ir"}:
         return "its source is no plain ASTSource"
     for position, *_ in src.constants:  # Triton's hash does not say which arguments the constants are for.

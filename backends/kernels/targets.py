@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from knobs.backends.adapters import triton
 from knobs.core.errors import KnobValueError
 
 _NAME = re.compile(r"sm([5-9]\d|[12]\d\d)|gfx(9|1\d)[0-9a-f]{2}|cpu")
@@ -26,3 +27,10 @@ def canonical(text: str) -> str:
 
 def backend_of(name: str) -> str:
     return "cuda" if name.startswith("sm") else "hip" if name.startswith("gfx") else name
+
+
+def make(name: str) -> triton.Target:
+    """Return Triton's target for the name of a GPU's."""
+    if backend_of(name) == "cuda":
+        return triton.make_target("cuda", int(name[2:]), 32)
+    return triton.make_target("hip", name, 64 if name.startswith("gfx9") else 32)

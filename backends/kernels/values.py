@@ -12,7 +12,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from knobs.backends.kernels.functions import closure_of, is_jit
+from knobs.backends.adapters import triton
+from knobs.backends.kernels.functions import closure_of
 
 MAX_DEPTH = 12
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
@@ -32,7 +33,7 @@ def home_of(value: Any) -> str:
     """The name of the module that defined a function, a class or an object's class; for a module, its own."""
     if isinstance(value, types.ModuleType):
         return value.__name__
-    if function := python_function(value.fn if is_jit(value) else value):
+    if function := python_function(value.fn if triton.is_jit(value) else value):
         return str(function.__globals__.get("__name__"))
     return str(getattr(value, "__module__", None) or type(value).__module__)
 
@@ -57,7 +58,7 @@ class Describer:
         """What it met and could not describe."""
         self.library_objects: list[Any] = []
         """What it described by a name or by its `repr` alone."""
-        language = sys.modules["triton.language"]
+        language = triton.language()
         self._constexpr, self._dtype, self._tuple = language.constexpr, language.dtype, language.tuple
 
     def outermost(self, value: Any) -> Any:
@@ -89,7 +90,7 @@ class Describer:
         if (
             isinstance(value, type | types.ModuleType)
             or inspect.isroutine(value)
-            or is_jit(value)
+            or triton.is_jit(value)
             or python_function(value)
         ):
             name = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}".lstrip(".")
@@ -98,9 +99,9 @@ class Describer:
                 return name
             if isinstance(value, type | types.ModuleType):
                 return f"{value.__name__}{self._members(value, '__init__', '_fields')}"
-            if not (is_jit(value) or python_function(value)):
+            if not (triton.is_jit(value) or python_function(value)):
                 self.doubts.append(f"it calls {name}, which is not Python")
-            return self._meet(value) if is_jit(value) or python_function(value) else name
+            return self._meet(value) if triton.is_jit(value) or python_function(value) else name
         if isinstance(value, Mapping):
             items = "{" + ", ".join(f"{text(key)}: {text(each)}" for key, each in value.items()) + "}"
         elif isinstance(value, set | frozenset):
@@ -197,6 +198,15 @@ class WholeDescriber(Describer):
             own = [vars(base) for base in bases if not is_library(base)]
             also += tuple(name for each in own for name, member in each.items() if inspect.isroutine(member))
         return super().members(value, *also)
+
+
+class StatelessDescriber(WholeDescriber):
+    """Leaves out what is in lists, sets and dictionaries."""
+
+    def _compound(self, value: Any) -> str:
+        if isinstance(value, functools.partial):
+            return self.text((value.func, value.args, tuple(value.keywords.items())))
+        return type(value).__name__ if isinstance(value, list | set | dict) else super()._compound(value)
 
 
 def _may_steer(value: Any) -> bool:

@@ -45,8 +45,10 @@ class Elsewhere:
         from knobs.backends.workers import sending
 
         self._result, self._said = python_child.scratch_file(), python_child.scratch_file()
-        code = f"from {__name__} import main; main()"
-        self._process = python_child.start(code, sending.variables(), self._said, [self._result.fileno()])
+        code, result = f"from {__name__} import main; main()", [self._result.fileno()]
+        self._process = python_child.start(
+            code, result, variables=sending.variables(), output=self._said, descriptors=result
+        )
         self._next_look = 0.0
         atexit.register(self.leave)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any, NamedTuple
 
-from knobs.backends.launch.known import CONFIG_OPTIONS, names_in
-from knobs.backends.launch.triton_parts import UNSHARED
+from knobs.backends.adapters import triton
+from knobs.backends.launch.known import CONFIG_OPTIONS, UNSHARED, names_in
 
 
 class Names(NamedTuple):
@@ -32,7 +32,7 @@ class DtypeTexts(dict[Any, str]):
         return self.setdefault(dtype, str(dtype))
 
 
-def known_all_kwargs(config: Any) -> Any:
+def known_all_kwargs(config: triton.Config) -> Any:
     """`Config.all_kwargs`, if it only adds `CONFIG_OPTIONS` to `kwargs`."""
     method = config.all_kwargs
     return method if names_in(method.__code__) == {"kwargs", *CONFIG_OPTIONS} else None

@@ -9,11 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
+from knobs.backends.kernels.guards import ABSENT
 from knobs.backends.kernels.in_memory import Kernels
-from knobs.backends.launch.known import KNOB_OPTIONS
+from knobs.backends.launch.known import KNOB_OPTIONS, UNSHARED, Args, Kwargs
 from knobs.backends.launch.launcher import Variant, variant_of
 from knobs.backends.launch.reasons import say
-from knobs.backends.launch.triton_parts import ABSENT, UNSHARED, Args, Kwargs, TritonParts
 
 SPARE_VARIANTS = 4096  # for one function, beyond four for each of its kernels
 MAX_PARAMETERS = 500
@@ -33,13 +34,13 @@ class Plan(NamedTuple):
     """By the facts of a call."""
     latest: list[Variant | None]
     surroundings: list[Any]
-    """The memo of `TritonParts.surroundings`."""
+    """The memo of what the bridge's `surroundings` reads."""
 
     def __reduce__(self) -> Any:
         return UNSHARED
 
 
-def plan_for(function: Any) -> Plan:
+def plan_for(function: triton.JITFunction) -> Plan:
     parameters, params = function.signature.parameters.values(), function.params
     odd = [
         f"it has the parameter {str(each).partition(':')[0]}"
@@ -64,12 +65,12 @@ def plan_for(function: Any) -> Plan:
 class FactMakers(dict[type, Any]):
     """For the rarer values, by their type: what gives a value's fact, or `None` if there is no telling its variant."""
 
-    def __init__(self, triton: TritonParts, *, are_constants: bool) -> None:
+    def __init__(self, *, are_constants: bool) -> None:
         self._are_constants = are_constants
         self._known: dict[type, Callable[[Any], Args | None]] = {
-            triton.dtype: lambda value: (triton.dtype, value.name),
-            triton.constexpr: self._wrapped,
-            triton.function: lambda value: (value, value.cache_key),
+            triton.language().dtype: lambda value: (type(value), value.name),
+            triton.language().constexpr: self._wrapped,
+            triton.jit().JITFunction: lambda value: (value, value.cache_key),
             int: lambda value: (int, value < 0, value >= 2**64, value % 16 == 0),  # It has more than 63 bits.
         }
 
@@ -136,12 +137,12 @@ def changed(constexpr: Any, used: dict[tuple[str, int], tuple[Any, Kwargs]]) -> 
     return False
 
 
-def learn(triton: TritonParts, function: Any, compiled: Any, plan: Plan, facts: Args, table: Args) -> None:
+def learn(function: triton.JITFunction, compiled: triton.CompiledKernel, plan: Plan, facts: Args, table: Args) -> None:
     """Note under which key Triton keeps the kernel that it has just launched for a call with these facts."""
     kernels, rule = table[0], getattr(table[-1], "__globals__", {}).get("specialize_impl")
     if not all(str(getattr(each, "__module__", "")).startswith("triton.") for each in (rule, function.create_binder)):
         return say(function, "its arguments are specialised by code that is not Triton's")
-    if type(compiled) is not triton.compiled_kernel or not isinstance(kernels, Kernels):
+    if type(compiled) is not triton.compiler().CompiledKernel or not isinstance(kernels, Kernels):
         return None if compiled is None else say(function, f"its kernel is a {type(compiled).__name__}")
     if (key := kernels.key_of(compiled)) is not None:
         if len(plan.variants) >= SPARE_VARIANTS + 4 * len(kernels):

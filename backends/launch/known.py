@@ -6,8 +6,15 @@ A build of Triton that does more at a launch uses more, and keeps its own way.
 from __future__ import annotations
 
 from types import CodeType
+from typing import Any
 
-# The three layers of a kernel, in the order of `enum layer` in work.h.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+UNSHARED = (tuple, ())
+"""The `__reduce__` of what we keep on a kernel: a copy starts without it, and unpickling needs no knobs."""
+
+# The three `run` methods, in the order of `enum method` in work.h.
 RUNS = {
     "JITFunction": """ASTSource KeyError RuntimeError __dict__ _call_hook _do_compile _pack_args active
 add_stages_inspection_hook append callable compilation compile compute_cache_key debug device_caches driver
@@ -20,7 +27,7 @@ builtins cache cache_results check_disk_cache configs configs_timings dict dtype
 keys knobs len listener min nargs pre_hook print prune_configs run str time tuple zip""",
     "Heuristics": "arg_names dict fn items run values zip",
 }
-AUTOTUNER = list(RUNS).index("Autotuner")
+FUNCTION, AUTOTUNER, _ = range(len(RUNS))
 
 # The `__call__` of NVIDIA's and AMD's launchers.
 LAUNCHER = """GSAN_PER_DEVICE_STATE_STRIDE RuntimeError _allocation _allocator _profile_allocator _stream_sync active

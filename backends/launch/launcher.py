@@ -10,8 +10,9 @@ import functools
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from knobs.backends.launch.known import LAUNCHER, names_in
-from knobs.backends.launch.triton_parts import ABSENT, Args
+from knobs.backends.adapters import triton
+from knobs.backends.kernels.guards import ABSENT
+from knobs.backends.launch.known import LAUNCHER, Args, names_in
 
 _MODULES = ("triton.backends.nvidia.driver", "triton.backends.amd.driver")
 _WORK = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")  # With one of these, the Python has work to do.
@@ -41,7 +42,7 @@ def _is_known(python: FunctionType) -> bool:
     return python.__globals__.get("__name__") in _MODULES and names_in(python.__code__) <= set(LAUNCHER.split())
 
 
-def variant_of(facts: Args, key: Any, compiled: Any, guards: Args) -> Variant:
+def variant_of(facts: Args, key: Any, compiled: triton.CompiledKernel, guards: Args) -> Variant:
     launcher, metadata = compiled.run, compiled.packed_metadata
     python, after = type(launcher).__call__, (metadata, None, None, None)  # no launch metadata, and no hooks
     known = isinstance(python, FunctionType) and _is_known(python)

@@ -6,19 +6,31 @@ The C half checks the inputs' guards at each launch, which is several times quic
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from knobs.backends.kernels.guards import ABSENT, Guard
-from knobs.backends.launch.triton_parts import Source
+
+WatchedKeys = list[tuple[Any, Any]]
+"""Each is a dictionary with a key, or an object with an attribute's name."""
 
 
-def renew(source: Source, memo: list[Any], kernel: Any) -> Any:
+class CachedRead(NamedTuple):
+    """Something that a launch reads of a kernel, and keeps a memo of."""
+
+    read: Callable[[Any], Any]
+    inputs: Callable[[Any], WatchedKeys]
+    is_stable: Callable[[Any, Any], bool]
+    """Gets the kernel and what was read, and tells whether those inputs are all that it goes by, as things are."""
+
+
+def renew(source: CachedRead, memo: list[Any], kernel: Any) -> Any:
     """Read a value, and leave `(value, kernel, its class, guards)` in the memo.
 
     The value is `ABSENT` if it would not last. The kernel is there because a copy of it shares the memo.
     """
     # The guards come first, so a write by another thread during the read spoils the memo.
-    guards = tuple(Guard(holder, key).for_c(exact=True) for holder, key in source.places(kernel))
+    guards = tuple(Guard(holder, key).for_c(exact=True) for holder, key in source.inputs(kernel))
     value = source.read(kernel)
-    memo[0] = (value if source.lasts(kernel, value) else ABSENT, kernel, type(kernel), guards)
+    memo[0] = (value if source.is_stable(kernel, value) else ABSENT, kernel, type(kernel), guards)
     return value

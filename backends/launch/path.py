@@ -1,6 +1,6 @@
 """Leads a launch to the C half, once that is loaded. No launch waits for the compiler.
 
-A kernel is up to three layers, each with a `run`: heuristics, an autotuner and the `@triton.jit` function. A call
+A kernel is up to three objects, each with a `run`: heuristics, an autotuner and the `@triton.jit` function. A call
 passes from one to the next as `(kernel, args, kwargs, grid)`.
 """
 
@@ -9,67 +9,96 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends import log
-from knobs.backends.launch.known import AUTOTUNER, RUNS
+from knobs.backends.adapters import torch
+from knobs.backends.launch.known import AUTOTUNER, RUNS, Args, Kwargs
 
 if TYPE_CHECKING:
     from knobs.backends.launch.building import Elsewhere
+
+StepsFor = Callable[[int, Any], Callable[..., Any] | None]
+"""Gets a method's number and a kernel, and returns what its launch must pass through, or `None`."""
 
 LAUNCHES_BEFORE_LOOKING = 2
 LAUNCHES_BEFORE_BUILDING = 16  # A test that launches a kernel or two should not start a compiler.
 
 
-class Layer:
-    """`stock` does what one of Triton's `run` methods did."""
+class Run:
+    """One of Triton's three `run` methods, once the bridge has given it another body."""
 
-    stock: Callable[..., Any]
+    original: Callable[..., Any]
+    """Does what the method did."""
 
     def __init__(self, path: ShortPath, number: int) -> None:
         self.path, self.number = path, number
 
+    def take_over(self, original: Callable[..., Any]) -> Run:
+        self.original = original
+        return self
+
+    def enter(self, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Take a call through the steps that apply to its kernel, if any, and then onward."""
+        steps_for = self.path.steps_for[0]
+        steps = steps_for and steps_for(self.number, kernel)
+        if not steps:
+            return self._onward(kernel, args, kwargs)
+        return steps(lambda kernel, /, *args, **kwargs: self._onward(kernel, args, kwargs), kernel, *args, **kwargs)
+
+    def _onward(self, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
+        path = self.path
+        if path.run is not None and path.known[self.number] is not None and not kwargs.get("warmup", True):
+            return path.run(kernel, args, kwargs, self.number)
+        try:
+            return self.original(kernel, *args, **kwargs)
+        except BaseException:
+            self.after_an_error(kernel)
+            raise
+
     def after_an_error(self, kernel: Any) -> None:
-        """Triton would leave the arguments on an autotuner, when the program may be short of memory."""
+        """Let go of the arguments, which Triton would leave on an autotuner when the program may be short of memory."""
         if self.number == AUTOTUNER:
             kernel.nargs = None
 
 
 class ShortPath:
-    """A process has one. `settings` makes what the C half is given, and `give_up` takes all out of Triton's way."""
+    """The state of the short path in this process.
 
-    def __init__(self, settings: Callable[[ShortPath], dict[str, Any]]) -> None:
-        self.layers = [Layer(self, number) for number in range(len(RUNS))]
-        self.runs: list[Any] = [None] * len(RUNS)  # the functions that Triton's classes hold, while they lead here
-        self.tracing: Callable[[], bool] = bool  # whether `torch.compile` is reading the code rather than running it
-        self.give_up: Callable[[], None] = self.close
+    `settings` makes what the C half is given. `give_up` removes the patches, and is called if there can be no C half.
+    """
+
+    def __init__(self, settings: Callable[[ShortPath], Kwargs], give_up: Callable[[], None]) -> None:
+        self.methods = [Run(self, number) for number in range(len(RUNS))]
+        self.known: list[Any] = [None] * len(RUNS)
+        """The functions that the C half may stand in for. It holds this very list, and the next."""
+        self.steps_for: list[StepsFor | None] = [None]
+        self.tracing: Callable[[], bool] = bool
+        """Tells whether `torch.compile` is reading the code rather than running it."""
+        self.has_failed = False
         # The two ways in. Once the C half is loaded, they are its functions.
         self.launch: Callable[[Any, Any, Any, Any], Any] = self._count_and_launch
         self.run: Callable[[Any, Any, Any, int], Any] | None = None
-        self._settings, self._launches = settings, 0
+        self._settings, self._give_up, self._launches = settings, give_up, 0
         self._build: Elsewhere | None = None
         self._loading = threading.Lock()
-        os.register_at_fork(after_in_child=self._start_again)
-        self._torch: dict[str, Any] = {}
+        self._torch: Kwargs = {}
         self._native: Any = None
+        os.register_at_fork(after_in_child=self._start_again)
 
-    def open(self, number: int, method: Callable[..., Any], stock: Callable[..., Any]) -> Layer:
-        """From now on `method`, the `run` of the class at that place in `RUNS`, leads here."""
-        self.layers[number].stock, self.runs[number] = stock, method
-        return self.layers[number]
+    def open(self, known: Mapping[int, Callable[..., Any]], steps_for: StepsFor | None) -> None:
+        """Say which methods the C half may stand in for, and what a launch must pass before."""
+        self.known[:] = map(known.get, range(len(RUNS)))
+        self.steps_for[0] = steps_for
 
-    def close(self) -> None:
-        """Also for a `kernel[grid]` that the program has kept."""
-        self.runs[:] = [None] * len(RUNS)
-
-    def meet_torch(self, torch: Any) -> None:
-        """Any other subclass of a tensor may compute its address or type."""
-        self.tracing = torch.compiler.is_dynamo_compiling
-        self._torch = {"tensor": torch.Tensor, "parameter": torch.nn.Parameter, "size": torch.Size}
-        # It starts CUDA if need be, as the Python around it does.
-        if quick := getattr(torch._C, "_cuda_getDevice", None):
-            self._torch |= {"torchs_device": torch.cuda.current_device, "quick_device": quick}
+    def meet_torch(self) -> None:
+        """Tell the C half of torch's types, once the program has imported that."""
+        package = torch.package()
+        self.tracing = package.compiler.is_dynamo_compiling
+        self._torch = {"tensor": package.Tensor, "parameter": package.nn.Parameter, "size": package.Size}
+        if torch.current_device_in_c() is not None:
+            self._torch |= {"torchs_device": package.cuda.current_device, "quick_device": torch.current_device_in_c()}
         if self._native is not None:
             self._native.configure(self._torch)
 
@@ -90,7 +119,7 @@ class ShortPath:
                 log.info("launches take the short path from here on")
         except Exception as error:
             log.info("every kernel takes Triton's own launch path: the short one cannot be built. %s", error)
-            self.launch = self._give_up_and_launch
+            self.has_failed, self.launch = True, self._give_up_and_launch
 
     def _next_step(self) -> Any:
         from knobs.backends.launch import building
@@ -122,5 +151,5 @@ class ShortPath:
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
     def _give_up_and_launch(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> Any:
-        self.give_up()
+        self._give_up()
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from knobs.backends import log
-from knobs.backends.launch.triton_parts import UNSHARED
+from knobs.backends.adapters import triton
+from knobs.backends.launch.known import UNSHARED
 
 MAX_REASONS = 64  # for one kernel
 
@@ -29,9 +30,7 @@ def say(kernel: Any, reason: Any) -> None:
     if reason in said or len(said) >= MAX_REASONS or not hasattr(kernel, "__dict__"):
         return None
     vars(kernel)["_knobs_said"] = _Said((*said, reason))
-    while not hasattr(kernel, "__name__") and hasattr(kernel, "fn"):
-        kernel = kernel.fn
-    name = getattr(kernel, "__name__", kernel)
+    name = getattr(triton.function_of(kernel), "__name__", kernel)
     if isinstance(reason, type):
         reason = f"the short path does not know an argument of type {reason.__name__} in this place"
     if code := getattr(reason, "__code__", None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.disk import files
 from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.named_files import DUMPS_BY_KERNEL

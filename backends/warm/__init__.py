@@ -18,11 +18,11 @@ def preload(record: str | os.PathLike[str], *, winners: bool = False) -> Future[
 
     With `winners`, an autotuned kernel's other candidates are left out. This runs code that the record holds.
     """
+    from knobs.backends.adapters import triton
     from knobs.core import state
 
     state.using()
-    import triton.compiler.code_generator  # noqa: F401  (with what a first launch would import)
-
+    triton.code_generator()  # It imports what a first launch would.
     from knobs.backends.warm.loads import begin
 
     return begin(os.fspath(record), winners, at_launch=False).future

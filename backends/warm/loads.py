@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends.adapters import triton
 from knobs.core import registry, rules
 from knobs.core.errors import KnobError, warn
 from knobs.namespaces import cache, runtime
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from knobs.backends.warm.preloading.preloaded import Handles
     from knobs.backends.warm.preloading.preloader import Preload
 
+is_supported = False
+"""Whether the bridge shows us each load."""
 # From the bridge: makes the patches that only preloading needs.
 before_preloading: list[Callable[[], None]] = []
 
@@ -43,7 +46,7 @@ def begin(path: str, winners: bool, at_launch: bool) -> Preload:
     from knobs.backends.cache.local import moves
     from knobs.backends.warm.preloading.preloader import Preload
 
-    if not before_preloading:
+    if not is_supported:
         raise KnobError("Kernels cannot be preloaded with this Triton, as an earlier warning said.")
     for prepare in before_preloading:
         prepare()
@@ -62,7 +65,7 @@ def follow_the_knob() -> None:
         warn(f"cache.preload has no effect: {error}")
 
 
-def handles_for(kernel: Any, device: Any) -> Handles:
+def handles_for(kernel: triton.CompiledKernel, device: Any) -> Handles:
     """Those of its preloaded twin. If they are empty, the caller loads it."""
     follow_the_knob()
     name = getattr(kernel.src, "name", kernel.name)

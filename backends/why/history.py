@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from knobs.backends.cache import state_dir
 from knobs.backends.cache.local import places
+from knobs.backends.cache.local.places import state_dir
 from knobs.backends.cache.local.store import OWNER, STATE
 from knobs.backends.disk import files, logs
 from knobs.backends.why import shared

@@ -6,13 +6,13 @@ import dataclasses
 import enum
 import os
 import re
-import sys
 import types
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import front_end, targets
 from knobs.backends.kernels.compiling import Compile
-from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_jit, is_tritons, reachable
+from knobs.backends.kernels.functions import constexpr_globals, hashed_late, is_tritons, reachable
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.key import HOOK, Use
 from knobs.backends.kernels.reads import Reads, has_text_in_a_tuple, is_plain
@@ -82,7 +82,7 @@ def place_of(layer: Layer) -> str:
 
 def gather(name: str, call: Compile) -> Ingredients:
     """The ingredients of the compile that is about to be made."""
-    compiler, src, target = sys.modules["triton.compiler.compiler"], call.src, call.target
+    compiler, src, target = triton.compiler(), call.src, call.target
     backend, implied = compiler.make_backend(target), call.snapshot.options()
     items = call.key.select(Use.WHY)
     # A knob that is in the key at its default only follows another.
@@ -131,7 +131,7 @@ def gather(name: str, call: Compile) -> Ingredients:
 
 def text_of(value: Any) -> str:
     """What a value adds to the key, cut to a length that people read."""
-    if is_jit(value):
+    if triton.is_jit(value):
         return str(value.__name__)
     text = printable(str(value), keep="")
     return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 20]}... ({digest(text)})"
@@ -141,11 +141,11 @@ def value_text(value: Any) -> str:
     """`text_of` for a constant. An object shows only its type, since its text holds fields that no kernel reads."""
     if is_plain(value) and has_text_in_a_tuple(value):
         return _member_text(value)
-    if is_plain(value) or is_jit(value) or isinstance(value, enum.Enum) or _is_tritons_or_torchs(type(value)):
+    if is_plain(value) or triton.is_jit(value) or isinstance(value, enum.Enum) or _is_tritons_or_torchs(type(value)):
         return text_of(value)
     if type(value) in (tuple, list):
         return text_of(f"({', '.join(map(_member_text, value))})")
-    if type(value) is sys.modules["triton.language"].constexpr:
+    if type(value) is triton.language().constexpr:
         return value_text(value.value)
     return str(value.__name__) if isinstance(value, type | types.FunctionType) else f"a {type(value).__name__}"
 
@@ -189,8 +189,8 @@ def _module(function: Any) -> str:
     return os.path.basename(function.fn.__code__.co_filename) if in_script else str(function.__module__)
 
 
-def _add_functions(found: Ingredients, src: Any) -> None:
-    passed = [value for value in src.constants.values() if is_jit(value)]
+def _add_functions(found: Ingredients, src: triton.Source) -> None:
+    passed = [value for value in src.constants.values() if triton.is_jit(value)]
     found.digests["source"] = digest(src.fn.cache_key)
     found.places["kernel"] = f"{src.fn.fn.__code__.co_filename}:{src.fn.starting_line_number}"
     found.digests["order"] = digest(str(hashed_late([src.fn, *passed])))
@@ -221,7 +221,7 @@ def _masked(text: str) -> str:
     return f"a text ({digest(text)})" if "'" in text or '"' in text else text_of(text)
 
 
-def _add_arguments(found: Ingredients, src: Any) -> None:
+def _add_arguments(found: Ingredients, src: triton.Source) -> None:
     parameters = {parameter.name: parameter for parameter in src.fn.params}
     names: list[str] = list(parameters)
 

@@ -6,8 +6,7 @@ import json
 import time
 from contextlib import suppress
 
-from knobs.backends.cache import key_of
-from knobs.backends.cache.entry import Damaged
+from knobs.backends.cache.entry import Damaged, key_of
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.removals import ABSENT
 from knobs.backends.kernels import front_end

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels.compiling import LeftToTheLaunch
 from knobs.backends.kernels.front_end import Unreadable
 from knobs.backends.workers import pool
@@ -104,7 +105,7 @@ class Batch:
     def pending(self) -> list[Any]:
         return [job.config for job in self._pending]
 
-    def seconds(self, config: Any) -> float:
+    def seconds(self, config: triton.Config) -> float:
         return job.seconds if (job := self._jobs.get(id(config))) else 0.0
 
     def next(self, timeout: float | None = None) -> Any | None:
@@ -204,7 +205,7 @@ class Batch:
             return True
         message = f"Kernel {job.candidate.src.name} could not be compiled with {job.config}: {job.error}."
         advice = "Set compilation.jobs to 1 to compile it in this process."
-        job.candidate.deliver(None, KnobError(f"{message} {advice}"), lasting=True)
+        job.candidate.deliver(None, KnobError(f"{message} {advice}"), is_lost=True)
         self.lost.append(job.config)
         warn(f"{message} Tuning goes on without that candidate. {advice}")
         return False

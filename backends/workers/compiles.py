@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from knobs.backends.adapters import triton
+
 
 class Compiles(Protocol):
     """The candidates of one tuning, each a `triton.Config`. It holds no tensor, so it may stay open across launches."""
@@ -23,7 +25,7 @@ class Compiles(Protocol):
         None after `timeout` seconds, or when none is pending.
         """
 
-    def seconds(self, config: Any) -> float:
+    def seconds(self, config: triton.Config) -> float:
         """How long it has been or was compiling ahead: 0 if it is cached, has not begun, or is left to its launch."""
 
     def cancel(self) -> None:
@@ -39,13 +41,13 @@ class InPlace:
 
     lost = ()
 
-    def __init__(self, configs: Sequence[Any]) -> None:
+    def __init__(self, configs: Sequence[triton.Config]) -> None:
         self.pending = list(configs)
 
     def next(self, timeout: float | None = None) -> Any | None:
         return self.pending.pop(0) if self.pending else None
 
-    def seconds(self, config: Any) -> float:
+    def seconds(self, config: triton.Config) -> float:
         return 0.0
 
     def cancel(self) -> None:

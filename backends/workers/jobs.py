@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from knobs.backends import log
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import compiling
-from knobs.namespaces import release
 
 _one_at_a_time = threading.RLock()
 
@@ -23,7 +23,7 @@ _one_at_a_time = threading.RLock()
 class Candidate(Protocol):
     """What the bridge makes of a configuration. All but `compile` and `enter_thread` run in the launching thread."""
 
-    src: Any
+    src: triton.Source
 
     def announce(self) -> bool:
         """Call the hook that comes before a compile. False if it refuses."""
@@ -37,11 +37,11 @@ class Candidate(Protocol):
     def enter_thread(self) -> None:
         """Give this thread the launch's device."""
 
-    def build_launcher(self, kernel: Any) -> None:
+    def build_launcher(self, kernel: triton.CompiledKernel) -> None:
         """Fill the cache with the C module that launches it and its siblings, while those still compile."""
 
-    def deliver(self, kernel: Any, error: BaseException | None, lasting: bool = False) -> None:
-        """Keep the kernel, or the error, for the launch; a `lasting` error for every launch. Neither: forget it."""
+    def deliver(self, kernel: triton.CompiledKernel | None, error: BaseException | None, is_lost: bool = False) -> None:
+        """Keep the kernel, or the error, for the launch; a `is_lost` error for every launch. Neither: forget it."""
 
 
 class Cancelled(BaseException):
@@ -53,9 +53,9 @@ class _Taken(BaseException):
 
 
 class Job:
-    def __init__(self, config: Any, candidate: Candidate | None) -> None:
+    def __init__(self, config: triton.Config, candidate: Candidate | None) -> None:
         self.config, self.candidate = config, candidate
-        self.kernel: Any = None
+        self.kernel: triton.CompiledKernel | None = None
         self.error: BaseException | None = None
         self.cancelled = False
         self.put_off = False
@@ -166,7 +166,7 @@ class _Delegating:
             self._job.begin()
             self._call.delegated = False
             self._job.candidate.enter_thread()  # type: ignore[union-attr]
-            if not release.has("3.5+"):  # Its compiler is not made for threads.
+            if not triton.compiles_safely_in_threads():  # Its compiler is not made for threads.
                 self._stack.enter_context(_one_at_a_time)
         return group
 

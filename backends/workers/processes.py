@@ -67,7 +67,10 @@ class Server:
         self._turn, self._output, self._fault = threading.Lock(), python_child.scratch_file(), ""
         self.started = threading.Event()
         with theirs:
-            self._process = python_child.start(_PROGRAM, variables, self._output, [theirs.fileno()])
+            ends = [theirs.fileno()]
+            self._process = python_child.start(
+                _PROGRAM, ends, variables=variables, output=self._output, descriptors=ends
+            )
         log.info("started process %d, which forks the workers that compile", self._process.pid)
 
     def await_start(self) -> None:

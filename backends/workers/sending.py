@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from knobs.backends import log, start_dir
+from knobs.backends.adapters import triton
 from knobs.backends.cache.local import places
 from knobs.backends.kernels import front_end, replacements
 from knobs.backends.kernels.compiling import Compile, Delivered
@@ -22,12 +23,9 @@ from knobs.backends.workers import cores, pool, worker
 from knobs.backends.workers.pool import Answer, Hung, Lost, Unavailable
 from knobs.core import environ, handoff, registry, rules, transfer
 from knobs.core.errors import KnobError
-from knobs.namespaces import autotuning, build, compilation
+from knobs.namespaces import autotuning, build, cache, compilation
 from knobs.namespaces.base import triton_namespace
 from knobs.namespaces.protocols import CompileTimes
-
-_PARENTS = ("cache.per_process", "cache.record", "cache.preload", "runtime.log")  # The parent sees to these.
-_MANAGERS = ("cache.manager_class", "cache.remote_manager_class")  # They would import the program's modules.
 
 
 class CannotTravel(Exception):
@@ -94,7 +92,7 @@ def _send(request: worker.Request, **callbacks: Any) -> Answer:
 
 def variables() -> dict[str, str]:
     """The environment that gives a worker the knobs of this thread, and its cache."""
-    fixed = {registry.find(name).knob.key: None for name in _PARENTS}
+    fixed = {slot.knob.key: None for slot in transfer.not_for_workers()}
     folder = {registry.find("cache.dir").knob.key: places.own_store().root, start_dir.VARIABLE: start_dir.if_moved()}
     decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE])  # The values say it all.
     texts = {**environ.snapshot(), **transfer.variables(), **folder, **fixed, **decided}
@@ -103,7 +101,8 @@ def variables() -> dict[str, str]:
 
 def _variables() -> dict[str, str]:
     """For one compile, whose rules have been applied, and which stores nothing."""
-    dropped = {rules.VARIABLE, *(registry.find(name).knob.key for name in _MANAGERS)}
+    classes = [slot.knob.key for slot in registry.slots(cache) if slot.knob.kind == "class"]  # of the program's modules
+    dropped = {rules.VARIABLE, *classes}
     return {name: text for name, text in variables().items() if name not in dropped}
 
 
@@ -132,7 +131,7 @@ def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[]
     if listener := compilation.listener:
         metadata, times = pickle.loads(reply.metadata), CompileTimes(*reply.times)
         listener(src=call.src, metadata=metadata, metadata_group=group, times=times, cache_hit=False)
-    compiler = sys.modules["triton.compiler.compiler"]
+    compiler = triton.compiler()
     src = call.src
     if isinstance(src, str):
         src = compiler.IRSource(src, compiler.ir.context(), compiler.make_backend(call.target))

@@ -16,8 +16,8 @@ import struct
 import sys
 import traceback
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import replacements
-from knobs.backends.kernels.identity import triton_key
 
 FORK = 0
 """A request that comes with a socket and two files for output, and gets a pid. Any other is the pid to stop."""
@@ -53,11 +53,10 @@ def main() -> None:
 
 def _load() -> None:
     """What every worker would otherwise do for itself."""
-    import triton  # noqa: F401
-
+    triton.package()
     import knobs.backends.workers.worker  # noqa: F401
 
-    triton_key()
+    triton.own_key()
     replacements.in_front_end()
     replacements.in_later_stages("cuda")
     gc.freeze()

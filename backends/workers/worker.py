@@ -9,6 +9,7 @@ import traceback
 import warnings
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import compiling, front_end
 from knobs.backends.workers.absent_device import AbsentDevice
 from knobs.core import blocks, environ, transfer
@@ -20,7 +21,7 @@ class Request(NamedTuple):
     folder: str
     source: tuple[str, dict[str, Any], str] | str
     """The arguments of `front_end.source_from`, or the path of a file of IR."""
-    target: Any
+    target: triton.Target
     options: dict[str, Any] | None
     own_knobs: dict[str, str]
     """What the program's own namespaces, which a worker does not know, add to the key."""
@@ -104,14 +105,12 @@ def _take_over(request: Request) -> None:
 
 
 def _compile(request: Request, collector: _Collector) -> None:
-    import triton
-
     if request.target.backend != "cpu":  # A stage may ask the driver for its target.
-        triton.runtime.driver.set_active(AbsentDevice(request.target))
+        triton.drivers().set_active(AbsentDevice(request.target))
     source = request.source if isinstance(request.source, str) else front_end.source_from(*request.source)
     preset = compiling.Preset(source, manager=collector.manager, own_knobs=request.own_knobs)
     with preset.applied(), blocks.scope({"compilation.listener": collector.finish}):
-        triton.compile(source, target=request.target, options=request.options)
+        triton.compiler().compile(source, target=request.target, options=request.options)
 
 
 def _pickled(error: BaseException) -> bytes:

@@ -41,10 +41,10 @@ def first_result(job, ours):
         knobs.install()
     if name != "sm80" and not on_gpu:
         from knobs.backends import cpu
-        from knobs.backends.bridge import parts
+        from knobs.backends.bridge import catalog, patching
 
         if not ours:
-            del parts.ATTACHED["autotune"]
+            patching.groups[:] = [each for each in catalog.all_groups() if each.name != "autotune"]
         cpu.activate()
     result = job()
     wait()

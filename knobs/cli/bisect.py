@@ -16,7 +16,7 @@ import click
 from knobs.backends.bisect import runs, sides
 from knobs.backends.bisect.hunt import Finding, Hunt
 from knobs.backends.bisect.sides import Settings
-from knobs.backends.bridge import kernel_names
+from knobs.backends.bridge.triton.compile import listeners
 from knobs.cli import options, output, run
 from knobs.cli.output import Styled
 from knobs.core import registry
@@ -83,7 +83,7 @@ def command(
             stack.enter_context(Scope(None, None))
             sides.load(settings)
             options.assign(stack.enter_context)
-            return run.environment() | {kernel_names.VARIABLE: program.kernels_file}
+            return run.environment() | {listeners.KERNEL_NAMES_VARIABLE: program.kernels_file}
 
     hunt = Hunt(_read(ends[0]), _read(ends[1]), program, environment, _report)
     finding = hunt.run()

@@ -18,7 +18,7 @@ _OUTPUT_LINES = 8
 )
 @output.json_option
 def command(launch: bool, as_json: bool) -> None:
-    """Check Python, Triton, torch, the GPU, the tools, the cache and the settings.
+    """Check Python, Triton, torch, our patches to them, the GPU, the tools, the cache and the settings.
 
     Each failure comes with its fix, and makes the exit status 1. The report holds no secrets.
     """
@@ -33,7 +33,7 @@ def command(launch: bool, as_json: bool) -> None:
     problems += [(finding.message, finding.fault) for finding in findings()]
     problems += [(message, False) for message in options.untried_knobs().values()]
     options.withdraw_untried()
-    checks = diagnose(problems, launch)
+    checks = diagnose(problems, launch, "knobs.backends.bridge.catalog:try_all")
     failures = sum(check.status == "fail" for check in checks)
     if as_json:
         output.print_json({"format": FORMAT, "ok": not failures, "checks": [check._asdict() for check in checks]})

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         runs_code: bool
         native: bool
         local: bool
+        for_workers: bool
 
 
 SetType = TypeVar("SetType")
@@ -89,6 +90,7 @@ class Declaration(Generic[SetType, GetType]):
         self.recompiles = options.pop("recompiles", False)
         self.secret = options.pop("secret", False)
         self.runs_code = options.pop("runs_code", False)
+        self.for_workers = options.pop("for_workers", True)
         self.native = options.pop("native", False)
         self.local = options.pop("local", True) and not self.native
         # Whether code other than ours reads the variable, which must then hold the value even if that is a secret.

@@ -23,6 +23,11 @@ def variables() -> dict[str, str | None]:
     return {**texts, rules.VARIABLE: rules.as_text(as_variables)}
 
 
+def not_for_workers() -> list[Slot]:
+    """Return the knobs that the job's own process sees to, and that its workers must not inherit."""
+    return [slot for slot in registry.slots() if not slot.knob.for_workers]
+
+
 def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> None:
     """Make `variables()` of the parent ours, except where that has no value and we should `keep` our own.
 

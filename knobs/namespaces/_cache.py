@@ -127,6 +127,7 @@ class cache_knobs(triton_namespace):
     )
     per_process = env_bool(
         "KNOBS_CACHE_PER_PROCESS",
+        for_workers=False,
         help="Give each process its own folder, `{dir}_{pid}`, for file systems on which sharing is unsafe.",
     )
     signing_key = _env_signing_key(
@@ -155,12 +156,14 @@ class cache_knobs(triton_namespace):
     record = env_opt_path(
         "KNOBS_CACHE_RECORD",
         local=False,
+        for_workers=False,
         help="Add each kernel variant that the program uses to this file, for `knobs warm`.",
     )
     preload = env_opt_path(
         "KNOBS_CACHE_PRELOAD",
         runs_code=True,
         local=False,
+        for_workers=False,
         help="A record whose kernels are fetched or compiled in the background, and loaded on the device of the first "
         "launch. This runs code that the record holds.",
     )

@@ -20,6 +20,7 @@ class runtime_knobs(triton_namespace):
     debug = env_bool("TRITON_DEBUG", in_key=True, help="Compile `tl.device_assert` and overflow checks into kernels.")
     interpret = env_bool(
         "TRITON_INTERPRET",
+        for_workers=False,
         help="Run kernels in Triton's interpreter. It is read when `@triton.jit` decorates a function.",
     )
     override_arch = env_opt_str(
@@ -51,6 +52,7 @@ class runtime_knobs(triton_namespace):
         "off",
         ("off", "info", "debug"),
         local=False,
+        for_workers=False,
         help="Print the `knobs` logger to standard error: info has misses, waits and remote faults; debug adds hits "
         "and each key's entries.",
     )

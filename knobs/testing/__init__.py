@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections import Counter
 from collections.abc import Iterator
 
@@ -31,17 +30,17 @@ class Compiles:
 @contextlib.contextmanager
 def count_compiles() -> Iterator[Compiles]:
     """Count the compiles in a block."""
-    from knobs.backends.bridge import replaced, testing
+    from knobs.backends.bridge.triton.compile import listeners, wrapper
 
     state.using()
     compiles = Compiles()
     observer = compiles.kernels.append
-    testing.observers.append(observer)
+    listeners.compile_observers.append(observer)
     try:
         yield compiles
     finally:
-        testing.observers.remove(observer)
-    if "triton" in sys.modules and not any(part == "compiling" for part, _ in replaced()):
+        listeners.compile_observers.remove(observer)
+    if wrapper.group.fault:
         raise KnobError("Compiles cannot be counted with this release of Triton. Use one that knobs supports.")
 
 

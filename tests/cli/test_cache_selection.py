@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.entry import key_of
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.variants.builds import Build
 from tests import kernels

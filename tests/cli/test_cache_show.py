@@ -4,7 +4,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.cli.main import cli
 from tests.backends.why.support import SOURCE, Tensor, launch
 from tests.kernels import compile_for, softmax

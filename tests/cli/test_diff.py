@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.cli.main import cli
 from tests import kernels
 from tests.backends.why.support import SOURCE, Tensor, launch

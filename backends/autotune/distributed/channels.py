@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import time
 from typing import Any, Protocol
 
+from knobs.backends.adapters import torch
 from knobs.backends.disk.deadlines import attempts, within
 from knobs.core.errors import KnobValueError
 from knobs.namespaces import autotuning
@@ -35,9 +35,7 @@ def connect(group: Any = None) -> Channel | None:
     """The channel of `group`, or of the one that the knobs name. There is none for a single process."""
     if group is None and (source := autotuning.group) is not None:
         group = source()
-    distributed: Any = sys.modules.get("torch.distributed")  # no group exists before it is imported
-    if distributed is not None and not distributed.is_available():
-        distributed = None
+    distributed = torch.distributed()
     if group is None:
         if distributed is None or not distributed.is_initialized():
             return None
@@ -146,8 +144,8 @@ class _Broadcasts:
         self._group, self.rank, self.size = group, group.rank_in_group, group.world_size
 
     def gather(self, text: str) -> list[str]:
-        cuda: Any = sys.modules.get("torch.cuda")
-        device = cuda.current_device() if cuda is not None and cuda.is_initialized() else None
+        cuda = torch.started_cuda()
+        device = cuda.current_device() if cuda is not None else None
 
         def broadcast() -> list[str]:
             if device is not None:  # a new thread starts on device 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import platform
 from contextlib import suppress
-from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results.model import Configuration, describe, described
 from knobs.backends.kernels import identity, processor
 from knobs.backends.kernels.key import HOOK, Key, Use
@@ -18,9 +18,8 @@ from knobs.namespaces import autotuning, release
 def current() -> Configuration:
     state.using()
     try:
-        from triton.runtime import driver
-
-        device = device_model(active := driver.active)
+        active = triton.driver()
+        device = device_model(active)
     except KnobError:
         raise
     except (ImportError, RuntimeError) as error:
@@ -52,17 +51,17 @@ def _settings(snapshot: Snapshot) -> dict[str, str]:
 
 
 def _triton() -> str:
-    return f"{release.full_version()} {identity.digest(identity.triton_key(), 16)}"
+    return f"{release.full_version()} {identity.digest(triton.own_key(), 16)}"
 
 
-def device_model(active: Any) -> str:
+def device_model(active: triton.Driver) -> str:
     """The model of the driver's current device. An architecture alone will not do: an H100 and an H200 share one."""
     target = active.get_current_target()
     name = _processor() if target.backend == "cpu" else _gpu(active, active.get_current_device())
     return f"{name} ({target.backend} {target.arch})".lstrip()
 
 
-def has_one_model(active: Any) -> bool:
+def has_one_model(active: triton.Driver) -> bool:
     """Whether it makes no difference which of the driver's devices is the current one."""
     if active.get_current_target().backend == "cpu":
         return True
@@ -72,7 +71,7 @@ def has_one_model(active: Any) -> bool:
         return False
 
 
-def _gpu(active: Any, device: object) -> str:
+def _gpu(active: triton.Driver, device: object) -> str:
     """The count of multiprocessors tells the partitions of one card apart."""
     with suppress(AttributeError, ImportError):
         found = active.get_device_interface().get_device_properties(device)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results.model import Kernel, Unwritable, digest
 from knobs.backends.kernels import functions
 from knobs.backends.kernels.python_code import source_digest, unkeyed
@@ -27,7 +28,9 @@ def name_key(key: Iterable[object], *, masks: bool = True) -> str:
     return ", ".join(_name(value, masks=masks) for value in key)
 
 
-def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) -> tuple[Kernel, list[Any]]:
+def name_kernel(
+    function: triton.JITFunction, keyed_by: Iterable[str], configs: Sequence[triton.Config]
+) -> tuple[Kernel, list[Any]]:
     """The kernel, and `configs` in the order of its candidates. A pruner may return them in any order."""
     seen = Counter[str]()
     named = {}
@@ -43,7 +46,7 @@ def name_kernel(function: Any, keyed_by: Iterable[str], configs: Sequence[Any]) 
     return kernel, [named[text] for text in candidates]
 
 
-def name_code(function: Any) -> str:
+def name_code(function: triton.JITFunction) -> str:
     """Unlike a kernel's source, this stays as it is when a candidate is added on a line above it."""
     values = sorted(unkeyed(function).items())
     own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
@@ -51,7 +54,7 @@ def name_code(function: Any) -> str:
     return digest([texts, values])[:32]
 
 
-def _name_config(config: Any) -> str:
+def _name_config(config: triton.Config) -> str:
     """A hook is only named: the process that reuses a result has the function itself, in its own candidate."""
     parts = [f"{name}={_name(value, masks=False)}" for name, value in config.all_kwargs().items()]
     if path := getattr(config, "ir_override", None):

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune import picks
 from knobs.backends.autotune.results.model import Address, Configuration, Kernel, Result, Results
 
@@ -16,7 +17,7 @@ class Pick(NamedTuple):
     address: Address
     memory: MutableMapping[Any, Any]
     key: tuple[Any, ...]
-    configs: list[Any]
+    configs: list[triton.Config]
     """In the order of the address's candidates."""
 
 
@@ -38,7 +39,7 @@ unwritable: dict[str, str] = {}
 _picks: weakref.WeakKeyDictionary[Any, dict[object, Pick]] = weakref.WeakKeyDictionary()
 
 
-def picked(tuner: Any, pick: Pick, result: Result | None) -> None:
+def picked(tuner: triton.Autotuner, pick: Pick, result: Result | None) -> None:
     """Note a kernel's choice. It has no result if every candidate failed."""
     _picks.setdefault(tuner, {})[id(pick.memory), pick.key] = pick
     if result is not None:

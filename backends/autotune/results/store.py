@@ -10,7 +10,7 @@ from knobs.backends.autotune.results import document, merging
 from knobs.backends.autotune.results.document import Unreadable
 from knobs.backends.autotune.results.merging import STORE_FILE
 from knobs.backends.autotune.results.model import Address, Configuration, Indexed, Result, Results
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import moves, places
 from knobs.backends.cache.storage import Storage
 from knobs.backends.cache.tiers import Tier

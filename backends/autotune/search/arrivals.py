@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results.model import LOST
 
 if TYPE_CHECKING:
@@ -20,9 +21,7 @@ _STRAGGLER = "it compiles many times slower than the others"
 
 def _stragglers_lose() -> bool:
     """On a GPU they spill registers. On the CPU the largest tile is slowest to compile, and often wins."""
-    from triton.runtime import driver
-
-    return bool(driver.active.get_current_target().backend != "cpu")
+    return triton.current_target().backend != "cpu"
 
 
 class Arrivals:

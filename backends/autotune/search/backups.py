@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends import log
+from knobs.backends.adapters import torch, triton
 from knobs.backends.autotune.search import copies
-from knobs.backends.autotune.search.clock import is_capturing
 from knobs.backends.autotune.search.copies import BufferCopy, CannotCopy, NoRoom, TensorCopy
 from knobs.backends.kernels.access import Access, Place
-from knobs.core.environ import getenv
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
@@ -83,7 +81,7 @@ class Backups:
         return [each for each in self._copies.values() if isinstance(each, TensorCopy)]
 
     def tolerance(self) -> copies.Tolerance:
-        tensors = list(filter(copies.is_tensor, self._arguments.values()))
+        tensors = list(filter(torch.is_tensor, self._arguments.values()))
         inputs = [each for each in tensors if _memory_of(each) not in self._copies]
         return copies.tolerance_for(tensors, self._dtypes)._replace(absolute=copies.noise_of(inputs))
 
@@ -108,10 +106,10 @@ class Backups:
         """Whether it loads and stores at one address that it finds in a table."""
         pairs = [(one, other) for one in access.reads_through for other in access.writes_through if one != other]
         tables = [[self._arguments.get(place) for place in pair] for pair in pairs]
-        shared = (copies.share_an_address(*pair) for pair in tables if all(map(copies.is_tensor, pair)))
+        shared = (copies.share_an_address(*pair) for pair in tables if all(map(torch.is_tensor, pair)))
         return access.updates_elsewhere or any(shared)
 
-    def cover(self, config: Any) -> None:
+    def cover(self, config: triton.Config) -> None:
         """Copy what this candidate may write, if that is not done yet. Raises `WouldSpoil`."""
         if self.off or config in self._covered or not self._arguments:
             return
@@ -132,7 +130,7 @@ class Backups:
     def _copy(self, place: Place, access: Access) -> None:
         value, name = self._arguments[place], place[0] + "".join(f"[{position}]" for position in place[1:])
         try:
-            copy = TensorCopy(name, value) if copies.is_tensor(value) else BufferCopy(value)
+            copy = TensorCopy(name, value) if torch.is_tensor(value) else BufferCopy(value)
         except CannotCopy as error:
             self.incomparable, self._copies[_memory_of(value)] = f"of its argument {name}, {error}", None
             if not self._trial.restores_itself(place[0]):
@@ -160,7 +158,7 @@ def _in(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
     if isinstance(value, tuple | list):
         for position, member in enumerate(value):
             yield from _in((*place, position), member)
-    elif copies.is_tensor(value):
+    elif torch.is_tensor(value):
         if value.numel() and not value.is_meta:
             yield place, value
     elif hasattr(getattr(value, "base", None), "data_ptr"):
@@ -171,7 +169,7 @@ def _in(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
 
 def _memory_of(value: Any) -> object:
     """Equal for two arguments that are the same elements."""
-    return (value.data_ptr(), value.dtype, value.shape, value.stride()) if copies.is_tensor(value) else id(value)
+    return (value.data_ptr(), value.dtype, value.shape, value.stride()) if torch.is_tensor(value) else id(value)
 
 
 def _overlap(one: Any, other: Any) -> bool:
@@ -181,7 +179,7 @@ def _overlap(one: Any, other: Any) -> bool:
 
 def _extent(value: Any) -> tuple[int, int]:
     start = value.data_ptr()
-    if not copies.is_tensor(value):
+    if not torch.is_tensor(value):
         return start, start + 1
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
     return start, start + (last + 1) * value.element_size()
@@ -195,27 +193,7 @@ def _reason_to_leave_alone(arguments: dict[Place, Any], trial: Trial) -> str:
         return "it is only warmed up"
     if autotuning.together == "lockstep":
         return "in lockstep, other ranks may write to its tensors"
-    if is_capturing():
+    if triton.is_capturing():
         return "a graph is being captured"
-    shared = [place[0] for place, value in arguments.items() if copies.is_tensor(value) and _is_shared(value)]
+    shared = [place[0] for place, value in arguments.items() if torch.is_tensor(value) and torch.is_shared(value)]
     return f"other processes may write to its argument {shared[0]}" if shared else ""
-
-
-def _is_shared(tensor: Any) -> bool:
-    """Whether a tensor is in symmetric memory, or shared between processes."""
-    try:
-        storage = tensor.untyped_storage()
-    except RuntimeError:  # It has none of its own.
-        return False
-    if tensor.is_cpu:
-        return bool(storage.is_shared())
-    sent_or_received = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
-    if any(each.cdata == storage._cdata for each in list(sent_or_received.values())):
-        return True
-    # Symmetric memory, and what a library has mapped from another rank, does not come from torch's allocator.
-    distributed = sys.modules.get("torch.distributed")
-    has_ranks = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    is_symmetric = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "is_symm_mem_tensor", None)
-    if is_symmetric is not None and is_symmetric(tensor):
-        return True
-    return not storage.resizable() and (has_ranks or getenv("WORLD_SIZE") not in (None, "", "1"))

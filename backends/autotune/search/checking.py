@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from knobs.backends import log
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results.model import PASSED
 from knobs.backends.autotune.search.backups import Backups, WouldSpoil
 from knobs.backends.autotune.search.contest import Contest
@@ -88,7 +89,7 @@ class Check:
         return {}
 
     @contextlib.contextmanager
-    def _run(self, config: Any) -> Iterator[None]:
+    def _run(self, config: triton.Config) -> Iterator[None]:
         """Launch a candidate on the tensors as they were at first. The block sees what it wrote."""
         self._backups.restore()
         with self._contest.trial.launched(config):
@@ -145,7 +146,7 @@ class Check:
         self._doubt = f"there is no majority on {', '.join(split)}" if split else ""
         return wrong
 
-    def _may_rightly_differ(self, config: Any, copy: TensorCopy, own: _Camp, most: _Camp) -> bool:
+    def _may_rightly_differ(self, config: triton.Config, copy: TensorCopy, own: _Camp, most: _Camp) -> bool:
         """Whether the tensor may be scratch space that depends on the candidate, such as a sum for each block."""
         if self._tolerance.relative and not tolerance_of(own.content) and not autotuning.check:
             return True  # Integers from floats, such as an argmax, may tie.
@@ -168,17 +169,17 @@ class Check:
         )
         return agrees_elsewhere or "the grid" in untested
 
-    def _writes_enough(self, config: Any, copy: TensorCopy, own: _Camp, most: _Camp) -> bool:
+    def _writes_enough(self, config: triton.Config, copy: TensorCopy, own: _Camp, most: _Camp) -> bool:
         """Whether it writes as much as the majority, or as much for each program. If not, it has left out a tail."""
         mine, theirs = copy.changed(own.content), copy.changed(most.content)
         programs = [math.prod(self._contest.trial.grid(each)) for each in (config, *most.members)]
         return mine >= theirs or (len(set(programs[1:])) == 1 and mine * programs[1] == theirs * programs[0])
 
-    def _traits(self, config: Any) -> dict[str, str]:
+    def _traits(self, config: triton.Config) -> dict[str, str]:
         constants = {name: repr(value) for name, value in config.kwargs.items()}
         return constants | {"the grid": repr(self._contest.trial.grid(config))}
 
-    def _repeat(self, config: Any) -> Findings:
+    def _repeat(self, config: triton.Config) -> Findings:
         for _ in range(2 if config in self._duplicates and self._camps else 0):
             with self._run(config):
                 for copy, camps in () if self._backups.incomparable else self._camps.items():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from knobs.backends.adapters import triton
+
 _HEAD_START, _MOST_CLEARS = 3, 8
 _HOPELESS = 6  # times in a row: the launch itself waits for the device
 _TURN_MS = 20.0  # for one candidate at a time, unless a single run takes longer
@@ -14,9 +16,7 @@ class Clock:
     """A device that waits for the host would count the host's time. If it catches up, it gets more clears to do."""
 
     def __init__(self) -> None:
-        from triton.runtime import driver
-
-        self._driver = driver.active
+        self._driver = triton.driver()
         self._device, self._scratch = self._driver.get_device_interface(), self._driver.get_empty_cache_for_benchmark()
         self._clears, self._overtaken = 1, 0
 
@@ -55,14 +55,3 @@ def brief_benchmark(launch: Callable[[], None], quantiles: Sequence[float]) -> l
 def quantiles_of(times: Sequence[float], quantiles: Sequence[float] = (0.5, 0.2, 0.8)) -> list[float]:
     ordered = sorted(times)
     return [ordered[round(quantile * (len(ordered) - 1))] for quantile in quantiles]
-
-
-def is_capturing() -> bool:
-    """Whether launches go into a graph now, so that none may be timed or waited for."""
-    from triton.runtime import driver
-
-    try:
-        device = getattr(driver.active, "get_device_interface", object)()
-    except RuntimeError:  # There is no device, as under the interpreter.
-        return False
-    return bool(getattr(device, "is_current_stream_capturing", bool)())

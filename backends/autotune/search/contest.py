@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results import naming
 from knobs.backends.autotune.results.model import LOST, Address, Result, Timings, Unwritable, as_measured, timing_of
 
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
 class Contest:
     """`configs` are in the order of the address's candidates. There is no address if something has no lasting name."""
 
-    def __init__(self, call: Call, address: Address | None, configs: list[Any], channel: Channel | None) -> None:
+    def __init__(
+        self, call: Call, address: Address | None, configs: list[triton.Config], channel: Channel | None
+    ) -> None:
         self.call, self.address, self.configs, self.channel = call, address, configs, channel
         self.names = dict(zip(configs, address.kernel.candidates if address else map(str, configs), strict=True))
         self.timings: dict[Any, Any] = {}
@@ -47,7 +50,7 @@ class Contest:
 
         return ranks.step(self.channel, f"{what} {self}", work)
 
-    def compile(self, configs: Sequence[Any]) -> list[Any]:
+    def compile(self, configs: Sequence[triton.Config]) -> list[Any]:
         """Wait for all of these, and return those that may be launched."""
         with self.trial.compiles([config for config in dict.fromkeys(configs) if config not in self.skipped]) as them:
             while them.next() is not None:
@@ -59,8 +62,9 @@ class Contest:
         """Take over what `result` says of those of its `candidates` that are ours too."""
         ours = {name: config for config, name in self.names.items()}
         timings = dict(zip(candidates, as_measured(result.timings), strict=True))
-        for mine, theirs in ((self.timings, timings), (self.skipped, result.skipped), (self.wrong, result.wrong)):
-            mine.update({ours[name]: value for name, value in theirs.items() if name in ours})
+        self.timings |= {ours[name]: timing for name, timing in timings.items() if name in ours}
+        for mine, theirs in ((self.skipped, result.skipped), (self.wrong, result.wrong)):
+            mine |= {ours[name]: text for name, text in theirs.items() if name in ours}
 
     def by_speed(self, first: Iterable[Any] = ()) -> list[Any]:
         """Those that ran, with those in `first` before the others. Of equals, Triton takes the one listed first."""
@@ -77,7 +81,7 @@ class Contest:
         never = float("inf") if plain else [float("inf")] * 3
         return {each: never if each in self.wrong else self.timings.get(each, never) for each in self.call.configs}
 
-    def result(self, winner: Any) -> Result:
+    def result(self, winner: triton.Config) -> Result:
         """Raises `Unwritable`."""
         timings = self.all_timings()
         return Result(

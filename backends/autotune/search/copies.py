@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import torch
 from knobs.backends.workers.width import free_memory
 
 _CHUNK = 1 << 21  # elements that are compared at once
@@ -44,19 +44,6 @@ class BufferCopy:
         self._memory[:] = self._before
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide the block's work on tensors from the program's tracers and modes, such as selective checkpointing."""
-    torch = sys.modules["torch"]
-    tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-            yield
-    finally:
-        torch._C._set_tracing_state(tracing)
-
-
 class Tolerance(NamedTuple):
     """How far rounding alone may part two results of one launch."""
 
@@ -69,7 +56,7 @@ class Tolerance(NamedTuple):
 class TensorCopy:
     """A copy of a torch tensor's own elements. Others may be using the gaps between them, so those are left alone."""
 
-    @unobserved()
+    @torch.unobserved()
     def __init__(self, name: str, tensor: Any) -> None:
         self.name = name
         try:
@@ -83,22 +70,22 @@ class TensorCopy:
         """False for one that fitted only on the host, where comparing would take too long."""
         return bool(self.before.device == self.elements.device)
 
-    @unobserved()
+    @torch.unobserved()
     def restore(self) -> None:
         """Put the copy back, unless nothing has changed: the memory may be read-only."""
         if not (self.before.is_cpu and self.elements.is_cpu and _are_equal(self.elements, self.before)):
             self.elements.copy_(self.before)
 
-    @unobserved()
+    @torch.unobserved()
     def content(self) -> Any:
         """What the tensor holds now, as a copy. Raises `NoRoom`."""
         return self.before if _are_equal(self.elements, self.before) else _clone(self.elements)
 
-    @unobserved()
+    @torch.unobserved()
     def is_same(self, content: Any, other: Any) -> bool:
         return _are_equal(content, other)
 
-    @unobserved()
+    @torch.unobserved()
     def changed(self, content: Any) -> int:
         """How many elements of `content` differ from the copy."""
         return sum(len(mine) for mine, _, _ in self._written(content, self.before))
@@ -111,7 +98,7 @@ class TensorCopy:
                 at = ((mine != before) | (theirs != before)).nonzero().squeeze(1)
                 yield mine[at].view(content.dtype), theirs[at].view(content.dtype), before[at].view(content.dtype)
 
-    @unobserved()
+    @torch.unobserved()
     def difference(self, got: Any, expected: Any, tolerance: Tolerance, *, where_both_wrote: bool = False) -> str:
         """Words for how two contents differ. Empty if they are close, to each value or to the size of those written."""
         relative = tolerance_of(got) and max(tolerance_of(got), tolerance.relative)
@@ -133,7 +120,7 @@ class TensorCopy:
             return ""
         return f"{self.name} is off by up to {worst:.3g} in {count} of {got.numel()} elements"
 
-    @unobserved()
+    @torch.unobserved()
     def divides_the_same_total(self, content: Any, other: Any, tolerance: Tolerance) -> bool:
         """Whether they could be the parts of one sum, divided in two ways. The same parts in another order are not."""
         relative, sums, squares = max(tolerance_of(content), tolerance.relative), [0.0, 0.0], [0.0, 0.0]
@@ -145,10 +132,6 @@ class TensorCopy:
                 squares[side] += float(parts.square().sum())
         mine, theirs = (each**0.5 for each in squares)
         return bool(mine and theirs) and abs(sums[0] - sums[1]) <= relative * theirs < abs(mine - theirs)
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def tolerance_of(tensor: Any) -> float:
@@ -165,7 +148,7 @@ def tolerance_for(tensors: list[Any], dtypes: set[str]) -> Tolerance:
     return Tolerance(min(max(found, default=0.0), _TOLERANCES["bfloat16"]))
 
 
-@unobserved()
+@torch.unobserved()
 def noise_of(inputs: list[Any]) -> float:
     """What is left of values of these inputs' size when they cancel out. It goes by the start of each."""
     sizes = [0.0]
@@ -178,10 +161,10 @@ def noise_of(inputs: list[Any]) -> float:
     return max(sizes)
 
 
-@unobserved()
+@torch.unobserved()
 def share_an_address(table: Any, other: Any) -> bool:
     """Whether two tables of addresses have one in common."""
-    return bool(sys.modules["torch"].isin(_bits(table), _bits(other)).any())
+    return bool(torch.package().isin(_bits(table), _bits(other)).any())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -191,7 +174,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _own_elements(tensor: Any) -> Any:
     """A tensor on the same memory with each element once. It is no view, or autograd would take it for modified."""
     sizes = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    empty = sys.modules["torch"].empty(0, dtype=tensor.dtype, device=tensor.device)
+    empty = torch.package().empty(0, dtype=tensor.dtype, device=tensor.device)
     return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), sizes or [1], tensor.stride() or [1])
 
 
@@ -231,4 +214,4 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 def _bits(tensor: Any) -> Any:
     size = tensor.element_size()
-    return tensor.view(getattr(sys.modules["torch"], f"int{8 * size}")) if size <= 8 else tensor
+    return tensor.view(getattr(torch.package(), f"int{8 * size}")) if size <= 8 else tensor

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results import session
 from knobs.backends.autotune.search import resume
 from knobs.backends.autotune.search.arrivals import Arrivals
-from knobs.backends.autotune.search.clock import is_capturing
 from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.autotune.search.searching import fits
 from knobs.namespaces import autotuning
@@ -23,7 +23,7 @@ _UNLIKE = 100.0  # the distance between two values that are not both numbers
 class Guess:
     """It answers for a key while the knobs that asked for it last, and the other candidates are still compiling."""
 
-    def __init__(self, config: Any, asked_by: object = None, checked: bool = False) -> None:
+    def __init__(self, config: triton.Config, asked_by: object = None, checked: bool = False) -> None:
         self.config, self._asked_by, self._checked = config, asked_by, checked
         self.others: Arrivals | None = None
         self._polling = threading.Lock()
@@ -35,11 +35,11 @@ class Guess:
         if self._asked_by != asking_knobs():
             return False
         if autotuning.check and not self._checked:
-            return is_capturing()
+            return triton.is_capturing()
         if (others := self.others) is None or not self._polling.acquire(blocking=False):
             return True
         try:
-            return not others.are_over() or is_capturing()
+            return not others.are_over() or triton.is_capturing()
         finally:
             self._polling.release()
 

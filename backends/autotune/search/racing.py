@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from knobs.backends import log
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.search import resume
 from knobs.backends.autotune.search.arrivals import Arrivals
 from knobs.backends.autotune.search.clock import Clock, affordable, quantiles_of
@@ -54,12 +55,14 @@ def race(contest: Contest, recalls: bool = True) -> list[Any]:
     return contest.by_speed(first=entrants)
 
 
-def _glance_at(contest: Contest, configs: list[Any], clock: Clock, journal: resume.Journal) -> dict[Any, Contender]:
+def _glance_at(
+    contest: Contest, configs: list[triton.Config], clock: Clock, journal: resume.Journal
+) -> dict[Any, Contender]:
     trial = contest.trial
     contenders: dict[Any, Contender] = {}
     distinct: dict[Hashable, Contender] = {}
 
-    def glance(config: Any, launch: Callable[[], None], quantiles: object) -> list[float]:
+    def glance(config: triton.Config, launch: Callable[[], None], quantiles: object) -> list[float]:
         if (identity := trial.identity(config)) not in distinct:
             times = clock.times([launch])  # The first may include a compile or a load.
             distinct[identity] = Contender(launch, clock.times([launch] * affordable(_GLANCE_RUNS, times[0])))

@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.results import naming, session, store
 from knobs.backends.autotune.results.model import Address, Result, Results, Unwritable, timing_of
 from knobs.backends.autotune.search.contest import Contest
@@ -25,7 +26,7 @@ class Journal:
         self._contest = contest
         self._path = _journal_of(contest.address) if contest.address and contest.call.persistent else None
 
-    def add(self, config: Any, timing: Any) -> None:
+    def add(self, config: triton.Config, timing: Any) -> None:
         if self._path:
             line = json.dumps([self._contest.names[config], timing_of(timing)])
             with suppress(OSError):  # The store warns of a folder that cannot be written.

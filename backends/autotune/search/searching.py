@@ -6,17 +6,18 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.search import racing
 from knobs.backends.autotune.search.backups import Backups, WouldSpoil
 from knobs.backends.autotune.search.checking import Check
-from knobs.backends.autotune.search.clock import brief_benchmark, is_capturing
+from knobs.backends.autotune.search.clock import brief_benchmark
 from knobs.backends.autotune.search.contest import Contest
 from knobs.namespaces import autotuning, compilation
 
 
 def should_check() -> bool:
     """Whether a pick that is not tuned just now is to be checked."""
-    return bool(autotuning.check) and not is_capturing()
+    return bool(autotuning.check) and not triton.is_capturing()
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def fastest(contest: Contest) -> Any:
     """The fastest candidate that may win, or None if none ran. Raises `WouldSpoil` if they cannot be timed."""
     with _backed_up(contest) as backups:
         ranking = _by_timing(contest, backups) or _with_the_lost(contest, lambda: _by_timing(contest, backups)) or []
-        contest.tried_check = autotuning.check is not False and not is_capturing()
+        contest.tried_check = autotuning.check is not False and not triton.is_capturing()
         if not contest.tried_check or (len(ranking) < 2 and not autotuning.check):
             return next(iter(ranking), None)
         check = Check(contest, backups)
@@ -75,7 +76,7 @@ def first_right(contest: Contest, ranking: Callable[[], Iterable[Any]]) -> Any:
         return check.first_steady(ranking()) or _with_the_lost(contest, lambda: next(iter(ranking()), None))
 
 
-def fits(contest: Contest, config: Any) -> bool:
+def fits(contest: Contest, config: triton.Config) -> bool:
     """Whether a candidate compiles and fits the device for this call. If only a launch can tell, that is undone."""
     trial = contest.trial
     loads = trial.loads(config)
@@ -94,7 +95,7 @@ def _races(contest: Contest) -> bool:
 def _by_timing(contest: Contest, backups: Backups) -> list[Any]:
     """The candidates that ran, fastest first."""
     if contest.channel is not None:
-        from knobs.backends.autotune.distributed import together
+        from knobs.backends.autotune.search import together
 
         together.time(contest, backups.cover)
         return contest.by_speed()

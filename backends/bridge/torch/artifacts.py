@@ -6,92 +6,65 @@ without knobs may be at either end.
 
 from __future__ import annotations
 
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from knobs.backends.adapters import torch
 from knobs.backends.bridge import status
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.bridge.patching import Group
 from knobs.backends.bridge.torch import fresh_folder
 from knobs.backends.bridge.triton.toolchain import builder
 from knobs.core import environ
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache
 
+_LOST = "torch.compiler.precompile may refuse our files, or leave Triton's kernels out"
 
-def apply(patches: Patches) -> None:
-    _capturing(patches)
-    _loading(patches)
-    patches.when_imported("torch.compiler._triton_runtime_cache", _packing)
+group = Group("artifacts", lost=_LOST, when=torch.has_precompile_artifacts)
+packing = Group("packing artifacts", lost=_LOST, when=torch.has_precompile_artifacts)
+
+_folders: dict[str, str] = {}  # by an artifact's key, where it was unpacked
 
 
-def _capturing(patches: Patches) -> None:
+@group.wrap("torch.compiler._runtime_cache:_own_triton_cache", ["settings"])
+def _capturing_alone(original: Callable[[ExitStack], str | None], settings: ExitStack) -> str | None:
     """A hit in another tier, or an eviction, would leave a kernel out of the artifact."""
-
-    def alone(stock: Callable[[ExitStack], str | None]) -> Callable[[ExitStack], str | None]:
-        def _own_triton_cache(settings: ExitStack) -> str | None:
-            folder = stock(settings)
-            if folder is not None:
-                fresh_folder.hide_other_tiers(
-                    settings, "The folder of torch's precompile.capture()", max_size=None, max_entries=None
-                )
-                status.captures_artifact = True
-                settings.callback(setattr, status, "captures_artifact", False)
-            return folder
-
-        return _own_triton_cache
-
-    patches.wrap(sys.modules["torch.compiler._runtime_cache"], "_own_triton_cache", alone, params=("settings",))
+    folder = original(settings)
+    if folder is not None:
+        asker = "The folder of torch's precompile.capture()"
+        fresh_folder.hide_other_tiers(settings, asker, max_size=None, max_entries=None)
+        status.captures_artifact = True
+        settings.callback(setattr, status, "captures_artifact", False)
+    return folder
 
 
-def _packing(patches: Patches) -> None:
+@packing.wrap("torch.compiler._triton_runtime_cache:export_runtime_cache")
+def _packing_a_copy(original: Callable[..., bytes], *args: Any, **kwargs: Any) -> bytes:
     """torch refuses a folder with any file that stock Triton would not write, so it is given a copy without ours."""
-    module = sys.modules["torch.compiler._triton_runtime_cache"]
-    binaries = module._BINARY_SUFFIXES
+    from knobs.backends.inductor.stock_copy import copy_as_stock
 
-    def from_a_copy(stock: Callable[..., bytes]) -> Callable[..., bytes]:
-        def export_runtime_cache(*args: Any, **kwargs: Any) -> bytes:
-            from knobs.backends.inductor.stock_copy import copy_as_stock
-
-            source = str(module.runtime_cache_root(require_explicit=True))
-            builder.build_again_with_tritons_builder()
-            with tempfile.TemporaryDirectory(prefix="knobs-artifact-") as copy, cache.scope(dir=copy):
-                copy_as_stock(source, copy, binaries)
-                return stock(*args, **kwargs)
-
-        return export_runtime_cache
-
-    patches.wrap(module, "export_runtime_cache", from_a_copy)
+    source = str(torch.artifact_packer().runtime_cache_root(require_explicit=True))
+    builder.build_again_with_tritons_builder()
+    with tempfile.TemporaryDirectory(prefix="knobs-artifact-") as copy, cache.scope(dir=copy):
+        copy_as_stock(source, copy, torch.artifact_packer()._BINARY_SUFFIXES)
+        return original(*args, **kwargs)
 
 
-def _loading(patches: Patches) -> None:
+@group.wrap("torch.compiler._runtime_cache:TritonRuntimeCacheArtifact.import_into_triton")
+def _loading_as_a_layer(original: Callable[[Any], None], artifact: Any) -> None:
     """torch would make its folder `cache.dir` for good. As a layer it is trusted, and the user's cache stays."""
-    folders: dict[str, str] = {}
-
-    def as_a_layer(stock: Callable[[Any], None]) -> Callable[[Any], None]:
-        def import_into_triton(self: Any) -> None:
-            status.has_loaded_artifact = True
-            if not status.installed:
-                return stock(self)
-            if self.key not in folders:
-                with cache.scope():
-                    environ.setenv("TRITON_CACHE_DIR", None)  # so that torch makes a new folder
-                    stock(self)
-                    folders[self.key] = cache.dir
-            if folders[self.key] not in cache.layers:
-                _add_layer(folders[self.key])
-
-        return import_into_triton
-
-    patches.wrap(
-        sys.modules["torch.compiler._runtime_cache"].TritonRuntimeCacheArtifact, "import_into_triton", as_a_layer
-    )
-
-
-def _add_layer(folder: str) -> None:
-    try:
-        cache.layers = [folder, *cache.layers]
-    except KnobError as error:  # A settings file has locked them.
-        warn_once("artifact layer", f"The Triton kernels of torch's precompile.load() are not used: {error}")
+    status.has_loaded_artifact = True
+    if not status.installed:
+        return original(artifact)
+    if artifact.key not in _folders:
+        with cache.scope():
+            environ.setenv("TRITON_CACHE_DIR", None)  # so that torch makes a new folder
+            original(artifact)
+            _folders[artifact.key] = cache.dir
+    if _folders[artifact.key] not in cache.layers:
+        try:
+            cache.layers = [_folders[artifact.key], *cache.layers]
+        except KnobError as error:  # A settings file has locked them.
+            warn_once("artifact layer", f"The Triton kernels of torch's precompile.load() are not used: {error}")

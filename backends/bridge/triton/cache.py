@@ -1,57 +1,100 @@
-"""Triton uses our cache manager, unless the user chose one, and remembers its own key across processes."""
+"""Gives Triton our cache managers, unless the user chose one, and lets it remember its own key across processes.
+
+The functions that make managers are replaced, and not the class: other code derives from that, and `manager_class` is
+the user's.
+"""
 
 from __future__ import annotations
 
 import functools
 import io
-import os
 from collections.abc import Callable
 from pathlib import PosixPath
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
-from knobs.backends.cache import FileCacheManager, key_of
-from knobs.backends.cache.triton_key import remembered_triton_key
+from knobs.backends.adapters import triton
+from knobs.backends.bridge import status
+from knobs.backends.bridge.patching import Group, Misfit, Stage
+from knobs.backends.bridge.replacing import Changes
+from knobs.backends.kernels import named_files
 from knobs.backends.kernels.compiling import current
-from knobs.backends.kernels.identity import home_of_triton_key
+from knobs.core import digests
 
-_FACTORIES = {"get_cache_manager": {}, "get_dump_manager": {"dump": True}, "get_override_manager": {"override": True}}
+MakeManager = Callable[[str], Any]
+
+large_files = Group("digests", lost="each process hashes a chosen ptxas or libdevice afresh")
+folders = Group("dumps and overrides", lost="dumps get no folder by kernel, and nothing warns of a misplaced override")
+manager = Group("cache", lost="Triton keeps its own cache manager", stage=Stage.INSTALLED)
+remote = Group(
+    "remote manager", lost="an outage stops a job that uses Triton's own RemoteCacheManager", stage=Stage.INSTALLED
+)
 
 
-def apply(patches: Patches) -> None:
-    import triton
-    from triton.compiler import compiler
-    from triton.runtime import cache
+@large_files.setup
+def _remember_digests(changes: Changes) -> None:
+    """This comes first of all groups, since attaching already takes such digests."""
+    changes.assign(digests, "hash_large_file", _hash_large_file)
 
-    # The factories are replaced and not the class: other code derives from that, and manager_class is the user's.
-    def ours_by_default(original: Callable[[str], Any], kind: dict[str, bool]) -> Callable[[str], Any]:
-        def get_manager(key: str) -> Any:
-            return original(key) if triton.knobs.cache.manager_class else FileCacheManager(key_of(key), **kind)
 
-        return get_manager
+def _hash_large_file(path: str) -> str:
+    if not status.installed:
+        return digests.hash_file(path)
+    from knobs.backends.cache.memo import remembered
 
-    def remembering(original: Any) -> Callable[[], str]:
-        folder = os.path.dirname(os.path.abspath(triton.__file__))
-        compute, cache_info = original.__wrapped__, original.cache_info
+    return remembered("sha256", [path], lambda: digests.hash_file(path))
 
-        @functools.lru_cache
-        def triton_key() -> str:
-            # A key that this process already has may be older than the files, and must not be stored as theirs.
-            return original() if cache_info().currsize else remembered_triton_key(folder, triton.__version__, compute)
 
-        return triton_key
+def _ours_by_default(original: MakeManager, key: str, **kind: bool) -> Any:
+    if not status.installed or triton.settings().cache.manager_class:
+        return original(key)
+    from knobs.backends.cache.entry import key_of
+    from knobs.backends.cache.manager import FileCacheManager
 
-    for name, kind in _FACTORIES.items():
-        patches.wrap(cache, name, functools.partial(ours_by_default, kind=kind), params=("key",))
-    patches.set(compiler, "Path", _CheckedPath)
-    patches.wrap(home_of_triton_key(), "triton_key", remembering, params=())
+    return FileCacheManager(key_of(key), **kind)
+
+
+manager.wrap("triton.runtime.cache:get_cache_manager", ["key"])(_ours_by_default)
+
+
+@folders.wrap("triton.runtime.cache:get_dump_manager", ["key"])
+def _also_dumping_by_name(original: MakeManager, key: str) -> Any:
+    from knobs.backends.variants.dumps import AlsoByName
+
+    dumps, call = _ours_by_default(original, key, dump=True), current.get()
+    return dumps if call is None else AlsoByName(dumps, call)
+
+
+@folders.wrap("triton.runtime.cache:get_override_manager", ["key"])
+def _checking_the_overrides(original: MakeManager, key: str) -> Any:
+    overrides = _ours_by_default(original, key, override=True)
+    name, folder = getattr(getattr(current.get(), "src", None), "name", None), getattr(overrides, "cache_dir", None)
+    if name and folder:
+        named_files.warn_of_misplaced_override(name, folder)
+    return overrides
+
+
+@manager.replace("triton.runtime.cache:triton_key", when=triton.has_own_key_in_cache)
+@manager.replace("triton.compiler.compiler:triton_key", when=lambda: not triton.has_own_key_in_cache())
+def _remembering(original: Any) -> Callable[[], str]:
+    compute, cache_info = original.__wrapped__, original.cache_info
+
+    @functools.lru_cache
+    def triton_key() -> str:
+        from knobs.backends.cache.triton_key import remembered_triton_key
+
+        if cache_info().currsize:  # It may be older than the files, and must not be stored as theirs.
+            return str(original())
+        return remembered_triton_key(triton.folder(), triton.package().__version__, compute)
+
+    return triton_key
 
 
 class _CheckedPath(PosixPath):
-    """Triton reads an entry's files again after our manager has checked them. It gets the very bytes that passed."""
+    """Triton reads an entry's files again after our manager has checked them. This gives it the bytes that passed."""
 
     def _checked(self) -> bytes | None:
-        return None if (call := current.get()) is None else call.checked.get(str(self))
+        call = current.get()
+        return None if call is None else call.checked.get(str(self))
 
     def read_bytes(self) -> bytes:
         data = self._checked()
@@ -62,3 +105,24 @@ class _CheckedPath(PosixPath):
         if data is None or args or kwargs:
             return super().read_text(*args, **kwargs)
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8").read() if b"\r" in data else data.decode()
+
+
+manager.assign("triton.compiler.compiler:Path", lambda _: _CheckedPath)
+
+
+@remote.replace("triton.runtime.cache:RemoteCacheManager.__init__", ["key", "override", "dump"])
+def _forgiving(original: Callable[..., None]) -> Callable[..., None]:
+    """Make a backend that fails or stalls a miss. The original would construct it, which may be what connects."""
+    if not triton.has_known_remote_manager():
+        raise Misfit("RemoteCacheManager has other fields")
+
+    def __init__(self: Any, key: str, override: bool = False, dump: bool = False) -> None:
+        from knobs.backends.cache.redis_backend import ForgivingBackend, RedisBackend
+
+        backend = triton.settings().cache.remote_manager_class
+        if not backend or issubclass(backend, RedisBackend):
+            return original(self, key, override, dump)
+        self._backend, self._override, self._dump = ForgivingBackend(key, backend), override, dump
+        self._file_cache_manager = triton.cache().FileCacheManager(key, override=override, dump=dump)
+
+    return __init__

@@ -8,7 +8,6 @@ A large folder is listed by a process of its own, so that no compile waits for i
 from __future__ import annotations
 
 import os
-import sys
 import time
 from contextlib import suppress
 from itertools import islice
@@ -27,8 +26,7 @@ _SWEEP_EVERY = 600
 _LISTED_IN_PLACE = 128
 _STARTED = "evicting"
 _RESTART_AFTER = 60
-_DETACH = '[ -x "$0" ] || exit 1; "$0" "$@" &'  # The shell ends at once, so the job has no child to wait for.
-_PROGRAM = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import _main; _main(*sys.argv[2:])"
+_PROGRAM = f"import os; os.chdir('/'); from {__name__} import _main; _main(*sys.argv[1:])"
 
 _swept: dict[str, float] = {}
 os.register_at_fork(after_in_child=_swept.clear)
@@ -92,24 +90,14 @@ def _account(config: Config, *, in_place: bool, patience: float = 0) -> None:
 
 
 def _start_evictor(config: Config) -> None:
-    import subprocess
+    from knobs.backends import python_child
 
     config.home.write_state(_STARTED, b"")
     arguments = [config.home.root, str(config.max_size), str(config.max_entries)]
-    packages = os.path.dirname(os.path.dirname(os.path.abspath(sys.modules["knobs"].__file__ or "")))
+    variables = {"LD_LIBRARY_PATH": getenv("LD_LIBRARY_PATH") or ""}
     try:
-        subprocess.run(
-            ["/bin/sh", "-c", _DETACH, sys.executable or "", "-I", "-S", "-c", _PROGRAM, packages, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={"LD_LIBRARY_PATH": getenv("LD_LIBRARY_PATH") or ""},
-            start_new_session=True,
-            timeout=5,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
+        python_child.start(_PROGRAM, arguments, variables=variables, is_bare=True, is_detached=True)
+    except OSError:
         with suppress(RuntimeError):
             in_background(lambda: _main(*arguments))
 

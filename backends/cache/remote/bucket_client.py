@@ -8,7 +8,6 @@ import pickle
 import re
 import socket
 import struct
-import subprocess
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from typing import Any
 
+from knobs.backends import python_child
 from knobs.backends.cache.remote import uploads
 from knobs.backends.disk.deadlines import within
 from knobs.core.errors import KnobError
@@ -23,7 +23,7 @@ from knobs.core.secret_variables import environment_without_secrets
 from knobs.namespaces import cache, redis
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bucket_process.py")
-_DETACH = '[ -x "$0" ] || exit 1; "$0" "$@" &'  # The shell ends at once, so the job has no child to wait for.
+_PROGRAM = f"import runpy; runpy.run_path({_SCRIPT!r}, run_name='__main__')"  # It needs none of our modules.
 _START_SECONDS = 20.0
 
 
@@ -69,21 +69,18 @@ class Client:
     def _spawn(self) -> socket.socket:
         if not self._url.startswith("file:") and importlib.util.find_spec("obstore") is None:
             raise KnobError("the obstore package is missing; pip install 'triton-knobs[s3]'")
-        paths = map(os.path.abspath, sys.path)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours.setblocking(True)  # whatever socket.setdefaulttimeout() says
         theirs.setblocking(True)
         try:
             with theirs:
-                arguments = [_SCRIPT, str(theirs.fileno()), self._url, str(_patience()), *paths]
-                subprocess.run(
-                    ["/bin/sh", "-c", _DETACH, sys.executable or "", "-S", *arguments],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=environment_without_secrets() | {"PYTHONPATH": ""},
-                    start_new_session=True,  # Ctrl-C is for the job, which still has uploads to finish
+                python_child.start(
+                    _PROGRAM,
+                    [theirs.fileno(), self._url, _patience()],
+                    variables=environment_without_secrets(),
+                    descriptors=[theirs.fileno()],
+                    is_bare=True,
+                    is_detached=True,
                 )
             ready = _answers(ours, "ready", (), _START_SECONDS)
             within(_START_SECONDS, lambda: next(ready), "the process that talks to it did not start")

@@ -146,8 +146,7 @@ def _serve(bucket: _Bucket | _Folder | Exception, descriptor: int) -> None:
             line.sendall(pickle.dumps((type(error).__name__, str(error))))
 
 
-def _main(descriptor: str, url: str, seconds: str, *paths: str) -> None:
-    sys.path += paths
+def _main(descriptor: str, url: str, seconds: str) -> None:
     try:
         bucket: _Bucket | _Folder | Exception = _Folder() if url.startswith("file:") else _Bucket(url, float(seconds))
     except Exception as error:

@@ -1,4 +1,4 @@
-// The short path through `@triton.autotune` and `@triton.heuristics`. Each ends in the layer beneath.
+// The short path through `@triton.autotune` and `@triton.heuristics`. Each ends in the method beneath.
 
 enum { ARG_NAMES, NAME_PLACES, CACHE }; // `Names` in decorators.py
 

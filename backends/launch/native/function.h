@@ -2,7 +2,7 @@
 // goes by all that Triton's `run` reads, and leaves whatever is unusual to Python.
 
 enum { PARAMS, REFUSAL, PLACES, ROLES, DEFAULTS, VARIANTS, LATEST, SURROUNDINGS }; // `Plan` in function.py
-enum { RUNTIME, KNOB_OPTIONS, DRIVER, TABLES }; // what `TritonParts.surroundings` reads
+enum { RUNTIME, KNOB_OPTIONS, DRIVER, TABLES }; // what `surroundings` reads
 enum { FACTS, KEY, LAUNCHER, METADATA, PYTHON, CALLEE, BEFORE, AFTER, NESTS, GUARDS }; // `Variant` in launcher.py
 
 // An empty tensor, or a view of a storage that was freed, has an address below this.

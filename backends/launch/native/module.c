@@ -18,7 +18,7 @@ static PyObject *through(struct call c) {
       through_function, through_autotuner, through_heuristics};
   if (Py_EnterRecursiveCall(" in a launch")) return NULL;
   struct work *w = begin();
-  PyObject *result = w ? end(w, ways[c.layer](w, &c)) : NULL;
+  PyObject *result = w ? end(w, ways[c.method](w, &c)) : NULL;
   Py_LeaveRecursiveCall();
   return result;
 }
@@ -27,9 +27,16 @@ static PyObject *through(struct call c) {
 static PyObject *descend(PyObject *kernel, PyObject *args, PyObject *kwargs, PyObject *grid) {
   PyObject *run = PyObject_GetAttr(kernel, names.run), *result;
   if (!run) return NULL;
-  long layer = PyMethod_Check(run) ? 0 : LAYERS;
-  while (layer < LAYERS && PyMethod_GET_FUNCTION(run) != PyList_GET_ITEM(given.runs, layer)) layer++;
-  if (layer < LAYERS) result = through((struct call){layer, PyMethod_GET_SELF(run), args, kwargs, grid});
+  long method = PyMethod_Check(run) ? 0 : METHODS;
+  while (method < METHODS && PyMethod_GET_FUNCTION(run) != PyList_GET_ITEM(given.known, method)) method++;
+  PyObject *steps_for = PyList_GET_ITEM(given.steps_for, 0);
+  if (method < METHODS && steps_for != Py_None) { // A kernel with a rule, or under a recorder, goes by Python.
+    PyObject *steps = PyObject_CallFunction(steps_for, "lO", method, PyMethod_GET_SELF(run));
+    if (!steps) return Py_DECREF(run), NULL;
+    if (steps != Py_None) method = METHODS;
+    Py_DECREF(steps);
+  }
+  if (method < METHODS) result = through((struct call){method, PyMethod_GET_SELF(run), args, kwargs, grid});
   else result = PyObject_Vectorcall(given.elsewhere, LIST(run, kernel, args, kwargs, grid), 5, NULL);
   Py_DECREF(run);
   return result;
@@ -45,12 +52,12 @@ static PyObject *launch(PyObject *module, PyObject *const *a, Py_ssize_t count) 
   return is_call(a, count) ? descend(a[0], a[1], a[2], a[3]) : NULL;
 }
 
-// run(kernel, args, kwargs, layer): that layer's `run(kernel, *args, **kwargs)`
+// run(kernel, args, kwargs, method): that method's `run(kernel, *args, **kwargs)`
 static PyObject *run(PyObject *module, PyObject *const *a, Py_ssize_t count) {
   if (!is_call(a, count)) return NULL;
-  long layer = PyLong_AsLong(a[3]);
-  if (layer < 0 || layer >= LAYERS) return PyErr_Format(PyExc_ValueError, "There is no layer %R.", a[3]);
-  return through((struct call){layer, a[0], a[1], a[2], given.absent});
+  long method = PyLong_AsLong(a[3]);
+  if (method < 0 || method >= METHODS) return PyErr_Format(PyExc_ValueError, "There is no method %R.", a[3]);
+  return through((struct call){method, a[0], a[1], a[2], given.absent});
 }
 
 // configure(settings), with some or all. No value is ever let go of, since a launch in another thread may be using it.

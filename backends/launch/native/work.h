@@ -3,16 +3,16 @@
 // The items of the dictionary that `configure` gets, from settings.py.
 #define SETTINGS(X)                                                                                                    \
   X(chain) X(compiled_kernel) X(picks) X(all_kwargs) X(config_options) X(inspects) X(tensor) X(parameter) X(size)      \
-  X(torchs_device) X(quick_device) X(runs) X(absent) X(plan_type) X(plan_for) X(names_type) X(names_for)               \
-  X(dtype_texts) X(own_rules) X(constant_facts) X(argument_facts) X(changed) X(local_writes) X(surroundings)           \
-  X(tuners_cache) X(renew) X(lookups) X(study) X(learn) X(layers) X(say) X(elsewhere)
+  X(torchs_device) X(quick_device) X(known) X(steps_for) X(absent) X(plan_type) X(plan_for) X(names_type)              \
+  X(names_for) X(dtype_texts) X(own_rules) X(constant_facts) X(argument_facts) X(changed) X(local_writes)              \
+  X(surroundings) X(tuners_cache) X(renew) X(lookups) X(study) X(learn) X(methods) X(say) X(elsewhere)
 // Attributes, keywords, and the reasons that reasons.py puts in words.
 #define NAMES(X)                                                                                                       \
   X(__call__) X(_fields) X(_knobs_names) X(_knobs_nargs) X(_knobs_plan) X(_knobs_said) X(add_stages_inspection_hook)   \
   X(after_an_error) X(all_kwargs) X(arg_names) X(best_config) X(calls) X(configs) X(data_ptr) X(debug) X(dtype)        \
   X(fn) X(function) X(get_current_device) X(get_current_stream) X(get_device) X(grid) X(hook) X(keys) X(kwargs)        \
-  X(launch) X(launch_enter_hook) X(launch_exit_hook) X(launch_metadata) X(packed_metadata) X(params) X(pre_hook)       \
-  X(pre_run_hooks) X(run) X(stock) X(too_many) X(used_global_vals) X(values) X(warmup)
+  X(launch) X(launch_enter_hook) X(launch_exit_hook) X(launch_metadata) X(original) X(packed_metadata) X(params)       \
+  X(pre_hook) X(pre_run_hooks) X(run) X(too_many) X(used_global_vals) X(values) X(warmup)
 
 #define FIELD(name) PyObject *name;
 static struct { SETTINGS(FIELD) } given;
@@ -20,11 +20,11 @@ static struct { NAMES(FIELD) } names;
 
 #define ITEM PyTuple_GET_ITEM
 
-enum layer { FUNCTION, AUTOTUNER, HEURISTICS, LAYERS }; // the order of `RUNS` in known.py
+enum method { FUNCTION, AUTOTUNER, HEURISTICS, METHODS }; // the order of `RUNS` in known.py
 
-// A call of one layer's `run`. `kwargs` is ours to change. `grid` is `given.absent` if it is among the keywords.
+// A call of one method's `run`. `kwargs` is ours to change. `grid` is `given.absent` if it is among the keywords.
 struct call {
-  long layer;
+  long method;
   PyObject *kernel, *args, *kwargs, *grid;
 };
 
@@ -121,8 +121,8 @@ static PyObject *keywords_of(struct work *w, struct call *c) {
   return !w->failed && PyDict_GET_SIZE(keywords) == PyDict_GET_SIZE(c->kwargs) + 2 ? keywords : NULL;
 }
 
-// `stock(kernel, *args, grid=grid, warmup=False, **kwargs)`, with no dictionary made on the way.
-static PyObject *call_stock(struct work *w, PyObject *stock, struct call *c) {
+// `original(kernel, *args, grid=grid, warmup=False, **kwargs)`, with no dictionary made on the way.
+static PyObject *call_original(struct work *w, PyObject *original, struct call *c) {
   Py_ssize_t count = 0, named = 0, more = c->grid == given.absent ? 0 : 2, size = PyDict_GET_SIZE(c->kwargs) + more;
   if (more && (find(w, c->kwargs, names.grid) || find(w, c->kwargs, names.warmup))) // Python reports that.
     return CALL(w, given.elsewhere, get(w, c->kernel, names.run), c->kernel, c->args, c->kwargs, c->grid);
@@ -136,7 +136,7 @@ static PyObject *call_stock(struct work *w, PyObject *stock, struct call *c) {
     else PyDict_Next(c->kwargs, &at, &name, &value);
     PyTuple_SET_ITEM(keywords, named, Py_NewRef(name)), all[count + named] = value;
   }
-  PyObject *result = keep(w, PyObject_Vectorcall(stock, all, count, keywords));
+  PyObject *result = keep(w, PyObject_Vectorcall(original, all, count, keywords));
   PyMem_Free(all);
   return result;
 }
@@ -150,11 +150,11 @@ static PyObject *slowly(struct work *w, struct call *c, PyObject *reason) {
     Py_XDECREF(said);
     if (!is_said) CALL(w, given.say, c->kernel, reason);
   }
-  PyObject *layer = PyList_GET_ITEM(given.layers, c->layer), *result = call_stock(w, get(w, layer, names.stock), c);
+  PyObject *method = PyList_GET_ITEM(given.methods, c->method), *result = call_original(w, get(w, method, names.original), c);
   if (!result) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallMethodOneArg(layer, names.after_an_error, c->kernel));
+    Py_XDECREF(PyObject_CallMethodOneArg(method, names.after_an_error, c->kernel));
     PyErr_Restore(type, error, traceback);
   }
   return result;

@@ -5,17 +5,18 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import subprocess
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from knobs.backends import python_child
+from knobs.backends.adapters import torch
 from knobs.backends.build.errors import BuildError
 from knobs.backends.build.libcuda import find_libcuda
 from knobs.backends.kernels import targets
+from knobs.core.environ import snapshot
 from knobs.namespaces import runtime
 
 POLL_SECONDS = 0.02
@@ -71,11 +72,10 @@ def between_captures() -> Iterator[None]:
 def likely_target(recorded: list[str]) -> str | None:
     if runtime.backend == "cpu":
         return "cpu"
-    with contextlib.suppress(BuildError, OSError, subprocess.SubprocessError, ValueError):
-        command = [sys.executable, "-I", "-S", "-c", _CAPABILITY, find_libcuda()]
-        if not getattr(sys, "frozen", False):
-            answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
-            return f"sm{int(answer.stdout)}"
+    with contextlib.suppress(BuildError, OSError, ValueError):
+        arguments = [find_libcuda()]
+        _, said = python_child.run(_CAPABILITY, arguments, variables=snapshot(), timeout=_PATIENCE, is_bare=True)
+        return targets.name_of("cuda", int(said))
     amd = [name for name in recorded if targets.backend_of(name) == "hip"]
     return amd[0] if len(amd) == 1 else None
 
@@ -84,9 +84,9 @@ def in_use(current: bool) -> Any | None:
     """A device on which the program has a context: this thread's `current` one, or else the only such."""
     if runtime.backend == "cpu":
         return "cpu"
-    cuda: Any = sys.modules.get("torch.cuda")
-    if not getattr(cuda, "is_initialized", bool)():
+    cuda = torch.started_cuda()
+    if cuda is None:
         return None
     asked = [cuda.current_device()] if current else range(cuda.device_count())
-    found = list(filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, asked))
+    found = list(filter(torch.has_context, asked))
     return found[0] if len(found) == 1 else None

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from knobs.backends.kernels.identity import triton_key
+from knobs.backends.adapters import triton
 from knobs.backends.warm.preloading.preloaded import Twin
 from knobs.backends.warm.record import running
 from knobs.backends.warm.record.plan import Plan
@@ -61,7 +61,7 @@ class Fetch:
 
     def _run(self, target: str) -> None:
         try:
-            triton_key()  # A first launch needs it, and so does each worker.
+            triton.own_key()  # A first launch needs it, and so does each worker.
             tasks = self._plan.tasks(target, everything=target not in self._plan.targets)
             outcomes = running.run(tasks, self._jobs, _TIMEOUT, self._variables, "preload")
             with contextlib.closing(outcomes):

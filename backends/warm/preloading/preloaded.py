@@ -2,40 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import types
-from typing import Any, NamedTuple
+from typing import Any
+
+from knobs.backends.adapters import triton
+from knobs.backends.warm.record.report import Compiled, Interface
 
 Handles = dict[str, Any]
 """The attributes that loading gives a compiled kernel. Empty for one that does not fit the device."""
 
 _LAST = ("function", "module")  # Another thread takes a kernel that has these for ready.
-
-
-class Interface(NamedTuple):
-    """All that a launcher reads of a kernel's source."""
-
-    arg_names: list[str] | None
-    signature: list[tuple[Any, Any]]
-    constants: list[Any]
-
-    @classmethod
-    def of(cls, src: Any) -> Interface:
-        names = list(src.fn.arg_names) if hasattr(src, "fn") else None
-        signature = [(name, _plain(kind)) for name, kind in src.signature.items()]
-        return cls(names, signature, list(getattr(src, "constants", ())))
-
-
-def _plain(kind: Any) -> Any:
-    return tuple(map(_plain, kind)) if isinstance(kind, tuple) else kind
-
-
-class Compiled(NamedTuple):
-    """What a worker says of a kernel that is in the cache now."""
-
-    hash: str
-    files: dict[str, str]
-    interface: Interface
 
 
 class _Source:
@@ -48,10 +24,10 @@ class _Source:
 class Twin:
     def __init__(self, compiled: Compiled, place: str) -> None:
         self.place, self._interface = place, compiled.interface
-        make = sys.modules["triton.compiler.compiler"].CompiledKernel
+        make = triton.compiler().CompiledKernel
         self._kernel = make(_Source(compiled.interface), compiled.files, compiled.hash)
         self._kernel.asm = {}
-        self._kernel._knobs_twin = True
+        self._kernel._knobs_preloaded = True
         self.handles: Handles | None = None
         self.problem = ""
 
@@ -67,7 +43,7 @@ class Twin:
         before = dict(vars(self._kernel))
         try:
             self._kernel._init_handles()
-        except sys.modules["triton.runtime.errors"].OutOfResources:
+        except triton.errors().OutOfResources:
             self.handles = {}
         except Exception as error:
             self.problem = f"{type(error).__name__}: {error}"

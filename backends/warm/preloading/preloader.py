@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import targets
 from knobs.backends.warm.preloading import devices
 from knobs.backends.warm.preloading.fetching import Fetch
@@ -57,7 +57,7 @@ class Preload:
             self._settle(device)
         return bool(self._device == device)
 
-    def handles_for(self, kernel: Any, wait: bool) -> Handles | None:
+    def handles_for(self, kernel: triton.CompiledKernel, wait: bool) -> Handles | None:
         """A kernel whose turn has not come is loaded now. With `wait`, so is one that is still being fetched."""
         if (twin := self.fetch.find(kernel.hash, wait)) is None or not twin.stands_for(kernel):
             return None
@@ -66,7 +66,7 @@ class Preload:
                 twin.load()
         return twin.handles
 
-    def why_not(self, kernel: Any) -> str:
+    def why_not(self, kernel: triton.CompiledKernel) -> str:
         if (twin := self.fetch.twins.get(kernel.hash)) is not None:
             return f"preloading it failed ({twin.problem})" if twin.problem else "another binary was preloaded for it"
         name = getattr(kernel.src, "name", kernel.name)
@@ -129,4 +129,4 @@ class Preload:
 
 
 def _driver() -> Any:
-    return sys.modules["triton.runtime.driver"].driver.active
+    return triton.driver()

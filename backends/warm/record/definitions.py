@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import functions as uses
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.kernels.sources import chains
@@ -33,7 +34,7 @@ class Describer:
         self.encoder = Encoder(self._index)
         self.functions = [] if kernel is None else [kernel]  # A file of IR has no function.
 
-    def _index(self, function: Any) -> int:
+    def _index(self, function: triton.JITFunction) -> int:
         for index, known in enumerate(self.functions):
             if known is function:
                 return index
@@ -53,7 +54,7 @@ class Describer:
         }
         return {"definition": identity(body), **body}
 
-    def _describe(self, function: Any) -> Line:
+    def _describe(self, function: triton.JITFunction) -> Line:
         plain, constant = function.fn, self.encoder.constant
         code, scope, closure = plain.__code__, plain.__globals__, uses.closure_of(plain)
         names = chains(function.src).keys() - {*code.co_varnames, *closure}
@@ -83,7 +84,7 @@ class Describer:
             "source": function.src,
         }
 
-    def variables(self, function: Any, values: dict[str, Any]) -> Line:
+    def variables(self, function: triton.JITFunction, values: dict[str, Any]) -> Line:
         """As much of each as `function` reads."""
         read = chains(function.src)
         return {name: parts.encode(self.encoder, value, read.get(name, [])) for name, value in values.items()}

@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.build import drivers
 from knobs.backends.launch import building
 from knobs.core.errors import KnobError
@@ -20,7 +21,7 @@ _DRIVERS = {
 }
 
 
-def build_for(kernel: Any, driver: Any) -> list[str]:
+def build_for(kernel: triton.CompiledKernel, driver: Any) -> list[str]:
     """A note if it cannot."""
     backend = kernel.metadata.target.backend
     if backend not in _DRIVERS:

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.kernels import targets
 from knobs.backends.warm.record import record_file, running
 from knobs.backends.warm.record.definitions import identity

@@ -13,12 +13,12 @@ import sys
 import types
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.kernels import functions as uses
 from knobs.backends.kernels import reads
 from knobs.backends.kernels.identity import digest, triton_build
 from knobs.backends.warm.record.definitions import Describer, Line, digest_of
 from knobs.backends.warm.record.values import Irreproducible, decode, resolve, unwrapped
-from knobs.namespaces import release
 
 _MAX_LINE_NUMBER = 10_000_000
 
@@ -101,7 +101,7 @@ def unchanged(definition: Line) -> Functions | None:
 def _matches(functions: Functions, definition: Line) -> bool:
     """Hash them as the recorded program did, and say whether that gives its digests."""
     given = [functions(index) for index in range(len(definition["digests"]))]
-    if release.has(uses.ORDER_MATTERS):
+    if triton.hash_depends_on_order():
         _rehash(given, definition["hashed_late"])
     for function in given:
         reads.of(function)  # It notes the helpers that each hash covers.

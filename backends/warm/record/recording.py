@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import re
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from knobs.backends.adapters import triton
 from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.kernels import front_end, replacements, targets
 from knobs.backends.kernels.compiling import Compile
@@ -32,7 +32,7 @@ _DIGESTS = re.compile(r"[0-9a-f]{64}(,|$)")  # how a knob that names files stand
 class Call(NamedTuple):
     """A call of `triton.compile`, made or not. `kernel` is its result, if that is at hand."""
 
-    src: Any
+    src: triton.Source
     options: dict[str, Any] | None
     kernel: Any = None
 
@@ -43,7 +43,13 @@ class Recorder:
         self._seen: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
     def launched(
-        self, function: Any, args: Any, kwargs: dict[str, Any], call: Call, role: str | None, knobs: Snapshot | None
+        self,
+        function: triton.JITFunction,
+        args: Any,
+        kwargs: dict[str, Any],
+        call: Call,
+        role: str | None,
+        knobs: Snapshot | None,
     ) -> bool:
         """Record a launch, and say whether it was new.
 
@@ -75,7 +81,7 @@ class Recorder:
         self._write(function, None, call._replace(options={**kwargs, "debug": debug}), describe, knobs)
         return True
 
-    def compiled(self, call: Compile, kernel: Any) -> None:
+    def compiled(self, call: Compile, kernel: triton.CompiledKernel) -> None:
         """Record a direct `triton.compile`, such as Inductor's."""
         src, options = call.src, dict(_chosen(call.options, kernel))
 
@@ -94,8 +100,8 @@ class Recorder:
 
     def _write(
         self,
-        function: Any,
-        target: Any,
+        function: triton.JITFunction | None,
+        target: triton.Target | None,
         call: Call,
         describe: Callable[[Describer], record_file.Line],
         knobs: Snapshot | None,
@@ -104,7 +110,7 @@ class Recorder:
         try:
             describer = Describer(function)
             described, definition = describe(describer), describer.definition()
-            target = target or sys.modules["triton.runtime.driver"].driver.active.get_current_target()
+            target = target or triton.current_target()
             variant = {"variant": name, "of": definition["definition"], **described}
             with rules.applied(name):
                 variant |= _knobs(Key(Snapshot(of=knobs)))
@@ -127,9 +133,9 @@ class _Rejected(Exception):
     """The front end refuses a candidate that was only listed, so there is nothing to warm."""
 
 
-def _front_end(call: Call, target: Any, encoder: Encoder, is_candidate: bool) -> record_file.Line:
+def _front_end(call: Call, target: triton.Target, encoder: Encoder, is_candidate: bool) -> record_file.Line:
     """The digest of the front end's output; and the output itself, if the rest of the line cannot reproduce it."""
-    usual = vars(sys.modules["triton.compiler.compiler"].make_backend(target).parse_options({}))
+    usual = triton.default_options(target)
     options = {name: value for name, value in (call.options or {}).items() if name in usual and value is not None}
     source = SourceKey(call.src, target, Snapshot().options() | options)
     holds_output = not encoder.is_complete or bool(replacements.in_front_end())
@@ -166,11 +172,11 @@ def _sizes(values: Iterable[Any]) -> Iterable[bool]:
             yield from _sizes(value)
 
 
-def _chosen(options: dict[str, Any] | None, kernel: Any) -> list[tuple[str, Any]]:
+def _chosen(options: dict[str, Any] | None, kernel: triton.CompiledKernel) -> list[tuple[str, Any]]:
     """Options that a backend has filled in would tie the variant to its target, and to this machine's paths."""
     if not options or "backend_name" not in options:
         return list((options or {}).items())
-    usual = vars(sys.modules["triton.compiler.compiler"].make_backend(kernel.metadata.target).parse_options({}))
+    usual = triton.default_options(kernel.metadata.target)
     return [(name, value) for name, value in options.items() if name not in usual or usual[name] != value]
 
 

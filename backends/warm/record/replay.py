@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
+from knobs.backends.adapters import triton
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import places
 from knobs.backends.cache.remote import uploads
@@ -19,19 +20,19 @@ from knobs.backends.kernels.compiling import Compile
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import hash_of_output
-from knobs.backends.warm.preloading.preloaded import Compiled, Interface
 from knobs.backends.warm.record import modules
 from knobs.backends.warm.record.rebuilding import Functions, forms_of, is_edited, unchanged
 from knobs.backends.warm.record.record_file import Line
-from knobs.backends.warm.record.report import COMPILED, FAILED, PRESENT, REJECTED, Outcome
+from knobs.backends.warm.record.report import COMPILED, FAILED, PRESENT, REJECTED, Compiled, Interface, Outcome
 from knobs.backends.warm.record.values import Irreproducible, decode, resolve
 from knobs.backends.workers.absent_device import AbsentDevice
-from knobs.core import blocks, registry, rules
+from knobs.core import blocks, registry, rules, transfer
 from knobs.core.errors import KnobError, KnobWarning
 from knobs.namespaces import cache, runtime
 
 _REJECTIONS = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")  # what Triton's autotuner passes over
-_FIXED = {"cache.record": None, "cache.per_process": False}
+SET_HERE = ("cache.on_miss", "cache.manager_class", "runtime.backend")
+"""The knobs that a `Replayer` sets for its own work."""
 
 Purpose = Literal["kernels", "kernels and modules", "keys", "preload"]
 
@@ -50,15 +51,14 @@ class Replayer:
 
     def __init__(self, target: str, purpose: Purpose) -> None:
         self._target, self._backend, self._purpose = target, targets.backend_of(target), purpose
-        self._fixed = _FIXED if purpose == "preload" else {**_FIXED, "cache.on_miss": "compile"}
+        self._fixed = {slot.name: slot.default().setting() for slot in transfer.not_for_workers()}
+        if purpose != "preload":
+            self._fixed["cache.on_miss"] = "compile"
         self._callers = {slot.name for slot in registry.slots() if slot.top().origin != "default"}
         self._last: tuple[str, list[Functions], list[str]] = ("", [], [])
         cache.record, runtime.interpret, runtime.backend = None, False, "cpu" if target == "cpu" else "auto"
         Compile.is_live = False
-        import triton
-
-        self._triton = triton
-        self._driver = triton.runtime.driver.active if target == "cpu" else AbsentDevice(target)
+        self._driver = triton.driver() if target == "cpu" else AbsentDevice(target)
 
     def warm(self, definition: Line, variant: Line) -> Outcome:
         notes: list[str] = []
@@ -117,7 +117,9 @@ class Replayer:
         forms, remarks = self._forms(definition, variant)
         hits: list[bool] = []
 
-        def listen(*, src: Any, metadata: Any, metadata_group: dict[str, str], cache_hit: bool, **_: object) -> None:
+        def listen(
+            *, src: triton.Source, metadata: Any, metadata_group: dict[str, str], cache_hit: bool, **_: object
+        ) -> None:
             hits.append(cache_hit)
             found.append(Compiled(metadata["hash"], dict(metadata_group), Interface.of(src)))
 
@@ -147,7 +149,7 @@ class Replayer:
         return PRESENT if all(hits) else COMPILED
 
     def _select_device(self) -> None:
-        self._triton.runtime.driver.set_active(self._driver)
+        triton.drivers().set_active(self._driver)
 
     def _check_origin(self, definition: Line, variant: Line, notes: list[str]) -> None:
         """Inductor writes each kernel, with its block sizes, for one device."""
@@ -207,7 +209,7 @@ class Replayer:
         source_hash = held["hash"] or hash_of_output(held["interface"]["name"], front_end.digest_of(held["text"]))
         source = front_end.source_from(held["text"], held["interface"], source_hash)
         options = {name: decode(data, [].__getitem__) for name, data in held["options"].items()}
-        return self._triton.compile(source, target=self._driver.get_current_target(), options=options)
+        return triton.compiler().compile(source, target=self._driver.get_current_target(), options=options)
 
     def _compile(self, functions: Functions | None, variant: Line) -> Any:
         if functions is None:
@@ -230,11 +232,11 @@ class Replayer:
                 with tempfile.TemporaryDirectory() as folder:
                     with open(path := os.path.join(folder, os.path.basename(name)), "w", encoding="utf-8") as file:
                         file.write(text)
-                    return self._triton.compile(path, target=target, options=options)
+                    return triton.compiler().compile(path, target=target, options=options)
             case {"source": {"class": str(name), **fields}}:
                 given = values(fields, "its")
                 source = resolve(name)(functions(0), given["signature"], given["constants"], given["attrs"])
-                return self._triton.compile(source, target=target, options=options)
+                return triton.compiler().compile(source, target=target, options=options)
         raise Irreproducible("the line has neither arguments nor a source")
 
 

@@ -4,11 +4,37 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from knobs.backends.warm.preloading.preloaded import Compiled
+from knobs.backends.adapters import triton
 
 COMPILED, PRESENT, REJECTED, FAILED = STATUSES = "compiled", "present", "rejected", "failed"
 MAX_GROUPS = 500
 _MAX_NAMES = 5
+
+
+class Interface(NamedTuple):
+    """All that a launcher reads of a kernel's source."""
+
+    arg_names: list[str] | None
+    signature: list[tuple[Any, Any]]
+    constants: list[Any]
+
+    @classmethod
+    def of(cls, src: triton.Source) -> Interface:
+        names = list(src.fn.arg_names) if hasattr(src, "fn") else None
+        signature = [(name, _plain(kind)) for name, kind in src.signature.items()]
+        return cls(names, signature, list(getattr(src, "constants", ())))
+
+
+def _plain(kind: Any) -> Any:
+    return tuple(map(_plain, kind)) if isinstance(kind, tuple) else kind
+
+
+class Compiled(NamedTuple):
+    """What a worker says of a kernel that is in the cache now."""
+
+    hash: str
+    files: dict[str, str]
+    interface: Interface
 
 
 class Outcome(NamedTuple):

@@ -10,15 +10,10 @@ from typing import NamedTuple
 
 from knobs.backends.cache.local import moves
 from knobs.backends.warm.record.record_file import Line
-from knobs.backends.warm.record.replay import Purpose, Replayer
+from knobs.backends.warm.record.replay import SET_HERE, Purpose, Replayer
 from knobs.backends.warm.record.report import FAILED, Outcome
 from knobs.backends.workers.pool import Hung, Lost, Pool, Unavailable
-from knobs.core import handoff, registry
-
-_WORKERS_OWN = (
-    *("cache.on_miss", "cache.record", "cache.per_process", "cache.preload", "cache.manager_class"),
-    *("runtime.interpret", "runtime.backend"),
-)
+from knobs.core import handoff, registry, transfer
 
 
 class Task(NamedTuple):
@@ -48,9 +43,9 @@ def run(
     tasks: Iterable[Task], jobs: int, timeout: float, variables: Mapping[str, str], purpose: Purpose
 ) -> Generator[tuple[Task, Outcome]]:
     """Tasks are taken one at a time. A worker serves one target, so those of a target should come together."""
-    fixed = {registry.find(name).knob.key: text for name, text in (("runtime.interpret", "0"), ("cache.preload", ""))}
+    fixed = {slot.knob.key: "0" if slot.knob.kind == "boolean" else "" for slot in transfer.not_for_workers()}
     if handoff.LOCKS_VARIABLE in variables:  # The locks are for the job. A worker must be free to do its own.
-        own = {registry.find(name).knob.raw_key for name in _WORKERS_OWN}
+        own = {slot.knob.raw_key for slot in (*transfer.not_for_workers(), *map(registry.find, SET_HERE))}
         fixed[handoff.LOCKS_VARIABLE] = handoff.locks_as_text(without=own)
     pool, stopping, busy = Pool({**variables, **fixed}), False, 0
     done: queue.SimpleQueue[tuple[Task, Outcome]] = queue.SimpleQueue()

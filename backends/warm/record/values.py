@@ -18,7 +18,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends.kernels.functions import is_jit, is_tritons
+from knobs.backends.adapters import triton
+from knobs.backends.kernels.functions import is_tritons
 from knobs.backends.kernels.reads import has_text_in_a_tuple
 from knobs.backends.kernels.replacements import is_stock
 from knobs.core.errors import KnobError
@@ -40,13 +41,13 @@ def reference(value: Any) -> str | None:
     if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
         return str(value).replace(".", ":")
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
-    if is_jit(value):
+    if triton.is_jit(value):
         name = value.fn.__qualname__
     if isinstance(module, str) and isinstance(name, str) and is_importable(module):
         found = sys.modules[module]
         for part in name.split("."):
             found = getattr(found, part, None)  # type: ignore[assignment]
-        if found is value or (is_jit(value) and unwrapped(found) is value):
+        if found is value or (triton.is_jit(value) and unwrapped(found) is value):
             return f"{module}:{name}"
     return None
 
@@ -80,7 +81,7 @@ def _imported(module: str, path: tuple[str, ...]) -> Any:
 def unwrapped(kernel: Any) -> Any:
     """The `@triton.jit` function beneath autotuners and heuristics."""
     for _ in range(MAX_DEPTH):
-        if is_jit(kernel):
+        if triton.is_jit(kernel):
             return kernel
         kernel = getattr(kernel, "fn", None)
     return None
@@ -141,7 +142,7 @@ class Encoder:
         return self.constant(value, depth)
 
     def constant(self, value: Any, depth: int = 0) -> Any:
-        language = sys.modules["triton.language"]
+        language = triton.language()
 
         def inner(member: Any) -> Any:
             return self.constant(member, depth + 1)
@@ -160,7 +161,7 @@ class Encoder:
             return {"dtype": value.name}
         if type(value) is language.pointer_type:
             return {"pointer": inner(value.element_ty), "const": value.const}
-        if is_jit(value) and not (is_tritons(value) and reference(value)):
+        if triton.is_jit(value) and not (is_tritons(value) and reference(value)):
             return {"function": self._function(value)}
         if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
             return self.sequence(value, list(map(inner, value)))
@@ -228,7 +229,7 @@ class _Tensor:
 
 def decode(data: Any, function: Callable[[int], Any]) -> Any:
     """`function` gives the function at an index of the definition."""
-    language = sys.modules["triton.language"]
+    language = triton.language()
 
     def inner(member: Any) -> Any:
         return decode(member, function)

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import knobs
-from knobs.backends.bridge import children
+from knobs.backends.bridge import catalog, children, patching
 from knobs.backends.bridge.importing import when_imported
-from knobs.backends.bridge.patching import Patches
 from tests import kernels
 from tests.kernels import compile_for
 from tests.support import run_python
@@ -84,12 +83,54 @@ def test_an_unknown_release_warns_and_keeps_the_parts_that_fit():
     assert "a change of ptxas or its options may be ignored" in done.stderr
 
 
-def test_a_function_with_other_parameters_is_left_alone():
+def test_a_group_with_a_patch_that_does_not_fit_is_left_out_whole(monkeypatch):
     module = types.ModuleType("other")
-    exec("def compile(source, device): return 'stock'", vars(module))
+    exec("def parse(): return 'stock'\ndef compile(source, device): return 'stock'", vars(module))
+    monkeypatch.setitem(sys.modules, "other", module)
+    monkeypatch.setattr(patching, "groups", [])
+    group = patching.Group("test", lost="it is lost")
+    group.wrap("other:parse")(print), group.wrap("other:compile", ["src"])(print)
     with pytest.warns(knobs.KnobWarning, match=r"so it is lost .*takes \(source, device\), not \(src\)"):
-        Patches("it is lost").attempt(lambda patches: patches.wrap(module, "compile", lambda _: print, params=["src"]))
-    assert module.compile(1, 2) == "stock"
+        group.set_active(True)
+    assert module.parse() == module.compile(1, 2) == "stock"
+
+
+def test_each_patched_thing_has_one_owner():
+    targets = [patch.target for group in catalog.all_groups() for patch in group.patches]
+    assert len(targets) == len(set(targets)) > 100
+
+
+@pytest.mark.contract
+def test_all_that_changes_in_triton_and_torch_is_declared():
+    """By comparing every function and class before and after, so a patch that is made on the side shows."""
+    code = """
+        import importlib, inspect, sys, types, torch, triton
+        from knobs.backends.bridge import catalog
+        groups = [group for group in catalog.all_groups() if group.when is None or group.when()]
+        for group in groups:
+            importlib.import_module(group.after)
+
+        def everything():
+            libraries = ("triton", "torch._inductor", "torch._functorch", "torch.cuda")
+            modules = [each for name, each in list(sys.modules.items()) if name.startswith(libraries)]
+            modules = [each for each in modules if type(each) is types.ModuleType]
+            owners = modules + [each for one in modules for each in vars(one).values() if type(each) is type]
+            return {
+                (id(owner), name): (id(value), value.__code__ if inspect.isfunction(value) else 0)
+                for owner in owners
+                for name, value in vars(owner).items()
+                if inspect.isroutine(value) or type(value) in (type, property)
+            }, {id(owner) for owner in owners}
+
+        before, owners = everything()
+        reports = list(catalog.try_all())
+        assert not any(each["misfits"] for report in reports for each in report.values()), reports
+        after = everything()[0]
+        changed = {key[1] for key in after if key[0] in owners and before.get(key) != after[key]}
+        declared = {patch.target.replace(":", ".").split(".")[-1] for group in groups for patch in group.patches}
+        print(len(changed) > 50, sorted(changed - declared))
+    """
+    assert run_python(code).stdout == "True []\n"
 
 
 def test_install_reaches_children_and_their_own_sitecustomize_still_runs(tmp_path):

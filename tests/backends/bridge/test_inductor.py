@@ -33,7 +33,7 @@ def test_inductors_caches_do_not_hide_a_changed_knob(tmp_path):
 def test_a_worker_drops_what_it_inherited_and_has_ended_since():
     done = run_python("""
         import knobs
-        from knobs.backends.bridge.torch import keys
+        from knobs.backends.bridge.torch import workers
         from knobs.core import transfer
 
         knobs.redis.port = 1
@@ -42,7 +42,7 @@ def test_a_worker_drops_what_it_inherited_and_has_ended_since():
         knobs.redis.port = 2
         with knobs.redis.local(host="far"):
             job = lambda: print(knobs.runtime.debug, knobs.redis.port, knobs.redis.host)
-            keys.run_as_parent_would(0, texts, False, job)
+            workers.run_as_parent_would(0, texts, False, job)
     """)
     assert done.stdout == "False 1 localhost\n"
 

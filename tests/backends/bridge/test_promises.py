@@ -9,7 +9,7 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.why import history
 from knobs.namespaces import release
 from tests import kernels

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.entry import key_of
 from knobs.core.errors import KnobWarning
 
 FORK = multiprocessing.get_context("fork")

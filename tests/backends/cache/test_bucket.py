@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, read_note, remote, stats
+from knobs.backends.cache import FileCacheManager, remote, stats
 from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local.places import read_note
 from knobs.backends.cache.remote import uploads
 from knobs.backends.cache.remote.bucket import BucketTransport
 from knobs.backends.disk import files
@@ -190,7 +191,8 @@ def test_an_upload_holds_nobody_up_and_keeps_the_knobs_of_its_compile(bucket, re
 
 JOB = """
 import atexit, sys
-from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache.entry import key_of
+from knobs.backends.cache import FileCacheManager
 
 def put(name):
     FileCacheManager("A" * 52).put(b"data", name)

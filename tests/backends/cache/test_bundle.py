@@ -9,8 +9,9 @@ import types
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, bundle, read_note
+from knobs.backends.cache import FileCacheManager, bundle
 from knobs.backends.cache.local import inventory, places
+from knobs.backends.cache.local.places import read_note
 from tests.backends.cache.support import contents, fetch, key, key_folders, miss_listeners, root, store
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, read_note
+from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local.places import read_note
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (
     contents,

@@ -12,10 +12,11 @@ import pytest
 import redis
 
 import knobs
-from knobs.backends.cache import FileCacheManager, RedisBackend, read_note, remote, signing
+from knobs.backends.cache import FileCacheManager, RedisBackend, remote, signing
 from knobs.backends.cache.entry import Damaged, Entry
 from knobs.backends.cache.local import counters, places
 from knobs.backends.cache.local.items import EntryItem
+from knobs.backends.cache.local.places import read_note
 from knobs.backends.cache.redis_backend import RemoteCacheBackend
 from knobs.backends.disk import files
 from knobs.core.errors import KnobWarning

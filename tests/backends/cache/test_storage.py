@@ -3,12 +3,13 @@ import os
 import threading
 
 import knobs
-from knobs.backends.cache import FileCacheManager, read_note
+from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.copying import copy_entry
 from knobs.backends.cache.entry import Entry
 from knobs.backends.cache.local import counters, places
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
+from knobs.backends.cache.local.places import read_note
 from knobs.backends.cache.storage import Storage
 from tests.backends.cache.servers import redis_server
 from tests.backends.cache.support import (

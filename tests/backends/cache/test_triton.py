@@ -12,7 +12,8 @@ import pytest
 import triton
 
 import knobs
-from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache import FileCacheManager
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.verify import verify
 from knobs.core import digests

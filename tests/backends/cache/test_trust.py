@@ -9,8 +9,7 @@ import triton.language as tl
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.cache import key_of
-from knobs.backends.cache.entry import CONFIRMED, STOCK, UNCONFIRMED
+from knobs.backends.cache.entry import CONFIRMED, STOCK, UNCONFIRMED, key_of
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.store import Store

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import counters, places
 from knobs.core import rules
 from tests.backends.cache.real import compile_fill

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.bridge.triton.launch.run import path
+from knobs.backends.bridge.triton.run import path
 from knobs.backends.kernels import front_end
 from knobs.backends.kernels.in_memory import Kernels
 from tests.backends.launch.support import shortened

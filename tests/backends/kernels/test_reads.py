@@ -11,7 +11,7 @@ import triton
 from triton.compiler import ASTSource
 
 import knobs
-from knobs.backends.bridge import testing
+from knobs.backends.bridge.triton.compile import listeners
 from knobs.backends.kernels import python_code
 from knobs.backends.kernels.source_key import SourceKey
 from knobs.backends.why import history
@@ -231,9 +231,9 @@ def test_a_value_that_changes_between_the_key_and_the_front_end_poisons_no_entry
     def meanwhile(*_):
         sys.modules["site_1"].B = 3
 
-    monkeypatch.setattr(testing, "observers", [meanwhile])
+    monkeypatch.setattr(listeners, "compile_observers", [meanwhile])
     assert "3.0" in compiled(src).asm["ttir"]
-    monkeypatch.setattr(testing, "observers", [])
+    monkeypatch.setattr(listeners, "compile_observers", [])
     assert "2.0" in compiled(program.load({"a plain attribute": 2})).asm["ttir"]
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import knobs
-from knobs.backends.bridge.triton.launch.run import path
+from knobs.backends.bridge.triton.run import path
 
 
 @pytest.fixture(autouse=True)

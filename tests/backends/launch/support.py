@@ -3,12 +3,12 @@ import functools
 import sys
 from unittest import mock
 
-from knobs.backends.bridge.triton.launch.run import path
+from knobs.backends.bridge.triton.run import path
 from knobs.backends.launch.known import RUNS
 
 
 @contextlib.contextmanager
-def slow_layers():
+def slow_runs():
     """A list that gets the class of each `run` of Triton's own that is entered."""
     entered = []
 
@@ -16,8 +16,8 @@ def slow_layers():
         return functools.wraps(stock)(lambda *args, **kwargs: entered.append(name) or stock(*args, **kwargs))
 
     with contextlib.ExitStack() as stack:
-        for name, layer in zip(RUNS, path.layers, strict=True):
-            stack.enter_context(mock.patch.object(layer, "stock", noting(name, layer.stock)))
+        for name, method in zip(RUNS, path.methods, strict=True):
+            stack.enter_context(mock.patch.object(method, "original", noting(name, method.original)))
         yield entered
 
 
@@ -33,7 +33,7 @@ def called_by(launch):
 def shortened(launch):
     """Launch until the short path has taken over. Returns the kernel."""
     launch()
-    with slow_layers() as entered:
+    with slow_runs() as entered:
         kernel = launch()
     assert not entered
     return kernel

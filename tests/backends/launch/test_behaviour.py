@@ -24,13 +24,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import knobs
 from knobs.backends.autotune.results import session
 from knobs.backends.bridge.triton.autotune import precompile
-from knobs.backends.bridge.triton.autotune.tuner import picks_last
+from knobs.backends.bridge.triton.autotune.tuner import is_tuner_cache_stable
 from knobs.backends.launch import function
 from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
 from tests.backends.autotune.kernels import Vector
 from tests.backends.autotune.test_guessing import Held
-from tests.backends.launch.support import called_by, shortened, slow_layers
+from tests.backends.launch.support import called_by, shortened, slow_runs
 from tests.backends.warm.support import variants
 
 OFFSET = tl.constexpr(0)
@@ -204,7 +204,7 @@ def test_a_tuner_that_gets_another_class_goes_by_its_cache(out):
 def test_what_was_read_before_a_tuners_first_run_does_not_last(out):
     seeds = (kernel := tuner()).cache
     launcher(kernel, out)(), launcher(kernel, out)()
-    assert picks_last(kernel, kernel.cache) and not picks_last(kernel, seeds)
+    assert is_tuner_cache_stable(kernel, kernel.cache) and not is_tuner_cache_stable(kernel, seeds)
 
 
 @pytest.mark.contract
@@ -333,7 +333,7 @@ def test_descriptors_and_what_is_like_a_tensor_take_it_and_an_unknown_argument_i
     known = [values.as_subclass(Subclass), triton.reinterpret(values, tl.int32)]
     known += [TensorDescriptor.from_tensor(each, [rows, 16]) for each in (values, values.int()) for rows in (8, 16)]
     assert len({shortened(lambda each=each: kernel[(1,)](each)).hash for each in known}) == len(known)
-    with slow_layers() as entered:
+    with slow_runs() as entered:
         kernel[(1,)](Vector([0])), kernel[(1,)](Vector([0]))
     assert entered == ["JITFunction"] * 2 and "of type Vector " in reasons()[0]
     assert len(reasons()) == 1
@@ -508,7 +508,7 @@ def test_more_variants_than_the_spare_ones_all_stay_on_the_short_path(out, monke
     monkeypatch.setattr(function, "SPARE_VARIANTS", 2)
     launches = [launcher(kernel, out, STEP=step) for kernel in [triton.jit(put.fn)] for step in range(5)]
     [launch() for launch in launches]
-    with slow_layers() as entered:
+    with slow_runs() as entered:
         [launch() for launch in launches]
     assert not entered
 

@@ -22,7 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import knobs
 from knobs.backends.cpu.compiler import make_target
 from tests import kernels
-from tests.backends.launch.support import slow_layers
+from tests.backends.launch.support import slow_runs
 
 pytestmark = pytest.mark.contract
 
@@ -226,7 +226,7 @@ def test_both_paths_hand_the_driver_the_same(gpu, tmp_path):
         calls = list(calls_for(rng, parameters, 50))
         with knobs.runtime.scope(fast_launch=False):
             expected = list(outcomes(stock, calls, gpu))
-        with slow_layers() as entered:
+        with slow_runs() as entered:
             for call, wanted, found in zip(calls, expected, outcomes(ours, calls, gpu), strict=True):
                 assert found == wanted, f"{source}\n{call}"
                 launched += len(found) == 3

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import knobs
-from tests.backends.launch.support import shortened, slow_layers
+from tests.backends.launch.support import shortened, slow_runs
 from tests.kernels import add
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +24,7 @@ def test_results_streams_and_graphs():
     shortened(adding(left[1:], right[1:], out[1:]))
     assert torch.equal(out[:1001], (left + right)[:1001])
     graph = torch.cuda.CUDAGraph()
-    with slow_layers() as entered, torch.cuda.graph(graph):  # A launch on any other stream would not be captured.
+    with slow_runs() as entered, torch.cuda.graph(graph):  # A launch on any other stream would not be captured.
         launch()
     left += 1
     out.zero_()
@@ -35,7 +35,7 @@ def test_results_streams_and_graphs():
 def test_a_cpu_tensor_is_an_error_and_a_pinned_one_is_not():
     left, right, out = torch.randn(3, 1024, device="cuda")
     shortened(adding(left, right, out))
-    with slow_layers() as entered:
+    with slow_runs() as entered:
         with pytest.raises(ValueError, match="cpu tensor"):
             adding(left.cpu(), right, out)()
         out.zero_()
@@ -127,9 +127,9 @@ def test_a_library_gives_the_same_bits_both_ways(library):
     knobs.autotuning.on_miss = "first"
     with knobs.runtime.scope(fast_launch=False):
         expected = step()
-    with slow_layers() as learning:
+    with slow_runs() as learning:
         step()
-    with slow_layers() as entered:
+    with slow_runs() as entered:
         found = step()
     assert learning and not entered
     assert all(map(torch.equal, found, expected))

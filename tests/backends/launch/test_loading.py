@@ -9,7 +9,7 @@ from tests.support import executable, run_python
 PROGRAM = """
     import os, pathlib, threading, time, triton, knobs
     import triton.language as tl
-    from knobs.backends.bridge.triton.launch.run import path
+    from knobs.backends.bridge.triton.run import path
     from tests.backends.autotune.kernels import Vector
 
     @triton.jit

@@ -1,7 +1,7 @@
 import pytest
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.variants.labels import folder_name
 from knobs.backends.why.ingredients import Ingredients
 from tests.kernels import compile_for

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import places
 from knobs.backends.warm import loads, preload
 from knobs.backends.warm.preloading import devices

@@ -10,7 +10,7 @@ import triton
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import counters, places
 from knobs.backends.why import history, nearest
 from knobs.cli.main import cli

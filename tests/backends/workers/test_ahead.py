@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.compiler.errors import CompileTimeAssertionFailure
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import counters, places
 from knobs.backends.cache.trust import Judge
 from knobs.backends.kernels import front_end

@@ -202,4 +202,4 @@ with cores.one(print), cores.one(print):
 def test_no_odd_entry_of_the_search_path_stops_a_child(odd, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, odd])
     with python_child.scratch_file() as output:
-        assert python_child.start("import knobs", os.environ, output).wait() == 0
+        assert python_child.start("import knobs", variables=os.environ, output=output).wait() == 0

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.bridge import status
 
 
@@ -14,7 +15,11 @@ class _NothingToWrite(Exception):
 
 
 def choose_with_artifacts(
-    stock: Callable[..., bool], tuner: Any, key: tuple[Any, ...], configs: list[Any], choose: Callable[[], bool]
+    stock: Callable[..., bool],
+    tuner: triton.Autotuner,
+    key: tuple[Any, ...],
+    configs: list[triton.Config],
+    choose: Callable[[], bool],
 ) -> bool:
     """Take an artifact's pick, or else `choose`, and let a capture have that. Return whether it took no benchmark."""
     reused, timings = True, None

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.replacing import Changes
 
 Bench = Callable[..., Any]
 
 _replacement: ContextVar[Bench | None] = ContextVar("benchmark", default=None)
-_patches, _counting, _users = Patches(), threading.Lock(), 0
+_changes, _counting, _users = Changes(), threading.Lock(), 0
 
 
 def is_tritons(bench: Bench) -> bool:
@@ -26,11 +26,11 @@ def is_tritons(bench: Bench) -> bool:
 def replaced(bench: Bench) -> Iterator[None]:
     """The driver is as it was once the last thread has left."""
     global _users
-    driver, token = sys.modules["triton.runtime.driver"].driver.active, _replacement.set(bench)
+    driver, token = triton.driver(), _replacement.set(bench)
     with _counting:
         _users += 1
         if hasattr(driver, "get_benchmarker") and "get_benchmarker" not in vars(driver):
-            _patches.set_item(vars(driver), "get_benchmarker", functools.partial(_choose, driver.get_benchmarker))
+            _changes.set_item(vars(driver), "get_benchmarker", functools.partial(_choose, driver.get_benchmarker))
     try:
         yield
     finally:
@@ -38,7 +38,7 @@ def replaced(bench: Bench) -> Iterator[None]:
         with _counting:
             _users -= 1
             if not _users:
-                _patches.undo()
+                _changes.undo()
 
 
 def _choose(get_stock: Callable[[], Bench]) -> Bench:

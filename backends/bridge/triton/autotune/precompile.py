@@ -10,13 +10,12 @@ import contextlib
 import contextvars
 import copy
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends import log
-from knobs.backends.bridge import status
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group, Stage
 from knobs.backends.bridge.triton.launch import recorder
 from knobs.backends.kernels import reads
 from knobs.backends.kernels.compiling import Compile, NotCached, Preset
@@ -37,42 +36,50 @@ class _Announced(NamedTuple):
 
     kernels: dict[Any, Any]  # which keeps its id from being used again
     error: BaseException | None = None
-    lasting: bool = False
+    is_lost: bool = False
 
 
 _announced: dict[tuple[int, Any], _Announced] = {}
-_call_hook: Callable[..., Any] | None = None
+
+group = Group(
+    "parallel compiles", lost="the candidates of an autotuned kernel compile one after another", stage=Stage.INSTALLED
+)
+_call_hook: Callable[..., Any]  # the original
 
 
-def apply(patches: Patches) -> None:
-    def remembering(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def call_hook(self: Any, hook: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-            place = (id(_kernels(self)), key) if _announced else None
-            if place is None or (known := _announced.get(place)) is None:
-                return stock(self, hook, key, *args, **kwargs)
-            if known.lasting and compilation.jobs == 1:
-                del _announced[place]
-                return stock(self, hook, key, *args, **kwargs)
-            if not known.lasting:
-                _announced.pop(place, None)
-            if known.error is not None:
-                try:
-                    raise copy.copy(known.error) if known.lasting else known.error
-                finally:
-                    del known  # or this frame and the error would hold each other, and the launch's tensors
+@group.replace("triton.runtime.jit:JITFunction._call_hook", ["hook", "key"])
+def _once_for_each_compile(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Skip the hook for a compile that it has heard of already, and raise the error that such a compile ended in."""
+    global _call_hook
+    _call_hook = original
+
+    def call_hook(function: triton.JITFunction, hook: object, key: object, *args: Any, **kwargs: Any) -> Any:
+        compile_id = (id(_kernels(function)), key) if _announced else None
+        known = _announced.get(compile_id) if compile_id else None
+        if compile_id is None or known is None:
+            return original(function, hook, key, *args, **kwargs)
+        if known.is_lost and compilation.jobs == 1:
+            del _announced[compile_id]
+            return original(function, hook, key, *args, **kwargs)
+        if not known.is_lost:
+            _announced.pop(compile_id, None)
+        if known.error is None:
             return None
+        try:
+            raise copy.copy(known.error) if known.is_lost else known.error
+        finally:
+            del known  # or this frame and the error would hold each other, and the launch's tensors
 
-        patches.set_item(globals(), "_call_hook", stock)
-        return call_hook
-
-    patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "_call_hook", remembering, params=("hook", "key"))
+    return call_hook
 
 
-def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiles:
+def compile_ahead(
+    tuner: triton.Autotuner, configs: Sequence[triton.Config], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Compiles:
     """`args` and `kwargs` are those of `tuner.run`. Nothing is launched."""
     from knobs.backends.workers.compiles import InPlace
 
-    if not status.installed or _call_hook is None:
+    if not group.is_applied:
         return InPlace(configs)
     from knobs.backends.workers import sending, width
     from knobs.backends.workers.batch import Batch, workers_pay
@@ -104,53 +111,50 @@ def compile_ahead(tuner: Any, configs: Sequence[Any], args: Sequence[Any], kwarg
     return Batch(jobs, lost, most, eager)
 
 
-def _reason_to_stay(tuner: Any) -> str | None:
+def _reason_to_stay(tuner: triton.Autotuner) -> str | None:
     """Why each candidate must be left to its launch, if so."""
     from knobs.backends.workers import sending
 
-    snapshot = Snapshot(_driver().get_current_target().backend)
+    snapshot = Snapshot(triton.driver().get_current_target().backend)
     if snapshot.forcing:
         return f"{snapshot.forcing[0].name} is set"
     if reason := sending.changed_stage(Key(snapshot)):  # Its code may go by its thread, or not be safe in several.
         return reason
     if compilation.override or compilation.use_ir_loc or cache.on_miss == "error":
         return "compilation.override, compilation.use_ir_loc or cache.on_miss is set"
-    if (module := sys.modules.get("triton.runtime._async_compile")) and module.active_mode.get() is not None:
+    if triton.is_compiling_asynchronously():
         return "an AsyncCompileMode is active"
     return _own_run(tuner)
 
 
-def _own_run(tuner: Any) -> str | None:
-    """Names a layer beneath the tuner that may do more than work out a compile and launch it."""
-    *wrappers, function = _layers(tuner)
-    runs = [(each, sys.modules["triton.runtime.autotuner"].Heuristics) for each in wrappers]
-    for each, usual in (*runs, (function, sys.modules["triton.runtime.jit"].JITFunction)):
+def _own_run(tuner: triton.Autotuner) -> str | None:
+    """Name a wrapper beneath the tuner that may do more than work out a compile and launch it."""
+    *wrappers, function = _beneath(tuner)
+    runs = [(each, triton.autotuner().Heuristics) for each in wrappers]
+    for each, usual in (*runs, (function, triton.jit().JITFunction)):
         if inspect.getattr_static(each, "run", None) is not inspect.getattr_static(usual, "run"):
             return f"its {type(each).__name__} has a `run` of its own, which may launch"
     return None
 
 
-def _layers(tuner: Any) -> list[Any]:
-    """What lies under the tuner, down to the `@triton.jit` function."""
-    layers = [tuner.fn]
-    while isinstance(layers[-1], sys.modules["triton.runtime.autotuner"].Heuristics):
-        layers.append(layers[-1].fn)
-    return layers
+def _beneath(tuner: triton.Autotuner) -> list[Any]:
+    """Return the wrappers under the tuner, and last the function."""
+    return list(triton.wrappers_of(tuner.fn))
 
 
-def _driver() -> Any:
-    return sys.modules["triton.runtime.driver"].driver.active
-
-
-def _kernels(function: Any) -> dict[Any, Any]:
-    return function.device_caches[_driver().get_current_device()][0]  # type: ignore[no-any-return]
+def _kernels(function: triton.JITFunction) -> dict[Any, Any]:
+    return function.device_caches[triton.driver().get_current_device()][0]  # type: ignore[no-any-return]
 
 
 def _capture(
-    tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shared_runs: SharedRuns
+    tuner: triton.Autotuner,
+    config: triton.Config,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    shared_runs: SharedRuns,
 ) -> _Candidate | None:
     """None if the kernel is in memory, or if only the launch can tell what it compiles or raises."""
-    function = _layers(tuner)[-1]
+    function = _beneath(tuner)[-1]
     with contextlib.suppress(Exception), recorder.as_candidate():  # The launch meets the same error.
         candidate = _Candidate(function, kwargs.get("warmup", False), shared_runs)
         stopping = stopping_at_the_compile(function, candidate.note_hook, candidate.note_compile)
@@ -161,20 +165,22 @@ def _capture(
     return None
 
 
-def run_without_hooks(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any = None) -> Any:
+def run_without_hooks(
+    tuner: triton.Autotuner, config: triton.Config, args: Sequence[Any], kwargs: Mapping[str, Any], grid: Any = None
+) -> Any:
     """Return a candidate's kernel, compiled if need be, or `None` if only its launch can tell which that is.
 
     With a `grid`, which must raise, it goes as far as a launch does before it calls that.
     """
     if _own_run(tuner):
         return None
-    function = _layers(tuner)[-1]
+    function = _beneath(tuner)[-1]
     _kernels(function)  # Triton gives the function its `compile` here.
 
     def call_hook(hook: Any, *details: Any) -> Any:
         return function._call_hook(hook, *details[:-1], kwargs.get("warmup", False))
 
-    def compile(src: Any, **arguments: Any) -> Any:
+    def compile(src: triton.Source, **arguments: Any) -> Any:
         if _may_be_steered(tuner, config, src):
             raise Stop
         return function.compile(src, **arguments)
@@ -187,7 +193,7 @@ def run_without_hooks(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapp
     return None
 
 
-def _may_be_steered(tuner: Any, config: Any, src: Any) -> bool:
+def _may_be_steered(tuner: triton.Autotuner, config: triton.Config, src: triton.Source) -> bool:
     """Whether a hook, which runs only with a launch, could change what the front end reads."""
     has_hook = config.pre_hook is not None and not only_sets_block_shapes(config.pre_hook)
     if not (has_hook or getattr(tuner, "user_defined_pre_hook", False) or src.fn.pre_run_hooks):
@@ -199,9 +205,15 @@ def _may_be_steered(tuner: Any, config: Any, src: Any) -> bool:
     return found.runs_python or bool(found.doubt or found.unkeyed)
 
 
-def _run_as(function: Any, tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _run_as(
+    function: triton.JITFunction,
+    tuner: triton.Autotuner,
+    config: triton.Config,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
     """Run a candidate through the tuner's heuristics, with `function` in the place of the `@triton.jit` function."""
-    for wrapper in reversed(_layers(tuner)[:-1]):
+    for wrapper in reversed(_beneath(tuner)[:-1]):
         function = clone(wrapper, fn=function)
     kwargs = dict(**kwargs, **config.all_kwargs())
     if any(hasattr(value, "block_shape") for value in (*args, *kwargs.values())):
@@ -222,28 +234,27 @@ def _copied(value: Any) -> Any:
 
 
 class _Candidate:
-    def __init__(self, function: Any, warmup: bool, shared_runs: SharedRuns) -> None:
+    def __init__(self, function: triton.JITFunction, warmup: bool, shared_runs: SharedRuns) -> None:
         self._function, self._warmup, self._kernels = function, warmup, _kernels(function)
         self._shared_runs = shared_runs
-        self._driver = _driver()
+        self._driver = triton.driver()
         self._device = self._driver.get_current_device()
 
     def note_hook(self, hook: Any, key: Any, *more: Any) -> None:
-        self._place, self._for_hooks = (id(self._kernels), key), (key, *more[:-1], self._warmup)
+        self._id, self._for_hooks = (id(self._kernels), key), (key, *more[:-1], self._warmup)
 
-    def note_compile(self, src: Any, **arguments: Any) -> None:
+    def note_compile(self, src: triton.Source, **arguments: Any) -> None:
         self.src, self._arguments = src, arguments
         self._context, self._pin = contextvars.copy_context(), Pin()
         raise Stop
 
     def is_lost(self) -> bool:
-        return self._place in _announced and _announced[self._place].lasting and compilation.jobs != 1
+        return self._id in _announced and _announced[self._id].is_lost and compilation.jobs != 1
 
     def announce(self) -> bool:
-        assert _call_hook is not None
         if _call_hook(self._function, runtime.jit_cache_hook, *self._for_hooks):
             return False
-        _announced[self._place] = _Announced(self._kernels)
+        _announced[self._id] = _Announced(self._kernels)
         return True
 
     def prepare(self) -> Any:
@@ -264,18 +275,17 @@ class _Candidate:
         if self._driver.get_current_device() != self._device:
             self._driver.set_current_device(self._device)
 
-    def build_launcher(self, kernel: Any) -> None:
+    def build_launcher(self, kernel: triton.CompiledKernel) -> None:
         with contextlib.suppress(Exception):  # The launch reports it.
             self._driver.launcher_cls(kernel.src, kernel.metadata)
 
-    def deliver(self, kernel: Any, error: BaseException | None, lasting: bool = False) -> None:
-        assert _call_hook is not None
+    def deliver(self, kernel: triton.CompiledKernel | None, error: BaseException | None, is_lost: bool = False) -> None:
         if not self.is_lost():
-            _announced.pop(self._place, None)
-        if self._kernels.get(key := self._place[1]) is not None:  # A launch came first.
+            _announced.pop(self._id, None)
+        if self._kernels.get(key := self._id[1]) is not None:  # A launch came first.
             return
         if error is not None:
-            _announced[self._place] = _Announced(self._kernels, error, lasting)
+            _announced[self._id] = _Announced(self._kernels, error, is_lost)
         elif kernel is not None:
             self._kernels[key] = kernel
             _call_hook(self._function, runtime.jit_post_compile_hook, *self._for_hooks)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.picks import Picks, WithGuesses
 from knobs.backends.bridge import status
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.bridge.triton.autotune import default_benchmark, precompile
 from knobs.backends.kernels import access
 from knobs.backends.kernels.access import Access
@@ -32,22 +32,22 @@ class _Seen(BaseException):
 
 
 @contextlib.contextmanager
-def _shadowed(tuner: Any, name: str, value: object) -> Iterator[None]:
-    patches = Patches()
-    patches.set_item(vars(tuner), name, value)
+def _shadowed(tuner: triton.Autotuner, name: str, value: object) -> Iterator[None]:
+    changes = Changes()
+    changes.set_item(vars(tuner), name, value)
     try:
         yield
     finally:
-        patches.undo()
+        changes.undo()
 
 
 class Call:
     def __init__(
         self,
-        tuner: Any,
-        function: Any,
+        tuner: triton.Autotuner,
+        function: triton.JITFunction,
         key: tuple[Any, ...],
-        configs: Iterable[Any],
+        configs: Iterable[triton.Config],
         stock: Callable[[], None],
         persistent: bool,
     ) -> None:
@@ -60,7 +60,7 @@ class Call:
     def trial(self) -> Trial | None:
         """Triton shows the launch's arguments only to `_bench`."""
 
-        def show(*args: Any, config: Any, **kwargs: Any) -> None:
+        def show(*args: Any, config: triton.Config, **kwargs: Any) -> None:
             raise _Seen(args, kwargs, config)
 
         try:
@@ -77,14 +77,21 @@ class Call:
         vars(self.tuner)["_knobs_guesses"] = with_guesses = WithGuesses(memory)
         return with_guesses
 
-    def reset(self, config: Any) -> None:
+    def reset(self, config: triton.Config) -> None:
         tuner = self.tuner
         if (tuner.reset_to_zero or tuner.user_defined_pre_hook) and self.trial is not None:
             tuner.pre_hook(self.trial.named(config), reset_only=True)
 
 
 class Trial:
-    def __init__(self, tuner: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first: Any) -> None:
+    def __init__(
+        self,
+        tuner: triton.Autotuner,
+        function: triton.JITFunction | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        first: Any,
+    ) -> None:
         self._tuner, self._function, self._args, self._kwargs, self.first = tuner, function, args, kwargs, first
         self.arguments = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
         # The old parameters `warmup`, `rep` and `use_cuda_graph` select one of Triton's benchmarks.
@@ -103,18 +110,18 @@ class Trial:
 
     @property
     def has_default_bench(self) -> bool:
-        tuner, stock = self._tuner, sys.modules["triton.runtime.autotuner"].Autotuner
+        tuner, stock = self._tuner, triton.autotuner().Autotuner
         if getattr(tuner, "_do_bench", None) is not None or getattr(tuner._bench, "__func__", None) is not stock._bench:
             return False
         return default_benchmark.is_tritons(tuner.do_bench)
 
     default_bench = staticmethod(default_benchmark.replaced)
 
-    def named(self, config: Any) -> dict[str, Any]:
+    def named(self, config: triton.Config) -> dict[str, Any]:
         """The arguments as a hook gets them."""
         return {**self.arguments, **config.all_kwargs()}
 
-    def compiles(self, configs: Sequence[Any]) -> Compiles:
+    def compiles(self, configs: Sequence[triton.Config]) -> Compiles:
         compiles = precompile.compile_ahead(self._tuner, configs, self._args, self._kwargs)
         self._lost.append(compiles.lost)
         return compiles
@@ -123,7 +130,7 @@ class Trial:
     def has_lost_one(self) -> bool:
         return any(self._lost)
 
-    def time(self, config: Any, do_bench: Callable[..., Any] | None = None) -> Any:
+    def time(self, config: triton.Config, do_bench: Callable[..., Any] | None = None) -> Any:
         self._cover(config)
         with contextlib.nullcontext() if do_bench is None else _shadowed(self._tuner, "do_bench", do_bench):
             return self._tuner._bench(*self._args, config=config, **self._kwargs)
@@ -141,7 +148,7 @@ class Trial:
         return self.has_hooks or name in tuner.restore_value or name in tuner.reset_to_zero
 
     @contextlib.contextmanager
-    def launched(self, config: Any) -> Iterator[None]:
+    def launched(self, config: triton.Config) -> Iterator[None]:
         self._cover(config)
         named = self.named(config)
         if config.pre_hook is not None:
@@ -155,27 +162,27 @@ class Trial:
             raise
         self._tuner.post_hook(named, exception=None)
 
-    def launches(self, config: Any) -> bool:
+    def launches(self, config: triton.Config) -> bool:
         try:
             with self.launched(config):
                 return True
-        except _rejections():
+        except triton.rejections():
             return False
 
-    def loads(self, config: Any) -> bool | None:
+    def loads(self, config: triton.Config) -> bool | None:
         try:
             return None if self._load(config) is None else True
-        except _rejections():
+        except triton.rejections():
             return False
 
-    def access(self, config: Any) -> Access | None:
+    def access(self, config: triton.Config) -> Access | None:
         try:
             kernel = self._load(config)
         except Exception:  # Its launch meets the same error, and the hooks are to see that.
             return Access(frozenset(), frozenset())
         return None if kernel is None else access.of(kernel)
 
-    def identity(self, config: Any) -> Hashable:
+    def identity(self, config: triton.Config) -> Hashable:
         try:
             kernel = self._load(config)
         except Exception:  # as in `access`
@@ -192,10 +199,10 @@ class Trial:
         is_data = all(isinstance(value, int | float | None) for value in arguments.values())
         return (kernel.kernel, repr(options), hooks, repr((grid, arguments))) if is_data else object()
 
-    def grid(self, config: Any) -> tuple[int, ...]:
+    def grid(self, config: triton.Config) -> tuple[int, ...]:
         return (self._grid_and_arguments(config) or ((id(config),),))[0]
 
-    def _load(self, config: Any) -> Any:
+    def _load(self, config: triton.Config) -> Any:
         """The candidate's kernel, on the device; `None` if only its launch can tell which that is."""
         if config in self._failed:
             raise copy.copy(self._failed[config])
@@ -207,12 +214,12 @@ class Trial:
                 kernel._init_handles()
                 if getattr(getattr(kernel.run, "func", None), "__name__", None) == "_raise_error":  # It failed before.
                     kernel.run()
-        except _rejections() as error:
+        except triton.rejections() as error:
             self._failed[config] = copy.copy(error)  # without its traceback, which holds the tensors
             raise
         return kernel
 
-    def _grid_and_arguments(self, config: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def _grid_and_arguments(self, config: triton.Config) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """Its grid, and the arguments that it or a heuristic gives and that are not compiled in."""
 
         def show(bound: dict[str, Any]) -> None:
@@ -223,14 +230,9 @@ class Trial:
             with contextlib.suppress(Exception):  # The launch reports it.
                 precompile.run_without_hooks(self._tuner, config, self._args, self._kwargs, grid=show)
         except _Seen as seen:
+            assert self._function is not None  # or the launch would not have come this far
             grid, bound = seen.args
             given = {each.name: bound[each.name] for each in self._function.params if not each.is_constexpr}
             own = {name: value for name, value in given.items() if value is not self.arguments.get(name)}
             return tuple(grid), {name: value for name, value in own.items() if not hasattr(value, "block_shape")}
         return None
-
-
-def _rejections() -> tuple[type[Exception], ...]:
-    """The errors for which Triton's autotuner passes over a candidate."""
-    errors = sys.modules["triton.runtime.errors"]
-    return errors.OutOfResources, errors.PTXASError, sys.modules["triton.compiler.errors"].CompileTimeAssertionFailure

@@ -7,21 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from threading import get_ident
 from typing import Any
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.picks import Family, Picks
 from knobs.backends.bridge import status
-from knobs.backends.bridge.patching import Patches, getter_of
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes, getter_of
 from knobs.backends.bridge.triton.autotune.artifact_tuning import choose_with_artifacts
 from knobs.backends.bridge.triton.launch import memory, recorder
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
 from knobs.core.pinning import Pin
 from knobs.namespaces import autotuning, cpu
+
+_CLASS = "triton.runtime.autotuner:Autotuner"
 
 _driver: Any = None
 _cached_at_attach = False
@@ -42,19 +45,21 @@ _MADE_FROM_CACHE = (
 )  # The last is the short launch path's.
 
 
-def apply(patches: Patches) -> None:
+group = Group("autotune", lost="autotuned kernels keep Triton's own store, and our `autotuning` knobs are ignored")
+
+group.assign(f"{_CLASS}.cache_results", lambda _: property(_is_ours, _setter("cache_results")), is_new=True)
+group.assign(f"{_CLASS}.cache", lambda _: property(_picks, _setter("cache", *_MADE_FROM_CACHE)), is_new=True)
+group.assign(f"{_CLASS}.nargs", lambda _: property(_arguments, _set_arguments), is_new=True)
+group.replace(f"{_CLASS}.check_disk_cache", ["tuning_key", "configs", "bench_fn"])(lambda _: _choose)
+
+
+@group.setup
+def _follow_the_knobs(changes: Changes) -> None:
     global _driver, _cached_at_attach
-    tuner = sys.modules["triton.runtime.autotuner"].Autotuner
-    _driver = sys.modules["triton.runtime.driver"].driver
+    _driver = triton.drivers()
     with contextlib.suppress(KnobError):
         _cached_at_attach = autotuning.cache
-    patches.wrap(tuner, "__init__", _noting_the_request, params=("fn", "arg_names", "configs", "key"))
-    patches.wrap(tuner, "check_disk_cache", lambda _: _choose, params=("tuning_key", "configs", "bench_fn"))
-    patches.wrap(tuner, "_bench", _also_for_other_tuners, params=("args", "config"))
-    patches.set(tuner, "cache_results", property(_is_ours, _setter("cache_results")), new=True)
-    patches.set(tuner, "cache", property(_picks, _setter("cache", *_MADE_FROM_CACHE)), new=True)
-    patches.set(tuner, "nargs", property(_arguments, _set_arguments), new=True)
-    patches.observe(_end_era, lambda slot: slot.name in PICKS_GO_BY)
+    changes.observe(_end_era, lambda slot: slot.name in PICKS_GO_BY)
 
 
 def _end_era(_: object) -> None:
@@ -62,11 +67,12 @@ def _end_era(_: object) -> None:
     _era = object()
 
 
+@group.replace(f"{_CLASS}.__init__", ["fn", "arg_names", "configs", "key"])
 def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
     """Triton folds `autotuning.cache` into the kernel's `cache_results` for good. We read the knob at each miss."""
     place = list(inspect.signature(stock).parameters).index("cache_results") - 1
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: triton.Autotuner, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         self._knobs_has_own_cache, self._knobs_family = False, Family()
         vars(self)["cache"] = self._knobs_family.original
@@ -76,7 +82,7 @@ def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _setter(name: str, *derived: str) -> Callable[[Any, Any], None]:
-    def assign(tuner: Any, value: Any) -> None:
+    def assign(tuner: triton.Autotuner, value: Any) -> None:
         attributes = vars(tuner)
         attributes[name] = value
         for each in derived:
@@ -89,22 +95,16 @@ def _setter(name: str, *derived: str) -> Callable[[Any, Any], None]:
     return assign
 
 
-def _function(tuner: Any) -> Any:
-    """The `@triton.jit` function under a kernel's decorators; there is none under the interpreter."""
-    function, compiled = tuner.fn, sys.modules["triton.runtime.jit"].JITFunction
-    while function is not None and not isinstance(function, compiled):
-        function = getattr(function, "fn", None)
-    return function
-
-
-def _is_ours(tuner: Any) -> bool:
+def _is_ours(tuner: triton.Autotuner) -> bool:
     if type(tuner).check_disk_cache is not _choose:  # a subclass with a store of its own
         return bool(vars(tuner).get("cache_results"))
-    return _function(tuner) is not None
+    return triton.function_of(tuner) is not None
 
 
-def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn: Callable[[], None]) -> bool:
-    if (function := _function(self)) is None:
+def _choose(
+    self: triton.Autotuner, tuning_key: tuple[Any, ...], configs: list[triton.Config], bench_fn: Callable[[], None]
+) -> bool:
+    if (function := triton.function_of(self)) is None:
         bench_fn()
         return False
     from knobs.backends.autotune.choosing import choose
@@ -131,25 +131,26 @@ def _choose(self: Any, tuning_key: tuple[Any, ...], configs: list[Any], bench_fn
         _choosing.reset(token)
 
 
+@group.replace(f"{_CLASS}._bench", ["args", "config"])
 def _also_for_other_tuners(stock: Callable[..., Any]) -> Callable[..., Any]:
     """A subclass with its own `run` or store times candidates without asking us, as does an interpreted kernel."""
 
-    def _bench(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+    def _bench(self: triton.Autotuner, *args: Any, config: triton.Config, **kwargs: Any) -> Any:
         if _choosing.get() is self:
             return stock(self, *args, config=config, **kwargs)
         from knobs.backends.autotune.other_tuners import around_a_benchmark, obey_the_knobs
         from knobs.backends.bridge.triton.autotune.trials import Trial
 
-        trial = Trial(self, _function(self), args, kwargs, config)
-        if _function(self) is not None:  # Under the interpreter, no result could exist.
+        trial = Trial(self, triton.function_of(self), args, kwargs, config)
+        if triton.function_of(self) is not None:  # Under the interpreter, no result could exist.
             obey_the_knobs(self, self.base_fn.__name__)
-        with around_a_benchmark(self.base_fn.__name__, trial, config):
+        with around_a_benchmark(self.base_fn.__name__, trial, config), recorder.as_candidate():
             return stock(self, *args, config=config, **kwargs)
 
     return _bench
 
 
-def _arguments(tuner: Any) -> Any:
+def _arguments(tuner: triton.Autotuner) -> Any:
     """Triton keeps a launch's arguments on the kernel, where another thread's launch would replace them."""
     attributes = tuner.__dict__
     try:
@@ -161,7 +162,7 @@ def _arguments(tuner: Any) -> Any:
     return arguments
 
 
-def _set_arguments(tuner: Any, arguments: Any) -> None:
+def _set_arguments(tuner: triton.Autotuner, arguments: Any) -> None:
     attributes = tuner.__dict__
     attributes["nargs"] = attributes.setdefault("_knobs_nargs", {})[get_ident()] = arguments
     if arguments is None:
@@ -175,7 +176,7 @@ def _moment() -> tuple[object, ...]:
     return memory.present_identity(), autotuning.tag, active, threads, None if active is _one_model else device
 
 
-def _picks(tuner: Any) -> Any:
+def _picks(tuner: triton.Autotuner) -> Any:
     """Triton asks twice a launch, and nearly always nothing has changed since the last."""
     global _last
     try:
@@ -200,7 +201,7 @@ def _picks(tuner: Any) -> Any:
     if attributes.get("_knobs_has_own_cache") or type(seeds) not in (dict, Picks):
         with_guesses = attributes.get("_knobs_guesses")
         return with_guesses if with_guesses is not None and with_guesses.guesses else seeds
-    if "nargs" not in attributes or _function(tuner) is None:
+    if "nargs" not in attributes or triton.function_of(tuner) is None:
         return seeds  # It never ran, so no driver need start.
     try:
         situation = _situation()
@@ -216,9 +217,9 @@ def _picks(tuner: Any) -> Any:
     return picks
 
 
-def picks_last(tuner: Any, picks: Any) -> bool:
+def is_tuner_cache_stable(tuner: triton.Autotuner, picks: Any) -> bool:
     """Whether `cache` stays this object, with nothing to withdraw, until a knob or the driver changes."""
-    if getter_of(tuner, "cache") is not _picks or autotuning.check or not memory.keeps(_function(tuner)):
+    if getter_of(tuner, "cache") is not _picks or autotuning.check or not memory.keeps(triton.function_of(tuner)):
         return False
     identity, _, active, _, situation = _last
     is_present = identity is memory.present_identity() and active is _driver.active

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import Listener
 from knobs.core import observers, registry
@@ -23,16 +24,22 @@ _plugins: dict[str, None] = {}  # their digests, in the order of loading
 _switches: Counter[str] = Counter()  # the compiles that have turned each on, or are about to
 
 
-def apply(patches: Patches) -> None:
-    library = sys.modules["triton._C.libtriton"]
-    for owner, name in ((getattr(library.passes, "plugin", None), "extend_with"), (library.ir, "extend_dialects_with")):
-        if hasattr(owner, name):
-            patches.wrap(owner, name, _noting_the_plugin)
-    if not release.has("3.9+"):
-        patches.listen(_Switches)
-    patches.append(snapshot.mismatches, _in_force)
+group = Group(
+    "process state",
+    lost="a plugin that is loaded by a call, or a switch that LLVM keeps, is not in the key",
+    after="triton",
+)
 
 
+@group.setup
+def _add_to_the_key(changes: Changes) -> None:
+    if triton.keeps_llvm_switches():
+        changes.listen(_Switches)
+    changes.append(snapshot.mismatches, _in_force)
+
+
+@group.replace("triton._C.libtriton:ir.extend_dialects_with", when=triton.loads_dialect_plugins)
+@group.replace("triton._C.libtriton:passes.plugin.extend_with", when=triton.loads_pass_plugins)
 def _noting_the_plugin(stock: Callable[..., Any]) -> Callable[..., Any]:
     def load(path: str) -> Any:
         content = content_digest(os.fspath(path))
@@ -57,7 +64,7 @@ class _Switches(Listener):
             with _lock:
                 _switches.update(self._asked)
 
-    def ended(self, kernel: Any) -> None:
+    def ended(self, kernel: triton.CompiledKernel | None) -> None:
         if self._asked and self.call.delegated:
             with _lock:
                 _switches.subtract(self._asked)

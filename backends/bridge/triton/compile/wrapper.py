@@ -6,13 +6,14 @@ import contextlib
 import contextvars
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from knobs.backends import log
-from knobs.backends.bridge.patching import Patches, listeners
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes, listeners
 from knobs.backends.bridge.triton.settings.native import Watch, beyond_this_process
 from knobs.backends.kernels import front_end, named_files
 from knobs.backends.kernels.compiling import Compile, Delivered, LeftToTheLaunch, NotCached, Reach, current
@@ -20,6 +21,7 @@ from knobs.backends.kernels.in_memory import outdated
 from knobs.backends.kernels.key import Key, Use, stages_hook
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SourceKey, TextKey
+from knobs.backends.kernels.sources import among_threads
 from knobs.core import environ, registry, rules, state
 from knobs.core.errors import warn_once
 from knobs.core.pinning import Pin
@@ -46,21 +48,29 @@ def _unpinned(call: _Watched, key: Key) -> object:
     return [entry[:2] for entry in key.snapshot.key], named_files.stamps(key.snapshot, call.options or {}), code
 
 
-def apply(patches: Patches) -> None:
-    compiler = sys.modules["triton.compiler.compiler"]
+group = Group("compile", lost="a changed knob may return a binary that was compiled before the change")
+parsing = Group("parsing", lost="on some Pythons, kernels that compile in threads may fail with a SystemError")
+
+parsing.replace("triton.runtime.jit:JITCallable.parse", when=triton.hashes_globals)(among_threads)
+parsing.replace("triton.runtime.jit:JITFunction.parse", when=lambda: not triton.hashes_globals())(among_threads)
+
+
+@group.setup
+def _list_the_variables(changes: Changes) -> None:
     _known.update(slot.knob.key for slot in registry.slots() if release.has(slot.knob.releases))
     _read_by_cpp.update(slot.knob.key for slot in registry.slots() if slot.knob.native and slot.in_key)
-    patches.wrap(compiler, "get_cache_invalidating_env_vars", lambda stock: lambda: _keyed(_with_hidden(stock)))
-    patches.set(compiler, "get_cache_manager", _proxying(compiler.get_cache_manager))
-    patches.wrap(compiler, "compile", _compile, params=("src", "target", "options"))
-    if module := sys.modules.get("triton.runtime._async_compile"):
-        patches.wrap(module.AsyncCompileMode, "submit", _submit, params=("key", "compile_fn"))
 
 
+@group.wrap("triton.compiler.compiler:get_cache_invalidating_env_vars")
+def _variables_for_the_key(original: Callable[[], dict[str, str]]) -> dict[str, str]:
+    return _keyed(_with_hidden(original))
+
+
+@group.replace("triton.compiler.compiler:compile", ["src", "target", "options"])
 def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
+    def compile(src: triton.Source, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
         if target is None:
-            target = sys.modules["triton.runtime.driver"].driver.active.get_current_target()
+            target = triton.current_target()
         call, kernel, name = _Watched(src, target, options), None, getattr(src, "name", None)
         token = current.set(call)
         try:
@@ -104,7 +114,7 @@ def _take_the_key(call: _Watched) -> None:
     call.source = _source_key(call)
 
 
-def _for_the_caller(call: Compile, kernel: Any) -> Any:
+def _for_the_caller(call: Compile, kernel: triton.CompiledKernel) -> Any:
     if call.source is not None:
         kernel.src = call.src  # in place of its stand-in
     for listener in call.listeners:
@@ -113,10 +123,10 @@ def _for_the_caller(call: Compile, kernel: Any) -> Any:
 
 
 def _source_key(call: Compile) -> SourceKey | None:
-    preset, triton = call.preset, sys.modules["triton"]
-    if not isinstance(call.src, triton.compiler.ASTSource):
+    preset = call.preset
+    if not isinstance(call.src, triton.compiler().ASTSource):
         return None
-    if not isinstance(call.target, triton.backends.compiler.GPUTarget):  # Triton says what is wrong.
+    if not triton.is_target(call.target):  # Triton says what is wrong.
         return None
     if front_end.is_text(call.src):
         return TextKey(call.src)
@@ -179,7 +189,7 @@ def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
 
 def _with_hidden(read_stock: Callable[[], dict[str, str]]) -> dict[str, str]:
     """Triton's variables, with a mark for each that C code or `os.putenv` has set, which no knob sees."""
-    with state.lock:  # See line_info.py.
+    with state.lock:  # A front end in another thread may change one for a moment.
         stock = read_stock()
     return stock | {f"{key}_IN_C": stock[key] for key in stock if key in _read_by_cpp and not environ.accounts_for(key)}
 
@@ -196,6 +206,9 @@ def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
         return call.preset.manager(call, manager) if call.reach is Reach.COMPILE else manager
 
     return get_cache_manager
+
+
+group.assign("triton.compiler.compiler:get_cache_manager", _proxying)
 
 
 class _Manager:
@@ -248,6 +261,7 @@ class _Manager:
         return self._manager.put(*args, **kwargs)
 
 
+@group.replace("triton.runtime._async_compile:AsyncCompileMode.submit", ["key", "compile_fn"], triton.has_async_compile)
 def _submit(stock: Callable[..., Any]) -> Callable[..., Any]:
     """An asynchronous compile runs later and in another thread, but with the knobs of the moment it was asked for."""
 

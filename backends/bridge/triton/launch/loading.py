@@ -1,44 +1,26 @@
-"""Shows each load of a kernel onto a device to `warm/loads.py`, and keeps preloading out of graph captures."""
+"""Lets a launch use a kernel that preloading has put on the device, and keeps Triton from unloading what is not its."""
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
-from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.warm import loads
 
-# torch's classes that capture a CUDA graph, by module. Neither calls the other.
-_GRAPHS = {"torch.cuda.graphs": "CUDAGraph", "torch.accelerator.graphs": "Graph"}
+group = Group("loading", lost="kernels cannot be preloaded, and runtime.on_load has no effect")
 
 
-def apply(patches: Patches) -> None:
-    kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
-    patches.wrap(kernel, "_init_handles", _asking_first)
-    preloading = patches.branch()
-
-    def prepare() -> None:
-        if not preloading.applied:
-            if hasattr(kernel, "__del__"):
-                preloading.wrap(kernel, "__del__", _unloading_only_its_own)
-            for module, name in _GRAPHS.items():
-                preloading.when_imported(module, functools.partial(_announce_captures, module, name))
-
-    patches.append(loads.before_preloading, prepare)
-    patches.follow("cache.preload", loads.follow_the_knob)
-
-
-def _asking_first(stock: Callable[[Any], None]) -> Callable[[Any], None]:
-    def _init_handles(self: Any) -> None:
+@group.replace("triton.compiler.compiler:CompiledKernel._init_handles")
+def _asking_preloading_first(original: Callable[..., None]) -> Callable[..., None]:
+    def _init_handles(self: triton.CompiledKernel) -> None:
         if self.module is not None:
             return
-        if hasattr(self, "_knobs_twin"):
-            return stock(self)
-        device = sys.modules["triton.runtime.driver"].driver.active.get_current_device()
-        if not (handles := loads.handles_for(self, device)):
-            return stock(self)
+        is_preloading = hasattr(self, "_knobs_preloaded")
+        handles = {} if is_preloading else loads.handles_for(self, triton.driver().get_current_device())
+        if not handles:
+            return original(self)
         self._knobs_borrows = True
         for name, value in handles.items():
             setattr(self, name, value)
@@ -46,37 +28,15 @@ def _asking_first(stock: Callable[[Any], None]) -> Callable[[Any], None]:
     return _init_handles
 
 
-def _unloading_only_its_own(stock: Callable[[Any], None]) -> Callable[[Any], None]:
-    def __del__(self: Any) -> None:
-        if not hasattr(self, "_knobs_borrows"):
-            stock(self)
+@group.wrap("triton.compiler.compiler:CompiledKernel.__del__", when=triton.unloads_kernels)
+def _unloading_only_its_own(original: Callable[..., None], kernel: triton.CompiledKernel) -> None:
+    """Leave borrowed handles, and CPU kernels: the active driver may be a GPU's by now, or none."""
+    is_for_the_cpu = hasattr(getattr(kernel, "metadata", None), "check_bounds")
+    if not (is_for_the_cpu or hasattr(kernel, "_knobs_borrows")):
+        original(kernel)
 
-    return __del__
 
-
-def _announce_captures(module: str, name: str, patches: Patches) -> None:
-    from knobs.backends.warm.preloading import devices
-
-    def beginning(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                devices.capture_begins(self)
-                return stock(self, *args, **kwargs)
-            except BaseException:
-                devices.capture_ended(self)
-                raise
-
-        return capture_begin
-
-    def ending(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return stock(self, *args, **kwargs)
-            finally:
-                devices.capture_ended(self)
-
-        return capture_end
-
-    graph = getattr(sys.modules[module], name)
-    patches.wrap(graph, "capture_begin", beginning)
-    patches.wrap(graph, "capture_end", ending)
+@group.setup
+def _offer_preloading(changes: Changes) -> None:
+    changes.set_item(vars(loads), "is_supported", True)
+    changes.follow("cache.preload", loads.follow_the_knob)

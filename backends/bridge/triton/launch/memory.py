@@ -16,7 +16,9 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches, Unverified, getter_of
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group, Misfit
+from knobs.backends.bridge.replacing import Changes, getter_of
 from knobs.backends.kernels.compiling import Listener
 from knobs.backends.kernels.front_end import interface_of
 from knobs.backends.kernels.in_memory import (
@@ -56,19 +58,21 @@ _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 _options_under: ContextVar[str | None] = ContextVar("knobs.options_under", default=None)
 
 
-def apply(patches: Patches) -> None:
+group = Group("memory", lost="kernels in memory do not follow a changed knob")
+
+group.assign("triton.runtime.jit:JITFunction.device_caches", lambda _: property(_read, _write), is_new=True)
+
+
+@group.setup
+def _follow_the_knobs(changes: Changes) -> None:
     global _before_attach
-    function = sys.modules["triton.runtime.jit"].JITFunction
-    if not hasattr(function, "create_binder"):
-        raise Unverified("JITFunction keeps no device_caches")
+    if not hasattr(triton.jit().JITFunction, "create_binder"):
+        raise Misfit("JITFunction keeps no device_caches")
     with contextlib.suppress(KnobError):
         _before_attach = identity_of(Snapshot())
-    patches.set(function, "device_caches", property(_read, _write), new=True)
-    if hasattr(function, "_pack_args"):
-        patches.wrap(function, "_pack_args", _noting_the_identity)
-    patches.observe(_value_changed, lambda slot: _counts(slot) and _stands_alone(slot))
-    patches.observe(_knob_changed, lambda slot: _counts(slot) and not _stands_alone(slot))
-    patches.listen(_Marker)
+    changes.observe(_value_changed, lambda slot: _counts(slot) and _stands_alone(slot))
+    changes.observe(_knob_changed, lambda slot: _counts(slot) and not _stands_alone(slot))
+    changes.listen(_Marker)
 
 
 def forget_kernels() -> None:
@@ -146,18 +150,16 @@ def _knob_changed(slot: Slot | None = None) -> None:
     _era, _identity, _last = object(), None, None
 
 
-def _noting_the_identity(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def pack_args(*args: Any, **kwargs: Any) -> Any:
-        _options_under.set(present_identity())
-        return stock(*args, **kwargs)
-
-    return pack_args
+@group.wrap("triton.runtime.jit:JITFunction._pack_args", when=triton.packs_arguments_apart)
+def _noting_the_identity(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    _options_under.set(present_identity())
+    return original(*args, **kwargs)
 
 
 class _Marker(Listener):
     """Marks a kernel with its identity and with what it read. A compile is also where an edited file comes to light."""
 
-    def result(self, kernel: Any) -> Any:
+    def result(self, kernel: triton.CompiledKernel) -> Any:
         """If the launch passed over a kernel that has this very binary, that one is loaded already."""
         earlier = (outdated.get() or {}).get(kernel.hash)
         if earlier is None or earlier.kernel != kernel.kernel or earlier.src.fn is not getattr(kernel.src, "fn", None):
@@ -172,7 +174,7 @@ class _Marker(Listener):
             )
         return earlier
 
-    def ended(self, kernel: Any) -> None:
+    def ended(self, kernel: triton.CompiledKernel | None) -> None:
         outdated.set(None)
         if kernel is None:
             return
@@ -191,7 +193,7 @@ class _Marker(Listener):
             _knob_changed()
 
 
-def _note_arguments(function: Any, paths: Iterable[Any]) -> None:
+def _note_arguments(function: triton.JITFunction, paths: Iterable[Any]) -> None:
     """From now on, have each launch of the function show the objects that it passes at these places."""
     for devices in list(vars(function).get("_knobs_memory", {}).values()):
         for device, (*others, binder) in list(devices.items()):
@@ -218,19 +220,19 @@ class _Filling(GuardedKernels):
         self.put(key, kernel)
         return kernel
 
-    def __setitem__(self, key: Any, kernel: Any) -> None:
+    def __setitem__(self, key: Any, kernel: triton.CompiledKernel) -> None:
         super().__setitem__(key, kernel)
         if own_attribute(kernel, "asm"):
             self.first[key] = kernel
 
-    def guards_of(self, key: Any, kernel: Any) -> list[Any]:
+    def guards_of(self, key: Any, kernel: triton.CompiledKernel) -> list[Any]:
         return self.first.guards_of(key, kernel)
 
 
 class _Devices(defaultdict[Any, Any]):
     """One identity's `device_caches`. Identities that differ only for other backends share a device's entry."""
 
-    function: Any
+    function: triton.JITFunction
     identity: str
 
     def __missing__(self, device: Any) -> Any:
@@ -263,7 +265,7 @@ class _Devices(defaultdict[Any, Any]):
         return _devices, (self.function, self.identity, {}), None, None, iter(self.items())
 
 
-def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> _Devices:
+def _devices(function: triton.JITFunction, identity: str, stock: dict[Any, Any]) -> _Devices:
     devices = _Devices()
     devices.function, devices.identity = _functions.setdefault(id(function), function), identity
     for device, entry in stock.items():
@@ -271,14 +273,14 @@ def _devices(function: Any, identity: str, stock: dict[Any, Any]) -> _Devices:
     return devices
 
 
-def keeps(function: Any) -> bool:
+def keeps(function: object) -> bool:
     """Whether the function's `device_caches` is the one of this file."""
     return getter_of(function, "device_caches") is _read
 
 
-def _read(function: Any) -> Any:
+def _read(function: triton.JITFunction) -> Any:
     try:
-        return function._knobs_memory[_identity if _local_writes() is None else present_identity()]
+        return function._knobs_memory[_identity if _local_writes() is None else present_identity()]  # type: ignore[index]
     except (AttributeError, KeyError):
         pass
     attributes, identity = vars(function), present_identity()
@@ -303,7 +305,7 @@ def _forget_one(known: dict[str, _Devices]) -> None:
                 let_go(kernel)
 
 
-def _write(function: Any, stock: dict[Any, Any]) -> None:
+def _write(function: triton.JITFunction, stock: dict[Any, Any]) -> None:
     attributes = vars(function)
     attributes["device_caches"] = stock  # for a process without us that unpickles the function
     attributes["_knobs_memory"] = {(now := present_identity()): _devices(function, now, stock)} if stock else {}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels.compiling import Listener
 from knobs.backends.kernels.functions import Stop, stopping_at_the_compile
 from knobs.backends.kernels.in_memory import own_attribute
@@ -47,29 +48,30 @@ def as_candidate() -> contextlib.AbstractContextManager[None]:
     return _within(role=_BENCHMARKED)
 
 
-def apply(patches: Patches) -> None:
-    patches.listen(_Compiles)
-    launches = patches.branch()
+group = Group("recorder", lost="cache.record has no effect")
 
+
+@group.setup
+def _follow_the_knob(changes: Changes) -> None:
     def follow() -> None:
         global _recorder
         _recorder = None
         with contextlib.suppress(KnobError):  # whoever reads the knob is told
-            if path := cache.record:
+            if cache.record:
                 from knobs.backends.warm.record.recording import recorder
 
-                if not launches.applied:
-                    autotuner = sys.modules["triton.runtime.autotuner"].Autotuner
-                    launches.wrap(autotuner, "_bench", _bench, params=("args", "config"))
-                    launches.wrap(autotuner, "run", _tuned, params=("args", "kwargs"))
-                    launches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", _run, params=("args", "grid"))
-                _recorder = recorder(path)
+                _recorder = recorder(cache.record)
 
-    patches.follow("cache.record", follow)
+    changes.listen(_Compiles)
+    changes.follow("cache.record", follow)
+
+
+def is_on() -> bool:
+    return _recorder is not None
 
 
 class _Compiles(Listener):
-    def ended(self, kernel: Any) -> None:
+    def ended(self, kernel: triton.CompiledKernel | None) -> None:
         if kernel is not None and (recorder := _recorder) is not None:
             if (compiled := _launch.get().compiled) is None:
                 recorder.compiled(self.call, kernel)
@@ -77,40 +79,42 @@ class _Compiles(Listener):
                 compiled.append((kernel, self.call.snapshot))
 
 
-def _run(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if (recorder := _recorder) is None:
-            return stock(self, *args, grid=grid, warmup=warmup, **kwargs)
-        if (outer := _launch.get()).role is _LISTED:
-            return recorder.launched(self, args, kwargs, _would_compile(stock, self, args, kwargs), "candidate", None)
-        compiled: list[tuple[Any, Snapshot]] = []
-        token, kernel = _launch.set(_Launch(outer.role, compiled, outer.news)), None
-        try:
-            return (kernel := stock(self, *args, grid=grid, warmup=warmup, **kwargs))
-        finally:
-            _launch.reset(token)
-            if kernel is not None or compiled:  # It counts even if it then does not fit the device.
-                first, snapshot = compiled[0] if compiled else (None, None)
-                role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
-                function, made = getattr(self, "_knobs_original", self), _made(first if kernel is None else kernel)
-                new = recorder.launched(function, args, kwargs, made, role, snapshot)
-                if role == "winner" and outer.news is not None:
-                    outer.news.append(new)
+def around_function(
+    onward: Callable[..., Any], function: triton.JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+) -> Any:
+    """Launch a `@triton.jit` function by `onward`, and record the variant."""
+    if (recorder := _recorder) is None:
+        return onward(function, *args, grid=grid, warmup=warmup, **kwargs)
+    if (outer := _launch.get()).role is _LISTED:
+        return recorder.launched(
+            function, args, kwargs, _would_compile(onward, function, args, kwargs), "candidate", None
+        )
+    compiled: list[tuple[Any, Snapshot]] = []
+    token, kernel = _launch.set(_Launch(outer.role, compiled, outer.news)), None
+    try:
+        return (kernel := onward(function, *args, grid=grid, warmup=warmup, **kwargs))
+    finally:
+        _launch.reset(token)
+        if kernel is not None or compiled:  # It counts even if it then does not fit the device.
+            first, snapshot = compiled[0] if compiled else (None, None)
+            role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
+            original, made = getattr(function, "_knobs_original", function), _made(first if kernel is None else kernel)
+            new = recorder.launched(original, args, kwargs, made, role, snapshot)
+            if role == "winner" and outer.news is not None:
+                outer.news.append(new)
 
-    return run
 
-
-def _made(kernel: Any) -> Call:
+def _made(kernel: triton.CompiledKernel | None) -> Call:
     from knobs.backends.warm.record.recording import Call
 
     return Call(own_attribute(kernel, "src"), None, kernel)
 
 
-def _would_compile(stock: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+def _would_compile(stock: Callable[..., Any], function: triton.JITFunction, args: Any, kwargs: dict[str, Any]) -> Call:
     """What a launch with these arguments would compile, or has compiled before."""
     from knobs.backends.warm.record.recording import Call
 
-    def stop(src: Any, **_: object) -> None:
+    def stop(src: triton.Source, **_: object) -> None:
         raise Stop(src)
 
     try:
@@ -122,25 +126,19 @@ def _would_compile(stock: Callable[..., Any], function: Any, args: Any, kwargs: 
     return _made(kernel)
 
 
-def _bench(stock: Callable[..., Any]) -> Callable[..., Any]:
-    return _within(role=_BENCHMARKED)(stock)
+def around_autotuner(onward: Callable[..., Any], tuner: triton.Autotuner, *args: Any, **kwargs: Any) -> Any:
+    """Launch an autotuned kernel by `onward`. If its winner is new to the record, list all its candidates there."""
+    if _recorder is None or len(tuner.configs) < 2:
+        return onward(tuner, *args, **kwargs)
+    news: list[bool] = []
+    with _within(news=news):
+        result = onward(tuner, *args, **kwargs)
+    if any(news):
+        _list_candidates(tuner, args, kwargs)
+    return result
 
 
-def _tuned(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _recorder is None or len(self.configs) < 2:
-            return stock(self, *args, **kwargs)
-        news: list[bool] = []
-        with _within(news=news):
-            result = stock(self, *args, **kwargs)
-        if any(news):
-            _list_candidates(self, args, kwargs)
-        return result
-
-    return run
-
-
-def _list_candidates(tuner: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _list_candidates(tuner: triton.Autotuner, args: Any, kwargs: dict[str, Any]) -> None:
     """Record the call with each other configuration, launching none: on another device, another may win.
 
     A configuration's `pre_hook` may write to tensors, so one that has it is recorded only when it really runs.

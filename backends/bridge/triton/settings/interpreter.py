@@ -10,37 +10,39 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.core import registry
 from knobs.core.errors import KnobError
 from knobs.namespaces import runtime
 from knobs.namespaces.base import too_late
 
-_INTERPRETER = "triton.runtime.interpreter"
+group = Group("interpreter", lost="runtime.interpret works only when set before `import triton`")
+tidying = Group("tidying", lost="a compile after an interpreted launch may fail")
 
 
-def apply(patches: Patches) -> None:
-    patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "__call__", _callable_when_interpreted)
-    patches.when_imported(
-        _INTERPRETER, lambda later: later.wrap(sys.modules[_INTERPRETER].GridExecutor, "__call__", _tidying_up)
-    )
-    patches.set_item(too_late, registry.find("runtime.interpret"), _too_late)
+@group.setup
+def _warn_of_late_writes(changes: Changes) -> None:
+    changes.set_item(too_late, registry.find("runtime.interpret"), _too_late)
 
 
+@group.replace("triton.runtime.jit:JITFunction.__call__")
 def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
     """`tl.sum` and its kin were decorated for the compiler when Triton was imported; interpreted kernels call them."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_globals.get("__name__") != _INTERPRETER:
+        while frame is not None and frame.f_globals.get("__name__") != triton.INTERPRETER:
             frame = frame.f_back
         if frame is None:
             return stock(self, *args, **kwargs)
-        return sys.modules[_INTERPRETER].InterpretedFunction(self.fn)(*args, **kwargs)
+        return triton.interpreter().InterpretedFunction(self.fn)(*args, **kwargs)
 
     return call
 
 
+@tidying.replace(f"{triton.INTERPRETER}:GridExecutor.__call__")
 def _tidying_up(stock: Callable[..., Any]) -> Callable[..., Any]:
     """The interpreter replaces the functions of `triton.language`, and leaves some that a later compile would need."""
     lock, running, before = threading.Lock(), set[object](), list[tuple[Any, dict[str, Any]]]()
@@ -48,7 +50,7 @@ def _tidying_up(stock: Callable[..., Any]) -> Callable[..., Any]:
     def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         with lock:
             if not running:
-                language = sys.modules["triton.language"]
+                language = triton.language()
                 classes = [
                     each
                     for each in vars(language.core).values()
@@ -72,9 +74,8 @@ def _tidying_up(stock: Callable[..., Any]) -> Callable[..., Any]:
     return launch
 
 
-def _defined(module: str, name: str) -> list[Any]:
+def _defined(cls: type | None) -> list[Any]:
     """The Python functions behind every living instance of a class. Triton keeps no list of them."""
-    cls = getattr(sys.modules.get(module), name, None)
     return [each.fn for each in gc.get_referrers(cls) if type(each) is cls and hasattr(each, "fn")] if cls else []
 
 
@@ -85,12 +86,12 @@ def _too_late(interpret: bool) -> str | None:
     except KnobError:
         pass
     if interpret:
-        found = _defined("triton.runtime.jit", "JITFunction")
+        found = _defined(triton.jit().JITFunction)
         stuck = [
             fn for fn in found if not (getattr(fn, "__module__", None) or "triton.").startswith(("triton.", "torch."))
         ]
     else:
-        stuck = _defined(_INTERPRETER, "InterpretedFunction")
+        stuck = _defined(getattr(triton.if_imported("runtime.interpreter"), "InterpretedFunction", None))
     if not stuck:
         return None
     names = sorted({f"{fn.__module__}.{fn.__name__}" for fn in stuck})

@@ -9,38 +9,60 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import Compile, current
 from knobs.core import environ, observers, registry, rules, state
 from knobs.core.errors import KnobError
 from knobs.core.pinning import deciding_layers
 from knobs.core.slots import Layer, Slot
-from knobs.namespaces import release, runtime
+from knobs.namespaces import compilation, release, runtime
 from knobs.namespaces.base import too_late
 
 _slots: dict[bytes, Slot] = {}
 _wanted: set[Slot] = set()
 
 
-def apply(patches: Patches) -> None:
+group = Group("native", lost="Triton's C++ may read a variable differently from its knob", after="triton")
+line_info = Group("line info", lost="compilation.disable_line_info cannot differ for one thread or kernel")
+
+
+@group.replace("os:unsetenv")
+@group.replace("os:putenv")
+def _reporting(original: Callable[..., None]) -> Callable[..., None]:
+    """`os.environ` calls these, and nothing else tells of a write that is undone."""
+    return functools.partial(environ.reported, original)
+
+
+@group.setup
+def _show_the_knobs(changes: Changes) -> None:
     _slots.update({slot.knob.raw_key: slot for slot in registry.slots() if slot.knob.native and slot.knob.releases})
     _wanted.update(_slots.values())
-    patches.observe(lambda _: _align(), _wanted.__contains__)
-    patches.append(snapshot.mismatches, _align)
-    patches.set_item(too_late, registry.find("runtime.default_backend"), _driver_is_chosen)
-    for name in ("putenv", "unsetenv"):  # `os.environ` calls these, and nothing else tells of a write that is undone.
-        patches.wrap(os, name, lambda stock: functools.partial(environ.reported, stock))
-    patches.set_item(vars(environ), "reporting", True)
-    for name in ("__setitem__", "__delitem__"):
-        patches.wrap(environ.mapping_class, name, _telling_observers)
+    changes.observe(lambda _: _align(), _wanted.__contains__)
+    changes.append(snapshot.mismatches, _align)
+    changes.set_item(too_late, registry.find("runtime.default_backend"), _driver_is_chosen)
+    changes.set_item(vars(environ), "reporting", True)
     _align()
 
 
+@line_info.wrap("triton.compiler.code_generator:CodeGenerator.__init__")
+def _with_own_line_info(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Obey a value for one thread or kernel. C++ reads the variable here, in the front end, which no worker runs."""
+    slot = registry.find("compilation.disable_line_info")
+    with state.lock:  # No other thread may see the variable while it is changed.
+        if not _is_for_some(slot.top()):
+            return original(*args, **kwargs)
+        with environ.shown_briefly(slot.knob.raw_key, b"1" if compilation.disable_line_info else None):
+            return original(*args, **kwargs)
+
+
+@group.replace("os:_Environ.__delitem__")
+@group.replace("os:_Environ.__setitem__")
 def _telling_observers(stock: Callable[..., None]) -> Callable[..., None]:
     """Once `os.environ` has a new text for a knob's variable, all that remembers the knob's value is told."""
 
@@ -71,7 +93,7 @@ def _slots_by_variable(slots: tuple[Slot, ...]) -> dict[bytes, list[Slot]]:
 
 
 def _driver_is_chosen(backend: str | None) -> str | None:
-    if backend == runtime.default_backend or vars(sys.modules["triton.runtime.driver"].driver).get("_default") is None:
+    if backend == runtime.default_backend or not triton.has_default_driver():
         return None
     return (
         "runtime.default_backend is read once, when Triton first needs a driver, so it now affects only child "

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels import snapshot
 from knobs.core import environ, registry
 from knobs.core.descriptor import env_base
@@ -17,8 +18,12 @@ _NO_CODE = ("cache", "redis", "build", "autotuning", "proton")
 _KINDS = ("boolean", "integer", "text", "choice")
 
 
-def apply(patches: Patches) -> None:
-    theirs, ours = sys.modules["triton.knobs"], registry.by_name()
+group = Group("unknown knobs", lost="a knob that is new in this Triton is not in the key, and a new default is ignored")
+
+
+@group.setup
+def _compare_the_namespaces(changes: Changes) -> None:
+    theirs, ours = triton.settings(), registry.by_name()
     for name, target in list(vars(theirs).items()):
         if not isinstance(target, theirs.base_knobs):
             continue
@@ -30,7 +35,7 @@ def apply(patches: Patches) -> None:
         if unknown and name not in _NO_CODE:
             backend = next((slot.backend for slot in known.values()), None)
             for slot in registry.slots(type(name, (base_knobs,), {**unknown, "_backend": backend}, in_key=True)()):
-                patches.append(snapshot.unregistered, slot)
+                changes.append(snapshot.unregistered, slot)
 
 
 def _follow(slot: Slot, descriptor: Any) -> None:

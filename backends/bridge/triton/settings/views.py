@@ -13,7 +13,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from knobs import namespaces
-from knobs.backends.bridge.patching import Patches
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import current
 from knobs.core import environ, observers, registry, state
@@ -29,41 +31,48 @@ from knobs.namespaces.base import lacking
 _views: dict[str, Any] = {}  # the objects of `triton.knobs` that show our values, by name
 
 
-def apply(patches: Patches) -> None:
-    theirs = sys.modules["triton.knobs"]
-    hooks: dict[Slot, tuple[View, str]] = {}
-    for name, holder in list(registry.by_name().items()):
-        if isinstance(target := getattr(theirs, name, None), theirs.base_knobs):
-            view = View(theirs, target, holder, patches)
-            patches.set_item(_views, name, target)
-            patches.note(theirs, f"{name}.__class__")
-            hooks |= {slot: (view, name) for name, slot in view.slots.items() if not slot.knob.key}
+_hooks: dict[Slot, tuple[View, str]] = {}
+
+group = Group("views", lost="Triton sees only the knobs that reach it through the environment")
+
+
+def _make_a_view(changes: Changes, theirs: Any, name: str) -> None:
+    view = View(theirs, getattr(theirs, name), registry.by_name()[name], changes)
+    changes.set_item(_views, name, view.target)
+    _hooks.update({slot: (view, hook) for hook, slot in view.slots.items() if not slot.knob.key})
+
+
+for _name in ("build", "redis", "cache", "compilation", "autotuning", "runtime", "language", "nvidia", "amd", "proton"):
+    group.custom(f"triton.knobs:{_name}")(_make_a_view)
+
+group.assign("triton.knobs:CompileTimes", lambda _: protocols.CompileTimes)
+group.assign("triton.knobs:NvidiaTool", lambda _: tools.NvidiaTool)
+group.replace("triton.knobs:refresh_knobs", when=triton.has_refresh_knobs)(lambda _: _refresh)
+
+
+@group.setup
+def _connect(changes: Changes) -> None:
+    """Finish the views' own classes, and show Triton each change of a hook."""
 
     def push(slot: Slot | None) -> None:
         if slot is not None:
-            view, name = hooks[slot]
+            view, name = _hooks[slot]
             view.push(name)
 
-    patches.observe(push, hooks.__contains__)
-    patches.append(snapshot.mismatches, _read_from_copies)
-    patches.set(theirs, "CompileTimes", protocols.CompileTimes)
-    patches.set(theirs, "NvidiaTool", tools.NvidiaTool)
-    patches.set(
-        type(theirs.compilation),
-        "always_compile",
-        Traceable(_always_compile, registry.find("compilation.always_compile")),
-    )
-    patches.set(type(theirs.cache), "redis", theirs.redis, new=True)  # where Triton's Redis backend looks for it
-    if hasattr(theirs, "refresh_knobs"):
-        patches.wrap(theirs, "refresh_knobs", lambda _: _refresh)
+    theirs = triton.settings()
+    changes.observe(push, _hooks.__contains__)
+    changes.append(snapshot.mismatches, _read_from_copies)
+    type(theirs.compilation).always_compile = Traceable(_always_compile, registry.find("compilation.always_compile"))
+    type(theirs.cache).redis = theirs.redis  # where Triton's Redis backend looks for it
     for slot in registry.slots():
-        if slot.top().origin == "env" and (message := lacking(slot)):
+        message = lacking(slot) if slot.top().origin == "env" else None
+        if message:
             warn_once(slot.name, message)
 
 
 def shows(namespace: str, *names: str) -> bool:
     """Whether `triton.knobs` shows our values of these. A program may have replaced the namespace, or a knob in it."""
-    found = getattr(sys.modules["triton.knobs"], namespace)
+    found = getattr(triton.settings(), namespace)
     return found is _views.get(namespace) and all(type(vars(type(found)).get(name)) is Traceable for name in names)
 
 
@@ -71,7 +80,7 @@ def _refresh() -> None:
     """Ours, and what Triton's does for a copy that stands in for one of its namespaces."""
     refresh_knobs()
     for name, frozen in (("runtime", "debug"), ("compilation", "instrumentation_mode")):
-        if (other := getattr(sys.modules["triton.knobs"], name)) is not _views[name]:
+        if (other := getattr(triton.settings(), name)) is not _views[name]:
             setattr(other, frozen, getattr(registry.by_name()[name], frozen))
 
 
@@ -82,7 +91,7 @@ def _always_compile(_: object) -> bool:
 
 def _read_from_copies() -> dict[Slot, str]:
     """What Triton reads in place of our values, where a program has replaced one of its namespaces by a copy."""
-    found, theirs = {}, sys.modules.get("triton.knobs")
+    found, theirs = {}, triton.if_imported("knobs")
     for name, view in _views.items():
         if (other := getattr(theirs, name, view)) is view:
             continue
@@ -131,7 +140,7 @@ class _Attributes(dict[str, Any]):
 class View:
     """Ties one of Triton's namespaces, `target`, to ours, `holder`."""
 
-    def __init__(self, theirs: Any, target: Any, holder: Holder, patches: Patches) -> None:
+    def __init__(self, theirs: Any, target: Any, holder: Holder, changes: Changes) -> None:
         self.theirs, self.target, self.holder = theirs, target, holder
         self.stock = stock = type(target)
         self.slots = {
@@ -149,7 +158,7 @@ class View:
         attributes.view = self
         target.__dict__ = attributes
         target.__class__ = type(stock.__name__, (stock,), {**members, **self._methods()})
-        patches.on_undo(self._undo)
+        changes.on_undo(self._undo)
         self.adopt()
 
     def _undo(self) -> None:

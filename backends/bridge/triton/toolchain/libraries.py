@@ -1,24 +1,26 @@
-"""The GPU backends' libraries follow their knobs and their content."""
+"""Makes the GPU backends' libraries follow their knobs and their content, and keeps secrets from their tools."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import os
-import sys
+import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches, forgetful
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes, like_a_memo, without_memo
 from knobs.core.digests import file_digest
+from knobs.core.secret_variables import environment_without_secrets
 from knobs.namespaces import amd
 
-
-def apply(patches: Patches) -> None:
-    patches.when_imported("triton.backends.nvidia.driver", _nvidia_driver)
-    patches.when_imported("triton.backends.nvidia.compiler", _nvidia_compiler)
-    patches.when_imported("triton.backends.amd.driver", _amd_driver)
-    patches.when_imported("triton.backends.amd.compiler", _amd_compiler)
+libcuda = Group("libcuda", lost="a change of libcuda may be ignored")
+libhip = Group("libhip", lost="a change of libhip may be ignored")
+nvidia_libraries = Group("NVIDIA's libraries", lost="an edit of libdevice may be ignored")
+amd_libraries = Group("AMD's libraries", lost="an edit of a library that AMD kernels link may be ignored")
+secrets = Group("secrets", lost="ptxas and the C compiler get secret knobs in their environment")
 
 
 def _libcuda_dirs() -> list[str]:
@@ -27,45 +29,46 @@ def _libcuda_dirs() -> list[str]:
     return libcuda_dirs()
 
 
-def _file_hash(path: str) -> str:
-    return file_digest(os.fspath(path))
+libcuda.replace("triton.backends.nvidia.driver:libcuda_dirs")(lambda _: like_a_memo(_libcuda_dirs))
+libcuda.replace("triton.backends.nvidia.driver:library_dirs")(without_memo)
 
 
-def _nvidia_driver(patches: Patches) -> None:
-    driver = sys.modules["triton.backends.nvidia.driver"]
-    patches.wrap(driver, "libcuda_dirs", lambda _: forgetful(_libcuda_dirs))
-    patches.wrap(driver, "library_dirs", lambda memo: forgetful(memo.__wrapped__))
+@libhip.replace("triton.backends.amd.driver:_get_path_to_hip_runtime_dylib")
+def _remembered_by_knob(memo: Any) -> Callable[[], Any]:
+    search = memo.__wrapped__
+    remembered = functools.lru_cache(lambda _: search())
+    return like_a_memo(lambda: remembered(amd.libhip_path))
 
 
-def _amd_driver(patches: Patches) -> None:
-    def by_knob(memo: Any) -> Callable[[], Any]:
-        search = memo.__wrapped__
-        remembered = functools.lru_cache(lambda _: search())
-        return forgetful(lambda: remembered(amd.libhip_path))
-
-    patches.wrap(sys.modules["triton.backends.amd.driver"], "_get_path_to_hip_runtime_dylib", by_knob)
+@nvidia_libraries.replace("triton.backends.nvidia.compiler:file_hash", ["path"])
+@amd_libraries.replace("triton.backends.amd.compiler:file_hash", ["path"], triton.hashes_amd_libraries)
+def _by_present_content(_: object) -> Callable[[str], str]:
+    return like_a_memo(lambda path: file_digest(os.fspath(path)))
 
 
-def _nvidia_compiler(patches: Patches) -> None:
-    compiler = sys.modules["triton.backends.nvidia.compiler"]
-    patches.wrap(compiler, "file_hash", lambda _: forgetful(_file_hash), params=("path",))
+@amd_libraries.wrap("triton.backends.amd.compiler:HIPOptions.hash", when=lambda: not triton.hashes_amd_libraries())
+def _with_content(original: Callable[[Any], str], options: Any) -> str:
+    """Add the content of each library to the hash. The bundled ones stay out, so that default keys are stock's."""
+    bundled = os.path.join(os.path.dirname(triton.amd_compiler().__file__), "lib")
+    paths = [path for _, path in options.extern_libs if os.path.dirname(path) != bundled and os.path.isfile(path)]
+    if not paths:
+        return original(options)
+    return hashlib.sha256("-".join([original(options), *map(file_digest, paths)]).encode()).hexdigest()
 
 
-def _amd_compiler(patches: Patches) -> None:
-    compiler = sys.modules["triton.backends.amd.compiler"]
-    if hasattr(compiler, "file_hash"):
-        patches.wrap(compiler, "file_hash", lambda _: forgetful(_file_hash), params=("path",))
-        return
-    # Earlier releases key a library by its path. The bundled ones stay out here, so that default keys are stock's.
-    bundled = os.path.join(os.path.dirname(compiler.__file__ or ""), "lib")
+class _Subprocess:
+    """Stands for the module `subprocess`, and starts programs without the secret knobs."""
 
-    def with_content(original: Callable[[Any], str]) -> Callable[[Any], str]:
-        def hash(self: Any) -> str:
-            paths = [path for _, path in self.extern_libs if os.path.dirname(path) != bundled and os.path.isfile(path)]
-            if not paths:
-                return original(self)
-            return hashlib.sha256("-".join([original(self), *map(_file_hash, paths)]).encode()).hexdigest()
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(subprocess, name)
+        if name not in ("run", "call", "check_call", "check_output"):
+            return found
+        return functools.partial(found, env=environment_without_secrets())
 
-        return hash
 
-    patches.wrap(compiler.HIPOptions, "hash", with_content)
+@secrets.custom("triton.backends.amd.compiler:subprocess", when=triton.links_amd_kernels_by_a_program)
+@secrets.custom("triton.backends.nvidia.compiler:subprocess")
+@secrets.custom("triton.runtime.build:subprocess")
+def _without_secrets(changes: Changes, module: Any, name: str) -> None:
+    if getattr(module, name) is subprocess:
+        changes.assign(module, name, _Subprocess())

@@ -1,70 +1,59 @@
-"""The NVIDIA backend follows a change of ptxas or its options, and a ptxas that does not fit is an exception."""
+"""Makes the NVIDIA backend follow a change of ptxas or its options, and raise for a ptxas that does not fit."""
 
 from __future__ import annotations
 
-import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from knobs.backends.bridge.patching import Patches, forgetful
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import like_a_memo, without_memo
 from knobs.namespaces import nvidia
 from knobs.namespaces.tools import probe
 
+_MODULE = "triton.backends.nvidia.compiler"
 
-def apply(patches: Patches) -> None:
-    patches.when_imported("triton.backends.nvidia.compiler", _apply)
-
-
-def _apply(patches: Patches) -> None:
-    compiler = sys.modules["triton.backends.nvidia.compiler"]
-    by_target = bool(inspect.signature(compiler.get_ptxas).parameters)
-
-    def tool_for(arch: int) -> Any:
-        return compiler.get_ptxas(arch) if by_target else compiler.get_ptxas()
-
-    def version_text(arch: int = 80) -> str:
-        """What Triton puts in the key: the tool's own words."""
-        return probe(tool_for(arch).path)[1] if nvidia.mock_ptx_version is None else nvidia.mock_ptx_version
-
-    def explaining(stock: Callable[[str], int]) -> Callable[[str], int]:
-        def ptx_get_version(cuda_version: str) -> int:
-            try:
-                return stock(cuda_version)
-            except RuntimeError:
-                from knobs.backends.build import ptxas
-
-                raise ptxas.unknown_to_triton(cuda_version) from None
-
-        return ptx_get_version
-
-    def checked(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def add_stages(self: Any, stages: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-            from knobs.backends.build import ptxas
-
-            tool = tool_for(target := self.target.arch)
-            for capability in {target, self._parse_arch(options.arch)}:
-                ptxas.check_ptxas(tool.path, tool.version, capability, ptxas.deciding_knob(target))
-                if options.ptx_version is not None:
-                    ptxas.check_ptx_version(options.ptx_version, capability)
-            return stock(self, stages, options, *args, **kwargs)
-
-        return add_stages
-
-    patches.wrap(compiler, "get_ptxas_version", lambda _: forgetful(version_text))
-    patches.wrap(compiler, "ptx_get_version", explaining, params=("cuda_version",))
-    patches.wrap(compiler, "get_features", lambda memo: forgetful(memo.__wrapped__), params=("options", "arch"))
-    patches.wrap(compiler.CUDABackend, "hash", lambda memo: forgetful(memo.__wrapped__))
-    patches.wrap(compiler.CUDABackend, "add_stages", checked, params=("stages", "options"))
-    if hasattr(type(sys.modules["triton.knobs"].nvidia), "ptxas_options"):
-        patches.wrap(compiler.CUDABackend, "parse_options", _with_ptxas_options, params=("opts",))
+group = Group("ptxas", lost="a change of ptxas or its options may be ignored, and an old ptxas ends the process")
 
 
-def _with_ptxas_options(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def parse_options(self: Any, opts: dict[str, Any]) -> Any:
-        options = stock(self, opts)
-        if opts.get("ptx_options") is None:  # Triton's default is the variable's text at import.
-            object.__setattr__(options, "ptx_options", nvidia.ptxas_options)
-        return options
+def _version_text(arch: int = 80) -> str:
+    """Return what Triton puts in the key: the tool's own words."""
+    return probe(triton.ptxas_for(arch).path)[1] if nvidia.mock_ptx_version is None else nvidia.mock_ptx_version
 
-    return parse_options
+
+group.replace(f"{_MODULE}:get_ptxas_version")(lambda _: like_a_memo(_version_text))
+group.replace(f"{_MODULE}:get_features", ["options", "arch"])(without_memo)
+group.replace(f"{_MODULE}:CUDABackend.hash")(without_memo)
+
+
+@group.wrap(f"{_MODULE}:ptx_get_version", ["cuda_version"])
+def _explaining_an_unknown_version(original: Callable[[str], int], cuda_version: str) -> int:
+    try:
+        return original(cuda_version)
+    except RuntimeError:
+        from knobs.backends.build import ptxas
+
+        raise ptxas.unknown_to_triton(cuda_version) from None
+
+
+@group.wrap(f"{_MODULE}:CUDABackend.add_stages", ["stages", "options"])
+def _checking_ptxas(
+    original: Callable[..., object], backend: Any, stages: object, options: Any, *more: Any, **named: Any
+) -> object:
+    from knobs.backends.build import ptxas
+
+    target = backend.target.arch
+    tool = triton.ptxas_for(target)
+    for capability in {target, backend._parse_arch(options.arch)}:
+        ptxas.check_ptxas(tool.path, tool.version, capability, ptxas.deciding_knob(target))
+        if options.ptx_version is not None:
+            ptxas.check_ptx_version(options.ptx_version, capability)
+    return original(backend, stages, options, *more, **named)
+
+
+@group.wrap(f"{_MODULE}:CUDABackend.parse_options", ["opts"], triton.has_ptxas_options)
+def _with_ptxas_options(original: Callable[..., object], backend: object, opts: dict[str, Any]) -> object:
+    options = original(backend, opts)
+    if opts.get("ptx_options") is None:  # Triton's default is the variable's text at import.
+        object.__setattr__(options, "ptx_options", nvidia.ptxas_options)
+    return options

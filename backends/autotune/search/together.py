@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from knobs.backends.adapters import triton
 from knobs.backends.autotune.distributed import channels, ranks
 from knobs.backends.autotune.distributed.channels import Channel
 from knobs.backends.autotune.picks import GUESSES
@@ -148,7 +149,7 @@ def _in_lockstep(channel: Channel, what: str, contest: Contest) -> list[Timing]:
     return [_time_in_step(channel, what, trial, each) if fit else None for each, fit in zip(configs, fits, strict=True)]
 
 
-def _time_in_step(channel: Channel, what: str, trial: Trial, config: Any) -> Timing:
+def _time_in_step(channel: Channel, what: str, trial: Trial, config: triton.Config) -> Timing:
     """Triton's benchmark derives the number of launches from its own clock, which would differ from rank to rank."""
 
     def slowest(bench: Callable[..., Any]) -> Timing:
