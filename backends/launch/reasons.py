@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from knobs.backends import log
-from knobs.backends.launch.triton_parts import UNSHARED
+from knobs.backends.adapters import triton
+from knobs.backends.launch.known import UNSHARED
 
 MAX_REASONS = 64  # for one kernel
 
 # By the names that the C half gives them.
 _WORDS = {
-    "hook": "a launch hook or an inspection hook is set",
+    "hook": "an inspection hook is set",
     "pre_run_hooks": "it has a pre-run hook",
-    "pre_hook": "its configuration has a `pre_hook`. The short path goes on beneath the autotuner",
     "values": "its heuristics are no plain dictionary. The short path goes on beneath them",
     "too_many": "the call has more than 500 values",
 }
@@ -30,9 +30,7 @@ def say(kernel: Any, reason: Any) -> None:
     if reason in said or len(said) >= MAX_REASONS or not hasattr(kernel, "__dict__"):
         return None
     vars(kernel)["_knobs_said"] = _Said((*said, reason))
-    while not hasattr(kernel, "__name__") and hasattr(kernel, "fn"):
-        kernel = kernel.fn
-    name = getattr(kernel, "__name__", kernel)
+    name = getattr(triton.function_of(kernel), "__name__", kernel)
     if isinstance(reason, type):
         reason = f"the short path does not know an argument of type {reason.__name__} in this place"
     if code := getattr(reason, "__code__", None):

@@ -1,71 +1,61 @@
-"""Builds the C half, and gives it all that it reads and calls: the `SETTINGS` of work.h."""
+"""Gives the C half all that it reads and calls: the `SETTINGS` of work.h."""
 
 from __future__ import annotations
 
 import functools
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from knobs.backends import build
+from knobs.backends.adapters import triton
+from knobs.backends.kernels.guards import ABSENT
 from knobs.backends.launch import decorators, function, known, lookups, memos
+from knobs.backends.launch.known import Args, Kwargs
+from knobs.backends.launch.path import ShortPath
 from knobs.backends.launch.reasons import say
-from knobs.backends.launch.triton_parts import ABSENT, Args, Kwargs, TritonParts
 from knobs.core import state
 
-_NATIVE = Path(__file__).resolve().parent / "native"
 
+def settings_for(
+    path: ShortPath, surroundings: memos.CachedRead, tuners_cache: memos.CachedRead, picks: type
+) -> Kwargs:
+    """Return the settings of the C half.
 
-def native_module() -> ModuleType:
-    source = (_NATIVE / "module.c").read_text(encoding="utf-8")
-    return build.load_module("knobs_launch", source, include_dirs=[_NATIVE], flags=["-O2"])
-
-
-def settings_for(triton: TritonParts, layers: list[Any], runs: list[Any]) -> Kwargs:
-    """`layers` and `runs` are those of the `ShortPath`."""
-
-    def slowly(number: int, kernel: Any, args: Args, kwargs: Kwargs, grid: Any, reason: Any) -> Any:
-        if reason is not None and reason not in getattr(kernel, "_knobs_said", ()):
-            say(kernel, reason)
-        if grid is ABSENT:
-            return layers[number].stock(kernel, *args, **kwargs)
-        return layers[number].stock(kernel, *args, grid=grid, warmup=False, **kwargs)
+    For a function, `surroundings` reads `triton.knobs.runtime`, the knobs that `run` makes options of, the driver and
+    `device_caches`. `picks` is the subclass of `dict` that an autotuner's `cache` is.
+    """
 
     def elsewhere(run: Any, kernel: Any, args: Args, kwargs: Kwargs, grid: Any) -> Any:
         reason = getattr(run, "__func__", "it has another `run`")
-        if runs[0] and reason not in getattr(kernel, "_knobs_said", ()):
+        if path.known[0] and reason not in path.known:
             say(kernel, reason)
         return run(*args, **kwargs) if grid is ABSENT else run(*args, grid=grid, warmup=False, **kwargs)
 
-    def learn(kernel: Any, args: Args, kwargs: Kwargs, grid: Any, plan: function.Plan, facts: Args, table: Args) -> Any:
-        compiled = slowly(0, kernel, args, kwargs, grid, None)
-        function.learn(triton, kernel, compiled, plan, facts, table)
-        return compiled
-
     return {
         **dict.fromkeys(("absent", "tensor", "parameter", "size", "torchs_device", "quick_device"), ABSENT),
-        "chain": getattr(triton.knobs, "HookChain", None),
-        "compiled_kernel": triton.compiled_kernel,
-        "picks": triton.picks,
-        "all_kwargs": decorators.known_all_kwargs(triton.config),
+        "chain": getattr(triton.settings(), "HookChain", None),
+        "compiled_kernel": triton.compiler().CompiledKernel,
+        "picks": picks,
+        "all_kwargs": decorators.known_all_kwargs(triton.autotuner().Config),
         "config_options": known.CONFIG_OPTIONS,
-        "inspects": hasattr(triton.knobs.runtime, "add_stages_inspection_hook"),
-        "runs": runs,
+        "inspects": hasattr(triton.settings().runtime, "add_stages_inspection_hook"),
+        "known": path.known,
+        "steps_for": path.steps_for,
         "plan_type": function.Plan,
         "plan_for": function.plan_for,
         "names_type": decorators.Names,
         "names_for": decorators.names_for,
         "dtype_texts": decorators.DtypeTexts(),
         "own_rules": function.OwnRules(),
-        "fact_makers": function.FactMakers(triton),
-        "changed": functools.partial(function.changed, triton.constexpr),
+        "constant_facts": function.FactMakers(are_constants=True),
+        "argument_facts": function.FactMakers(are_constants=False),
+        "changed": functools.partial(function.changed, triton.language().constexpr),
         "local_writes": state.local_writes,
-        "surroundings": triton.surroundings,
-        "tuners_cache": triton.tuners_cache,
+        "surroundings": surroundings,
+        "tuners_cache": tuners_cache,
         "renew": memos.renew,
         "lookups": lookups.known,
         "study": lookups.study,
-        "learn": learn,
-        "slowly": slowly,
+        "learn": function.learn,
+        "methods": path.methods,
+        "say": say,
         "elsewhere": elsewhere,
     }

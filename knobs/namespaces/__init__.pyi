@@ -51,6 +51,7 @@ class _cache_knobs(cache_knobs):
         lock_timeout: float | str | timedelta | Env = ...,
         per_process: bool | Env = ...,
         signing_key: str | Env | None = ...,
+        allow_unsigned: bool | Env = ...,
         max_bundle_size: int | str | Env = ...,
         on_miss: Literal["compile", "warn", "error"] | Env = ...,
         inductor: bool | Env = ...,
@@ -75,6 +76,7 @@ class _cache_knobs(cache_knobs):
         lock_timeout: float | str | timedelta | Env = ...,
         per_process: bool | Env = ...,
         signing_key: str | Env | None = ...,
+        allow_unsigned: bool | Env = ...,
         max_bundle_size: int | str | Env = ...,
         on_miss: Literal["compile", "warn", "error"] | Env = ...,
         inductor: bool | Env = ...,
@@ -431,7 +433,7 @@ class _cpu_knobs(cpu_knobs):
         opt_level: int | Env = ...,
         arch: str | Env = ...,
         fast_math: bool | Env = ...,
-        check_bounds: bool | Env = ...,
+        check_bounds: bool | Env | None = ...,
     ) -> Scope: ...
     def local(
         self,
@@ -441,7 +443,7 @@ class _cpu_knobs(cpu_knobs):
         opt_level: int | Env = ...,
         arch: str | Env = ...,
         fast_math: bool | Env = ...,
-        check_bounds: bool | Env = ...,
+        check_bounds: bool | Env | None = ...,
     ) -> Local: ...
 
 cpu: _cpu_knobs

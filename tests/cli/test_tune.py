@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune import document, session, store
-from knobs.backends.autotune.results import Timings
+from knobs.backends.autotune.results import document, session, store
+from knobs.backends.autotune.results.model import Timings
 from knobs.cli.main import cli
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
@@ -101,7 +101,7 @@ def test_export_and_import(filled, tmp_path):
         ("", "it is empty"),
         (document.dumps(RESULTS)[:-40], "cut short"),
         (document.dumps(RESULTS).replace('"version": 1', '"version": 7'), "version 7"),
-        (document.dumps(RESULTS).replace('"winner": "BLOCK=32"', '"winner": "BLOCK=64"'), "winner of matmul"),
+        (document.dumps(RESULTS).replace('"source"', '"sauce"'), '"source" is missing'),
     ],
     ids=lambda value: value if value and len(value) < 20 else "",
 )

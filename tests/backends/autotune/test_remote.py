@@ -6,7 +6,7 @@ import pytest
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune import session, store
+from knobs.backends.autotune.results import session, store
 from tests.backends.autotune.kernels import Tuned
 from tests.backends.cache.servers import redis_server
 
@@ -15,7 +15,7 @@ from tests.backends.cache.servers import redis_server
 def server(caching):
     Tuned(key=())()  # compiled beforehand, so that the server sees only results
     session.forget()
-    with redis_server() as server, knobs.redis.scope(url=server.url):
+    with redis_server() as server, knobs.scope({"redis.url": server.url, "cache.allow_unsigned": True}):
         yield server
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache import FileCacheManager, read_note, remote, stats
+from knobs.backends.cache import FileCacheManager, remote, stats
 from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local.places import read_note
 from knobs.backends.cache.remote import uploads
+from knobs.backends.cache.remote.bucket import BucketTransport
 from knobs.backends.disk import files
 from knobs.backends.doctor.storage import check_remote
 from knobs.core.errors import KnobWarning
@@ -118,6 +120,19 @@ def test_a_lease_that_is_junk_blocks_nobody(bucket, lease):
     assert objects(bucket) == [path()]
 
 
+def test_a_folder_holds_what_obstore_put_there(tmp_path):
+    """Earlier releases wrote to folders through obstore."""
+    from obstore.store import LocalStore
+
+    transport, folder = BucketTransport(tmp_path.as_uri()), LocalStore(tmp_path)
+    folder.put("entries/KEY/größe%20a%23", b"earlier")
+    (tmp_path / "entries/KEY/unfinished#1").touch()
+    transport.put("KEY", "b c", b"now")
+    assert transport.get("KEY", ["größe a#", "absent"]) == {"größe a#": b"earlier"}
+    assert sorted(each.name for each in transport.listing()) == ["b c", "größe a#"]
+    assert bytes(folder.get("entries/KEY/b%20c").bytes()) == b"now"
+
+
 def test_a_thread_does_not_wait_for_its_own_lease(bucket):
     with FileCacheManager(key()) as outer:
         assert outer.get_group("k.json") is None and fetch() is None
@@ -176,7 +191,8 @@ def test_an_upload_holds_nobody_up_and_keeps_the_knobs_of_its_compile(bucket, re
 
 JOB = """
 import atexit, sys
-from knobs.backends.cache import FileCacheManager, key_of
+from knobs.backends.cache.entry import key_of
+from knobs.backends.cache import FileCacheManager
 
 def put(name):
     FileCacheManager("A" * 52).put(b"data", name)
@@ -249,11 +265,16 @@ def test_the_process_that_talks_to_it_is_started_again(bucket, new_machine):
     assert fetch() == contents()
 
 
-def test_without_obstore(tmp_path, monkeypatch):
-    knobs.cache.remote = tmp_path.as_uri()
+def test_without_obstore_only_a_folder_works(bucket, tmp_path, monkeypatch, new_machine):
+    (tmp_path / "obstore.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)  # for the process that makes the requests
     monkeypatch.setitem(sys.modules, "obstore", None)
     with one_warning(r"pip install 'triton-knobs\[s3\]'"):
         assert read(store()) == contents()
+    knobs.cache.remote = (tmp_path / "bucket").as_uri()
+    store(1)
+    new_machine()
+    assert fetch(1) == contents(1)
 
 
 @pytest.mark.parametrize("junk", ["cut", "unsigned", "moved"])

@@ -176,7 +176,7 @@ def test_none_of_torchs_own_lowerings_passes_for_the_programs():
     """One that did would have all of Inductor described for each graph, which takes minutes."""
     from torch._inductor.lowering import lowerings
 
-    from knobs.backends.bridge.inductor_operators import _is_torchs
+    from knobs.backends.inductor.operators import _is_torchs
 
     own = {operator: code for operator, code in lowerings.items() if getattr(operator, "namespace", "") == "aten"}
     assert own and not [operator for operator, code in own.items() if not _is_torchs(code)]

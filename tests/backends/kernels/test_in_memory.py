@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.bridge.fast_launch import path
+from knobs.backends.bridge.triton.run import path
 from knobs.backends.kernels import front_end
 from knobs.backends.kernels.in_memory import Kernels
 from tests.backends.launch.support import shortened
@@ -211,8 +211,8 @@ def test_an_equal_value_or_one_that_is_not_read_costs_no_front_end(front_ends):
         tl.store(x, settings.options.twice * settings.scale + OPTIONS.rows)
 
     for step in range(3):
-        settings.options, settings.scale, settings.step = Options(2), float("1.5"), step
-        assert result(kernel, Options(1)) == 7
+        settings.options, settings.scale, settings.step = Options(2), int("1000"), step
+        assert result(kernel, Options(1)) == 4001
     assert len(front_ends) == 1
 
 

@@ -10,9 +10,10 @@ import torch
 import triton
 
 import knobs
-from knobs.backends.cache import key_of
+from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import places
-from knobs.backends.warm import devices, loads, preload
+from knobs.backends.warm import loads, preload
+from knobs.backends.warm.preloading import devices
 from knobs.testing import count_compiles
 from tests.backends.build.cuda import described_libcuda
 from tests.backends.warm.support import knobs_run, write
@@ -167,6 +168,7 @@ def test_a_variant_that_fails_costs_only_itself_and_on_miss_is_obeyed(tmp_path):
 def test_a_remote_tier_that_only_the_workers_ask_does_not_fail_in_silence(tmp_path):
     path = record_of(tmp_path, 8)
     knobs.cache.dir, knobs.redis.url = tmp_path / "new", f"unix://{tmp_path}/no-redis"
+    knobs.cache.signing_key = "key"
     with pytest.warns(knobs.KnobWarning) as caught:
         assert preload(path).result(120) == (1, 1, [])
     assert sum(str(each.message).startswith(f"Preloading {path}: The remote cache") for each in caught) == 1

@@ -1,0 +1,57 @@
+"""Times single launches as Triton's benchmark does: by the device's events, each on a cold cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from knobs.backends.adapters import triton
+
+_HEAD_START, _MOST_CLEARS = 3, 8
+_HOPELESS = 6  # times in a row: the launch itself waits for the device
+_TURN_MS = 20.0  # for one candidate at a time, unless a single run takes longer
+_BRIEF_RUNS = (3, 60)
+
+
+class Clock:
+    """A device that waits for the host would count the host's time. If it catches up, it gets more clears to do."""
+
+    def __init__(self) -> None:
+        self._driver = triton.driver()
+        self._device, self._scratch = self._driver.get_device_interface(), self._driver.get_empty_cache_for_benchmark()
+        self._clears, self._overtaken = 1, 0
+
+    def times(self, launches: Sequence[Callable[[], None]]) -> list[float]:
+        """In ms."""
+        device = self._device
+        spans = [(device.Event(enable_timing=True), device.Event(enable_timing=True)) for _ in launches]
+        for _ in range(_HEAD_START):
+            self._driver.clear_cache(self._scratch)
+        for launch, (start, end) in zip(launches, spans, strict=True):
+            for _ in range(self._clears if self._overtaken < _HOPELESS else 1):
+                self._driver.clear_cache(self._scratch)
+            start.record()
+            launch()
+            end.record()
+            if hasattr(start, "query") and start.query():
+                self._clears, self._overtaken = min(2 * self._clears, _MOST_CLEARS), self._overtaken + 1
+            else:
+                self._overtaken = 0
+        device.synchronize()
+        return [start.elapsed_time(end) for start, end in spans]
+
+
+def affordable(runs: int, each_ms: float) -> int:
+    return runs if runs * each_ms <= _TURN_MS else max(1, int(_TURN_MS / each_ms))
+
+
+def brief_benchmark(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    """For Triton's, which takes 125 ms, and a thousand runs of a small kernel."""
+    launch()
+    clock, (first, more) = Clock(), _BRIEF_RUNS
+    times = clock.times([launch] * first)
+    return quantiles_of(times + clock.times([launch] * affordable(more, min(times))), quantiles)
+
+
+def quantiles_of(times: Sequence[float], quantiles: Sequence[float] = (0.5, 0.2, 0.8)) -> list[float]:
+    ordered = sorted(times)
+    return [ordered[round(quantile * (len(ordered) - 1))] for quantile in quantiles]

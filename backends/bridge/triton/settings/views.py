@@ -1,0 +1,271 @@
+"""Turns each namespace of `triton.knobs` into a view of ours: Triton reads our values, and its writes are ours.
+
+Programs and Triton's own modules hold these objects by name, so the objects must stay, and only their class can change.
+Hooks are kept as plain attributes, since Triton reads several at each launch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from knobs import namespaces
+from knobs.backends.adapters import triton
+from knobs.backends.bridge.patching import Group
+from knobs.backends.bridge.replacing import Changes
+from knobs.backends.kernels import snapshot
+from knobs.backends.kernels.compiling import current
+from knobs.core import environ, observers, registry, state
+from knobs.core.blocks import Scope, refresh_knobs
+from knobs.core.errors import KnobError, warn_once
+from knobs.core.holder import Holder
+from knobs.core.hooks import HookChain, twin_of
+from knobs.core.reading import Traceable, reader
+from knobs.core.slots import Slot, env
+from knobs.namespaces import protocols, tools
+from knobs.namespaces.base import lacking
+
+_views: dict[str, Any] = {}  # the objects of `triton.knobs` that show our values, by name
+
+
+_hooks: dict[Slot, tuple[View, str]] = {}
+
+group = Group("views", lost="Triton sees only the knobs that reach it through the environment")
+
+
+def _make_a_view(changes: Changes, theirs: Any, name: str) -> None:
+    view = View(theirs, getattr(theirs, name), registry.by_name()[name], changes)
+    changes.set_item(_views, name, view.target)
+    _hooks.update({slot: (view, hook) for hook, slot in view.slots.items() if not slot.knob.key})
+
+
+for _name in ("build", "redis", "cache", "compilation", "autotuning", "runtime", "language", "nvidia", "amd", "proton"):
+    group.custom(f"triton.knobs:{_name}")(_make_a_view)
+
+group.assign("triton.knobs:CompileTimes", lambda _: protocols.CompileTimes)
+group.assign("triton.knobs:NvidiaTool", lambda _: tools.NvidiaTool)
+group.replace("triton.knobs:refresh_knobs", when=triton.has_refresh_knobs)(lambda _: _refresh)
+
+
+@group.setup
+def _connect(changes: Changes) -> None:
+    """Finish the views' own classes, and show Triton each change of a hook."""
+
+    def push(slot: Slot | None) -> None:
+        if slot is not None:
+            view, name = _hooks[slot]
+            view.push(name)
+
+    theirs = triton.settings()
+    changes.observe(push, _hooks.__contains__)
+    changes.append(snapshot.mismatches, _read_from_copies)
+    type(theirs.compilation).always_compile = Traceable(_always_compile, registry.find("compilation.always_compile"))
+    type(theirs.cache).redis = theirs.redis  # where Triton's Redis backend looks for it
+    for slot in registry.slots():
+        message = lacking(slot) if slot.top().origin == "env" else None
+        if message:
+            warn_once(slot.name, message)
+
+
+def shows(namespace: str, *names: str) -> bool:
+    """Whether `triton.knobs` shows our values of these. A program may have replaced the namespace, or a knob in it."""
+    found = getattr(triton.settings(), namespace)
+    return found is _views.get(namespace) and all(type(vars(type(found)).get(name)) is Traceable for name in names)
+
+
+def _refresh() -> None:
+    """Ours, and what Triton's does for a copy that stands in for one of its namespaces."""
+    refresh_knobs()
+    for name, frozen in (("runtime", "debug"), ("compilation", "instrumentation_mode")):
+        if (other := getattr(triton.settings(), name)) is not _views[name]:
+            setattr(other, frozen, getattr(registry.by_name()[name], frozen))
+
+
+def _always_compile(_: object) -> bool:
+    call = current.get()
+    return namespaces.compilation.always_compile or (call is not None and bool(call.snapshot.forcing))
+
+
+def _read_from_copies() -> dict[Slot, str]:
+    """What Triton reads in place of our values, where a program has replaced one of its namespaces by a copy."""
+    found, theirs = {}, triton.if_imported("knobs")
+    for name, view in _views.items():
+        if (other := getattr(theirs, name, view)) is view:
+            continue
+        for slot in registry.slots(registry.by_name()[name]):
+            written = slot.top().written
+            if not (slot.knob.key and (slot.in_key or written) and hasattr(view, slot.knob.name)):
+                continue
+            if (value := getattr(other, slot.knob.name, None)) == slot.read():
+                continue
+            if slot.in_key:
+                text = slot.knob.key_text(getattr(value, "path", value), slot.holder) or "the default"
+                found[slot] = f"Triton sees {text!r}"
+            if written:
+                warn_once(
+                    ("replaced", slot.name),
+                    f"{slot.name} does not reach Triton while triton.knobs.{name} is replaced by another object. "
+                    f"Put the original back, and use knobs.{name}.scope() to undo changes.",
+                )
+    return found
+
+
+def _lenient(slot: Slot, value: Any) -> Any:
+    """Triton checks no write, so programs give it text for numbers and any object for a boolean."""
+    knob = slot.knob
+    if isinstance(value, str) and knob.kind in ("boolean", "integer", "choice"):
+        return knob.parse(value, name=slot.name, source="a write to triton.knobs") if value.strip() else env
+    if value is None and not knob.optional:
+        return False if knob.kind == "boolean" else env
+    return bool(value) if knob.kind == "boolean" and value is not None else value
+
+
+class _Attributes(dict[str, Any]):
+    """A view's `__dict__`. A `scope()` of Triton's that began before the bridge attached ends by refilling it."""
+
+    view: View
+
+    def __missing__(self, name: str) -> Any:
+        """`mock.patch` looks here for the value to put back."""
+        return vars(self.view.holder)[self.view.slots[name].knob.name]
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(*args, **kwargs)
+        self.view.adopt()
+
+
+class View:
+    """Ties one of Triton's namespaces, `target`, to ours, `holder`."""
+
+    def __init__(self, theirs: Any, target: Any, holder: Holder, changes: Changes) -> None:
+        self.theirs, self.target, self.holder = theirs, target, holder
+        self.stock = stock = type(target)
+        self.slots = {
+            name: slot
+            for name, slot in registry.spellings(holder).items()
+            if any(name in vars(base) for base in stock.__mro__)
+        }
+        self.descriptors = dict(target.knob_descriptors)
+        for name, slot in self.slots.items():
+            if not slot.knob.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
+                twin_of(slot.default().setting(), lambda chain=chain: chain)  # type: ignore[misc]
+
+        members = {name: Traceable(reader(slot.knob, slot), slot) for name, slot in self.slots.items() if slot.knob.key}
+        attributes = _Attributes(vars(target))
+        attributes.view = self
+        target.__dict__ = attributes
+        target.__class__ = type(stock.__name__, (stock,), {**members, **self._methods()})
+        changes.on_undo(self._undo)
+        self.adopt()
+
+    def _undo(self) -> None:
+        object.__setattr__(self.target, "__dict__", self._assigned())
+        object.__setattr__(self.target, "__class__", self.stock)
+
+    def _methods(self) -> dict[str, Any]:
+        def write(target: Any, name: str, value: Any) -> None:
+            if name in self.slots:
+                frame, slot = sys._getframe(1), self.slots[name]
+                value = value if type(value) is bool else self._inward(name, value)
+                slot.assign(value, self.theirs.propagate_env, (frame.f_code, frame.f_lasti))
+            else:
+                object.__setattr__(target, name, value)
+                observers.notify(None)  # It may be a knob that we do not know.
+
+        def delete(target: Any, name: str) -> None:
+            if name in self.slots:
+                self.slots[name].assign(env)
+            else:
+                object.__delattr__(target, name)
+                observers.notify(None)
+
+        def copy(_: Any) -> Any:
+            twin = self.stock()
+            twin.__dict__.update(self._assigned())
+            return twin
+
+        return {
+            "__module__": self.stock.__module__,
+            "__setattr__": write,
+            "__delattr__": delete,
+            "__new__": lambda _: self.stock(),
+            "__reduce__": lambda _: (self.stock, (), self._assigned()),
+            "copy": copy,
+            "scope": (lambda _: self._scope())
+            if self.descriptors.keys() - self.slots.keys()
+            else lambda _: Scope(self.holder, None),
+            "knob_descriptors": property(lambda _: dict(self.descriptors)),
+        }
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Our scope, and beside it the knobs of a newer Triton that we do not know."""
+        attributes = vars(self.target)
+        unknown = {name: value for name, value in attributes.items() if name not in self.slots}
+        texts = {
+            knob.key: environ.getenv(knob.key) for name, knob in self.descriptors.items() if name not in self.slots
+        }
+        try:
+            with Scope(self.holder, None):
+                yield
+        finally:
+            for name in attributes.keys() - self.slots.keys():
+                del attributes[name]
+            dict.update(attributes, unknown)
+            for key, text in texts.items():
+                environ.setenv(key, text)
+            if texts:
+                observers.notify(None)
+
+    def _assigned(self) -> dict[str, Any]:
+        """The `__dict__` with which an object of Triton's own class reads as this view does."""
+        found = dict(vars(self.target))
+        for name, slot in self.slots.items():
+            if slot.knob.key and ((layer := slot.top()).written or name not in self.descriptors):
+                found[name] = layer.setting()
+        return found
+
+    def adopt(self) -> None:
+        """Take what was written to Triton's object before we came as assignments. Triton has mirrored them itself."""
+        attributes = vars(self.target)
+        found = {self.slots[name]: (name, attributes.pop(name)) for name in attributes.keys() & self.slots.keys()}
+        for slot in set(self.slots.values()):
+            slot.adopt(env, "")
+            if slot in found:
+                name, value = found[slot]
+                try:
+                    value = self._inward(name, value)
+                    # Triton's `refresh_knobs()` stores the variable's own value, which is no assignment.
+                    if not slot.knob.key or name in self.descriptors or slot.top().written or value != slot.read():
+                        slot.adopt(value, "triton.knobs")
+                except KnobError as error:
+                    warn_once(("adopted", slot.name), f"A write to triton.knobs is ignored: {error}")
+        for name, slot in self.slots.items():
+            if not slot.knob.key:
+                self.push(name)
+
+    def push(self, name: str) -> None:
+        """Show Triton a hook's value. Once a `local` has named the hook, Triton asks for it each time instead."""
+        slot = self.slots[name]
+        if slot.ever_local:
+            setattr(type(self.target), name, Traceable(lambda _: self._outward(getattr(self.holder, name)), slot))
+        with state.lock:  # What stands here serves the whole process, so it is read outside any `local`.
+            vars(self.target)[name] = self._outward(contextvars.Context().run(slot.read))
+
+    def _outward(self, value: Any) -> Any:
+        if type(value) is not HookChain:
+            return value
+        if not hasattr(self.theirs, "HookChain"):
+            return value if value.calls else None
+        return twin_of(value, lambda: self.theirs.HookChain(value.reversed))  # Triton and Inductor know only that class
+
+    def _inward(self, name: str, value: Any) -> Any:
+        if value is env or isinstance(value, self.theirs.Env):
+            return env
+        ours = getattr(getattr(value, "add", None), "__self__", None)
+        if isinstance(ours, HookChain) and twin_of(ours) is value:
+            return ours
+        return _lenient(self.slots[name], value)

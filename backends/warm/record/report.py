@@ -1,0 +1,82 @@
+"""What warming did, in a size that does not grow with the record."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from knobs.backends.adapters import triton
+
+COMPILED, PRESENT, REJECTED, FAILED = STATUSES = "compiled", "present", "rejected", "failed"
+MAX_GROUPS = 500
+_MAX_NAMES = 5
+
+
+class Interface(NamedTuple):
+    """All that a launcher reads of a kernel's source."""
+
+    arg_names: list[str] | None
+    signature: list[tuple[Any, Any]]
+    constants: list[Any]
+
+    @classmethod
+    def of(cls, src: triton.Source) -> Interface:
+        names = list(src.fn.arg_names) if hasattr(src, "fn") else None
+        signature = [(name, _plain(kind)) for name, kind in src.signature.items()]
+        return cls(names, signature, list(getattr(src, "constants", ())))
+
+
+def _plain(kind: Any) -> Any:
+    return tuple(map(_plain, kind)) if isinstance(kind, tuple) else kind
+
+
+class Compiled(NamedTuple):
+    """What a worker says of a kernel that is in the cache now."""
+
+    hash: str
+    files: dict[str, str]
+    interface: Interface
+
+
+class Outcome(NamedTuple):
+    """`rejected` is an autotuning candidate that does not compile, and that the autotuner would pass over."""
+
+    status: str
+    problem: str
+    notes: list[str]
+    keys: tuple[str, ...] = ()
+    kernels: tuple[Compiled, ...] = ()
+
+
+class Report:
+    def __init__(self, targets: list[str]) -> None:
+        self.counts = {target: dict.fromkeys(STATUSES, 0) for target in targets}
+        self.damaged_lines: list[int] = []
+        self._problems: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._notes: dict[str, list[str]] = {}
+
+    def add(self, target: str, kernel: str, line: int, outcome: Outcome) -> None:
+        """Variants of a kernel that fail alike are listed once, with the first of their lines."""
+        self.counts[target][outcome.status] += 1
+        group = {"kernel": kernel, "target": target, "status": outcome.status, "problem": outcome.problem}
+        if outcome.problem and ((key := tuple(group.values())) in self._problems or len(self._problems) < MAX_GROUPS):
+            entry = self._problems.setdefault(key, {**group, "line": line, "variants": 0})
+            entry.update(line=min(entry["line"], line), variants=entry["variants"] + 1)
+        for note in outcome.notes:
+            if note in self._notes or len(self._notes) < MAX_GROUPS:
+                kernels = self._notes.setdefault(note, [])
+                if kernel not in kernels and len(kernels) <= _MAX_NAMES:
+                    kernels.append(kernel if len(kernels) < _MAX_NAMES else "...")
+
+    @property
+    def complete(self) -> bool:
+        return not self.damaged_lines and not any(counts[FAILED] for counts in self.counts.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "complete": self.complete,
+            "targets": self.counts,
+            "problems": sorted(self._problems.values(), key=lambda entry: (entry["line"], entry["target"])),
+            "damaged_lines": self.damaged_lines,
+            "notes": [{"note": note, "kernels": kernels} for note, kernels in self._notes.items()],
+        }
