@@ -109,6 +109,7 @@ def test_only_the_adapters_look_triton_or_torch_up():
     looking_up = re.compile(r"""(sys\.modules(\[|\.get\()|import_module\()f?['"](triton|torch)\b""")
     assert looking_up.search("sys.modules['triton.language']")
     exempt = ("backends/adapters/", "knobs/namespaces/release.py")  # which finds the version without importing Triton
+    exempt += ("knobs/core/reading.py",)  # A graph may read a knob in a process where no backend is loaded.
     assert [name for name, tree in modules(exempt) if looking_up.search(ast.unparse(tree))] == []
 
 

@@ -47,9 +47,12 @@ def _submitting_with_knobs(original: Job, pool: object, job: Job, /, *args: Any,
 
 
 @processes.wrap(f"{_COMPILE}:AsyncCompile.use_process_pool")
-def _unless_on_the_cpu_backend(original: Callable[[], bool]) -> bool:
-    """Inductor's workers may be older than the choice of backend, and would not know it."""
-    return runtime.backend != "cpu" and original()
+def _unless_on_the_cpu_backend(original: Callable[..., bool], *instance: object) -> bool:
+    """Inductor's workers may be older than the choice of backend, and would not know it.
+
+    In torch 2.8 this is an ordinary method, and later a class method.
+    """
+    return runtime.backend != "cpu" and original(*instance)
 
 
 @threads.wrap("concurrent.futures.thread:ThreadPoolExecutor.submit")
