@@ -54,7 +54,7 @@ def forget() -> None:
 def _at_startup() -> str:
     if text := environ.at_startup(_slot.knob.key):
         return os.path.expanduser(text)
-    from_files = (layer for layer in _slot.layers() if layer.origin == "file")
+    from_files = (layer for layer in _slot.sources() if layer.origin == "file")
     return str(next(from_files, _slot.default()).value())
 
 

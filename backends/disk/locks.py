@@ -208,7 +208,7 @@ class Lock:
             descriptor.close()
 
 
-class Pin:
+class EntryLock:
     """A lock on an entry's folder: shared by those who use the entry, exclusive for the one who evicts it.
 
     Where folders cannot be locked, every pin succeeds.

@@ -44,7 +44,7 @@ def origin(knob: str, default: str = "default") -> str:
 
 def redact(checks: Iterable[Check]) -> list[Check]:
     """Without the values of secret knobs, whatever else looks like a secret, or the name of the home folder."""
-    secrets = [layer.text() or "" for slot in registry.slots() if slot.knob.secret for layer in slot.layers()]
+    secrets = [layer.text() or "" for slot in registry.slots() if slot.knob.secret for layer in slot.sources()]
     secrets += [value for name, value in snapshot().items() if re.fullmatch(_SECRET_NAME, name)]
     hidden = sorted((value for value in secrets if len(value) >= 8), key=len, reverse=True)
     home = os.path.expanduser("~").rstrip("/")

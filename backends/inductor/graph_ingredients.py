@@ -33,7 +33,7 @@ def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
     kind = "backward" if details.fx_kwargs.get("is_backward") else kind
     name = f"{kind}:{code.co_name}" if code else kind
     items = Key(Snapshot()).select(Use.GRAPH)
-    knobs = [(item, item.layer) for item in items if item.layer and item.layer.origin != "default"]
+    knobs = [(item, item.source) for item in items if item.source and item.source.origin != "default"]
     defaults = torch.inductor_config()._config
     options = {
         option: text_of(value)
@@ -53,7 +53,7 @@ def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
             "target": target(),
             "triton": triton_build(),
             "tools": f"torch {torch.package().__version__} ({details.torch_version.hex()[:12]})",
-            **{item.name: knob_text(item.text) for item in items if not item.layer},
+            **{item.name: knob_text(item.text) for item in items if not item.source},
         },
         places={item.name: place_of(layer) for item, layer in knobs},
     )

@@ -19,8 +19,8 @@ def salt() -> str:
     if snapshot.forcing:
         return os.urandom(8).hex()
     items = Key(snapshot).select(Use.GRAPH)
-    knobs = sorted((item for item in items if item.layer), key=lambda item: item.name)
-    return ",".join(map(str, [*knobs, *(item for item in items if not item.layer)]))
+    knobs = sorted((item for item in items if item.source), key=lambda item: item.name)
+    return ",".join(map(str, [*knobs, *(item for item in items if not item.source)]))
 
 
 def is_open_to_others(*paths: str) -> bool:

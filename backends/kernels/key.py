@@ -21,7 +21,7 @@ from knobs.backends.kernels.snapshot import Entry, Snapshot, chosen_by_inductor
 from knobs.core import rules
 from knobs.core.digests import file_digest
 from knobs.core.errors import warn_once
-from knobs.core.slots import Layer
+from knobs.core.slots import ValueSource
 from knobs.namespaces import cpu, runtime
 
 HOOK = "runtime.add_stages_inspection_hook"
@@ -50,7 +50,7 @@ class Item(NamedTuple):
     """Its name in the key on disk. Triton makes that a field of the kernel's metadata, so it is an identifier."""
     backend: str | None = None
     """The only backend that it acts on, if any."""
-    layer: Layer | None = None
+    source: ValueSource | None = None
     """For a knob, where its value comes from."""
 
     def __str__(self) -> str:
@@ -74,7 +74,7 @@ class Key:
         """All that this user takes. Tuning and graphs leave out the tools that Inductor picks at its first compile."""
         items = [item for name in _PARTS_BY_USE[use] for item in self.part(name)]
         if use in (Use.TUNING, Use.GRAPH):
-            return [item for item in items if not (item.layer and chosen_by_inductor(item.layer.slot))]
+            return [item for item in items if not (item.source and chosen_by_inductor(item.source.slot))]
         return items
 
     @functools.cached_property
@@ -108,7 +108,7 @@ def _files_in_ptxas_options(key: Key) -> Iterator[Item]:
     if not key.options.get("ptx_options"):
         for entry in key.snapshot.key:
             if entry.name == "nvidia.ptxas_options":
-                yield from _files("ptx_options", entry.layer.value(), "cuda")
+                yield from _files("ptx_options", entry.source.value(), "cuda")
 
 
 def _files_in_options(key: Key) -> Iterator[Item]:

@@ -11,9 +11,9 @@ from knobs.backends.adapters import torch
 from knobs.core import registry, state
 from knobs.core.errors import KnobError
 from knobs.core.holder import Holder
-from knobs.core.pinning import deciding_layers
+from knobs.core.pinning import deciding_sources
 from knobs.core.printable import without_passwords
-from knobs.core.slots import Layer, Slot
+from knobs.core.slots import Slot, ValueSource
 from knobs.namespaces import release
 from knobs.namespaces.base import triton_namespace
 
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
     name: str
     text: str
-    layer: Layer
+    source: ValueSource
     backend: str | None
     """The only one that it acts on, if any."""
 
@@ -55,12 +55,12 @@ class Snapshot:
         self._everything: list[Entry] = _take(backend) if of is None else of._everything
         self.entries = [entry for entry in self._everything if backend is None or entry.backend in (None, backend)]
         # Those that enter a kernel's key on disk.
-        self.key = [entry for entry in self.entries if entry.layer.slot.in_key]
+        self.key = [entry for entry in self.entries if entry.source.slot.in_key]
         # Those that act only during a compile, so that the cache must not answer.
-        self.forcing = [entry for entry in self.entries if entry.layer.slot.knob.recompiles]
+        self.forcing = [entry for entry in self.entries if entry.source.slot.knob.recompiles]
 
     def options(self) -> dict[str, Any]:
-        return {entry.layer.slot.knob.name: entry.layer.value() for entry in self.key if entry.name in _OPTIONS}
+        return {entry.source.slot.knob.name: entry.source.value() for entry in self.key if entry.name in _OPTIONS}
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.entries)) or "every knob at its default"
@@ -70,7 +70,7 @@ def affects_compiles(slot: Slot) -> bool:
     return slot.in_key or slot.knob.recompiles or slot.name in _C_COMPILER
 
 
-def changed_knobs(layers: Iterable[Layer]) -> list[Entry]:
+def changed_knobs(layers: Iterable[ValueSource]) -> list[Entry]:
     """The knobs that these layers decide, if they can take effect and are not at their default."""
     found = []
     for layer in layers:
@@ -92,7 +92,7 @@ def _take(backend: str | None) -> list[Entry]:
         _watched = (slots, set(filter(affects_compiles, slots)))
     seen = [each for find in mismatches for each in find().items()]
     found = {}
-    for layer in (*deciding_layers(_watched[1]), *map(Slot.top, unregistered)):
+    for layer in (*deciding_sources(_watched[1]), *map(Slot.top, unregistered)):
         try:
             found.update({entry.name: entry for entry in changed_knobs((layer,))})
         except KnobError:
@@ -124,6 +124,6 @@ def chosen_by_inductor(slot: Slot) -> bool:
         slot = registry.find("nvidia.ptxas")  # which it follows
     if torch.if_imported() is None or slot.name not in ("nvidia.ptxas", "nvidia.libdevice_path"):
         return False
-    layers, folder = list(slot.layers()), torch.package().__path__[0] + os.sep
+    layers, folder = list(slot.sources()), torch.package().__path__[0] + os.sep
     # Inductor also assigns what the user's own variable says, which then stands in two layers.
     return len(layers) == 1 and any(str(text).startswith(folder) for text in (layers[0].where, layers[0].setting()))

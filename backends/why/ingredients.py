@@ -19,7 +19,7 @@ from knobs.backends.kernels.reads import Reads, has_text_in_a_tuple, is_plain
 from knobs.core import registry
 from knobs.core.digests import file_digest
 from knobs.core.printable import printable
-from knobs.core.slots import Layer
+from knobs.core.slots import ValueSource
 
 VERSION = 1
 _MAX_TEXT = 120
@@ -71,7 +71,7 @@ def _is_table(table: Any) -> bool:
     return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
 
 
-def place_of(layer: Layer) -> str:
+def place_of(layer: ValueSource) -> str:
     """Where a knob's value comes from, to follow the word "set"."""
     if layer.pattern is not None:
         return f"for {layer.pattern} at {layer.where}"
@@ -86,8 +86,8 @@ def gather(name: str, call: Compile) -> Ingredients:
     backend, implied = compiler.make_backend(target), call.snapshot.options()
     items = call.key.select(Use.WHY)
     # A knob that is in the key at its default only follows another.
-    knobs = [(item, item.layer) for item in items if item.layer and item.layer.origin != "default"]
-    others = {"pipeline" if item.name == HOOK else item.name: item.text[:12] for item in items if not item.layer}
+    knobs = [(item, item.source) for item in items if item.source and item.source.origin != "default"]
+    others = {"pipeline" if item.name == HOOK else item.name: item.text[:12] for item in items if not item.source}
     files = {name: f"content {others.pop(name)}" for name in list(others) if name.startswith("the file in ")}
     parsed = backend.parse_options({**implied, **(call.options or {})})
     actual, usual = _options(parsed), _options(backend.parse_options(implied))

@@ -58,7 +58,7 @@ def _request(call: Compile) -> worker.Request:
     own = [
         item
         for item in call.key.part("knobs")
-        if not isinstance(item.layer and item.layer.slot.holder, triton_namespace)
+        if not isinstance(item.source and item.source.slot.holder, triton_namespace)
     ]
     own_knobs = {item.field: item.text for item in own}
     return worker.Request(_variables(), os.getcwd(), source, call.target, call.options, own_knobs, call.hash)
@@ -138,7 +138,7 @@ def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[]
     raise Delivered(compiler.CompiledKernel(src, group, call.hash))
 
 
-def insist(call: Compile, manager: Any, filename: str) -> NoReturn:
+def compile_in_worker_or_raise(call: Compile, manager: Any, filename: str) -> NoReturn:
     """`deliver`, for a compile that this process cannot do. Raises Triton's error if that is why the worker failed."""
     try:
         answer = deliver(call, manager, filename)

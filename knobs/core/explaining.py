@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from knobs.core.slots import Layer, Slot
+    from knobs.core.slots import Slot, ValueSource
 
 
 class ShownLayer:
     """What one layer says. `where` is a file and line, or a variable; `error` is set if its text is no value."""
 
-    def __init__(self, layer: Layer, read: Callable[[Layer], Any] | None = None) -> None:
+    def __init__(self, layer: ValueSource, read: Callable[[ValueSource], Any] | None = None) -> None:
         slot, knob = layer.slot, layer.slot.knob
         self.value: Any = None
         self.origin, self.where = layer.origin, layer.where
@@ -54,7 +54,7 @@ def summary(slot: Slot) -> tuple[str, str]:
     return printable(value, keep=""), printable(place, keep="")
 
 
-def _setting_or_names(layer: Layer) -> Any:
+def _setting_or_names(layer: ValueSource) -> Any:
     """A hook's own `repr` may hold that of the namespace, and so never end."""
     setting = layer.setting()
     if layer.slot.knob.key or setting is None:
@@ -62,9 +62,9 @@ def _setting_or_names(layer: Layer) -> Any:
     return [*map(function_name, setting.calls)] if hasattr(setting, "calls") else function_name(setting)
 
 
-def all_layers(slot: Slot) -> list[Layer]:
+def all_layers(slot: Slot) -> list[ValueSource]:
     """Strongest first, down to the default, unless someone else's descriptor keeps that to itself."""
-    layers = list(slot.layers())
+    layers = list(slot.sources())
     hidden = layers and slot.knob.reads_itself and slot.knob._foreign and not layers[-1].written
     return layers if hidden else [*layers, slot.default()]
 

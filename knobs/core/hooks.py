@@ -107,7 +107,7 @@ class HookChain(Generic[F]):
         return twin
 
 
-def twin_of(chain: HookChain[Any], make: Callable[[], Any] | None = None) -> Any:
+def proxy_of(chain: HookChain[Any], make: Callable[[], Any] | None = None) -> Any:
     """The object of another class that shares its attributes with `chain`. If there is none, `make` gives one."""
     if chain._twin is None and make is not None:
         twin = make()

@@ -104,7 +104,7 @@ class base_knobs(Holder):
     def reset(self) -> Self:
         """Withdraw every assignment and hook, so that the environment, files and defaults decide again."""
         for slot in list(self._slots.values()):
-            if any(layer.written for layer in slot.layers()):
+            if any(layer.written for layer in slot.sources()):
                 slot.assign(env)
             for hook in list(slot._chain.calls) if slot._chain is not None else ():
                 slot._chain.remove(hook)

@@ -9,7 +9,7 @@ from knobs.core.slots import NO_MEMO
 if TYPE_CHECKING:
     from collections.abc import Container
 
-    from knobs.core.slots import Layer, Slot
+    from knobs.core.slots import Slot, ValueSource
 
 
 class _Index:
@@ -58,7 +58,7 @@ def _own_direct_write(key: bytes, raw: bytes | None) -> None:
 environ.before_direct_write.append(_own_direct_write)
 
 
-class Pin:
+class FrozenKnobs:
     """Inside `with`, knobs read as they did when this was made, except for what the block writes itself.
 
     Hooks, knobs that C++ reads and those that cannot be `local` are not held. A pin made inside another copies it.
@@ -91,6 +91,6 @@ class Pin:
         state.pins.pop(id(self._pinned), None)
 
 
-def deciding_layers(wanted: Container[Slot]) -> list[Layer]:
+def deciding_sources(wanted: Container[Slot]) -> list[ValueSource]:
     """`top()` of those of the registered knobs that are `wanted` and may be off their default."""
     return [slot.top() for slot in _index().in_use() if slot in wanted]

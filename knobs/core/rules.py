@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from knobs.core import environ, mirrors, observers, registry, state
 from knobs.core.blocks import Scope, named_values
 from knobs.core.errors import KnobError, did_you_mean, warn, warn_once
-from knobs.core.slots import Layer, Slot, caller, env
+from knobs.core.slots import Slot, ValueSource, caller, env
 from knobs.core.state import Rule, Write
 
 if TYPE_CHECKING:
@@ -82,8 +82,8 @@ def as_text(rules: Iterable[Rule]) -> str | None:
     return json.dumps({"version": 1, "rules": rows}) if rows else None
 
 
-def layer_of(rule: Rule) -> Layer:
-    return Layer(rule.slot, rule.origin, rule.write, rule.pattern)
+def layer_of(rule: Rule) -> ValueSource:
+    return ValueSource(rule.slot, rule.origin, rule.write, rule.pattern)
 
 
 def effective() -> list[Rule]:
@@ -132,7 +132,7 @@ def _announce(rules: list[Rule], own: bool) -> None:
             observers.notify(rule.slot)
 
 
-def layers(slots: Container[Slot]) -> list[Layer]:
+def layers(slots: Container[Slot]) -> list[ValueSource]:
     """The effective rules for these knobs, weakest first, and of equal patterns only the one that wins."""
     winners: dict[tuple[str, Slot], Rule] = {}
     for rule in reversed(effective()):

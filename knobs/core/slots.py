@@ -35,7 +35,7 @@ env = Env()
 NO_MEMO: Memo = (object(), None, None)
 
 
-class Layer:
+class ValueSource:
     """What one layer says of a knob. `origin` is "local", "assigned", "env", "file" or "default".
 
     `pattern` is set if it is a rule for some kernels, and `locked_at` if a file has locked the value.
@@ -124,7 +124,7 @@ class Layer:
         return knob.value_in(self) if knob.reads_itself and not self.written else knob.transform(self.setting())
 
 
-def _under_lock(locked: Layer, others: Iterator[Layer]) -> list[Layer]:
+def _under_lock(locked: ValueSource, others: Iterator[ValueSource]) -> list[ValueSource]:
     """The locked value comes first. What it overrules is named once."""
     if locked._write is not None and secret_store.reveal(locked._write.text or b"") is None:
         return [*others, locked]  # A secret from another host: what is set here can take its place.
@@ -229,39 +229,39 @@ class Slot:
         """The knob's full name, such as `cache.dir`."""
         return f"{getattr(self.holder, '_name', None) or type(self.holder).__name__}.{self.knob.name}"
 
-    def layers(self) -> Iterator[Layer]:
+    def sources(self) -> Iterator[ValueSource]:
         """The layers that set this knob, strongest first. The default is not among them."""
         writes, files, raw = self._shared()
         if files and files[-1].locked_at:
-            yield from _under_lock(Layer(self, "file", files[-1]), self._unlocked_layers(writes, (), raw))
+            yield from _under_lock(ValueSource(self, "file", files[-1]), self._unlocked_layers(writes, (), raw))
         else:
             yield from self._unlocked_layers(writes, files, raw)
 
     def _unlocked_layers(
         self, writes: tuple[Write, ...], files: tuple[Write, ...], raw: bytes | None
-    ) -> Iterator[Layer]:
+    ) -> Iterator[ValueSource]:
         local, rules = state.local_writes.get(), []
         if local is not None and (log := local.get(self)) and log[-1].value is not env:
-            yield Layer(self, "local", log[-1])
+            yield ValueSource(self, "local", log[-1])
         if local is not None and local.rules:
-            rules = [Layer(self, rule.origin, rule.write, rule.pattern) for rule in local.rules[1].get(self, ())]
+            rules = [ValueSource(self, rule.origin, rule.write, rule.pattern) for rule in local.rules[1].get(self, ())]
             yield from (rule for rule in rules if rule.origin == "assigned")
         if writes and writes[-1].value is not env:
-            yield Layer(self, "assigned", writes[-1])
+            yield ValueSource(self, "assigned", writes[-1])
         yield from [rule for rule in rules if rule.origin == "env"] if rules else ()
         if self._may_be_secret:
             if write := self._secret_variables(raw):
-                yield Layer(self, "env", write)
+                yield ValueSource(self, "env", write)
         elif raw and not raw.isspace():
-            yield Layer(self, "env", Write(None, self.knob.key, raw))
+            yield ValueSource(self, "env", Write(None, self.knob.key, raw))
         for old in self.knob.old_keys:
             if text := environ.getenv(old):
                 if self.knob.renamed:
                     warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
-                yield Layer(self, "env", Write(None, old, os.fsencode(text)))
+                yield ValueSource(self, "env", Write(None, old, os.fsencode(text)))
         yield from [rule for rule in rules if rule.origin == "file"] if rules else ()
         if files and files[-1].text is not None:  # one without text withdraws an earlier file's
-            yield Layer(self, "file", files[-1])
+            yield ValueSource(self, "file", files[-1])
 
     def _secret_variables(self, raw: bytes | None) -> Write | None:
         """What `knob.variables` set, under our mirrors. `raw` is the text of the knob's own."""
@@ -286,17 +286,17 @@ class Slot:
         variable = knob.handle_key if text and secret_store.is_handle(os.fsencode(text)) else knob.key
         return dict.fromkeys(knob.variables) | {variable: text}
 
-    def top(self) -> Layer:
+    def top(self) -> ValueSource:
         """The layer that decides the value."""
         local = state.local_writes.get()
         has_variable = self._key in environ.data or self.knob.old_keys or self._may_be_secret
         if self._writes or self._files or has_variable or local is not None:
-            for layer in self.layers():
+            for layer in self.sources():
                 return layer
-        return Layer(self, "default")
+        return ValueSource(self, "default")
 
-    def default(self) -> Layer:
-        return Layer(self, "default")
+    def default(self) -> ValueSource:
+        return ValueSource(self, "default")
 
     def read(self) -> Any:
         """The value, which is remembered until the next write or change of the variable."""

@@ -77,7 +77,7 @@ def _of_knob(slot: Slot) -> Iterator[Finding]:
 
 def hidden(slot: Slot) -> str | None:
     """Say so if a variable overrules a file's value with another."""
-    if not any(layer.origin == "file" for layer in slot.layers()):
+    if not any(layer.origin == "file" for layer in slot.sources()):
         return None
     top, *below = report.layers(slot)
     for each in below:

@@ -14,14 +14,14 @@ from typing import Any
 
 from knobs.core.errors import warn
 from knobs.core.printable import MASK, has_password, printable, without_passwords
-from knobs.core.slots import Layer, Slot
+from knobs.core.slots import Slot, ValueSource
 from knobs.sources import dotenv, report, values
 from knobs.sources.text import FORMAT_VERSION, REFERENCE
 
 FORMATS = ("env", "toml", "json")
 
 
-def export(slots: Sequence[Slot], form: str, rules: Sequence[Layer] = ()) -> str:
+def export(slots: Sequence[Slot], form: str, rules: Sequence[ValueSource] = ()) -> str:
     """The text of a settings file. A default or a secret is a comment; in JSON, left out or masked."""
     tables: dict[str, dict[str, Any]] = {}
     lines = [f"{dotenv.VERSION_COMMENT} {FORMAT_VERSION}" if form == "env" else f"version = {FORMAT_VERSION}"]
@@ -62,7 +62,7 @@ def export(slots: Sequence[Slot], form: str, rules: Sequence[Layer] = ()) -> str
     return "\n".join(lines) + "\n"
 
 
-def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[Layer]) -> dict[tuple[str, ...], Any]:
+def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[ValueSource]) -> dict[tuple[str, ...], Any]:
     """Each by its path in the file."""
     locked = [slot.name for slot in slots if slot.top().locked_at]
     found: dict[tuple[str, ...], Any] = {("locked",): locked} if locked else {}
@@ -74,7 +74,7 @@ def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[Layer]) -> dict[tupl
     return found
 
 
-def _data_and_text(layer: Layer) -> tuple[Any, str | None]:
+def _data_and_text(layer: ValueSource) -> tuple[Any, str | None]:
     """Its setting as data, and as a variable's text."""
     slot, knob = layer.slot, layer.slot.knob
     foreign = not type(knob).__module__.startswith("knobs.")

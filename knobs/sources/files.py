@@ -86,7 +86,7 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
             locks |= given[name].locks
 
     places, chosen = tuple(f"{file}:" for file in read), plain | of_profile
-    loaded = [layer for slot in registry.slots() for layer in slot.layers() if layer.origin == "file"]
+    loaded = [layer for slot in registry.slots() for layer in slot.sources() if layer.origin == "file"]
     for layer in [layer for layer in loaded if layer.locked_at and not layer.locked_at.startswith(places)]:
         entry = chosen.pop(layer.slot, None)  # An earlier load holds it.
         locks.pop(layer.slot, None)

@@ -11,20 +11,20 @@ from knobs.core.declaration import Declaration
 from knobs.core.explaining import ShownLayer, all_layers
 from knobs.core.namespace import at_defaults
 from knobs.core.printable import without_passwords
-from knobs.core.slots import Layer, Slot
+from knobs.core.slots import Slot, ValueSource
 from knobs.namespaces import release
 from knobs.sources import values
 
 
-def _setting(found: Layer) -> Any:
+def _setting(found: ValueSource) -> Any:
     return values.to_data(found.slot.knob, found.setting())
 
 
-def _value(found: Layer) -> Any:
+def _value(found: ValueSource) -> Any:
     return values.to_data(found.slot.knob, found.value())
 
 
-def layer(found: Layer) -> ShownLayer:
+def layer(found: ValueSource) -> ShownLayer:
     """A tool is given by its path, and is run only if someone chose it."""
     return ShownLayer(found, _value if found.slot.knob.reads_itself else _setting)
 

@@ -19,7 +19,7 @@ from knobs.core import environ, registry
 from knobs.core.declaration import require_fits_a_variable
 from knobs.core.errors import Invalid, KnobError, KnobValueError, warn
 from knobs.core.namespace import base_knobs
-from knobs.core.slots import Layer
+from knobs.core.slots import ValueSource
 from knobs.core.typed import complaints, env_typed
 from knobs.sources.settings_reader import Data, SettingsReader
 
@@ -72,7 +72,7 @@ class _settings_knobs(base_knobs):
         """By variable, the texts that the environment gives through a handle or `NAME_FILE`."""
         found = {}
         for slot in registry.slots(self):
-            shown = next((layer for layer in slot.layers() if layer.in_environment), None)
+            shown = next((layer for layer in slot.sources() if layer.in_environment), None)
             if shown and shown.where not in slot.knob.old_keys and environ.getenv(slot.knob.key) is None:
                 shown.setting()  # which raises if it gives no value
                 found[slot.knob.key] = shown.text()
@@ -163,7 +163,7 @@ class _env_field(env_typed[Any]):
             return pydantic.TypeAdapter(self.annotation, config=config)
         return super().adapter
 
-    def value_in(self, layer: Layer) -> Any:
+    def value_in(self, layer: ValueSource) -> Any:
         """The class speaks for the layer that decides. It would see a stronger one through the variable."""
         if layer.is_indirect:
             layer.setting()  # which raises if it gives no value

@@ -13,7 +13,7 @@ _Snapshot = dict[Slot, list[tuple[str, Any]]]
 
 def _layers(slot: Slot) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    for layer in slot.layers():
+    for layer in slot.sources():
         value: Any = layer.setting() if layer.written else layer.text()
         found.append((layer.origin, list(value.calls) if hasattr(value, "calls") else value))
     if slot.knob.kind == "hook chain" and (calls := slot.default().setting().calls):

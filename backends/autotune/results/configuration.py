@@ -38,7 +38,7 @@ def fingerprint(snapshot: Snapshot) -> str:
 def as_first_released(configuration: Configuration) -> Configuration:
     """Version 0.1 also counted the other backends' knobs and those that only dump, and not the C compiler."""
     settings = {name: text for name, text in described[configuration.knobs].items() if name != "build.cc"}
-    of_all_backends = {each.name: each.text for each in Snapshot().key if not chosen_by_inductor(each.layer.slot)}
+    of_all_backends = {each.name: each.text for each in Snapshot().key if not chosen_by_inductor(each.source.slot)}
     return configuration._replace(knobs=describe(of_all_backends | settings))
 
 

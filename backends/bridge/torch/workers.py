@@ -13,7 +13,7 @@ from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Group
 from knobs.backends.kernels.snapshot import chosen_by_inductor
 from knobs.core import state, transfer
-from knobs.core.pinning import Pin
+from knobs.core.pinning import FrozenKnobs
 from knobs.namespaces import runtime
 
 Job = Callable[..., Any]
@@ -59,11 +59,11 @@ def _submitting_to_a_thread(original: Job, pool: object, job: Any, /, *args: Any
     if inner is run_as_parent_would:
         inner = job.args[3]
     if str(getattr(inner, "__module__", "")).startswith("torch._inductor"):
-        job = functools.partial(_run_with, state.local_writes.get(), Pin(), job)
+        job = functools.partial(_run_with, state.local_writes.get(), FrozenKnobs(), job)
     return original(pool, job, *args, **kwargs)
 
 
-def _run_with(local: Any, frozen: Pin, job: Job, /, *args: Any, **kwargs: Any) -> object:
+def _run_with(local: Any, frozen: FrozenKnobs, job: Job, /, *args: Any, **kwargs: Any) -> object:
     token = state.local_writes.set(local)
     try:
         with frozen:

@@ -15,7 +15,7 @@ from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 from knobs.backends.cache.tiers import Release, Tier
 from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import reraise_interruption
-from knobs.backends.disk.locks import Lock, LocksUnsupported, Pin
+from knobs.backends.disk.locks import EntryLock, Lock, LocksUnsupported
 from knobs.core.errors import warn, warn_once
 
 
@@ -29,7 +29,7 @@ class Home(Tier):
         self._waiting = False
         self._error: OSError | None = None
         self._lock: Lock | None = None
-        self._pin: Pin | None = None
+        self._pin: EntryLock | None = None
 
     # Finding
 

@@ -9,7 +9,7 @@ from knobs.backends.cache.entry import MAX_RECORD_SIZE, Damaged, Entry, Record, 
 from knobs.backends.cache.local import removals
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk.files import MAX_FILE_SIZE
-from knobs.backends.disk.locks import Pin
+from knobs.backends.disk.locks import EntryLock
 from knobs.core.errors import warn_once
 
 ENTRY = "__entry__"
@@ -25,7 +25,7 @@ class EntryItem:
     max_size = MAX_FILE_SIZE
     store: Store
     """The folder where it was found or put."""
-    pin: Pin | None = None
+    pin: EntryLock | None = None
     """While this lives, it is not evicted there."""
     fault: str | None = None
     """What was wrong with a copy that could not be served."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, RECORDS, SINGLE, Damaged, Entry, Record, is_key
 from knobs.backends.disk import files, logs
 from knobs.backends.disk.deadlines import attempts
-from knobs.backends.disk.locks import Lock, Pin
+from knobs.backends.disk.locks import EntryLock, Lock
 from knobs.core.errors import warn_once
 
 STATE = ".knobs"
@@ -56,12 +56,12 @@ class Store:
 
     # Reading
 
-    def pin(self, key: str) -> Pin | None:
+    def pin(self, key: str) -> EntryLock | None:
         """Keep the key's folder from being evicted while the result lives. None if there is no such folder."""
         try:
-            pin = Pin(self.folder(key))
+            pin = EntryLock(self.folder(key))
             for _ in () if pin.held else attempts(time.monotonic() + BRIEF_WAIT):  # an evictor has it for one rename
-                if (pin := Pin(self.folder(key))).held:
+                if (pin := EntryLock(self.folder(key))).held:
                     break
         except FileNotFoundError:
             return None
@@ -128,7 +128,7 @@ class Store:
 
     # Writing
 
-    def open_folder(self, key: str) -> Pin:
+    def open_folder(self, key: str) -> EntryLock:
         """Make the key's folder and pin it."""
         folder = self.folder(key)
         if os.path.islink(folder):  # writing through it would leave the cache
@@ -194,7 +194,7 @@ class Store:
     def evict(self, key: str) -> bool:
         """Remove the key's folder in one step, unless it is in use."""
         try:
-            pin = Pin(self.folder(key), exclusive=True)
+            pin = EntryLock(self.folder(key), exclusive=True)
             if not pin.held:
                 return False
             try:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from knobs.backends import log
-from knobs.core.pinning import Pin
+from knobs.core.pinning import FrozenKnobs
 from knobs.namespaces import cache
 
 _THREADS = 16
@@ -41,7 +41,7 @@ def start(key: str, work: Callable[[], object]) -> None:
     if deadline.get() is not None:
         work()
         return
-    context, pin, until = contextvars.copy_context(), Pin(), time.monotonic() + cache.transfer_timeout
+    context, pin, until = contextvars.copy_context(), FrozenKnobs(), time.monotonic() + cache.transfer_timeout
 
     def with_the_knobs_of_now() -> None:
         deadline.set(until)

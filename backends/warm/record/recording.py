@@ -184,8 +184,8 @@ def _knobs(key: Key) -> record_file.Line:
     """Those of every backend, since the record may warm another. A knob that names a file keeps its digest too."""
     texts, contents = {}, {}
     for item in key.select(Use.RECORD):
-        if item.layer is not None and item.layer.origin != "default":
-            text = item.layer.slot.knob.to_env(item.layer.setting())
+        if item.source is not None and item.source.origin != "default":
+            text = item.source.slot.knob.to_env(item.source.setting())
             texts[item.name] = None if has_password(text) else text and (text[0] or "")
             if _DIGESTS.match(item.text):
                 contents[item.name] = item.text

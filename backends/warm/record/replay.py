@@ -167,9 +167,9 @@ class Replayer:
     def _knobs(self, variant: Line, notes: list[str], listener: Any) -> Iterator[bool]:
         """Apply the variant's knobs where the caller set none. Yields whether they are then all as recorded."""
         values: dict[str, Any] = {
-            entry.name: entry.layer.slot.default().setting()  # An imported module has set it.
+            entry.name: entry.source.slot.default().setting()  # An imported module has set it.
             for entry in Snapshot().key
-            if entry.name not in self._callers and entry.layer.origin != "default"
+            if entry.name not in self._callers and entry.source.origin != "default"
         }
         recorded, for_kernel = {}, rules.applied(variant["variant"], used=False)
         with for_kernel:
@@ -189,7 +189,7 @@ class Replayer:
                 raise Irreproducible(f"the recorded knob {name} cannot be applied; set it yourself. {error}") from None
         with blocks.scope({**values, **self._fixed, "compilation.listener": listener}):
             with for_kernel:
-                now = {entry.layer.slot: entry.text for entry in Snapshot(self._backend).key}
+                now = {entry.source.slot: entry.text for entry in Snapshot(self._backend).key}
                 differing = [slot.name for slot in {*now, *recorded} if not _same(slot, now, recorded, variant)]
             notes += [f"{name} is not as it was recorded, so the keys are not either." for name in sorted(differing)]
             yield not differing

@@ -53,7 +53,7 @@ def dropout(x, out, count, rate, seed, BLOCK: tl.constexpr):
 
 @triton.jit
 def norm(x, weight, bias, out, means, scales, width, stride, eps, CENTRED: tl.constexpr, BLOCK: tl.constexpr):
-    """Layer norm if CENTRED, else RMS norm."""
+    """ValueSource norm if CENTRED, else RMS norm."""
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     inside = column < width
     values = tl.load(x + row * stride + column, mask=inside, other=0).to(tl.float32)

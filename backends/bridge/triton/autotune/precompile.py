@@ -24,7 +24,7 @@ from knobs.backends.kernels.key import Key
 from knobs.backends.kernels.pre_hooks import only_sets_block_shapes
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SharedRuns
-from knobs.core.pinning import Pin
+from knobs.core.pinning import FrozenKnobs
 from knobs.namespaces import autotuning, cache, compilation, runtime
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ class _Candidate:
 
     def note_compile(self, src: triton.Source, **arguments: Any) -> None:
         self.src, self._arguments = src, arguments
-        self._context, self._pin = contextvars.copy_context(), Pin()
+        self._context, self._pin = contextvars.copy_context(), FrozenKnobs()
         raise Stop
 
     def is_lost(self) -> bool:
@@ -266,7 +266,7 @@ class _Candidate:
     def compile(self, manager: Callable[[Compile, Any], Any]) -> Any:
         def pinned() -> Any:
             with self._pin, Preset(self.src, self._preset.source, self._preset.knobs, manager=manager).applied():
-                self._pin = Pin()  # for another attempt
+                self._pin = FrozenKnobs()  # for another attempt
                 return self._function.compile(self.src, **self._arguments)
 
         return self._context.run(pinned)

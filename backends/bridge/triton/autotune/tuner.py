@@ -21,7 +21,7 @@ from knobs.backends.bridge.triton.autotune.artifact_tuning import choose_with_ar
 from knobs.backends.bridge.triton.launch import memory, recorder
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
-from knobs.core.pinning import Pin
+from knobs.core.pinning import FrozenKnobs
 from knobs.namespaces import autotuning, cpu
 
 _CLASS = "triton.runtime.autotuner:Autotuner"
@@ -116,7 +116,7 @@ def _choose(
     # Every candidate is compiled under the knobs for which the result is kept.
     token = _choosing.set(self)
     try:
-        with turn(self, function.__name__), Pin(), recorder.as_candidate():
+        with turn(self, function.__name__), FrozenKnobs(), recorder.as_candidate():
             if tuning_key in self.cache:  # Another thread came first.
                 return True
             call = Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache))

@@ -24,7 +24,7 @@ from knobs.backends.kernels.source_key import SourceKey, TextKey
 from knobs.backends.kernels.sources import among_threads
 from knobs.core import environ, registry, rules, state
 from knobs.core.errors import warn_once
-from knobs.core.pinning import Pin
+from knobs.core.pinning import FrozenKnobs
 from knobs.namespaces import compilation, release
 
 _ATTEMPTS = 3
@@ -78,7 +78,7 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
             for attempt in range(_ATTEMPTS + 1):  # It begins again if something in its key changes meanwhile.
                 if attempt == _ATTEMPTS:
                     _give_up_on_the_cache(call)
-                with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, Pin():
+                with contextlib.suppress(_Changed), rules.applied(name), Watch(call) as call.watch, FrozenKnobs():
                     _take_the_key(call)
                     if _env_vars is not None:
                         more["_env_vars"] = _keyed(_env_vars)
@@ -180,7 +180,7 @@ def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
     items = (call.key if call else Key(Snapshot())).select(Use.DISK)
     ours = {item.field: item.text for item in items}
     for item in items:
-        if not item.text and item.layer is None:
+        if not item.text and item.source is None:
             del ours[item.field]
     if call is not None:
         ours |= call.preset.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
@@ -230,9 +230,9 @@ class _Manager:
         for listener in call.listeners:
             listener.looked_up(filename, bool(group), compiles)
         if compiles and call.needs_a_worker:
-            from knobs.backends.workers.sending import insist
+            from knobs.backends.workers.sending import compile_in_worker_or_raise
 
-            insist(call, self, filename)
+            compile_in_worker_or_raise(call, self, filename)
         return group
 
     def _may_serve(self, group: Mapping[str, str], filename: str) -> bool:
@@ -270,11 +270,11 @@ def _submit(stock: Callable[..., Any]) -> Callable[..., Any]:
             key = f"{key} {front_end.arguments_of(src)}"  # Triton takes compiles with equal keys for one.
         if outdated.get() is not None:  # A value that it reads has changed since the last such compile.
             key += os.urandom(8).hex()
-        if any(entry.layer.slot.knob.native for entry in Snapshot().key):  # No pin holds those: compile now.
+        if any(entry.source.slot.knob.native for entry in Snapshot().key):  # No pin holds those: compile now.
             with contextlib.suppress(Exception):  # the executor meets the error again, and reports it
                 kernel = compile_fn()
                 return stock(self, key, lambda: kernel, *args, **kwargs)
-        context, pin = contextvars.copy_context(), Pin()
+        context, pin = contextvars.copy_context(), FrozenKnobs()
         outdated.set(None)
 
         def pinned() -> Any:

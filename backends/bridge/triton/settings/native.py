@@ -19,8 +19,8 @@ from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import Compile, current
 from knobs.core import environ, observers, registry, rules, state
 from knobs.core.errors import KnobError
-from knobs.core.pinning import deciding_layers
-from knobs.core.slots import Layer, Slot
+from knobs.core.pinning import deciding_sources
+from knobs.core.slots import Slot, ValueSource
 from knobs.namespaces import compilation, release, runtime
 from knobs.namespaces.base import too_late
 
@@ -101,7 +101,7 @@ def _driver_is_chosen(backend: str | None) -> str | None:
     )
 
 
-def _plainest(layer: Layer) -> str:
+def _plainest(layer: ValueSource) -> str:
     text = layer.slot.knob.to_env(layer.setting())
     return (text and text[0]) or ""
 
@@ -110,11 +110,11 @@ def _align() -> dict[Slot, str]:
     """Show C++ the knobs' values. Returns what it sees instead, for want of a mirror or after a direct `putenv`."""
     unreached = {}
     with state.lock:
-        tops = {top.slot.knob.raw_key: top for top in deciding_layers(_wanted)}
+        tops = {top.slot.knob.raw_key: top for top in deciding_sources(_wanted)}
         environ.native_only.intersection_update(tops)  # the others have been removed, for C too
         for key, top in tops.items():
             try:
-                shown = next((_plainest(layer) for layer in top.slot.layers() if layer.in_environment), "")
+                shown = next((_plainest(layer) for layer in top.slot.sources() if layer.in_environment), "")
                 environ.show_native(key, os.fsencode(shown) or None)
                 for_all = top.origin != "default" and not _is_for_some(top)
                 if for_all and top.slot.in_key and not _reads_as(seen := environ.native_text(key), top):
@@ -124,7 +124,7 @@ def _align() -> dict[Slot, str]:
     return unreached
 
 
-def _is_for_some(layer: Layer) -> bool:
+def _is_for_some(layer: ValueSource) -> bool:
     return layer.origin == "local" or layer.pattern is not None
 
 
@@ -133,7 +133,7 @@ def beyond_this_process(backend: str | None) -> list[str]:
     local = state.local_writes.get()
     return [
         top.slot.name
-        for top in (deciding_layers(_wanted) if local is not None and (local or local.rules) else ())
+        for top in (deciding_sources(_wanted) if local is not None and (local or local.rules) else ())
         if _is_for_some(top)
         and top.slot.backend in (None, backend)
         and release.has(top.slot.knob.releases)
@@ -166,13 +166,13 @@ class Watch:
         taken = self._call.snapshot
         for slot, raw in self._written.copy():
             if slot.backend in (None, taken.backend):
-                layer = next((entry.layer for entry in taken.key if entry.layer.slot is slot), slot.default())
+                layer = next((entry.source for entry in taken.key if entry.source.slot is slot), slot.default())
                 if not _reads_as(os.fsdecode(raw or b""), layer):
                     return True
         return False
 
 
-def _reads_as(text: str, layer: Layer) -> bool:
+def _reads_as(text: str, layer: ValueSource) -> bool:
     setting = layer.setting()
     if not text or not isinstance(setting, bool):
         return text == _plainest(layer) or (not text and layer.origin == "default")

@@ -22,7 +22,7 @@ from knobs.core import environ, observers, registry, state
 from knobs.core.blocks import Scope, refresh_knobs
 from knobs.core.errors import KnobError, warn_once
 from knobs.core.holder import Holder
-from knobs.core.hooks import HookChain, twin_of
+from knobs.core.hooks import HookChain, proxy_of
 from knobs.core.reading import Traceable, reader
 from knobs.core.slots import Slot, env
 from knobs.namespaces import protocols, tools
@@ -151,7 +151,7 @@ class View:
         self.descriptors = dict(target.knob_descriptors)
         for name, slot in self.slots.items():
             if not slot.knob.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
-                twin_of(slot.default().setting(), lambda chain=chain: chain)  # type: ignore[misc]
+                proxy_of(slot.default().setting(), lambda chain=chain: chain)  # type: ignore[misc]
 
         members = {name: Traceable(reader(slot.knob, slot), slot) for name, slot in self.slots.items() if slot.knob.key}
         attributes = _Attributes(vars(target))
@@ -260,12 +260,14 @@ class View:
             return value
         if not hasattr(self.theirs, "HookChain"):
             return value if value.calls else None
-        return twin_of(value, lambda: self.theirs.HookChain(value.reversed))  # Triton and Inductor know only that class
+        return proxy_of(
+            value, lambda: self.theirs.HookChain(value.reversed)
+        )  # Triton and Inductor know only that class
 
     def _inward(self, name: str, value: Any) -> Any:
         if value is env or isinstance(value, self.theirs.Env):
             return env
         ours = getattr(getattr(value, "add", None), "__self__", None)
-        if isinstance(ours, HookChain) and twin_of(ours) is value:
+        if isinstance(ours, HookChain) and proxy_of(ours) is value:
             return ours
         return _lenient(self.slots[name], value)
