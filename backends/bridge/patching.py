@@ -142,7 +142,9 @@ class Group:
         if is_active == self.is_active:
             return
         self.is_active = is_active
-        if is_active:
+        if is_active and self.after == "triton":  # The bridge attaches as that import ends: no later mark would come.
+            warn_after(self._apply)
+        elif is_active:
             self._changes.on_undo(when_imported(self.after, lambda: warn_after(self._apply)))
         else:
             self.is_applied = False
