@@ -12,12 +12,11 @@ import pytest
 import knobs
 from knobs.backends.kernels import replacements
 from knobs.backends.launch import path as short_path
-from knobs.core import errors, registry
+from knobs.core import registry
 from knobs.namespaces import release
+from tests import process_state
 
 pytest_plugins = ["pytester"]
-
-short_path.LAUNCHES_BEFORE_BUILDING = 1 << 60  # The build would write to the cache of whichever test is running.
 
 for slot in registry.slots():
     os.environ.pop(slot.knob.key, None)
@@ -28,11 +27,26 @@ if release.version() == (3, 4):  # This release links AMD kernels with the syste
     )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_path(tmp_path_factory):
+    """Tests that install knobs launch as users do. It is built in a cache of its own."""
+    if "triton" in sys.modules:
+        with knobs.cache.scope(dir=tmp_path_factory.mktemp("short-path")):
+            process_state.load_the_short_path()
+
+
+@pytest.fixture(params=["short path", "Triton's path"])
+def launch_path(request, isolated):
+    """Runs a test both ways. The short path needs `knobs.install()` too."""
+    knobs.runtime.fast_launch = request.param == "short path"
+    return request.param
+
+
 @pytest.fixture
 def beyond_knobs():
     """Puts back what no scope covers: other variables, the registered namespaces and the warnings given once."""
     environment, namespaces = dict(os.environ), dict(registry.registered)
-    errors._warned.clear()
+    process_state.forget_warnings()
     yield
     registry.registered.clear()
     registry.registered.update(namespaces)

@@ -6,9 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune.results import document, session, store
+from knobs.backends.autotune.results import document, store
 from knobs.backends.autotune.results.model import Timings
 from knobs.cli.main import cli
+from tests import process_state
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
 
@@ -134,11 +135,11 @@ def test_a_binary_only_bundle_of_this_triton_launches_with_no_compile_and_no_tun
     knobs.runtime.backend, knobs.autotuning.cache = "cpu", True
     Tuned(32, blocks=(16, 32))()
     run("cache", "export", tmp_path / "bundle.tar", "--binary-only", "--triton", "installed")
-    session.forget()
+    process_state.forget_tuning()
     knobs.cache.dir, knobs.cache.on_miss, knobs.autotuning.on_miss = tmp_path / "elsewhere", "error", "error"
     assert "warning" not in run("cache", "import", tmp_path / "bundle.tar")
     assert Tuned(16, blocks=(16, 32))() == 32 and not list(tmp_path.glob("elsewhere/*/*.ttir"))
-    session.forget()
+    process_state.forget_tuning()
 
 
 def test_a_cache_bundle_carries_the_results(tmp_path):
@@ -147,8 +148,8 @@ def test_a_cache_bundle_carries_the_results(tmp_path):
     Tuned(32, blocks=(16, 32))()
     run("cache", "prune", "--max-entries", 0)
     run("cache", "export", tmp_path / "bundle.tar.gz")
-    session.forget()
+    process_state.forget_tuning()
     knobs.cache.dir, knobs.autotuning.on_miss = tmp_path / "elsewhere", "error"
     run("cache", "import", tmp_path / "bundle.tar.gz")
     assert Tuned(16, blocks=(16, 32))() == 32
-    session.forget()
+    process_state.forget_tuning()

@@ -131,9 +131,11 @@ def _want_short_path(is_wanted: bool) -> None:
 def _update() -> None:
     """Replace the methods or put them back, and choose the steps of a launch, by what is needed now."""
     has_steps = bool(rules.everything()) or recorder.is_on()
-    methods.set_active(has_steps or _wants_short_path)
-    brackets.set_active(_wants_short_path)
-    path.open(_known if _wants_short_path else {}, _steps_for if has_steps else None)
+    methods.set_active(has_steps or _wants_short_path)  # Only that shows whether the short path knows them.
+    is_short = _wants_short_path and FUNCTION in _known
+    methods.set_active(has_steps or is_short)
+    brackets.set_active(is_short)
+    path.open(_known if is_short else {}, _steps_for if has_steps else None)
 
 
 def _steps_for(number: int, kernel: Any) -> Callable[..., Any] | None:

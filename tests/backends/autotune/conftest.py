@@ -3,8 +3,8 @@ import warnings
 import pytest
 
 import knobs
-from knobs.backends.autotune.results import session
 from knobs.backends.cpu.driver import Event
+from tests import process_state
 from tests.backends.autotune.kernels import Paced
 
 
@@ -17,13 +17,13 @@ def compiled(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def on_cpu(isolated, compiled, tmp_path):
     """A process that has tuned nothing, with an empty store. A warning that a test does not expect fails it."""
-    session.forget()
+    process_state.forget_tuning()
     settings = {"runtime.backend": "cpu", "cache.dir": compiled, "autotuning.dir": tmp_path / "store"}
     with knobs.scope(settings), warnings.catch_warnings():
         warnings.simplefilter("error", knobs.KnobWarning)
         knobs.install()
         yield
-    session.forget()
+    process_state.forget_tuning()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from knobs.backends import autotune, cpu
 from knobs.backends.autotune.distributed import channels
 from knobs.backends.autotune.results import configuration, document, session, store
 from knobs.backends.autotune.search import copies
-from knobs.core import errors
+from tests import process_state
 from tests.backends.autotune import test_backups
 from tests.backends.autotune.kernels import BLOCKS, Tuned, made_up
 from tests.backends.autotune.test_checking import Faulty
@@ -106,7 +106,7 @@ def sync_in_a_subgroup(rank):
 def sync_reaches_the_store(rank):
     knobs.autotuning.cache = True
     agreeing(rank)
-    session.forget()
+    process_state.forget_tuning()
     return Tuned(BLOCKS[rank])()
 
 
@@ -123,7 +123,7 @@ def sync_reaches_redis(rank):
         dist.barrier()
     autotune.sync()
     dist.barrier()
-    session.forget()
+    process_state.forget_tuning()
     knobs.autotuning.dir += "-new"
     return Tuned(64)()
 
@@ -286,7 +286,7 @@ def lockstep_with_an_uneven_benchmark(rank):
 
 
 def with_warnings(call):
-    errors._warned.clear()
+    process_state.forget_warnings()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         return [call(), " ".join(str(each.message) for each in caught)]
@@ -328,7 +328,7 @@ def kernels_that_may_communicate(rank):
         knobs.autotuning.together, x = together, torch.zeros(64)
         kernel = test_backups.Tuned(test_backups.increment)
         kernel.kernel.configs.append(triton.Config({"BLOCK": 64}))
-        session.forget()
+        process_state.forget_tuning()
         kernel(x.share_memory_() if is_shared else x, 1)
         found.append(float(x.sum()) == 64)
     return found
@@ -348,7 +348,7 @@ def play(rank, folder, port):
     knobs.autotuning.timeout = limit
     seen = {}
     for each in SCENES:
-        session.forget()
+        process_state.forget_tuning()
         dist.barrier()
         with knobs.scope({"autotuning.dir": folder / f"{each.__name__}-{rank}"}):
             seen[each.__name__] = each(rank)

@@ -7,10 +7,13 @@ import triton.language as tl
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.results import store
 from knobs.backends.autotune.search import copies
 from knobs.cli import tune
+from tests import process_state
 from tests.backends.autotune.kernels import Tuned
+
+pytestmark = pytest.mark.usefixtures("launch_path")
 
 
 @triton.jit
@@ -49,7 +52,7 @@ def test_an_outlier_cannot_win_and_is_named(caching, options):
     told = r"\(error=0.5, .*num_stages=1\): total is off by up to 0.5 in 8 of 8 elements, against 2 of 3"
     with pytest.warns(knobs.KnobWarning, match=told):
         assert Faulty(0.5, 0.0, 1e-6, **options)() == (1, 0)
-    session.forget()
+    process_state.forget_tuning()
     assert Faulty(0.5, 0.0, 1e-6)() == (1, 0)
     listed = CliRunner().invoke(tune.command, ["ls"]).output
     assert "wrong: accumulate" in listed and "error=0.5" in listed and "off by up to 0.5" in listed
@@ -61,7 +64,7 @@ def test_a_pick_from_before_the_check_is_checked_without_timing(stored):
     with knobs.autotuning.scope(check=False):
         assert kernel()[0] == 0
     if stored:
-        session.forget()
+        process_state.forget_tuning()
         kernel = Faulty(0.5, 0.0, 0.0)
     kernel.timed.clear()
     with pytest.warns(knobs.KnobWarning, match="cannot win"):

@@ -24,8 +24,11 @@ from knobs.backends.autotune.results.model import Unwritable
 from knobs.backends.bridge.triton.autotune import tuner as part
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.namespaces import release
+from tests import process_state
 from tests.backends.autotune.kernels import BLOCKS, Tuned, Vector, double, double_by_adding
 from tests.support import run_python
+
+pytestmark = pytest.mark.usefixtures("launch_path")
 
 SETTINGS = types.ModuleType("settings")
 
@@ -157,7 +160,7 @@ def test_a_miss_names_the_knob_of_another_process_that_differs(caching):
     with knobs.cpu.scope(threads=3):
         Tuned(blocks=(16, 32))()
         del model.described[configuration.current().knobs]
-    session.forget()
+    process_state.forget_tuning()
     merging._parsed.clear()
     with knobs.autotuning.scope(on_miss="error"), pytest.raises(knobs.KnobError, match=r"cpu\.threads 3, not its def"):
         Tuned(blocks=(16, 32))()
@@ -424,7 +427,7 @@ def test_on_miss_error_benchmarks_nothing_and_says_what_differs(caching):
     kernel = Tuned()
     assert "double with the key (96, 0, 'fp32', 'fp32', 'fp32'): this kernel has none" in refusal(kernel)
     assert kernel() == 32
-    session.forget()
+    process_state.forget_tuning()
     with knobs.autotuning.scope(on_miss="error"):
         assert reused(Tuned()) == 32
     assert "tuned only for (96, 0," in refusal(Tuned(), 112)
@@ -541,7 +544,7 @@ def test_a_hook_runs_once_for_each_launch(settings):
     with knobs.autotuning.scope(**settings), knobs.runtime.scope(launch_enter_hook=launched.append):
         knobs.compilation.jobs = 2
         for _ in range(2):
-            session.forget()
+            process_state.forget_tuning()
             Tuned(hook=lambda arguments: hooked.append(1), do_bench=lambda launch, **_: launch() or [1.0] * 3)()
     assert len(hooked) == len(launched) > 0
 
@@ -554,5 +557,5 @@ def test_a_stored_pick_that_does_not_compile_for_this_call_is_tuned_again(cachin
         double(source, out, block, count, KIND, BLOCK)
 
     assert Tuned(128, function=limited, key=["count"], hook=hook)(kind=0) == 128
-    session.forget()
+    process_state.forget_tuning()
     assert Tuned(128, function=limited, key=["count"], hook=hook)(kind=2) == 16

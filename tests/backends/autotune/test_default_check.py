@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.autotune.results import session
+from tests import process_state
 from tests.backends.autotune.test_checking import Faulty
 
 
@@ -62,7 +62,7 @@ def test_false_turns_it_off():
 def test_neither_a_stored_result_nor_a_guess_is_checked(caching):
     with knobs.autotuning.scope(check=False):
         Faulty(0.5, 0.0, 0.0)()
-    session.forget()
+    process_state.forget_tuning()
     assert Faulty(0.5, 0.0, 0.0)() == (0, 0.5)
     with knobs.autotuning.scope(on_miss="first"):
         assert Faulty(0.25, 0.0, 0.0)() == (0, 0.25)

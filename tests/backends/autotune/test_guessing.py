@@ -16,7 +16,10 @@ from knobs.backends.autotune.search import guessing
 from knobs.backends.bridge.triton.autotune import precompile
 from knobs.backends.cpu.driver import DeviceInterface
 from knobs.backends.workers.compiles import InPlace
+from tests import process_state
 from tests.backends.autotune.kernels import Tuned
+
+pytestmark = pytest.mark.usefixtures("launch_path")
 
 
 @pytest.mark.contract
@@ -51,7 +54,7 @@ def test_nearest_takes_the_winner_of_the_nearest_key_if_pruning_keeps_it(stored)
     Tuned(32)(96)
     Tuned(64)(960)
     if stored:
-        session.forget()
+        process_state.forget_tuning()
     knobs.autotuning.on_miss, kernel = "nearest", Tuned(128)
     assert (kernel(128), kernel(480), kernel(16), kernel.timed) == (32, 64, 32, [])
     without_32 = {"early_config_prune": lambda configs, *_, **__: [configs[3], configs[2]]}
@@ -87,7 +90,7 @@ def test_nearest_does_not_cross_dtypes():
 def test_a_loaded_result_replaces_a_guess(tmp_path):
     Tuned(64)()
     autotune.save(tmp_path / "tuned.json")
-    session.forget()
+    process_state.forget_tuning()
     knobs.autotuning.on_miss, kernel = "first", Tuned()
     assert (kernel(), autotune.load(tmp_path / "tuned.json"), kernel()) == (16, 1, 64)
 

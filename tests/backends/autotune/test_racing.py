@@ -9,14 +9,15 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.results import store
 from knobs.backends.autotune.search import arrivals, racing
 from knobs.backends.bridge.triton.autotune import precompile
 from knobs.backends.workers.compiles import InPlace
 from knobs.namespaces import release
+from tests import process_state
 from tests.backends.autotune.kernels import BLOCKS, Paced, Tuned, Vector, double
 
-pytestmark = pytest.mark.usefixtures("rigged_clock")
+pytestmark = pytest.mark.usefixtures("launch_path", "rigged_clock")
 TIMES = {16: 9.0, 32: 1.01, 64: 1.0, 128: 1.5}
 
 
@@ -145,7 +146,7 @@ def test_a_pruner_may_yield_its_candidates():
 
 def test_an_added_candidate_runs_only_against_the_stored_winner(caching):
     assert Paced({block: TIMES[block] for block in (16, 32, 128)})() == 32
-    session.forget()
+    process_state.forget_tuning()
     added, removed = Paced(TIMES), Paced({16: 0.1, 64: 5.0})
     assert added() == 64 and set(added.launched) == {32, 64}
     assert [timing[0] for timing in added.kernel.configs_timings.values()] == pytest.approx(list(TIMES.values()))
@@ -172,7 +173,7 @@ def test_an_interrupted_run_keeps_what_it_had_timed(caching, tmp_path):
         Paced(TIMES | {64: None})()
     (journal,) = (tmp_path / "store").glob("*/.*.timed-1")
     journal.write_bytes(journal.read_bytes() + b'\n["BLOCK=64, num_w')
-    session.forget()
+    process_state.forget_tuning()
     kernel = Paced(TIMES)
     assert kernel() == 64 and set(kernel.launched) == {32, 64, 128}
     assert kernel.kernel.configs_timings[kernel.kernel.configs[0]][0] == pytest.approx(9.0) and not journal.exists()

@@ -6,7 +6,8 @@ import pytest
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune.results import session, store
+from knobs.backends.autotune.results import store
+from tests import process_state
 from tests.backends.autotune.kernels import Tuned
 from tests.backends.cache.servers import redis_server
 
@@ -14,7 +15,7 @@ from tests.backends.cache.servers import redis_server
 @pytest.fixture
 def server(caching):
     Tuned(key=())()  # compiled beforehand, so that the server sees only results
-    session.forget()
+    process_state.forget_tuning()
     with redis_server() as server, knobs.scope({"redis.url": server.url, "cache.allow_unsigned": True}):
         yield server
 

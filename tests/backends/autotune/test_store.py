@@ -19,6 +19,7 @@ from knobs.backends import autotune
 from knobs.backends.autotune.results import document, merging, naming, session, store
 from knobs.backends.autotune.results.model import Address, Configuration, Kernel, Result, Timings
 from knobs.backends.disk import files
+from tests import process_state
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
 
@@ -69,7 +70,7 @@ def test_save_and_load_by_hand_with_the_cache_off(place, tmp_path):
     where = {"store": [], "path": [autotune.path()], "elsewhere": [tmp_path / "new" / "saved.json"]}[place]
     Tuned(32)()
     assert autotune.save(*where) == 1
-    session.forget()
+    process_state.forget_tuning()
     picked, fresh = Tuned(64), Tuned(16)
     assert picked() == 64
     assert autotune.load(*where) == 1
@@ -81,7 +82,7 @@ def test_save_covers_every_configuration_and_load_keeps_them_apart(tmp_path):
         with knobs.autotuning.scope(tag=tag):
             Tuned(favourite)()
     assert autotune.save(tmp_path / "saved.json") == 2
-    session.forget()
+    process_state.forget_tuning()
     with pytest.warns(knobs.KnobWarning, match="None of.*autotuning.tag 'a', not ''"):
         assert autotune.load(tmp_path / "saved.json") == 0
     with knobs.autotuning.scope(tag="b"):
@@ -333,7 +334,7 @@ def test_a_slip_in_one_result_costs_only_that_result(caching, right, slip):
     file = Path(autotune.path())
     lines = file.read_text().splitlines()
     file.write_text("\n".join(line.replace(right, slip) if '"key": "96' in line else line for line in lines))
-    session.forget()
+    process_state.forget_tuning()
     kernel = Tuned(64)
     with pytest.warns(knobs.KnobWarning, match="is passed over"):
         assert (kernel(112), kernel.timed) == (32, [])

@@ -95,7 +95,8 @@ def test_a_compile_error_in_the_worker_is_tritons_own():
         compile_for(block=3)
 
 
-def test_a_rule_reaches_the_tuner_and_real_launches(capsys):
+def test_a_rule_reaches_the_tuner_and_real_launches(capsys, launch_path):
+    knobs.install()
     knobs.install()
     knobs.runtime.backend = "cpu"
 
@@ -118,6 +119,25 @@ def test_a_rule_reaches_the_tuner_and_real_launches(capsys):
         loud[(1,)](out)
     printed = capsys.readouterr().out
     assert out[0] == 1 and "loud" in printed and "quiet" not in printed
+
+
+@pytest.mark.parametrize("block", ["rule", "scope", "local"])
+def test_a_block_counts_from_the_next_launch_and_ends_with_it(launch_path, block):
+    knobs.install()
+    knobs.runtime.backend, values, settings = "cpu", torch.ones(4), {"runtime.debug": True}
+    blocks = {"rule": lambda: knobs.for_kernels("add", settings), "scope": lambda: knobs.scope(settings)}
+
+    def debugs():
+        return {kernel[(1,)](*[values] * count, 4, 4).metadata.debug for _ in range(3) for kernel, count in launched}
+
+    launched = [(add, 3)]
+    assert debugs() == {False}
+    with blocks.get(block, lambda: knobs.runtime.local(debug=True))():
+        assert debugs() == {True}
+        launched = [(softmax, 2)]
+        assert debugs() == {block != "rule"}
+    launched = [(add, 3)]
+    assert debugs() == {False}
 
 
 def test_editing_an_override_file_recompiles_that_kernel_alone(tmp_path):

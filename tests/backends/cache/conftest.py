@@ -5,11 +5,11 @@ import warnings
 import pytest
 
 import knobs
-from knobs.backends.cache import remote
 from knobs.backends.cache.local import places
 from knobs.backends.cache.remote import uploads
 from knobs.backends.kernels import compiling
 from knobs.core.errors import KnobWarning
+from tests import process_state
 from tests.backends.cache.s3 import Relay, s3_server
 from tests.backends.cache.support import miss_listeners
 
@@ -26,7 +26,7 @@ def strict_and_fresh(monkeypatch):
         yield
         uploads.finish()
     places._private.clear()
-    remote._servers.clear()
+    process_state.forget_servers()
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.bridge.triton.run import path
 from knobs.backends.kernels import front_end
 from knobs.backends.kernels.in_memory import Kernels
 from tests.backends.launch.support import shortened
@@ -27,13 +26,11 @@ folded = getattr(triton, "constexpr_function", None) or tl.constexpr_function
 settings = types.ModuleType("settings")
 
 
-@pytest.fixture(autouse=True, params=["short path", "Triton's path"])
-def launch_path(request, isolated, tmp_path_factory):
+@pytest.fixture(autouse=True)
+def on_cpu(launch_path, tmp_path_factory):
     knobs.cache.dir = tmp_path_factory.getbasetemp() / "in-memory"
-    knobs.runtime.backend, knobs.runtime.fast_launch = "cpu", request.param == "short path"
+    knobs.runtime.backend = "cpu"
     knobs.install()
-    path.load()
-    return request.param
 
 
 @pytest.fixture

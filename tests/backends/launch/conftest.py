@@ -3,18 +3,11 @@ import re
 import pytest
 
 import knobs
-from knobs.backends.bridge.triton.run import path
 
 
 @pytest.fixture(autouse=True)
-def short_path(isolated):
-    """Loaded from the first launch on, where a program would not wait for it."""
-    import torch  # noqa: F401
-    import triton  # noqa: F401
-
+def installed(isolated):
     knobs.install()
-    path.load()
-    assert path.run is not None
 
 
 @pytest.fixture

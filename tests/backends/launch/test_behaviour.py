@@ -22,12 +22,12 @@ from triton.runtime import Autotuner, JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import knobs
-from knobs.backends.autotune.results import session
 from knobs.backends.bridge.triton.autotune import precompile
 from knobs.backends.bridge.triton.autotune.tuner import is_tuner_cache_stable
 from knobs.backends.launch import function
 from knobs.backends.warm import loads, preload
 from knobs.namespaces import release
+from tests import process_state
 from tests.backends.autotune.kernels import Vector
 from tests.backends.autotune.test_guessing import Held
 from tests.backends.launch.support import called_by, shortened, slow_runs
@@ -49,7 +49,7 @@ def ignore(anything):
 @pytest.fixture(autouse=True)
 def on_cpu():
     knobs.runtime.backend, knobs.compilation.jobs = "cpu", 1
-    session.forget()
+    process_state.forget_tuning()
 
 
 @pytest.fixture

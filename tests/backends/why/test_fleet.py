@@ -6,11 +6,12 @@ import pytest
 from click.testing import CliRunner
 
 import knobs
-from knobs.backends.cache import remote, stats
+from knobs.backends.cache import stats
 from knobs.backends.cache.remote import uploads
 from knobs.backends.why import history, shared
 from knobs.cli.main import cli
 from knobs.core.errors import KnobWarning
+from tests import process_state
 from tests.backends.cache.conftest import installed as installed
 from tests.backends.cache.conftest import new_machine as new_machine
 from tests.backends.cache.servers import redis_server
@@ -24,7 +25,7 @@ def folder(tmp_path):
     knobs.cache.remote, knobs.redis.timeout = (tmp_path / "bucket").as_uri(), 30
     yield tmp_path / "bucket"
     uploads.finish()
-    remote._servers.clear()
+    process_state.forget_servers()
 
 
 def refusal(tmp_path, **changes):
@@ -48,7 +49,7 @@ def test_a_new_machine_compares_with_what_the_fleet_compiled(tmp_path, folder, n
     new_machine()
     with knobs.cache.scope(signing_key="key"), pytest.warns(KnobWarning, match="not signed"):
         assert "cache: the remote copy was refused" in refusal(tmp_path)
-    remote._servers.clear()
+    process_state.forget_servers()
     shutil.rmtree(folder / "entries" / first)
     new_machine()
     assert "cache: another machine compiled it, but the remote cache does not have it" in refusal(tmp_path)
