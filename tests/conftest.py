@@ -11,7 +11,6 @@ import pytest
 
 import knobs
 from knobs.backends.kernels import replacements
-from knobs.backends.launch import path as short_path
 from knobs.core import registry
 from knobs.namespaces import release
 from tests import process_state
