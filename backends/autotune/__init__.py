@@ -1,9 +1,8 @@
 """Results of `@triton.autotune` that persist, travel, and agree on every rank.
 
-`choosing` answers a kernel that has none of its `picks` for a key: from the `session` or the `store`, or else by
-`searching`. That is `guessing`, `racing`, or timing `together`, over `backups`, and then `checking`; all write what
-they find into one `contest`. `naming` and `configuration` give a result its address, `document` is the format,
-`ranks` the protocol.
+`picks` is what a kernel remembers by key. When a key has no pick, `choosing` takes a stored one from `results/` or has
+`search/` find one. `distributed/` is how ranks talk, `manual` has the functions that a program calls, and `calls` says
+what the bridge must provide.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Import these at their first use, since every program with Triton imports this package."""
+        """Import the public functions at their first use, since every program with Triton imports this package."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from knobs.backends.autotune import manual

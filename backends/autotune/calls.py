@@ -1,4 +1,4 @@
-"""What autotuning needs of Triton's `Autotuner`. The bridge hands these in."""
+"""The interfaces through which autotuning uses Triton's `Autotuner`. The bridge implements them."""
 
 from __future__ import annotations
 
@@ -18,51 +18,58 @@ class Trial(Protocol):
     """Runs single candidates on a launch's arguments, with the kernel's hooks and Triton's tolerance of failures."""
 
     own_bench: Callable[..., Any] | None
+    """The `do_bench` that the kernel's author gave, if any."""
     arguments: dict[str, Any]
     has_hooks: bool
     """Whether the tuner has hooks of the author's, which may put back what we cannot."""
 
     @property
-    def may_hurry(self) -> bool:
-        """Whether `autotuning.search` is in force, and allows less timing than Triton's."""
+    def may_race(self) -> bool:
+        """Whether `autotuning.search` is "race" and in force, which allows less timing than Triton's."""
 
     @property
     def has_default_bench(self) -> bool:
         """Whether the kernel leaves it to Triton how a candidate is timed."""
 
     def default_bench(self, bench: Callable[..., list[float]]) -> AbstractContextManager[None]:
-        """Within it, `bench` is what this thread gets if it asks the driver for a benchmark and sets no duration."""
+        """Replace the driver's default benchmark by `bench`, for this thread's calls that set no duration."""
 
-    def compiles(self, configs: Sequence[triton.Config]) -> Compiles: ...
+    def compiles(self, configs: Sequence[triton.Config]) -> Compiles:
+        """Begin to compile these candidates ahead of their launches."""
 
     @property
-    def has_lost_one(self) -> bool:
+    def has_lost_a_candidate(self) -> bool:
         """Whether a candidate of `compiles` was given up, since its worker crashed or hung."""
 
-    def time(self, config: triton.Config, do_bench: Callable[..., Any] | None = None) -> Any: ...
+    def time(self, config: triton.Config, do_bench: Callable[..., Any] | None = None) -> Any:
+        """Return what the benchmark measures for a candidate. `do_bench` replaces the tuner's benchmark."""
 
     def loads(self, config: triton.Config) -> bool | None:
-        """Whether the candidate compiles and fits the device; `None` if only a launch can tell. No hook runs."""
+        """Return whether the candidate compiles and fits the device; `None` if only a launch can tell. No hook runs."""
 
     def access(self, config: triton.Config) -> Access | None:
-        """What it may read and write, or `None` if that is not known. One that does not load touches nothing."""
+        """Return the arguments that a candidate may read and write, or `None` if that is not known.
+
+        A candidate that does not load touches nothing.
+        """
 
     def identity(self, config: triton.Config) -> Hashable:
-        """Equal for candidates with the same binary and launch."""
+        """Return a value that is equal for candidates with the same binary and launch."""
 
-    def grid(self, config: triton.Config) -> tuple[int, ...]: ...
+    def grid(self, config: triton.Config) -> tuple[int, ...]:
+        """Return the grid with which a candidate is launched."""
 
     def launched(self, config: triton.Config) -> AbstractContextManager[None]:
-        """Launch it between the kernel's hooks, as Triton does to time it. The block comes before the `post_hook`."""
+        """Launch a candidate between the kernel's hooks, as Triton does. The block runs before the `post_hook`."""
 
     def launches(self, config: triton.Config) -> bool:
-        """Launch it. Returns False if the candidate does not compile or fit."""
+        """Launch a candidate. Return `False` if it does not compile or fit."""
 
-    def covered_by(self, cover: Callable[[Any], None]) -> AbstractContextManager[None]:
-        """Within it, `cover` gets each candidate before that is timed or launched."""
+    def before_each_run(self, callback: Callable[[triton.Config], None]) -> AbstractContextManager[None]:
+        """Call `callback` with each candidate that the block times or launches, before the candidate runs."""
 
     def restores_itself(self, name: str) -> bool:
-        """Whether the kernel's author has seen to it that tuning does not spoil this argument."""
+        """Return whether the kernel's author has seen to it that tuning does not spoil this argument."""
 
 
 class Call(Protocol):
@@ -73,13 +80,17 @@ class Call(Protocol):
     key: tuple[Any, ...]
     configs: list[triton.Config]
     persistent: bool
+    """Whether its result is looked for in the store, and saved there."""
 
     @property
     def trial(self) -> Trial | None:
-        """None for a subclass that tunes without `_bench`. It has then done so, and set its pick and its timings."""
+        """The means to run this launch's candidates.
+
+        `None` for a subclass that tunes without `_bench`. That subclass has then set its pick and its timings.
+        """
 
     def memory_for_guesses(self) -> Picks | WithGuesses:
-        """The kernel's `cache`, in a form that can hold a guess."""
+        """Return the kernel's `cache`, in a form that can hold a guess."""
 
     def reset(self, config: triton.Config) -> None:
-        """What Triton does between tuning and the launch: zero `reset_to_zero`, or call the kernel's `pre_hook`."""
+        """Zero the `reset_to_zero` arguments, or call the kernel's `pre_hook`, as Triton does after tuning."""

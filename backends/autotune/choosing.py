@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from knobs.backends import log
@@ -12,7 +17,7 @@ from knobs.backends.autotune.results import configuration, naming, session, stor
 from knobs.backends.autotune.results.model import Address, Result, Unwritable
 from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.cache.local import counters
-from knobs.core.errors import warn, warn_once
+from knobs.core.errors import KnobError, warn, warn_once
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
@@ -20,8 +25,27 @@ if TYPE_CHECKING:
     from knobs.backends.autotune.distributed.channels import Channel
 
 
+_locks: weakref.WeakKeyDictionary[triton.Autotuner, threading.RLock] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
+
+
+@contextmanager
+def tuning_lock(tuner: triton.Autotuner, name: str) -> Iterator[None]:
+    """Let one thread at a time tune a kernel, since Triton keeps the copies for `restore_value` on the tuner."""
+    lock = _locks.setdefault(tuner, threading.RLock())
+    if not lock.acquire(timeout=autotuning.timeout):
+        raise KnobError(
+            f"Another thread has been tuning {name} for {autotuning.timeout:g} s. If it needs longer, raise "
+            "autotuning.timeout."
+        )
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def choose(call: Call) -> bool:
-    """Give the kernel a pick or a guess for this call. Returns whether that took no benchmark."""
+    """Give the kernel a pick or a guess for this call. Return whether that took no benchmark."""
     choice = _Choice(call)
     reused = choice.make()
     for message in choice.contest.warnings:  # only now: as errors, they would leave the choice half made
@@ -30,8 +54,11 @@ def choose(call: Call) -> bool:
 
 
 class _Choice:
+    """The steps by which one call gets its pick: reuse a result, or else guess, or else tune."""
+
     def __init__(self, call: Call) -> None:
-        self._call, self._nameless = call, None
+        self._call = call
+        self._naming_error: Unwritable | None = None
         channel: Channel | None = None
         if autotuning.together != "off":
             from knobs.backends.autotune.search import together
@@ -42,8 +69,9 @@ class _Choice:
             address = Address(configuration.current(), kernel, naming.name_key(call.key))
         except Unwritable as error:
             if channel is not None:
-                together.refuse(channel, _complaint(call, error))
-            self.contest, self._nameless = Contest(call, None, call.configs, None), error
+                together.refuse(channel, _cannot_save_message(call, error))
+            self.contest = Contest(call, None, call.configs, None)
+            self._naming_error = error
         else:
             self.contest = Contest(call, address, configs, channel)
         self._guess = getattr(call.tuner.cache, "guesses", {}).get(call.key)
@@ -53,6 +81,7 @@ class _Choice:
         self._is_first = self._guess is None and not (isinstance(memory, picks.Picks) and memory.has_run(call.key))
 
     def make(self) -> bool:
+        """Make the choice. Return whether that took no benchmark."""
         contest, address = self.contest, self.contest.address
         if autotuning.together != "off":
             from knobs.backends.autotune.search import together
@@ -65,7 +94,7 @@ class _Choice:
         if result is not None and autotuning.together != "off":  # The ranks have not compared their `on_miss`.
             mode = together.agree_on_hit(contest, lambda: None)[1]
         if mode in ("warn", "error"):
-            reason = misses.explain(address, self._call.persistent) if address else str(self._nameless)
+            reason = misses.explain(address, self._call.persistent) if address else str(self._naming_error)
             misses.report(contest, reason if result is None else "the stored pick is wrong or unfit for this call")
         left_out = self._guess.close() if self._guess else None
         if left_out is not None and mode == "background":
@@ -78,7 +107,9 @@ class _Choice:
         return False
 
     def _find(self) -> Result | None:
-        if (address := self.contest.address) is None:
+        """Return this call's result from the session or the store, also under an earlier release's address."""
+        address = self.contest.address
+        if address is None:
             return None
         if self.contest.channel is None:
             misses.note_lost_agreement(address)
@@ -95,9 +126,11 @@ class _Choice:
         return None
 
     def _reuse(self, result: Result) -> bool:
+        """Take a result's winner as the pick. Return `False` if the kernel must be tuned after all."""
         contest, call, address = self.contest, self._call, self.contest.address
         assert address is not None
-        winner, stored = contest.configs[result.winner], result
+        stored = result
+        winner = contest.configs[result.winner]
         if call.trial is not None and not all(contest.on_every_rank("Loading", lambda: _fits(contest, winner))):
             log.info("tuning %s again: its stored pick does not compile or fit for this call", contest)
             contest.unfit_result = True
@@ -108,16 +141,18 @@ class _Choice:
 
             right = searching.first_right(contest, lambda: contest.by_speed(first=[winner]))
             if right is None:
-                contest.timings, contest.skipped = {}, {}  # All that were timed are wrong.
+                contest.clear_timings()  # Every candidate that was timed is wrong.
                 return False
             if contest.check:
-                winner, result = right, contest.result(right)
+                winner = right
+                result = contest.result(right)
         self._settle(winner, result, resets=self._is_first)
         if call.persistent and (result != stored or (contest.channel is not None and store.find(address) != result)):
-            self._save(result, news=result != stored)
+            self._save(result, is_new=result != stored)
         return True
 
     def _can_guess(self, mode: str) -> bool:
+        """Return whether the tuner lets us try single candidates, as a guess needs. Warn if it does not."""
         call = self._call
         if call.trial is not None:
             return True
@@ -146,12 +181,15 @@ class _Choice:
             call.reset(config)
 
     def _tune(self) -> None:
+        """Time the candidates, take the fastest as the pick, and save the result."""
         from knobs.backends.autotune.search import resume, searching
         from knobs.backends.autotune.search.backups import WouldSpoil
 
-        contest, call, began = self.contest, self._call, time.monotonic()
+        contest, call = self.contest, self._call
+        began = time.monotonic()
         if call.trial is None and contest.channel is None:
-            contest.timings, winner = dict(call.tuner.configs_timings), call.tuner.cache[call.key]
+            contest.timings = dict(call.tuner.configs_timings)
+            winner = call.tuner.cache[call.key]
         elif call.trial is None:
             from knobs.backends.autotune.search import together
 
@@ -161,31 +199,32 @@ class _Choice:
             try:
                 winner = searching.fastest(contest)
             except WouldSpoil as error:
-                return self._go_untimed(str(error))
+                return self._pick_untimed(str(error))
         call.tuner.bench_time = time.monotonic() - began
         result = None
         try:
-            if self._nameless is not None:
-                raise self._nameless
+            if self._naming_error is not None:
+                raise self._naming_error
             result = None if winner is None else contest.result(winner)
         except Unwritable as error:
-            session.unwritable[call.function.__name__] = message = _complaint(call, error)
+            session.unwritable[call.function.__name__] = message = _cannot_save_message(call, error)
             if call.persistent:
                 warn_once(message, message)
         # If none ran, the launch says why.
         self._settle(winner or call.configs[0], result, resets=self._is_first or not contest.restored)
         if call.persistent and contest.address is not None:
             if result is not None:
-                self._save(result, news=True)
+                self._save(result, is_new=True)
             resume.discard_journal(contest.address)
 
-    def _go_untimed(self, reason: str) -> None:
+    def _pick_untimed(self, reason: str) -> None:
         """Pick the first candidate that fits. That is no result, so it is not stored."""
         from knobs.backends.autotune.search import guessing
 
         contest, call = self.contest, self._call
         winner = next(guessing.in_order(contest, "first"), call.configs[0])
-        contest.timings, call.tuner.bench_time = {}, 0.0
+        contest.timings = {}
+        call.tuner.bench_time = 0.0
         contest.warnings.append(
             f"{contest} is not tuned, since timing it would change its data: {reason}. It runs its first candidate "
             "that fits. Tune it on smaller tensors, or on scratch data with autotuning.restore off."
@@ -193,6 +232,7 @@ class _Choice:
         self._settle(winner, None, resets=self._is_first)
 
     def _settle(self, winner: triton.Config, result: Result | None, *, resets: bool) -> None:
+        """Give the kernel its pick and timings. With `resets`, first reset the arguments as Triton does."""
         contest, call = self.contest, self._call
         if resets:
             call.reset(winner)
@@ -202,16 +242,17 @@ class _Choice:
         if contest.address is not None:
             session.picked(call.tuner, session.Pick(contest.address, memory, call.key, contest.configs), result)
 
-    def _save(self, result: Result, *, news: bool) -> None:
+    def _save(self, result: Result, *, is_new: bool) -> None:
+        """Write a result to the store, and publish it to the servers if it `is_new`."""
         address, channel = self.contest.address, self.contest.channel
         assert address is not None
         store.keep({address: result})
-        if news and (channel is None or channel.rank == 0):
+        if is_new and (channel is None or channel.rank == 0):
             store.publish({address: result})
 
 
 def _fits(contest: Contest, config: triton.Config) -> bool:
-    """`searching.fits`, without loading that module at a usual warm start."""
+    """Return `searching.fits`, without importing that module at a usual warm start."""
     loads = contest.trial.loads(config)
     if loads is not None:
         return loads
@@ -220,5 +261,5 @@ def _fits(contest: Contest, config: triton.Config) -> bool:
     return searching.fits(contest, config)
 
 
-def _complaint(call: Call, error: Unwritable) -> str:
+def _cannot_save_message(call: Call, error: Unwritable) -> str:
     return f"The autotune result of {call.function.__name__} cannot be written down: {error}."

@@ -14,7 +14,7 @@ from knobs.namespaces import autotuning
 
 
 def path() -> str:
-    """The file that holds the results for this device model, Triton, knobs and tag. Its folder is created."""
+    """Return the file that holds the results for this device model, Triton, knobs and tag. Its folder is created."""
     file = store.file_of(configuration.current())
     with store.reporting("create the folder of", file):
         os.makedirs(os.path.dirname(file), exist_ok=True)
@@ -22,14 +22,15 @@ def path() -> str:
 
 
 def save(path: str | os.PathLike[str] | None = None) -> int:
-    """Add every result that this process holds to the file `path`, or else to the store. Returns their number."""
+    """Add every result that this process holds to the file `path`, or else to the store. Return their number."""
     results = session.known.copy()
     if path is None:
         store.write(results)
         store.publish(results)
     else:
-        write_file(_checked(path), results)
-    if complaint := session.complaint():
+        write_file(_checked_path(path), results)
+    complaint = session.unwritable_message()
+    if complaint:
         raise KnobError(f"{complaint} The other results ({len(results)}) were saved.")
     return len(results)
 
@@ -37,9 +38,9 @@ def save(path: str | os.PathLike[str] | None = None) -> int:
 def load(path: str | os.PathLike[str] | None = None) -> int:
     """Use the results in the file `path`, or else in the store, in place of what kernels have picked.
 
-    Returns the number that fit this device model, Triton, knobs and tag. The others wait for their configuration.
+    Return the number that fit this device model, Triton, knobs and tag. The others wait for their configuration.
     """
-    file = None if path is None else _checked(path)
+    file = None if path is None else _checked_path(path)
     present = configuration.current()
     if file is None or os.path.abspath(file) == store.file_of(present):
         results = store.stored(present)  # which may be missing or damaged without that being the caller's fault
@@ -55,7 +56,7 @@ def load(path: str | os.PathLike[str] | None = None) -> int:
 
 
 def sync(group: Any = None) -> int:
-    """Give every rank the results that rank 0 holds, in place of what it had picked. Returns their number.
+    """Give every rank the results that rank 0 holds, in place of what it had picked. Return their number.
 
     All ranks of `group` must call this. It is a torch.distributed group, or any object with `rank_in_group`,
     `world_size` and `broadcast_object(obj, src)`. If it fails, it raises on every rank and changes none.
@@ -63,34 +64,37 @@ def sync(group: Any = None) -> int:
     from knobs.backends.autotune.distributed import channels, ranks
 
     state.using()
-    if (channel := channels.connect(group)) is None:
+    channel = channels.connect(group)
+    if channel is None:
         return 0
     what = "Sharing autotune results (sync)"
 
     def offer() -> str | None:
         if channel.rank != 0:
             return None
-        if complaint := session.complaint():
+        complaint = session.unwritable_message()
+        if complaint:
             raise KnobError(complaint)
         return document.dumps(session.known.copy()) if session.known else None
 
-    if (text := ranks.step(channel, what, offer)[0]) is None:
+    text = ranks.step(channel, what, offer)[0]
+    if text is None:
         return 0
     results: Results = {}
 
     def receive() -> object:
         with store.reporting("read", "what rank 0 sent"):
             results.update(document.loads(text))
-        return ranks.told(configuration.current())
+        return ranks.encode(configuration.current())
 
     ranks.require_one_configuration(what, ranks.step(channel, what, receive))
     before = session.known.copy()
     session.impose(results)
     session.agreed |= {(at.kernel, at.key): at.configuration for at in results}
-    lasting = {at: result for at, result in results.items() if autotuning.cache or at in session.persistent}
-    store.keep(lasting)
+    persistent = {at: result for at, result in results.items() if autotuning.cache or at in session.persistent}
+    store.keep(persistent)
     # What this rank tuned may have replaced rank 0's result in the remote tier.
-    store.publish({at: result for at, result in lasting.items() if before.get(at, result) != result})
+    store.publish({at: result for at, result in persistent.items() if before.get(at, result) != result})
     return len(results)
 
 
@@ -100,7 +104,7 @@ def read_file(file: str) -> Results:
 
 
 def write_file(file: str, results: Results) -> None:
-    """Add `results` to those in `file`. Only in the store does a file that holds something else make way."""
+    """Add `results` to `file`. A file that holds something else is an error, unless it is in the store."""
     with store.reporting("save autotune results to", file):
         is_in_store = os.path.dirname(os.path.dirname(os.path.realpath(file))) == os.path.realpath(store.root())
         if not is_in_store and os.path.isfile(file) and os.path.getsize(file):
@@ -113,9 +117,10 @@ def write_file(file: str, results: Results) -> None:
         )
 
 
-def _checked(path: object) -> str:
+def _checked_path(path: object) -> str:
     try:
-        if "\0" in (text := as_path(path)):
+        text = as_path(path)
+        if "\0" in text:
             raise Invalid("holds a NUL character")
     except Invalid as error:
         raise KnobValueError(f"{path!r} {error.cause}. Name a file for the autotune results.") from None

@@ -11,7 +11,7 @@ _KEYS_SHOWN = 3
 
 
 def report(subject: object, reason: str) -> None:
-    """Raise or warn, as the knob says. Call it only when that is not "tune": reasons take time to find."""
+    """Raise or warn that `subject` has no result, as `autotuning.on_miss` says. That must be "error" or "warn"."""
     message = f"There is no autotune result for {subject}: {reason}."
     if autotuning.on_miss == "error":
         raise KnobError(
@@ -22,8 +22,12 @@ def report(subject: object, reason: str) -> None:
 
 
 def note_lost_agreement(address: Address) -> None:
-    """Another tag or device is a request for other results. Few who change a knob think of these."""
-    then, now = session.agreed.get((address.kernel, address.key)), address.configuration
+    """Warn if a knob has changed since `sync`, so that each rank now picks for itself.
+
+    Another tag or device gets no warning: that is a request for other results.
+    """
+    then = session.agreed.get((address.kernel, address.key))
+    now = address.configuration
     if then is not None and address not in session.given and then._replace(knobs=now.knobs) == now:
         warn_once(
             ("autotune-agreement", now),
@@ -33,7 +37,7 @@ def note_lost_agreement(address: Address) -> None:
 
 
 def explain(address: Address, persistent: bool) -> str:
-    """How `address` differs from the nearest one that has a result."""
+    """Return how `address` differs from the nearest one that has a result."""
     held = [*store.everything(layers=True), *session.known.copy()]
     same_name = [other for other in held if other.kernel.name == address.kernel.name]
     if not same_name:
@@ -50,6 +54,7 @@ def explain(address: Address, persistent: bool) -> str:
 
 
 def _differences(other: Address, wanted: Address) -> list[str]:
+    """Return, in words, how `other` differs from `wanted` in all but its key."""
     found = other.configuration.differences(wanted.configuration)
     if other.kernel.source != wanted.kernel.source:
         found.append("other source (the kernel, a function that it calls or a value that it reads has changed)")

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def obey_the_knobs(tuner: triton.Autotuner, kernel: str) -> None:
     """Raise if `autotuning.on_miss` forbids timing, and warn of each knob that cannot steer this tuner."""
-    who, mode = f"The {type(tuner).__name__} of {kernel}", autotuning.on_miss
+    who = f"The {type(tuner).__name__} of {kernel}"
+    mode = autotuning.on_miss
     if mode == "error":
         raise KnobError(
             f"{who} is about to time its candidates, and autotuning.on_miss is 'error'. It keeps its results in a way "
@@ -34,7 +35,7 @@ def around_a_benchmark(kernel: str, trial: Trial, config: triton.Config) -> Iter
     """Put back what the candidate writes while it is timed."""
     with Backups(trial) as backups:
         try:
-            backups.cover(config)
+            backups.back_up(config)
         except WouldSpoil as error:
             backups.warnings.append(f"changes its data: {error}. Name that in `restore_value`, or tune on scratch data")
         yield

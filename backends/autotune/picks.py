@@ -12,9 +12,11 @@ GUESSES = ("first", "nearest", "background")
 
 
 class Guess(Protocol):
+    """An untimed pick. See `search/guessing.py`."""
+
     config: triton.Config
 
-    def stands(self) -> bool: ...
+    def is_valid(self) -> bool: ...
 
     def close(self) -> object: ...
 
@@ -33,6 +35,7 @@ class Family:
         return type(None), ()  # A copy of the kernel starts a family of its own.
 
     def picks_for(self, situation: str) -> Picks:
+        """Return the picks for one device model and set of knobs. They begin with what the program gave."""
         if situation not in self.members:
             given = {key: config for key, config in self.original.items() if self.tuned.get(key) is not config}
             self.members.setdefault(situation, Picks(self, given))
@@ -62,10 +65,10 @@ class Picks(dict[Key, Any]):
         if given is not None and given is not self.family.tuned.get(key):
             self[key] = given
             return True
-        return key in self.guesses and self.guesses[key].stands()
+        return key in self.guesses and self.guesses[key].is_valid()
 
     def __missing__(self, key: Key) -> Any:
-        """Triton looks twice, and another thread may change a knob in between."""
+        """Return a guess, or a pick from other knobs: one may change between Triton's `in` and its `[]`."""
         for picks in (self, *self.family.members.values()):
             guess = picks.guesses.get(key)
             config = picks.get(key) or (guess and guess.config) or picks.withdrawn.get(key)
@@ -102,30 +105,34 @@ class Picks(dict[Key, Any]):
     def settle(self, key: Key, config: triton.Config, *, checked: bool) -> None:
         """Keep a pick in this dictionary alone, in place of any guess."""
         dict.__setitem__(self, key, config)
-        (self.unchecked.discard if checked else self.unchecked.add)(key)
+        if checked:
+            self.unchecked.discard(key)
+        else:
+            self.unchecked.add(key)
         self.withdrawn.pop(key, None)
         _end_guess(self.guesses, key)
 
     def withdraw_unchecked(self) -> None:
+        """Take out the picks that were never checked, so that their next launch checks them."""
         for key in self.unchecked.copy():
             self.withdrawn[key] = dict.pop(self, key, None)
             self.unchecked.discard(key)
 
     def has_run(self, key: Key) -> bool:
-        """Whether the kernel has been launched with this key before, under whatever knobs."""
+        """Return whether the kernel has been launched with this key before, under whatever knobs."""
         members = list(self.family.members.values())
         return any(dict.__contains__(each, key) or key in each.guesses or key in each.withdrawn for each in members)
 
 
 class WithGuesses(MutableMapping[Key, Any]):
-    """Stands for a mapping of the program's own while there are guesses, which would pass for tuned picks in it."""
+    """Wraps a program's own `cache` while there are guesses, which would pass for tuned picks if stored in it."""
 
     def __init__(self, mapping: MutableMapping[Key, Any]) -> None:
         self.mapping = mapping
         self.guesses: dict[Key, Guess] = {}
 
     def __contains__(self, key: Any) -> bool:
-        return key in self.mapping or (key in self.guesses and self.guesses[key].stands())
+        return key in self.mapping or (key in self.guesses and self.guesses[key].is_valid())
 
     def __getitem__(self, key: Key) -> Any:
         return self.guesses[key].config if key in self.guesses and key not in self.mapping else self.mapping[key]
@@ -154,7 +161,7 @@ def _end_guess(guesses: dict[Key, Guess], key: Key) -> None:
 
 
 def keep(memory: MutableMapping[Key, Any], key: Key, config: triton.Config, *, checked: bool) -> None:
-    """Keep what tuning has picked. `memory` is no `Picks` if the program has put a mapping of its own in that place."""
+    """Store a tuned pick in a kernel's `cache`, which is a `Picks` unless the program has assigned its own mapping."""
     if not isinstance(memory, Picks):
         memory[key] = config
         return

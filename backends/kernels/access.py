@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from knobs.backends.adapters import triton
 
-Place = tuple[Any, ...]
+ArgumentPath = tuple[Any, ...]
 """An argument's name, and then its position within tuples."""
 
 _READS = re.compile(r"tt\.(load|descriptor_(load|gather))|.*(global_to_local|buffer_load\w*|tma_gather)")
@@ -37,11 +37,11 @@ Origin = tuple[int, int, int]
 
 
 class Access(NamedTuple):
-    reads: frozenset[Place]
-    writes: frozenset[Place]
-    reads_through: frozenset[Place] = frozenset()
+    reads: frozenset[ArgumentPath]
+    writes: frozenset[ArgumentPath]
+    reads_through: frozenset[ArgumentPath] = frozenset()
     """The arguments that hold addresses from which it loads: tables, or plain numbers."""
-    writes_through: frozenset[Place] = frozenset()
+    writes_through: frozenset[ArgumentPath] = frozenset()
     """Those that hold addresses to which it stores. `()` stands for a number."""
     updates_elsewhere: bool = False
     """Whether it loads and stores through one such address."""
@@ -54,30 +54,30 @@ class Access(NamedTuple):
 def of(kernel: triton.CompiledKernel) -> Access | None:
     """`None` if there is no telling, as for a kernel from a bundle of binaries."""
     text = kernel.asm.get("ttir") or kernel.asm.get("ttgir")
-    pointers = tuple(place for name, kind in kernel.src.signature.items() for place in _pointers((name,), kind))
+    pointers = tuple(path for name, kind in kernel.src.signature.items() for path in _pointers((name,), kind))
     return _analyse(text, pointers) if text else None
 
 
-def _pointers(place: Place, kind: Any) -> Iterator[Place]:
+def _pointers(path: ArgumentPath, kind: Any) -> Iterator[ArgumentPath]:
     if isinstance(kind, tuple):
         for position, member in enumerate(kind):
-            yield from _pointers((*place, position), member)
+            yield from _pointers((*path, position), member)
     elif str(kind).startswith(("*", "tensordesc", "nvTmaDesc")):
-        yield place
+        yield path
 
 
 @functools.lru_cache(64)
-def _analyse(text: str, pointers: tuple[Place, ...]) -> Access | None:
+def _analyse(text: str, pointers: tuple[ArgumentPath, ...]) -> Access | None:
     flow = _Flow(text)
     if len(flow.pointers) != len(pointers):
         return None
-    places = dict(zip(flow.pointers, pointers, strict=True))
+    paths = dict(zip(flow.pointers, pointers, strict=True))
     read, written = flow.origins_of(flow.read), flow.origins_of(flow.written)
     return Access(
-        reads=frozenset(places[argument] for how, argument, _ in read if how == _POINTER),
-        writes=frozenset(places[argument] for how, argument, _ in written if how == _POINTER),
-        reads_through=frozenset(places.get(argument, ()) for how, argument, _ in read if how == _INDIRECT),
-        writes_through=frozenset(places.get(argument, ()) for how, argument, _ in written if how == _INDIRECT),
+        reads=frozenset(paths[argument] for how, argument, _ in read if how == _POINTER),
+        writes=frozenset(paths[argument] for how, argument, _ in written if how == _POINTER),
+        reads_through=frozenset(paths.get(argument, ()) for how, argument, _ in read if how == _INDIRECT),
+        writes_through=frozenset(paths.get(argument, ()) for how, argument, _ in written if how == _INDIRECT),
         updates_elsewhere=any(how == _INDIRECT for how, _, _ in read & written),
         depends_on_order=not flow.atomic_results.isdisjoint(flow.used),
         coarsest="bfloat16" if "bf16" in text else "float16" if re.search(r"[x<]f16\b", text) else "",

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from knobs.backends.adapters import torch, triton
 from knobs.backends.kernels import targets
 
@@ -14,7 +12,7 @@ class AbsentDevice:
     def __init__(self, target: triton.Target | str) -> None:
         self._target = targets.make(target) if isinstance(target, str) else target
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> triton.Target:
         return self._target
 
     def get_current_device(self) -> int:
@@ -23,8 +21,8 @@ class AbsentDevice:
     def get_current_stream(self, device: object = None) -> int:
         return 0
 
-    def get_active_torch_device(self) -> Any:
+    def get_active_torch_device(self) -> object:
         return torch.package().device("cuda", 0)
 
     def get_benchmarker(self) -> None:
-        """Triton 3.4 asks when `@triton.autotune` decorates."""
+        """Return no benchmark. Triton 3.4 asks for one as soon as `@triton.autotune` decorates."""

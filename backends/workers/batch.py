@@ -1,4 +1,4 @@
-"""The candidates of one tuning, compiled side by side. All open batches share the process's slots, newest first."""
+"""The candidates of one tuning, compiled side by side. All open batches share the process's width, newest first."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels.compiling import LeftToTheLaunch
@@ -23,15 +22,17 @@ QUICK_SECONDS = 0.1  # the least that a compile takes
 _changed = threading.Condition()
 _open: list[Batch] = []
 _threads: dict[Job, threading.Thread] = {}
-_working: set[Job] = set()  # those that have a slot; one that waits for another rank has none
-_forgone = 0.0  # the seconds that workers would have saved so far
+_working: set[Job] = set()  # the jobs that count towards the width, which a job that waits for a lock does not
+_seconds_lost = 0.0  # the seconds that workers would have saved so far
 
 
 def _forget() -> None:
+    """Reset the batches in a forked child, leaving their candidates to their launches."""
     global _changed
     _changed = threading.Condition()
     for batch in _open:  # Their threads stayed in the parent.
-        batch._queued, batch._ready = [], list(batch._pending)
+        batch._queued = []
+        batch._ready = list(batch._pending)
     for each in (_open, _threads, _working):
         each.clear()
 
@@ -41,7 +42,7 @@ os.register_at_fork(after_in_child=_forget)
 
 @atexit.register
 def _stop_all() -> None:
-    """Python must not end under a thread that is inside the compiler."""
+    """Cancel every job and wait for its thread: Python must not end while a thread is inside the compiler."""
     with _changed:
         _open.clear()
         threads = dict(_threads)
@@ -53,6 +54,7 @@ def _stop_all() -> None:
 
 
 def _dispatch() -> None:
+    """Start a thread for each queued job that there is room for. The caller holds `_changed`."""
     for batch in reversed(_open):
         while batch._queued and batch._has_room():
             job = batch._queued.pop(0)
@@ -68,24 +70,27 @@ def _dispatch() -> None:
 
 
 def _work_of_a_warp(job: Job) -> float:
-    """Compile time grows with it. The longest compiles begin first, or else the last would run alone."""
+    """Estimate a candidate's compile time by the logarithm of its tile size for each warp.
+
+    The longest compiles begin first, or else the last would run alone.
+    """
     sizes = [value for value in job.config.kwargs.values() if type(value) is int and value > 0]
     return sum(map(math.log2, sizes)) - math.log2(max(job.config.num_warps or 1, 1))
 
 
 def workers_pay(count: int, width: int, each: float = QUICK_SECONDS) -> bool:
-    """Whether workers would be done sooner than this thread with `count` compiles that take `each` seconds."""
+    """Return whether workers would be done sooner than this thread with `count` compiles that take `each` seconds."""
     saved = each * (count - math.ceil(count / width))
-    return saved > 0 and (pool.is_running() or saved + _forgone > START_SECONDS)
+    return saved > 0 and (pool.is_running() or saved + _seconds_lost > START_SECONDS)
 
 
 class Batch:
-    """A `Compiles`. Unless it is `eager`, it compiles in the caller's thread until workers would pay.
+    """A `Compiles` that uses workers. Unless it is `eager`, it compiles in the caller's thread until they would pay.
 
     Either way, a candidate that another process is compiling is waited for last.
     """
 
-    def __init__(self, jobs: Sequence[Job], lost: Sequence[Any], width: int, eager: bool) -> None:
+    def __init__(self, jobs: Sequence[Job], lost: Sequence[triton.Config], width: int, eager: bool) -> None:
         self.lost = list(lost)
         self._width = width
         self._jobs = {id(job.config): job for job in jobs}
@@ -102,13 +107,14 @@ class Batch:
                 raise
 
     @property
-    def pending(self) -> list[Any]:
+    def pending(self) -> list[triton.Config]:
         return [job.config for job in self._pending]
 
     def seconds(self, config: triton.Config) -> float:
-        return job.seconds if (job := self._jobs.get(id(config))) else 0.0
+        job = self._jobs.get(id(config))
+        return job.seconds if job else 0.0
 
-    def next(self, timeout: float | None = None) -> Any | None:
+    def next(self, timeout: float | None = None) -> triton.Config | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._pending:
             while self._unbegun and not self._ready:
@@ -128,7 +134,8 @@ class Batch:
         with _changed:
             if self in _open:
                 _open.remove(self)
-            ready, self._ready, self._queued, self._unbegun = self._ready, [], [], []
+            ready = self._ready
+            self._ready, self._queued, self._unbegun = [], [], []
             dropped = [job for job in self._pending if job not in ready]
             for job in dropped:
                 job.cancelled = True
@@ -150,30 +157,41 @@ class Batch:
         return workers_pay(len(self._unbegun), self._width, each)
 
     def _compile_here(self) -> None:
-        global _forgone
-        job, began = self._unbegun[0], time.monotonic()
-        done = job.run_here()
-        (self._ready if done else self._unbegun).append(self._unbegun.pop(0))
-        if not job.put_off and (seconds := time.monotonic() - began) > QUICK_SECONDS / 4:  # else it was cached
+        """Compile the next job in the caller's thread. Hand the rest to workers if its time shows that they pay."""
+        global _seconds_lost
+        job = self._unbegun[0]
+        began = time.monotonic()
+        is_done = job.run_here()
+        self._unbegun.pop(0)
+        if is_done:
+            self._ready.append(job)
+        else:
+            self._unbegun.append(job)
+        seconds = time.monotonic() - began
+        if not job.put_off and seconds > QUICK_SECONDS / 4:  # else it was cached
             if self._pays(seconds):
                 self._begin()
             elif self._unbegun:
-                _forgone += seconds
+                _seconds_lost += seconds
 
     def _begin(self) -> None:
-        global _forgone
+        """Queue the remaining jobs for threads and workers."""
+        global _seconds_lost
         queued, self._unbegun = self._unbegun, []
         with _changed:
-            self._queued, _forgone = sorted(queued, key=_work_of_a_warp, reverse=True), 0.0
+            self._queued = sorted(queued, key=_work_of_a_warp, reverse=True)
+            _seconds_lost = 0.0
             _open.append(self)
             _dispatch()
 
     def _has_room(self) -> bool:
-        """A batch always gets one slot, so that a launch never waits behind compiles in the background."""
+        """Return whether another job may work. A batch may always run one, so no launch waits behind the background."""
         return len(_working) < self._width or _working.isdisjoint(self._pending)
 
     def _run(self, job: Job) -> None:
-        def rest() -> None:
+        """Run one job in its own thread, and make it ready."""
+
+        def pause() -> None:
             with _changed:
                 _working.discard(job)
                 _dispatch()
@@ -184,17 +202,17 @@ class Batch:
                 job.check()
                 _working.add(job)
 
-        job.run(rest, resume)
+        job.run(pause, resume)
         with _changed:
             _threads.pop(job, None)  # Ctrl-C may have come before it was noted.
             if not job.cancelled:
                 self._ready.append(job)
             if not self._queued and _threads.keys().isdisjoint(self._pending) and self in _open:
                 _open.remove(self)
-            rest()
+            pause()
 
     def _settle(self, job: Job) -> bool:
-        """Hand its outcome to the launch. False if it is lost."""
+        """Hand a job's kernel or error to the launch. Return `False` if its worker crashed or hung."""
         self._pending.remove(job)
         if job.candidate is None:
             return True

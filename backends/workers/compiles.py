@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from knobs.backends.adapters import triton
 
@@ -12,21 +12,22 @@ class Compiles(Protocol):
     """The candidates of one tuning, each a `triton.Config`. It holds no tensor, so it may stay open across launches."""
 
     @property
-    def pending(self) -> Sequence[Any]:
+    def pending(self) -> Sequence[triton.Config]:
         """The candidates that `next` has yet to return, in the declared order."""
 
     @property
-    def lost(self) -> Sequence[Any]:
-        """Those whose worker crashed or hung. `next` never returns them, and they must not be launched."""
+    def lost(self) -> Sequence[triton.Config]:
+        """The candidates whose worker crashed or hung. `next` never returns them, and they must not be launched."""
 
-    def next(self, timeout: float | None = None) -> Any | None:
-        """A candidate to launch. That compiles nothing, unless it could not be compiled ahead, or raises its error.
+    def next(self, timeout: float | None = None) -> triton.Config | None:
+        """Return the next candidate whose compile has ended; `None` after `timeout` seconds, or if none is pending.
 
-        None after `timeout` seconds, or when none is pending.
+        Its launch compiles nothing, unless it could not be compiled ahead. If its compile failed, the launch raises
+        that.
         """
 
     def seconds(self, config: triton.Config) -> float:
-        """How long it has been or was compiling ahead: 0 if it is cached, has not begun, or is left to its launch."""
+        """Return how long a candidate has compiled ahead: 0 if it is cached, unbegun, or left to its launch."""
 
     def cancel(self) -> None:
         """Give up the pending candidates. Leaving the `with` block does this."""
@@ -44,7 +45,7 @@ class InPlace:
     def __init__(self, configs: Sequence[triton.Config]) -> None:
         self.pending = list(configs)
 
-    def next(self, timeout: float | None = None) -> Any | None:
+    def next(self, timeout: float | None = None) -> triton.Config | None:
         return self.pending.pop(0) if self.pending else None
 
     def seconds(self, config: triton.Config) -> float:

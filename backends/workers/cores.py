@@ -22,7 +22,7 @@ _spare = threading.Lock()  # One worker of each process needs no core, so none w
 
 
 @contextlib.contextmanager
-def one(check: Callable[[], None]) -> Iterator[None]:
+def hold_a_core(check: Callable[[], None]) -> Iterator[None]:
     """Wait for a free core, and hold it for the block. `check` is called while waiting, and may raise."""
     cores = sorted(os.sched_getaffinity(0))[: width.of_the_host()]
     with contextlib.ExitStack() as stack:
@@ -33,6 +33,7 @@ def one(check: Callable[[], None]) -> Iterator[None]:
 
 
 def _take(core: int, stack: contextlib.ExitStack) -> bool:
+    """Try to hold a core until `stack` closes. Return whether that worked."""
     try:
         with contextlib.ExitStack() as attempt:
             name = attempt.enter_context(socket.socket(socket.AF_UNIX))
@@ -53,7 +54,7 @@ def _take_the_spare(stack: contextlib.ExitStack) -> bool:
 
 
 def _forget() -> None:
-    """A forked child must not keep its parent's cores."""
+    """Release, in a forked child, the cores that its parent holds."""
     global _spare
     _spare = threading.Lock()
     while _held:

@@ -21,12 +21,15 @@ _one_at_a_time = threading.RLock()
 
 
 class Candidate(Protocol):
-    """What the bridge makes of a configuration. All but `compile` and `enter_thread` run in the launching thread."""
+    """One candidate's compile, as the bridge has captured it.
+
+    All methods but `compile` and `enter_thread` run in the launching thread.
+    """
 
     src: triton.Source
 
     def announce(self) -> bool:
-        """Call the hook that comes before a compile. False if it refuses."""
+        """Call the hook that comes before a compile. Return `False` if it refuses."""
 
     def prepare(self) -> Any:
         """Return the kernel if a folder of the cache has it. Otherwise run the front end, and return `None`."""
@@ -38,21 +41,26 @@ class Candidate(Protocol):
         """Give this thread the launch's device."""
 
     def build_launcher(self, kernel: triton.CompiledKernel) -> None:
-        """Fill the cache with the C module that launches it and its siblings, while those still compile."""
+        """Fill the cache with the C module that launches all the candidates, while the others still compile."""
 
     def deliver(self, kernel: triton.CompiledKernel | None, error: BaseException | None, is_lost: bool = False) -> None:
-        """Keep the kernel, or the error, for the launch; a `is_lost` error for every launch. Neither: forget it."""
+        """Keep the kernel or the error for the launch; with neither, forget the compile.
+
+        With `is_lost`, every later launch raises the error too.
+        """
 
 
 class Cancelled(BaseException):
-    """No `Exception`, which a tier would take for a fault of its own."""
+    """Ends a compile that is no longer needed. It is no `Exception`, which a tier would take for its own fault."""
 
 
-class _Taken(BaseException):
-    pass
+class _Locked(BaseException):
+    """Ends a compile whose lock another process or thread holds."""
 
 
 class Job:
+    """The compile of one candidate, and its outcome. With no `candidate`, there is nothing to compile ahead."""
+
     def __init__(self, config: triton.Config, candidate: Candidate | None) -> None:
         self.config, self.candidate = config, candidate
         self.kernel: triton.CompiledKernel | None = None
@@ -69,11 +77,12 @@ class Job:
         return (self._ended or time.monotonic()) - self._began if self._began else 0.0
 
     def begin(self) -> None:
-        """Start its clock, unless that runs already. The wait for a worker to start does not count."""
+        """Start the job's clock, unless that runs already. The wait for a worker to start does not count."""
         self.check()
         self._began = self._began or time.monotonic()
 
     def check(self) -> None:
+        """Raise `Cancelled` if the job has been cancelled."""
         if self.cancelled:
             raise Cancelled
 
@@ -87,7 +96,7 @@ class Job:
             self.error = _without_frames(error)
 
     def run_here(self) -> bool:
-        """Compile in the launching thread. False, the first time only, if someone else has the kernel's lock."""
+        """Compile in the launching thread. Return `False`, the first time only, if someone else has the lock."""
 
         def interpose(call: compiling.Compile, manager: Any) -> Any:
             call.waiting = give_way
@@ -96,25 +105,28 @@ class Job:
         def give_way() -> None:
             if not self.put_off:
                 self.put_off = True
-                raise _Taken
+                raise _Locked
 
         try:
             assert self.candidate is not None
             self.kernel = self.candidate.compile(interpose)
-        except _Taken:
+        except _Locked:
             return False
         except Exception as error:
             self.error = _without_frames(error)
         return True
 
-    def run(self, rest: Callable[[], None], resume: Callable[[], None]) -> None:
-        """`rest` is called while another process or thread has the kernel's lock, and `resume` before compiling."""
+    def run(self, pause: Callable[[], None], resume: Callable[[], None]) -> None:
+        """Compile in this thread, by way of a worker if possible.
+
+        `pause` is called while another process or thread has the kernel's lock, and `resume` before compiling.
+        """
         assert self.candidate is not None
         try:
             with contextlib.ExitStack() as stack:
 
                 def interpose(call: compiling.Compile, manager: Any) -> _Delegating:
-                    return _Delegating(self, call, manager, stack, rest, resume)
+                    return _Delegating(self, call, manager, stack, pause, resume)
 
                 self.kernel = self.candidate.compile(interpose)
         except BaseException as error:
@@ -123,7 +135,7 @@ class Job:
 
 
 def _without_frames(error: BaseException) -> BaseException:
-    """It may be kept for long, and its frames lead to the launch's tensors."""
+    """Return the error without its tracebacks: it may be kept for long, and its frames hold the launch's tensors."""
     chain = [error]
     for each in chain:
         each.__traceback__ = None
@@ -132,7 +144,7 @@ def _without_frames(error: BaseException) -> BaseException:
 
 
 class _Delegating:
-    """Stands for the cache manager of a job's compile."""
+    """A proxy for the cache manager of a job's compile. At a miss, it has a worker make the files."""
 
     def __init__(
         self,
@@ -140,11 +152,11 @@ class _Delegating:
         call: compiling.Compile,
         manager: Any,
         stack: contextlib.ExitStack,
-        rest: Callable[[], None],
+        pause: Callable[[], None],
         resume: Callable[[], None],
     ) -> None:
         self._job, self._call, self._manager, self._stack = job, call, manager, stack
-        self._rest, self._resume = rest, resume
+        self._pause, self._resume = pause, resume
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._manager, name)
@@ -172,14 +184,17 @@ class _Delegating:
 
     def _waiting(self) -> None:
         self._job.begin()
-        self._rest()
+        self._pause()
 
     def _delegate(self, filename: str) -> str:
-        """Ends the compile with a worker's files, or says why not. A compile that failed there is to fail here."""
+        """End the compile with a worker's files, or else return why not.
+
+        A compile that failed there runs again here.
+        """
         from knobs.backends.workers import sending
 
         try:
             answer = sending.deliver(self._call, self._manager, filename, check=self._job.check, begin=self._job.begin)
             return str(answer.result.refusal)
-        except sending.CannotTravel as error:
+        except sending.CannotSend as error:
             return str(error)

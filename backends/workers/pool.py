@@ -23,14 +23,15 @@ IDLE_SECONDS = 10.0
 
 
 class Pool:
-    """`variables` is the environment in which its workers import Triton."""
+    """A set of worker processes. `variables` is the environment in which they import Triton."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
         self._lock = threading.Lock()
         self._server: Server | None = None
         self._idle: list[tuple[Hashable, Worker]] = []
-        self._calls, self._last_used = 0, 0.0
+        self._calls = 0
+        self._last_used = 0.0
         self._closed = threading.Event()
         _pools.add(self)
 
@@ -47,11 +48,12 @@ class Pool:
         check: Callable[[], None] = lambda: None,
         begin: Callable[[], None] = lambda: None,
     ) -> Answer:
-        """A worker serves calls of one `kind`. `check` is called while waiting, and raises to give the call up.
+        """Call `function` in a worker, and return its answer. A worker serves calls of only one `kind`.
 
-        `begin` is called once a worker is ready for it.
+        `check` is called while waiting, and raises to give the call up. `begin` is called once a worker is ready.
         """
-        worker, spent = None, True
+        worker = None
+        spent = True
         with self._lock:
             self._calls += 1
         try:
@@ -62,13 +64,15 @@ class Pool:
             return answer
         finally:
             with self._lock:
-                self._calls, self._last_used = self._calls - 1, time.monotonic()
+                self._calls -= 1
+                self._last_used = time.monotonic()
                 if worker and not spent:
                     self._idle.append((kind, worker))
             if worker and spent:
                 worker.stop()
 
     def _take(self, kind: Hashable, check: Callable[[], None]) -> Worker:
+        """Return an idle worker of this kind, or a new worker."""
         try:
             with self._lock:
                 while self._idle:
@@ -88,7 +92,8 @@ class Pool:
             self._running_server()
 
     def _running_server(self) -> Server:
-        if (server := self._server) is None:
+        server = self._server
+        if server is None:
             server = self._server = Server(self._variables)
             self._closed = threading.Event()
             self._start_watching(server)
@@ -102,6 +107,7 @@ class Pool:
             raise Unavailable(str(error)) from None
 
     def _watch(self, server: Server, closed: threading.Event) -> None:
+        """Wait for the server to start, and close the pool once it has been idle for `IDLE_SECONDS`."""
         server.await_start()
         while not closed.wait(IDLE_SECONDS / 10):
             with self._lock:
@@ -122,6 +128,7 @@ class Pool:
             self._idle.pop()[1].stop()
 
     def disown(self) -> None:
+        """Drop the workers without ending them, in a forked child."""
         if self._server is not None:
             self._server.disown()
 
@@ -131,7 +138,11 @@ _shared: dict[tuple[str | None, ...], Pool] = {}
 
 
 def shared(variables: Mapping[str, str]) -> Pool:
-    """One for each set of the variables that C++ reads: Triton keeps some from its import, LLVM from first use."""
+    """Return the process's pool for this environment.
+
+    There is a pool for each set of the variables that C++ reads: Triton keeps some from its import, LLVM from first
+    use.
+    """
     native = tuple(variables.get(slot.knob.key) for slot in registry.slots() if slot.knob.native)
     return _shared.get(native) or _shared.setdefault(native, Pool(variables))
 

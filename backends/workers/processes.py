@@ -38,12 +38,15 @@ class Hung(Lost):
 
 
 class Answer(NamedTuple):
+    """What a call returned, and what it printed."""
+
     result: Any
     stdout: str
     stderr: str
 
 
-def _taken(file: IO[bytes]) -> str:
+def _drain(file: IO[bytes]) -> str:
+    """Return the text that a process has written to a file, and empty the file."""
     file.seek(0)
     text = file.read().decode(errors="replace")
     file.truncate(file.seek(0))  # The worker shares this position.
@@ -51,38 +54,44 @@ def _taken(file: IO[bytes]) -> str:
 
 
 def _last_line(file: IO[bytes]) -> list[str]:
-    return [line[:2000] for line in _taken(file).strip().splitlines()[-1:]]
+    """Drain a file, and return its last line as a list of one or none."""
+    return [line[:2000] for line in _drain(file).strip().splitlines()[-1:]]
 
 
 def _sockets(timeout: float) -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair()
-    ours.settimeout(timeout)
-    theirs.settimeout(None)  # whatever the program has made the default
-    return ours, theirs
+    parent_end, child_end = socket.socketpair()
+    parent_end.settimeout(timeout)
+    child_end.settimeout(None)  # whatever the program has made the default
+    return parent_end, child_end
 
 
 class Server:
+    """The parent's handle on the process that forks workers. `server.py` is that process."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
-        self._control, theirs = _sockets(_START_SECONDS)
-        self._turn, self._output, self._fault = threading.Lock(), python_child.scratch_file(), ""
+        self._control, child_end = _sockets(_START_SECONDS)
+        self._lock = threading.Lock()
+        self._output = python_child.scratch_file()
+        self._fault = ""
         self.started = threading.Event()
-        with theirs:
-            ends = [theirs.fileno()]
+        with child_end:
+            ends = [child_end.fileno()]
             self._process = python_child.start(
                 _PROGRAM, ends, variables=variables, output=self._output, descriptors=ends
             )
         log.info("started process %d, which forks the workers that compile", self._process.pid)
 
     def await_start(self) -> None:
-        """Sets `started`, also if it fails."""
-        with self._turn, contextlib.suppress(Unavailable):
+        """Wait until the process has imported Triton or has failed, and then set `started`."""
+        with self._lock, contextlib.suppress(Unavailable):
             self._answer(lambda: None)
             self._control.settimeout(_ANSWER_SECONDS)
         self.started.set()
 
     def ask(self, request: int, *descriptors: int) -> int:
+        """Send a request with file descriptors, and return the number that answers it. Raises `Unavailable`."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
-        with self._turn:
+        with self._lock:
             return self._answer(lambda: self._control.sendmsg([b"%d" % request], rights, socket.MSG_NOSIGNAL))
 
     def _answer(self, send: Callable[[], object]) -> int:
@@ -98,7 +107,7 @@ class Server:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
-        with self._turn:
+        with self._lock:
             self._fault = "the pool is closed"
             self._control.close()
             self._output.close()
@@ -108,32 +117,35 @@ class Server:
             self._process.kill()
 
     def disown(self) -> None:
-        """For a forked child, whose copy of the socket would keep the workers alive after their parent."""
+        """Close a forked child's copy of the socket, which would keep the workers alive after their parent."""
         self._control.close()
         self._process.returncode = 0
 
 
 class Worker:
+    """The parent's handle on one worker process."""
+
     def __init__(self, server: Server, check: Callable[[], None]) -> None:
         while not server.started.wait(_POLL_SECONDS):
             check()
-        self._server, self._outputs = server, (python_child.scratch_file(), python_child.scratch_file())
-        self._socket, theirs = _sockets(_POLL_SECONDS)
+        self._server = server
+        self._outputs = (python_child.scratch_file(), python_child.scratch_file())
+        self._socket, child_end = _sockets(_POLL_SECONDS)
         try:
-            with theirs:
-                self._pid = server.ask(FORK, theirs.fileno(), *(file.fileno() for file in self._outputs))
+            with child_end:
+                self._pid = server.ask(FORK, child_end.fileno(), *(file.fileno() for file in self._outputs))
         except Unavailable:
             self._close()
             raise
 
     def is_dead(self) -> bool:
-        """Between calls, only a dead one has something to say."""
+        """Return whether an idle worker has ended. Only then is its socket readable between calls."""
         waiting = select.poll()
         waiting.register(self._socket, select.POLLIN)
         return bool(waiting.poll(0))
 
     def call(self, request: object, timeout: float, check: Callable[[], None]) -> tuple[Answer, bool]:
-        """The answer, and whether the worker is spent."""
+        """Send a request. Return the answer, and whether the worker asks to be replaced. Raises `Lost`."""
         deadline = time.monotonic() + timeout
 
         def patiently(step: Callable[..., Any], *arguments: object) -> Any:
@@ -147,25 +159,28 @@ class Worker:
         def receive(size: int) -> bytearray:
             data = bytearray()
             while len(data) < size:
-                if not (more := patiently(self._socket.recv, min(size - len(data), 1 << 20))):
+                more = patiently(self._socket.recv, min(size - len(data), 1 << 20))
+                if not more:
                     raise EOFError
                 data += more
             return data
 
         try:
-            unsent = memoryview(HEADER.pack(len(data := pickle.dumps(request))) + data)
+            data = pickle.dumps(request)
+            unsent = memoryview(HEADER.pack(len(data)) + data)
             while unsent:
                 unsent = unsent[patiently(self._socket.send, unsent, socket.MSG_NOSIGNAL) :]
             result, spent = pickle.loads(receive(*HEADER.unpack(receive(HEADER.size))))
         except (EOFError, ConnectionError):
             check()
-            last, status = _last_line(self._outputs[1]) or _last_line(self._outputs[0]), self.stop()
+            last = _last_line(self._outputs[1]) or _last_line(self._outputs[0])
+            status = self.stop()
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise Lost(": ".join([f"the compiling process ended ({how})", *last])) from None
-        return Answer(result, *map(_taken, self._outputs)), spent
+        return Answer(result, *map(_drain, self._outputs)), spent
 
     def stop(self) -> int:
-        """Its exit status. The cache loses nothing to a killed process."""
+        """Kill the worker, and return its exit status. The cache loses nothing to a killed process."""
         if self._socket.fileno() < 0:
             return 0
         try:

@@ -28,12 +28,12 @@ from knobs.namespaces.base import triton_namespace
 from knobs.namespaces.protocols import CompileTimes
 
 
-class CannotTravel(Exception):
-    """Says why no worker can make this compile."""
+class CannotSend(Exception):
+    """No worker can make this compile. The text says why."""
 
 
 def changed_stage(key: Key) -> str | None:
-    """Names a stage after the front end that the program has changed, and that so can only run in this process."""
+    """Return how the program has changed the later stages, which then run only in this process; or `None`."""
     if stages_hook():
         return f"{HOOK} is set"
     changed = key.replaced_stages or replacements.instrumentation(key.snapshot.backend)
@@ -46,12 +46,14 @@ def start_workers() -> None:
 
 
 def _request(call: Compile) -> worker.Request:
-    if reason := changed_stage(call.key):
-        raise CannotTravel(reason)
+    """Return what a worker needs to make this compile. Raises `CannotSend`."""
+    reason = changed_stage(call.key)
+    if reason:
+        raise CannotSend(reason)
     if build.impl is not None and call.target.backend == "cpu":
-        raise CannotTravel("build.impl is set, and exists only in this process")
+        raise CannotSend("build.impl is set, and exists only in this process")
     if not _is_data(call.options):
-        raise CannotTravel("one of its options is an object of the program's")
+        raise CannotSend("one of its options is an object of the program's")
     source = call.src
     if call.source is not None:
         source = (call.source.text(), front_end.interface_of(call.src), call.source.hash)
@@ -65,18 +67,23 @@ def _request(call: Compile) -> worker.Request:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether a worker can unpickle it without importing one of the program's modules."""
+    """Return whether a worker can unpickle a value without importing one of the program's modules."""
     if type(value) in (tuple, list, dict):
         return all(map(_is_data, value.items() if isinstance(value, dict) else value))
     return type(value) in (type(None), bool, int, float, str) or isinstance(value, pathlib.PurePath)
 
 
 def _send(request: worker.Request, **callbacks: Any) -> Answer:
-    """The result is a `worker.Reply`. May raise `Lost`. `callbacks` are those of `Pool.call`."""
-    workers, backend = pool.shared(request.variables), request.target.backend
+    """Have a worker compile, and return its answer, whose result is a `worker.Reply`.
+
+    `callbacks` go to `Pool.call`. Raises `Lost` or `CannotSend`.
+    """
+    workers = pool.shared(request.variables)
+    backend = request.target.backend
     call = functools.partial(workers.call, worker.compile, request, timeout=autotuning.timeout, kind=backend)
+    check = callbacks.get("check", lambda: None)
     try:
-        with cores.one(callbacks.get("check", lambda: None)) if compilation.jobs is None else contextlib.nullcontext():
+        with cores.hold_a_core(check) if compilation.jobs is None else contextlib.nullcontext():
             try:
                 return call(**callbacks)
             except Hung:
@@ -85,13 +92,13 @@ def _send(request: worker.Request, **callbacks: Any) -> Answer:
                 log.info("compiling %s once more: %s", request.key[:12], error)
                 return call(**callbacks)
     except Unavailable as error:
-        raise CannotTravel(str(error)) from None
+        raise CannotSend(str(error)) from None
     except Hung as error:
         raise Hung(f"{error} (autotuning.timeout)") from None
 
 
 def variables() -> dict[str, str]:
-    """The environment that gives a worker the knobs of this thread, and its cache."""
+    """Return the environment that gives a worker the knobs of this thread, and its cache."""
     fixed = {slot.knob.key: None for slot in transfer.not_for_workers()}
     folder = {registry.find("cache.dir").knob.key: places.own_store().root, start_dir.VARIABLE: start_dir.if_moved()}
     decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE])  # The values say it all.
@@ -100,14 +107,14 @@ def variables() -> dict[str, str]:
 
 
 def _variables() -> dict[str, str]:
-    """For one compile, whose rules have been applied, and which stores nothing."""
+    """Return the environment for one compile, whose rules have been applied, and which stores nothing."""
     classes = [slot.knob.key for slot in registry.slots(cache) if slot.knob.kind == "class"]  # of the program's modules
     dropped = {rules.VARIABLE, *classes}
     return {name: text for name, text in variables().items() if name not in dropped}
 
 
-def pass_on(answer: Answer) -> None:
-    """Say here what the compile said there."""
+def replay_output(answer: Answer) -> None:
+    """Print the worker's output, and issue its warnings, in this process."""
     for text, stream in ((answer.stdout, sys.stdout), (answer.stderr, sys.stderr)):
         if text:
             print(text, end="", file=stream, flush=True)
@@ -117,19 +124,23 @@ def pass_on(answer: Answer) -> None:
 
 @functools.cache
 def _shown(file: str) -> dict[Any, Any]:
+    """Return the registry in which `warnings` notes what it has shown for a file."""
     return {}
 
 
 def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[], None]) -> Answer:
     """End a compile that the cache did not answer with a worker's files. Returns only if the worker made none."""
     answer = _send(_request(call), **callbacks)
-    if (reply := answer.result).files is None:
+    reply = answer.result
+    if reply.files is None:
         return answer
-    pass_on(answer)
+    replay_output(answer)
     group = {name: manager.put(data, name) for name, data in reply.files.items()}
     manager.put_group(filename, group)
-    if listener := compilation.listener:
-        metadata, times = pickle.loads(reply.metadata), CompileTimes(*reply.times)
+    listener = compilation.listener
+    if listener:
+        metadata = pickle.loads(reply.metadata)
+        times = CompileTimes(*reply.times)
         listener(src=call.src, metadata=metadata, metadata_group=group, times=times, cache_hit=False)
     compiler = triton.compiler()
     src = call.src
@@ -139,14 +150,17 @@ def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[]
 
 
 def compile_in_worker_or_raise(call: Compile, manager: Any, filename: str) -> NoReturn:
-    """`deliver`, for a compile that this process cannot do. Raises Triton's error if that is why the worker failed."""
+    """Compile in a worker, with no fallback to this process.
+
+    It always raises: `Delivered` on success, or else Triton's error or a `KnobError`.
+    """
     try:
         answer = deliver(call, manager, filename)
         if answer.result.error:
-            pass_on(answer)
+            replay_output(answer)
             raise _unpickled(answer.result.error)
-        raise CannotTravel(answer.result.refusal)
-    except (CannotTravel, Lost) as error:
+        raise CannotSend(answer.result.refusal)
+    except (CannotSend, Lost) as error:
         raise KnobError(
             f"Kernel {getattr(call.src, 'name', call.src)} needs a worker process, since Triton's C++ reads "
             f"{' and '.join(call.needs_a_worker)} from the environment. It cannot be compiled there: {error}. Set "
@@ -155,6 +169,7 @@ def compile_in_worker_or_raise(call: Compile, manager: Any, filename: str) -> No
 
 
 def _unpickled(data: bytes) -> BaseException:
+    """Return the error that `worker._pickled` packed, with its causes."""
     chain: list[BaseException] = pickle.loads(data)
     for error, cause in itertools.pairwise(chain):
         error.__cause__ = cause

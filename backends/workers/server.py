@@ -30,6 +30,7 @@ MAX_GROWTH = 256 << 20
 
 
 def main() -> None:
+    """Serve requests to fork or stop a worker, on the socket whose descriptor is the first argument."""
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     del sys.argv[1:]  # A kernel's module may parse them.
@@ -38,9 +39,14 @@ def main() -> None:
     workers = set()
     try:
         control.send(b"0")
-        while (request := socket.recv_fds(control, 32, 3))[0]:
-            if (pid := int(request[0])) == FORK:
-                workers.add(answer := _fork(control, *request[1]))
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(control, 32, 3)
+            if not request:
+                break
+            pid = int(request)
+            if pid == FORK:
+                answer = _fork(control, *descriptors)
+                workers.add(answer)
             else:
                 workers.remove(pid)
                 answer = _stop(pid)
@@ -52,7 +58,7 @@ def main() -> None:
 
 
 def _load() -> None:
-    """What every worker would otherwise do for itself."""
+    """Do the imports and searches that every worker would otherwise do for itself."""
     triton.package()
     import knobs.backends.workers.worker  # noqa: F401
 
@@ -63,7 +69,9 @@ def _load() -> None:
 
 
 def _fork(control: socket.socket, connection: int, stdout: int, stderr: int) -> int:
-    if (pid := os.fork()) == 0:
+    """Start a worker that serves `connection` and prints to the two files. Return its pid."""
+    pid = os.fork()
+    if pid == 0:
         try:
             control.close()
             os.set_inheritable(connection, False)
@@ -81,22 +89,25 @@ def _fork(control: socket.socket, connection: int, stdout: int, stderr: int) -> 
 
 
 def _stop(pid: int) -> int:
-    """A worker is reaped only here, so its pid cannot have passed to another process."""
+    """Kill a worker, and return its exit status. It is reaped only here, so its pid cannot have been reused."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _serve(connection: socket.socket) -> None:
-    first, requests = 0, connection.makefile("rb")
+    """Answer pickled calls until the connection closes."""
+    first_size = 0
+    requests = connection.makefile("rb")
     while header := requests.read(HEADER.size):
         function, arguments = pickle.loads(requests.read(*HEADER.unpack(header)))
         result = pkgutil.resolve_name(function)(*arguments)
-        first = first or _resident()
-        answer = pickle.dumps((result, _resident() - first > MAX_GROWTH))
+        first_size = first_size or _resident()
+        answer = pickle.dumps((result, _resident() - first_size > MAX_GROWTH))
         connection.sendall(HEADER.pack(len(answer)) + answer)
 
 
 def _resident() -> int:
+    """Return this process's resident memory in bytes."""
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

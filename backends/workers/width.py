@@ -27,8 +27,9 @@ def _local_ranks() -> int:
 
 
 def jobs() -> int:
-    """`compilation.jobs`, or this rank's share of the cores and the free memory, as far as it may open files."""
-    if (chosen := compilation.jobs) is not None:
+    """Return `compilation.jobs`, or this rank's share of the cores and the free memory, as far as it may open files."""
+    chosen = compilation.jobs
+    if chosen is not None:
         return chosen
     allowed, ranks, cores = len(os.sched_getaffinity(0)), _local_ranks(), _cores_of_the_job()
     shared = cores if allowed * ranks <= cores else allowed  # A launcher may have given each rank its own cores.
@@ -36,16 +37,17 @@ def jobs() -> int:
 
 
 def of_the_host() -> int:
-    """How many compiles all the processes that share this one's cores should run at once."""
+    """Return how many compiles all the processes that share this one's cores should run at once."""
     return max(1, int(min(len(os.sched_getaffinity(0)), *_limits())))
 
 
 def _cores_of_the_job() -> int:
-    """The host's, or those of a control group above this process's own, which may be one rank's."""
+    """Return the cores of the host, or of a control group above this process's own, which may be one rank's."""
     found = [os.cpu_count() or 1]
     for group in list(_groups({"cpuset"}))[1:] or _groups({"cpuset"}):
         spans = re.findall(r"(\d+)(?:-(\d+))?", _text(group / "cpuset.cpus.effective") or _text(group / "cpuset.cpus"))
-        found += [sum(int(last or first) - int(first) + 1 for first, last in spans)] if spans else []
+        if spans:
+            found.append(sum(int(last or first) - int(first) + 1 for first, last in spans))
     return min(found)
 
 
@@ -58,7 +60,7 @@ def _spare_descriptors() -> int:
 
 
 def _limits() -> Iterator[float]:
-    """In jobs: the free memory, and each quota of this process's control groups, version 2 or 1."""
+    """Yield how many jobs the free memory allows, and then each CPU quota of this process's control groups."""
     yield free_memory() / MEMORY_A_JOB
     for group in _groups():
         for quota, period in (
@@ -70,17 +72,21 @@ def _limits() -> Iterator[float]:
 
 
 def free_memory() -> float:
-    """In bytes: the host's, or less under a control group's limit."""
+    """Return the bytes that are free on the host, or fewer under a control group's limit."""
     found = [_number(_PROC / "meminfo", "MemAvailable:") * 1024]
     for group in _groups():
         for limit, used in (("memory.max", "anon "), ("memory.limit_in_bytes", "total_rss ")):
-            if math.isfinite(free := _number(group / limit) - _number(group / "memory.stat", used)):
+            free = _number(group / limit) - _number(group / "memory.stat", used)
+            if math.isfinite(free):
                 found.append(free)
     return min(found)
 
 
 def _groups(wanted: Set[str] = frozenset({"cpu", "memory"})) -> Iterator[Path]:
-    """A parent's limit holds too. In a container, only the top one may be there."""
+    """Yield the folders of this process's control groups, version 2 or 1, and of their parents.
+
+    A parent's limit holds too. In a container, only the top folder may exist.
+    """
     for line in _text(_PROC / "self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or wanted & set(controllers.split(",")):
@@ -89,7 +95,7 @@ def _groups(wanted: Set[str] = frozenset({"cpu", "memory"})) -> Iterator[Path]:
 
 
 def _number(path: Path, after: str = "") -> float:
-    """Infinite if there is none, as for `max` or -1."""
+    """Return the number that follows `after` in a file; infinity if there is none, as for `max` or -1."""
     found = re.search(rf"^{after} *(\d+)", _text(path), re.MULTILINE)
     return int(found[1]) if found else math.inf
 

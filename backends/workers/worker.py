@@ -17,6 +17,8 @@ from knobs.core.errors import KnobWarning
 
 
 class Request(NamedTuple):
+    """All that a worker needs for one compile."""
+
     variables: dict[str, str]
     folder: str
     source: tuple[str, dict[str, Any], str] | str
@@ -30,13 +32,15 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """The files of one compile, or why there are none."""
+
     files: dict[str, bytes] | None = None
     metadata: bytes = b""
     """Pickled, as `compilation.listener` gets it."""
     times: tuple[Any, ...] = ()
     warnings: tuple[tuple[str, type[Warning], str, int], ...] = ()
     error: bytes = b""
-    """Triton's, pickled."""
+    """Triton's error, pickled."""
     refusal: str = ""
     """Why there are no files."""
 
@@ -49,10 +53,11 @@ class _Done(BaseException):
 
 
 class _Collector:
-    """Stands for the cache."""
+    """A cache manager that only collects a compile's files in memory."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._files = key, dict[str, bytes]()
+        self._key = key
+        self._files: dict[str, bytes] = {}
         self.has_begun = False
 
     def manager(self, call: compiling.Compile, manager: Any) -> _Collector:
@@ -76,11 +81,13 @@ class _Collector:
             raise _Done(Reply(refusal="a tool changed during the compile"))
 
     def finish(self, *, metadata: dict[str, Any], times: Any, **_: object) -> None:
+        """End the compile with the collected files. This is its `compilation.listener`."""
         spans = (times.ir_initialization, times.lowering_stages, times.store_results)
         raise _Done(Reply(self._files, pickle.dumps(metadata), spans))
 
 
 def compile(request: Request) -> Reply:
+    """Run the later stages for a request. This is the function that the pool calls in a worker."""
     collector = _Collector(request.key)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -99,8 +106,10 @@ def compile(request: Request) -> Reply:
 
 
 def _take_over(request: Request) -> None:
+    """Give this worker the requester's folder and environment."""
     os.chdir(request.folder)
-    if (present := environ.snapshot()) != request.variables:
+    present = environ.snapshot()
+    if present != request.variables:
         transfer.take_over(dict.fromkeys(present) | request.variables, lambda _: False)
 
 
@@ -114,7 +123,7 @@ def _compile(request: Request, collector: _Collector) -> None:
 
 
 def _pickled(error: BaseException) -> bytes:
-    """An error with its cause, which pickle leaves out, and where a compile error has its point."""
+    """Pickle an error with its causes, which pickle alone would drop, though a compile error's point is there."""
     chain = []
     cause: BaseException | None = error
     while cause is not None:

@@ -31,23 +31,29 @@ def current() -> Configuration:
 
 
 def fingerprint(snapshot: Snapshot) -> str:
-    """Of the knobs that change a binary or its speed."""
+    """Return a digest of the knobs that change a binary or its speed."""
     return describe(_settings(snapshot))
 
 
 def as_first_released(configuration: Configuration) -> Configuration:
-    """Version 0.1 also counted the other backends' knobs and those that only dump, and not the C compiler."""
+    """Return the configuration under which knobs 0.1 stored the same results.
+
+    That release also counted the other backends' knobs and the knobs that only dump, and not the C compiler.
+    """
     settings = {name: text for name, text in described[configuration.knobs].items() if name != "build.cc"}
     of_all_backends = {each.name: each.text for each in Snapshot().key if not chosen_by_inductor(each.source.slot)}
     return configuration._replace(knobs=describe(of_all_backends | settings))
 
 
 def _settings(snapshot: Snapshot) -> dict[str, str]:
-    """The key's items for tuning. Two of them are spelt as stored results have them."""
+    """Return the key's items for tuning. Two of them are spelt as stored results have them."""
     found = {item.name: item.text for item in Key(snapshot).select(Use.TUNING)}
-    if files := found.pop("the file in ptx_options", None):
+    files = found.pop("the file in ptx_options", None)
+    if files:
         found["nvidia.ptxas_options"] += f" ({files})"
-    return found | ({HOOK: found[HOOK][:12]} if HOOK in found else {})
+    if HOOK in found:
+        found[HOOK] = found[HOOK][:12]
+    return found
 
 
 def _triton() -> str:
@@ -55,14 +61,17 @@ def _triton() -> str:
 
 
 def device_model(active: triton.Driver) -> str:
-    """The model of the driver's current device. An architecture alone will not do: an H100 and an H200 share one."""
+    """Return the model of the driver's current device.
+
+    An architecture alone will not do: an H100 and an H200 share one.
+    """
     target = active.get_current_target()
     name = _processor() if target.backend == "cpu" else _gpu(active, active.get_current_device())
     return f"{name} ({target.backend} {target.arch})".lstrip()
 
 
 def has_one_model(active: triton.Driver) -> bool:
-    """Whether it makes no difference which of the driver's devices is the current one."""
+    """Return whether it makes no difference which of the driver's devices is the current one."""
     if active.get_current_target().backend == "cpu":
         return True
     try:
@@ -72,7 +81,7 @@ def has_one_model(active: triton.Driver) -> bool:
 
 
 def _gpu(active: triton.Driver, device: object) -> str:
-    """The count of multiprocessors tells the partitions of one card apart."""
+    """Return a GPU's model, with its count of multiprocessors, which tells the partitions of one card apart."""
     with suppress(AttributeError, ImportError):
         found = active.get_device_interface().get_device_properties(device)
         return f"{found.name}, {found.multi_processor_count} SMs"

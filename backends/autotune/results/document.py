@@ -28,7 +28,7 @@ VERSION = 1
 MAX_VALUES = 8_000_000
 """Numbers, lists and objects in one document. This, and not its size, bounds the time and memory of parsing."""
 _RESULT_LINE = re.compile(r"\{.*(key|winner|timings)")
-_MAX_SLIPS = 1000  # With more, the file is damaged, and was not edited.
+_MAX_MISTAKES = 1000  # With more, the file is damaged, and was not edited.
 _NOTES = ("skipped", "wrong", "check")
 
 
@@ -37,10 +37,10 @@ class Unreadable(KnobError, Damaged):
 
 
 def dumps(results: Results) -> str:
-    """Sorted, with a line for each result, so that two files compare well."""
+    """Return the document for `results`. It is sorted and has a line for each result, so that two files diff well."""
     tree: dict[Configuration, dict[tuple[Kernel, str], list[str]]] = {}
     for (configuration, kernel, key), result in sorted(results.items()):
-        notes = {name: note for name in _NOTES if (note := getattr(result, name))}
+        notes = {name: getattr(result, name) for name in _NOTES if getattr(result, name)}
         winner = kernel.candidates[result.winner]
         line = json.dumps({"key": key, "winner": winner, "timings": list(result.timings), **notes})
         tree.setdefault(configuration, {}).setdefault((kernel, result.code), []).append(line)
@@ -61,7 +61,8 @@ def _configuration_block(configuration: Configuration, kernels: dict[tuple[Kerne
         )
         for (kernel, code), lines in kernels.items()
     ]
-    settings = _members(settings=known) if (known := described.get(configuration.knobs)) else []
+    known = described.get(configuration.knobs)
+    settings = _members(settings=known) if known else []
     return _block("{}", [*_members(**configuration._asdict()), *settings, _array("kernels", blocks)])
 
 
@@ -74,7 +75,11 @@ def _array(name: str, items: list[str]) -> str:
 
 
 def _block(brackets: str, items: list[str]) -> str:
-    return brackets[0] + ("\n" + ",\n".join(items)).replace("\n", "\n  ") + "\n" + brackets[1] if items else brackets
+    """Return the items between the two brackets, indented and one to a line."""
+    if not items:
+        return brackets
+    body = ("\n" + ",\n".join(items)).replace("\n", "\n  ")
+    return f"{brackets[0]}{body}\n{brackets[1]}"
 
 
 def is_too_large(data: bytes) -> bool:
@@ -82,35 +87,35 @@ def is_too_large(data: bytes) -> bool:
 
 
 def loads(data: bytes | str, file: str | None = None) -> Results:
-    """All the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: ".
+    """Return all the results in a document. Raises `Unreadable` or `NewerFormat`, with a cause that continues "FILE: ".
 
-    People edit files, so a slip in one result of a `file` costs a warning, and only that result.
+    People edit files, so a mistake in one result of a `file` costs a warning, and only that result.
     """
     # These objects form no cycles, and enough of them would set off a collection of the program's whole heap.
-    slips: list[str] = []
+    mistakes: list[str] = []
     collecting = gc.isenabled()
     gc.disable()
     try:
-        results = _read(data, slips)
+        results = _read(data, mistakes)
     finally:
         if collecting:
             gc.enable()
-    if slips and file is None:
-        raise Unreadable(slips[0])
-    if slips:
-        more = f" So are {len(slips) - 1} more." if slips[1:] else ""
-        warn_once((file, *slips[:2]), f"A result in {file} is passed over: {slips[0]}.{more} The others count.")
+    if mistakes and file is None:
+        raise Unreadable(mistakes[0])
+    if mistakes:
+        more = f" So are {len(mistakes) - 1} more." if mistakes[1:] else ""
+        warn_once((file, *mistakes[:2]), f"A result in {file} is passed over: {mistakes[0]}.{more} The others count.")
     return results
 
 
-def _note(slips: list[str], slip: str) -> None:
-    slips.append(slip[:1000])
-    if len(slips) > _MAX_SLIPS:
-        raise Unreadable(slips[0])
+def _add_mistake(mistakes: list[str], mistake: str) -> None:
+    mistakes.append(mistake[:1000])
+    if len(mistakes) > _MAX_MISTAKES:
+        raise Unreadable(mistakes[0])
 
 
-def _parse(data: bytes | str, slips: list[str]) -> Any:
-    """Parse the JSON. Each result has a line of its own, so one that is no JSON can be left out."""
+def _parse(data: bytes | str, mistakes: list[str]) -> Any:
+    """Parse the JSON. Each result has a line of its own, so a line that is no JSON can be left out."""
     try:
         return json.loads(data, object_hook=_packed)
     except json.JSONDecodeError as error:
@@ -123,62 +128,66 @@ def _parse(data: bytes | str, slips: list[str]) -> Any:
             try:
                 json.loads(line)
             except ValueError:
-                _note(slips, f"line {number + 1} is not JSON")
+                _add_mistake(mistakes, f"line {number + 1} is not JSON")
                 line = "null"
             follows = next(filter(None, lines[number + 1 : number + 20]), "]")
             lines[number] = line if follows.startswith("]") else f"{line},"
     return json.loads("\n".join(lines), object_hook=_packed)
 
 
-def _read(data: bytes | str, slips: list[str]) -> Results:
+def _read(data: bytes | str, mistakes: list[str]) -> Results:
     if is_too_large(data.encode() if isinstance(data, str) else data):
         raise Unreadable(f"it holds more than the limit of {MAX_VALUES} values")
     try:
-        top = _parse(data, slips)
+        top = _parse(data, mistakes)
     except RecursionError:
         raise Unreadable("it is nested too deeply to hold autotune results") from None
     except ValueError as error:
         raise Unreadable(f"it is cut short or is not JSON ({error})" if data.strip() else "it is empty") from None
     if not isinstance(top, dict) or top.get("format") != FORMAT:
         raise Unreadable(f'it does not hold autotune results (its "format" is not "{FORMAT}")')
-    formats.refuse_newer("it", version := _field(top, "version", int), VERSION)
+    version = _field(top, "version", int)
+    formats.refuse_newer("it", version, VERSION)
     if version < 1:
         raise Unreadable(f"its version is {version}, which never existed")
     results: Results = {}
     for block in _field(top, "configurations", list):
         configuration = Configuration(*(_field(block, name, str) for name in Configuration._fields))
-        if type(settings := block.get("settings")) is dict and all(type(text) is str for text in settings.values()):
+        settings = block.get("settings")
+        if type(settings) is dict and all(type(text) is str for text in settings.values()):
             describe(settings)
         for entry in _field(block, "kernels", list):
-            _read_kernel(configuration, entry, results, slips)
+            _read_kernel(configuration, entry, results, mistakes)
     return results
 
 
-def _read_kernel(configuration: Configuration, entry: object, results: Results, slips: list[str]) -> None:
+def _read_kernel(configuration: Configuration, entry: object, results: Results, mistakes: list[str]) -> None:
     name, source = _field(entry, "name", str), _field(entry, "source", str)
     kernel = Kernel(name, source, _texts(entry, "keyed_by"), _texts(entry, "candidates"))
     code = _field(entry, "code", str, "")
-    places = {text: place for place, text in enumerate(kernel.candidates)}
-    if list(kernel.candidates) != sorted(places):
+    indexes = {text: index for index, text in enumerate(kernel.candidates)}
+    if list(kernel.candidates) != sorted(indexes):
         raise Unreadable(f"the candidates of {name} are not sorted, or one is there twice")
     for line in _field(entry, "results", list):
         try:
             if line is not None:
                 address = Address(configuration, kernel, _field(line, "key", str))
-                results[address] = _result(address, line, places, code)
+                results[address] = _result(address, line, indexes, code)
         except Unreadable as error:
-            _note(slips, str(error))
+            _add_mistake(mistakes, str(error))
 
 
-def _result(address: Address, line: Any, places: dict[str, int], code: str) -> Result:
-    winner, timings = places.get(_field(line, "winner", str)), line.get("timings")
+def _result(address: Address, line: Any, indexes: dict[str, int], code: str) -> Result:
+    winner = indexes.get(_field(line, "winner", str))
+    timings = line.get("timings")
     if not isinstance(timings, Timings):
         raise Unreadable(f"the timings of {address} are not a list of nulls and lists of finite numbers")
-    if len(timings) != len(places):
-        raise Unreadable(f"{address} has {len(timings)} timings for {len(places)} candidates")
+    if len(timings) != len(indexes):
+        raise Unreadable(f"{address} has {len(timings)} timings for {len(indexes)} candidates")
     if winner is None or not timings.ran(winner):
         raise Unreadable(f"the winner of {address} is not one of its candidates that ran")
-    return Result(winner, timings, code, *_notes(line) if len(line) > 3 else ())
+    notes = _notes(line) if len(line) > 3 else ()
+    return Result(winner, timings, code, *notes)
 
 
 def _notes(line: object) -> tuple[Any, ...]:
@@ -197,6 +206,7 @@ def _packed(members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _field(holder: object, name: str, kind: type, default: object = None) -> Any:
+    """Return a member of a JSON object. Raises `Unreadable` unless it has the type `kind`."""
     value = holder.get(name, default) if isinstance(holder, dict) else None
     if type(value) is not kind:
         expected = {str: "text", int: "a whole number", list: "a list", dict: "an object"}[kind]

@@ -34,8 +34,9 @@ described: dict[str, dict[str, str]] = {}
 
 
 def describe(settings: dict[str, str]) -> str:
-    """The `knobs` of a configuration with these settings off their default."""
-    described[knobs := digest(sorted(settings.items()))[:32]] = settings
+    """Return the digest of the settings that are off their default, and remember them in `described`."""
+    knobs = digest(sorted(settings.items()))[:32]
+    described[knobs] = settings
     return knobs
 
 
@@ -54,25 +55,32 @@ class Configuration(NamedTuple):
         return digest(tuple(self))[:32]
 
     def differences(self, other: Configuration) -> list[str]:
-        """Each way in which this one is not `other`, for a message."""
+        """Return each way in which this configuration differs from `other`, for a message."""
         labels = ("device", "Triton", "knobs", "autotuning.tag")
         found = []
-        for label, mine, theirs in zip(labels, self, other, strict=True):
-            if mine != theirs:
-                found += _changed_knobs(mine, theirs) if label == "knobs" else [f"{label} {mine!r}, not {theirs!r}"]
+        for label, value, other_value in zip(labels, self, other, strict=True):
+            if value == other_value:
+                continue
+            if label == "knobs":
+                found += _changed_knobs(value, other_value)
+            else:
+                found.append(f"{label} {value!r}, not {other_value!r}")
         return found
 
 
-def _changed_knobs(mine: str, theirs: str) -> list[str]:
-    ours, others = described.get(mine), described.get(theirs, {})
-    if ours is None:
+def _changed_knobs(knobs: str, other_knobs: str) -> list[str]:
+    """Return, in words, each knob that differs between two digests from `describe`."""
+    own, others = described.get(knobs), described.get(other_knobs, {})
+    if own is None:
         now = ", ".join(f"{name} {text}" for name, text in others.items()) or "every knob at its default"
         return [f"knobs that were not saved with it, not {now}"]
-    names = sorted(name for name in ours.keys() | others.keys() if ours.get(name) != others.get(name))
-    return [f"{name} {ours.get(name, 'at its default')}, not {others.get(name, 'its default')}" for name in names]
+    names = sorted(name for name in own.keys() | others.keys() if own.get(name) != others.get(name))
+    return [f"{name} {own.get(name, 'at its default')}, not {others.get(name, 'its default')}" for name in names]
 
 
 class Kernel(NamedTuple):
+    """An autotuned kernel, as its results name it."""
+
     name: str
     source: str
     """A digest of the function, and of all that it calls and reads."""
@@ -82,6 +90,8 @@ class Kernel(NamedTuple):
 
 
 class Address(NamedTuple):
+    """All that identifies one result."""
+
     configuration: Configuration
     kernel: Kernel
     key: str
@@ -117,13 +127,15 @@ class Timings:
     def __repr__(self) -> str:
         return f"Timings({list(self)})"
 
-    def ran(self, place: int) -> bool:
-        return self._widths[place] > 0
+    def ran(self, index: int) -> bool:
+        return self._widths[index] > 0
 
 
 class Result(NamedTuple):
+    """The winner for one address, with every candidate's timing."""
+
     winner: int
-    """Its place among the kernel's candidates."""
+    """Its index among the kernel's candidates."""
     timings: Timings
     code: str = ""
     """A digest of the kernel's source without its line numbers. Version 0.1 saved none."""
@@ -135,15 +147,16 @@ class Result(NamedTuple):
     """`PASSED`, or why the check could not tell. Empty if there was none."""
 
     def time(self) -> float:
-        """The winner's."""
+        """Return the winner's time."""
         return (list(self.timings)[self.winner] or (math.inf,))[0]
 
     def lead(self) -> float | None:
-        """How much longer the runner-up took, as a fraction of the winner's time.
+        """Return how much longer the runner-up took, as a fraction of the winner's time.
 
         Candidates with the winner's binary share its timing, and are no rivals.
         """
-        best, own = self.time(), list(self.timings)[self.winner]
+        best = self.time()
+        own = list(self.timings)[self.winner]
         others = [timing[0] for timing in self.timings if timing and timing != own]
         return min(others) / best - 1 if others and best > 0 else None
 
@@ -163,7 +176,7 @@ class Indexed(dict[Address, Result]):
 
 
 def timing_of(measured: object) -> Timing:
-    """A benchmark may return one number or several, of any type that converts to a float."""
+    """Convert what a benchmark returned: one number or several, of any type that converts to a float."""
     try:
         try:
             numbers = list(measured)  # type: ignore[call-overload]
@@ -178,7 +191,7 @@ def timing_of(measured: object) -> Timing:
 
 
 def as_measured(timings: list[Timing] | Timings) -> list[float | list[float]]:
-    """The timings in the shape that the benchmark gave them, with Triton's infinity for a failure."""
+    """Return the timings in the shape that the benchmark gave them, with Triton's infinity for a failure."""
     width = max((len(timing) for timing in timings if timing), default=3)
     filled = [list(timing or [math.inf] * width) for timing in timings]
     return [timing[0] if width == 1 else timing for timing in filled]

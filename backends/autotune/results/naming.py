@@ -24,14 +24,17 @@ _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def name_key(key: Iterable[object], *, masks: bool = True) -> str:
-    """With `masks`, a text inside an object stands as its digest, since it may be a secret. Version 0.2 had none."""
+    """Return the text of a tuning key.
+
+    With `masks`, a text inside an object stands as its digest, since it may be a secret. Version 0.2 masked nothing.
+    """
     return ", ".join(_name(value, masks=masks) for value in key)
 
 
 def name_kernel(
     function: triton.JITFunction, keyed_by: Iterable[str], configs: Sequence[triton.Config]
 ) -> tuple[Kernel, list[Any]]:
-    """The kernel, and `configs` in the order of its candidates. A pruner may return them in any order."""
+    """Return the kernel, and `configs` in the order of its candidates. A pruner may return them in any order."""
     seen = Counter[str]()
     named = {}
     for config in configs:
@@ -47,7 +50,7 @@ def name_kernel(
 
 
 def name_code(function: triton.JITFunction) -> str:
-    """Unlike a kernel's source, this stays as it is when a candidate is added on a line above it."""
+    """Return a digest of a kernel's code without line numbers, so that a new candidate above it changes nothing."""
     values = sorted(unkeyed(function).items())
     own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
     texts = [(each.src, getattr(each, "noinline", None), functions.globals_of(each)) for each in own]
@@ -55,16 +58,19 @@ def name_code(function: triton.JITFunction) -> str:
 
 
 def _name_config(config: triton.Config) -> str:
-    """A hook is only named: the process that reuses a result has the function itself, in its own candidate."""
+    """Return the text of a candidate. A hook is only named: whoever reuses the result has the function itself."""
     parts = [f"{name}={_name(value, masks=False)}" for name, value in config.all_kwargs().items()]
-    if path := getattr(config, "ir_override", None):
+    path = getattr(config, "ir_override", None)
+    if path:
         parts.append(f"holding {content_digest(str(path))[:16]}")
-    if (hook := config.pre_hook) is not None:
+    hook = config.pre_hook
+    if hook is not None:
         parts.append(f"pre_hook={getattr(hook, '__qualname__', type(hook).__qualname__)}")
     return ", ".join(parts)
 
 
 def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = False) -> str:
+    """Return the text of a value in a key or candidate. Raises `Unwritable` if it has no lasting one."""
     kind = type(value)
     if depth > _DEEPEST:
         raise Unwritable(f"a value in its key or candidates is nested more than {_DEEPEST} deep. Flatten it")
@@ -92,7 +98,8 @@ def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = Fa
         fields = [field.name for field in dataclasses.fields(value) if field.compare]
         return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"
     # The repr of a tensor is its data, which belongs in no file.
-    if not hasattr(value, "data_ptr") and not _MEMORY_ADDRESS.search(text := repr(value)):
+    text = None if hasattr(value, "data_ptr") else repr(value)
+    if text is not None and not _MEMORY_ADDRESS.search(text):
         may_hold_anything = isinstance(value, Mapping | types.SimpleNamespace) or not is_library(kind)
         return f"{kind.__qualname__}({_masked(text)})" if masks and may_hold_anything else text
     raise Unwritable(

@@ -12,7 +12,7 @@ from knobs.backends.autotune.results.model import Address, Configuration, Kernel
 
 
 class Pick(NamedTuple):
-    """The place in a kernel's memory that a result fills."""
+    """The item of a kernel's `cache` that a result fills."""
 
     address: Address
     memory: MutableMapping[Any, Any]
@@ -36,11 +36,11 @@ persistent: set[Address] = set()
 unwritable: dict[str, str] = {}
 """By kernel, why a result of it cannot leave this process."""
 
-_picks: weakref.WeakKeyDictionary[Any, dict[object, Pick]] = weakref.WeakKeyDictionary()
+_picks: weakref.WeakKeyDictionary[triton.Autotuner, dict[object, Pick]] = weakref.WeakKeyDictionary()
 
 
 def picked(tuner: triton.Autotuner, pick: Pick, result: Result | None) -> None:
-    """Note a kernel's choice. It has no result if every candidate failed."""
+    """Note a kernel's pick. `result` is `None` for a guess, or if every candidate failed."""
     _picks.setdefault(tuner, {})[id(pick.memory), pick.key] = pick
     if result is not None:
         known[pick.address] = result
@@ -51,14 +51,15 @@ def impose(results: Results) -> None:
     given.update(results)
     known.update(results)
     for reference in _picks.keyrefs():
-        if (tuner := reference()) is not None:
+        tuner = reference()
+        if tuner is not None:
             for address, memory, key, configs in list(_picks[tuner].values()):
                 if address in results and key in memory:
                     picks.keep(memory, key, configs[results[address].winner], checked=bool(results[address].check))
 
 
-def complaint() -> str:
-    """Why not every result can be passed on; empty if they can."""
+def unwritable_message() -> str:
+    """Return why some results cannot leave this process, or an empty text if all can."""
     return " ".join(unwritable.copy().values())
 
 

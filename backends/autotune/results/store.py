@@ -21,19 +21,23 @@ from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning, cache
 
 _FOLDER = "autotune"
-VALUE_NAME, MAX_VALUE_SIZE = "autotune.json", 4 << 20
+VALUE_NAME = "autotune.json"
+MAX_VALUE_SIZE = 4 << 20
 
 
 def root() -> str:
+    """Return the folder to which results are written."""
     return places.absolute(autotuning.dir or os.path.join(cache.dir, _FOLDER))
 
 
 def _roots() -> list[str]:
+    """Return every folder from which results are read, the first to count first."""
     others = *places.layers(), *moves.also_read(places.shared_store())
     return [root(), *(os.path.join(store.root, _FOLDER) for store in others)]
 
 
 def file_of(configuration: Configuration, top: str | None = None) -> str:
+    """Return the path of a configuration's results under `top`, by default under `root()`."""
     return os.path.join(top or root(), configuration.digest(), STORE_FILE)
 
 
@@ -70,7 +74,7 @@ def _read_or_warn(path: str, key: str | None = None) -> Results:
 
 
 def stored(configuration: Configuration, key: str | None = None) -> Results:
-    """A configuration's results in the root and the layers: all, or those for one key."""
+    """Return a configuration's results in the root and the layers: all, or those for one key."""
     found: Results = {}
     for top in reversed(_roots()):
         found |= _read_or_warn(file_of(configuration, top), key)
@@ -78,7 +82,7 @@ def stored(configuration: Configuration, key: str | None = None) -> Results:
 
 
 def everything(*, layers: bool = False, moved: bool = True) -> Results:
-    """The results of all configurations. With `moved`, also those in folders to which programs moved `cache.dir`."""
+    """Return the results of all configurations. `moved` adds the folders to which programs moved `cache.dir`."""
     found: Results = {}
     tops = [os.path.join(store.root, _FOLDER) for store in moves.destinations(places.shared_store()) if moved]
     for top in reversed(tops + (_roots() if layers else [root()])):
@@ -89,12 +93,14 @@ def everything(*, layers: bool = False, moved: bool = True) -> Results:
 
 
 class _Item:
-    """A result as an item of storage. On a server it is a value of its own, so machines have nothing to merge there."""
+    """A result as an item of `Storage`. On a server each is a separate value, so machines have nothing to merge."""
 
-    name, max_size = VALUE_NAME, MAX_VALUE_SIZE
+    name = VALUE_NAME
+    max_size = MAX_VALUE_SIZE
 
     def __init__(self, address: Address) -> None:
-        self.address, self.key = address, key_of(address.digest())
+        self.address = address
+        self.key = key_of(address.digest())
 
     def within(self, top: str) -> Result | None:
         parts = _parts_or_warn(file_of(self.address.configuration, top))
@@ -111,6 +117,8 @@ class _Item:
 
 
 class _Root(Tier):
+    """The tier for `root()`, which need not be inside `cache.dir`."""
+
     def get(self, item: _Item) -> Result | None:
         return item.within(root())
 
@@ -119,7 +127,7 @@ class _Root(Tier):
 
 
 def find(address: Address) -> Result | None:
-    """Never fails: what cannot be read is a miss."""
+    """Return the stored result for an address. It never raises: what cannot be read is a miss."""
     return Storage(_Root(), places.config()).get(_Item(address))
 
 
@@ -131,7 +139,7 @@ def write(results: Results) -> None:
 
 
 def keep(results: Results) -> None:
-    """As `write`, for a job that must go on."""
+    """Add each result to its file, and only warn if that fails, since the job must go on."""
     for path, share in _by_file(results).items():
         try:
             with reporting("save autotune results to", path):
@@ -148,20 +156,22 @@ def _by_file(results: Results) -> dict[str, Results]:
 
 
 def publish(results: Results) -> None:
+    """Send each result to the servers."""
     storage = Storage(_Root(), places.config())
     for address, result in results.items():
         storage.put(_Item(address), result, servers_only=True)
 
 
 def values(*, layers: bool = False, moved: bool = True) -> dict[str, bytes]:
-    """Every result as a server keeps it, by key."""
+    """Return every result as a server keeps it, by key."""
     items = ((_Item(address), result) for address, result in everything(layers=layers, moved=moved).items())
     return {item.key: item.pack(result) for item, result in items}
 
 
 def in_value(key: str, data: bytes) -> Results:
-    """The result in a server's value. Raises `Damaged` or `NewerFormat`."""
-    if not (found := {at: result for at, result in document.loads(data).items() if _Item(at).key == key}):
+    """Return the result in a server's value. Raises `Damaged` or `NewerFormat`."""
+    found = {at: result for at, result in document.loads(data).items() if _Item(at).key == key}
+    if not found:
         raise Unreadable("it does not hold the result for its key")
     return found
 
@@ -179,6 +189,7 @@ class BundleSection:
             yield os.path.relpath(path, root()), document.dumps(share).encode()
 
     def import_file(self, path: str, data: bytes) -> None:
-        """Where a result goes follows from its configuration, never from its path in the bundle."""
-        write(results := document.loads(data))
+        """Add a bundled file's results to the store. Their configuration says where they go; `path` does not."""
+        results = document.loads(data)
+        write(results)
         self.imported += results

@@ -13,7 +13,7 @@ from knobs.backends import log
 from knobs.backends.adapters import torch, triton
 from knobs.backends.autotune.search import copies
 from knobs.backends.autotune.search.copies import BufferCopy, CannotCopy, NoRoom, TensorCopy
-from knobs.backends.kernels.access import Access, Place
+from knobs.backends.kernels.access import Access, ArgumentPath
 from knobs.namespaces import autotuning
 
 if TYPE_CHECKING:
@@ -53,12 +53,12 @@ class Backups:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._arguments = {
-            place: value for name, given in trial.arguments.items() for place, value in _in((name,), given)
+            path: value for name, given in trial.arguments.items() for path, value in _with_memory((name,), given)
         }
         self._copies: dict[object, TensorCopy | BufferCopy | None] = {}  # by the memory; None if there is no copy
         self._also_read: set[object] = set()
         self._other_threads = _OtherThreads()
-        self._covered: set[Any] = set()
+        self._backed_up: set[triton.Config] = set()
         self._dtypes: set[str] = set()
         self.off = _reason_to_leave_alone(self._arguments, trial)
         """Why nothing is copied or put back at all, if so."""
@@ -81,12 +81,13 @@ class Backups:
         return [each for each in self._copies.values() if isinstance(each, TensorCopy)]
 
     def tolerance(self) -> copies.Tolerance:
+        """Return how far rounding alone may part two candidates' outputs."""
         tensors = list(filter(torch.is_tensor, self._arguments.values()))
         inputs = [each for each in tensors if _memory_of(each) not in self._copies]
         return copies.tolerance_for(tensors, self._dtypes)._replace(absolute=copies.noise_of(inputs))
 
     def restore(self) -> None:
-        """The latest first: where two copies overlap, the earlier has what was there before any candidate ran."""
+        """Put the copies back, the latest first: where two overlap, the earlier has the data from before any run."""
         if self._other_threads.have_run():
             self._leave_the_partly_written()
         for copy in reversed(self._copies.values()):
@@ -103,15 +104,15 @@ class Backups:
                 self.incomparable = f"other threads may be writing to its argument {copy.name}"
 
     def _updates_elsewhere(self, access: Access) -> bool:
-        """Whether it loads and stores at one address that it finds in a table."""
+        """Return whether a candidate loads and stores at one address that it finds in a table."""
         pairs = [(one, other) for one in access.reads_through for other in access.writes_through if one != other]
-        tables = [[self._arguments.get(place) for place in pair] for pair in pairs]
+        tables = [[self._arguments.get(path) for path in pair] for pair in pairs]
         shared = (copies.share_an_address(*pair) for pair in tables if all(map(torch.is_tensor, pair)))
         return access.updates_elsewhere or any(shared)
 
-    def cover(self, config: triton.Config) -> None:
+    def back_up(self, config: triton.Config) -> None:
         """Copy what this candidate may write, if that is not done yet. Raises `WouldSpoil`."""
-        if self.off or config in self._covered or not self._arguments:
+        if self.off or config in self._backed_up or not self._arguments:
             return
         everything = frozenset(self._arguments)
         access = self._trial.access(config) or Access(everything, everything)
@@ -120,20 +121,23 @@ class Backups:
         if access.writes_through or access.depends_on_order:
             self.incomparable = "it writes through a table of addresses, or goes by the order of atomic operations"
         self._dtypes.add(access.coarsest)
-        for place in sorted(access.writes & everything, key=lambda each: (each not in access.reads, str(each))):
-            if self._is_read(self._arguments[place], access):
-                self._also_read.add(_memory_of(self._arguments[place]))
-            if _memory_of(self._arguments[place]) not in self._copies:
-                self._copy(place, access)
-        self._covered.add(config)
+        for path in sorted(access.writes & everything, key=lambda each: (each not in access.reads, str(each))):
+            if self._is_read(self._arguments[path], access):
+                self._also_read.add(_memory_of(self._arguments[path]))
+            if _memory_of(self._arguments[path]) not in self._copies:
+                self._copy(path, access)
+        self._backed_up.add(config)
 
-    def _copy(self, place: Place, access: Access) -> None:
-        value, name = self._arguments[place], place[0] + "".join(f"[{position}]" for position in place[1:])
+    def _copy(self, path: ArgumentPath, access: Access) -> None:
+        """Copy one argument, or note why there is no copy."""
+        value = self._arguments[path]
+        name = path[0] + "".join(f"[{position}]" for position in path[1:])
         try:
             copy = TensorCopy(name, value) if torch.is_tensor(value) else BufferCopy(value)
         except CannotCopy as error:
-            self.incomparable, self._copies[_memory_of(value)] = f"of its argument {name}, {error}", None
-            if not self._trial.restores_itself(place[0]):
+            self.incomparable = f"of its argument {name}, {error}"
+            self._copies[_memory_of(value)] = None
+            if not self._trial.restores_itself(path[0]):
                 self._go_without(name, value, access, error)
             return
         self._copies[_memory_of(value)] = copy
@@ -141,9 +145,11 @@ class Backups:
             self.incomparable = f"the copy of its argument {name} is no tensor on the same device"
 
     def _is_read(self, value: Any, access: Access) -> bool:
-        return any(_overlap(value, self._arguments[place]) for place in access.reads & self._arguments.keys())
+        """Return whether a candidate may read this argument's memory, through any argument."""
+        return any(_overlap(value, self._arguments[path]) for path in access.reads & self._arguments.keys())
 
     def _go_without(self, name: str, value: Any, access: Access, error: CannotCopy) -> None:
+        """Report that an argument has no copy. Raises `WouldSpoil` if the candidate also reads that argument."""
         if self._is_read(value, access):
             raise WouldSpoil(f"it reads and writes its argument {name}, and {error}")
         message = f"runs without a copy of its argument {name}: {error}. It may hold what a losing candidate wrote"
@@ -153,22 +159,22 @@ class Backups:
             log.info("a tuning %s", message)
 
 
-def _in(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
-    """The things with memory in an argument. That of a descriptor, or of `triton.reinterpret`, is its base."""
+def _with_memory(path: ArgumentPath, value: Any) -> Iterator[tuple[ArgumentPath, Any]]:
+    """Yield each tensor or buffer in an argument, with its path. A descriptor stands for its base tensor."""
     if isinstance(value, tuple | list):
         for position, member in enumerate(value):
-            yield from _in((*place, position), member)
+            yield from _with_memory((*path, position), member)
     elif torch.is_tensor(value):
         if value.numel() and not value.is_meta:
-            yield place, value
+            yield path, value
     elif hasattr(getattr(value, "base", None), "data_ptr"):
-        yield from _in(place, value.base)
+        yield from _with_memory(path, value.base)
     elif hasattr(value, "data_ptr") and value.data_ptr():
-        yield place, value
+        yield path, value
 
 
 def _memory_of(value: Any) -> object:
-    """Equal for two arguments that are the same elements."""
+    """Return a value that is equal for two arguments that are the same elements."""
     return (value.data_ptr(), value.dtype, value.shape, value.stride()) if torch.is_tensor(value) else id(value)
 
 
@@ -178,6 +184,7 @@ def _overlap(one: Any, other: Any) -> bool:
 
 
 def _extent(value: Any) -> tuple[int, int]:
+    """Return an argument's first address, and the address after its last."""
     start = value.data_ptr()
     if not torch.is_tensor(value):
         return start, start + 1
@@ -185,8 +192,11 @@ def _extent(value: Any) -> tuple[int, int]:
     return start, start + (last + 1) * value.element_size()
 
 
-def _reason_to_leave_alone(arguments: dict[Place, Any], trial: Trial) -> str:
-    """A kernel that talks to other processes could hang if its memory were put back, or if it ran once more."""
+def _reason_to_leave_alone(arguments: dict[ArgumentPath, Any], trial: Trial) -> str:
+    """Return why nothing may be copied or put back, or an empty text.
+
+    A kernel that talks to other processes could hang if its memory were put back, or if it ran once more.
+    """
     if not (autotuning.restore or autotuning.check):
         return "autotuning.restore is off"
     if trial.arguments.get("warmup"):
@@ -195,5 +205,5 @@ def _reason_to_leave_alone(arguments: dict[Place, Any], trial: Trial) -> str:
         return "in lockstep, other ranks may write to its tensors"
     if triton.is_capturing():
         return "a graph is being captured"
-    shared = [place[0] for place, value in arguments.items() if torch.is_tensor(value) and torch.is_shared(value)]
+    shared = [path[0] for path, value in arguments.items() if torch.is_tensor(value) and torch.is_shared(value)]
     return f"other processes may write to its argument {shared[0]}" if shared else ""

@@ -13,15 +13,20 @@ _BRIEF_RUNS = (3, 60)
 
 
 class Clock:
-    """A device that waits for the host would count the host's time. If it catches up, it gets more clears to do."""
+    """Times launches on the device.
+
+    A device that waits for the host would count the host's time. So if it catches up, it gets more cache clears to do.
+    """
 
     def __init__(self) -> None:
         self._driver = triton.driver()
-        self._device, self._scratch = self._driver.get_device_interface(), self._driver.get_empty_cache_for_benchmark()
-        self._clears, self._overtaken = 1, 0
+        self._device = self._driver.get_device_interface()
+        self._scratch = self._driver.get_empty_cache_for_benchmark()
+        self._clears = 1
+        self._overtaken = 0
 
     def times(self, launches: Sequence[Callable[[], None]]) -> list[float]:
-        """In ms."""
+        """Run each launch once, and return their times in ms."""
         device = self._device
         spans = [(device.Event(enable_timing=True), device.Event(enable_timing=True)) for _ in launches]
         for _ in range(_HEAD_START):
@@ -33,7 +38,8 @@ class Clock:
             launch()
             end.record()
             if hasattr(start, "query") and start.query():
-                self._clears, self._overtaken = min(2 * self._clears, _MOST_CLEARS), self._overtaken + 1
+                self._clears = min(2 * self._clears, _MOST_CLEARS)
+                self._overtaken += 1
             else:
                 self._overtaken = 0
         device.synchronize()
@@ -41,13 +47,15 @@ class Clock:
 
 
 def affordable(runs: int, each_ms: float) -> int:
+    """Return how many of `runs` launches fit into one candidate's turn, but at least one."""
     return runs if runs * each_ms <= _TURN_MS else max(1, int(_TURN_MS / each_ms))
 
 
 def brief_benchmark(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
-    """For Triton's, which takes 125 ms, and a thousand runs of a small kernel."""
+    """Time a launch in far fewer runs than Triton's benchmark, which takes 125 ms. Return the quantiles."""
     launch()
-    clock, (first, more) = Clock(), _BRIEF_RUNS
+    clock = Clock()
+    first, more = _BRIEF_RUNS
     times = clock.times([launch] * first)
     return quantiles_of(times + clock.times([launch] * affordable(more, min(times))), quantiles)
 

@@ -15,16 +15,19 @@ if TYPE_CHECKING:
 
 
 class Contest:
-    """`configs` are in the order of the address's candidates. There is no address if something has no lasting name."""
+    """The state of one tuning: each candidate's timing, or why it was skipped or is wrong.
+
+    `configs` are in the order of the address's candidates. There is no address if something has no lasting name.
+    """
 
     def __init__(
         self, call: Call, address: Address | None, configs: list[triton.Config], channel: Channel | None
     ) -> None:
         self.call, self.address, self.configs, self.channel = call, address, configs, channel
         self.names = dict(zip(configs, address.kernel.candidates if address else map(str, configs), strict=True))
-        self.timings: dict[Any, Any] = {}
-        self.skipped: dict[Any, str] = {}
-        self.wrong: dict[Any, str] = {}
+        self.timings: dict[triton.Config, Any] = {}
+        self.skipped: dict[triton.Config, str] = {}
+        self.wrong: dict[triton.Config, str] = {}
         self.check = ""
         self.order = call.configs
         """As declared; among ranks, as rank 0 has them."""
@@ -43,46 +46,58 @@ class Contest:
         assert self.call.trial is not None
         return self.call.trial
 
+    def clear_timings(self) -> None:
+        """Forget what was timed and what was skipped, so that the search can begin again."""
+        self.timings = {}
+        self.skipped = {}
+
     def on_every_rank(self, what: str, work: Callable[[], Any]) -> list[Any]:
+        """Run `work` on each rank that tunes together with this one, and return what each returned."""
         if self.channel is None:
             return [work()]
         from knobs.backends.autotune.distributed import ranks
 
         return ranks.step(self.channel, f"{what} {self}", work)
 
-    def compile(self, configs: Sequence[triton.Config]) -> list[Any]:
-        """Wait for all of these, and return those that may be launched."""
-        with self.trial.compiles([config for config in dict.fromkeys(configs) if config not in self.skipped]) as them:
-            while them.next() is not None:
+    def compile(self, configs: Sequence[triton.Config]) -> list[triton.Config]:
+        """Compile these candidates, wait for all, and return the candidates that may be launched."""
+        wanted = [config for config in dict.fromkeys(configs) if config not in self.skipped]
+        with self.trial.compiles(wanted) as compiles:
+            while compiles.next() is not None:
                 pass
-            self.skipped |= dict.fromkeys(them.lost, LOST)
+            self.skipped |= dict.fromkeys(compiles.lost, LOST)
         return [config for config in configs if config not in self.skipped]
 
     def adopt(self, candidates: Sequence[str], result: Result) -> None:
-        """Take over what `result` says of those of its `candidates` that are ours too."""
-        ours = {name: config for config, name in self.names.items()}
+        """Copy the timings and notes of a stored result, for each of its `candidates` that this contest has too."""
+        by_name = {name: config for config, name in self.names.items()}
         timings = dict(zip(candidates, as_measured(result.timings), strict=True))
-        self.timings |= {ours[name]: timing for name, timing in timings.items() if name in ours}
-        for mine, theirs in ((self.skipped, result.skipped), (self.wrong, result.wrong)):
-            mine |= {ours[name]: text for name, text in theirs.items() if name in ours}
+        self.timings |= {by_name[name]: timing for name, timing in timings.items() if name in by_name}
+        for notes, stored in ((self.skipped, result.skipped), (self.wrong, result.wrong)):
+            notes |= {by_name[name]: text for name, text in stored.items() if name in by_name}
 
-    def by_speed(self, first: Iterable[Any] = ()) -> list[Any]:
-        """Those that ran, with those in `first` before the others. Of equals, Triton takes the one listed first."""
-        timed, ahead = [each for each in self.order if each in self.timings and each not in self.wrong], set(first)
+    def by_speed(self, first: Iterable[triton.Config] = ()) -> list[triton.Config]:
+        """Return the candidates that ran and may win, fastest first, but any in `first` before the others.
+
+        Equally fast candidates keep their declared order, as in Triton.
+        """
+        timed = [each for each in self.order if each in self.timings and each not in self.wrong]
+        ahead = set(first)
         try:
-            times = {config: timing for config in timed if (timing := timing_of(self.timings[config]))}
+            measured = {config: timing_of(self.timings[config]) for config in timed}
+            times = {config: timing for config, timing in measured.items() if timing}
         except Unwritable:
             times = {config: self.timings[config] for config in timed}
         return sorted(times, key=lambda config: (config not in ahead, times[config]))
 
-    def all_timings(self) -> dict[Any, Any]:
-        """As Triton has them: infinite for a candidate that cannot win."""
+    def all_timings(self) -> dict[triton.Config, Any]:
+        """Return every candidate's timing as Triton keeps it: infinite for a candidate that cannot win."""
         plain = any(isinstance(timing, int | float) for timing in self.timings.values())
         never = float("inf") if plain else [float("inf")] * 3
         return {each: never if each in self.wrong else self.timings.get(each, never) for each in self.call.configs}
 
     def result(self, winner: triton.Config) -> Result:
-        """Raises `Unwritable`."""
+        """Return the contest as a result with this winner. Raises `Unwritable`."""
         timings = self.all_timings()
         return Result(
             self.configs.index(winner),

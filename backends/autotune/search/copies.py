@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ _EIGHT_BITS = 0.3
 
 
 class CannotCopy(Exception):
-    """Says why there is no copy."""
+    """An argument cannot be copied. The text says why."""
 
 
 class NoRoom(CannotCopy):
@@ -30,7 +31,7 @@ class NoRoom(CannotCopy):
 
 
 class BufferCopy:
-    """Of an argument that has Python's buffer protocol, such as a NumPy array. It can only be put back."""
+    """A copy of an argument with Python's buffer protocol, such as a NumPy array. It can only be put back."""
 
     def __init__(self, buffer: Any) -> None:
         try:
@@ -48,13 +49,13 @@ class Tolerance(NamedTuple):
     """How far rounding alone may part two results of one launch."""
 
     relative: float
-    """That of the least exact values which the kernel computes with."""
+    """The tolerance of the least exact values which the kernel computes with."""
     absolute: float = 0.0
     """For a result that cancels out, such as the mean of normalised data."""
 
 
 class TensorCopy:
-    """A copy of a torch tensor's own elements. Others may be using the gaps between them, so those are left alone."""
+    """A copy of a torch tensor's own elements. The gaps between them are left alone, since others may use them."""
 
     @torch.unobserved()
     def __init__(self, name: str, tensor: Any) -> None:
@@ -67,7 +68,7 @@ class TensorCopy:
 
     @property
     def is_beside_its_tensor(self) -> bool:
-        """False for one that fitted only on the host, where comparing would take too long."""
+        """Whether the copy is on the tensor's device. One that fitted only on the host is too slow to compare."""
         return bool(self.before.device == self.elements.device)
 
     @torch.unobserved()
@@ -78,7 +79,7 @@ class TensorCopy:
 
     @torch.unobserved()
     def content(self) -> Any:
-        """What the tensor holds now, as a copy. Raises `NoRoom`."""
+        """Return a copy of what the tensor holds now. Raises `NoRoom`."""
         return self.before if _are_equal(self.elements, self.before) else _clone(self.elements)
 
     @torch.unobserved()
@@ -87,55 +88,66 @@ class TensorCopy:
 
     @torch.unobserved()
     def changed(self, content: Any) -> int:
-        """How many elements of `content` differ from the copy."""
-        return sum(len(mine) for mine, _, _ in self._written(content, self.before))
+        """Return how many elements of `content` differ from the copy."""
+        return sum(len(piece) for piece, _, _ in self._written(content, self.before))
 
     def _written(self, content: Any, other: Any) -> Iterator[tuple[Any, Any, Any]]:
-        """The elements that either content has changed, in pieces: as in the one, in the other, and in the copy."""
+        """Yield, in pieces, the elements that either content has changed: from `content`, `other` and the copy."""
         pieces = (_bits(each).reshape(-1).split(_CHUNK) for each in (content, other, self.before))
-        for mine, theirs, before in zip(*pieces, strict=True):
-            if not (mine.equal(before) and theirs.equal(before)):
-                at = ((mine != before) | (theirs != before)).nonzero().squeeze(1)
-                yield mine[at].view(content.dtype), theirs[at].view(content.dtype), before[at].view(content.dtype)
+        for piece, other_piece, before in zip(*pieces, strict=True):
+            if not (piece.equal(before) and other_piece.equal(before)):
+                at = ((piece != before) | (other_piece != before)).nonzero().squeeze(1)
+                yield piece[at].view(content.dtype), other_piece[at].view(content.dtype), before[at].view(content.dtype)
 
     @torch.unobserved()
     def difference(self, got: Any, expected: Any, tolerance: Tolerance, *, where_both_wrote: bool = False) -> str:
-        """Words for how two contents differ. Empty if they are close, to each value or to the size of those written."""
+        """Return, in words, how two contents differ, or an empty text if they are close.
+
+        They are close if each error is small beside its value, or beside the typical size of the written values.
+        """
         relative = tolerance_of(got) and max(tolerance_of(got), tolerance.relative)
         squares, written = 0.0, 0
-        for _, theirs, _ in self._written(got, expected):
-            values = theirs.double()
+        for _, expected_piece, _ in self._written(got, expected):
+            values = expected_piece.double()
             values = values[values.abs() < _MASKS]
-            squares, written = squares + float(values.square().sum()), written + len(values)
-        margin, count, worst = max(relative * (squares / max(written, 1)) ** 0.5, tolerance.absolute), 0, 0.0
-        for mine, theirs, before in self._written(got, expected):
-            off = _bits(mine) != _bits(theirs)
+            squares += float(values.square().sum())
+            written += len(values)
+        margin = max(relative * (squares / max(written, 1)) ** 0.5, tolerance.absolute)
+        count, worst = 0, 0.0
+        for got_piece, expected_piece, before in self._written(got, expected):
+            off = _bits(got_piece) != _bits(expected_piece)
             if where_both_wrote:
-                off &= (_bits(mine) != _bits(before)) & (_bits(theirs) != _bits(before))
+                off &= (_bits(got_piece) != _bits(before)) & (_bits(expected_piece) != _bits(before))
             if relative:
-                off &= ~mine.double().isclose(theirs.double(), relative, margin, equal_nan=True)
-            errors = (mine.double() - theirs.double())[off].abs().nan_to_num(*[float("inf")] * 2)
-            count, worst = count + len(errors), max(worst, float(errors.max()) if len(errors) else 0.0)
+                off &= ~got_piece.double().isclose(expected_piece.double(), relative, margin, equal_nan=True)
+            errors = (got_piece.double() - expected_piece.double())[off].abs().nan_to_num(math.inf, math.inf)
+            if len(errors):
+                count += len(errors)
+                worst = max(worst, float(errors.max()))
         if count <= (_ROUNDED_SHARE * written if tolerance.relative and not relative else 0):
             return ""
         return f"{self.name} is off by up to {worst:.3g} in {count} of {got.numel()} elements"
 
     @torch.unobserved()
     def divides_the_same_total(self, content: Any, other: Any, tolerance: Tolerance) -> bool:
-        """Whether they could be the parts of one sum, divided in two ways. The same parts in another order are not."""
-        relative, sums, squares = max(tolerance_of(content), tolerance.relative), [0.0, 0.0], [0.0, 0.0]
+        """Return whether two contents could be the parts of one sum, divided in two ways.
+
+        The same parts in another order do not count.
+        """
+        relative = max(tolerance_of(content), tolerance.relative)
+        sums, squares = [0.0, 0.0], [0.0, 0.0]
         for *both, before in self._written(content, other):
             differ = ~both[0].double().isclose(both[1].double(), relative, 0)
             for side, values in enumerate(both):
                 parts = values.double()[differ & (_bits(values) != _bits(before))]
                 sums[side] += float(parts.sum())
                 squares[side] += float(parts.square().sum())
-        mine, theirs = (each**0.5 for each in squares)
-        return bool(mine and theirs) and abs(sums[0] - sums[1]) <= relative * theirs < abs(mine - theirs)
+        norm, other_norm = (each**0.5 for each in squares)
+        return bool(norm and other_norm) and abs(sums[0] - sums[1]) <= relative * other_norm < abs(norm - other_norm)
 
 
 def tolerance_of(tensor: Any) -> float:
-    """The relative difference that rounding alone may cause in it. None for integers."""
+    """Return the relative difference that rounding alone may cause in a tensor: 0 for integers."""
     name = str(tensor.dtype).removeprefix("torch.")
     if name == "float32" and not tensor.is_cpu:  # `tl.dot` rounds it to tf32, which has the digits of float16.
         name = "float16"
@@ -143,14 +155,14 @@ def tolerance_of(tensor: Any) -> float:
 
 
 def tolerance_for(tensors: list[Any], dtypes: set[str]) -> Tolerance:
-    """The tolerance of a launch on these tensors that computes in these dtypes. No output is more exact than they."""
+    """Return the tolerance of a launch: that of the least exact of its tensors and of the dtypes it uses."""
     found = [*map(tolerance_of, tensors), *(_TOLERANCES.get(name, 0.0) for name in dtypes)]
     return Tolerance(min(max(found, default=0.0), _TOLERANCES["bfloat16"]))
 
 
 @torch.unobserved()
 def noise_of(inputs: list[Any]) -> float:
-    """What is left of values of these inputs' size when they cancel out. It goes by the start of each."""
+    """Return what is left of values of these inputs' size when they cancel out, judged by the start of each."""
     sizes = [0.0]
     for tensor in inputs:
         with contextlib.suppress(RuntimeError):  # It has no storage of its own.
@@ -163,7 +175,7 @@ def noise_of(inputs: list[Any]) -> float:
 
 @torch.unobserved()
 def share_an_address(table: Any, other: Any) -> bool:
-    """Whether two tables of addresses have one in common."""
+    """Return whether two tables of addresses have one in common."""
     return bool(torch.package().isin(_bits(table), _bits(other)).any())
 
 
@@ -172,13 +184,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _own_elements(tensor: Any) -> Any:
-    """A tensor on the same memory with each element once. It is no view, or autograd would take it for modified."""
+    """Return a tensor on the same memory with each element once.
+
+    It is no view, or autograd would take it for modified.
+    """
     sizes = [1 if stride == 0 else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     empty = torch.package().empty(0, dtype=tensor.dtype, device=tensor.device)
     return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), sizes or [1], tensor.stride() or [1])
 
 
 def _clone_anywhere(tensor: Any) -> Any:
+    """Return a copy on the same device if there is room, or else on the host."""
     try:
         return _clone(tensor)
     except NoRoom:
@@ -187,7 +203,7 @@ def _clone_anywhere(tensor: Any) -> Any:
 
 
 def _clone(tensor: Any) -> Any:
-    """A copy on the same device, which leaves room there for a benchmark."""
+    """Return a copy on the same device, which leaves room there for a benchmark."""
     if tensor.is_cpu:
         _require_room_on_the_host(tensor.nbytes)
         return tensor.clone()
@@ -203,7 +219,7 @@ def _clone(tensor: Any) -> Any:
 
 
 def _require_room_on_the_host(size: int) -> None:
-    """A GPU refuses memory that it lacks. Linux grants it, and then ends the process."""
+    """Raise `NoRoom` unless `size` bytes are free. Linux would grant them, and then end the process."""
     if size > 1 << 20 and size > free_memory() / 2:
         raise NoRoom
 
@@ -213,5 +229,6 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 
 def _bits(tensor: Any) -> Any:
+    """Return a tensor's elements as integers, so that equal bits compare equal even for a NaN."""
     size = tensor.element_size()
     return tensor.view(getattr(torch.package(), f"int{8 * size}")) if size <= 8 else tensor

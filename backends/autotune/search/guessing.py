@@ -21,7 +21,7 @@ _UNLIKE = 100.0  # the distance between two values that are not both numbers
 
 
 class Guess:
-    """It answers for a key while the knobs that asked for it last, and the other candidates are still compiling."""
+    """An untimed pick. It is valid while the knobs that asked for it last, and any other candidates still compile."""
 
     def __init__(self, config: triton.Config, asked_by: object = None, checked: bool = False) -> None:
         self.config, self._asked_by, self._checked = config, asked_by, checked
@@ -31,69 +31,77 @@ class Guess:
     def __reduce__(self) -> tuple[Any, ...]:
         return Guess, (self.config,)
 
-    def stands(self) -> bool:
+    def is_valid(self) -> bool:
         if self._asked_by != asking_knobs():
             return False
         if autotuning.check and not self._checked:
             return triton.is_capturing()
-        if (others := self.others) is None or not self._polling.acquire(blocking=False):
+        others = self.others
+        if others is None or not self._polling.acquire(blocking=False):
             return True
         try:
             return not others.are_over() or triton.is_capturing()
         finally:
             self._polling.release()
 
-    def close(self) -> dict[Any, str] | None:
-        """If others were compiling for a race, returns those that it is to leave out, and why."""
+    def close(self) -> dict[triton.Config, str] | None:
+        """End the guess. If other candidates were compiling, return the ones that a race must skip, and why."""
         with self._polling:
-            others, self.others, self._asked_by = self.others, None, None
+            others = self.others
+            self.others = self._asked_by = None
         return others.close() if others else None
 
 
 def asking_knobs() -> object:
+    """Return the values of the knobs that decide whether a kernel guesses."""
     return autotuning.on_miss, autotuning.together
 
 
-def in_order(contest: Contest, mode: str) -> Iterator[Any]:
-    """The candidates that load on every rank, best guess first. Each is compiled only when it is asked for."""
+def in_order(contest: Contest, mode: str) -> Iterator[triton.Config]:
+    """Yield the candidates that load on every rank, best guess first. Each is compiled only when it is asked for."""
     configs = contest.configs
 
     def propose() -> list[int]:
         nearest = [] if mode == "first" else _nearest_winner(contest)
         return [configs.index(config) for config in dict.fromkeys([*nearest, *contest.call.configs])]
 
-    for place in contest.on_every_rank("Guessing for", propose)[0]:
-        config = configs[place]
+    for index in contest.on_every_rank("Guessing for", propose)[0]:
+        config = configs[index]
         if config not in contest.wrong and all(contest.on_every_rank("Loading", lambda c=config: fits(contest, c))):  # type: ignore[misc]
             yield config
 
 
-def _nearest_winner(contest: Contest) -> list[Any]:
-    """Empty if no key with these dtypes is tuned, or if pruning has dropped the winner of the nearest."""
+def _nearest_winner(contest: Contest) -> list[triton.Config]:
+    """Return the winner of the nearest tuned key, as a list of one.
+
+    The list is empty if no key with these dtypes is tuned, or if pruning has dropped that winner.
+    """
     if contest.address is None:
         return []
-    ours, arguments = _PART.findall(contest.address.key), contest.trial.arguments
+    parts = _PART.findall(contest.address.key)
+    arguments = contest.trial.arguments
     tensors = sum(hasattr(arguments.get(name), "dtype") for name in contest.call.tuner.arg_names)
-    found = [
-        (distance, at.key, at.kernel.candidates[result.winner])
-        for at, result in resume.of_this_kernel(contest, session.known).items()
-        if math.isfinite(distance := _distance(ours, _PART.findall(at.key), len(ours) - tensors))
-    ]
+    found = []
+    for at, result in resume.of_this_kernel(contest, session.known).items():
+        distance = _distance(parts, _PART.findall(at.key), len(parts) - tensors)
+        if math.isfinite(distance):
+            found.append((distance, at.key, at.kernel.candidates[result.winner]))
     winner = min(found)[2] if found else None
     return [config for config, name in contest.names.items() if name == winner]
 
 
-def _distance(ours: list[str], theirs: list[str], values: int) -> float:
-    """Sizes are compared by their ratio. After the first `values` parts of a key come its tensors' dtypes."""
-    if len(ours) != len(theirs) or ours[values:] != theirs[values:]:
+def _distance(parts: list[str], other_parts: list[str], values: int) -> float:
+    """Return how far apart two keys are. The first `values` parts are values; the rest are tensors' dtypes."""
+    if len(parts) != len(other_parts) or parts[values:] != other_parts[values:]:
         return math.inf
-    return sum(_apart(mine, other) for mine, other in zip(ours, theirs, strict=True) if mine != other)
+    return sum(_apart(part, other) for part, other in zip(parts, other_parts, strict=True) if part != other)
 
 
-def _apart(mine: str, other: str) -> float:
-    if mine.startswith(("triton.language.", "torch.")):  # a dtype among the `key` arguments
+def _apart(part: str, other: str) -> float:
+    """Return the distance between two different parts of keys. Sizes are compared by their ratio."""
+    if part.startswith(("triton.language.", "torch.")):  # a dtype among the `key` arguments
         return math.inf
     try:
-        return abs(math.asinh(float(mine)) - math.asinh(float(other)))
+        return abs(math.asinh(float(part)) - math.asinh(float(other)))
     except ValueError:
         return _UNLIKE

@@ -16,11 +16,11 @@ from knobs.backends.disk import files, logs
 
 _JOURNAL_VERSION = 1
 _JOURNAL_LIMIT = 4 << 20
-_CLOSE = 1.5  # A journal holds only glances, so those this near to its best are raced.
+_CLOSE = 1.5  # A journal holds only first, brief timings, so candidates this near to its best are raced.
 
 
 class Journal:
-    """A line for each candidate that is timed, until the result is in the store."""
+    """A file with a line for each candidate that has been timed. It is kept until the result is in the store."""
 
     def __init__(self, contest: Contest) -> None:
         self._contest = contest
@@ -32,9 +32,13 @@ class Journal:
             with suppress(OSError):  # The store warns of a folder that cannot be written.
                 logs.append(self._path, f"\n{line}".encode())
 
-    def read(self) -> dict[Any, list[float]]:
-        configs, found = {name: config for config, name in self._contest.names.items()}, {}
-        for line in files.read_or_empty(self._path, _JOURNAL_LIMIT).splitlines() if self._path else ():
+    def read(self) -> dict[triton.Config, list[float]]:
+        """Return the timings that an earlier run left."""
+        if not self._path:
+            return {}
+        configs = {name: config for config, name in self._contest.names.items()}
+        found = {}
+        for line in files.read_or_empty(self._path, _JOURNAL_LIMIT).splitlines():
             with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError, Unwritable):
                 name, timing = json.loads(line)
                 found[configs[name]] = [math.inf] * 3 if timing is None else list(timing_of(timing) or ())
@@ -50,33 +54,44 @@ def discard_journal(address: Address) -> None:
     files.delete(_journal_of(address))
 
 
-def recall(contest: Contest, journal: Journal) -> list[Any]:
-    """Give `contest` the timings that are known. Returns those of their candidates that are still in the race."""
+def recall(contest: Contest, journal: Journal) -> list[triton.Config]:
+    """Give `contest` the timings that are known. Return the timed candidates that are still in the race."""
     rivals = []
-    if not contest.unfit_result and (found := _for_other_candidates(contest)):
+    found = None if contest.unfit_result else _for_other_candidates(contest)
+    if found:
         candidates, result = found
         contest.adopt(candidates, result)
         rivals = [config for config, name in contest.names.items() if name == candidates[result.winner]]
-    contest.timings |= (glances := journal.read())
-    best = min((timing[0] for config, timing in glances.items() if config not in contest.wrong), default=math.inf)
-    return rivals + [config for config, timing in glances.items() if timing[0] < best * _CLOSE]
+    journalled = journal.read()
+    contest.timings |= journalled
+    best = min((timing[0] for config, timing in journalled.items() if config not in contest.wrong), default=math.inf)
+    return rivals + [config for config, timing in journalled.items() if timing[0] < best * _CLOSE]
 
 
 def _for_other_candidates(contest: Contest) -> tuple[tuple[str, ...], Result] | None:
-    """The result with the most of our candidates, if its winner is one of them and has not turned out wrong."""
-    if (address := contest.address) is None:
+    """Return the candidates and result of the tuning that shares the most candidates with this contest.
+
+    Its winner must be a candidate here too, and must not have turned out wrong.
+    """
+    address = contest.address
+    if address is None:
         return None
-    ours, found = {name for config, name in contest.names.items() if config not in contest.wrong}, []
+    names = {name for config, name in contest.names.items() if config not in contest.wrong}
+    found = []
     for at, result in of_this_kernel(contest, session.given, address.key).items():
-        if at.kernel.candidates[result.winner] in ours:
+        if at.kernel.candidates[result.winner] in names:
             found.append((at.kernel.candidates, result))
-    return max(found, key=lambda each: len(ours.intersection(each[0])), default=None)
+    return max(found, key=lambda each: len(names.intersection(each[0])), default=None)
 
 
 def of_this_kernel(contest: Contest, held: Results, key: str | None = None) -> Results:
-    """Those in `held` and in the store, for any candidates, and one key or any. The kernel may have moved."""
+    """Return this kernel's results in `held` and in the store, whatever their candidates: all, or one key's.
+
+    The kernel may have moved within its file since.
+    """
     assert contest.address is not None
-    (configuration, kernel, _), code = contest.address, naming.name_code(contest.call.function)
+    configuration, kernel, _ = contest.address
+    code = naming.name_code(contest.call.function)
     stored = store.stored(configuration, key) if contest.call.persistent else {}
     held = {at: result for at, result in held.copy().items() if key in (None, at.key)}
     return {

@@ -28,6 +28,7 @@ _MOST_RUNS = 1000
 
 
 def channel() -> Channel | None:
+    """Return the channel to the other ranks, or `None`. Warn if there are other ranks but no group."""
     found = channels.connect()
     if found is None and not _is_the_only_rank():
         warn_once(
@@ -40,12 +41,12 @@ def channel() -> Channel | None:
 
 
 def _is_the_only_rank() -> bool:
-    """For a process that has no channel."""
+    """Return whether a process that has no channel is meant to be alone."""
     return autotuning.group is not None or getenv("WORLD_SIZE") in (None, "", "1")
 
 
 def refuse(channel: Channel, cause: str) -> NoReturn:
-    """Raise on every rank: the others are waiting for this one."""
+    """Raise `KnobError(cause)` on every rank, since the others are waiting for this rank."""
 
     def fail() -> None:
         raise KnobError(cause)
@@ -55,54 +56,66 @@ def refuse(channel: Channel, cause: str) -> NoReturn:
 
 
 def agree_on_hit(contest: Contest, find: Callable[[], Result | None]) -> tuple[Result | None, str]:
-    """The result of the lowest rank that has one, or what to do without one. All raise if any rank may not tune."""
-    channel, address, mine = contest.channel, contest.address, autotuning.on_miss
+    """Return the result of the lowest rank that has one, and the `on_miss` that all ranks follow.
+
+    If there is no result and any rank may not tune, all raise.
+    """
+    channel, address = contest.channel, contest.address
+    own_mode = autotuning.on_miss
     if channel is None or address is None:
-        return find(), _on_miss([mine] if _is_the_only_rank() else [mine, "tune"])
+        return find(), _on_miss([own_mode] if _is_the_only_rank() else [own_mode, "tune"])
     what = _title(address)
 
     def look() -> object:
-        found, order = find(), [contest.configs.index(config) for config in contest.order]
-        return [ranks.told(address.configuration), found and document.dumps({address: found}), mine, order]
+        found = find()
+        order = [contest.configs.index(config) for config in contest.order]
+        return [ranks.encode(address.configuration), found and document.dumps({address: found}), own_mode, order]
 
     configurations, results, modes, orders = zip(*ranks.step(channel, what, look), strict=True)
     ranks.require_one_configuration(what, configurations)
-    contest.order = [contest.configs[place] for place in orders[0]]
-    if found := next(filter(None, results), None):
+    contest.order = [contest.configs[index] for index in orders[0]]
+    found = next(filter(None, results), None)
+    if found:
         return document.loads(found)[address], "tune"
-    if "error" in modes and mine != "error":
+    if "error" in modes and own_mode != "error":
         rank = modes.index("error")
         raise KnobError(f"No rank has a result for {address}, and autotuning.on_miss is 'error' on rank {rank}.")
     return None, _on_miss(modes)
 
 
 def _on_miss(modes: Sequence[str]) -> str:
-    """Ranks guess only if all do. Their compiles would end in different calls, so none races in the background."""
-    mine = autotuning.on_miss
-    if mine not in GUESSES or (set(modes) == {mine} and (mine != "background" or len(modes) == 1)):
-        return mine
+    """Return the `on_miss` to follow, given every rank's. Ranks guess only if all do.
+
+    None races in the background, since their compiles would end in different calls.
+    """
+    own_mode = autotuning.on_miss
+    if own_mode not in GUESSES or (set(modes) == {own_mode} and (own_mode != "background" or len(modes) == 1)):
+        return own_mode
     warn_once(
-        ("autotune-guess", mine),
-        f"autotuning.on_miss is {mine!r}, but the kernel is tuned now: under autotuning.together, no rank guesses or "
-        "races alone. Give every rank of the group 'first' or 'nearest', or turn autotuning.together off.",
+        ("autotune-guess", own_mode),
+        f"autotuning.on_miss is {own_mode!r}, but the kernel is tuned now: under autotuning.together, no rank "
+        "guesses or races alone. Give every rank of the group 'first' or 'nearest', or turn autotuning.together off.",
     )
     return "tune"
 
 
-def time(contest: Contest, cover: Callable[[Any], None]) -> None:
-    """Give `contest` the same timings on every rank. If `cover` raises `WouldSpoil` on any, all do and none times."""
+def time(contest: Contest, back_up: Callable[[triton.Config], None]) -> None:
+    """Give `contest` the same timings on every rank. If `back_up` raises `WouldSpoil` on any, all do and none times."""
     channel, address = contest.channel, contest.address
     assert channel is not None and address is not None
     if autotuning.together == "lockstep":
         timings = _in_lockstep(channel, _title(address), contest)
     else:
-        timings = _shared_out(channel, _title(address), contest, cover)
+        timings = _shared_out(channel, _title(address), contest, back_up)
     contest.timings = dict(zip(contest.order, as_measured(timings), strict=True))
     contest.skipped = {}  # Only one rank may know why a candidate has no timing.
 
 
 def _title(address: Address) -> str:
-    """It holds all that must be equal on every rank but the configuration, whose differences get better words."""
+    """Return the name of a tuning's steps, which holds all that must be equal on every rank.
+
+    It leaves out the configuration, whose differences get a better message.
+    """
     kernel = address.kernel
     listed = digest((kernel.keyed_by, kernel.candidates))
     return (
@@ -111,16 +124,19 @@ def _title(address: Address) -> str:
     )
 
 
-def _shared_out(channel: Channel, what: str, contest: Contest, cover: Callable[[Any], None]) -> list[Timing]:
+def _shared_out(
+    channel: Channel, what: str, contest: Contest, back_up: Callable[[triton.Config], None]
+) -> list[Timing]:
+    """Have each rank time a share of the candidates. Return all the timings."""
     configs = contest.order
-    mine = configs[channel.rank :: channel.size]
-    ready: list[Any] = []
+    own_share = configs[channel.rank :: channel.size]
+    ready: list[triton.Config] = []
 
     def prepare() -> str:
-        ready.extend(contest.compile(mine))
+        ready.extend(contest.compile(own_share))
         try:
             for config in ready:
-                cover(config)
+                back_up(config)
         except WouldSpoil as error:
             return str(error)
         return ""
@@ -128,19 +144,22 @@ def _shared_out(channel: Channel, what: str, contest: Contest, cover: Callable[[
     for obstacle in filter(None, ranks.step(channel, what, prepare)):
         raise WouldSpoil(obstacle)
 
-    def time_mine() -> list[Timing]:
-        return [timing_of(contest.trial.time(config)) if config in ready else None for config in mine]
+    def time_own_share() -> list[Timing]:
+        return [timing_of(contest.trial.time(config)) if config in ready else None for config in own_share]
 
-    shares = ranks.step(channel, what, time_mine)
-    return list(Timings([shares[place % channel.size][place // channel.size] for place in range(len(configs))]))
+    shares = ranks.step(channel, what, time_own_share)
+    return list(Timings([shares[index % channel.size][index // channel.size] for index in range(len(configs))]))
 
 
 def _in_lockstep(channel: Channel, what: str, contest: Contest) -> list[Timing]:
-    """No rank launches a candidate before it is known to load on all, since the launch may wait for them."""
+    """Have all ranks time each candidate at once. Return the timings.
+
+    No rank launches a candidate before it is known to load on all, since the launch may wait for them.
+    """
     configs, trial = contest.order, contest.trial
 
     def load() -> list[bool]:
-        # Each rank starts at another place, so that ranks with one cache compile each candidate once between them.
+        # Each rank starts at another candidate, so that ranks with one cache compile each candidate once between them.
         start = channel.rank * len(configs) // channel.size
         fit = {each for each in contest.compile(configs[start:] + configs[:start]) if trial.loads(each) is not False}
         return [config in fit for config in configs]
@@ -150,7 +169,10 @@ def _in_lockstep(channel: Channel, what: str, contest: Contest) -> list[Timing]:
 
 
 def _time_in_step(channel: Channel, what: str, trial: Trial, config: triton.Config) -> Timing:
-    """Triton's benchmark derives the number of launches from its own clock, which would differ from rank to rank."""
+    """Time a candidate with equally many launches on every rank. Return the slowest rank's timing.
+
+    Triton's benchmark derives the number of launches from its own clock, which would differ from rank to rank.
+    """
 
     def slowest(bench: Callable[..., Any]) -> Timing:
         launches = 0
@@ -164,7 +186,8 @@ def _time_in_step(channel: Channel, what: str, trial: Trial, config: triton.Conf
             return bench(counted, **options)
 
         sent = ranks.step(channel, what, lambda: [timing_of(trial.time(config, counting)), launches])
-        if len(counts := {count for _, count in sent}) > 1:
+        counts = {count for _, count in sent}
+        if len(counts) > 1:
             raise KnobError(
                 f"{what} failed: ranks launched one candidate between {min(counts)} and {max(counts)} times. In "
                 "lockstep, a kernel's own do_bench must launch it a fixed number of times."
@@ -174,14 +197,15 @@ def _time_in_step(channel: Channel, what: str, trial: Trial, config: triton.Conf
 
     if trial.own_bench is not None:
         return slowest(trial.own_bench)
-    if (estimate := slowest(_fixed_bench(_FIRST_RUNS))) is None:
+    estimate = slowest(_fixed_bench(_FIRST_RUNS))
+    if estimate is None:
         return None
     runs = math.ceil(_BUDGET_MS / max(estimate[0], _BUDGET_MS / _MOST_RUNS))
     return estimate if runs <= _FIRST_RUNS else slowest(_fixed_bench(runs))
 
 
 def _fixed_bench(runs: int) -> Callable[..., list[float]]:
-    """A benchmark that times exactly `runs` launches, each on a cold cache, after one to warm up."""
+    """Return a benchmark that times exactly `runs` launches, each on a cold cache, after one to warm up."""
 
     def bench(launch: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
         launch()

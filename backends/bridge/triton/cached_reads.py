@@ -36,7 +36,7 @@ def surroundings() -> CachedRead:
 
 
 def tuners_cache() -> CachedRead:
-    inputs = [*_inputs_of(*tuner.PICKS_GO_BY), tuner.ERA]
+    inputs = [*_inputs_of(*tuner.KNOBS_OF_PICKS), tuner.CHANGE_TOKEN]
     return CachedRead(
         operator.attrgetter("cache"),
         lambda kernel: [*inputs, (type(kernel), "cache")],

@@ -41,7 +41,7 @@ def test_a_race_finds_the_winner_through_noise():
     def regret(chance):
         true = [chance.uniform(0.1, 0.2) for _ in range(40)]
         contenders = [racing.Contender(time, [time * chance.choice((1, 1, 8))]) for time in true]
-        racing.run_heats(contenders, lambda runs: [t * chance.gauss(1, 0.03) + (chance.random() < 0.1) for t in runs])
+        racing.run_rounds(contenders, lambda runs: [t * chance.gauss(1, 0.03) + (chance.random() < 0.1) for t in runs])
         return min(contenders, key=lambda each: each.timing).launch / min(true)
 
     regrets = [regret(random.Random(seed)) for seed in range(200)]

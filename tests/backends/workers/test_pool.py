@@ -177,7 +177,7 @@ def test_processes_that_know_nothing_of_each_other_share_the_cores(monkeypatch):
 import os, sys
 from knobs.backends.workers import cores, width
 os.sched_getaffinity, width.of_the_host = lambda _: {own}, lambda: 3
-with cores.one(print), cores.one(print):
+with cores.hold_a_core(print), cores.hold_a_core(print):
     print(flush=True), sys.stdin.read()
 """
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: own)
@@ -186,7 +186,7 @@ with cores.one(print), cores.one(print):
     def free():
         with contextlib.ExitStack() as stack, contextlib.suppress(ZeroDivisionError):
             for count in itertools.count():  # noqa: B007
-                stack.enter_context(cores.one(lambda: 1 / 0))
+                stack.enter_context(cores.hold_a_core(lambda: 1 / 0))
         return count
 
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:

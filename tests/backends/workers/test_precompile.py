@@ -105,7 +105,7 @@ def test_no_worker_starts_where_none_would_pay(monkeypatch):
     finish(cached := tuned(fresh(), (1, 2, 4, 8, 16, 32)))
     cached.fn.device_caches.clear()
     monkeypatch.setattr(pool, "_shared", {})
-    monkeypatch.setattr(batch, "_forgone", 0.0)
+    monkeypatch.setattr(batch, "_seconds_lost", 0.0)
     assert len(finish(cached)) == 6
     with knobs.compilation.scope(jobs=1):
         assert list(finish(tuned(fresh()))) == [8, 16, 32]

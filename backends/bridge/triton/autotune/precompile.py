@@ -1,7 +1,8 @@
 """Compiles the candidates of an autotuned kernel ahead of their launches.
 
-Triton's own `run` works out each compile, on a copy of the function that stops where the compile would begin. The front
-end runs in the launching thread, and the later stages in workers. The kernel is kept where its launch will look for it.
+Triton's own `run` works out each compile, on a clone of the function that stops where the compile would begin. The
+front end runs in the launching thread, and the later stages in workers. The kernel is kept where its launch will look
+for it.
 """
 
 from __future__ import annotations
@@ -49,7 +50,10 @@ _call_hook: Callable[..., Any]  # the original
 
 @group.replace("triton.runtime.jit:JITFunction._call_hook", ["hook", "key"])
 def _once_for_each_compile(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Skip the hook for a compile that it has heard of already, and raise the error that such a compile ended in."""
+    """Skip the hook for a compile that it has heard of already, and raise the error that the compile ended in.
+
+    This is no `wrap`, since `_Candidate` needs the original too.
+    """
     global _call_hook
     _call_hook = original
 
@@ -76,7 +80,7 @@ def _once_for_each_compile(original: Callable[..., Any]) -> Callable[..., Any]:
 def compile_ahead(
     tuner: triton.Autotuner, configs: Sequence[triton.Config], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Compiles:
-    """`args` and `kwargs` are those of `tuner.run`. Nothing is launched."""
+    """Begin to compile a tuner's candidates, and launch nothing. `args` and `kwargs` are those of `tuner.run`."""
     from knobs.backends.workers.compiles import InPlace
 
     if not group.is_applied:
@@ -85,18 +89,23 @@ def compile_ahead(
     from knobs.backends.workers.batch import Batch, workers_pay
     from knobs.backends.workers.jobs import Job
 
-    if reason := _reason_to_stay(tuner):
+    reason = _reason_not_to_precompile(tuner)
+    if reason:
         log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
         return InPlace(configs)
     jobs: list[Job] = []
-    lost, shared_runs, most, has_missed = [], SharedRuns(), width.jobs(), False
+    lost = []
+    shared_runs = SharedRuns()
+    most = width.jobs()
+    has_missed = False
     try:
         for done, config in enumerate(configs):
             candidate = _capture(tuner, config, args, kwargs, shared_runs)
             if candidate is not None and candidate.is_lost():
                 lost.append(config)
                 continue
-            jobs.append(job := Job(config, candidate))
+            job = Job(config, candidate)
+            jobs.append(job)
             job.prepare()  # at once, since the next candidate's heuristics may change what the front end reads
             if job.needs_compiling and not has_missed and workers_pay(len(configs) - done, most):
                 sending.start_workers()  # They import Triton while the front end runs here.
@@ -111,14 +120,15 @@ def compile_ahead(
     return Batch(jobs, lost, most, eager)
 
 
-def _reason_to_stay(tuner: triton.Autotuner) -> str | None:
-    """Why each candidate must be left to its launch, if so."""
+def _reason_not_to_precompile(tuner: triton.Autotuner) -> str | None:
+    """Return why each candidate must be left to its launch, if so."""
     from knobs.backends.workers import sending
 
     snapshot = Snapshot(triton.driver().get_current_target().backend)
     if snapshot.forcing:
         return f"{snapshot.forcing[0].name} is set"
-    if reason := sending.changed_stage(Key(snapshot)):  # Its code may go by its thread, or not be safe in several.
+    reason = sending.changed_stage(Key(snapshot))
+    if reason:  # A changed stage may go by its thread, or not be safe in several.
         return reason
     if compilation.override or compilation.use_ir_loc or cache.on_miss == "error":
         return "compilation.override, compilation.use_ir_loc or cache.on_miss is set"
@@ -143,6 +153,7 @@ def _beneath(tuner: triton.Autotuner) -> list[Any]:
 
 
 def _kernels(function: triton.JITFunction) -> dict[Any, Any]:
+    """Return the function's table of kernels for the current device."""
     return function.device_caches[triton.driver().get_current_device()][0]  # type: ignore[no-any-return]
 
 
@@ -153,7 +164,10 @@ def _capture(
     kwargs: Mapping[str, Any],
     shared_runs: SharedRuns,
 ) -> _Candidate | None:
-    """None if the kernel is in memory, or if only the launch can tell what it compiles or raises."""
+    """Return the compile that a candidate's launch would make, without making it.
+
+    Return `None` if the kernel is in memory, or if only the launch can tell what it compiles or raises.
+    """
     function = _beneath(tuner)[-1]
     with contextlib.suppress(Exception), recorder.as_candidate():  # The launch meets the same error.
         candidate = _Candidate(function, kwargs.get("warmup", False), shared_runs)
@@ -170,7 +184,7 @@ def run_without_hooks(
 ) -> Any:
     """Return a candidate's kernel, compiled if need be, or `None` if only its launch can tell which that is.
 
-    With a `grid`, which must raise, it goes as far as a launch does before it calls that.
+    With a `grid`, which must raise, it goes on as a launch does until it calls the grid.
     """
     if _own_run(tuner):
         return None
@@ -194,7 +208,7 @@ def run_without_hooks(
 
 
 def _may_be_steered(tuner: triton.Autotuner, config: triton.Config, src: triton.Source) -> bool:
-    """Whether a hook, which runs only with a launch, could change what the front end reads."""
+    """Return whether a hook, which runs only with a launch, could change what the front end reads."""
     has_hook = config.pre_hook is not None and not only_sets_block_shapes(config.pre_hook)
     if not (has_hook or getattr(tuner, "user_defined_pre_hook", False) or src.fn.pre_run_hooks):
         return False
@@ -212,7 +226,7 @@ def _run_as(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    """Run a candidate through the tuner's heuristics, with `function` in the place of the `@triton.jit` function."""
+    """Run a candidate through the tuner's heuristics, with `function` in place of the `@triton.jit` function."""
     for wrapper in reversed(_beneath(tuner)[:-1]):
         function = clone(wrapper, fn=function)
     kwargs = dict(**kwargs, **config.all_kwargs())
@@ -229,23 +243,30 @@ def _nothing(arguments: dict[str, Any]) -> None:
 
 
 def _copied(value: Any) -> Any:
-    """A descriptor that a hook may resize without anyone noticing."""
+    """Return a clone of a descriptor, which a hook may resize unnoticed. Any other value is returned as it is."""
     return clone(value, block_shape=list(value.block_shape)) if hasattr(value, "block_shape") else value
 
 
 class _Candidate:
+    """One candidate's captured compile. `workers.jobs.Candidate` describes its methods."""
+
     def __init__(self, function: triton.JITFunction, warmup: bool, shared_runs: SharedRuns) -> None:
-        self._function, self._warmup, self._kernels = function, warmup, _kernels(function)
+        self._function, self._warmup = function, warmup
+        self._kernels = _kernels(function)
         self._shared_runs = shared_runs
         self._driver = triton.driver()
         self._device = self._driver.get_current_device()
 
     def note_hook(self, hook: Any, key: Any, *more: Any) -> None:
-        self._id, self._for_hooks = (id(self._kernels), key), (key, *more[:-1], self._warmup)
+        """Stand in for `_call_hook`, and keep its arguments."""
+        self._id = (id(self._kernels), key)
+        self._for_hooks = (key, *more[:-1], self._warmup)
 
     def note_compile(self, src: triton.Source, **arguments: Any) -> None:
+        """Stand in for `triton.compile`: keep its arguments and this thread's knobs, and end the launch."""
         self.src, self._arguments = src, arguments
-        self._context, self._pin = contextvars.copy_context(), FrozenKnobs()
+        self._context = contextvars.copy_context()
+        self._frozen = FrozenKnobs()
         raise Stop
 
     def is_lost(self) -> bool:
@@ -264,12 +285,13 @@ class _Candidate:
         return None
 
     def compile(self, manager: Callable[[Compile, Any], Any]) -> Any:
-        def pinned() -> Any:
-            with self._pin, Preset(self.src, self._preset.source, self._preset.knobs, manager=manager).applied():
-                self._pin = FrozenKnobs()  # for another attempt
+        def with_frozen_knobs() -> Any:
+            preset = Preset(self.src, self._preset.source, self._preset.knobs, manager=manager)
+            with self._frozen, preset.applied():
+                self._frozen = FrozenKnobs()  # for another attempt
                 return self._function.compile(self.src, **self._arguments)
 
-        return self._context.run(pinned)
+        return self._context.run(with_frozen_knobs)
 
     def enter_thread(self) -> None:
         if self._driver.get_current_device() != self._device:
@@ -282,7 +304,8 @@ class _Candidate:
     def deliver(self, kernel: triton.CompiledKernel | None, error: BaseException | None, is_lost: bool = False) -> None:
         if not self.is_lost():
             _announced.pop(self._id, None)
-        if self._kernels.get(key := self._id[1]) is not None:  # A launch came first.
+        key = self._id[1]
+        if self._kernels.get(key) is not None:  # A launch came first.
             return
         if error is not None:
             _announced[self._id] = _Announced(self._kernels, error, is_lost)

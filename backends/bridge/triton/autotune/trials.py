@@ -1,18 +1,20 @@
-"""An autotuned kernel's launch that has no pick, in the terms of `knobs.backends.autotune.calls`."""
+"""Implements `Call` and `Trial` on Triton's `Autotuner`. `knobs.backends.autotune.calls` describes their methods."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from knobs.backends.adapters import triton
 from knobs.backends.autotune.picks import Picks, WithGuesses
 from knobs.backends.bridge import status
 from knobs.backends.bridge.replacing import Changes
-from knobs.backends.bridge.triton.autotune import default_benchmark, precompile
+from knobs.backends.bridge.triton.autotune import precompile
 from knobs.backends.kernels import access
 from knobs.backends.kernels.access import Access
 from knobs.core import registry
@@ -27,12 +29,63 @@ _LAUNCH_OPTIONS = (
 )
 
 
+Bench = Callable[..., Any]
+
+_benchmark: ContextVar[Bench | None] = ContextVar("benchmark", default=None)  # what replaces the driver's default
+_driver_changes = Changes()
+_driver_lock = threading.Lock()
+_driver_users = 0  # the blocks that rely on those changes
+
+
+def _is_tritons_benchmark(bench: Bench) -> bool:
+    return (getattr(bench, "__module__", None), getattr(bench, "__name__", None)) == ("triton.testing", "do_bench")
+
+
+@contextlib.contextmanager
+def _default_benchmark_replaced(bench: Bench) -> Iterator[None]:
+    """Replace the driver's default benchmark for this thread. The driver is as it was once the last thread has left.
+
+    This serves a kernel whose own `do_bench` only wraps the default, as all of fla's do.
+    """
+    global _driver_users
+    driver = triton.driver()
+    token = _benchmark.set(bench)
+    with _driver_lock:
+        _driver_users += 1
+        if hasattr(driver, "get_benchmarker") and "get_benchmarker" not in vars(driver):
+            replacement = functools.partial(_get_benchmarker, driver.get_benchmarker)
+            _driver_changes.set_item(vars(driver), "get_benchmarker", replacement)
+    try:
+        yield
+    finally:
+        _benchmark.reset(token)
+        with _driver_lock:
+            _driver_users -= 1
+            if not _driver_users:
+                _driver_changes.undo()
+
+
+def _get_benchmarker(original: Callable[[], Bench]) -> Bench:
+    """Return the driver's benchmark, or a function that chooses at each call between that and its replacement."""
+    default = original()
+
+    def bench(launch: Callable[[], None], *args: Any, **kwargs: Any) -> Any:
+        replacement = _benchmark.get()  # now, since the caller may keep this function
+        if replacement is None or args or kwargs.keys() != {"quantiles"} or not kwargs["quantiles"]:
+            return default(launch, *args, **kwargs)
+        times = replacement(launch, **kwargs)
+        return times if len(times) > 1 else times[0]
+
+    return bench if _is_tritons_benchmark(default) and _benchmark.get() is not None else default
+
+
 class _Seen(BaseException):
     """Ends a call of Triton's as soon as it has shown what we wanted to know."""
 
 
 @contextlib.contextmanager
 def _shadowed(tuner: triton.Autotuner, name: str, value: object) -> Iterator[None]:
+    """Give one tuner another attribute for the block."""
     changes = Changes()
     changes.set_item(vars(tuner), name, value)
     try:
@@ -42,30 +95,33 @@ def _shadowed(tuner: triton.Autotuner, name: str, value: object) -> Iterator[Non
 
 
 class Call:
+    """A launch whose key has no pick. `bench_all` is Triton's own function that times every candidate."""
+
     def __init__(
         self,
         tuner: triton.Autotuner,
         function: triton.JITFunction,
         key: tuple[Any, ...],
         configs: Iterable[triton.Config],
-        stock: Callable[[], None],
+        bench_all: Callable[[], None],
         persistent: bool,
     ) -> None:
-        self.tuner, self.function, self.key, self.persistent, self._stock = tuner, function, key, persistent, stock
-        # A pruner may yield its candidates. Then `stock` draws on the same ones, and needs the first to show a trial.
+        self.tuner, self.function, self.key, self.persistent = tuner, function, key, persistent
+        self._bench_all = bench_all
+        # A pruner may yield its candidates. Then `bench_all` shares that iterator, and takes the first.
         drawn = [self.trial.first] if isinstance(configs, Iterator) and self.trial is not None else []
         self.configs = [*drawn, *configs]
 
     @functools.cached_property
     def trial(self) -> Trial | None:
-        """Triton shows the launch's arguments only to `_bench`."""
+        """The means to run single candidates. It starts Triton's timing, since only `_bench` is shown the arguments."""
 
         def show(*args: Any, config: triton.Config, **kwargs: Any) -> None:
             raise _Seen(args, kwargs, config)
 
         try:
             with _shadowed(self.tuner, "_bench", show):
-                self._stock()
+                self._bench_all()
         except _Seen as seen:
             return Trial(self.tuner, self.function, *seen.args)
         return None
@@ -84,13 +140,15 @@ class Call:
 
 
 class Trial:
+    """Runs single candidates on one launch's arguments. `first` is the candidate that Triton asked for first."""
+
     def __init__(
         self,
         tuner: triton.Autotuner,
         function: triton.JITFunction | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        first: Any,
+        first: triton.Config,
     ) -> None:
         self._tuner, self._function, self._args, self._kwargs, self.first = tuner, function, args, kwargs, first
         self.arguments = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
@@ -98,27 +156,28 @@ class Trial:
         own = getattr(tuner, "_do_bench", None)
         self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
         self.has_hooks = bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
-        self._lost: list[Sequence[Any]] = []
-        self._failed: dict[Any, Exception] = {}
-        self._cover: Callable[[Any], None] = lambda config: None
+        self._lost: list[Sequence[triton.Config]] = []
+        self._failed: dict[triton.Config, Exception] = {}
+        self._before_run: Callable[[triton.Config], None] = lambda config: None
 
     @property
-    def may_hurry(self) -> bool:
-        """Without `install()`, only if the knob says so itself."""
+    def may_race(self) -> bool:
+        """Whether `autotuning.search` is "race". Without `install()`, its default does not count."""
         asked = status.installed or registry.find("autotuning.search").top().origin != "default"
         return autotuning.search == "race" and asked
 
     @property
     def has_default_bench(self) -> bool:
-        tuner, stock = self._tuner, triton.autotuner().Autotuner
-        if getattr(tuner, "_do_bench", None) is not None or getattr(tuner._bench, "__func__", None) is not stock._bench:
+        tuner = self._tuner
+        has_own_method = getattr(tuner._bench, "__func__", None) is not triton.autotuner().Autotuner._bench
+        if getattr(tuner, "_do_bench", None) is not None or has_own_method:
             return False
-        return default_benchmark.is_tritons(tuner.do_bench)
+        return _is_tritons_benchmark(tuner.do_bench)
 
-    default_bench = staticmethod(default_benchmark.replaced)
+    default_bench = staticmethod(_default_benchmark_replaced)
 
     def named(self, config: triton.Config) -> dict[str, Any]:
-        """The arguments as a hook gets them."""
+        """Return the arguments as a hook gets them."""
         return {**self.arguments, **config.all_kwargs()}
 
     def compiles(self, configs: Sequence[triton.Config]) -> Compiles:
@@ -127,21 +186,22 @@ class Trial:
         return compiles
 
     @property
-    def has_lost_one(self) -> bool:
+    def has_lost_a_candidate(self) -> bool:
         return any(self._lost)
 
     def time(self, config: triton.Config, do_bench: Callable[..., Any] | None = None) -> Any:
-        self._cover(config)
+        self._before_run(config)
         with contextlib.nullcontext() if do_bench is None else _shadowed(self._tuner, "do_bench", do_bench):
             return self._tuner._bench(*self._args, config=config, **self._kwargs)
 
     @contextlib.contextmanager
-    def covered_by(self, cover: Callable[[Any], None]) -> Iterator[None]:
-        before, self._cover = self._cover, cover
+    def before_each_run(self, callback: Callable[[triton.Config], None]) -> Iterator[None]:
+        before = self._before_run
+        self._before_run = callback
         try:
             yield
         finally:
-            self._cover = before
+            self._before_run = before
 
     def restores_itself(self, name: str) -> bool:
         tuner = self._tuner
@@ -149,7 +209,7 @@ class Trial:
 
     @contextlib.contextmanager
     def launched(self, config: triton.Config) -> Iterator[None]:
-        self._cover(config)
+        self._before_run(config)
         named = self.named(config)
         if config.pre_hook is not None:
             config.pre_hook(named)
@@ -200,10 +260,11 @@ class Trial:
         return (kernel.kernel, repr(options), hooks, repr((grid, arguments))) if is_data else object()
 
     def grid(self, config: triton.Config) -> tuple[int, ...]:
-        return (self._grid_and_arguments(config) or ((id(config),),))[0]
+        launch = self._grid_and_arguments(config)
+        return (id(config),) if launch is None else launch[0]  # An unknown grid is like no other.
 
     def _load(self, config: triton.Config) -> Any:
-        """The candidate's kernel, on the device; `None` if only its launch can tell which that is."""
+        """Return the candidate's kernel, on the device; `None` if only its launch can tell which that is."""
         if config in self._failed:
             raise copy.copy(self._failed[config])
         try:
@@ -220,7 +281,7 @@ class Trial:
         return kernel
 
     def _grid_and_arguments(self, config: triton.Config) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """Its grid, and the arguments that it or a heuristic gives and that are not compiled in."""
+        """Return a candidate's grid, and the run-time arguments that it or a heuristic adds; `None` if not known."""
 
         def show(bound: dict[str, Any]) -> None:
             grid = self._kwargs["grid"]

@@ -6,6 +6,7 @@ Triton's own `run` stays. It asks `check_disk_cache` at a miss if `cache_results
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -17,7 +18,6 @@ from knobs.backends.autotune.picks import Family, Picks
 from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Group
 from knobs.backends.bridge.replacing import Changes, getter_of
-from knobs.backends.bridge.triton.autotune.artifact_tuning import choose_with_artifacts
 from knobs.backends.bridge.triton.launch import memory, recorder
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
@@ -29,25 +29,20 @@ _CLASS = "triton.runtime.autotuner:Autotuner"
 _driver: Any = None
 _cached_at_attach = False
 _one_model: Any = None  # a driver whose devices are all alike
-# From what is quick to find at a launch, to what decides which picks apply.
+# A *situation* is the text of all that decides which picks apply. Here each is kept by its `_quick_situation()`.
 _situations: dict[tuple[object, ...], str] = {}
 _last: tuple[Any, ...] = (None,) * 5  # the identity, tag, driver, threads and situation of the latest launch
-PICKS_GO_BY = ("autotuning.tag", "autotuning.check", "cpu.threads")  # beside the identity and the driver
+KNOBS_OF_PICKS = ("autotuning.tag", "autotuning.check", "cpu.threads")  # beside the identity and the driver
 _choosing: ContextVar[Any] = ContextVar("knobs.choosing", default=None)  # the tuner whose miss this thread is answering
-_era = object()  # replaced after a write to one of these
-ERA = (globals(), "_era")  # where the short launch path looks for it
-_MADE_FROM_CACHE = (
-    "_knobs_family",
-    "_knobs_picks",
-    "_knobs_latest",
-    "_knobs_guesses",
-    "_knobs_names",
-)  # The last is the short launch path's.
+_change_token = object()  # replaced after a write to one of `KNOBS_OF_PICKS`
+CHANGE_TOKEN = (globals(), "_change_token")  # where the short launch path looks for it
+# What we keep on a tuner that an assignment to its `cache` outdates. The last is the short launch path's.
+_MADE_FROM_CACHE = ("_knobs_family", "_knobs_picks", "_knobs_latest", "_knobs_guesses", "_knobs_names")
 
 
 group = Group("autotune", lost="autotuned kernels keep Triton's own store, and our `autotuning` knobs are ignored")
 
-group.assign(f"{_CLASS}.cache_results", lambda _: property(_is_ours, _setter("cache_results")), is_new=True)
+group.assign(f"{_CLASS}.cache_results", lambda _: property(_checks_disk_cache, _setter("cache_results")), is_new=True)
 group.assign(f"{_CLASS}.cache", lambda _: property(_picks, _setter("cache", *_MADE_FROM_CACHE)), is_new=True)
 group.assign(f"{_CLASS}.nargs", lambda _: property(_arguments, _set_arguments), is_new=True)
 group.replace(f"{_CLASS}.check_disk_cache", ["tuning_key", "configs", "bench_fn"])(lambda _: _choose)
@@ -56,32 +51,41 @@ group.replace(f"{_CLASS}.check_disk_cache", ["tuning_key", "configs", "bench_fn"
 @group.setup
 def _follow_the_knobs(changes: Changes) -> None:
     global _driver, _cached_at_attach
+    _index_of_cache_results()  # If there is no such parameter, the group does not fit.
     _driver = triton.drivers()
     with contextlib.suppress(KnobError):
         _cached_at_attach = autotuning.cache
-    changes.observe(_end_era, lambda slot: slot.name in PICKS_GO_BY)
+    changes.observe(_note_a_change, lambda slot: slot.name in KNOBS_OF_PICKS)
 
 
-def _end_era(_: object) -> None:
-    global _era
-    _era = object()
+def _note_a_change(_: object) -> None:
+    global _change_token
+    _change_token = object()
 
 
-@group.replace(f"{_CLASS}.__init__", ["fn", "arg_names", "configs", "key"])
-def _noting_the_request(stock: Callable[..., None]) -> Callable[..., None]:
-    """Triton folds `autotuning.cache` into the kernel's `cache_results` for good. We read the knob at each miss."""
-    place = list(inspect.signature(stock).parameters).index("cache_results") - 1
+@functools.cache
+def _index_of_cache_results() -> int:
+    """Return the position of `cache_results` among the arguments of `Autotuner`."""
+    return list(inspect.signature(triton.autotuner().Autotuner.__init__).parameters).index("cache_results") - 1
 
-    def __init__(self: triton.Autotuner, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        self._knobs_has_own_cache, self._knobs_family = False, Family()
-        vars(self)["cache"] = self._knobs_family.original
-        self._knobs_asked = bool(args[place] if len(args) > place else kwargs.get("cache_results"))
 
-    return __init__
+@group.wrap(f"{_CLASS}.__init__", ["fn", "arg_names", "configs", "key"])
+def _noting_the_request(original: Callable[..., None], tuner: triton.Autotuner, /, *args: Any, **kwargs: Any) -> None:
+    """Make a tuner, and note whether its author asked for `cache_results`.
+
+    Triton folds `autotuning.cache` into that attribute for good. We read the knob at each miss.
+    """
+    original(tuner, *args, **kwargs)
+    tuner._knobs_has_own_cache = False
+    tuner._knobs_family = Family()
+    vars(tuner)["cache"] = tuner._knobs_family.original
+    index = _index_of_cache_results()
+    tuner._knobs_asked = bool(args[index] if len(args) > index else kwargs.get("cache_results"))
 
 
 def _setter(name: str, *derived: str) -> Callable[[Any, Any], None]:
+    """Return the setter of a tuner's property `name`, which also drops the attributes `derived` from it."""
+
     def assign(tuner: triton.Autotuner, value: Any) -> None:
         attributes = vars(tuner)
         attributes[name] = value
@@ -95,7 +99,8 @@ def _setter(name: str, *derived: str) -> Callable[[Any, Any], None]:
     return assign
 
 
-def _is_ours(tuner: triton.Autotuner) -> bool:
+def _checks_disk_cache(tuner: triton.Autotuner) -> bool:
+    """Return a tuner's `cache_results`: true wherever `_choose` can answer its misses."""
     if type(tuner).check_disk_cache is not _choose:  # a subclass with a store of its own
         return bool(vars(tuner).get("cache_results"))
     return triton.function_of(tuner) is not None
@@ -104,11 +109,12 @@ def _is_ours(tuner: triton.Autotuner) -> bool:
 def _choose(
     self: triton.Autotuner, tuning_key: tuple[Any, ...], configs: list[triton.Config], bench_fn: Callable[[], None]
 ) -> bool:
-    if (function := triton.function_of(self)) is None:
+    """Stand in for `check_disk_cache`: give the tuner a pick for this key. Return whether that took no benchmark."""
+    function = triton.function_of(self)
+    if function is None:
         bench_fn()
         return False
-    from knobs.backends.autotune.choosing import choose
-    from knobs.backends.autotune.turns import turn
+    from knobs.backends.autotune.choosing import choose, tuning_lock
     from knobs.backends.bridge.triton.autotune.trials import Call
 
     attributes = vars(self)
@@ -116,13 +122,12 @@ def _choose(
     # Every candidate is compiled under the knobs for which the result is kept.
     token = _choosing.set(self)
     try:
-        with turn(self, function.__name__), FrozenKnobs(), recorder.as_candidate():
+        with tuning_lock(self, function.__name__), FrozenKnobs(), recorder.as_candidate():
             if tuning_key in self.cache:  # Another thread came first.
                 return True
             call = Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache))
             if status.captures_artifact or status.has_loaded_artifact:
-                stock = inspect.unwrap(_choose)
-                return choose_with_artifacts(stock, self, tuning_key, configs, lambda: choose(call))
+                return _choose_with_artifacts(self, tuning_key, configs, lambda: choose(call))
             return choose(call)
     except BaseException:
         self.nargs = None  # The program may be short of memory.
@@ -131,27 +136,63 @@ def _choose(
         _choosing.reset(token)
 
 
-@group.replace(f"{_CLASS}._bench", ["args", "config"])
-def _also_for_other_tuners(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """A subclass with its own `run` or store times candidates without asking us, as does an interpreted kernel."""
+class _NothingToWrite(Exception):
+    """Ends Triton's `check_disk_cache` before it writes its file."""
 
-    def _bench(self: triton.Autotuner, *args: Any, config: triton.Config, **kwargs: Any) -> Any:
-        if _choosing.get() is self:
-            return stock(self, *args, config=config, **kwargs)
-        from knobs.backends.autotune.other_tuners import around_a_benchmark, obey_the_knobs
-        from knobs.backends.bridge.triton.autotune.trials import Trial
 
-        trial = Trial(self, triton.function_of(self), args, kwargs, config)
-        if triton.function_of(self) is not None:  # Under the interpreter, no result could exist.
-            obey_the_knobs(self, self.base_fn.__name__)
-        with around_a_benchmark(self.base_fn.__name__, trial, config), recorder.as_candidate():
-            return stock(self, *args, config=config, **kwargs)
+def _choose_with_artifacts(
+    tuner: triton.Autotuner, key: tuple[Any, ...], configs: list[triton.Config], choose: Callable[[], bool]
+) -> bool:
+    """Take the pick from torch's precompile artifact, or else `choose`. Return whether that took no benchmark.
 
-    return _bench
+    Triton's own `check_disk_cache` reads the artifact, and writes the new pick into an artifact that is being captured.
+    """
+    reused = True
+    timings = None
+
+    def at_a_miss() -> None:
+        nonlocal reused, timings
+        reused = choose()
+        winner = dict(tuner.cache).get(key)  # A guess is no item.
+        if winner is None or not status.captures_artifact:
+            raise _NothingToWrite
+        # Triton takes the fastest candidate that it reads, which we may have found to be wrong.
+        timings = tuner.configs_timings
+        tuner.configs_timings = {winner: timings.get(winner, [0.0] * 3)}
+
+    original = inspect.unwrap(_choose)
+    try:
+        with contextlib.suppress(_NothingToWrite):
+            original(tuner, key, configs, at_a_miss)
+    finally:
+        if timings is not None:
+            tuner.configs_timings = timings
+    return reused
+
+
+@group.wrap(f"{_CLASS}._bench", ["args", "config"])
+def _also_for_other_tuners(
+    original: Callable[..., object], tuner: triton.Autotuner, /, *args: Any, config: triton.Config, **kwargs: Any
+) -> object:
+    """Time a candidate. If `_choose` has not asked for that, apply the knobs and restore the tensors here.
+
+    A subclass with its own `run` or store times candidates without asking us, as does an interpreted kernel.
+    """
+    if _choosing.get() is tuner:
+        return original(tuner, *args, config=config, **kwargs)
+    from knobs.backends.autotune.other_tuners import around_a_benchmark, obey_the_knobs
+    from knobs.backends.bridge.triton.autotune.trials import Trial
+
+    function = triton.function_of(tuner)
+    trial = Trial(tuner, function, args, kwargs, config)
+    if function is not None:  # Under the interpreter, no result could exist.
+        obey_the_knobs(tuner, tuner.base_fn.__name__)
+    with around_a_benchmark(tuner.base_fn.__name__, trial, config), recorder.as_candidate():
+        return original(tuner, *args, config=config, **kwargs)
 
 
 def _arguments(tuner: triton.Autotuner) -> Any:
-    """Triton keeps a launch's arguments on the kernel, where another thread's launch would replace them."""
+    """Return a tuner's `nargs` for this thread. Triton keeps only one, which another thread would replace."""
     attributes = tuner.__dict__
     try:
         arguments = attributes.get("_knobs_nargs", {}).get(get_ident(), attributes["nargs"])
@@ -169,7 +210,8 @@ def _set_arguments(tuner: triton.Autotuner, arguments: Any) -> None:
         del attributes["_knobs_nargs"][get_ident()]
 
 
-def _moment() -> tuple[object, ...]:
+def _quick_situation() -> tuple[object, ...]:
+    """Return what a launch can find quickly of its situation: identity, tag, driver, CPU threads and device."""
     active = _driver.active
     device = active.get_current_device()
     threads = (cpu.threads or 0) if device == "cpu" else None
@@ -177,7 +219,10 @@ def _moment() -> tuple[object, ...]:
 
 
 def _picks(tuner: triton.Autotuner) -> Any:
-    """Triton asks twice a launch, and nearly always nothing has changed since the last."""
+    """Return a tuner's `cache`: its picks for the present situation.
+
+    Triton asks twice a launch, and nearly always nothing has changed since the last time.
+    """
     global _last
     try:
         identity, tag, active, threads, situation = _last
@@ -187,9 +232,10 @@ def _picks(tuner: triton.Autotuner) -> Any:
             or tag != autotuning.tag
             or (threads is not None and threads != (cpu.threads or 0))
         ):
-            situation = _situations[moment := _moment()]
-            if moment[4] is None:  # Where the devices differ, each launch must ask which one is current.
-                _last = (*moment[:4], situation)
+            quick = _quick_situation()
+            situation = _situations[quick]
+            if quick[4] is None:  # Where the devices differ, each launch must ask which one is current.
+                _last = (*quick[:4], situation)
         picks = tuner._knobs_picks[situation]
         if picks.unchecked and autotuning.check:
             picks.withdraw_unchecked()
@@ -218,7 +264,7 @@ def _picks(tuner: triton.Autotuner) -> Any:
 
 
 def is_tuner_cache_stable(tuner: triton.Autotuner, picks: Any) -> bool:
-    """Whether `cache` stays this object, with nothing to withdraw, until a knob or the driver changes."""
+    """Return whether `cache` stays this object, with nothing to withdraw, until a knob or the driver changes."""
     if getter_of(tuner, "cache") is not _picks or autotuning.check or not memory.keeps(triton.function_of(tuner)):
         return False
     identity, _, active, _, situation = _last
@@ -227,19 +273,21 @@ def is_tuner_cache_stable(tuner: triton.Autotuner, picks: Any) -> bool:
 
 
 def _situation() -> str:
+    """Return the text of all that decides which picks apply: the knobs, the tag and the device model."""
     global _one_model
     from knobs.backends.autotune.results import configuration
 
     active = _driver.active
     if active is not _one_model and configuration.has_one_model(active):
         _one_model = active
-    moment = _moment()
-    if (situation := _situations.get(moment)) is None:
+    quick = _quick_situation()
+    situation = _situations.get(quick)
+    if situation is None:
         snapshot = Snapshot()
         knobs = configuration.fingerprint(Snapshot(active.get_current_target().backend, of=snapshot))
-        situation = repr((knobs, moment[1], configuration.device_model(active)))
-        if moment[0] == memory.identity_of(snapshot):  # else the environment has changed, and no compile has seen it
+        situation = repr((knobs, quick[1], configuration.device_model(active)))
+        if quick[0] == memory.identity_of(snapshot):  # else the environment has changed, and no compile has seen it
             if len(_situations) > 1000:
                 _situations.clear()
-            _situations[moment] = situation
+            _situations[quick] = situation
     return situation
