@@ -37,7 +37,7 @@ Settings = dict[Place, Value]
 
 def loaded() -> Settings:
     """What files set now, unless a variable or an assignment hides it."""
-    layers = [*(slot.top() for slot in registry.slots()), *map(rules.layer_of, rules.effective())]
+    layers = [*(slot.top() for slot in registry.slots()), *map(rules.source_of, rules.effective())]
     found: Settings = {}
     for layer in layers:
         if layer.origin == "file":

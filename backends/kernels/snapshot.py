@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from knobs.backends.adapters import torch
 from knobs.core import registry, state
 from knobs.core.errors import KnobError
+from knobs.core.frozen_knobs import deciding_sources
 from knobs.core.holder import Holder
-from knobs.core.pinning import deciding_sources
 from knobs.core.printable import without_passwords
 from knobs.core.slots import Slot, ValueSource
 from knobs.namespaces import release

@@ -10,8 +10,8 @@ from knobs.cli import options, output
 from knobs.cli.output import Styled
 from knobs.core import registry, rules
 from knobs.core.declaration import Declaration
-from knobs.core.explaining import Explanation, ShownLayer
-from knobs.namespaces.base import lacking
+from knobs.core.explaining import Explanation, ShownSource
+from knobs.namespaces.base import why_unsupported
 from knobs.sources import report
 
 
@@ -28,27 +28,27 @@ def command(name: str, kernel: str | None, as_json: bool) -> None:
 
     slot = registry.find(name)
     with rules.applied(kernel, used=False):
-        knob, layers = slot.knob, report.layers(slot)
+        knob, sources = slot.knob, report.sources(slot)
     overwritten = Explanation(slot).overwritten
     if as_json:
-        default = layers[-1].value if layers[-1].origin == "default" else None
+        default = sources[-1].value if sources[-1].origin == "default" else None
         about = {"name": slot.name, "variable": knob.key or None, "help": knob.help, "type": report.type_name(knob)}
         facts = {"default": default, "in_key": slot.in_key, "releases": knob.releases, "overwritten": overwritten}
-        output.print_json({**about, **vars(layers[0]), **facts, "layers": list(map(vars, layers))})
+        output.print_json({**about, **vars(sources[0]), **facts, "layers": list(map(vars, sources))})
         return
 
-    output.echo(Styled(slot.name, "name"), " = ", _value(knob, layers[0]))
+    output.echo(Styled(slot.name, "name"), " = ", _value(knob, sources[0]))
     output.echo(" ".join([knob.help, *notes(slot)]).strip(), "\n")
     in_key = "yes" if slot.in_key else f"no: {knob.in_key}" if isinstance(knob.in_key, str) else "no"
     output.table([], [["variable", knob.key or "none"], ["type", report.type_name(knob)], ["in cache key", in_key]])
     output.echo()
-    rows = [[each.origin, _value(knob, each), each.where, Styled("hidden", "dim")] for each in layers]
+    rows = [[each.origin, _value(knob, each), each.where, Styled("hidden", "dim")] for each in sources]
     rows[0][-1] = Styled("in force", "good")
     output.table(["layer", "value", "set at", ""], rows)
     changed = overwritten and f"{knob.key} was {overwritten!r} at start-up; something in this process has changed it."
-    for message in filter(None, [*(each.error for each in layers), lacking(slot), changed]):
+    for message in filter(None, [*(each.error for each in sources), why_unsupported(slot), changed]):
         output.warning(message)
 
 
-def _value(knob: Declaration[Any, Any], layer: ShownLayer) -> Styled:
-    return Styled("invalid", "bad") if layer.error else Styled(report.as_text(knob, layer.value) or "-", "bold")
+def _value(knob: Declaration[Any, Any], source: ShownSource) -> Styled:
+    return Styled("invalid", "bad") if source.error else Styled(report.as_text(knob, source.value) or "-", "bold")

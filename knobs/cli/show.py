@@ -10,7 +10,7 @@ import click
 from knobs.cli import output
 from knobs.cli.output import Styled
 from knobs.core import registry, rules
-from knobs.core.explaining import ShownLayer
+from knobs.core.explaining import ShownSource
 from knobs.core.printable import printable
 from knobs.core.slots import Slot
 from knobs.sources import report
@@ -33,7 +33,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
     if namespace is None:
         registry.discover()
     slots = registry.slots(None if namespace is None else registry.namespace(namespace))
-    for_kernels = rules.layers(slots)
+    for_kernels = rules.sources(slots)
     slots = tuple(slot for slot in slots if not changed or slot.top().origin != "default" or slot.knob.found_in())
     if form:
         from knobs.sources.export import export
@@ -43,7 +43,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
         click.echo((printable(text) if sys.stdout.isatty() else text).encode("utf-8", "surrogateescape"), nl=False)
         return
     found = [(slot.name, slot, report.current(slot)) for slot in slots]
-    found += [(f"{rule.pattern}:{rule.slot.name}", rule.slot, report.layer(rule)) for rule in for_kernels]
+    found += [(f"{rule.pattern}:{rule.slot.name}", rule.slot, report.shown(rule)) for rule in for_kernels]
     if as_json:
         output.print_json({name: {**vars(top), "variable": slot.knob.key or None} for name, slot, top in found})
         return
@@ -53,7 +53,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
             output.warning(top.error)
 
 
-def _row(name: str, slot: Slot, top: ShownLayer) -> list[object]:
+def _row(name: str, slot: Slot, top: ShownSource) -> list[object]:
     value = Styled("invalid", "bad") if top.error else report.as_text(slot.knob, top.value) or Styled("-", "dim")
     origin = top.origin
     if origin == "file" and top.where:

@@ -61,7 +61,7 @@ def _numbers(variant: Variant) -> tuple[object, ...]:
     return amount(used.registers), spills, amount(used.shared), variant.seconds and output.duration(variant.seconds)
 
 
-def _place(variant: Variant) -> str:
+def _location(variant: Variant) -> str:
     return variant.made_of.places.get("kernel", "").removeprefix(f"{os.getcwd()}/")
 
 
@@ -77,7 +77,7 @@ def _print_kernels(variants: list[Variant]) -> None:
         group = list(members)
         common, own = labels.tell_apart([each.made_of for each in group])
         newest = max(group, key=lambda each: each.written)
-        output.echo("\n" * bool(index), Styled(newest.kernel, "name"), Styled(f"  {_place(newest)}".rstrip(), "dim"))
+        output.echo("\n" * bool(index), Styled(newest.kernel, "name"), Styled(f"  {_location(newest)}".rstrip(), "dim"))
         if common:
             output.echo(f"all with {common}")
         rows = sorted(zip(group, own, strict=True), key=lambda row: _in_natural_order(f"{row[0].target} {row[1]}"))
@@ -97,7 +97,7 @@ def _print_one(variant: Variant) -> None:
     tables["knobs"] = made_of.knobs | made_of.variables
     rows = [
         ("kernel", Styled(variant.kernel, "name")),
-        ("defined at", _place(variant)),
+        ("defined at", _location(variant)),
         ("folder", variant.store.folder(variant.key)),
         *made_of.system.items(),
         ("arguments", labels.arguments(made_of)),

@@ -1,1 +1,1 @@
-"""Descriptors, layers and scopes. Nothing here knows of Triton."""
+"""Descriptors, sources and scopes. Nothing here knows of Triton."""

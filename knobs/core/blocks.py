@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from knobs.core.holder import Holder
     from knobs.core.slots import Slot
-    from knobs.core.state import Place
+    from knobs.core.state import Location
 
     Prepared = Sequence[tuple[Slot, Write]]
 
@@ -43,7 +43,7 @@ class Override:
     __slots__ = ("_entered", "_holder", "_statement", "_values", "_where")
     _is_local = False
 
-    def __init__(self, holder: Holder | None, values: Mapping[str, Any] | None, where: Place = "") -> None:
+    def __init__(self, holder: Holder | None, values: Mapping[str, Any] | None, where: Location = "") -> None:
         self._holder = holder
         self._values = values
         self._where = where
@@ -132,7 +132,7 @@ class Override:
         )
         if (local := state.local_writes.get()) is not None:
             logs = {slot: tuple([write for write in log if write.owner is not block]) for slot, log in local.items()}
-            state.set_locals({slot: log for slot, log in logs.items() if log}, local.pin)
+            state.set_locals({slot: log for slot, log in logs.items() if log}, local.frozen)
 
     def __call__(self, function: F) -> F:
         from knobs.core.decorating import decorate
@@ -140,7 +140,7 @@ class Override:
         where = caller()
         return decorate(function, lambda: self._again(where), self._is_local)
 
-    def _again(self, where: Place) -> Override:
+    def _again(self, where: Location) -> Override:
         return type(self)(self._holder, self._values, where)
 
 
@@ -244,14 +244,14 @@ def _refresh() -> None:
 
 
 def _file_text(slot: Slot, text: str) -> bytes:
-    """A file's value as its layer keeps it, which is also how children get it."""
+    """A file's value as its source keeps it, which is also how children get it."""
     return slot.concealed(os.fsencode(text)) if environ.propagating() else os.fsencode(text)
 
 
 def set_from_files(values: Mapping[Slot, tuple[str, str] | None], locks: Mapping[Slot, str] | None = None) -> None:
-    """Put each text, with its file and line, in the file layer: all or none. `None` withdraws what a file has set.
+    """Put each text, with its file and line, in the file source: all or none. `None` withdraws what a file has set.
 
-    `locks` has the place of each lock. A locked knob without a text is held at its default.
+    `locks` has the location of each lock. A locked knob without a text is held at its default.
     """
     writes = {slot: Write(None, "") for slot, found in values.items() if found is None and slot._files}
     for slot, (text, where) in ((slot, found) for slot, found in values.items() if found is not None):

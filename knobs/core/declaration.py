@@ -59,7 +59,7 @@ class Declaration(Generic[SetType, GetType]):
     optional = False
     stable = True  # `transform` gives one immutable value for one setting
     plain = True  # so does `from_env`
-    reads_itself = False  # `get` decides the value, not our layers
+    reads_itself = False  # `get` decides the value, not our sources
     key_varies = False  # it may add to a key while it is not assigned and its variable is unset
     refuses_blank = False  # a blank variable is an error, where it would otherwise count as unset
     aliases: tuple[str, ...] = ()
@@ -144,12 +144,12 @@ class Declaration(Generic[SetType, GetType]):
         text = self.env_val
         return self.transform(self._own_default() if text is None else self.parse(text))
 
-    def value_in(self, layer: Any) -> GetType:
-        """If it `reads_itself`: its value in a layer that the program did not write."""
+    def value_in(self, source: Any) -> GetType:
+        """If it `reads_itself`: its value in a source that the program did not write."""
         return self.get()
 
     def found_in(self) -> str | None:
-        """Where `get` finds a value, if it has sources beside the layers and one of them does."""
+        """Where `get` finds a value, if it has sources beside the sources and one of them does."""
         return None
 
     # What is the same for all kinds

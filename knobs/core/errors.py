@@ -53,13 +53,13 @@ def did_you_mean(text: str, candidates: Iterable[str], otherwise: str = "") -> s
     return f"Did you mean {folded[near[0]]!r}?" if near else otherwise
 
 
-_OURS = ("knobs.", "contextlib.")
+_INTERNAL_MODULES = ("knobs.", "contextlib.")
 
 
 def user_frame() -> FrameType:
     """The nearest frame outside this package."""
     frame = sys._getframe(1)
-    while f"{frame.f_globals.get('__name__')}.".startswith(_OURS) and frame.f_back is not None:
+    while f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 
@@ -89,7 +89,7 @@ def warn(message: str, category: type[Warning] = KnobWarning) -> None:
     level, frame = 1, user_frame()
     while sys._getframe(level - 1) is not frame:
         level += 1
-    level += f"{frame.f_globals.get('__name__')}.".startswith(_OURS)
+    level += f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES)
     warnings.warn(printable(message), category, stacklevel=level)
 
 

@@ -17,24 +17,24 @@ if TYPE_CHECKING:
     from knobs.core.slots import Slot, ValueSource
 
 
-class ShownLayer:
-    """What one layer says. `where` is a file and line, or a variable; `error` is set if its text is no value."""
+class ShownSource:
+    """What one source says. `where` is a file and line, or a variable; `error` is set if its text is no value."""
 
-    def __init__(self, layer: ValueSource, read: Callable[[ValueSource], Any] | None = None) -> None:
-        slot, knob = layer.slot, layer.slot.knob
+    def __init__(self, source: ValueSource, read: Callable[[ValueSource], Any] | None = None) -> None:
+        slot, knob = source.slot, source.slot.knob
         self.value: Any = None
-        self.origin, self.where = layer.origin, layer.where
-        if layer.pattern:
-            self.where = f"{layer.where}, for the kernels {layer.pattern}"
-        if layer.locked_at:
-            self.where = f"{layer.where}, locked at {layer.locked_at}"
+        self.origin, self.where = source.origin, source.where
+        if source.pattern:
+            self.where = f"{source.where}, for the kernels {source.pattern}"
+        if source.locked_at:
+            self.where = f"{source.where}, locked at {source.locked_at}"
         self.error: str | None = None
         try:
-            if layer.origin != "default" and knob.kind == "tool":  # a read would fall back to Triton's own
-                knob.accept(layer.setting(), slot.name)
-            if layer.origin == "default" and (where := knob.found_in()) and slot.top().origin == "default":
+            if source.origin != "default" and knob.kind == "tool":  # a read would fall back to Triton's own
+                knob.accept(source.setting(), slot.name)
+            if source.origin == "default" and (where := knob.found_in()) and slot.top().origin == "default":
                 self.origin, self.where = "env", where
-            value = layer.value() if read is None else read(layer)
+            value = source.value() if read is None else read(source)
             self.value = MASK if knob.secret and value is not None else without_passwords(value)
         except KnobError as error:
             self.error = str(error)
@@ -48,37 +48,37 @@ class ShownLayer:
 
 def summary(slot: Slot) -> tuple[str, str]:
     """A knob's value as one line of text, and where it came from. A tool is given by its path, and a hook by name."""
-    shown = ShownLayer(slot.top(), None if slot.knob.reads_itself else _setting_or_names)
+    shown = ShownSource(slot.top(), None if slot.knob.reads_itself else _setting_or_names)
     value = f"<{shown.error}>" if shown.error else repr(shown.value)
-    place = f"{shown.origin}, {shown.where}" if shown.where else shown.origin
-    return printable(value, keep=""), printable(place, keep="")
+    location = f"{shown.origin}, {shown.where}" if shown.where else shown.origin
+    return printable(value, keep=""), printable(location, keep="")
 
 
-def _setting_or_names(layer: ValueSource) -> Any:
+def _setting_or_names(source: ValueSource) -> Any:
     """A hook's own `repr` may hold that of the namespace, and so never end."""
-    setting = layer.setting()
-    if layer.slot.knob.key or setting is None:
+    setting = source.setting()
+    if source.slot.knob.key or setting is None:
         return setting
     return [*map(function_name, setting.calls)] if hasattr(setting, "calls") else function_name(setting)
 
 
-def all_layers(slot: Slot) -> list[ValueSource]:
+def all_sources(slot: Slot) -> list[ValueSource]:
     """Strongest first, down to the default, unless someone else's descriptor keeps that to itself."""
-    layers = list(slot.sources())
-    hidden = layers and slot.knob.reads_itself and slot.knob._foreign and not layers[-1].written
-    return layers if hidden else [*layers, slot.default()]
+    sources = list(slot.sources())
+    hidden = sources and slot.knob.reads_itself and slot.knob._foreign and not sources[-1].written
+    return sources if hidden else [*sources, slot.default()]
 
 
 class Explanation:
     """Why a knob has its value. A secret's value is masked, and an invalid one is reported in `error`, not raised.
 
-    `origin` is "local", "assigned", "env", "file" or "default". `hides` lists the weaker layers, the default last.
+    `origin` is "local", "assigned", "env", "file" or "default". `hides` lists the weaker sources, the default last.
     `overwritten` is the text that the variable had at start-up, if other code has changed it since.
     """
 
     def __init__(self, slot: Slot) -> None:
         knob = slot.knob
-        top, *self.hides = map(ShownLayer, all_layers(slot))
+        top, *self.hides = map(ShownSource, all_sources(slot))
         self.value, self.origin, self.where, self.error = top.value, top.origin, top.where, top.error
         self.name = slot.name
         self.variable = knob.key or None
@@ -96,9 +96,9 @@ class Explanation:
         return MASK if slot.knob.secret else str(without_passwords(original))
 
     def __repr__(self) -> str:
-        place = f", {self.where}" if self.where else ""
-        lines = [f"{self.name} = {self.error or repr(self.value)} ({self.origin}{place})"]
-        lines += [f"  hides {layer}" for layer in self.hides]
+        location = f", {self.where}" if self.where else ""
+        lines = [f"{self.name} = {self.error or repr(self.value)} ({self.origin}{location})"]
+        lines += [f"  hides {source}" for source in self.hides]
         if (original := self.overwritten) is not None:
             lines.append(f"  {self.variable} was {original!r} at start-up; this process has changed it")
         return printable("\n".join(lines))

@@ -52,7 +52,9 @@ def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
 def note_lock(key: bytes, write: Write | None) -> None:
     """Record the write that decides a variable, if it is a lock for children too."""
     entry = (
-        (write.text or b"", str(write.place), write.locked_at) if write and write.locked_at and write.mirrored else None
+        (write.text or b"", str(write.location), write.locked_at)
+        if write and write.locked_at and write.mirrored
+        else None
     )
     if locks.get(key) == entry:
         return
@@ -68,7 +70,7 @@ def locks_as_text(without: Container[bytes] = ()) -> str:
     import json
 
     kept = sorted(each for each in locks.items() if each[0] not in without)
-    variables = {os.fsdecode(name): [os.fsdecode(text), *places] for name, (text, *places) in kept}
+    variables = {os.fsdecode(name): [os.fsdecode(text), *locations] for name, (text, *locations) in kept}
     return json.dumps({"version": 1, "variables": variables}) if variables else ""
 
 

@@ -32,9 +32,9 @@ class _Attributes(dict[str, "Any"]):
     slots: dict[str, Slot]
 
     def __missing__(self, name: str) -> Any:
-        if not (layer := self.slots[name].top()).written:
+        if not (source := self.slots[name].top()).written:
             raise KeyError(name)
-        return layer.setting()
+        return source.setting()
 
 
 class Holder:

@@ -31,8 +31,8 @@ def function_name(function: Any) -> str:
 class HookChain(Generic[F]):
     """Functions that are called one after the other; last first if `reversed`."""
 
-    # The `__dict__` holds what any program may see, so that a twin of another class can share it.
-    __slots__ = ("__dict__", "__weakref__", "_base", "_log", "_slot", "_twin")
+    # The `__dict__` holds what any program may see, so that a proxy of another class can share it.
+    __slots__ = ("__dict__", "__weakref__", "_base", "_log", "_proxy", "_slot")
 
     def __init__(self, reversed: bool = False) -> None:
         self.calls: list[F] = []
@@ -40,7 +40,7 @@ class HookChain(Generic[F]):
         self._slot: Slot | None = None  # the knob whose scopes own the changes
         self._base: list[F] = []
         self._log: list[tuple[state.Block, F, bool]] = []
-        self._twin: Any = None
+        self._proxy: Any = None
 
     def add(self, func: F) -> None:
         if not callable(func):
@@ -86,8 +86,8 @@ class HookChain(Generic[F]):
     @staticmethod
     def _local(slot: Slot, block: state.Block, chain: HookChain[F], func: F, present: bool) -> None:
         """Inside a `local` that names the knob, the change goes to a chain of that block's own."""
-        layer = slot.top()
-        if layer.origin != "local" or layer._write is None or layer._write.owner is not block:
+        source = slot.top()
+        if source.origin != "local" or source._write is None or source._write.owner is not block:
             chain = chain._copy(slot)
             slot._commit_local(Write(chain, caller()), block)
         _apply(chain.calls, func, present)
@@ -102,19 +102,19 @@ class HookChain(Generic[F]):
         return self._slot
 
     def _copy(self, slot: Slot) -> HookChain[F]:
-        twin: HookChain[F] = HookChain(self.reversed)
-        twin.calls, twin._slot = list(self.calls), slot
-        return twin
+        copy: HookChain[F] = HookChain(self.reversed)
+        copy.calls, copy._slot = list(self.calls), slot
+        return copy
 
 
 def proxy_of(chain: HookChain[Any], make: Callable[[], Any] | None = None) -> Any:
     """The object of another class that shares its attributes with `chain`. If there is none, `make` gives one."""
-    if chain._twin is None and make is not None:
-        twin = make()
-        chain.calls[:0] = [call for call in twin.calls if call not in chain.calls]
+    if chain._proxy is None and make is not None:
+        proxy = make()
+        chain.calls[:0] = [call for call in proxy.calls if call not in chain.calls]
         vars(chain).update(add=chain.add, remove=chain.remove)
-        twin.__dict__, chain._twin = vars(chain), twin
-    return chain._twin
+        proxy.__dict__, chain._proxy = vars(chain), proxy
+    return chain._proxy
 
 
 def _apply(calls: list[F], func: F, present: bool) -> None:

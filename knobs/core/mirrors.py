@@ -1,6 +1,6 @@
 """The values that we have written into variables.
 
-A mirror covers the text that its variable had. The covered text is still "the environment" among the layers, and comes
+A mirror covers the text that its variable had. The covered text is still "the environment" among the sources, and comes
 back when the mirror is withdrawn.
 """
 

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 def _unpickled(cls: type[base_knobs], name: str, settings: Settings) -> base_knobs:
     original = registry.registered.get(name)
-    twin = (original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
-    twin._name = name
-    twin._take(settings)
-    return twin
+    copy = (original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
+    copy._name = name
+    copy._take(settings)
+    return copy
 
 
 class base_knobs(Holder):
@@ -49,19 +49,21 @@ class base_knobs(Holder):
 
     def copy(self) -> Self:
         """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
-        twin = base_knobs.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        twin._name = self._name
+        copy = base_knobs.__new__(type(self))
+        copy.__dict__.update(self.__dict__)
+        copy._name = self._name
         for name, knob in self._declared.items():
             original = self._slot(name)
-            slot = twin._slots[name] = Slot(twin, knob, original._source)
-            slot._files = tuple([Write(None, write.place, write.text) for write in original._files[-1:]])
+            slot = copy._slots[name] = Slot(copy, knob, original._original)
+            slot._files = tuple([Write(None, write.location, write.text) for write in original._files[-1:]])
             if original._chain is not None:
                 slot._chain = original._chain._copy(slot)
-            if (layer := original.top()).written:
-                value = layer.setting()
-                slot._writes = (Write(value._copy(slot) if isinstance(value, HookChain) else value, layer.where or ""),)
-        return twin
+            if (source := original.top()).written:
+                value = source.setting()
+                slot._writes = (
+                    Write(value._copy(slot) if isinstance(value, HookChain) else value, source.where or ""),
+                )
+        return copy
 
     def __repr__(self) -> str:
         """Each knob's value, with secrets masked."""
@@ -87,7 +89,7 @@ class base_knobs(Holder):
 
     def _settings(self) -> Settings:
         slots = {slot.knob.name: slot for slot in registry.slots(self)}
-        assigned = {name: layer.setting() for name, slot in slots.items() if (layer := slot.top()).written}
+        assigned = {name: source.setting() for name, slot in slots.items() if (source := slot.top()).written}
         chains = {name: list(slot._chain.calls) for name, slot in slots.items() if slot._chain}
         return dict(self.__dict__), assigned, chains
 
@@ -104,7 +106,7 @@ class base_knobs(Holder):
     def reset(self) -> Self:
         """Withdraw every assignment and hook, so that the environment, files and defaults decide again."""
         for slot in list(self._slots.values()):
-            if any(layer.written for layer in slot.sources()):
+            if any(source.written for source in slot.sources()):
                 slot.assign(env)
             for hook in list(slot._chain.calls) if slot._chain is not None else ():
                 slot._chain.remove(hook)
@@ -121,8 +123,8 @@ class base_knobs(Holder):
 
 def at_defaults(namespace: base_knobs) -> base_knobs:
     """A copy in which each knob with a fixed default has that, whatever the environment says."""
-    twin = namespace.copy()
-    for slot in registry.slots(twin):
+    copy = namespace.copy()
+    for slot in registry.slots(copy):
         if slot.knob.derive is None and slot.knob.key:
             slot._writes = (Write(slot.default().setting(), "the default"),)
-    return twin
+    return copy

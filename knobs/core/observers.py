@@ -19,7 +19,7 @@ def notify(slot: Any) -> None:
             observer(None)
         return
     if slot._observers[0] is not (known := _observers):
-        slot._observers = (known, [each for each, wants in known.items() if slot._source is slot and wants(slot)])
+        slot._observers = (known, [each for each, wants in known.items() if slot._original is slot and wants(slot)])
     for observer in slot._observers[1]:
         observer(slot)
 

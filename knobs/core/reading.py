@@ -39,7 +39,7 @@ def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[
     def look_up(holder: Any) -> Any:
         nonlocal owner
         slot = shown or slot_of(holder, knob)
-        if owner is None and slot._source is slot:
+        if owner is None and slot._original is slot:
             with state.lock:
                 if owner is None:
                     owner = holder

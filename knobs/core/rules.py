@@ -22,7 +22,7 @@ from knobs.core.state import Rule, Write
 
 if TYPE_CHECKING:
     from knobs.core.blocks import Prepared
-    from knobs.core.state import Place
+    from knobs.core.state import Location
 
 VARIABLE = "KNOBS_KERNELS"
 MAX_BYTES = 100_000  # a longer variable would keep children from starting
@@ -74,15 +74,15 @@ def _parse(raw: bytes) -> Iterator[Rule]:
 
 def as_text(rules: Iterable[Rule]) -> str | None:
     rows = [
-        [rule.pattern, rule.slot.name, layer.text_for_children() or "", rule.origin, layer.where]
+        [rule.pattern, rule.slot.name, source.text_for_children() or "", rule.origin, source.where]
         for rule in rules
-        if (layer := layer_of(rule)).slot.knob.key
-        and (layer.text() is not None or not layer.written or rule.write.value is None)
+        if (source := source_of(rule)).slot.knob.key
+        and (source.text() is not None or not source.written or rule.write.value is None)
     ]
     return json.dumps({"version": 1, "rules": rows}) if rows else None
 
 
-def layer_of(rule: Rule) -> ValueSource:
+def source_of(rule: Rule) -> ValueSource:
     return ValueSource(rule.slot, rule.origin, rule.write, rule.pattern)
 
 
@@ -126,29 +126,29 @@ def _set(rules: list[Rule], replaced: dict[Rule, state.Block | None]) -> None:
 def _announce(rules: list[Rule], own: bool) -> None:
     _by_kernel.clear()
     for rule in rules:
-        _patterns.setdefault(rule.pattern, (layer_of(rule).where or VARIABLE, own))
+        _patterns.setdefault(rule.pattern, (source_of(rule).where or VARIABLE, own))
         if not rule.slot.ever_local:
             rule.slot._may_differ_by_context()
             observers.notify(rule.slot)
 
 
-def layers(slots: Container[Slot]) -> list[ValueSource]:
+def sources(slots: Container[Slot]) -> list[ValueSource]:
     """The effective rules for these knobs, weakest first, and of equal patterns only the one that wins."""
     winners: dict[tuple[str, Slot], Rule] = {}
     for rule in reversed(effective()):
         winners.setdefault((rule.pattern, rule.slot), rule)
-    return [layer_of(rule) for rule in reversed(winners.values()) if rule.slot in slots]
+    return [source_of(rule) for rule in reversed(winners.values()) if rule.slot in slots]
 
 
 def of_compiles() -> list[str]:
     """Those that may change a binary, as text for the key of something that holds several kernels."""
     found = []
     for rule in effective():
-        slot, layer = rule.slot, layer_of(rule)
-        if slot.knob.recompiles and layer.setting():
+        slot, source = rule.slot, source_of(rule)
+        if slot.knob.recompiles and source.setting():
             found.append(os.urandom(8).hex())
         elif slot.in_key or slot.name.startswith("build."):
-            found.append(f"{rule.pattern}:{slot.name}={slot.knob.key_text(layer.setting(), slot.holder)}")
+            found.append(f"{rule.pattern}:{slot.name}={slot.knob.key_text(source.setting(), slot.holder)}")
     return found
 
 
@@ -160,14 +160,16 @@ def forget() -> None:
 
 
 def set_from_files(rules: list[Rule], replacing: tuple[str, ...]) -> None:
-    """Add files' rules, in place of those whose place starts with one of `replacing`."""
+    """Add files' rules, in place of those whose location starts with one of `replacing`."""
     if rules:
         state.using()
     for rule in rules:
         if rule.slot._announce is not None:
-            rule.slot._announce(rule.slot, layer_of(rule).setting(), True)
+            rule.slot._announce(rule.slot, source_of(rule).setting(), True)
     with state.lock:
-        stale = [rule for rule in everything() if rule.origin == "file" and str(rule.write.place).startswith(replacing)]
+        stale = [
+            rule for rule in everything() if rule.origin == "file" and str(rule.write.location).startswith(replacing)
+        ]
         owners = {rule: rule.slot._owning_scope() for rule in (*stale, *rules)}
         if not owners:
             return
@@ -184,11 +186,11 @@ class ForKernels(Scope):
 
     __slots__ = ("_pattern",)
 
-    def __init__(self, pattern: str, values: Mapping[str, Any], where: Place = "") -> None:
+    def __init__(self, pattern: str, values: Mapping[str, Any], where: Location = "") -> None:
         super().__init__(_NO_KNOBS, values, where)
         self._pattern = pattern
 
-    def _again(self, where: Place) -> ForKernels:
+    def _again(self, where: Location) -> ForKernels:
         return ForKernels(self._pattern, self._values or {}, where)
 
     def _attach(self) -> None:
@@ -259,12 +261,12 @@ class applied:
             if outer is None:
                 state.local_writes.set(view)
             elif view is not None or outer.rules is not None:
-                state.local_writes.set(state.Locals(outer, outer.pin, None if view is None else view.rules))
+                state.local_writes.set(state.Locals(outer, outer.frozen, None if view is None else view.rules))
 
     def __exit__(self, *_: object) -> None:
         inner, outer = state.local_writes.get(), self._outer
         if inner and inner != outer:  # A hook has written to a `local` that is still open.
-            outer = state.Locals(inner, inner.pin, None if outer is None else outer.rules)
+            outer = state.Locals(inner, inner.frozen, None if outer is None else outer.rules)
         state.local_writes.set(outer)
 
 

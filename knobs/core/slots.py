@@ -1,4 +1,4 @@
-"""One knob of one namespace object: its logs of writes, and the order of the layers.
+"""One knob of one namespace object: its logs of writes, and the order of the sources.
 
 Outside `core`, only the names without an underscore are used.
 """
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from typing import Any
 
     from knobs.core.declaration import Declaration
-    from knobs.core.state import Block, Place
+    from knobs.core.state import Block, Location
 
     # The variable's text at the last read, and the value then; or else the function that gives the default.
     Memo = tuple[object, Any, Callable[[Any], Any] | None]
 
 
 class Env:
-    """The type of `knobs.env`. Assigning it hands a knob back to the layers below."""
+    """The type of `knobs.env`. Assigning it hands a knob back to the sources below."""
 
     def __repr__(self) -> str:
         return "knobs.env"
@@ -36,7 +36,7 @@ NO_MEMO: Memo = (object(), None, None)
 
 
 class ValueSource:
-    """What one layer says of a knob. `origin` is "local", "assigned", "env", "file" or "default".
+    """What one source says of a knob. `origin` is "local", "assigned", "env", "file" or "default".
 
     `pattern` is set if it is a rule for some kernels, and `locked_at` if a file has locked the value.
     """
@@ -51,16 +51,16 @@ class ValueSource:
     @property
     def where(self) -> str | None:
         """A file and line, or a variable."""
-        place = None if self._write is None else self._write.place
-        if not isinstance(place, tuple):
-            return place
-        code, offset = place
+        location = None if self._write is None else self._write.location
+        if not isinstance(location, tuple):
+            return location
+        code, offset = location
         line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
         return f"{code.co_filename}:{line}"
 
     @property
     def in_environment(self) -> bool:
-        """Whether the variable shows it, while no stronger layer does."""
+        """Whether the variable shows it, while no stronger source does."""
         return not self.pattern and (self.origin == "env" or (self._write is not None and self._write.mirrored))
 
     def text(self) -> str | None:
@@ -128,17 +128,17 @@ def _under_lock(locked: ValueSource, others: Iterator[ValueSource]) -> list[Valu
     """The locked value comes first. What it overrules is named once."""
     if locked._write is not None and secret_store.reveal(locked._write.text or b"") is None:
         return [*others, locked]  # A secret from another host: what is set here can take its place.
-    layers, slot = [locked, *others], locked.slot
-    for layer in layers[1:]:
+    sources, slot = [locked, *others], locked.slot
+    for source in sources[1:]:
         try:
-            agrees = layer.setting() == locked.setting()
+            agrees = source.setting() == locked.setting()
         except KnobError:
             agrees = False
         if not agrees:
-            what = layer.where if layer.origin == "env" and not layer.pattern else f"The value from {layer.where}"
+            what = source.where if source.origin == "env" and not source.pattern else f"The value from {source.where}"
             message = f"{locked.locked_at} locks {slot.name} at {slot.knob.shown(locked.setting())}."
-            warn_once((slot.name, layer.where, locked.locked_at), f"{what} is passed over: {message}")
-    return layers
+            warn_once((slot.name, source.where, locked.locked_at), f"{what} is passed over: {message}")
+    return sources
 
 
 def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
@@ -153,7 +153,7 @@ def _without(log: tuple[Write, ...], owner: Block) -> tuple[Write, ...]:
     return tuple([write for write in log if write.owner is not owner])
 
 
-def caller() -> Place:
+def caller() -> Location:
     """Where the user's code stands."""
     frame = user_frame()
     return frame.f_code, frame.f_lasti
@@ -174,15 +174,15 @@ def slot_of(holder: Any, knob: Declaration[Any, Any]) -> Slot:
 class Slot:
     """`knob` is the declaration and `holder` the namespace. `backend` is the only one whose keys it enters, if any."""
 
-    def __init__(self, holder: Any, knob: Declaration[Any, Any], source: Slot | None = None) -> None:
+    def __init__(self, holder: Any, knob: Declaration[Any, Any], original: Slot | None = None) -> None:
         self.holder = holder
         self.knob = knob
         self.in_key: bool = knob.enters_key(holder)
         self.backend: str | None = getattr(holder, "_backend", None)
         self.ever_local = False  # a rule or a `local` has named it, and tasks that began there may outlive that
         # Whether a write matters to Triton, so that the bridge must attach. A library's own knob usually does not.
-        self._attaches = source is None and (self.in_key or knob.recompiles or hasattr(holder, "_announce"))
-        self._source = source or self  # a copy's slot names the one it was copied from, and touches nothing else
+        self._attaches = original is None and (self.in_key or knob.recompiles or hasattr(holder, "_announce"))
+        self._original = original or self  # a copy's slot names the one it was copied from, and touches nothing else
         self._key = knob.raw_key
         self._writes: tuple[Write, ...] = ()
         self._files: tuple[Write, ...] = ()
@@ -197,9 +197,9 @@ class Slot:
         self._handle_key, self._file_key = os.fsencode(knob.handle_key), os.fsencode(knob.file_key)
         # Whether any of `knob.variables` may set it. Most knobs are never secret, and look only at their own.
         self._may_be_secret = bool(knob.file_key) or knob.refuses_blank
-        if self._handle_key in environ.data or (source is not None and source._may_be_secret):
+        if self._handle_key in environ.data or (original is not None and original._may_be_secret):
             self._expect_secret()
-        if source is None:
+        if original is None:
             self._inherit()
 
     def _inherit(self) -> None:
@@ -230,14 +230,14 @@ class Slot:
         return f"{getattr(self.holder, '_name', None) or type(self.holder).__name__}.{self.knob.name}"
 
     def sources(self) -> Iterator[ValueSource]:
-        """The layers that set this knob, strongest first. The default is not among them."""
+        """The sources that set this knob, strongest first. The default is not among them."""
         writes, files, raw = self._shared()
         if files and files[-1].locked_at:
-            yield from _under_lock(ValueSource(self, "file", files[-1]), self._unlocked_layers(writes, (), raw))
+            yield from _under_lock(ValueSource(self, "file", files[-1]), self._unlocked_sources(writes, (), raw))
         else:
-            yield from self._unlocked_layers(writes, files, raw)
+            yield from self._unlocked_sources(writes, files, raw)
 
-    def _unlocked_layers(
+    def _unlocked_sources(
         self, writes: tuple[Write, ...], files: tuple[Write, ...], raw: bytes | None
     ) -> Iterator[ValueSource]:
         local, rules = state.local_writes.get(), []
@@ -267,8 +267,8 @@ class Slot:
         """What `knob.variables` set, under our mirrors. `raw` is the text of the knob's own."""
         with state.lock:
             path, handle = (
-                mirrors.outside(self._file_key, self._source),
-                mirrors.outside(self._handle_key, self._source),
+                mirrors.outside(self._file_key, self._original),
+                mirrors.outside(self._handle_key, self._original),
             )
         if raw is path is handle is None:
             return None
@@ -287,12 +287,12 @@ class Slot:
         return dict.fromkeys(knob.variables) | {variable: text}
 
     def top(self) -> ValueSource:
-        """The layer that decides the value."""
+        """The source that decides the value."""
         local = state.local_writes.get()
         has_variable = self._key in environ.data or self.knob.old_keys or self._may_be_secret
         if self._writes or self._files or has_variable or local is not None:
-            for layer in self.sources():
-                return layer
+            for source in self.sources():
+                return source
         return ValueSource(self, "default")
 
     def default(self) -> ValueSource:
@@ -307,16 +307,16 @@ class Slot:
         shared = local is None or not (self in local or (local.rules and self in local.rules[1]))
         if text is raw and shared:
             return value if derive is None else derive(self.holder)
-        pins, layer = tuple(state.pins.values()), self.top()
-        value = layer.value()
-        if knob.stable and shared and self._source is self and not (knob.old_keys or knob.file_key):
+        all_frozen, source = tuple(state.all_frozen.values()), self.top()
+        value = source.value()
+        if knob.stable and shared and self._original is self and not (knob.old_keys or knob.file_key):
             with state.lock:
                 state.in_use.update(() if raw is None else (self._key,))
                 now = (writes, files, mirrors.outside(self._key, self))
                 still = writes is self._writes and files is self._files and raw is environ.data.get(self._key)
-                # Every thread reads the memo, so it must be right under each pin too.
-                if still and all(pin.get(self, now) == now for pin in (*pins, *state.pins.values())):
-                    self._set_memo((raw, value, knob.derive if layer.origin == "default" else None))
+                # Every thread reads the memo, so it must be right under each `FrozenKnobs` too.
+                if still and all(frozen.get(self, now) == now for frozen in (*all_frozen, *state.all_frozen.values())):
+                    self._set_memo((raw, value, knob.derive if source.origin == "default" else None))
         return value
 
     def stamp(self) -> tuple[Slot, Any, bytes | None]:
@@ -327,18 +327,18 @@ class Slot:
         """Text from `source` as a setting that may be assigned. Raises if it is none."""
         return self.knob.accept(self.knob.parse(text, name=self.name, source=source), self.name)
 
-    def assign(self, value: Any, mirror: bool = True, place: Place | None = None) -> None:
-        place = place or caller()
+    def assign(self, value: Any, mirror: bool = True, location: Location | None = None) -> None:
+        location = location or caller()
         if state.before_use and self._attaches:
             state.using()
         block = self._owning_local() if state.local_writes.get() is not None else None
         if block is None or (block.named is None and not self.knob.local):
-            write = self._prepare(value, place, False, mirror)
+            write = self._prepare(value, location, False, mirror)
             with state.lock:
                 self._commit(write, self._owning_scope())
         else:
             self.knob.require_local(self.name)
-            self._commit_local(self._prepare(value, place, True), block)
+            self._commit_local(self._prepare(value, location, True), block)
         observers.notify(self)
 
     def require_unlocked(self, setting: Any) -> None:
@@ -368,12 +368,17 @@ class Slot:
             self._set_memo(NO_MEMO)
 
     def _shared(self) -> state.Shared:
-        """The process-wide layers, as this thread or task sees them."""
+        """The process-wide sources, as this thread or task sees them."""
         local = state.local_writes.get()
-        if local is not None and (pin := local.pin) is not None and id(pin) in state.pins and self in pin:
-            return pin[self]
+        if (
+            local is not None
+            and (frozen := local.frozen) is not None
+            and id(frozen) in state.all_frozen
+            and self in frozen
+        ):
+            return frozen[self]
         with state.lock:
-            return self._writes, self._files, mirrors.outside(self._key, self._source)
+            return self._writes, self._files, mirrors.outside(self._key, self._original)
 
     def _set_memo(self, memo: Memo) -> None:
         if memo is not NO_MEMO:  # Even if this is interrupted, no reader has a memo while the slot has none.
@@ -382,14 +387,14 @@ class Slot:
             remember(memo, self.ever_local)
         self._memo = memo
 
-    def _prepare(self, value: Any, where: Place, local: bool = False, mirror: bool = True) -> Write:
+    def _prepare(self, value: Any, where: Location, local: bool = False, mirror: bool = True) -> Write:
         """Check a value and give any warning about it. Nothing changes yet."""
         last, checked, text, has_text, is_secret = self._checked
         if value is not last:
             if isinstance(value, Env):
                 return Write(env, where)
             checked, text, has_text, is_secret = self._check(value)
-        if self._source is not self:
+        if self._original is not self:
             return Write(checked, where)
         if self._files and self._files[-1].locked_at:
             self.require_unlocked(checked)
@@ -423,7 +428,7 @@ class Slot:
             holder, mine = self.holder, state.blocks.get()
             if mine and (block := mine[-1]).holder is holder and block is scopes[-1]:  # the usual case
                 return block
-            everything = None if self._source is self else holder  # a copy belongs to no scope but its own
+            everything = None if self._original is self else holder  # a copy belongs to no scope but its own
             for block in (*scopes, *mine)[::-1]:
                 if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
                     return block
@@ -446,10 +451,10 @@ class Slot:
         state.in_use.add(self._key)
         if owner is not None:
             owner.written[self] = None
-        for pin in state.my_pins() if state.pins else ():
-            if self in pin:
-                writes, files, raw = pin[self]
-                pin[self] = (writes, _with(files, write), raw) if file else (_with(writes, write), files, raw)
+        for frozen in state.my_frozen() if state.all_frozen else ():
+            if self in frozen:
+                writes, files, raw = frozen[self]
+                frozen[self] = (writes, _with(files, write), raw) if file else (_with(writes, write), files, raw)
         if file:
             self._files = _with(self._files, write)
         else:
@@ -468,12 +473,12 @@ class Slot:
             self._may_differ_by_context()
         local = state.local_writes.get()
         logs = dict(local or ())
-        state.set_locals({**logs, self: _with(logs.get(self, ()), write)}, None if local is None else local.pin)
+        state.set_locals({**logs, self: _with(logs.get(self, ()), write)}, None if local is None else local.frozen)
 
     def _drop(self, owner: Block) -> Slot:
-        for pin in state.my_pins() if state.pins else ():
-            if self in pin:
-                pin[self] = (_without(pin[self][0], owner), _without(pin[self][1], owner), pin[self][2])
+        for frozen in state.my_frozen() if state.all_frozen else ():
+            if self in frozen:
+                frozen[self] = (_without(frozen[self][0], owner), _without(frozen[self][1], owner), frozen[self][2])
         self._writes = _without(self._writes, owner)
         if self._files:
             self._files = _without(self._files, owner)
@@ -484,7 +489,7 @@ class Slot:
         """Bring the variable in line with the logs. The caller holds the lock."""
         if self._memo is not NO_MEMO:
             self._set_memo(NO_MEMO)
-        if self._source is not self:
+        if self._original is not self:
             return
         key, from_file = self._key, None
         write = self._writes[-1] if self._writes else None
@@ -492,7 +497,7 @@ class Slot:
             write = None
         last = self._files[-1] if self._files and self._files[-1].text is not None else None
         if last and (last.locked_at or not (write or self._is_set_outside())):
-            write, from_file = last, (last.text, str(last.place)) if last.mirrored and last.text else None
+            write, from_file = last, (last.text, str(last.location)) if last.mirrored and last.text else None
         if handoff.locks or (write is not None and write.locked_at):
             handoff.note_lock(key, write)
         if self._may_be_secret:

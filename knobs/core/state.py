@@ -1,4 +1,4 @@
-"""What all knobs of a process share: the lock, the open blocks, the local values and the pins."""
+"""What all knobs of a process share: the lock, the open blocks, the local values and the frozen ones."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from typing import Any
 
     # Text, or a code object and the offset of an instruction: finding its line can wait until someone asks.
-    Place = str | tuple[CodeType, int]
+    Location = str | tuple[CodeType, int]
     # The kernel that is being compiled or launched, and by slot the rules for it, latest first.
     KernelRules = tuple[str, dict[object, list["Rule"]]]
-    # A knob's process-wide layers: its assignments, its values from files, and its variable's text.
+    # A knob's process-wide sources: its assignments, its values from files, and its variable's text.
     Shared = tuple[tuple["Write", ...], tuple["Write", ...], bytes | None]
 
 
@@ -44,12 +44,12 @@ class Block:
 class Write:
     """An entry of a knob's log. One from a file has only its text, which is parsed like a variable's."""
 
-    __slots__ = ("mirrored", "owner", "place", "text", "value")
+    __slots__ = ("location", "mirrored", "owner", "text", "value")
     locked_at: str | None = None
 
-    def __init__(self, value: Any, place: Place, text: bytes | None = None, mirrored: bool = False) -> None:
+    def __init__(self, value: Any, location: Location, text: bytes | None = None, mirrored: bool = False) -> None:
         self.value = value
-        self.place = place
+        self.location = location
         self.text = text
         self.mirrored = mirrored
         self.owner: Block | None = None
@@ -60,8 +60,8 @@ class LockedWrite(Write):
 
     __slots__ = ("locked_at",)
 
-    def __init__(self, place: str, text: bytes, mirrored: bool, locked_at: str) -> None:
-        super().__init__(None, place, text, mirrored)
+    def __init__(self, location: str, text: bytes, mirrored: bool, locked_at: str) -> None:
+        super().__init__(None, location, text, mirrored)
         self.locked_at = locked_at
 
 
@@ -70,8 +70,8 @@ class FaultyWrite(Write):
 
     __slots__ = ("fault",)
 
-    def __init__(self, place: str, fault: str) -> None:
-        super().__init__(None, place)
+    def __init__(self, location: str, fault: str) -> None:
+        super().__init__(None, location)
         self.fault = fault
 
 
@@ -82,10 +82,10 @@ class Rule:
         self.pattern, self.slot, self.origin, self.write = pattern, slot, origin, write
 
 
-class Pinned(dict[object, "Shared"]):
-    """By slot, the process-wide layers at one moment, and the later changes by the code that runs under it."""
+class FrozenSources(dict[object, "Shared"]):
+    """By slot, the process-wide sources at one moment, and the later changes by the code that runs under it."""
 
-    outer: Pinned | None = None
+    outer: FrozenSources | None = None
 
 
 class Locals(dict[object, "tuple[Write, ...]"]):
@@ -93,17 +93,17 @@ class Locals(dict[object, "tuple[Write, ...]"]):
 
     memo: Any = None
 
-    def __init__(self, writes: Any = (), pin: Pinned | None = None, rules: KernelRules | None = None) -> None:
+    def __init__(self, writes: Any = (), frozen: FrozenSources | None = None, rules: KernelRules | None = None) -> None:
         super().__init__(writes)
-        self.pin, self.rules = pin, rules
+        self.frozen, self.rules = frozen, rules
 
 
 scopes: list[Block] = []
 blocks: ContextVar[tuple[Block, ...]] = ContextVar("knobs.blocks", default=())
 local_writes: ContextVar[Locals | None] = ContextVar("knobs.locals", default=None)
-in_use: set[bytes] = set()  # the variables of the knobs that have been seen set, in any layer
-pins: dict[int, Pinned] = {}  # those in force, by `id`
-os.register_at_fork(after_in_child=pins.clear)
+in_use: set[bytes] = set()  # the variables of the knobs that have been seen set, in any source
+all_frozen: dict[int, FrozenSources] = {}  # those in force, by `id`
+os.register_at_fork(after_in_child=all_frozen.clear)
 
 # Called before every write, `scope` and `local`; one that has done its job removes itself.
 before_use: list[Callable[[], None]] = []
@@ -114,17 +114,17 @@ def using() -> None:
         callback()
 
 
-def set_locals(writes: Any, pin: Pinned | None) -> None:
+def set_locals(writes: Any, frozen: FrozenSources | None) -> None:
     naming = any(block.named is not None for block in blocks.get())
     rules = None if (local := local_writes.get()) is None else local.rules
-    local_writes.set(Locals(writes, pin, rules) if writes or pin is not None or naming or rules else None)
+    local_writes.set(Locals(writes, frozen, rules) if writes or frozen is not None or naming or rules else None)
 
 
-def my_pins() -> list[Pinned]:
+def my_frozen() -> list[FrozenSources]:
     """Those that this thread or task is under, innermost first."""
     local, found = local_writes.get(), []
-    pin = None if local is None else local.pin
-    while pin is not None and id(pin) in pins:
-        found.append(pin)
-        pin = pin.outer
+    frozen = None if local is None else local.frozen
+    while frozen is not None and id(frozen) in all_frozen:
+        found.append(frozen)
+        frozen = frozen.outer
     return found

@@ -158,10 +158,10 @@ def complaints(error: ValidationError, *, secret: bool) -> list[str]:
     for detail in error.errors(include_url=False)[:5]:
         quotes = detail["type"] in ("value_error", "assertion_error", "union_tag_invalid")
         message = "A validator refused it" if secret and quotes else detail["msg"].removeprefix("Value error, ")
-        place = ".".join(map(str, detail["loc"]))
-        if secret and (detail["type"] == "extra_forbidden" or "[key]" in place):
-            place = ""  # the user's own words
-        sentences.append(f"{place[:80]}{': ' if place else ''}{without_passwords(message)[:300].rstrip('.')}.")
+        location = ".".join(map(str, detail["loc"]))
+        if secret and (detail["type"] == "extra_forbidden" or "[key]" in location):
+            location = ""  # the user's own words
+        sentences.append(f"{location[:80]}{': ' if location else ''}{without_passwords(message)[:300].rstrip('.')}.")
     return sentences
 
 

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 PRINTS: _Prints = {"in_key": "it only reports on a compile", "recompiles": True}
 
 # By knob: a function of the new value that says why it comes too late, if it does. The bridge adds to it.
-too_late: dict[Slot, Callable[[Any], str | None]] = {}
+late_write_checks: dict[Slot, Callable[[Any], str | None]] = {}
 
 
-def lacking(slot: Slot) -> str | None:
+def why_unsupported(slot: Slot) -> str | None:
     """Say so if the installed Triton does not have this knob."""
     releases = slot.knob.releases
     if releases is None or release.has(releases) or release.version() is None:
@@ -56,7 +56,7 @@ class triton_namespace(base_knobs):
 
     def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
         knob = slot.knob
-        if knob.releases != "3.4+" and (message := lacking(slot)):
+        if knob.releases != "3.4+" and (message := why_unsupported(slot)):
             warn(message)
         elif knob.native and not mirrored:
             warn(
@@ -67,5 +67,5 @@ class triton_namespace(base_knobs):
             warn(
                 f"{slot.name} is read once, by `import triton`, so it now affects only child processes. Set it earlier."
             )
-        elif (late := too_late.get(slot)) and (message := late(value)):
+        elif (late := late_write_checks.get(slot)) and (message := late(value)):
             warn(message)

@@ -72,8 +72,8 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
     def _inherited(self, holder: Any) -> str:
         if self.follows is not None and holder is not None:
             leader = getattr(type(holder), self.follows)
-            layer = slot_of(holder, leader).top()
-            chosen = None if layer.origin == "default" else leader.chosen(layer.setting())
+            source = slot_of(holder, leader).top()
+            chosen = None if source.origin == "default" else leader.chosen(source.setting())
             if chosen is not None or not release.has(self.releases):
                 return str(chosen or leader.default_path)
         return self.default_path

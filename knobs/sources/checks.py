@@ -12,7 +12,7 @@ from knobs.core import environ, registry, rules
 from knobs.core.errors import KnobError, did_you_mean
 from knobs.core.slots import Slot
 from knobs.namespaces import unsigned
-from knobs.namespaces.base import lacking
+from knobs.namespaces.base import why_unsupported
 from knobs.sources import report
 from knobs.sources.conflicts import contradictions
 
@@ -35,10 +35,10 @@ def findings() -> list[Finding]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # what reading a knob warns of is among the findings
         found = [finding for slot in registry.slots() for finding in _of_knob(slot)]
-        for rule in rules.layers(registry.slots()):
-            if error := report.layer(rule).error:
+        for rule in rules.sources(registry.slots()):
+            if error := report.shown(rule).error:
                 found.append(Finding("invalid", rule.slot.name, error))
-            elif message := lacking(rule.slot):
+            elif message := why_unsupported(rule.slot):
                 found.append(Finding("unsupported", rule.slot.name, message.removesuffix(" The value is kept.")))
         found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
         for one, other, consequence in contradictions():
@@ -63,13 +63,13 @@ def _unsigned() -> Iterator[Finding]:
 
 
 def _of_knob(slot: Slot) -> Iterator[Finding]:
-    knob, layers = slot.knob, report.layers(slot)
-    for each in layers:
-        if each.error and (each.origin != "default" or each is layers[0]):
+    knob, sources = slot.knob, report.sources(slot)
+    for each in sources:
+        if each.error and (each.origin != "default" or each is sources[0]):
             yield Finding("invalid", slot.name, each.error)
         if knob.renamed and each.where in knob.old_keys:
             yield Finding("deprecated", slot.name, f"{each.where} has been renamed: set {knob.key} instead.", False)
-    if layers[0].origin != "default" and (message := lacking(slot)):
+    if sources[0].origin != "default" and (message := why_unsupported(slot)):
         yield Finding("unsupported", slot.name, f"{message.removesuffix(' The value is kept.')} Unset it.")
     if message := hidden(slot):
         yield Finding("hidden", slot.name, message, False)
@@ -77,9 +77,9 @@ def _of_knob(slot: Slot) -> Iterator[Finding]:
 
 def hidden(slot: Slot) -> str | None:
     """Say so if a variable overrules a file's value with another."""
-    if not any(layer.origin == "file" for layer in slot.sources()):
+    if not any(source.origin == "file" for source in slot.sources()):
         return None
-    top, *below = report.layers(slot)
+    top, *below = report.sources(slot)
     for each in below:
         if (top.origin, each.origin) == ("env", "file") and top.value != each.value:
             return f"{slot.name} from {each.where} has no effect while {top.where} is set. Unset that to use it."
@@ -95,7 +95,7 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
     known = {key: slot for slot in registry.slots() for key in _variables(slot)}
     squeezed = {_letters(key): key for key in known if len(key) >= 8}
     by_name = {slot.name.replace(".", "_").upper(): slot.knob.key for slot in known.values()}
-    ours = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.by_name())
+    own_prefixes = tuple(f"KNOBS_{namespace.upper()}_" for namespace in registry.by_name())
     adopted = [slot.knob.reads for slot in known.values() if hasattr(slot.knob, "reads")]  # from settings classes
     for name, where in names:
         if name in known or len(name) > 100 or any(reads(name) for reads in adopted):
@@ -111,7 +111,7 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
             yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?")
         elif prefix in ("KNOBS", "TRITON") and rest in by_name:
             yield Finding("misspelt", name, f"{message} Did you mean {by_name[rest]!r}?", prefix == "KNOBS")
-        elif name.upper().startswith(ours):
+        elif name.upper().startswith(own_prefixes):
             yield Finding("misspelt", name, f"{message} {did_you_mean(name, known, '`knobs show` lists them.')}")
         elif slips == 2 and len(word) >= 16:
             yield Finding("misspelt", name, f"{message} Did you mean {nearest!r}?", False)

@@ -79,12 +79,12 @@ class _Inherited(_NoValue):
         return reason if isinstance(reason, cls) else cls(f"depends on line {line}, whose variable {reason}")
 
 
-def read(file: str, text: str, problems: list[Problem], is_ours: Callable[[str], bool]) -> list[Statement]:
+def read(file: str, text: str, problems: list[Problem], is_knob: Callable[[str], bool]) -> list[Statement]:
     """The statements that set one of our variables. Another's fault counts only if one of ours refers to it."""
     if version := re.search(rf"(?m)^{VERSION_COMMENT} ([0-9]{{1,9}})\b", text):
         texts.refuse_newer(file, text.count("\n", 0, version.start()) + 1, version[1])
     found = list(scan(file, text, problems))
-    if not any(is_ours(each.name) for each in found):
+    if not any(is_knob(each.name) for each in found):
         return []
     known: dict[str, str | _NoValue] = {}
     statements = []
@@ -96,14 +96,14 @@ def read(file: str, text: str, problems: list[Problem], is_ours: Callable[[str],
             known[name] = value = _expand(source, _OUTSIDE_QUOTES, known)
         except _NoValue as reason:
             known[name] = _Inherited.of(reason, line)
-            if is_ours(name):
+            if is_knob(name):
                 problems.append(Problem(file, line, f"{name} {reason}"))
                 texts.give_up_if_hopeless(file, problems)
             continue
         size += len(value)
         if size > 4 * texts.MAX_BYTES:
             raise FileError(Problem(file, line, "its `$` references expand past the limit of 4 MiB. Use fewer."))
-        if is_ours(name):
+        if is_knob(name):
             statements.append(Statement((name,), value, line))
     return statements
 

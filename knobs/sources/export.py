@@ -67,22 +67,22 @@ def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[ValueSource]) -> dic
     locked = [slot.name for slot in slots if slot.top().locked_at]
     found: dict[tuple[str, ...], Any] = {("locked",): locked} if locked else {}
     for rule in rules:
-        if rule.slot.knob.key and not rule.slot.knob.secret and not report.layer(rule).error:
+        if rule.slot.knob.key and not rule.slot.knob.secret and not report.shown(rule).error:
             data, text = without_passwords(_data_and_text(rule))
             path = ("kernels", str(rule.pattern), *rule.slot.name.split("."))
             found[path] = (text or "") if _has_null(data) else data
     return found
 
 
-def _data_and_text(layer: ValueSource) -> tuple[Any, str | None]:
+def _data_and_text(source: ValueSource) -> tuple[Any, str | None]:
     """Its setting as data, and as a variable's text."""
-    slot, knob = layer.slot, layer.slot.knob
+    slot, knob = source.slot, source.slot.knob
     foreign = not type(knob).__module__.startswith("knobs.")
-    if (text := layer.text()) and foreign:
+    if (text := source.text()) and foreign:
         return text.strip(), text.strip()  # someone else's descriptor may have no way back from its value
-    setting = values.anchored(knob, knob.get() if knob.reads_itself and foreign else layer.setting(), os.curdir)
+    setting = values.anchored(knob, knob.get() if knob.reads_itself and foreign else source.setting(), os.curdir)
     data, canonical = values.to_data(knob, setting), values.variable_text(knob, setting)
-    if canonical is None and layer.origin != "default" and setting is not None:
+    if canonical is None and source.origin != "default" and setting is not None:
         warn(f"{slot.name} is left out: no text stands for its value. Set it in code.")
     return canonical if isinstance(data, str) else data, canonical  # a string in a file is read as a variable's text
 

@@ -85,21 +85,21 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
             for_kernels[bool(name)].extend(given[name].rules)
             locks |= given[name].locks
 
-    places, chosen = tuple(f"{file}:" for file in read), plain | of_profile
-    loaded = [layer for slot in registry.slots() for layer in slot.sources() if layer.origin == "file"]
-    for layer in [layer for layer in loaded if layer.locked_at and not layer.locked_at.startswith(places)]:
-        entry = chosen.pop(layer.slot, None)  # An earlier load holds it.
-        locks.pop(layer.slot, None)
-        if entry and layer.slot.parse(*entry) != layer.setting():
-            problems.append(_against_lock(entry[1].rpartition(":")[0], layer.slot, entry, str(layer.locked_at)))
+    locations, chosen = tuple(f"{file}:" for file in read), plain | of_profile
+    loaded = [source for slot in registry.slots() for source in slot.sources() if source.origin == "file"]
+    for source in [source for source in loaded if source.locked_at and not source.locked_at.startswith(locations)]:
+        entry = chosen.pop(source.slot, None)  # An earlier load holds it.
+        locks.pop(source.slot, None)
+        if entry and source.slot.parse(*entry) != source.setting():
+            problems.append(_against_lock(entry[1].rpartition(":")[0], source.slot, entry, str(source.locked_at)))
     if problems:
         raise FileError(*problems)
 
-    stale = [layer.slot for layer in loaded if str(layer.locked_at or layer.where).startswith(places)]
+    stale = [source.slot for source in loaded if str(source.locked_at or source.where).startswith(locations)]
     if any(for_kernels) or "knobs.core.rules" in sys.modules or environ.getenv("KNOBS_KERNELS"):
         from knobs.core import rules
 
-        rules.set_from_files([*for_kernels[0], *for_kernels[1]], places)
+        rules.set_from_files([*for_kernels[0], *for_kernels[1]], locations)
     blocks.set_from_files(dict.fromkeys(stale) | chosen, locks)
     return [file for file in files if not any(read[file].statements.values())]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from knobs.core import registry
 from knobs.core.declaration import Declaration
-from knobs.core.explaining import ShownLayer, all_layers
+from knobs.core.explaining import ShownSource, all_sources
 from knobs.core.namespace import at_defaults
 from knobs.core.printable import without_passwords
 from knobs.core.slots import Slot, ValueSource
@@ -24,19 +24,19 @@ def _value(found: ValueSource) -> Any:
     return values.to_data(found.slot.knob, found.value())
 
 
-def layer(found: ValueSource) -> ShownLayer:
+def shown(found: ValueSource) -> ShownSource:
     """A tool is given by its path, and is run only if someone chose it."""
-    return ShownLayer(found, _value if found.slot.knob.reads_itself else _setting)
+    return ShownSource(found, _value if found.slot.knob.reads_itself else _setting)
 
 
-def current(slot: Slot) -> ShownLayer:
-    """The layer that decides the value."""
-    return layer(slot.top())
+def current(slot: Slot) -> ShownSource:
+    """The source that decides the value."""
+    return shown(slot.top())
 
 
-def layers(slot: Slot) -> list[ShownLayer]:
-    """Every layer that has a value, strongest first, down to the default."""
-    return list(map(layer, all_layers(slot)))
+def sources(slot: Slot) -> list[ShownSource]:
+    """Every source that has a value, strongest first, down to the default."""
+    return list(map(shown, all_sources(slot)))
 
 
 def type_name(knob: Declaration[Any, Any]) -> str:
@@ -72,11 +72,11 @@ def portable_default(slot: Slot) -> Any:
     knob = slot.knob
     if knob.kind == "tool":
         return None
-    twins = registry.spellings(at_defaults(slot.holder))  # A default may derive from other knobs.
+    copies = registry.spellings(at_defaults(slot.holder))  # A default may derive from other knobs.
     if knob.reads_itself and not values.is_typed(knob):
         data = without_passwords(knob.default) if isinstance(knob.default, bool | int | float | str) else None
     else:
-        data = ShownLayer(twins[knob.name].default(), _setting).value
+        data = ShownSource(copies[knob.name].default(), _setting).value
     if knob.kind != "path" or not data:
         return data
     if data.startswith(release.bundled("")):

@@ -72,7 +72,7 @@ class _settings_knobs(base_knobs):
         """By variable, the texts that the environment gives through a handle or `NAME_FILE`."""
         found = {}
         for slot in registry.slots(self):
-            shown = next((layer for layer in slot.sources() if layer.in_environment), None)
+            shown = next((source for source in slot.sources() if source.in_environment), None)
             if shown and shown.where not in slot.knob.old_keys and environ.getenv(slot.knob.key) is None:
                 shown.setting()  # which raises if it gives no value
                 found[slot.knob.key] = shown.text()
@@ -84,7 +84,7 @@ class _settings_knobs(base_knobs):
         return self._reader.validate(data, copy.deepcopy(made | written))
 
     def _present(self) -> tuple[pydantic.BaseModel | None, Data]:
-        """The class's instance, unless it refuses the values; and what the sources and layers say of each field."""
+        """The class's instance, unless it refuses the values; and what the sources and sources say of each field."""
         data, written = state = self._reader.data(), self._written()
         if (last := self._last)[0] != state:
             try:
@@ -163,14 +163,14 @@ class _env_field(env_typed[Any]):
             return pydantic.TypeAdapter(self.annotation, config=config)
         return super().adapter
 
-    def value_in(self, layer: ValueSource) -> Any:
-        """The class speaks for the layer that decides. It would see a stronger one through the variable."""
-        if layer.is_indirect:
-            layer.setting()  # which raises if it gives no value
+    def value_in(self, source: ValueSource) -> Any:
+        """The class speaks for the source that decides. It would see a stronger one through the variable."""
+        if source.is_indirect:
+            source.setting()  # which raises if it gives no value
         top = registry.spellings(self.holder)[self.name].top()
-        if (top.origin, top.where) == (layer.origin, layer.where):
+        if (top.origin, top.where) == (source.origin, source.where):
             return self.get()
-        return copy.deepcopy(layer.setting()) if layer.origin == "default" else self.transform(layer.setting())
+        return copy.deepcopy(source.setting()) if source.origin == "default" else self.transform(source.setting())
 
     def get(self) -> Any:
         instance, given = self.holder._present()

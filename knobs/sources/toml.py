@@ -92,8 +92,8 @@ def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...])
             path, source = section + _split(match["key"]), text[match.start("rest") : end]
         else:
             is_header = match["rest"].startswith("[")
-            is_ours = section is not None and _folded(section, table) == table
-            if is_ours or (is_header and table and ".".join(table) in match[0]):
+            is_in_table = section is not None and _folded(section, table) == table
+            if is_in_table or (is_header and table and ".".join(table) in match[0]):
                 problems.append(Problem(file, line, "expected `name = value`, `[table]` or a `# comment`."))
             section = None if is_header else section  # the keys that follow belong to no table that we know
             continue

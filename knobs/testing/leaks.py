@@ -11,11 +11,11 @@ from knobs.core.slots import Slot
 _Snapshot = dict[Slot, list[tuple[str, Any]]]
 
 
-def _layers(slot: Slot) -> list[tuple[str, Any]]:
+def _what_is_set(slot: Slot) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    for layer in slot.sources():
-        value: Any = layer.setting() if layer.written else layer.text()
-        found.append((layer.origin, list(value.calls) if hasattr(value, "calls") else value))
+    for source in slot.sources():
+        value: Any = source.setting() if source.written else source.text()
+        found.append((source.origin, list(value.calls) if hasattr(value, "calls") else value))
     if slot.knob.kind == "hook chain" and (calls := slot.default().setting().calls):
         found.append(("hooks", list(calls)))
     return found
@@ -23,7 +23,7 @@ def _layers(slot: Slot) -> list[tuple[str, Any]]:
 
 def snapshot() -> _Snapshot:
     state.using()  # so that a write to `triton.knobs` is seen too
-    return {slot: _layers(slot) for slot in registry.slots()}
+    return {slot: _what_is_set(slot) for slot in registry.slots()}
 
 
 def changes(before: _Snapshot, ignored: Container[str]) -> list[str]:
@@ -33,10 +33,10 @@ def changes(before: _Snapshot, ignored: Container[str]) -> list[str]:
     phrases = []
     for slot in registry.slots():
         # A namespace that the test registered has no earlier state: only what the test assigned counts.
-        earlier = before.get(slot, [layer for layer in _layers(slot) if layer[0] in ("env", "file")])
-        if slot.name not in ignored and _layers(slot) != earlier:
+        earlier = before.get(slot, [source for source in _what_is_set(slot) if source[0] in ("env", "file")])
+        if slot.name not in ignored and _what_is_set(slot) != earlier:
             now = report.current(slot)
             value = now.error or report.as_text(slot.knob, now.value) or "unset"
-            place = "" if now.origin == "default" else f" ({now.origin}, {now.where})"
-            phrases.append(f"{slot.name} changed: it is now {value}{place}")
+            location = "" if now.origin == "default" else f" ({now.origin}, {now.where})"
+            phrases.append(f"{slot.name} changed: it is now {value}{location}")
     return phrases

@@ -47,8 +47,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     folder = early_config.inipath.parent if early_config.inipath else early_config.rootpath
     file = folder / os.path.expanduser(name)
-    places = [place for _, place in handoff.shown.values()] + [place for _, place, _ in handoff.locks.values()]
-    inherited = {os.path.realpath(place.rpartition(":")[0]) for place in places}
+    locations = [location for _, location in handoff.shown.values()] + [
+        location for _, location, _ in handoff.locks.values()
+    ]
+    inherited = {os.path.realpath(location.rpartition(":")[0]) for location in locations}
     if os.path.realpath(file) not in inherited:  # A second load would undo the parent's profile.
         _first_loads[early_config] = _load(file)
     knobs.install()

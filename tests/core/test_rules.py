@@ -8,7 +8,7 @@ import pytest
 
 import knobs
 from knobs.core import registry, rules
-from knobs.namespaces.base import lacking
+from knobs.namespaces.base import why_unsupported
 from tests.support import run_python
 
 
@@ -85,7 +85,9 @@ def test_a_load_in_a_child_replaces_the_rules_that_it_inherited_from_that_file(t
 
 
 def test_a_files_rule_for_a_knob_that_this_triton_lacks_warns(tmp_path):
-    slot = next(each for each in registry.slots() if each.in_key and each.knob.kind == "boolean" and lacking(each))
+    slot = next(
+        each for each in registry.slots() if each.in_key and each.knob.kind == "boolean" and why_unsupported(each)
+    )
     (tmp_path / "knobs.toml").write_text(f"kernels.a.{slot.name} = true")
     with pytest.warns(knobs.KnobWarning, match="has no effect in Triton"):
         knobs.load(tmp_path / "knobs.toml")

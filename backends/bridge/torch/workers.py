@@ -13,7 +13,7 @@ from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Group
 from knobs.backends.kernels.snapshot import chosen_by_inductor
 from knobs.core import state, transfer
-from knobs.core.pinning import FrozenKnobs
+from knobs.core.frozen_knobs import FrozenKnobs
 from knobs.namespaces import runtime
 
 Job = Callable[..., Any]

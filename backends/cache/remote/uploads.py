@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from knobs.backends import log
-from knobs.core.pinning import FrozenKnobs
+from knobs.core.frozen_knobs import FrozenKnobs
 from knobs.namespaces import cache
 
 _THREADS = 16

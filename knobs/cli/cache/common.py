@@ -84,10 +84,10 @@ def one_for_each_key(rows: Iterable[Row]) -> list[Row]:
     return list({row.key: row for row in ordered if row.kind != "unfinished"}.values())
 
 
-def warn_of_missing_targets(targets: tuple[str, ...], found: Collection[str], place: str) -> None:
+def warn_of_missing_targets(targets: tuple[str, ...], found: Collection[str], location: str) -> None:
     """What serves any target is selected all the same, and would hide a mistyped one."""
     for target in sorted(set(map(target_name, targets)) - set(found)):
-        output.warning(f"nothing selected in {place} is for the target {target!r}. Write it as sm90, gfx942 or cpu.")
+        output.warning(f"nothing selected in {location} is for the target {target!r}. Write it as sm90, gfx942 or cpu.")
 
 
 def warn_of_skipped(skipped: Iterable[str]) -> None:

@@ -58,7 +58,7 @@ def _usable_servers(lists: bool) -> list[Server]:
 def _on_each_server(
     doing: str, work: Callable[[Transfer], T], jobs: int = _JOBS, *, lists: bool = True, needs_all: bool = True
 ) -> Iterator[tuple[str, T]]:
-    """The place of each server, nearest first, and what `work` made of it.
+    """The server of each server, nearest first, and what `work` made of it.
 
     One that fails does not keep the work from those behind it. Unless `needs_all`, only the last one must not fail.
     """
@@ -84,8 +84,8 @@ def _on_each_server(
 
 def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition: str) -> None:
     rows: list[dict[str, Any]] = [
-        {"server": place, **{name: len(keys) for name, keys in vars(summary).items()}, "skipped": summary.skipped}
-        for place, summary in summaries.items()
+        {"server": server, **{name: len(keys) for name, keys in vars(summary).items()}, "skipped": summary.skipped}
+        for server, summary in summaries.items()
     ]
     if as_json:
         output.print_json(rows)
@@ -139,11 +139,11 @@ def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool
         _on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs, needs_all=False)
     )
     moves.mark_as_filled(store)
-    places_asked = ", ".join(summaries)
+    servers_asked = ", ".join(summaries)
     if not any(keys for summary in summaries.values() for keys in vars(summary).values()):
-        output.warning(f"no {'matching ' if pattern or targets else ''}entries in {places_asked}.")
+        output.warning(f"no {'matching ' if pattern or targets else ''}entries in {servers_asked}.")
     elif targets:
-        warn_of_missing_targets(targets, {row.target for row in matching([store], pattern, targets)}, places_asked)
+        warn_of_missing_targets(targets, {row.target for row in matching([store], pattern, targets)}, servers_asked)
     _report(summaries, as_json, "Pulled", "from")
 
 
@@ -155,15 +155,15 @@ def _refuse_layers(layers: bool) -> None:
 def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, as_json: bool) -> None:
     _refuse_layers(layers)
     found = dict(_on_each_server("Reading", lambda source: source.entries(wanted(pattern, targets))))
-    rows = [(each, place) for place, listed in found.items() for each in listed]
+    rows = [(each, server) for server, listed in found.items() for each in listed]
     rows.sort(key=lambda row: ({"used": -(row[0].stored or 0), "size": -row[0].size}.get(sort, 0), row[0].name))
     if as_json:
-        output.print_json([{**each._asdict(), "server": place} for each, place in rows])
+        output.print_json([{**each._asdict(), "server": server} for each, server in rows])
     elif rows:
         now, several = time.time(), len(found) > 1
         cells = (
-            (name, output.size(size), stored and ago(now - stored), key, *[place] * several)
-            for (key, _, name, _, size, stored), place in rows
+            (name, output.size(size), stored and ago(now - stored), key, *[server] * several)
+            for (key, _, name, _, size, stored), server in rows
         )
         output.table(("name", "size", "stored", "key", *["server"] * several), cells, right=("size", "stored"))
     else:
@@ -177,14 +177,14 @@ def verify(repair: bool, layers: bool, as_json: bool) -> None:
         raise click.UsageError(f"--repair is for cache.dir, and nothing is deleted from a server. {mend}")
     found = dict(_on_each_server("Verifying", lambda source: source.verify()))
     states = Counter(each.state for verdicts in found.values() for each in verdicts)
-    problems = [{**each._asdict(), "server": place} for place in found for each in found[place] if each.detail]
+    problems = [{**each._asdict(), "server": server} for server in found for each in found[server] if each.detail]
     if as_json:
         output.print_json({"ok": not problems, "counts": states, "problems": problems})
     else:
         output.table((), ((Styled(each["state"], "bad"), each["key"], each["detail"]) for each in problems))
-        for place, verdicts in found.items():
+        for server, verdicts in found.items():
             counts = ", ".join(f"{n} {state}" for state, n in Counter(each.state for each in verdicts).most_common())
-            output.echo(f"Entries and tuning results in {place}: {counts or 'none'}.")
+            output.echo(f"Entries and tuning results in {server}: {counts or 'none'}.")
         if any("cache.signing_key" in each["detail"] for each in problems):
             output.echo("Check first that cache.signing_key is the one that the other machines have.")
         if states["damaged"]:

@@ -24,7 +24,7 @@ from knobs.backends.kernels.key import Key
 from knobs.backends.kernels.pre_hooks import only_sets_block_shapes
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SharedRuns
-from knobs.core.pinning import FrozenKnobs
+from knobs.core.frozen_knobs import FrozenKnobs
 from knobs.namespaces import autotuning, cache, compilation, runtime
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from knobs.backends.bridge.triton.autotune.artifact_tuning import choose_with_ar
 from knobs.backends.bridge.triton.launch import memory, recorder
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.core.errors import KnobError
-from knobs.core.pinning import FrozenKnobs
+from knobs.core.frozen_knobs import FrozenKnobs
 from knobs.namespaces import autotuning, cpu
 
 _CLASS = "triton.runtime.autotuner:Autotuner"

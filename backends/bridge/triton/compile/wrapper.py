@@ -24,7 +24,7 @@ from knobs.backends.kernels.source_key import SourceKey, TextKey
 from knobs.backends.kernels.sources import among_threads
 from knobs.core import environ, registry, rules, state
 from knobs.core.errors import warn_once
-from knobs.core.pinning import FrozenKnobs
+from knobs.core.frozen_knobs import FrozenKnobs
 from knobs.namespaces import compilation, release
 
 _ATTEMPTS = 3

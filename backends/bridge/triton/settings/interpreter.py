@@ -16,7 +16,7 @@ from knobs.backends.bridge.replacing import Changes
 from knobs.core import registry
 from knobs.core.errors import KnobError
 from knobs.namespaces import runtime
-from knobs.namespaces.base import too_late
+from knobs.namespaces.base import late_write_checks
 
 group = Group("interpreter", lost="runtime.interpret works only when set before `import triton`")
 tidying = Group("tidying", lost="a compile after an interpreted launch may fail")
@@ -24,7 +24,7 @@ tidying = Group("tidying", lost="a compile after an interpreted launch may fail"
 
 @group.setup
 def _warn_of_late_writes(changes: Changes) -> None:
-    changes.set_item(too_late, registry.find("runtime.interpret"), _too_late)
+    changes.set_item(late_write_checks, registry.find("runtime.interpret"), _too_late)
 
 
 @group.replace("triton.runtime.jit:JITFunction.__call__")

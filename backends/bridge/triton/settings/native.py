@@ -19,10 +19,10 @@ from knobs.backends.kernels import snapshot
 from knobs.backends.kernels.compiling import Compile, current
 from knobs.core import environ, observers, registry, rules, state
 from knobs.core.errors import KnobError
-from knobs.core.pinning import deciding_sources
+from knobs.core.frozen_knobs import deciding_sources
 from knobs.core.slots import Slot, ValueSource
 from knobs.namespaces import compilation, release, runtime
-from knobs.namespaces.base import too_late
+from knobs.namespaces.base import late_write_checks
 
 _slots: dict[bytes, Slot] = {}
 _wanted: set[Slot] = set()
@@ -45,7 +45,7 @@ def _show_the_knobs(changes: Changes) -> None:
     _wanted.update(_slots.values())
     changes.observe(lambda _: _align(), _wanted.__contains__)
     changes.append(snapshot.mismatches, _align)
-    changes.set_item(too_late, registry.find("runtime.default_backend"), _driver_is_chosen)
+    changes.set_item(late_write_checks, registry.find("runtime.default_backend"), _driver_is_chosen)
     changes.set_item(vars(environ), "reporting", True)
     _align()
 

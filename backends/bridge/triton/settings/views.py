@@ -26,7 +26,7 @@ from knobs.core.hooks import HookChain, proxy_of
 from knobs.core.reading import Traceable, reader
 from knobs.core.slots import Slot, env
 from knobs.namespaces import protocols, tools
-from knobs.namespaces.base import lacking
+from knobs.namespaces.base import why_unsupported
 
 _views: dict[str, Any] = {}  # the objects of `triton.knobs` that show our values, by name
 
@@ -65,7 +65,7 @@ def _connect(changes: Changes) -> None:
     type(theirs.compilation).always_compile = Traceable(_always_compile, registry.find("compilation.always_compile"))
     type(theirs.cache).redis = theirs.redis  # where Triton's Redis backend looks for it
     for slot in registry.slots():
-        message = lacking(slot) if slot.top().origin == "env" else None
+        message = why_unsupported(slot) if slot.top().origin == "env" else None
         if message:
             warn_once(slot.name, message)
 

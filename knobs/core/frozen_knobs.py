@@ -40,17 +40,17 @@ def _index() -> _Index:
     return _latest
 
 
-def _in_force() -> state.Pinned | None:
+def _in_force() -> state.FrozenSources | None:
     local = state.local_writes.get()
-    return local.pin if local is not None and id(local.pin) in state.pins else None
+    return local.frozen if local is not None and id(local.frozen) in state.all_frozen else None
 
 
 def _own_direct_write(key: bytes, raw: bytes | None) -> None:
-    for pin in state.my_pins():
+    for frozen in state.my_frozen():
         state.in_use.add(key)
         for slot in registry.slots():
-            if slot._key == key and slot in pin:
-                pin[slot] = (*pin[slot][:2], raw)
+            if slot._key == key and slot in frozen:
+                frozen[slot] = (*frozen[slot][:2], raw)
                 with state.lock:
                     slot._set_memo(NO_MEMO)
 
@@ -61,34 +61,34 @@ environ.before_direct_write.append(_own_direct_write)
 class FrozenKnobs:
     """Inside `with`, knobs read as they did when this was made, except for what the block writes itself.
 
-    Hooks, knobs that C++ reads and those that cannot be `local` are not held. A pin made inside another copies it.
+    Hooks, knobs that C++ reads and those that cannot be `local` are not held. A frozen made inside another copies it.
     """
 
     def __init__(self) -> None:
-        self._pinned = pinned = state.Pinned()
+        self._frozen = frozen = state.FrozenSources()
         if (outer := _in_force()) is not None:
-            pinned.update(outer)
+            frozen.update(outer)
         index, texts = _index(), environ.data
         with state.lock:
             if outer is None:
-                pinned.update(index.unset)
+                frozen.update(index.unset)
                 for slot in index.in_use():
                     if slot._memo is not NO_MEMO and slot._memo[0] is not texts.get(slot._key):
                         slot._set_memo(NO_MEMO)  # The variable could change back.
-                    if slot in pinned:
-                        pinned[slot] = (slot._writes, slot._files, mirrors.outside(slot._key, slot))
-            state.pins[id(pinned)] = pinned
+                    if slot in frozen:
+                        frozen[slot] = (slot._writes, slot._files, mirrors.outside(slot._key, slot))
+            state.all_frozen[id(frozen)] = frozen
 
     def __enter__(self) -> None:
-        self._pinned.outer = _in_force()
-        state.set_locals(state.local_writes.get() or (), self._pinned)
+        self._frozen.outer = _in_force()
+        state.set_locals(state.local_writes.get() or (), self._frozen)
 
     def __exit__(self, *_: object) -> None:
-        state.set_locals(state.local_writes.get() or (), self._pinned.outer)
+        state.set_locals(state.local_writes.get() or (), self._frozen.outer)
         self.__del__()
 
     def __del__(self) -> None:
-        state.pins.pop(id(self._pinned), None)
+        state.all_frozen.pop(id(self._frozen), None)
 
 
 def deciding_sources(wanted: Container[Slot]) -> list[ValueSource]:
