@@ -97,6 +97,7 @@ propagate_env: bool = True
 
 
 def _attach() -> None:
+    """Attach the bridge to Triton. This runs once, at the first use of a knob that Triton depends on."""
     from knobs.backends import bridge
 
     bridge.attach()

@@ -29,10 +29,12 @@ _STYLES = {runs.PASSES: "good", runs.FAILS: "bad", runs.UNKNOWN: "warn"}
 
 
 class _Side(NamedTuple):
+    """The settings files and the profile of `--good` or of `--bad`."""
+
     files: list[str]
     profile: str | None
     arguments: list[str]
-    """Those with which `knobs run` gets the same."""
+    """The arguments that give `knobs run` the same settings."""
 
 
 def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
@@ -69,7 +71,8 @@ def command(
     """
     if good is None and bad is None:
         raise click.UsageError("Give --good, --bad or both: each a settings file or a profile.")
-    context, ends = click.get_current_context(), (_side("--good", good), _side("--bad", bad))
+    context = click.get_current_context()
+    ends = (_side("--good", good), _side("--bad", bad))
     folder = context.with_resource(tempfile.TemporaryDirectory(prefix="knobs-"))
     for number in (signal.SIGTERM, signal.SIGHUP):  # The command has a session of its own, so we must end it.
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -93,7 +96,9 @@ def command(
 
 
 def _side(option: str, name: str | None) -> _Side:
-    named, profile = list(options.chosen("file") or ()), (options.chosen("profile") or [None])[-1]
+    """Work out the files and the profile that `--good` or `--bad` stands for, with the shared options."""
+    named = list(options.chosen("file") or ())
+    profile = (options.chosen("profile") or [None])[-1]
     if name is not None and not name.strip():
         raise click.UsageError(f"{option} is empty. Give a settings file or a profile.")
     is_file = name is not None and (
@@ -105,18 +110,23 @@ def _side(option: str, name: str | None) -> _Side:
         raise click.UsageError(f"{option} {name} and --profile {profile} are two profiles. Join them with `extends`.")
     elif name is not None:
         profile = name
-    arguments = [word for file in named for word in ("--file", file)] or ["--no-file"] * bool(options.chosen("no_file"))
-    arguments += ["--profile", profile] if profile else []
+    arguments = [word for file in named for word in ("--file", file)]
+    if not named and options.chosen("no_file"):
+        arguments.append("--no-file")
+    if profile:
+        arguments += ["--profile", profile]
     arguments += [word for each in options.chosen("set") or () for word in ("--set", _masked(each))]
     return _Side(named or options.settings_files(), profile, arguments)
 
 
 def _masked(argument: str) -> str:
+    """Return an argument of `--set` as it may be printed."""
     pattern, name, _ = options.assignment(argument)
     return sides.assignment(sides.Place(registry.find(name), pattern), argument.partition("=")[2])
 
 
 def _read(side: _Side) -> Settings:
+    """Load one side in a scope, warn of its mistakes, and return its settings."""
     with ExitStack() as stack:
         stack.enter_context(Scope(None, None))
         if side.files or side.profile:
@@ -129,7 +139,9 @@ def _read(side: _Side) -> Settings:
 
 
 def _report(number: int, label: str, outcome: runs.Outcome) -> None:
-    details = f"  ({f'{outcome.how}, ' * (outcome.verdict == runs.FAILS)}{output.duration(outcome.seconds)})"
+    """Print the line for one trial."""
+    how = f"{outcome.how}, " if outcome.verdict == runs.FAILS else ""
+    details = f"  ({how}{output.duration(outcome.seconds)})"
     verdict = Styled(f"{outcome.verdict:11}", _STYLES[outcome.verdict])
     output.echo(f"{number:3}  ", verdict, f"  {label}", Styled(details, "dim"), err=True)
 
@@ -144,7 +156,8 @@ def _print(finding: Finding, line: str, hunt: Hunt, as_json: bool) -> None:
         output.echo("\n", Styled(finding.outcome.output, "dim"), "\n", err=True)
     for title, found_names in (("knob", names), ("kernel", finding.kernels)):
         if found_names:
-            output.echo(f"{title}{'s' * (len(found_names) > 1)}: ", Styled(" and ".join(found_names), "name"))
+            heading = f"{title}s: " if len(found_names) > 1 else f"{title}: "
+            output.echo(heading, Styled(" and ".join(found_names), "name"))
     output.echo(f"To reproduce it ({finding.outcome.how}):\n  {line}")
     for note in hunt.notes:
         output.echo(Styled("note: ", "warn"), note)

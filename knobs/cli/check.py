@@ -53,7 +53,8 @@ def command(strict: bool, as_json: bool) -> None:
     else:
         for finding in sorted(found, key=lambda finding: not finding.fault):
             output.echo(Styled(finding.kind, "bad") if finding.fault else Styled("note", "warn"), ": ", finding.message)
-        summary = f"{faults or 'No'} fault{'s' * (faults != 1)} in {' and '.join(['the environment', *files])}."
+        count = output.counted(faults, "fault") if faults else "No faults"
+        summary = f"{count} in {' and '.join(['the environment', *files])}."
         output.echo(Styled(summary, "good" if ok else "bad"))
     if not ok:
         raise SystemExit(1)

@@ -31,6 +31,8 @@ _GUESSED = (
 
 
 class _Side(NamedTuple):
+    """One argument of the command, with the entries that it names."""
+
     name: str
     entries: list[Listed]
     is_key: bool
@@ -69,28 +71,33 @@ def command(
         if not any(None not in pair.amounts(resource) for pair in pairs):
             why = "kernels for the CPU have no such figure" if pairs else "no call of a kernel is in both"
             raise KnobError(f"--fail-on {resource} has nothing to judge: {why}. Warm one record into both, for a GPU.")
-    if risen := Counter(resource for pair in pairs for resource in pair.rises(fail_on)):
+    risen = Counter(resource for pair in pairs for resource in pair.rises(fail_on))
+    if risen:
         raise KnobError(", ".join(f"{resource} rose in {_count(count)}" for resource, count in risen.items()) + ".")
 
 
 def _side(name: str) -> _Side:
+    """Find the entries that an argument names: all of a folder or bundle, or those whose key starts so."""
     path = os.path.expanduser(name).rstrip("/") or name
     parent, key = os.path.split(path)
     if os.path.exists(path) and not is_key(key):
-        if not (entries := finding.listing([_store(path)])):
+        entries = finding.listing([_store(path)])
+        if not entries:
             raise KnobError(f"{name} holds no compiled kernel. Name a folder that was cache.dir, or a bundle.")
         return _Side(name, entries, is_key=False)
     if os.path.exists(parent or path):
         stores = [_store(parent or os.curdir)]
     else:
         stores = [] if parent else [*places.with_destinations(), *places.layers()]
-    if not key or not (entries := finding.listing(stores, key)):
-        where = f" in {parent or ', '.join(store.root for store in stores)}" * bool(stores)
+    entries = finding.listing(stores, key) if key else []
+    if not entries:
+        where = f" in {parent or ', '.join(store.root for store in stores)}" if stores else ""
         raise KnobError(f"{name!r} is no folder, no bundle, and no key of a kernel{where}. See `knobs cache show`.")
     return _Side(name, entries, is_key=True)
 
 
 def _store(path: str) -> Store:
+    """Open a cache folder, or unpack a bundle into a folder that lasts until the command ends."""
     if os.path.isdir(path):
         return Store(os.path.abspath(path))
     if not os.path.isfile(path):
@@ -99,13 +106,17 @@ def _store(path: str) -> Store:
 
 
 def _count(number: int) -> str:
-    return f"{number} variant{'s' * (number != 1)}"
+    return output.counted(number, "variant")
 
 
 def _amounts(pair: Pair, resource: str) -> Styled:
+    """Return the cell that shows how much of a resource a pair uses, before and after."""
     before, after = map(variants.amount, pair.amounts(resource))
     rise = pair.rise(resource)
-    return Styled(before if before == after else f"{before} → {after}", "bad" if rise > 0 else "good" if rise else "")
+    text = before if before == after else f"{before} → {after}"
+    if not rise:
+        return Styled(text, "")
+    return Styled(text, "bad" if rise > 0 else "good")
 
 
 def _to_json(pair: Pair, stage: str | None) -> dict[str, Any]:
@@ -121,8 +132,10 @@ def _to_json(pair: Pair, stage: str | None) -> dict[str, Any]:
 
 
 def _two_variants(pair: Pair, asked: str | None, as_json: bool) -> None:
+    """Print how two variants differ, with a diff of the stage `asked` or of the first that differs."""
     differing = list(ir_diff.differing_stages(*pair))
-    stage, lines = asked or next(iter(differing), None), []
+    stage = asked or next(iter(differing), None)
+    lines = []
     if asked in stages.BINARIES:
         raise KnobError(f"The stage {asked} is binary. Compare sass, amdgcn or c.")
     if stage and stage not in stages.BINARIES:
@@ -134,7 +147,7 @@ def _two_variants(pair: Pair, asked: str | None, as_json: bool) -> None:
         output.echo(Styled(f"{sign} {each.short_key}", _LINE_STYLES[sign[0]]), f"  {each.kernel}  {each.target}")
     unexplained = "the same" if pair.before.key == pair.after.key else "differs in what the entries do not record"
     reasons = [change.text for change in pair.changes()] or [unexplained]
-    rows: list[tuple[str, object]] = [("key" * (not index), text) for index, text in enumerate(reasons)]
+    rows: list[tuple[str, object]] = [("" if index else "key", text) for index, text in enumerate(reasons)]
     rows += [(name, _amounts(pair, name)) for name in RESOURCES if pair.amounts(name) != (None, None)]
     output.table((), [*rows, ("code", f"differs in {', '.join(differing)}" if differing else "the same")])
     if lines:
@@ -146,6 +159,7 @@ def _two_variants(pair: Pair, asked: str | None, as_json: bool) -> None:
 
 
 def _two_caches(old: _Side, new: _Side, targets: set[str], watched: tuple[str, ...], as_json: bool) -> list[Pair]:
+    """Pair the variants of two caches, print how they differ, and return the pairs."""
     before, after = variants.read(old.entries), variants.read(new.entries)
     unread = len(old.entries) + len(new.entries) - len(before) - len(after)
     before, after = ([each for each in side if not targets or each.target in targets] for side in (before, after))
@@ -165,7 +179,8 @@ def _two_caches(old: _Side, new: _Side, targets: set[str], watched: tuple[str, .
         _print_alone(new.name, added, _labels(after))
         if not all(each.noted for each in (*before, *after)):
             output.echo(Styled(_GUESSED, "dim"))
-        if worst := next((pair for pair in pairs if pair.rises() or first[pair.after.key]), None):
+        worst = next((pair for pair in pairs if pair.rises() or first[pair.after.key]), None)
+        if worst:
             keys = (os.path.join(side.name, each.short_key) for side, each in zip((old, new), worst, strict=True))
             output.echo(Styled(f"To see the IR: {shlex.join(['knobs', 'diff', *keys])}", "dim"))
     if unread and watched:
@@ -174,7 +189,7 @@ def _two_caches(old: _Side, new: _Side, targets: set[str], watched: tuple[str, .
 
 
 def _labels(everything: list[Variant]) -> dict[str, str]:
-    """By key, what tells a variant from the others of its kernel."""
+    """Return, by key, the text that tells a variant from the others of its kernel."""
     kernels: dict[str, list[Variant]] = {}
     for each in everything:
         kernels.setdefault(each.kernel, []).append(each)
@@ -190,8 +205,9 @@ def _print_pairs(pairs: list[Pair], first: dict[str, str | None], label: dict[st
         each.text for pair in pairs for each in pair.changes() if each.kind in ("triton", "tools", "knob")
     )
     for text, count in reasons.most_common():
-        output.echo(text, Styled(f"  ({_count(count)})" * (count < len(pairs)), "dim"))
-    if listed := [pair for pair in pairs if first[pair.after.key] or any(map(pair.rise, RESOURCES))]:
+        output.echo(text, Styled(f"  ({_count(count)})" if count < len(pairs) else "", "dim"))
+    listed = [pair for pair in pairs if first[pair.after.key] or any(map(pair.rise, RESOURCES))]
+    if listed:
         rows = [
             (
                 Styled(pair.after.kernel, "name"),
@@ -203,7 +219,8 @@ def _print_pairs(pairs: list[Pair], first: dict[str, str | None], label: dict[st
             )
             for pair in listed
         ]
-        headers = ("kernel", "target", *RESOURCES, "differs from", "keys", "variant" * any(row[-1] for row in rows))
+        last_header = "variant" if any(row[-1] for row in rows) else ""
+        headers = ("kernel", "target", *RESOURCES, "differs from", "keys", last_header)
         output.table(headers, rows, right=RESOURCES)
     worse = sum(bool(pair.rises()) for pair in pairs)
     better = sum(any(map(pair.rise, RESOURCES)) for pair in pairs) - worse

@@ -28,7 +28,8 @@ def command(name: str, kernel: str | None, as_json: bool) -> None:
 
     slot = registry.find(name)
     with rules.applied(kernel, used=False):
-        knob, sources = slot.knob, report.sources(slot)
+        knob = slot.knob
+        sources = report.sources(slot)
     overwritten = Explanation(slot).overwritten
     if as_json:
         default = sources[-1].value if sources[-1].origin == "default" else None
@@ -39,7 +40,10 @@ def command(name: str, kernel: str | None, as_json: bool) -> None:
 
     output.echo(Styled(slot.name, "name"), " = ", _value(knob, sources[0]))
     output.echo(" ".join([knob.help, *notes(slot)]).strip(), "\n")
-    in_key = "yes" if slot.in_key else f"no: {knob.in_key}" if isinstance(knob.in_key, str) else "no"
+    if slot.in_key:
+        in_key = "yes"
+    else:
+        in_key = f"no: {knob.in_key}" if isinstance(knob.in_key, str) else "no"
     output.table([], [["variable", knob.key or "none"], ["type", report.type_name(knob)], ["in cache key", in_key]])
     output.echo()
     rows = [[each.origin, _value(knob, each), each.where, Styled("hidden", "dim")] for each in sources]

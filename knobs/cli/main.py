@@ -17,6 +17,8 @@ COMMANDS = ("show", "explain", "check", "schema", "run", "doctor", "cache", "tun
 
 
 class _Commands(click.Group):
+    """The group of subcommands. It imports each on demand, and prints errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -47,13 +49,13 @@ class _Commands(click.Group):
 
 
 def _print_our_warnings_plainly() -> None:
-    usual = warnings.showwarning
+    original = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, KnobWarning):
             output.warning(str(message))
         else:
-            usual(message, category, *where, **more)
+            original(message, category, *where, **more)
 
     warnings.showwarning = show
 

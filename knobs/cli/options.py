@@ -21,25 +21,26 @@ _UNTRIED_FILE = "knobs.untried_file"
 
 # A file that nobody named may be a stranger's, as in a fresh clone. Only these commands run the code that it names.
 _RUN_ITS_CODE = ("run", "warm", "bisect", "cache push")
-# These show all of its values. The others go without those that would run code.
+# These commands show all of such a file's values. The others go without the values that would run code.
 _SHOW_ITS_VALUES = ("show", "explain")
-# These go on without one that cannot be trusted. The others would act without its locks and its signing key.
+# These commands go on without an untrusted file. The others would then act without its locks and its signing key.
 _GO_ON_WITHOUT_IT = (*_SHOW_ITS_VALUES, "schema", "why", "diff", "cache ls", "cache show", "cache stats", "tune ls")
 
 
 def _remember(ctx: click.Context, param: click.Parameter, value: Any) -> None:
+    """Keep a shared option's value in the context, for `chosen`."""
     if value not in (None, False, ()):
         choices = ctx.meta.setdefault(_CHOICES, {})
         choices[param.name] = choices.get(param.name, ()) + value if isinstance(value, tuple) else value
 
 
 def chosen(option: str) -> Any:
-    """What the command line says for `file`, `no_file`, `profile` or `set`, before or after the command's name."""
+    """Return what the command line says for `file`, `no_file`, `profile` or `set`, before or after the command."""
     return click.get_current_context().meta.get(_CHOICES, {}).get(f"settings_{option}")
 
 
 def complete_knob(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:
-    """Knobs by name, or by variable once a capital is typed."""
+    """Complete a knob's name, or its variable once a capital is typed."""
     from click.shell_completion import CompletionItem
 
     registry.discover()
@@ -55,7 +56,7 @@ def _complete_profile(ctx: click.Context, param: click.Parameter, start: str) ->
 
 
 def settings_options() -> list[click.Parameter]:
-    """The shared options. Their values go to the context, so no command has to take them as parameters."""
+    """Build the shared options. Their values go to the context, so no command has to take them as parameters."""
     option = functools.partial(click.Option, expose_value=False, callback=_remember)
     return [
         option(
@@ -94,7 +95,8 @@ def with_settings(command: click.Command) -> click.Command:
     if isinstance(command, click.Group):
         for subcommand in command.commands.values():
             with_settings(subcommand)
-    elif (callback := command.callback) and not hasattr(command, _LOADS_ITSELF):
+    elif command.callback and not hasattr(command, _LOADS_ITSELF):
+        callback = command.callback
 
         def load_first(*args: Any, **kwargs: Any) -> Any:
             apply_settings()
@@ -112,7 +114,7 @@ def _command_name() -> str:
 
 
 def settings_files() -> list[str]:
-    """The files that the command line names, or else the nearest.
+    """Return the files that the command line names, or else the nearest.
 
     Below `knobs run` a file's values arrive with the environment, and reading it again would undo its profile.
     """
@@ -147,8 +149,9 @@ def apply_settings(*, strict: bool = False, runs_code: bool = False) -> list[str
         is_asked_for = not files or chosen("file") or runs_code or _command_name() in _RUN_ITS_CODE
         with contextlib.nullcontext() if is_asked_for else _without_trying(files[0]):
             idle = apply(files, profile, strict=strict)
-        for file in idle if chosen("file") else ():
-            warn(f"{file} sets no knob. Only TOML (in a file named *.toml), JSON and NAME=VALUE lines are read.")
+        if chosen("file"):
+            for file in idle:
+                warn(f"{file} sets no knob. Only TOML (in a file named *.toml), JSON and NAME=VALUE lines are read.")
     assign(enter)
     if chosen("file") and not strict:
         from knobs.sources.checks import misspelt_in
@@ -159,6 +162,7 @@ def apply_settings(*, strict: bool = False, runs_code: bool = False) -> list[str
 
 
 def _without_trying(file: str) -> untried.loading:
+    """Return a block in which the tools and classes that `file` names are not run."""
     context = click.get_current_context()
     context.meta[_UNTRIED_FILE] = file
     context.call_on_close(untried.forget)
@@ -166,7 +170,7 @@ def _without_trying(file: str) -> untried.loading:
 
 
 def untried_knobs() -> dict[Slot, str]:
-    """The knobs by which a found file would run code that this command does not run, each with a message."""
+    """Return the knobs by which a found file would run code that this command does not run, each with a message."""
     file = click.get_current_context().meta.get(_UNTRIED_FILE)
     tops = [slot.top() for slot in registry.slots() if slot.knob.runs_code] if file else []
     return {
@@ -186,7 +190,8 @@ def withdraw_untried(*, keep: tuple[str, ...] = ()) -> None:
 def assign(enter: Callable[[Any], object]) -> None:
     """Apply `--set`, in blocks that are handed to `enter`."""
     assignments = list(map(assignment, chosen("set") or ()))
-    if plain := {name: value for pattern, name, value in assignments if pattern is None}:
+    plain = {name: value for pattern, name, value in assignments if pattern is None}
+    if plain:
         enter(Scope(None, plain, "--set"))
     for pattern, name, value in assignments:
         if pattern is not None:
@@ -194,11 +199,13 @@ def assign(enter: Callable[[Any], object]) -> None:
 
 
 def assignment(argument: str) -> tuple[str | None, str, Any]:
+    """Parse an argument of `--set` into its kernel pattern, if any, the knob's name and the value."""
     name, equals, text = argument.partition("=")
     if not equals:
         raise click.UsageError("--set needs NAME=VALUE, as in --set runtime.debug=true.")
     before, colon, name = name.rpartition(":")
-    pattern, slot = before if colon else None, registry.find(name.strip().replace("-", "_"))
+    pattern = before if colon else None
+    slot = registry.find(name.strip().replace("-", "_"))
     if not slot.knob.key:
         raise KnobError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
     if not text.strip():

@@ -90,13 +90,14 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Co
 
 
 def _cell(value: object) -> Styled:
-    text, style = value if isinstance(value, Styled) else ("" if value is None else str(value), "")
-    return Styled(printable(text, keep=""), style)
+    if not isinstance(value, Styled):
+        value = Styled("" if value is None else str(value), "")
+    return Styled(printable(value.text, keep=""), value.style)
 
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """A progress bar on standard error, if that is a terminal. Yields `advance(steps=1, total=, completed=)`."""
+    """Show a progress bar on standard error, if that is a terminal. Yield `advance(steps=1, total=, completed=)`."""
     if not sys.stderr.isatty():
         yield lambda *_, **__: None
         return
@@ -114,8 +115,13 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[..
         yield lambda steps=1, **more: bar.update(task, advance=steps, **more)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun, which takes an s in the plural: `1 result`, `2 results`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def size(count: float) -> str:
-    """A number of bytes as people read it: `1.5 MB`."""
+    """Return a number of bytes as people read it: `1.5 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
@@ -124,7 +130,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """A span of time as people read it: `12 ms`, `3.5 h`."""
+    """Return a span of time as people read it: `12 ms`, `3.5 h`."""
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
         if seconds >= length:
             return f"{seconds / length:.1f} {unit}"

@@ -40,16 +40,19 @@ def command(argv: tuple[str, ...], record: str | None, summary: bool) -> None:
 
 
 def environment(record: str | None = None) -> dict[str, str]:
-    """The program's variables, without what Python's start-up changed for its own sake."""
+    """Return the program's variables, without what Python's start-up changed for its own sake."""
     from knobs.backends import start_dir
     from knobs.backends.bridge import children
 
     variables = environ.snapshot() | children.variables() | start_dir.for_a_new_job()
-    if (record := cache.record if record is None else record) is not None:
+    if record is None:
+        record = cache.record
+    if record is not None:
         from knobs.backends.warm.record.record_file import start
 
         variables = start(record, variables)
-    if (locale := environ.at_startup("LC_CTYPE")) is None:
+    locale = environ.at_startup("LC_CTYPE")
+    if locale is None:
         variables.pop("LC_CTYPE", None)
     else:
         variables["LC_CTYPE"] = locale

@@ -18,11 +18,12 @@ _AWAITED = {*_PASSED_ON, signal.SIGCHLD}
 
 
 def run_and_sum_up(start: Callable[[dict[str, str]], NoReturn], variables: dict[str, str]) -> NoReturn:
-    """`start` replaces a process by the program. This one ends as the program did."""
+    """Run the program in a child, print its summary, and exit as it did. `start` replaces the child by it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would discard the status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     with tempfile.TemporaryDirectory(prefix="knobs-summary-", ignore_cleanup_errors=True) as folder:
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             try:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 start(variables | {counters.JOB_FOLDER: folder})
@@ -42,14 +43,19 @@ def run_and_sum_up(start: Callable[[dict[str, str]], NoReturn], variables: dict[
 
 
 def _wait(child: int) -> int:
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+    """Wait for the child, passing signals on to it. Return its exit status, or minus the signal that ended it."""
+    while True:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
         info = signal.sigwaitinfo(_AWAITED)
-        if info.si_signo in _PASSED_ON and info.si_code <= 0:  # One from the terminal has reached the program too.
+        if info.si_signo in _PASSED_ON and info.si_code <= 0:  # The terminal's signals reach the program anyway.
             os.kill(child, info.si_signo)
-    return os.waitstatus_to_exitcode(ended[1])
 
 
 def _lines(counts: counters.Stats) -> Iterator[str]:
+    """Yield the lines of the summary."""
+
     def total(verb: str, amounts: dict[str, int], time: str) -> str:
         parts = ", ".join(f"{label}: {count}" for label, count in amounts.items())
         return f"{verb} {sum(amounts.values())}{time} ({parts})" if amounts else f"{verb} nothing"

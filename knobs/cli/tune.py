@@ -49,10 +49,6 @@ def _row(address: Address, result: Result) -> dict[str, Any]:
     }
 
 
-def _counted(count: int) -> str:
-    return f"{count} {'result' if count == 1 else 'results'}"
-
-
 @command.command()
 @click.argument("pattern", required=False)
 @output.json_option
@@ -115,7 +111,7 @@ def export(file: str, pattern: str | None, as_json: bool) -> None:
     if as_json:
         output.print_json({"file": file, "results": len(results)})
     else:
-        output.echo(f"Exported {_counted(len(results))} to {file}.")
+        output.echo(f"Exported {output.counted(len(results), 'result')} to {file}.")
 
 
 @command.command(name="import")
@@ -137,4 +133,4 @@ def import_(file: str, pattern: str | None, as_json: bool) -> None:
         output.print_json({"file": file, "results": len(results), "replaced": replaced, "dir": store.root()})
     else:
         note = f", replacing {replaced}" if replaced else ""
-        output.echo(f"Imported {_counted(len(results))} into {store.root()}{note}.")
+        output.echo(f"Imported {output.counted(len(results), 'result')} into {store.root()}{note}.")

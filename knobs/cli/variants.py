@@ -22,6 +22,7 @@ UNNOTED = "Entries that were compiled without `knobs run` or knobs.install() do 
 
 
 def show(stores: list[Store], asked: str | None, targets: Collection[str], stage: str | None, as_json: bool) -> None:
+    """Carry out `knobs cache show`. `asked` is a kernel's name, a pattern or the start of a key."""
     roots = ", ".join(store.root for store in stores)
     everything = finding.listing(stores)
     named = [each for each in everything if asked is None or fnmatchcase(each.kernel, asked)]
@@ -33,7 +34,8 @@ def show(stores: list[Store], asked: str | None, targets: Collection[str], stage
     variants = [each for each in variants if not targets or each.target in targets]
     if stage is not None:
         if not variants:
-            raise KnobError(f"{roots} has no readable variant of {asked!r}{' for that target' * bool(targets)}.")
+            for_target = " for that target" if targets else ""
+            raise KnobError(f"{roots} has no readable variant of {asked!r}{for_target}.")
         chosen = finding.only([Listed(each.store, each.key, each.kernel) for each in variants], asked or "")
         _print_stage(chosen, stage.lower().lstrip("."), as_json)
     elif as_json:
@@ -47,6 +49,7 @@ def show(stores: list[Store], asked: str | None, targets: Collection[str], stage
 
 
 def read(entries: Sequence[Listed]) -> list[Variant]:
+    """Read the variants of these entries, with a progress bar."""
     with output.progress("Reading", len(entries)) as advance:
         return finding.read_all(entries, advance)
 
@@ -56,16 +59,19 @@ def amount(number: int | None) -> str:
 
 
 def _numbers(variant: Variant) -> tuple[object, ...]:
+    """Return a variant's cells for the columns in `_NUMBERS`."""
     used = variant.resources
     spills = Styled(amount(used.spills), "warn" if used.spills else "")
     return amount(used.registers), spills, amount(used.shared), variant.seconds and output.duration(variant.seconds)
 
 
 def _location(variant: Variant) -> str:
+    """Return the file and line that define a variant's kernel, from the working folder."""
     return variant.made_of.places.get("kernel", "").removeprefix(f"{os.getcwd()}/")
 
 
 def _in_natural_order(text: str) -> list[object]:
+    """Return a sort key by which `BLOCK=32` comes before `BLOCK=128`."""
     return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
 
 
@@ -77,12 +83,14 @@ def _print_kernels(variants: list[Variant]) -> None:
         group = list(members)
         common, own = labels.tell_apart([each.made_of for each in group])
         newest = max(group, key=lambda each: each.written)
-        output.echo("\n" * bool(index), Styled(newest.kernel, "name"), Styled(f"  {_location(newest)}".rstrip(), "dim"))
+        output.echo(
+            "\n" if index else "", Styled(newest.kernel, "name"), Styled(f"  {_location(newest)}".rstrip(), "dim")
+        )
         if common:
             output.echo(f"all with {common}")
         rows = sorted(zip(group, own, strict=True), key=lambda row: _in_natural_order(f"{row[0].target} {row[1]}"))
         output.table(
-            ("key", "target", *_NUMBERS, "variant" * any(own)),
+            ("key", "target", *_NUMBERS, "variant" if any(own) else ""),
             [(each.short_key, each.target, *_numbers(each), label) for each, label in rows],
             right=_NUMBERS,
         )

@@ -34,9 +34,11 @@ def command(kernel: str | None, last: int, as_json: bool) -> None:
     if kernel is not None and everything and not events:
         hint = did_you_mean(kernel, {event.kernel for event in everything}, "`knobs why` lists the recent ones.")
         raise KnobError(f"No compile of {kernel!r} is on record in {cache.dir}. {hint}")
-    shown, churning = events[:last][::-1], churn.find(events)
+    shown = events[:last][::-1]
+    churning = churn.find(events)
     if as_json:
-        compiles, churns = list(map(_as_json, shown)), [each._asdict() for each in churning]
+        compiles = list(map(_as_json, shown))
+        churns = [each._asdict() for each in churning]
         output.print_json({"version": 1, "total": len(events), "compiles": compiles, "churn": churns})
         return
     if not events:
@@ -58,11 +60,13 @@ def command(kernel: str | None, last: int, as_json: bool) -> None:
 
 
 def _rows(event: Event) -> list[tuple[object, ...]]:
+    """Return the table's rows for one compile: one for each change, with the other columns filled in the first."""
     when = time.strftime("%b %d %H:%M:%S", time.localtime(event.time))
     took = output.duration(event.seconds) if event.outcome == "compiled" else Styled(event.outcome, "bad")
     first = (when, Styled(event.kernel, "name"), event.ingredients.system.get("target"), took)
     texts = [change.text.replace(f"set at {os.getcwd()}/", "set at ") for change in event.changes]
-    return [(*(("",) * 4 if index else first), text) for index, text in enumerate(texts)]
+    blank = ("", "", "", "")
+    return [(*blank, text) if index else (*first, text) for index, text in enumerate(texts)]
 
 
 def _as_json(event: Event) -> dict[str, Any]:

@@ -27,7 +27,7 @@ F = TypeVar("F", bound="Callable[..., Any]")
 
 
 class _Exit(property):
-    """`__exit__`, which also notices when a `with` statement ends without its exit having run to the end.
+    """A descriptor for `__exit__` that notices when a `with` statement ends without its exit having finished.
 
     Ctrl-C or a timeout's signal can land before the first instruction of `__exit__`, where no `try` helps. But the
     statement holds the bound method for exactly as long as it lasts, and a weak reference tells when it lets go.
@@ -38,7 +38,10 @@ class _Exit(property):
 
 
 class Override:
-    """A context manager, and a decorator for functions and generators, sync or async. It may be used many times."""
+    """The base of `Scope` and `Local`: a reusable context manager.
+
+    It also decorates functions and generators, sync or async.
+    """
 
     __slots__ = ("_entered", "_holder", "_statement", "_values", "_where")
     _is_local = False
@@ -54,9 +57,11 @@ class Override:
         if state.before_use:
             self._attach()
         prepared = self._prepare() if self._values else ()
-        block, statement = state.Block(self._holder), self._statement
+        block = state.Block(self._holder)
+        statement = self._statement
         if statement is not None and statement[1] == get_ident():
-            block.statement, self._statement = statement[0], None
+            block.statement = statement[0]
+            self._statement = None
         self._entered.append(block)
         try:
             self._open(block, prepared)
@@ -81,7 +86,9 @@ class Override:
             raise
 
     def _exit_for_statement(self) -> Callable[..., None]:
-        self._statement = (ref(method := self._exit, self._abandoned), get_ident())
+        """Return `_exit` for a `with` statement, and have `_abandoned` called once the statement lets go of it."""
+        method = self._exit
+        self._statement = (ref(method, self._abandoned), get_ident())
         return method
 
     if TYPE_CHECKING:
@@ -91,26 +98,32 @@ class Override:
         __exit__ = _Exit(_exit_for_statement)
 
     def _abandoned(self, statement: object) -> None:
+        """Close the blocks that a finished `with` statement left open."""
         for block in [each for each in self._entered if each.statement is statement]:
             self._repair(block)
 
     def _repair(self, block: state.Block) -> None:
         """Close a block whose opening or closing was cut short, at whatever point."""
-        block.statement, self._entered[:] = None, [each for each in self._entered if each is not block]
-        for key in registry.variables(block.holder) if block.written else ():
-            environ.put(key, environ.data.get(key))
+        block.statement = None
+        self._entered[:] = [each for each in self._entered if each is not block]
+        if block.written:
+            for key in registry.variables(block.holder):
+                environ.put(key, environ.data.get(key))
         self._close(block)
 
     def _attach(self) -> None:
+        """Attach the bridge if the block covers a knob that Triton depends on."""
         if self._holder is not None:
             slots = registry.slots(self._holder)
+        elif self._values:
+            slots = tuple(map(registry.find, self._values))
         else:
-            slots = tuple(map(registry.find, self._values)) if self._values else registry.slots()
+            slots = registry.slots()
         if any(slot._attaches for slot in slots):
             state.using()
 
     def _prepare(self) -> Prepared:
-        """Check every value before any is written."""
+        """Check every value before any is written. Return each slot with its write."""
         find = registry.find if self._holder is None else self._holder._slot
         where = self._where or caller()
         prepared = []
@@ -125,12 +138,15 @@ class Override:
         raise NotImplementedError
 
     def _close(self, block: state.Block) -> None:
-        """Drop the local writes that it owns. Like every `_close`, it may be repeated."""
-        block.open, mine = False, state.blocks.get()
-        state.blocks.set(
-            mine[:-1] if mine and mine[-1] is block else tuple([each for each in mine if each is not block])
-        )
-        if (local := state.local_writes.get()) is not None:
+        """Drop the local writes that `block` owns. Like every `_close`, this may be repeated."""
+        block.open = False
+        entered = state.blocks.get()
+        if entered and entered[-1] is block:
+            state.blocks.set(entered[:-1])
+        else:
+            state.blocks.set(tuple([each for each in entered if each is not block]))
+        local = state.local_writes.get()
+        if local is not None:
             logs = {slot: tuple([write for write in log if write.owner is not block]) for slot, log in local.items()}
             state.set_locals({slot: log for slot, log in logs.items() if log}, local.frozen)
 
@@ -141,16 +157,18 @@ class Override:
         return decorate(function, lambda: self._again(where), self._is_local)
 
     def _again(self, where: Location) -> Override:
+        """Return a new block with the same values, for one call of a decorated function."""
         return type(self)(self._holder, self._values, where)
 
 
 class Scope(Override):
-    """Undoes, process-wide, the writes to one namespace or to all, and direct changes to their variables."""
+    """A block whose end undoes the writes to one namespace or to all, and direct changes to their variables."""
 
     __slots__ = ()
 
     def _open(self, block: state.Block, prepared: Prepared) -> None:
-        if (holder := self._holder) is None:
+        holder = self._holder
+        if holder is None:
             block.attributes = [(each, each.__dict__.copy()) for each in registry.holders()]
         else:
             block.attributes = ((holder, {**holder.__dict__}),)
@@ -166,7 +184,8 @@ class Scope(Override):
                     slot._commit(write, block)
 
     def _close(self, block: state.Block) -> None:
-        scopes, undone = state.scopes, False
+        scopes = state.scopes
+        undone = False
         with state.lock:
             Override._close(self, block)
             changed = []
@@ -187,7 +206,7 @@ class Scope(Override):
 
 
 class _Everything:
-    """What a `local` without values names: every knob of its namespace."""
+    """The slots that a `local` without values names: every knob of its namespace."""
 
     def __init__(self, holder: Holder | None) -> None:
         self.holder = holder
@@ -197,7 +216,7 @@ class _Everything:
 
 
 class Local(Override):
-    """Gives knobs values for this thread or task alone. The environment is not touched."""
+    """A block that gives knobs values for this thread or task alone. The environment is not touched."""
 
     __slots__ = ()
     _is_local = True
@@ -212,6 +231,7 @@ class Local(Override):
 
 
 def named_values(values: Mapping[str, Any] | None, verb: str) -> dict[str, Any]:
+    """Return a copy of the dict that `knobs.<verb>()` was given. Raise for anything but a mapping or `None`."""
     if values is not None and not hasattr(values, "items"):
         raise KnobError(
             f"knobs.{verb}() takes a dict such as {{'runtime.debug': True}}, not a {type(values).__name__}."
@@ -236,6 +256,7 @@ def refresh_knobs() -> None:
 
 
 def _refresh() -> None:
+    """Mirror the files' values again, and tell every observer that any knob may have changed."""
     with state.lock:
         for slot in registry.slots():
             if slot._files:
@@ -244,18 +265,22 @@ def _refresh() -> None:
 
 
 def _file_text(slot: Slot, text: str) -> bytes:
-    """A file's value as its source keeps it, which is also how children get it."""
+    """Return a file's value as its slot keeps it and as children get it: a secret becomes its handle."""
     return slot.concealed(os.fsencode(text)) if environ.propagating() else os.fsencode(text)
 
 
 def set_from_files(values: Mapping[Slot, tuple[str, str] | None], locks: Mapping[Slot, str] | None = None) -> None:
-    """Put each text, with its file and line, in the file source: all or none. `None` withdraws what a file has set.
+    """Set knobs from texts, each with its file and line: all or none. `None` withdraws what a file has set.
 
     `locks` has the location of each lock. A locked knob without a text is held at its default.
     """
     writes = {slot: Write(None, "") for slot, found in values.items() if found is None and slot._files}
-    for slot, (text, where) in ((slot, found) for slot, found in values.items() if found is not None):
-        value, writes[slot] = slot.parse(text, where), Write(None, where, _file_text(slot, text), environ.propagating())
+    for slot, found in values.items():
+        if found is None:
+            continue
+        text, where = found
+        value = slot.parse(text, where)
+        writes[slot] = Write(None, where, _file_text(slot, text), environ.propagating())
         if slot._announce is not None:
             slot._announce(slot, value, writes[slot].mirrored)
     for slot, locked_at in (locks or {}).items():

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 SetType = TypeVar("SetType")
 GetType = TypeVar("GetType")
 
-_MAX_TEXT, _MAX_BYTES = 100_000, 130_000  # Linux refuses to start a child with a variable of more than 128 KiB.
+_MAX_TEXT = 100_000
+_MAX_BYTES = 130_000  # Linux refuses to start a child with a variable of more than 128 KiB.
 
 
 def require_fits_a_variable(text: str) -> None:
@@ -43,17 +44,21 @@ def require_fits_a_variable(text: str) -> None:
 
 
 def _deriver(default: Any) -> Callable[[Any], Any] | None:
-    """A callable default as a function of the namespace, whether or not it takes that argument."""
+    """Return a callable default as a function of the namespace, whether or not it takes that argument."""
     if not callable(default):
         return None
     code = getattr(default, "__code__", None)
-    if code is not None and code.co_argcount - len(default.__defaults__ or ()) - hasattr(default, "__self__") == 1:
-        return default  # type: ignore[no-any-return]
+    if code is not None:
+        required = code.co_argcount - len(default.__defaults__ or ())
+        if hasattr(default, "__self__"):
+            required -= 1
+        if required == 1:
+            return default  # type: ignore[no-any-return]
     return lambda _: default()
 
 
 class Declaration(Generic[SetType, GetType]):
-    """All of `env_base` that needs no namespace's state."""
+    """The part of `env_base` that needs no namespace's state."""
 
     kind = "value"  # how the docs and the command line name the type
     optional = False
@@ -65,7 +70,7 @@ class Declaration(Generic[SetType, GetType]):
     aliases: tuple[str, ...] = ()
     old_keys: tuple[str, ...] = ()
     renamed = True  # `old_keys` are out of date, as opposed to equally good
-    _foreign = False
+    _foreign = False  # its class is defined outside this package
 
     name: str
 
@@ -80,7 +85,8 @@ class Declaration(Generic[SetType, GetType]):
         calls_default = self._foreign and type(self).get is Declaration.get
         self.default: Any = self._own_default if calls_default else default
         self.help = options.pop("help", "")
-        if aliases := options.pop("aliases", None):
+        aliases = options.pop("aliases", None)
+        if aliases:
             aliases = (aliases,) if isinstance(aliases, str) else aliases
             self.aliases = tuple([alias for alias in aliases if not alias.isupper()])
             self.old_keys = tuple([alias for alias in aliases if alias.isupper()])
@@ -122,11 +128,11 @@ class Declaration(Generic[SetType, GetType]):
         return val  # type: ignore[return-value]
 
     def to_env(self, val: SetType) -> tuple[str | None] | None:
-        """The variable's text for a setting, in the form of `toenv`."""
+        """Return the variable's text for a setting, in the form of `toenv`."""
         return environ.toenv(val)
 
     def key_text(self, val: SetType, holder: Any) -> str | None:
-        """What a setting adds to a cache key; nothing if it is the default."""
+        """Return the text that a setting adds to a cache key, or `None` if the setting is the default."""
         if val == self.default_for(holder) and not self.reads_itself:
             return None
         if isinstance(val, bool):
@@ -140,27 +146,29 @@ class Declaration(Generic[SetType, GetType]):
         return environ.getenv(self.key) or None
 
     def get(self) -> GetType:
-        """The value that the variable and the default give, whatever is assigned."""
+        """Return the value that the variable and the default give, whatever is assigned."""
         text = self.env_val
         return self.transform(self._own_default() if text is None else self.parse(text))
 
     def value_in(self, source: Any) -> GetType:
-        """If it `reads_itself`: its value in a source that the program did not write."""
+        """Return the value of a knob that `reads_itself`, for a source that the program did not write."""
         return self.get()
 
     def found_in(self) -> str | None:
-        """Where `get` finds a value, if it has sources beside the sources and one of them does."""
+        """Return where `get` finds a value outside the sources that knobs knows, or `None`."""
         return None
 
     # What is the same for all kinds
 
     def default_for(self, holder: Any) -> SetType:
+        """Return the default setting in the namespace `holder`."""
         return self._default if self.derive is None else self.derive(holder)  # type: ignore[return-value]
 
     def _own_default(self) -> SetType:
         return self.default_for(None)
 
     def enters_key(self, holder: Any) -> bool:
+        """Whether the knob is part of the cache key, by its own option or by that of its namespace."""
         if self.in_key is None:
             return bool(self.key and not self.secret and getattr(holder, "_in_key", False))
         return self.in_key is True
@@ -171,16 +179,16 @@ class Declaration(Generic[SetType, GetType]):
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """The knob's own variable, and those that can stand for it. See `secret_sources.py`."""
+        """The knob's own variable, and the variables that can stand for it. See `secret_sources.py`."""
         return (self.key, self.file_key, self.handle_key) if self.file_key else (self.key, self.handle_key)
 
     def shown(self, value: Any) -> str:
-        """A value as a message may quote it."""
+        """Return a value as a message may quote it: masked and shortened."""
         text: str = without_passwords(repr(MASK if self.secret and value is not None else value))
         return text if len(text) <= 200 else f"{text[:200]}..."
 
     def parse(self, text: str, *, name: str = "", source: str = "the environment", variable: str = "") -> SetType:
-        """`from_env`, with an error that names the variable, the text, the knob and where the text came from."""
+        """Call `from_env`. An error names the variable, the text, the knob and where the text came from."""
         text = text.strip()
         try:
             if len(text) > _MAX_BYTES:
@@ -193,7 +201,7 @@ class Declaration(Generic[SetType, GetType]):
             raise self._refusal(f"{variable or self.key}={self.shown(text)}", error, f" ({context})") from None
 
     def accept(self, value: Any, name: str) -> SetType:
-        """`check`, with an error that names the knob and the value."""
+        """Call `check`. An error names the knob and the value."""
         if value is None and self.optional:
             return None  # type: ignore[return-value]
         try:
@@ -207,14 +215,16 @@ class Declaration(Generic[SetType, GetType]):
             raise self._refusal(f"{name} = {self.shown(value)}", error, "") from None
 
     def kept(self, value: Any, slot: Any) -> None:
-        """Called with a value that `slot` has accepted."""
+        """Take note of a value that `slot` has accepted. A kind of knob may override this."""
 
     def _refusal(self, subject: str, error: ValueError, context: str) -> KnobValueError:
+        """Build the error for a value that `from_env` or `check` refused."""
         if not isinstance(error, Invalid):
             error = Invalid("is not valid" if self.secret else f"is not valid: {error}")
         return KnobValueError(f"{subject} {error.cause}{context}. {error.fix}".strip())
 
     def require_local(self, name: str) -> None:
+        """Raise unless the knob can be `local`."""
         if not self.local:
             reason = f"{self.key} is read from the environment, outside Python" if self.native else "it is process-wide"
             raise KnobError(f"{name} cannot be local to a thread or task: {reason}. Use scope() instead.")

@@ -21,12 +21,15 @@ class _Stepping:
     """
 
     def __init__(self, block: AbstractContextManager[None], local: bool) -> None:
-        self._block, self._local = block, local
+        self._block = block
+        self._local = local
         self._hidden = state.blocks.get(), state.local_writes.get()
 
     def _swap(self) -> None:
+        """Exchange the generator's local values with those of the code that drives it."""
         if self._local:
-            (blocks, writes), self._hidden = self._hidden, (state.blocks.get(), state.local_writes.get())
+            blocks, writes = self._hidden
+            self._hidden = state.blocks.get(), state.local_writes.get()
             state.blocks.set(blocks)
             state.local_writes.set(writes)
 
@@ -40,6 +43,7 @@ class _Stepping:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Hide the generator's local values while it is suspended."""
         self._swap()
         try:
             yield
@@ -48,6 +52,7 @@ class _Stepping:
 
 
 def decorate(function: F, block: Callable[[], AbstractContextManager[None]], local: bool) -> F:
+    """Wrap `function` so that each call runs inside a new `block()`."""
     if hasattr(function, "run") and hasattr(function, "__getitem__"):
         name = getattr(function, "__name__", "kernel")
         raise KnobError(

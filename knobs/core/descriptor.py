@@ -71,7 +71,7 @@ class env_base(Declaration[SetType, GetType], _Descriptor):
         def __delete__(self, obj: object) -> None: ...
 
     def _own_default(self) -> SetType:
-        """The default for a caller who has only the descriptor: that of the registered namespace, if there is one."""
+        """Return the default for a caller who has only the descriptor: that of its registered namespace, if any."""
         holders = registry.holders() if self.derive else ()
         name = getattr(self, "name", "")
         return self.default_for(next((each for each in holders if each._declared.get(name) is self), None))

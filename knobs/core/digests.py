@@ -18,7 +18,10 @@ _LARGE = 256 << 10
 
 
 class Stamp(NamedTuple):
-    """Changes whenever a file is written or replaced. No program can set `changed_ns`, so no edit can hide."""
+    """The status of a file, which changes at every write or replacement.
+
+    No program can set `changed_ns`, so no edit can hide.
+    """
 
     device: int
     inode: int
@@ -38,18 +41,20 @@ def stamp(path: str) -> Stamp:
 
 
 def while_unchanged(known: dict[str, tuple[Stamp, T]], path: str, read: Callable[[Stamp], T]) -> T:
-    """What `read` makes of the file at `path`, kept in `known` until the file changes."""
-    current, last = stamp(path), known.get(path)
+    """Return what `read` makes of the file at `path`. The result is kept in `known` until the file changes."""
+    current = stamp(path)
+    last = known.get(path)
     if last is not None and last[0] == current:
         return last[1]
-    settled, value = current.is_settled(stored=False), read(current)
+    settled = current.is_settled(stored=False)
+    value = read(current)
     if settled:
         known[path] = (current, value)
     return value
 
 
 def hash_file(path: str) -> str:
-    """The SHA-256 of a file's content, read now."""
+    """Read a file and return the SHA-256 of its content."""
     digest = hashlib.sha256()
     descriptor = os.open(path, os.O_RDONLY)  # for a build's hundreds of headers, this takes half the time of `open`
     try:
@@ -60,17 +65,17 @@ def hash_file(path: str) -> str:
     return digest.hexdigest()
 
 
-hash_large_file = hash_file  # After `install()`, one that remembers across processes.
+hash_large_file = hash_file  # `install()` replaces it by a function that remembers across processes.
 _known: dict[str, tuple[Stamp, str]] = {}
 
 
 def file_digest(path: str) -> str:
-    """The SHA-256 of a file's content, read again only once the file has changed."""
+    """Return the SHA-256 of a file's content. The file is read again only once it has changed."""
     return while_unchanged(_known, path, lambda now: hash_large_file(path) if now.size > _LARGE else hash_file(path))
 
 
 def content_digest(path: str) -> str:
-    """A digest of a file, or of the names and files below a folder; "missing" if it cannot be read."""
+    """Return a digest of a file, or of the names and files below a folder; "missing" if it cannot be read."""
     try:
         if os.path.isfile(path):
             return file_digest(path)

@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 
 
 def _variables_now(holder: Any) -> tuple[Any, Any]:
-    """A copy of one namespace's variables, or of all, that is quick to take and to compare."""
+    """Return a copy of one namespace's variables, or of all, that is quick to take and to compare."""
     if holder is None:
         return environ.data.copy(), mirrors.copy()
     return list(map(environ.data.get, holder._variables)), mirrors.copy()
 
 
 def at_entry(holder: Any) -> tuple[Any, Any] | None:
-    """The variables for a scope that begins. That copy is a third of a scope's time, so it waits where it can."""
+    """Return a copy of the variables for a scope that begins, or `None` if `_catch_up` can take it later.
+
+    The copy is a third of a scope's time.
+    """
     if environ.reporting:
         for key, (text, _, _) in mirrors.items():
             if environ.data.get(key) != text:  # A write of ours would hide that it has been overwritten.
@@ -38,6 +41,7 @@ def at_entry(holder: Any) -> tuple[Any, Any] | None:
 
 
 def _catch_up(*_: object) -> None:
+    """Copy the variables for each open scope that has put that off."""
     with state.lock:
         for block in state.scopes:
             block.before = block.before or _variables_now(block.holder)
@@ -47,6 +51,7 @@ environ.before_direct_write.append(_catch_up)
 
 
 def _seen(key: bytes, holder: Any, variables: Any) -> Seen:
+    """Return the state of the variable `key` in a copy from `_variables_now`."""
     texts, covered = variables
     raw = texts.get(key) if holder is None else texts[holder._variables.index(key)]
     if key not in covered:
@@ -56,19 +61,22 @@ def _seen(key: bytes, holder: Any, variables: Any) -> Seen:
 
 
 def _at_start(key: bytes, block: Block) -> Seen:
+    """Return the state that the variable `key` must have again once `block` ends."""
     return block.inherited.get(key) or _seen(key, block.holder, block.before)
 
 
 def undo(block: Block) -> bool:
-    """Undo the changes that `block` owns. Say whether there were any."""
+    """Undo the changes that `block` owns. Return whether there were any."""
     later = state.scopes[state.scopes.index(block) + 1 :]
     if not later and not block.inherited and _variables_now(block.holder) == block.before:
         return False
     _catch_up()
-    now, undone = _variables_now(None), False
+    now = _variables_now(None)
+    undone = False
     for key in registry.variables(block.holder):
         followers = [each for each in later if each.holder is None or key in each.holder._variables]
-        start, present = _at_start(key, block), _seen(key, None, now)
+        start = _at_start(key, block)
+        present = _seen(key, None, now)
         left = _at_start(key, followers[0]) if followers else present  # the variable as this scope left it
         same = left[0] == start[0] and (left[1] is False or left[1] == start[1])
         if same and (followers or _still(key, start, left)):
@@ -85,7 +93,7 @@ def undo(block: Block) -> bool:
 
 
 def _still(key: bytes, start: Seen, present: Seen) -> bool:
-    """False if a mirror that was overwritten at the start has been written again since."""
+    """Return false if a mirror that was overwritten at the start has been written again since."""
     return start[1] == present[1] or key not in mirrors or mirrors[key][0] != start[1]
 
 

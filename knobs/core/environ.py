@@ -1,4 +1,4 @@
-"""The one door to the process environment. Names and texts are bytes here, as `os.environ` stores them."""
+"""The only access to the process environment. Names and texts are bytes here, as `os.environ` stores them."""
 
 from __future__ import annotations
 
@@ -14,14 +14,12 @@ if TYPE_CHECKING:
 # Through `os.environ` itself, a read takes ten times as long: it encodes the name, and raises for an unset one.
 data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
-mapping_class: Any = type(os.environ)
-
 # Whether writes are mirrored. The package points this at its `propagate_env`.
 propagating: Callable[[], bool] = lambda: True  # noqa: E731
 
 
 def getenv(key: str, default: str | None = None) -> str | None:
-    """A variable's text without surrounding spaces, or `default` if it is unset."""
+    """Return a variable's text without surrounding spaces, or `default` if it is unset."""
     raw = data.get(os.fsencode(key))
     return default if raw is None else os.fsdecode(raw).strip()
 
@@ -35,8 +33,8 @@ def setenv(key: str, value: str | None) -> None:
             os.environ[key] = value
 
 
-def toenv(val: Any) -> tuple[str | None] | None:
-    """The text that stands for `val` in a variable, in a 1-tuple; `None` if no text does."""
+def toenv(val: object) -> tuple[str | None] | None:
+    """Return the text that stands for `val` in a variable, in a 1-tuple; `None` if no text does."""
     if val is True or val is False:
         return ("1" if val else "0",)
     if val is None:
@@ -49,12 +47,12 @@ def toenv(val: Any) -> tuple[str | None] | None:
 
 
 def snapshot() -> dict[str, str]:
-    """A copy of the environment, such as a child process would get."""
+    """Return a copy of the environment, such as a child process would get."""
     return {os.fsdecode(key): os.fsdecode(raw) for key, raw in data.copy().items()}
 
 
 def at_startup(key: str) -> str | None:
-    """The text that a variable had when this process started."""
+    """Return the text that a variable had when this process started."""
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = file.read().split(b"\0")
@@ -73,8 +71,12 @@ before_direct_write: list[Callable[[bytes, bytes | None], None]] = []
 
 
 def reported(write: Callable[..., None], key: Any, *text: Any) -> None:
-    """A write that is not a knob's. A watcher may begin or end at any moment, so it is told before and after."""
-    name, raw = os.fsencode(key), os.fsencode(*text) if text else None
+    """Carry out a `putenv` or `unsetenv` that is not a knob's, and tell the watchers.
+
+    A watcher may begin or end at any moment, so each is told before and after.
+    """
+    name = os.fsencode(key)
+    raw = os.fsencode(*text) if text else None
     for callback in before_direct_write:
         callback(name, raw)
     native_only.discard(name)
@@ -89,7 +91,10 @@ def _tell(key: bytes, raw: bytes | None) -> None:
 
 
 def put(key: bytes, raw: bytes | None) -> None:
-    """If this is interrupted, `data` has the text, and so it is withdrawn later."""
+    """Set a variable in `os.environ` and for C, or unset it for `None`.
+
+    If this is interrupted, `data` has the text, and so the text is withdrawn later.
+    """
     if raw is None:
         posix.unsetenv(key)
         data.pop(key, None)
@@ -125,10 +130,12 @@ def show_native(key: bytes, raw: bytes | None) -> None:
 
 
 class shown_briefly:
-    """Inside `with`, C's `getenv` answers `raw`, and no watcher is told. The caller keeps other readers out."""
+    """A block in which C's `getenv` answers `raw`. No watcher is told, so the caller keeps other readers out."""
 
     def __init__(self, key: bytes, raw: bytes | None) -> None:
-        self._key, self._raw, self._before = key, raw, os.fsencode(native_text(key)) or None
+        self._key = key
+        self._raw = raw
+        self._before = os.fsencode(native_text(key)) or None
 
     def __enter__(self) -> None:
         _write_native(self._key, self._raw)
@@ -148,7 +155,7 @@ _c_getenv: Any = None
 
 
 def native_text(key: bytes) -> str:
-    """What C's `getenv` answers; blank if it is unset."""
+    """Return what C's `getenv` answers; blank if the variable is unset."""
     global _c_getenv
     if _c_getenv is None:
         import ctypes
@@ -159,4 +166,5 @@ def native_text(key: bytes) -> str:
 
 def accounts_for(key: str) -> bool:
     """Whether what C's `getenv` answers for a variable came from `os.environ` or from `show_native`."""
-    return (raw_key := os.fsencode(key)) in data or raw_key in native_only
+    raw_key = os.fsencode(key)
+    return raw_key in data or raw_key in native_only

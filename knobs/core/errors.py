@@ -56,10 +56,14 @@ def did_you_mean(text: str, candidates: Iterable[str], otherwise: str = "") -> s
 _INTERNAL_MODULES = ("knobs.", "contextlib.")
 
 
+def _is_internal(frame: FrameType) -> bool:
+    return f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES)
+
+
 def user_frame() -> FrameType:
-    """The nearest frame outside this package."""
+    """Return the nearest frame outside this package."""
     frame = sys._getframe(1)
-    while f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES) and frame.f_back is not None:
+    while _is_internal(frame) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 
@@ -80,16 +84,19 @@ def warn_after(job: Callable[[], object]) -> None:
 
 
 def warn(message: str, category: type[Warning] = KnobWarning) -> None:
-    """Warn, pointing at the user's line. At exit there is none, and it points at none."""
+    """Warn, pointing at the user's line. At exit no such line exists, and the warning names no line."""
     import warnings
 
-    if (held := _held.get()) is not None:
+    held = _held.get()
+    if held is not None:
         held.append((message, category))
         return
-    level, frame = 1, user_frame()
+    level = 1
+    frame = user_frame()
     while sys._getframe(level - 1) is not frame:
         level += 1
-    level += f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES)
+    if _is_internal(frame):
+        level += 1
     warnings.warn(printable(message), category, stacklevel=level)
 
 

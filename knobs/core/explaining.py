@@ -18,10 +18,14 @@ if TYPE_CHECKING:
 
 
 class ShownSource:
-    """What one source says. `where` is a file and line, or a variable; `error` is set if its text is no value."""
+    """One source of a knob's value, with secrets masked.
+
+    `where` is a file and line, or a variable. `error` is set if the source's text is no valid value.
+    """
 
     def __init__(self, source: ValueSource, read: Callable[[ValueSource], Any] | None = None) -> None:
-        slot, knob = source.slot, source.slot.knob
+        slot = source.slot
+        knob = source.slot.knob
         self.value: Any = None
         self.origin, self.where = source.origin, source.where
         if source.pattern:
@@ -32,7 +36,8 @@ class ShownSource:
         try:
             if source.origin != "default" and knob.kind == "tool":  # a read would fall back to Triton's own
                 knob.accept(source.setting(), slot.name)
-            if source.origin == "default" and (where := knob.found_in()) and slot.top().origin == "default":
+            where = knob.found_in() if source.origin == "default" else None
+            if where and slot.top().origin == "default":
                 self.origin, self.where = "env", where
             value = source.value() if read is None else read(source)
             self.value = MASK if knob.secret and value is not None else without_passwords(value)
@@ -43,11 +48,15 @@ class ShownSource:
             self.error = printable(f"{knob.key} cannot be read ({slot.name}): {cause}")
 
     def __repr__(self) -> str:
-        return f"{self.error or repr(self.value)} ({self.origin}{f', {self.where}' if self.where else ''})"
+        location = f", {self.where}" if self.where else ""
+        return f"{self.error or repr(self.value)} ({self.origin}{location})"
 
 
 def summary(slot: Slot) -> tuple[str, str]:
-    """A knob's value as one line of text, and where it came from. A tool is given by its path, and a hook by name."""
+    """Return a knob's value as one line of text, and where it came from.
+
+    A tool is given by its path, and a hook by its name.
+    """
     shown = ShownSource(slot.top(), None if slot.knob.reads_itself else _setting_or_names)
     value = f"<{shown.error}>" if shown.error else repr(shown.value)
     location = f"{shown.origin}, {shown.where}" if shown.where else shown.origin
@@ -55,7 +64,7 @@ def summary(slot: Slot) -> tuple[str, str]:
 
 
 def _setting_or_names(source: ValueSource) -> Any:
-    """A hook's own `repr` may hold that of the namespace, and so never end."""
+    """Return a source's setting, with hooks by name: a hook's `repr` may hold the namespace's, and so never end."""
     setting = source.setting()
     if source.slot.knob.key or setting is None:
         return setting
@@ -63,7 +72,7 @@ def _setting_or_names(source: ValueSource) -> Any:
 
 
 def all_sources(slot: Slot) -> list[ValueSource]:
-    """Strongest first, down to the default, unless someone else's descriptor keeps that to itself."""
+    """Return a knob's sources, strongest first. The default is last, unless a user's descriptor hides it."""
     sources = list(slot.sources())
     hidden = sources and slot.knob.reads_itself and slot.knob._foreign and not sources[-1].written
     return sources if hidden else [*sources, slot.default()]
@@ -79,7 +88,10 @@ class Explanation:
     def __init__(self, slot: Slot) -> None:
         knob = slot.knob
         top, *self.hides = map(ShownSource, all_sources(slot))
-        self.value, self.origin, self.where, self.error = top.value, top.origin, top.where, top.error
+        self.value = top.value
+        self.origin = top.origin
+        self.where = top.where
+        self.error = top.error
         self.name = slot.name
         self.variable = knob.key or None
         self.help = knob.help
@@ -99,14 +111,16 @@ class Explanation:
         location = f", {self.where}" if self.where else ""
         lines = [f"{self.name} = {self.error or repr(self.value)} ({self.origin}{location})"]
         lines += [f"  hides {source}" for source in self.hides]
-        if (original := self.overwritten) is not None:
+        original = self.overwritten
+        if original is not None:
             lines.append(f"  {self.variable} was {original!r} at start-up; this process has changed it")
         return printable("\n".join(lines))
 
 
 def explain(name: str, kernel: str | None = None) -> Explanation:
-    """Explain the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`. With `kernel`, as that one sees it."""
-    if (slot := registry.find(name))._attaches:
+    """Explain the knob called `name`: `cache.dir` or `TRITON_CACHE_DIR`. With `kernel`, as that kernel sees it."""
+    slot = registry.find(name)
+    if slot._attaches:
         state.using()
     if kernel is None:
         return Explanation(slot)

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class _Index:
-    """The registered knobs. Each compile, also a hit, looks at all of them, and nearly all have never been set."""
+    """The registered knobs, sorted by whether they have ever been set.
+
+    Each compile, also a hit, looks at all of them, and nearly all have never been set.
+    """
 
     def __init__(self, slots: tuple[Slot, ...]) -> None:
         self.slots = slots
@@ -24,8 +27,10 @@ class _Index:
         self._in_use: tuple[object, list[Slot]] = (None, [])
 
     def in_use(self) -> list[Slot]:
+        """Return the slots that may be off their default."""
         state.in_use.update(self._keys & environ.data.keys())
-        if self._in_use[0] != (count := len(state.in_use)):
+        count = len(state.in_use)
+        if self._in_use[0] != count:
             self._in_use = (count, [slot for slot in self.slots if slot._key in state.in_use or slot.knob.key_varies])
         return self._in_use[1]
 
@@ -35,17 +40,20 @@ _latest = _Index(())
 
 def _index() -> _Index:
     global _latest
-    if _latest.slots is not (slots := registry.slots()):
+    slots = registry.slots()
+    if _latest.slots is not slots:
         _latest = _Index(slots)
     return _latest
 
 
 def _in_force() -> state.FrozenSources | None:
+    """Return the frozen sources that this thread or task reads from, if any."""
     local = state.local_writes.get()
     return local.frozen if local is not None and id(local.frozen) in state.all_frozen else None
 
 
 def _own_direct_write(key: bytes, raw: bytes | None) -> None:
+    """Let a thread whose knobs are frozen see its own write to `os.environ`."""
     for frozen in state.my_frozen():
         state.in_use.add(key)
         for slot in registry.slots():
@@ -59,16 +67,19 @@ environ.before_direct_write.append(_own_direct_write)
 
 
 class FrozenKnobs:
-    """Inside `with`, knobs read as they did when this was made, except for what the block writes itself.
+    """A block in which knobs read as they did when this object was made, except for the block's own writes.
 
-    Hooks, knobs that C++ reads and those that cannot be `local` are not held. A frozen made inside another copies it.
+    Hooks, knobs that C++ reads and knobs that cannot be `local` are not frozen. A `FrozenKnobs` made inside another
+    takes the outer one's values.
     """
 
     def __init__(self) -> None:
         self._frozen = frozen = state.FrozenSources()
-        if (outer := _in_force()) is not None:
+        outer = _in_force()
+        if outer is not None:
             frozen.update(outer)
-        index, texts = _index(), environ.data
+        index = _index()
+        texts = environ.data
         with state.lock:
             if outer is None:
                 frozen.update(index.unset)
@@ -92,5 +103,5 @@ class FrozenKnobs:
 
 
 def deciding_sources(wanted: Container[Slot]) -> list[ValueSource]:
-    """`top()` of those of the registered knobs that are `wanted` and may be off their default."""
+    """Return `top()` of each registered knob that is `wanted` and may be off its default."""
     return [slot.top() for slot in _index().in_use() if slot in wanted]

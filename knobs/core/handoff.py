@@ -34,7 +34,7 @@ _MAX_BYTES = 100_000  # a longer variable would keep children from starting
 
 
 def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
-    """Record that a variable shows a file's value, or with `None` that it no longer does."""
+    """Tell children that a variable shows a file's value, or with `None` that it no longer does."""
     if shown.get(key) == entry:
         return
     import json
@@ -50,12 +50,10 @@ def note(key: bytes, entry: tuple[bytes, str] | None) -> None:
 
 
 def note_lock(key: bytes, write: Write | None) -> None:
-    """Record the write that decides a variable, if it is a lock for children too."""
-    entry = (
-        (write.text or b"", str(write.location), write.locked_at)
-        if write and write.locked_at and write.mirrored
-        else None
-    )
+    """Tell children whether a variable is locked. `write` is the write that decides its value."""
+    entry = None
+    if write and write.locked_at and write.mirrored:
+        entry = (write.text or b"", str(write.location), write.locked_at)
     if locks.get(key) == entry:
         return
     if entry is None:
@@ -66,7 +64,7 @@ def note_lock(key: bytes, write: Write | None) -> None:
 
 
 def locks_as_text(without: Container[bytes] = ()) -> str:
-    """Blank if there are none."""
+    """Return the text for `KNOBS_LOCKED`, leaving out the variables in `without`; blank if no lock is left."""
     import json
 
     kept = sorted(each for each in locks.items() if each[0] not in without)
@@ -75,6 +73,7 @@ def locks_as_text(without: Container[bytes] = ()) -> str:
 
 
 def _inherit_locks(text: str) -> None:
+    """Read the parent's `KNOBS_LOCKED`."""
     import json
 
     try:
@@ -89,19 +88,23 @@ def _inherit_locks(text: str) -> None:
 
 def claim(key: bytes, writer: object) -> tuple[bytes, str] | None:
     """Hand the file value that the parent left in a variable to its knob."""
-    if key not in mirrors or _INHERITED not in (writers := mirrors[key][2]):
+    writers = mirrors[key][2] if key in mirrors else {}
+    if _INHERITED not in writers:
         return None
     writers[writer] = writers.pop(_INHERITED)  # in place: to a snapshot, nothing has changed
     return shown.get(key)
 
 
 def _inherit(text: bytes) -> None:
+    """Read the parent's `KNOBS_FROM_FILES`."""
     import json
     import zlib
 
     try:
         received = json.loads(text)
-        for name, (checksum, where) in received["variables"].items() if received["version"] == 1 else ():
+        if received["version"] != 1:
+            return
+        for name, (checksum, where) in received["variables"].items():
             key = os.fsencode(name)
             raw = environ.data.get(key)
             if raw is not None and checksum == zlib.crc32(raw):
@@ -113,5 +116,6 @@ def _inherit(text: bytes) -> None:
 
 if _KEY in environ.data:
     _inherit(environ.data[_KEY])
-if inherited_locks := environ.getenv(LOCKS_VARIABLE):
+inherited_locks = environ.getenv(LOCKS_VARIABLE)
+if inherited_locks:
     _inherit_locks(inherited_locks)

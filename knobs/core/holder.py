@@ -1,4 +1,4 @@
-"""What holds the slots of a group of knobs, and knows their names."""
+"""`Holder`: the object that holds the slots of a group of knobs, and knows their names."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def _alias(alias: str) -> property:
+    """Return the property through which a knob's former name keeps working."""
     return property(
         lambda self: getattr(self, self._slot(alias).knob.name),
         lambda self, value: self._slot(alias).assign(value),
@@ -26,13 +27,14 @@ def _alias(alias: str) -> property:
 
 
 class _Attributes(dict[str, "Any"]):
-    """A namespace's `__dict__`. `mock.patch` looks there for the value to put back, and deletes one that it lacks."""
+    """A namespace's `__dict__`. `mock.patch` looks there for the value to put back, and deletes a missing name."""
 
     __slots__ = ("slots",)
     slots: dict[str, Slot]
 
     def __missing__(self, name: str) -> Any:
-        if not (source := self.slots[name].top()).written:
+        source = self.slots[name].top()
+        if not source.written:
             raise KeyError(name)
         return source.setting()
 
@@ -79,14 +81,16 @@ class Holder:
         object.__setattr__(self, "__dict__", attributes)
         object.__setattr__(self, "_slots", attributes.slots)
         object.__setattr__(self, "_name", cls.__name__.removesuffix("_knobs"))
-        object.__setattr__(self, "_opaque", opaque := type(sys)("knobs.values"))  # a module; see `Traceable`
+        opaque = type(sys)("knobs.values")  # a module; see `Traceable`
+        object.__setattr__(self, "_opaque", opaque)
         vars(opaque)["__getattr__"] = untraced(self.__getattribute__)
         return self
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers report a misspelt name too.
 
         def __setattr__(self, name, value):
-            frame, slot = sys._getframe(1), self._slots.get(name)
+            frame = sys._getframe(1)
+            slot = self._slots.get(name)
             if slot is not None and not slot.knob._foreign:
                 return slot.assign(value, True, (frame.f_code, frame.f_lasti))
             known = name[0] == "_" or hasattr(type(self), name) or name in self.__dict__
@@ -96,11 +100,13 @@ class Holder:
             object.__setattr__(self, name, value)
 
     def _slot(self, name: str) -> Slot:
-        """The state of the knob called `name`, now or formerly."""
-        if slot := self._slots.get(name):
+        """Return the slot of the knob called `name`, now or formerly."""
+        slot = self._slots.get(name)
+        if slot:
             return slot
         if name in self._aliases:
-            old, name = name, self._aliases[name]
+            old = name
+            name = self._aliases[name]
             if self._declared[name].releases is None:  # Triton's own old name is right for some of its releases
                 warn(f"{self._name}.{old} has been renamed: use {self._name}.{name}.", DeprecationWarning)
         if name not in self._declared:

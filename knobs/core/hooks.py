@@ -23,7 +23,7 @@ F = TypeVar("F", bound="Callable[..., Any]")
 
 
 def function_name(function: Any) -> str:
-    """The module and name of a function, or of a callable object's class."""
+    """Return the module and name of a function, or of a callable object's class."""
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}.{named.__qualname__}"
 
@@ -65,16 +65,19 @@ class HookChain(Generic[F]):
         vars(self).update(attributes)
 
     def _change(self, func: F, present: bool) -> None:
+        """Add or remove `func`, and log the change with the block that must undo it."""
         slot = self._slot
         if slot is not None and slot._attaches:
             state.using()
-        if slot is not None and (block := slot._owning_local()) is not None:
+        block = None if slot is None else slot._owning_local()
+        if slot is not None and block is not None:
             present_chain = slot.read()
             if isinstance(present_chain, HookChain) and self in (present_chain, slot._chain):
                 self._local(slot, block, present_chain, func, present)
                 return
         with state.lock:
-            if slot is not None and (owner := slot._owning_scope()) is not None:
+            owner = None if slot is None else slot._owning_scope()
+            if owner is not None:
                 if not self._log:
                     self._base = list(self.calls)
                 self._log.append((owner, func, present))
@@ -85,7 +88,7 @@ class HookChain(Generic[F]):
 
     @staticmethod
     def _local(slot: Slot, block: state.Block, chain: HookChain[F], func: F, present: bool) -> None:
-        """Inside a `local` that names the knob, the change goes to a chain of that block's own."""
+        """Make a change inside a `local` that names the knob, on a chain of that block's own."""
         source = slot.top()
         if source.origin != "local" or source._write is None or source._write.owner is not block:
             chain = chain._copy(slot)
@@ -94,6 +97,7 @@ class HookChain(Generic[F]):
         observers.notify(slot)
 
     def _drop(self, owner: state.Block) -> Slot | None:
+        """Undo the changes that the scope `owner` made. Return the chain's slot."""
         self._log = [entry for entry in self._log if entry[0] is not owner]
         calls = list(self._base)
         for _, func, present in self._log:
@@ -103,12 +107,13 @@ class HookChain(Generic[F]):
 
     def _copy(self, slot: Slot) -> HookChain[F]:
         copy: HookChain[F] = HookChain(self.reversed)
-        copy.calls, copy._slot = list(self.calls), slot
+        copy.calls = list(self.calls)
+        copy._slot = slot
         return copy
 
 
 def proxy_of(chain: HookChain[Any], make: Callable[[], Any] | None = None) -> Any:
-    """The object of another class that shares its attributes with `chain`. If there is none, `make` gives one."""
+    """Return the object of another class that shares its attributes with `chain`. `make` builds it at first."""
     if chain._proxy is None and make is not None:
         proxy = make()
         chain.calls[:0] = [call for call in proxy.calls if call not in chain.calls]

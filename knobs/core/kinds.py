@@ -113,7 +113,7 @@ class env_opt_bool(_boolean[bool | None, bool | None], env_opt_base[bool, bool])
 
 
 def getenv_bool(key: str, default: T) -> bool | T:
-    """A variable as a boolean, or `default` if it is unset or blank."""
+    """Return a variable as a boolean, or `default` if it is unset or blank."""
     text = getenv(key)
     return env_bool(key).parse(text) if text else default
 
@@ -153,6 +153,7 @@ class number(env_base[SetType, GetType]):
             self.default = self._default = self.check(self._default)
 
     def bounded(self, val: Any) -> Any:
+        """Return `val` if it is finite and within the bounds. Raise `Invalid` otherwise."""
         if val != val or val in (float("inf"), float("-inf")):
             raise Invalid("is not a finite number", "Give an ordinary number.")
         if self.min is not None and val < self.min:
@@ -258,6 +259,7 @@ class listing(env_base[SetType, list[str]]):
             self.default = self._default = self.check(default)
 
     def item(self, val: Any) -> str:
+        """Check one item of the list, and return it as it is kept."""
         if not isinstance(val, str):
             raise Invalid("is not a list of text", "Make each item a str.")
         return val
@@ -339,7 +341,7 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
         return val
 
     def to_env(self, val: Any) -> tuple[str | None] | None:
-        """A class that another process could not import has no text."""
+        """Return `MODULE:CLASS`. A class that another process could not import has no text."""
         if val is None or isinstance(val, str):
             return (val,)
         importable = (

@@ -14,7 +14,7 @@ mirrors: dict[bytes, tuple[bytes | None, bytes | None, dict[object, bytes | None
 
 
 def outside(key: bytes, writer: object) -> bytes | None:
-    """What the variable would hold had `writer` not mirrored a value into it."""
+    """Return the text that the variable would hold had `writer` not mirrored a value into it."""
     raw = data.get(key)
     if key in mirrors:
         text, under, writers = mirrors[key]

@@ -22,8 +22,10 @@ if TYPE_CHECKING:
 
 
 def _unpickled(cls: type[base_knobs], name: str, settings: Settings) -> base_knobs:
+    """Rebuild a pickled namespace as a copy, which changes nothing else in this process."""
     original = registry.registered.get(name)
-    copy = (original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
+    template = original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)
+    copy = template.copy().reset()
     copy._name = name
     copy._take(settings)
     return copy
@@ -48,7 +50,7 @@ class base_knobs(Holder):
         return {name: getattr(self, name) for name in self._declared}
 
     def copy(self) -> Self:
-        """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
+        """Return a namespace with the same values. Writes to it reach neither this one, the environment nor Triton."""
         copy = base_knobs.__new__(type(self))
         copy.__dict__.update(self.__dict__)
         copy._name = self._name
@@ -58,22 +60,23 @@ class base_knobs(Holder):
             slot._files = tuple([Write(None, write.location, write.text) for write in original._files[-1:]])
             if original._chain is not None:
                 slot._chain = original._chain._copy(slot)
-            if (source := original.top()).written:
+            source = original.top()
+            if source.written:
                 value = source.setting()
-                slot._writes = (
-                    Write(value._copy(slot) if isinstance(value, HookChain) else value, source.where or ""),
-                )
+                if isinstance(value, HookChain):
+                    value = value._copy(slot)
+                slot._writes = (Write(value, source.where or ""),)
         return copy
 
     def __repr__(self) -> str:
-        """Each knob's value, with secrets masked."""
+        """List each knob's value, with secrets masked."""
         from knobs.core.explaining import summary
 
         values = ", ".join(f"{name}={summary(self._slot(name))[0]}" for name in self._declared)
         return f"{type(self).__name__}({values})"
 
     def __str__(self) -> str:
-        """A line for each knob, with its value and where that came from."""
+        """Give a line for each knob, with its value and where that came from."""
         from knobs.core.explaining import summary
 
         return "\n".join("{} = {} ({})".format(slot.name, *summary(slot)) for slot in registry.slots(self))
@@ -88,12 +91,15 @@ class base_knobs(Holder):
         return _unpickled, (type(self), self._name, self._settings())
 
     def _settings(self) -> Settings:
+        """Return what the program has set in this namespace, for `_take`."""
         slots = {slot.knob.name: slot for slot in registry.slots(self)}
-        assigned = {name: source.setting() for name, slot in slots.items() if (source := slot.top()).written}
+        tops = {name: slot.top() for name, slot in slots.items()}
+        assigned = {name: top.setting() for name, top in tops.items() if top.written}
         chains = {name: list(slot._chain.calls) for name, slot in slots.items() if slot._chain}
         return dict(self.__dict__), assigned, chains
 
     def _take(self, settings: Settings) -> None:
+        """Apply what `_settings` returned for another namespace."""
         attributes, assigned, chains = settings
         self.__dict__.update(attributes)
         for name, calls in chains.items():
@@ -108,8 +114,9 @@ class base_knobs(Holder):
         for slot in list(self._slots.values()):
             if any(source.written for source in slot.sources()):
                 slot.assign(env)
-            for hook in list(slot._chain.calls) if slot._chain is not None else ():
-                slot._chain.remove(hook)
+            if slot._chain is not None:
+                for hook in list(slot._chain.calls):
+                    slot._chain.remove(hook)
         return self
 
     def scope(self, /, **values: Any) -> Scope:
@@ -122,7 +129,7 @@ class base_knobs(Holder):
 
 
 def at_defaults(namespace: base_knobs) -> base_knobs:
-    """A copy in which each knob with a fixed default has that, whatever the environment says."""
+    """Return a copy in which each knob with a fixed default has that value, whatever the environment says."""
     copy = namespace.copy()
     for slot in registry.slots(copy):
         if slot.knob.derive is None and slot.knob.key:

@@ -1,4 +1,4 @@
-"""Tells those who remember a knob's value, or pass it on, that it may have changed."""
+"""Tells the code that remembers a knob's value, or passes it on, that the value may have changed."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ _observers: dict[Callable[[Any], object], Callable[[Any], bool]] = {}  # replace
 
 
 def notify(slot: Any) -> None:
+    """Call the observers that want `slot`, or for `None` all of them."""
     if slot is None:
         for observer in _observers:
             observer(None)
         return
-    if slot._observers[0] is not (known := _observers):
+    known = _observers
+    if slot._observers[0] is not known:
         slot._observers = (known, [each for each, wants in known.items() if slot._original is slot and wants(slot)])
     for observer in slot._observers[1]:
         observer(slot)
 
 
 def observe(observer: Callable[[Any], object], wants: Callable[[Any], bool] | None) -> None:
-    """Add an observer, or remove it for `None`."""
+    """Add an observer of the slots that `wants` accepts, or remove the observer if `wants` is `None`."""
     global _observers
     with state.lock:
         others = {each: wanted for each, wanted in _observers.items() if each is not observer}

@@ -41,19 +41,19 @@ class Package(ModuleType):
         return super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        """`mock.patch` ends this way if the name had not been read before."""
+        """Put a replaced namespace back. `mock.patch` ends this way if the name had not been read before."""
         if _stand_ins.get(name):
             _stand_ins[name].pop().__exit__()
         else:
             super().__delattr__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle sends the modules that a function uses, but knows only modules of the plain class."""
+        """Pickle the package by its name. cloudpickle does that only for modules of the plain class."""
         return __import__, (self.__name__,)
 
 
 def _hint(name: str) -> str:
-    """A sentence that names the knobs which `knobs.NAME` may have meant."""
+    """Return a sentence that names the knobs which `knobs.NAME` may have meant."""
     slots = registry.slots()
     meant = [f"knobs.{slot.name}" for slot in slots if name.lower() in (slot.knob.name, slot.knob.key.lower())]
     if meant:
@@ -75,7 +75,8 @@ def _stand_in(name: str, original: base_knobs, value: Any) -> None:
             f"knobs, such as knobs.{name}.{example}; print(knobs.{name}) lists them."
         )
     if value is not original:
-        settings, scope = value._settings(), original.scope()
+        settings = value._settings()
+        scope = original.scope()
         scope.__enter__()
         _stand_ins.setdefault(name, []).append(scope)
         original.reset()._take(settings)

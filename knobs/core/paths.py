@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def refuse_url(text: str) -> None:
-    """`s3://bucket` would make a folder called `s3:`. One slash is enough, because a `Path` keeps only one."""
+    """Raise `Invalid` for a URL: as a path, `s3://bucket` would make a folder called `s3:`.
+
+    One slash is enough to tell, because a `Path` keeps only one.
+    """
     scheme, found, _ = text.strip().partition(":/")
     if found and len(scheme) > 1 and scheme[0].isalpha() and scheme.replace("+", "").isalnum():
         fix = "Name a place on a local or mounted file system. For a folder that really has this name, start with ./"
@@ -28,9 +31,11 @@ def refuse_url(text: str) -> None:
 
 
 def as_path(val: Any) -> str:
+    """Return a `str` or `Path` as text, with `~` expanded. Raise `Invalid` for anything that is no path."""
     if not isinstance(val, str | os.PathLike):
         raise Invalid("is not a path", "Assign a str or a Path.")
-    if not (text := os.fsdecode(val)).strip():
+    text = os.fsdecode(val)
+    if not text.strip():
         raise Invalid("is an empty path", "Name a file or folder, or `del` the knob to get its default.")
     refuse_url(text)
     return os.path.expanduser(text)

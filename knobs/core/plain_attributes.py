@@ -20,7 +20,8 @@ def refuse_plain_attributes(cls: type) -> None:
     for name, value in vars(cls).items():
         if _looks_like_a_setting(name, value, _words(annotations.get(name, ""))):
             namespace = cls.__name__.removesuffix("_knobs")
-            variable, kind = f"{namespace}_{name}".upper(), _KINDS.get(type(value))
+            variable = f"{namespace}_{name}".upper()
+            kind = _KINDS.get(type(value))
             knob = f'{kind}("{variable}", DEFAULT)' if kind else f'env_typed("{variable}", TYPE, DEFAULT)'
             raise KnobValueError(
                 f"{cls.__name__}.{name} is a plain {type(value).__name__}, which makes no knob. Write "
@@ -37,5 +38,5 @@ def _looks_like_a_setting(name: str, value: object, annotation: set[str]) -> boo
 
 
 def _words(annotation: object) -> set[str]:
-    """The names in an annotation, which may be text or a type."""
+    """Return the names in an annotation, which may be text or a type."""
     return set("".join(letter if letter.isalnum() else " " for letter in str(annotation)).split())

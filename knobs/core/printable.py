@@ -30,7 +30,10 @@ _CONTROLS = (*range(32), *range(127, 160), *range(0x2028, 0x202F), *range(0x2066
 
 
 def without_passwords(value: Any) -> Any:
-    """Text or data with the passwords of its URLs masked. Any other object that shows one becomes its masked `repr`."""
+    """Return text or data with the passwords of its URLs masked.
+
+    Any other object that shows a password becomes its masked `repr`.
+    """
     if type(value) in (list, tuple):
         return type(value)(map(without_passwords, value))
     if type(value) is dict:
@@ -41,7 +44,8 @@ def without_passwords(value: Any) -> Any:
     import re
 
     masked = text
-    for secret in (_PASSWORD, _TOKEN_AS_USER, _QUERY_IN_URL if re.match(_STARTS_AS_URL, text) else _QUERY_IN_SENTENCE):
+    query = _QUERY_IN_URL if re.match(_STARTS_AS_URL, text) else _QUERY_IN_SENTENCE
+    for secret in (_PASSWORD, _TOKEN_AS_USER, query):
         masked = re.sub(secret, rf"\1{MASK}", masked)
     return value if masked == text else masked
 
@@ -53,7 +57,7 @@ def has_password(value: object) -> bool:
 
 
 def printable(text: str, keep: str = "\n\t") -> str:
-    """Without passwords, and with each control character but those in `keep` written as its escape."""
+    """Return `text` with passwords masked, and control characters escaped unless they are in `keep`."""
     if not text.isprintable():
         text = text.translate({code: ascii(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in keep})
     return str(without_passwords(text))

@@ -27,7 +27,8 @@ def _terms(text: str) -> list[tuple[int | float, str]]:
     rest = text.strip().lower()
     while rest and len(terms) < 8:
         after = rest.lstrip("0123456789._e+")
-        digits, after = rest[: len(rest) - len(after)], after.lstrip()
+        digits = rest[: len(rest) - len(after)]
+        after = after.lstrip()
         rest = after.lstrip("abcdefghijklmnopqrstuvwxyz")
         try:
             terms.append((int(digits) if digits.isdigit() else float(digits), after[: len(after) - len(rest)]))
@@ -38,7 +39,7 @@ def _terms(text: str) -> list[tuple[int | float, str]]:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. `kB`, `MB`, `GB` (or `k`, `M`, `G`) count in thousands; `KiB`, `MiB`, `GiB` in 1024s."""
+    """Return a size in bytes. `kB`, `MB`, `GB` (or `k`, `M`, `G`) count in thousands; `KiB`, `MiB`, `GiB` in 1024s."""
     terms = _terms(text)
     if len(terms) != 1 or terms[0][1] not in _BYTES or terms[0][0] > 2**63:
         raise Invalid("is not a size", "Write it like 10GB, 512 MiB or a number of bytes.")
@@ -46,7 +47,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. The units are `ms`, `s`, `m`, `h`, `d` and `w`, and add up: `1h30m`."""
+    """Return a duration in seconds. The units are `ms`, `s`, `m`, `h`, `d` and `w`, and add up: `1h30m`."""
     terms = _terms(text)
     if not terms or any(unit not in _SECONDS or n > 2**63 or (not unit and len(terms) > 1) for n, unit in terms):
         raise Invalid("is not a duration", "Write it like 500ms, 30s, 10m, 7d or a number of seconds.")
@@ -58,7 +59,7 @@ class _SmallLimit(int):
 
 
 def parse_size_limit(text: str) -> int:
-    """`parse_size` for a limit past which data is evicted. A small bare number has most likely lost its unit."""
+    """Parse a size past which data is evicted. A small bare number is refused: it has most likely lost its unit."""
     size = parse_size(text)
     if size >= _LEAST_BARE_LIMIT:
         return size
@@ -71,7 +72,7 @@ def parse_size_limit(text: str) -> int:
 
 
 def parse_age(text: str, *, needs_unit: bool = False) -> float:
-    """`parse_duration` for an age past which data is evicted. There `M` may well stand for months."""
+    """Parse an age past which data is evicted. The unit `M` is refused: it may well stand for months."""
     fix = "Write it like 30d, 12h or 10m. The units are s, m (minutes), h, d and w; a month is 30d."
     try:
         seconds = parse_duration(text)
@@ -100,7 +101,7 @@ class _size(number[SetType, GetType]):
 
 
 class env_size(_size[int | str, int]):
-    """Reads as a number of bytes."""
+    """A size, which reads as a number of bytes."""
 
 
 class env_opt_size(_size[int | str | None, int | None], env_opt_base[int | str, int]):
@@ -141,7 +142,7 @@ class _duration(number[SetType, GetType]):
 
 
 class env_duration(_duration["float | str | timedelta", float]):
-    """Reads as seconds."""
+    """A duration, which reads as seconds."""
 
 
 class env_opt_duration(

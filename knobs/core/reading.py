@@ -1,4 +1,4 @@
-"""The short way to a knob's value. Every step here shows in the time of a read, and Triton reads at each launch."""
+"""The quick getters of knobs. Every step here shows in the time of a read, and Triton reads at each launch."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 
 def reader(knob: Declaration[Any, Any], shown: Slot | None = None) -> Callable[[Any], Any]:
-    """A getter for `knob`, or for the slot `shown` whatever it is called on.
+    """Build a getter for `knob`, or for the slot `shown` whatever the getter is called on.
 
     It holds the memo of the first object that it serves, and answers from that while the variable holds the very same
     text. Any other object goes by `Slot.read`, as does a thread that a `local` or a rule may give another value.
     """
-    key, data, local_writes = knob.raw_key, environ.data, state.local_writes.get
+    key = knob.raw_key
+    data = environ.data
+    local_writes = state.local_writes.get
     owner: Any = None
     unset_for: Any = None  # the owner, while the memo is for an unset variable and a fixed value
     text, value, derive = NO_MEMO
@@ -73,7 +75,8 @@ class Traceable(property):
 
     def __init__(self, getter: Callable[[Any], Any], slot: Slot) -> None:
         super().__init__(getter)
-        opaque, name = slot.holder._opaque, slot.knob.name
+        opaque = slot.holder._opaque
+        name = slot.knob.name
         self._trace(lambda _: getattr(opaque, name))
 
     def _trace(self, getter: Callable[[Any], Any]) -> None:

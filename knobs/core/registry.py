@@ -34,7 +34,8 @@ def register(name: str, namespace: N) -> N:
         raise KnobError(f"register({name!r}, ...) got {namespace!r}. Pass an instance of a base_knobs subclass.")
     if not isinstance(name, str) or not name.isidentifier() or name == "profiles":
         raise KnobError(f"{name!r} cannot name a namespace. Use a Python identifier other than 'profiles'.")
-    taken, cls = type(by_name().get(name, namespace)), type(namespace)
+    taken = type(by_name().get(name, namespace))
+    cls = type(namespace)
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):  # a reloaded module may repeat
         raise KnobError(f"The namespace {name!r} belongs to {taken.__module__}.{taken.__name__}. Choose another name.")
     namespace._name = name
@@ -44,7 +45,7 @@ def register(name: str, namespace: N) -> N:
 
 
 def _may_declare(folder: str) -> bool:
-    """Whether a package in `folder` names our group: `importlib.metadata` takes ten times as long to find that out."""
+    """Whether a package in `folder` names our group of entry points. `importlib.metadata` is ten times slower."""
     try:
         names = os.listdir(folder or ".")
     except OSError:
@@ -82,15 +83,18 @@ def discover(only: str | None = None) -> None:
 
 
 def by_name() -> dict[str, Holder]:
+    """Return the registered namespaces by name, loading the built-in ones first."""
     load_builtin()
     return registered
 
 
 def holders() -> list[Holder]:
+    """Return the registered namespaces."""
     return list(by_name().values())
 
 
 def namespace(name: str) -> Holder:
+    """Return the namespace called `name`, looking among the entry points if need be."""
     if name not in registered and name not in by_name():
         discover()
     if name not in registered:
@@ -100,11 +104,12 @@ def namespace(name: str) -> Holder:
 
 
 def slots(holder: Holder | None = None) -> tuple[Slot, ...]:
-    """Every knob of one namespace, or of all that are registered so far: the same tuple, until that changes."""
+    """Return every slot of one namespace, or of all registered so far: the same tuple, until another registers."""
     global _everything
     if holder is not None:
         return tuple(map(holder._slot, holder._declared))
-    if (present := holders()) != _everything[0]:
+    present = holders()
+    if present != _everything[0]:
         _everything = (present, tuple([slot for each in present for slot in slots(each)]))
     return _everything[1]
 
@@ -114,18 +119,18 @@ def name_of(holder: Holder) -> str:
 
 
 def spellings(holder: Holder) -> dict[str, Slot]:
-    """Every knob of a namespace by its name, and by each former one."""
+    """Return every slot of a namespace by its knob's name, and by each former name."""
     names = {name: name for name in holder._declared} | holder._aliases
     return {spelling: holder._slot(name) for spelling, name in names.items()}
 
 
 def variables(holder: Any) -> set[bytes]:
-    """The variables of one namespace, or with `None` of all."""
+    """Return the variables of one namespace, or with `None` of all."""
     return {key for each in (holders() if holder is None else (holder,)) for key in each._variables}
 
 
 def find(name: str) -> Slot:
-    """The knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`."""
+    """Return the slot of the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`."""
     prefix, dot, rest = str(name).partition(".")
     if dot:
         return namespace(prefix)._slot(rest)

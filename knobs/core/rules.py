@@ -34,14 +34,16 @@ _replaced: dict[Rule, state.Block | None] = {}  # by a later load of their file,
 _inherited: tuple[bytes | None, list[Rule]] = (None, [])
 _by_kernel: dict[str, state.Locals | None] = {}
 _patterns: dict[str, tuple[str, bool]] = {}  # where each was given, and whether in this process
-_kernels: set[str] = set()  # those that were compiled or launched while there was a rule
+_kernels: set[str] = set()  # the kernels that were compiled or launched while there was a rule
 _matched: set[str] = set()  # the patterns that one of them has matched
 
 
 def make(pattern: object, slot: Slot, origin: str, write: Write) -> Rule:
+    """Build a rule. Raise if the pattern is invalid, or the knob cannot be set for one kernel."""
     if not isinstance(pattern, str) or not pattern.strip() or len(pattern) > 1000:
         raise KnobError(f"{pattern!r:.100} is no pattern of kernel names. Give a name, or one such as 'attn_*'.")
-    knob, also = slot.knob, getattr(slot.holder, "_per_kernel", ())
+    knob = slot.knob
+    also = getattr(slot.holder, "_per_kernel", ())
     if not (knob.local and (slot.in_key or knob.recompiles or also is True or knob.name in also)):
         raise KnobError(
             f"{slot.name} cannot be set for one kernel ({pattern}): it acts on the process, not on a compile or on "
@@ -51,9 +53,10 @@ def make(pattern: object, slot: Slot, origin: str, write: Write) -> Rule:
 
 
 def everything() -> list[Rule]:
-    """Earliest first."""
+    """Return the inherited rules and this process's own, earliest first."""
     global _inherited
-    if (raw := mirrors.outside(_KEY, _Log)) != _inherited[0]:
+    raw = mirrors.outside(_KEY, _Log)
+    if raw != _inherited[0]:
         _inherited = (raw, list(_parse(raw)) if raw and raw.strip() else [])
         _announce(_inherited[1], own=False)
     return [rule for rule in (*_inherited[1], *_own) if rule not in _replaced]
@@ -73,12 +76,12 @@ def _parse(raw: bytes) -> Iterator[Rule]:
 
 
 def as_text(rules: Iterable[Rule]) -> str | None:
-    rows = [
-        [rule.pattern, rule.slot.name, source.text_for_children() or "", rule.origin, source.where]
-        for rule in rules
-        if (source := source_of(rule)).slot.knob.key
-        and (source.text() is not None or not source.written or rule.write.value is None)
-    ]
+    """Return the text of `KNOBS_KERNELS` for these rules, or `None` if no child could get any of them."""
+    rows = []
+    for rule in rules:
+        source = source_of(rule)
+        if rule.slot.knob.key and (source.text() is not None or not source.written or rule.write.value is None):
+            rows.append([rule.pattern, rule.slot.name, source.text_for_children() or "", rule.origin, source.where])
     return json.dumps({"version": 1, "rules": rows}) if rows else None
 
 
@@ -87,7 +90,7 @@ def source_of(rule: Rule) -> ValueSource:
 
 
 def effective() -> list[Rule]:
-    """Those that no stronger origin hides in this thread, weakest first."""
+    """Return the rules that no stronger source hides in this thread, weakest first."""
     with applied(None):
         tops = [(rule, rule.slot.top()) for rule in everything()]
     kept = [rule for rule, top in tops if _STRENGTH[rule.origin] >= _STRENGTH[top.origin] and not top.locked_at]
@@ -95,7 +98,7 @@ def effective() -> list[Rule]:
 
 
 class _Log:
-    """What a scope asks to undo its rules."""
+    """The entry in `Block.written` through which a scope undoes its rules."""
 
     @staticmethod
     def _drop(owner: state.Block) -> None:
@@ -104,7 +107,7 @@ class _Log:
 
 
 def _set(rules: list[Rule], replaced: dict[Rule, state.Block | None]) -> None:
-    """The caller holds the lock."""
+    """Replace this process's rules, and mirror them into `KNOBS_KERNELS`. The caller holds the lock."""
     global _own, _replaced
     everything()  # which looks at the variable again
     rules = [rule for rule in rules if replaced.get(rule, rule) is not None]
@@ -115,7 +118,8 @@ def _set(rules: list[Rule], replaced: dict[Rule, state.Block | None]) -> None:
         raise KnobError(
             f"The rules for single kernels take more than {MAX_BYTES} bytes. Use fewer, with wider patterns."
         )
-    _own, _replaced = rules, {rule: replaced[rule] for rule in (*_inherited[1], *rules) if rule in replaced}
+    replaced = {rule: replaced[rule] for rule in (*_inherited[1], *rules) if rule in replaced}
+    _own, _replaced = rules, replaced
     if for_children != _inherited[1]:
         mirrors.cover(_KEY, _Log, text.encode() if text else None)
     else:
@@ -124,6 +128,7 @@ def _set(rules: list[Rule], replaced: dict[Rule, state.Block | None]) -> None:
 
 
 def _announce(rules: list[Rule], own: bool) -> None:
+    """Note the patterns of new rules, and tell their slots that a value may now differ by kernel."""
     _by_kernel.clear()
     for rule in rules:
         _patterns.setdefault(rule.pattern, (source_of(rule).where or VARIABLE, own))
@@ -133,7 +138,7 @@ def _announce(rules: list[Rule], own: bool) -> None:
 
 
 def sources(slots: Container[Slot]) -> list[ValueSource]:
-    """The effective rules for these knobs, weakest first, and of equal patterns only the one that wins."""
+    """Return the effective rules for these knobs, weakest first. Of equal patterns, only the winner is kept."""
     winners: dict[tuple[str, Slot], Rule] = {}
     for rule in reversed(effective()):
         winners.setdefault((rule.pattern, rule.slot), rule)
@@ -141,10 +146,11 @@ def sources(slots: Container[Slot]) -> list[ValueSource]:
 
 
 def of_compiles() -> list[str]:
-    """Those that may change a binary, as text for the key of something that holds several kernels."""
+    """Return the rules that may change a binary, as texts for the key of something that holds several kernels."""
     found = []
     for rule in effective():
-        slot, source = rule.slot, source_of(rule)
+        slot = rule.slot
+        source = source_of(rule)
         if slot.knob.recompiles and source.setting():
             found.append(os.urandom(8).hex())
         elif slot.in_key or slot.name.startswith("build."):
@@ -182,7 +188,7 @@ def set_from_files(rules: list[Rule], replacing: tuple[str, ...]) -> None:
 
 
 class ForKernels(Scope):
-    """A scope that adds rules. Any other write inside it is none of its business."""
+    """A scope that adds rules. It undoes no other write that is made inside it."""
 
     __slots__ = ("_pattern",)
 
@@ -197,10 +203,12 @@ class ForKernels(Scope):
         state.using()
 
     def _prepare(self) -> Prepared:
-        where, prepared = self._where or caller(), []
+        where = self._where or caller()
+        prepared = []
         for name, value in (self._values or {}).items():
             slot = make(self._pattern, registry.find(name), "assigned", Write(None, where)).slot
-            if (write := slot._prepare(value, where, local=True)).value is env:
+            write = slot._prepare(value, where, local=True)
+            if write.value is env:
                 raise KnobError(f"for_kernels() needs a value for {slot.name}. Leave it out to keep the usual one.")
             write.mirrored = environ.propagating()
             prepared.append((slot, write))
@@ -227,6 +235,7 @@ def for_kernels(pattern: str, values: Mapping[str, Any]) -> ForKernels:
 
 
 def _view(kernel: str) -> state.Locals | None:
+    """Collect the rules that match a kernel, in the form in which a thread sees them."""
     found: dict[object, list[Rule]] = {}
     for rule in reversed(everything()):
         if fnmatch.fnmatchcase(kernel, rule.pattern):
@@ -235,7 +244,10 @@ def _view(kernel: str) -> state.Locals | None:
 
 
 def view_of(kernel: str) -> state.Locals | None:
-    """What a thread sees while it compiles or launches this kernel; `None` if no rule is for it. Quick for a launch."""
+    """Return the rules that a thread sees while it compiles or launches this kernel, or `None` if there are none.
+
+    The answer is remembered, since each launch asks.
+    """
     try:
         return _by_kernel[kernel]
     except KeyError:
@@ -247,24 +259,33 @@ def view_of(kernel: str) -> state.Locals | None:
 
 
 class applied:
-    """Inside `with`, this thread sees the knobs as that kernel does. With `used=False` it only looks."""
+    """A block in which this thread sees the knobs as `kernel` does.
+
+    With `used=False`, the kernel does not count as having matched any pattern.
+    """
 
     __slots__ = ("_kernel", "_outer", "_used")
 
     def __init__(self, kernel: str | None, used: bool = True) -> None:
-        self._kernel, self._used = kernel, used
+        self._kernel = kernel
+        self._used = used
 
     def __enter__(self) -> None:
         self._outer = outer = state.local_writes.get()
-        if outer is None or outer.rules is None or outer.rules[0] != self._kernel:  # It keeps those that it began with.
-            view = None if self._kernel is None else (view_of if self._used else _view)(self._kernel)
+        # Inside a block for the same kernel, the rules stay as they were when that block began.
+        if outer is None or outer.rules is None or outer.rules[0] != self._kernel:
+            if self._kernel is None:
+                view = None
+            else:
+                view = view_of(self._kernel) if self._used else _view(self._kernel)
             if outer is None:
                 state.local_writes.set(view)
             elif view is not None or outer.rules is not None:
                 state.local_writes.set(state.Locals(outer, outer.frozen, None if view is None else view.rules))
 
     def __exit__(self, *_: object) -> None:
-        inner, outer = state.local_writes.get(), self._outer
+        inner = state.local_writes.get()
+        outer = self._outer
         if inner and inner != outer:  # A hook has written to a `local` that is still open.
             outer = state.Locals(inner, inner.frozen, None if outer is None else outer.rules)
         state.local_writes.set(outer)
@@ -272,7 +293,10 @@ class applied:
 
 @atexit.register
 def _warn_of_idle_patterns(pid: int = os.getpid()) -> None:
-    """A process that only starts others, such as torchrun, has no kernels, and is not the one to judge."""
+    """Warn at exit of each pattern that matched no kernel.
+
+    A process that only starts others, such as torchrun, has no kernels, and stays silent.
+    """
     for pattern, (where, own) in _patterns.items():
         if pattern not in _matched and pid == os.getpid() and (_kernels or (own and "triton" in sys.modules)):
             hint = did_you_mean(pattern, _kernels, f"Its kernels were: {', '.join(sorted(_kernels)[:10]) or 'none'}.")

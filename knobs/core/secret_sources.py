@@ -54,7 +54,8 @@ def given(
     folder: str = "",
 ) -> Write | None:
     """Return what the texts of the knob's three variables set, if anything. A relative path counts from `folder`."""
-    is_set, path = bool(text and text.strip()), os.fsdecode(file_text or b"").strip()
+    is_set = bool(text and text.strip())
+    path = os.fsdecode(file_text or b"").strip()
     if is_set and path:
         return FaultyWrite(knob.key, f"{knob.key} and {knob.file_key} are both set ({name}). Unset one of them.")
     if is_set:
@@ -71,6 +72,7 @@ def given(
 
 
 def _from_file(variable: str, folder: str, path: str, name: str) -> Write:
+    """Return the write for a `NAME_FILE` variable: the file's secret, or why it cannot be read."""
     try:
         return Write(None, variable, _read_file(os.path.join(folder, os.path.expanduser(path))))
     except Invalid as error:

@@ -33,7 +33,7 @@ exec 3<&0
 
 _handles: dict[bytes, bytes] = {}  # by secret
 _secrets: dict[bytes, bytes] = {}  # by handle
-_store: tuple[str, int] | None = None  # the name and descriptor of the one that this process adds to
+_store: tuple[str, int] | None = None  # the name and descriptor of the store that this process adds to
 
 
 def is_handle(text: bytes | None) -> bool:
@@ -71,6 +71,7 @@ def reveal(text: bytes) -> bytes | None:
 
 
 def _name(seed: bytes) -> str:
+    """Return the name of the store that begins with `seed`."""
     import hashlib
 
     return f"knobs-{hashlib.sha256(seed).hexdigest()[:32]}"
@@ -84,7 +85,10 @@ def _has_open(process: str, name: str, descriptor: int) -> bool:
 
 
 def _own_store() -> tuple[str, int]:
-    """Make one at the first need, and again if the program has closed its descriptor."""
+    """Return the name and descriptor of this process's store.
+
+    It is made at the first need, and again if the program has closed its descriptor.
+    """
     global _store
     if _store is None or not _has_open("self", *_store):
         import fcntl
@@ -111,7 +115,7 @@ def _memory_file(name: str) -> int:
 
 
 def _inheritable(descriptor: int) -> int:
-    """Replace a descriptor by one that stays open through `exec`."""
+    """Replace a descriptor by a duplicate that stays open through `exec`."""
     import fcntl
 
     try:
@@ -121,7 +125,7 @@ def _inheritable(descriptor: int) -> int:
 
 
 def _start_keeper(name: str, descriptor: int) -> None:
-    """The shell that starts it ends at once, so the program has no child to wait for."""
+    """Start the keeper of a store. The shell that starts it ends at once, so the program has no child to wait for."""
     import contextlib
     import subprocess
 
@@ -144,9 +148,12 @@ def _start_keeper(name: str, descriptor: int) -> None:
 
 
 def _fetch(handle: bytes) -> bytes | None:
+    """Read a handle's secret from its store. Return `None` if that is out of reach."""
     try:
         version, name, descriptor, tag = handle.removeprefix(_PREFIX).split(b":")
-        for content in _contents(name.decode(), int(descriptor)) if version == _VERSION else ():
+        if version != _VERSION:
+            return None
+        for content in _contents(name.decode(), int(descriptor)):
             secret, end, _ = content.partition(b"\0" + tag)[2].partition(b"\0")
             if end:
                 return secret

@@ -36,7 +36,7 @@ NO_MEMO: Memo = (object(), None, None)
 
 
 class ValueSource:
-    """What one source says of a knob. `origin` is "local", "assigned", "env", "file" or "default".
+    """One source of a knob's value. `origin` is "local", "assigned", "env", "file" or "default".
 
     `pattern` is set if it is a rule for some kernels, and `locked_at` if a file has locked the value.
     """
@@ -44,13 +44,16 @@ class ValueSource:
     __slots__ = ("_write", "locked_at", "origin", "pattern", "slot", "written")
 
     def __init__(self, slot: Slot, origin: str, write: Write | None = None, pattern: str | None = None) -> None:
-        self.slot, self.origin, self._write, self.pattern = slot, origin, write, pattern
+        self.slot = slot
+        self.origin = origin
+        self._write = write
+        self.pattern = pattern
         self.locked_at = None if write is None else write.locked_at
         self.written = origin == "assigned" or origin == "local"  # by the program, as opposed to parsed or default
 
     @property
     def where(self) -> str | None:
-        """A file and line, or a variable."""
+        """The file and line that set the value, or the variable."""
         location = None if self._write is None else self._write.location
         if not isinstance(location, tuple):
             return location
@@ -60,11 +63,11 @@ class ValueSource:
 
     @property
     def in_environment(self) -> bool:
-        """Whether the variable shows it, while no stronger source does."""
+        """Whether the variable shows this source's value, while no stronger source hides it."""
         return not self.pattern and (self.origin == "env" or (self._write is not None and self._write.mirrored))
 
     def text(self) -> str | None:
-        """The text for a variable that would say the same, if there is one. It is not checked."""
+        """Return the text for a variable that would give the same value, if there is one. It is not checked."""
         if self._write is None:
             return None
         if self.written:
@@ -74,18 +77,19 @@ class ValueSource:
         return os.fsdecode(secret_store.reveal(raw) or raw) or None
 
     def text_for_children(self) -> str | None:
-        """`text`, with a handle in place of a secret."""
+        """Return `text()`, with a handle in place of a secret."""
         text = self.text()
         return text and os.fsdecode(self.slot.concealed(os.fsencode(text)))
 
     @property
     def is_indirect(self) -> bool:
-        """Whether it comes from the environment, but the knob's own variable does not give its value."""
+        """Whether the source is the environment, but the knob's own variable does not give the value."""
         knob = self.slot.knob
         is_faulty = isinstance(self._write, state.FaultyWrite)
         return self.origin == "env" and (is_faulty or self.where in (knob.file_key, knob.handle_key))
 
     def _revealed(self, text: bytes) -> bytes:
+        """Return the secret of a handle, or any other text as it is. Raise if the secret is out of reach."""
         secret = secret_store.reveal(text)
         if secret is None:
             knob = self.slot.knob
@@ -96,8 +100,10 @@ class ValueSource:
         return secret
 
     def setting(self) -> Any:
-        """The value in the form in which it is set. Raises if a variable's or file's text is none."""
-        slot, write, knob = self.slot, self._write, self.slot.knob
+        """Return the value in the form in which it is set. Raise if a variable's or file's text is invalid."""
+        slot = self.slot
+        write = self._write
+        knob = self.slot.knob
         if write is None:
             return knob.default_for(slot.holder)
         if self.written:
@@ -109,9 +115,10 @@ class ValueSource:
         text, value = slot._parsed
         if text != write.text:
             where = self.where or ""
-            variable, source = (
-                (where, "the environment") if self.origin == "env" and not self.pattern else (knob.key, where)
-            )
+            if self.origin == "env" and not self.pattern:
+                variable, source = where, "the environment"
+            else:
+                variable, source = knob.key, where
             revealed = os.fsdecode(self._revealed(write.text))
             value = knob.parse(revealed, name=slot.name, source=source, variable=variable)
             if knob.plain:
@@ -119,16 +126,17 @@ class ValueSource:
         return value
 
     def value(self) -> Any:
-        """The value in the form in which it is read."""
+        """Return the value in the form in which it is read."""
         knob = self.slot.knob
         return knob.value_in(self) if knob.reads_itself and not self.written else knob.transform(self.setting())
 
 
 def _under_lock(locked: ValueSource, others: Iterator[ValueSource]) -> list[ValueSource]:
-    """The locked value comes first. What it overrules is named once."""
+    """Return a locked knob's sources, the locked one first. Warn once of each source that it overrules."""
     if locked._write is not None and secret_store.reveal(locked._write.text or b"") is None:
         return [*others, locked]  # A secret from another host: what is set here can take its place.
-    sources, slot = [locked, *others], locked.slot
+    sources = [locked, *others]
+    slot = locked.slot
     for source in sources[1:]:
         try:
             agrees = source.setting() == locked.setting()
@@ -142,25 +150,27 @@ def _under_lock(locked: ValueSource, others: Iterator[ValueSource]) -> list[Valu
 
 
 def _with(log: tuple[Write, ...], write: Write) -> tuple[Write, ...]:
+    """Return a log with `write` added in place of its owner's earlier one. A write with no owner replaces all."""
     if not log or write.owner is None:
         return (write,)
     return (*_without(log, write.owner), write)
 
 
 def _without(log: tuple[Write, ...], owner: Block) -> tuple[Write, ...]:
+    """Return a log without the write of `owner`."""
     if log and log[-1].owner is owner:  # the usual case; an owner has one entry at most
         return log[:-1]
     return tuple([write for write in log if write.owner is not owner])
 
 
 def caller() -> Location:
-    """Where the user's code stands."""
+    """Return the location of the user's code that called into this package."""
     frame = user_frame()
     return frame.f_code, frame.f_lasti
 
 
 def slot_of(holder: Any, knob: Declaration[Any, Any]) -> Slot:
-    """The state of `knob` in `holder`, made on first use."""
+    """Return the slot of `knob` in `holder`, which is made on first use."""
     try:
         return holder._slots[knob.name]  # type: ignore[no-any-return]
     except (AttributeError, KeyError):
@@ -172,7 +182,10 @@ def slot_of(holder: Any, knob: Declaration[Any, Any]) -> Slot:
 
 
 class Slot:
-    """`knob` is the declaration and `holder` the namespace. `backend` is the only one whose keys it enters, if any."""
+    """The state of one knob in one namespace.
+
+    `knob` is the declaration and `holder` the namespace. If `backend` is set, the knob enters only that backend's keys.
+    """
 
     def __init__(self, holder: Any, knob: Declaration[Any, Any], original: Slot | None = None) -> None:
         self.holder = holder
@@ -182,7 +195,7 @@ class Slot:
         self.ever_local = False  # a rule or a `local` has named it, and tasks that began there may outlive that
         # Whether a write matters to Triton, so that the bridge must attach. A library's own knob usually does not.
         self._attaches = original is None and (self.in_key or knob.recompiles or hasattr(holder, "_announce"))
-        self._original = original or self  # a copy's slot names the one it was copied from, and touches nothing else
+        self._original = original or self  # a copy's slot names the slot it was copied from, and touches nothing else
         self._key = knob.raw_key
         self._writes: tuple[Write, ...] = ()
         self._files: tuple[Write, ...] = ()
@@ -194,7 +207,8 @@ class Slot:
         self._checked: tuple[Any, Any, bytes | None, bool, bool] = (NO_MEMO, None, None, False, False)
         self._chain: Any = None
         self._adopted: Write | None = None
-        self._handle_key, self._file_key = os.fsencode(knob.handle_key), os.fsencode(knob.file_key)
+        self._handle_key = os.fsencode(knob.handle_key)
+        self._file_key = os.fsencode(knob.file_key)
         # Whether any of `knob.variables` may set it. Most knobs are never secret, and look only at their own.
         self._may_be_secret = bool(knob.file_key) or knob.refuses_blank
         if self._handle_key in environ.data or (original is not None and original._may_be_secret):
@@ -204,16 +218,21 @@ class Slot:
 
     def _inherit(self) -> None:
         """Take over what a parent process has from settings files."""
-        for key in (self._handle_key, self._key) if handoff.shown else ():
-            if inherited := handoff.claim(key, self):
-                self._files = (Write(None, inherited[1], inherited[0], True),)
-        if lock := handoff.locks.get(self._key):
-            self._files = (state.LockedWrite(lock[1], lock[0], True, lock[2]),)
+        if handoff.shown:
+            for key in (self._handle_key, self._key):
+                inherited = handoff.claim(key, self)
+                if inherited:
+                    text, where = inherited
+                    self._files = (Write(None, where, text, mirrored=True),)
+        if self._key in handoff.locks:
+            text, where, locked_at = handoff.locks[self._key]
+            self._files = (state.LockedWrite(where, text, mirrored=True, locked_at=locked_at),)
         if self._files:
             state.in_use.add(self._key)
             self._may_be_secret |= secret_store.is_handle(self._files[-1].text)
 
     def _expect_secret(self) -> None:
+        """Look at all of `knob.variables` from now on."""
         self._may_be_secret = True
         state.in_use.add(self._key)
 
@@ -230,7 +249,7 @@ class Slot:
         return f"{getattr(self.holder, '_name', None) or type(self.holder).__name__}.{self.knob.name}"
 
     def sources(self) -> Iterator[ValueSource]:
-        """The sources that set this knob, strongest first. The default is not among them."""
+        """Yield the sources that set this knob, strongest first. The default is not among them."""
         writes, files, raw = self._shared()
         if files and files[-1].locked_at:
             yield from _under_lock(ValueSource(self, "file", files[-1]), self._unlocked_sources(writes, (), raw))
@@ -240,43 +259,48 @@ class Slot:
     def _unlocked_sources(
         self, writes: tuple[Write, ...], files: tuple[Write, ...], raw: bytes | None
     ) -> Iterator[ValueSource]:
-        local, rules = state.local_writes.get(), []
-        if local is not None and (log := local.get(self)) and log[-1].value is not env:
+        local = state.local_writes.get()
+        rules = []
+        log = None if local is None else local.get(self)
+        if log and log[-1].value is not env:
             yield ValueSource(self, "local", log[-1])
         if local is not None and local.rules:
             rules = [ValueSource(self, rule.origin, rule.write, rule.pattern) for rule in local.rules[1].get(self, ())]
             yield from (rule for rule in rules if rule.origin == "assigned")
         if writes and writes[-1].value is not env:
             yield ValueSource(self, "assigned", writes[-1])
-        yield from [rule for rule in rules if rule.origin == "env"] if rules else ()
+        if rules:
+            yield from [rule for rule in rules if rule.origin == "env"]
         if self._may_be_secret:
-            if write := self._secret_variables(raw):
+            write = self._secret_variables(raw)
+            if write:
                 yield ValueSource(self, "env", write)
         elif raw and not raw.isspace():
             yield ValueSource(self, "env", Write(None, self.knob.key, raw))
         for old in self.knob.old_keys:
-            if text := environ.getenv(old):
+            text = environ.getenv(old)
+            if text:
                 if self.knob.renamed:
                     warn_once(old, f"{old} has been renamed: set {self.knob.key} instead.", FutureWarning)
                 yield ValueSource(self, "env", Write(None, old, os.fsencode(text)))
-        yield from [rule for rule in rules if rule.origin == "file"] if rules else ()
+        if rules:
+            yield from [rule for rule in rules if rule.origin == "file"]
         if files and files[-1].text is not None:  # one without text withdraws an earlier file's
             yield ValueSource(self, "file", files[-1])
 
     def _secret_variables(self, raw: bytes | None) -> Write | None:
-        """What `knob.variables` set, under our mirrors. `raw` is the text of the knob's own."""
+        """Return what `knob.variables` set, under our mirrors. `raw` is the text of the knob's own variable."""
         with state.lock:
-            path, handle = (
-                mirrors.outside(self._file_key, self._original),
-                mirrors.outside(self._handle_key, self._original),
-            )
-        if raw is path is handle is None:
+            path = mirrors.outside(self._file_key, self._original)
+            handle = mirrors.outside(self._handle_key, self._original)
+        if raw is None and path is None and handle is None:
             return None
         return secret_sources.given(self.knob, self.name, raw, path, handle)
 
     def variables(self) -> dict[str, str | None]:
-        """The variables that give another process the value that this thread sees. `None` is for one to unset."""
-        top, knob = self.top(), self.knob
+        """Return the variables that give another process the value that this thread sees. `None` means unset."""
+        top = self.top()
+        knob = self.knob
         if self._may_be_secret and top.origin == "env" and top.where in knob.variables:
             texts = {name: mirrors.outside(os.fsencode(name), self) for name in knob.variables}
             return {name: None if raw is None else os.fsdecode(raw) for name, raw in texts.items()}
@@ -287,7 +311,7 @@ class Slot:
         return dict.fromkeys(knob.variables) | {variable: text}
 
     def top(self) -> ValueSource:
-        """The source that decides the value."""
+        """Return the source that decides the value."""
         local = state.local_writes.get()
         has_variable = self._key in environ.data or self.knob.old_keys or self._may_be_secret
         if self._writes or self._files or has_variable or local is not None:
@@ -299,7 +323,7 @@ class Slot:
         return ValueSource(self, "default")
 
     def read(self) -> Any:
-        """The value, which is remembered until the next write or change of the variable."""
+        """Return the value. It is remembered until the next write or change of the variable."""
         knob = self.knob
         writes, files, raw = self._writes, self._files, environ.data.get(self._key)
         text, value, derive = self._memo
@@ -307,11 +331,13 @@ class Slot:
         shared = local is None or not (self in local or (local.rules and self in local.rules[1]))
         if text is raw and shared:
             return value if derive is None else derive(self.holder)
-        all_frozen, source = tuple(state.all_frozen.values()), self.top()
+        all_frozen = tuple(state.all_frozen.values())
+        source = self.top()
         value = source.value()
         if knob.stable and shared and self._original is self and not (knob.old_keys or knob.file_key):
             with state.lock:
-                state.in_use.update(() if raw is None else (self._key,))
+                if raw is not None:
+                    state.in_use.add(self._key)
                 now = (writes, files, mirrors.outside(self._key, self))
                 still = writes is self._writes and files is self._files and raw is environ.data.get(self._key)
                 # Every thread reads the memo, so it must be right under each `FrozenKnobs` too.
@@ -320,14 +346,18 @@ class Slot:
         return value
 
     def stamp(self) -> tuple[Slot, Any, bytes | None]:
-        """Quicker than a read: equal for two moments if the process-wide value is, and no file was loaded between."""
+        """Return a token that stays equal while the process-wide value does and no file is loaded.
+
+        This is quicker than a read.
+        """
         return self, self._writes[-1].value if self._writes else env, environ.data.get(self._key)
 
     def parse(self, text: str, source: str) -> Any:
-        """Text from `source` as a setting that may be assigned. Raises if it is none."""
+        """Return text from `source` as a setting that may be assigned. Raise if the text is invalid."""
         return self.knob.accept(self.knob.parse(text, name=self.name, source=source), self.name)
 
     def assign(self, value: Any, mirror: bool = True, location: Location | None = None) -> None:
+        """Write a value, as part of the `local` or `scope` that covers the knob. `env` withdraws the assignment."""
         location = location or caller()
         if state.before_use and self._attaches:
             state.using()
@@ -343,7 +373,8 @@ class Slot:
 
     def require_unlocked(self, setting: Any) -> None:
         """Raise if a settings file has locked the knob at another value."""
-        if (top := self.top()).locked_at and setting != top.setting():
+        top = self.top()
+        if top.locked_at and setting != top.setting():
             raise KnobError(
                 f"{self.name} cannot be {self.knob.shown(setting)}: {top.locked_at} locks it at "
                 f"{self.knob.shown(top.setting())}. Take it out of `locked` there to change it."
@@ -356,7 +387,8 @@ class Slot:
             state.in_use.add(self._key)
             with state.lock:
                 others = [each for each in self._writes if each is not self._adopted]
-                self._writes, self._adopted = (write, *others) if write else tuple(others), write
+                self._writes = (write, *others) if write else tuple(others)
+                self._adopted = write
                 self._changed()
             observers.notify(self)
 
@@ -368,19 +400,16 @@ class Slot:
             self._set_memo(NO_MEMO)
 
     def _shared(self) -> state.Shared:
-        """The process-wide sources, as this thread or task sees them."""
+        """Return the process-wide sources, as this thread or task sees them."""
         local = state.local_writes.get()
-        if (
-            local is not None
-            and (frozen := local.frozen) is not None
-            and id(frozen) in state.all_frozen
-            and self in frozen
-        ):
+        frozen = None if local is None else local.frozen
+        if frozen is not None and id(frozen) in state.all_frozen and self in frozen:
             return frozen[self]
         with state.lock:
             return self._writes, self._files, mirrors.outside(self._key, self._original)
 
     def _set_memo(self, memo: Memo) -> None:
+        """Replace the remembered value, here and in each getter that keeps a copy."""
         if memo is not NO_MEMO:  # Even if this is interrupted, no reader has a memo while the slot has none.
             self._memo = memo
         for remember in self._readers:
@@ -388,7 +417,7 @@ class Slot:
         self._memo = memo
 
     def _prepare(self, value: Any, where: Location, local: bool = False, mirror: bool = True) -> Write:
-        """Check a value and give any warning about it. Nothing changes yet."""
+        """Check a value, give any warning about it, and return its write. Nothing changes yet."""
         last, checked, text, has_text, is_secret = self._checked
         if value is not last:
             if isinstance(value, Env):
@@ -406,7 +435,7 @@ class Slot:
         return write
 
     def _check(self, value: Any) -> tuple[Any, bytes | None, bool, bool]:
-        """A value as it is kept, its text, whether it has one, and whether that is a secret.
+        """Return a value as it is kept, its text, whether it has a text, and whether that is a secret.
 
         The answer is remembered, since loops tend to assign the same value again.
         """
@@ -423,19 +452,23 @@ class Slot:
         return found
 
     def _owning_scope(self) -> Block | None:
-        """The writer's innermost open scope that covers the knob, or else the newest such scope in the process."""
-        if scopes := state.scopes:
-            holder, mine = self.holder, state.blocks.get()
-            if mine and (block := mine[-1]).holder is holder and block is scopes[-1]:  # the usual case
-                return block
+        """Return the writer's innermost open scope that covers the knob, or else the process's newest such scope."""
+        scopes = state.scopes
+        if scopes:
+            holder = self.holder
+            entered = state.blocks.get()
+            if entered:
+                block = entered[-1]
+                if block.holder is holder and block is scopes[-1]:  # the usual case
+                    return block
             everything = None if self._original is self else holder  # a copy belongs to no scope but its own
-            for block in (*scopes, *mine)[::-1]:
+            for block in (*scopes, *entered)[::-1]:
                 if (block.holder is holder or block.holder is everything) and block.named is None and block.open:
                     return block
         return None
 
     def _owning_local(self) -> Block | None:
-        """If a `local` of the writer names the knob: that block, or an open scope inside it that covers the knob."""
+        """Return the writer's `local` that names the knob, or an open scope inside it that covers the knob."""
         inner = None
         for block in reversed(state.blocks.get()):
             if block.named is not None:
@@ -451,10 +484,11 @@ class Slot:
         state.in_use.add(self._key)
         if owner is not None:
             owner.written[self] = None
-        for frozen in state.my_frozen() if state.all_frozen else ():
-            if self in frozen:
-                writes, files, raw = frozen[self]
-                frozen[self] = (writes, _with(files, write), raw) if file else (_with(writes, write), files, raw)
+        if state.all_frozen:
+            for frozen in state.my_frozen():
+                if self in frozen:
+                    writes, files, raw = frozen[self]
+                    frozen[self] = (writes, _with(files, write), raw) if file else (_with(writes, write), files, raw)
         if file:
             self._files = _with(self._files, write)
         else:
@@ -462,12 +496,14 @@ class Slot:
         self._changed()
 
     def _may_differ_by_context(self) -> None:
+        """Make the getters check, from now on, whether a `local` or a rule gives their thread another value."""
         state.in_use.add(self._key)
         with state.lock:
             self._set_memo(NO_MEMO)
             self.ever_local = True
 
     def _commit_local(self, write: Write, owner: Block) -> None:
+        """Log a prepared write for this thread or task alone."""
         write.owner = owner
         if not self.ever_local:
             self._may_differ_by_context()
@@ -476,9 +512,12 @@ class Slot:
         state.set_locals({**logs, self: _with(logs.get(self, ()), write)}, None if local is None else local.frozen)
 
     def _drop(self, owner: Block) -> Slot:
-        for frozen in state.my_frozen() if state.all_frozen else ():
-            if self in frozen:
-                frozen[self] = (_without(frozen[self][0], owner), _without(frozen[self][1], owner), frozen[self][2])
+        """Undo the writes of the scope `owner`. Return this slot. The caller holds the lock."""
+        if state.all_frozen:
+            for frozen in state.my_frozen():
+                if self in frozen:
+                    writes, files, raw = frozen[self]
+                    frozen[self] = (_without(writes, owner), _without(files, owner), raw)
         self._writes = _without(self._writes, owner)
         if self._files:
             self._files = _without(self._files, owner)
@@ -491,13 +530,16 @@ class Slot:
             self._set_memo(NO_MEMO)
         if self._original is not self:
             return
-        key, from_file = self._key, None
+        key = self._key
+        from_file = None
         write = self._writes[-1] if self._writes else None
         if write is not None and write.value is env:
             write = None
         last = self._files[-1] if self._files and self._files[-1].text is not None else None
         if last and (last.locked_at or not (write or self._is_set_outside())):
-            write, from_file = last, (last.text, str(last.location)) if last.mirrored and last.text else None
+            write = last
+            if last.mirrored and last.text:
+                from_file = (last.text, str(last.location))
         if handoff.locks or (write is not None and write.locked_at):
             handoff.note_lock(key, write)
         if self._may_be_secret:
@@ -511,6 +553,7 @@ class Slot:
             handoff.note(key, from_file)
 
     def _is_set_outside(self) -> bool:
+        """Whether the environment sets the knob, apart from our mirrors."""
         raw = mirrors.outside(self._key, self)
         return bool(self._secret_variables(raw) if self._may_be_secret else raw and raw.strip())
 

@@ -42,7 +42,7 @@ class Block:
 
 
 class Write:
-    """An entry of a knob's log. One from a file has only its text, which is parsed like a variable's."""
+    """An entry of a knob's log. A write from a file has only its text, which is parsed like a variable's."""
 
     __slots__ = ("location", "mirrored", "owner", "text", "value")
     locked_at: str | None = None
@@ -79,30 +79,37 @@ class Rule:
     """A write that holds for the kernels whose name matches `pattern`."""
 
     def __init__(self, pattern: str, slot: Any, origin: str, write: Write) -> None:
-        self.pattern, self.slot, self.origin, self.write = pattern, slot, origin, write
+        self.pattern = pattern
+        self.slot = slot
+        self.origin = origin
+        self.write = write
 
 
 class FrozenSources(dict[object, "Shared"]):
-    """By slot, the process-wide sources at one moment, and the later changes by the code that runs under it."""
+    """By slot, the process-wide sources at one moment, with the later writes of the `FrozenKnobs` block itself."""
 
     outer: FrozenSources | None = None
 
 
 class Locals(dict[object, "tuple[Write, ...]"]):
-    """What one thread or task sees and others do not. Never changed once set, so `memo` may hold what derives."""
+    """The writes that one thread or task sees and others do not.
+
+    It is never changed once set, so `memo` may hold what derives from it.
+    """
 
     memo: Any = None
 
     def __init__(self, writes: Any = (), frozen: FrozenSources | None = None, rules: KernelRules | None = None) -> None:
         super().__init__(writes)
-        self.frozen, self.rules = frozen, rules
+        self.frozen = frozen
+        self.rules = rules
 
 
 scopes: list[Block] = []
 blocks: ContextVar[tuple[Block, ...]] = ContextVar("knobs.blocks", default=())
 local_writes: ContextVar[Locals | None] = ContextVar("knobs.locals", default=None)
 in_use: set[bytes] = set()  # the variables of the knobs that have been seen set, in any source
-all_frozen: dict[int, FrozenSources] = {}  # those in force, by `id`
+all_frozen: dict[int, FrozenSources] = {}  # those of every thread and task, by `id`
 os.register_at_fork(after_in_child=all_frozen.clear)
 
 # Called before every write, `scope` and `local`; one that has done its job removes itself.
@@ -110,19 +117,23 @@ before_use: list[Callable[[], None]] = []
 
 
 def using() -> None:
+    """Run the `before_use` callbacks, which attach the bridge."""
     for callback in tuple(before_use):
         callback()
 
 
 def set_locals(writes: Any, frozen: FrozenSources | None) -> None:
+    """Replace this thread's or task's local writes and frozen sources. Its kernel's rules stay."""
     naming = any(block.named is not None for block in blocks.get())
-    rules = None if (local := local_writes.get()) is None else local.rules
+    local = local_writes.get()
+    rules = None if local is None else local.rules
     local_writes.set(Locals(writes, frozen, rules) if writes or frozen is not None or naming or rules else None)
 
 
 def my_frozen() -> list[FrozenSources]:
-    """Those that this thread or task is under, innermost first."""
-    local, found = local_writes.get(), []
+    """Return the frozen sources that this thread or task is under, innermost first."""
+    local = local_writes.get()
+    found = []
     frozen = None if local is None else local.frozen
     while frozen is not None and id(frozen) in all_frozen:
         found.append(frozen)

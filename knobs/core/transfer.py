@@ -11,9 +11,9 @@ from knobs.core.slots import Slot
 
 
 def variables() -> dict[str, str | None]:
-    """For each knob's variable, the text that gives the knob the value that it has in this thread.
+    """Return, for each knob's variable, the text that gives the knob the value that it has in this thread.
 
-    A secret is among them only if the environment has it already. Any other has its handle there.
+    A secret is among the texts only if the environment has it already. Any other secret is given by its handle.
     """
     texts = {name: text for slot in registry.slots() if slot.knob.key for name, text in slot.variables().items()}
     as_variables = [
@@ -29,7 +29,7 @@ def not_for_workers() -> list[Slot]:
 
 
 def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> None:
-    """Make `variables()` of the parent ours, except where that has no value and we should `keep` our own.
+    """Apply the parent's `variables()` here. A knob that the parent leaves unset stays if `keep` accepts it.
 
     A worker may have inherited a file's values or, by fork, assignments and local values, that have ended since.
     """

@@ -90,7 +90,7 @@ class env_typed(env_base[T, T]):
         raise self._invalid((deeper or errors)[0])
 
     def _readings(self, text: str) -> Iterator[Callable[[], T]]:
-        """The ways to understand a text, the most exact first."""
+        """Yield the ways to understand a text, the most exact first."""
         adapter = self.adapter
         yield lambda: adapter.validate_json(text)
         yield lambda: adapter.validate_python(text)
@@ -100,7 +100,7 @@ class env_typed(env_base[T, T]):
             yield lambda: adapter.validate_python(items)
 
     def _choice_named(self, text: str) -> Any:
-        """The choice of a `Literal` or an enum that the text names in any letter case, or else the text."""
+        """Return the choice of a `Literal` or an enum that the text names in any letter case, or else the text."""
         for choice in _choices(self.annotation):
             if text.lower() in (str(getattr(choice, "value", choice)).lower(), getattr(choice, "name", "").lower()):
                 return choice
@@ -125,7 +125,7 @@ class env_typed(env_base[T, T]):
         return val if self.stable else copy.deepcopy(val)  # so that changing what was read changes no knob
 
     def to_data(self, val: T) -> Any:
-        """A value as JSON data, secrets included, that is the same in every process."""
+        """Return a value as JSON data, secrets included, that is the same in every process."""
         dump = functools.partial(self.adapter.dump_python, val, by_alias=True, round_trip=True, warnings=False)
         return _unmasked(dump(mode="python"), dump(mode="json"), _MAX_DEPTH)
 
@@ -153,7 +153,10 @@ class env_typed(env_base[T, T]):
 
 
 def complaints(error: ValidationError, *, secret: bool) -> list[str]:
-    """pydantic's findings as sentences. A validator's own words may quote the value, so a secret's are left out."""
+    """Return pydantic's findings as sentences.
+
+    A validator's own words may quote the value, so for a secret they are left out.
+    """
     sentences = []
     for detail in error.errors(include_url=False)[:5]:
         quotes = detail["type"] in ("value_error", "assertion_error", "union_tag_invalid")
@@ -170,7 +173,7 @@ def _unannotated(annotation: Any) -> Any:
 
 
 def _classes(annotation: Any, seen: set[type]) -> Iterator[type]:
-    """The classes of a value of this type and of all that is inside it."""
+    """Yield the classes of a value of this type, and of all that is inside the value."""
     annotation = _unannotated(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
@@ -178,7 +181,8 @@ def _classes(annotation: Any, seen: set[type]) -> Iterator[type]:
         return
     cls = origin or annotation
     if not isinstance(cls, type):
-        yield from () if arguments or cls is ... else (object,)
+        if not arguments and cls is not ...:
+            yield object
     elif cls not in seen and cls.__name__ not in ("UnionType", "Union"):
         seen.add(cls)
         yield cls
@@ -192,6 +196,7 @@ def _classes(annotation: Any, seen: set[type]) -> Iterator[type]:
 
 
 def _choices(annotation: Any) -> list[Any]:
+    """Return the members of every `Literal` and enum in a type."""
     annotation = _unannotated(annotation)
     if typing.get_origin(annotation) is typing.Literal:
         return list(typing.get_args(annotation))
@@ -201,7 +206,7 @@ def _choices(annotation: Any) -> list[Any]:
 
 
 def _describe(annotation: Any) -> str:
-    """A type as it is written, without modules and constraints."""
+    """Return a type as it is written, without modules and constraints."""
     annotation = _unannotated(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is None or origin is typing.Literal:
@@ -214,7 +219,7 @@ def _describe(annotation: Any) -> str:
 
 
 def _unmasked(python: Any, data: Any, depth: int) -> Any:
-    """pydantic's JSON data with its secrets unmasked and its sets in order, guided by the same value's Python form."""
+    """Return pydantic's JSON `data` with secrets unmasked and sets sorted. `python` is the same value's Python form."""
     if depth < 0:
         raise ValueError("nested too deeply")
     if hasattr(python, "get_secret_value"):

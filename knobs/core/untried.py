@@ -12,7 +12,7 @@ _loading: list[str] = []
 
 
 class loading:
-    """Inside `with`, each tool and class that is checked counts as named by `file`, until `forget`."""
+    """A block in which each tool and class that is checked counts as named by `file`, until `forget`."""
 
     def __init__(self, file: str) -> None:
         self._file = file

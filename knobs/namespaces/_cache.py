@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _in_triton_dir(name: str) -> Callable[[cache_knobs], str]:
-    """A default that follows `home_dir`. It remembers the last answer: joining a path would be most of a read."""
+    """Build a default that follows `home_dir`. It remembers its last answer: joining a path would be most of a read."""
     last = ("", "")
 
     def default(cache: cache_knobs) -> str:
@@ -25,7 +25,8 @@ def _in_triton_dir(name: str) -> Callable[[cache_knobs], str]:
         home, folder = last
         if cache.home_dir is not home:
             home = cache.home_dir
-            _, folder = last = (home, os.path.join(home, ".triton", name))
+            folder = os.path.join(home, ".triton", name)
+            last = (home, folder)
         return folder
 
     return default
@@ -35,7 +36,8 @@ class _env_bucket_url(env_opt_str):
     def from_env(self, val: str) -> str:
         import re
 
-        if match := re.fullmatch(r"(?i)(s3|gs|az)(://[\w.-]+(?:/[^?#]*)?)|(file)(:///[^?#]*)", val):
+        match = re.fullmatch(r"(?i)(s3|gs|az)(://[\w.-]+(?:/[^?#]*)?)|(file)(:///[^?#]*)", val)
+        if match:
             scheme, rest = filter(None, match.groups())
             if rest.isprintable() and not {".", ".."} & set(rest.split("/")):
                 return scheme.lower() + rest
@@ -53,7 +55,7 @@ class _env_bucket_url(env_opt_str):
 
 
 class _env_signing_key(env_secret):
-    """A key that is blank by accident must not turn the signatures off."""
+    """A secret that refuses a blank: a key that is blank by accident must not turn the signatures off."""
 
     refuses_blank = True
 
@@ -169,5 +171,5 @@ class cache_knobs(triton_namespace):
     )
 
     def get_triton_dir(self, dirname: str) -> str:
-        """The folder `dirname` in `.triton` under `home_dir`."""
+        """Return the folder `dirname` in `.triton` under `home_dir`."""
         return os.path.join(self.home_dir, ".triton", dirname)

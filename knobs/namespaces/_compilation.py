@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class _override(env_bool):
-    """While it is on, the override folder's content is in the key: an overridden binary is served to no one else."""
+    """A switch that puts the override folder's content in the key, so an overridden binary serves no one else."""
 
     def key_text(self, val: bool, holder: Any) -> str | None:
         return content(registry.find("cache.override_dir").read()) if val else None

@@ -28,7 +28,7 @@ late_write_checks: dict[Slot, Callable[[Any], str | None]] = {}
 
 
 def why_unsupported(slot: Slot) -> str | None:
-    """Say so if the installed Triton does not have this knob."""
+    """Return a message if the installed Triton does not have this knob, or else `None`."""
     releases = slot.knob.releases
     if releases is None or release.has(releases) or release.version() is None:
         return None
@@ -39,14 +39,19 @@ def why_unsupported(slot: Slot) -> str | None:
 
 
 class triton_namespace(base_knobs):
-    """A variable that is not ours is in every release of Triton, unless `releases` says otherwise."""
+    """The base of the built-in namespaces.
+
+    A variable of Triton's counts as being in every release, unless `releases` says otherwise.
+    """
 
     _at_import: ClassVar[tuple[str, ...]] = ()  # the knobs that `import triton` reads once and for all
-    _per_kernel: ClassVar[tuple[str, ...] | bool] = ()  # those that a rule may set, beside the ones in the key
+    _per_kernel: ClassVar[tuple[str, ...] | bool] = ()  # the knobs outside the key that a rule may set
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, knob in cls._declared.items() if cls.__module__.startswith("knobs.") else ():
+        if not cls.__module__.startswith("knobs."):
+            return
+        for name, knob in cls._declared.items():
             if not knob.help or (cls._in_key and knob.in_key is False):
                 raise KnobError(f"{cls.__name__}.{name} needs help, and in_key='why not' if it stays out of the key.")
             if knob.releases is None and knob.key and not knob.key.startswith(("KNOBS_", "CXX")):
@@ -55,8 +60,10 @@ class triton_namespace(base_knobs):
                 knob.local = True  # A worker compiles with it, in an environment of its own.
 
     def _announce(self, slot: Slot, value: Any, mirrored: bool) -> None:
+        """Warn if a write of `value` cannot take effect. `mirrored` says whether Triton's C++ can see it."""
         knob = slot.knob
-        if knob.releases != "3.4+" and (message := why_unsupported(slot)):
+        message = None if knob.releases == "3.4+" else why_unsupported(slot)
+        if message:
             warn(message)
         elif knob.native and not mirrored:
             warn(
@@ -67,5 +74,7 @@ class triton_namespace(base_knobs):
             warn(
                 f"{slot.name} is read once, by `import triton`, so it now affects only child processes. Set it earlier."
             )
-        elif (late := late_write_checks.get(slot)) and (message := late(value)):
-            warn(message)
+        elif slot in late_write_checks:
+            message = late_write_checks[slot](value)
+            if message:
+                warn(message)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def content(path: str) -> str:
+    """Return a digest of the file or folder at `path`. `hashlib` is imported only when this is needed."""
     from knobs.core.digests import content_digest
 
     return content_digest(path)
@@ -31,7 +32,7 @@ def _same(one: str, other: str) -> bool:
 
 
 class env_input(env_opt_path):
-    """`bundled` is the file in Triton's package that is used while the knob is unset."""
+    """A file whose content enters the key. `bundled` is the file of Triton's that is used while the knob is unset."""
 
     def __init__(self, key: str, bundled: str | None = None, **options: Unpack[Options]) -> None:
         super().__init__(key, **options)
@@ -42,6 +43,8 @@ class env_input(env_opt_path):
 
 
 class env_inputs(env_path_list):
+    """A list of files whose contents enter the key."""
+
     def key_text(self, val: Any, holder: Any) -> str | None:
         return ",".join(map(content, val)) or None
 
@@ -70,6 +73,7 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
         return release.bundled(f"backends/nvidia/bin/{self.binary}")
 
     def _inherited(self, holder: Any) -> str:
+        """Return the default path: the tool that `follows` names if that is set, or else the bundled tool."""
         if self.follows is not None and holder is not None:
             leader = getattr(type(holder), self.follows)
             source = slot_of(holder, leader).top()
@@ -89,7 +93,7 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
         return executable(path) if untried.includes(path) else self._probe(path).path
 
     def chosen(self, path: str) -> str | None:
-        """The path of a working tool other than the bundled one, if that is what `path` names."""
+        """Return the checked path of a tool; `None` for the bundled tool, and with a warning for a broken one."""
         if _same(path, self.default_path):
             return None
         try:
@@ -117,4 +121,5 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
             raise KnobError(f"Cannot find {self.binary}: {why}. Set {self.key} to its path.") from None
 
     def key_text(self, val: Any, holder: Any) -> str | None:
-        return content(chosen) if (chosen := self.chosen(val)) else None
+        chosen = self.chosen(val)
+        return content(chosen) if chosen else None

@@ -12,6 +12,7 @@ _answers: dict[tuple[str, tuple[int, int]], bool] = {}
 
 
 def _find() -> tuple[str, str, tuple[int, int]] | None:
+    """Return Triton's folder, its version as text, and its major and minor version; `None` without Triton."""
     global _found
     origin = getattr(sys.modules.get("triton"), "__file__", None)
     if _found is not None and (origin is None or origin.startswith(_found[0])):
@@ -32,22 +33,25 @@ def _find() -> tuple[str, str, tuple[int, int]] | None:
 
 
 def folder() -> str | None:
-    """The folder of the `triton` package."""
-    return found[0] if (found := _find()) else None
+    """Return the folder of the `triton` package."""
+    found = _find()
+    return found[0] if found else None
 
 
 def full_version() -> str | None:
-    """Such as "3.7.1"."""
-    return found[1] if (found := _find()) else None
+    """Return Triton's version, such as "3.7.1"."""
+    found = _find()
+    return found[1] if found else None
 
 
 def version() -> tuple[int, int] | None:
-    """Such as (3, 7); `None` without Triton."""
-    return found[2] if (found := _find()) else None
+    """Return Triton's major and minor version, such as (3, 7); `None` without Triton."""
+    found = _find()
+    return found[2] if found else None
 
 
 def bundled(*parts: str) -> str:
-    """The path of a file that comes with Triton."""
+    """Return the path of a file that comes with Triton."""
     return "/".join((folder() or "triton", *parts))
 
 
@@ -68,4 +72,5 @@ def has(releases: str | None) -> bool:
 
 
 def in_words(releases: str) -> str:
+    """Return "3.6+" as "3.6 and later", and "3.4-3.5" as "3.4 to 3.5"."""
     return releases.replace("+", " and later").replace("-", " to ")

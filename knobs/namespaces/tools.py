@@ -32,7 +32,7 @@ class NvidiaTool:
 
     @staticmethod
     def from_path(path: str | os.PathLike[str]) -> NvidiaTool | None:
-        """The tool at `path`, or `None` if there is no working one."""
+        """Return the tool at `path`, or `None` if no working tool is there."""
         try:
             return probe(os.fspath(path))[0]
         except Invalid:
@@ -43,6 +43,10 @@ NvidiaTool.from_path.cache_clear = _answers.clear  # type: ignore[attr-defined] 
 
 
 def _ask(path: str) -> tuple[str, str] | Invalid:
+    """Run a tool with `--version`, and return its standard output and error.
+
+    A lasting failure is returned, so that it is remembered. A failure that may pass is raised.
+    """
     pipe = subprocess.PIPE
     is_bundled = path.startswith(release.bundled(""))
     limit = BUNDLED_TIME_LIMIT if is_bundled else TIME_LIMIT
@@ -88,7 +92,7 @@ def executable(path: str) -> str:
 
 
 def probe(path: str, expected: str | None = None) -> tuple[NvidiaTool, str]:
-    """The tool at `path` and what it prints for `--version`. Raises `Invalid` unless it is a working `expected`."""
+    """Return the tool at `path` and its `--version` output. Raise `Invalid` unless it is a working `expected`."""
     if path not in _answers:
         path = _located(path)
     fix = f"Give the path of the CUDA toolkit's {expected or 'program'}."
@@ -107,6 +111,7 @@ def probe(path: str, expected: str | None = None) -> tuple[NvidiaTool, str]:
 
 @functools.lru_cache(64)
 def _identify(path: str, answer: tuple[str, str], expected: str | None, fix: str) -> tuple[NvidiaTool, str]:
+    """Read a tool's name and CUDA release from its `--version` output."""
     text = "".join(answer)
     found = re.search(r"release (\d+\.\d+)", text)
     if found is None:

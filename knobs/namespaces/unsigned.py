@@ -5,14 +5,14 @@ from __future__ import annotations
 from knobs.namespaces import cache
 
 SERVERS = ("redis.url", "cache.remote_manager_class", "cache.remote")
-"""The knobs that name one."""
+"""The knobs that name a server."""
 
 REFUSAL = (
     "is not used, since whoever can write to it could run code here. Set cache.signing_key (KNOBS_CACHE_SIGNING_KEY) "
     "to the same long random text on every machine, or accept unsigned code with cache.allow_unsigned "
     "(KNOBS_CACHE_ALLOW_UNSIGNED=1)."
 )
-"""Continues a sentence that starts with the server."""
+"""The rest of a sentence that starts with the server."""
 
 
 def is_refused(knob: str) -> bool:

@@ -18,9 +18,9 @@ from knobs.sources.conflicts import contradictions
 
 
 class Finding(NamedTuple):
-    """`kind` is invalid, misspelt, unsupported, conflict, unsigned, deprecated, hidden or untried.
+    """One thing that is wrong or doubtful in the settings. A finding that is no `fault` is a note.
 
-    What is no `fault` is a note.
+    `kind` is invalid, misspelt, unsupported, conflict, unsigned, deprecated, hidden or untried.
     """
 
     kind: str
@@ -30,15 +30,17 @@ class Finding(NamedTuple):
 
 
 def findings() -> list[Finding]:
-    """Everything that is wrong or doubtful in the present settings, of every installed namespace."""
+    """Return everything that is wrong or doubtful in the present settings, of every installed namespace."""
     registry.discover()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # what reading a knob warns of is among the findings
         found = [finding for slot in registry.slots() for finding in _of_knob(slot)]
         for rule in rules.sources(registry.slots()):
-            if error := report.shown(rule).error:
+            error = report.shown(rule).error
+            message = why_unsupported(rule.slot)
+            if error:
                 found.append(Finding("invalid", rule.slot.name, error))
-            elif message := why_unsupported(rule.slot):
+            elif message:
                 found.append(Finding("unsupported", rule.slot.name, message.removesuffix(" The value is kept.")))
         found += misspelt((name, "the environment") for name in sorted(environ.snapshot()))
         for one, other, consequence in contradictions():
@@ -56,6 +58,7 @@ def findings() -> list[Finding]:
 
 
 def _unsigned() -> Iterator[Finding]:
+    """Yield a finding for each server that goes unused for lack of a signing key."""
     for name in unsigned.SERVERS:
         with contextlib.suppress(KnobError):  # it is reported as invalid
             if registry.find(name).top().setting() and unsigned.is_refused(name):
@@ -63,20 +66,24 @@ def _unsigned() -> Iterator[Finding]:
 
 
 def _of_knob(slot: Slot) -> Iterator[Finding]:
-    knob, sources = slot.knob, report.sources(slot)
+    """Yield the findings about one knob's own sources."""
+    knob = slot.knob
+    sources = report.sources(slot)
     for each in sources:
         if each.error and (each.origin != "default" or each is sources[0]):
             yield Finding("invalid", slot.name, each.error)
         if knob.renamed and each.where in knob.old_keys:
             yield Finding("deprecated", slot.name, f"{each.where} has been renamed: set {knob.key} instead.", False)
-    if sources[0].origin != "default" and (message := why_unsupported(slot)):
+    message = why_unsupported(slot)
+    if message and sources[0].origin != "default":
         yield Finding("unsupported", slot.name, f"{message.removesuffix(' The value is kept.')} Unset it.")
-    if message := hidden(slot):
+    message = hidden(slot)
+    if message:
         yield Finding("hidden", slot.name, message, False)
 
 
 def hidden(slot: Slot) -> str | None:
-    """Say so if a variable overrules a file's value with another."""
+    """Return a message if a variable overrules a file's value with another, or else `None`."""
     if not any(source.origin == "file" for source in slot.sources()):
         return None
     top, *below = report.sources(slot)
@@ -87,7 +94,7 @@ def hidden(slot: Slot) -> str | None:
 
 
 def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
-    """The near misses among variables, each given with where it is set.
+    """Yield a finding for each variable that nearly names a knob. `names` pairs each with where it is set.
 
     Other products share Triton's prefix, so a name must be a slip of the finger away from one of ours, or have the
     prefix of a knob that only we have.
@@ -101,7 +108,8 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
         if name in known or len(name) > 100 or any(reads(name) for reads in adopted):
             continue
         prefix, _, rest = name.upper().partition("_")
-        letters = set(word := _letters(name))
+        word = _letters(name)
+        letters = set(word)
         slips, nearest = min(
             ((_edit_distance(word, other), key) for other, key in squeezed.items() if len(letters ^ set(other)) <= 4),
             default=(3, ""),
@@ -122,7 +130,7 @@ def _variables(slot: Slot) -> list[str]:
 
 
 def misspelt_in(file: str) -> list[Finding]:
-    """The near misses in a `.env` file, where `load` leaves them alone."""
+    """Return the misspelt variables of a `.env` file, which `load` passes over."""
     from knobs.sources import dotenv, files, profiles, text
 
     content = text.read_text(file) if os.path.isfile(file) else ""
@@ -138,7 +146,7 @@ def _letters(name: str) -> str:
 
 
 def _edit_distance(one: str, other: str, most: int = 2) -> int:
-    """How many letters are added, dropped, changed or swapped; `most + 1` for any number past `most`."""
+    """Count the letters that are added, dropped, changed or swapped; `most + 1` for any number past `most`."""
     if abs(len(one) - len(other)) > most:
         return most + 1
     same = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -13,9 +13,9 @@ _ROOT = 0
 
 
 def nearest(*, pass_over: bool = False) -> str | None:
-    """The first `knobs.toml`, or `pyproject.toml` with a `[tool.knobs]` table, from the working folder upward.
+    """Find the first `knobs.toml`, or `pyproject.toml` with a `[tool.knobs]` table, from the working folder upward.
 
-    One that cannot be trusted raises `FileError`, or with `pass_over` gives a warning.
+    A file that cannot be trusted raises `FileError`, or with `pass_over` gives a warning.
     """
     try:
         folder = os.getcwd()
@@ -35,7 +35,8 @@ def nearest(*, pass_over: bool = False) -> str | None:
 
 
 def _candidates(folder: str) -> Iterator[str]:
-    own, project = os.path.join(folder, "knobs.toml"), os.path.join(folder, "pyproject.toml")
+    own = os.path.join(folder, "knobs.toml")
+    project = os.path.join(folder, "pyproject.toml")
     if os.path.lexists(own):
         yield own
     if os.path.isfile(project) and _has_our_table(project):
@@ -54,7 +55,10 @@ def _has_our_table(path: str) -> bool:
 
 
 def _doubt(path: str) -> str | None:
-    """Say why a file cannot be trusted, and what to do. It can name a compiler, so its writer can run programs."""
+    """Return why a file cannot be trusted and what to do, or `None`.
+
+    A settings file can name a compiler, so its writer can run programs.
+    """
     if not os.path.isfile(path):  # A link may be broken, and Docker mounts a missing file as a folder.
         return "it is no file, and leads to none. Replace or remove it."
     target = os.stat(path)

@@ -80,8 +80,9 @@ class _Inherited(_NoValue):
 
 
 def read(file: str, text: str, problems: list[Problem], is_knob: Callable[[str], bool]) -> list[Statement]:
-    """The statements that set one of our variables. Another's fault counts only if one of ours refers to it."""
-    if version := re.search(rf"(?m)^{VERSION_COMMENT} ([0-9]{{1,9}})\b", text):
+    """Return the statements that set a knob. A fault in another variable counts only if a knob refers to it."""
+    version = re.search(rf"(?m)^{VERSION_COMMENT} ([0-9]{{1,9}})\b", text)
+    if version:
         texts.refuse_newer(file, text.count("\n", 0, version.start()) + 1, version[1])
     found = list(scan(file, text, problems))
     if not any(is_knob(each.name) for each in found):
@@ -109,11 +110,14 @@ def read(file: str, text: str, problems: list[Problem], is_knob: Callable[[str],
 
 
 def scan(file: str, text: str, problems: list[Problem]) -> Iterator[Assignment]:
-    """Each variable that the text sets or may set. A line that is about no variable is added to `problems`."""
-    line, start, end, count = 1, 0, 0, 0
+    """Yield each variable that the text sets or may set. A line that is about no variable is added to `problems`."""
+    line = 1
+    start = end = count = 0
     while match := _LINE.search(text, end):
-        line, start, end = line + text.count("\n", start, match.start()), match.start(), match.end()
-        if head := _ASSIGNMENT.match(text, match.start(1)):
+        line += text.count("\n", start, match.start())
+        start, end = match.span()
+        head = _ASSIGNMENT.match(text, match.start(1))
+        if head:
             found, end = _assignments(text, head, line, end)
         else:
             found = _other_line(file, _without_comment(match[1]), line, problems)
@@ -124,8 +128,9 @@ def scan(file: str, text: str, problems: list[Problem]) -> Iterator[Assignment]:
 
 
 def _assignments(text: str, head: re.Match[str], line: int, line_end: int) -> tuple[list[Assignment], int]:
-    """What the statement that starts with `head` sets, and where it ends: a quoted value may span lines."""
-    name, rest = head["name"], texts.uncurl(text[head.end() : line_end])
+    """Return what the statement that starts with `head` sets, and where it ends: a quoted value may span lines."""
+    name = head["name"]
+    rest = texts.uncurl(text[head.end() : line_end])
     if text.startswith(('"', "'"), head.end()):
         line_end = _end_of(_REST_OF_LINE, text, _end_of(_WORD_EXTENT, text, head.end()))
         rest = text[head.end() : line_end]
@@ -141,7 +146,7 @@ def _assignments(text: str, head: re.Match[str], line: int, line_end: int) -> tu
 
 
 def _other_line(file: str, content: str, line: int, problems: list[Problem]) -> list[Assignment]:
-    """The variables that a line which is no assignment leaves in doubt."""
+    """Return the variables that a line which is no assignment leaves in doubt."""
     if _CHANGES_NO_VALUE.fullmatch(content):
         return []
     if _ABOUT_A_VARIABLE.match(content):
@@ -172,7 +177,7 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _quoted_value(rest: str) -> str:
-    """The word at the start of `rest`, whose pieces join as in a shell."""
+    """Return the word at the start of `rest`, whose pieces join as in a shell."""
     end = _end_of(_WORD_EXTENT, rest, 0)
     if not (_QUOTED_WORD.fullmatch(rest, 0, end) and _AFTER_QUOTED_WORD.fullmatch(rest, end)):
         raise _NoValue("has a quote that is not closed, or text after the closing one. Put one pair around the value.")
@@ -180,7 +185,7 @@ def _quoted_value(rest: str) -> str:
 
 
 def _unquoted_value(head: re.Match[str], rest: str) -> str:
-    """The value as a shell's word. It may hold spaces only where a shell would assign nothing at all."""
+    """Return the value as a shell's word. It may hold spaces only where a shell would assign nothing at all."""
     value = _without_comment(head["equals"] + rest)[len(head["equals"]) :]
     if len(value) > MAX_VALUE:
         raise _NoValue(f"is longer than the limit of {MAX_VALUE} characters. Shorten it.")
@@ -201,7 +206,7 @@ def _unquoted_value(head: re.Match[str], rest: str) -> str:
 
 
 def _is_json(value: str) -> bool:
-    """Whether it is a list or an object with nothing to expand. Its quotes are then a part of the value."""
+    """Whether `value` is a JSON list or object with nothing to expand. Its quotes are then a part of the value."""
     try:
         return "$" not in value and isinstance(json.loads(value), list | dict)
     except (ValueError, RecursionError):
@@ -224,6 +229,7 @@ def _expand(source: str, special: re.Pattern[str], known: dict[str, str | _NoVal
 
 
 def _meaning(token: re.Match[str], known: dict[str, str | _NoValue]) -> str:
+    """Return the text that one quoted piece, escape or reference stands for."""
     match token.lastgroup:
         case "single":
             return token["single"]
@@ -232,11 +238,9 @@ def _meaning(token: re.Match[str], known: dict[str, str | _NoValue]) -> str:
         case "escaped":
             return token["escaped"].strip("\n")
         case "home":
-            return (
-                _expand("$HOME", token.re, known)
-                if token[0] == "~" and "HOME" in known
-                else os.path.expanduser(token[0])
-            )
+            if token[0] == "~" and "HOME" in known:
+                return _expand("$HOME", token.re, known)
+            return os.path.expanduser(token[0])
         case "disputed" | "other":
             raise _refusal(token[0])
     name = token["name"] or token["braced"]
@@ -251,6 +255,7 @@ def _meaning(token: re.Match[str], known: dict[str, str | _NoValue]) -> str:
 
 
 def _refusal(token: str) -> _NoValue:
+    """Build the error for a piece of shell syntax that is not read."""
     if token in ("$(", "`"):
         return _NoValue(f"uses $(...) or backticks, and no command is run. Write the result, or {_PLAIN_TEXT}")
     if token.startswith("$"):
@@ -262,7 +267,7 @@ def _refusal(token: str) -> _NoValue:
 
 
 def quote(text: str) -> str:
-    """The text as a value that a shell and `read` both take back unchanged."""
+    """Return the text as a value that a shell and `read` both take back unchanged."""
     if re.fullmatch(r"[\w@%+=:,./-]*", text, re.ASCII):
         return text
     if "'" not in text:

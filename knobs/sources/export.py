@@ -18,11 +18,12 @@ from knobs.core.slots import Slot, ValueSource
 from knobs.sources import dotenv, report, values
 from knobs.sources.text import FORMAT_VERSION, REFERENCE
 
-FORMATS = ("env", "toml", "json")
-
 
 def export(slots: Sequence[Slot], form: str, rules: Sequence[ValueSource] = ()) -> str:
-    """The text of a settings file. A default or a secret is a comment; in JSON, left out or masked."""
+    """Return the text of a settings file whose `form` is env, toml or json.
+
+    A default or a secret is a comment; in JSON, it is left out or masked.
+    """
     tables: dict[str, dict[str, Any]] = {}
     lines = [f"{dotenv.VERSION_COMMENT} {FORMAT_VERSION}" if form == "env" else f"version = {FORMAT_VERSION}"]
     extra = _rules_and_locks(slots, rules)
@@ -34,7 +35,8 @@ def export(slots: Sequence[Slot], form: str, rules: Sequence[ValueSource] = ()) 
         for (*path, name), data in extra.items():
             functools.reduce(lambda table, key: table.setdefault(key, {}), path, tables)[name] = data
     for slot in slots:
-        knob, top = slot.knob, report.current(slot)
+        knob = slot.knob
+        top = report.current(slot)
         if top.error:
             warn(f"{top.error} It is left out.")
         if top.error or not knob.key:
@@ -43,7 +45,8 @@ def export(slots: Sequence[Slot], form: str, rules: Sequence[ValueSource] = ()) 
         is_set = slot.top().origin != "default" and text is not None
         if knob.secret:
             data = text = MASK if is_set else None
-        if masked := has_password(text):
+        masked = has_password(text)
+        if masked:
             data, text = without_passwords((data, text))
         namespace = slot.name.partition(".")[0]
         if namespace not in tables:
@@ -63,7 +66,7 @@ def export(slots: Sequence[Slot], form: str, rules: Sequence[ValueSource] = ()) 
 
 
 def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[ValueSource]) -> dict[tuple[str, ...], Any]:
-    """Each by its path in the file."""
+    """Return the data of the rules and the list of locked knobs, each by its path in the file."""
     locked = [slot.name for slot in slots if slot.top().locked_at]
     found: dict[tuple[str, ...], Any] = {("locked",): locked} if locked else {}
     for rule in rules:
@@ -75,22 +78,28 @@ def _rules_and_locks(slots: Sequence[Slot], rules: Sequence[ValueSource]) -> dic
 
 
 def _data_and_text(source: ValueSource) -> tuple[Any, str | None]:
-    """Its setting as data, and as a variable's text."""
-    slot, knob = source.slot, source.slot.knob
+    """Return a source's setting as data, and as a variable's text."""
+    slot = source.slot
+    knob = source.slot.knob
     foreign = not type(knob).__module__.startswith("knobs.")
-    if (text := source.text()) and foreign:
+    text = source.text()
+    if text and foreign:
         return text.strip(), text.strip()  # someone else's descriptor may have no way back from its value
     setting = values.anchored(knob, knob.get() if knob.reads_itself and foreign else source.setting(), os.curdir)
-    data, canonical = values.to_data(knob, setting), values.variable_text(knob, setting)
+    data = values.to_data(knob, setting)
+    canonical = values.variable_text(knob, setting)
     if canonical is None and source.origin != "default" and setting is not None:
         warn(f"{slot.name} is left out: no text stands for its value. Set it in code.")
     return canonical if isinstance(data, str) else data, canonical  # a string in a file is read as a variable's text
 
 
-def _has_null(data: Any) -> bool:
-    """TOML has no null, so such a value travels as the JSON text of its variable."""
-    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    return data is None or any(map(_has_null, items))
+def _has_null(data: object) -> bool:
+    """Whether the data holds a `None`. TOML has no null, so such a value travels as its variable's JSON text."""
+    if isinstance(data, dict):
+        return any(map(_has_null, data.values()))
+    if isinstance(data, list):
+        return any(map(_has_null, data))
+    return data is None
 
 
 def _as_plain_text(source: str) -> str:
@@ -99,10 +108,12 @@ def _as_plain_text(source: str) -> str:
 
 
 def _key(name: str) -> str:
+    """Return a name as a TOML key."""
     return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name)
 
 
-def _toml(data: Any) -> str:
+def _toml(data: object) -> str:
+    """Return data as a TOML value."""
     if isinstance(data, str):
         quoted = _as_plain_text(json.dumps(data, ensure_ascii=False))
         return "".join(c if printable(c) == c else f"\\u{ord(c):04x}" for c in quoted)

@@ -19,7 +19,7 @@ from knobs.sources.text import FileError, Problem, Statement
 
 _NO_FILE = "built-in profile"
 
-_Chosen = dict[Slot, tuple[str, str] | None]  # each knob's text and its place; `None` for a blank
+_Chosen = dict[Slot, tuple[str, str] | None]  # each knob's text, and its file and line; `None` for a blank
 
 
 class _UnknownNamespace(KnobNameError):
@@ -27,6 +27,8 @@ class _UnknownNamespace(KnobNameError):
 
 
 class _Given(NamedTuple):
+    """The data that a file has for one knob, and its first line."""
+
     data: Any
     line: int
 
@@ -44,7 +46,7 @@ def load(path: str | os.PathLike[str] | None = None, profile: str | None = None)
 
 
 def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, strict: bool) -> list[str]:
-    """`load` for several files, each over the one before, and the profile over all. Returns those that set nothing.
+    """Load several files, each over the one before, and the profile over all. Return the files that set nothing.
 
     Unless `strict`, a table that is like no known namespace is left to the program that registers it.
     """
@@ -57,7 +59,8 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
 
     plain: _Chosen = {}
     of_profile: _Chosen = {}
-    for_kernels: tuple[list[Rule], list[Rule]] = ([], [])
+    plain_rules: list[Rule] = []
+    profile_rules: list[Rule] = []
     locks: dict[Slot, str] = {}
     for file, found in read.items():
         order = found.order(profile)
@@ -82,10 +85,14 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
                     problems.append(Problem(file, int(lock.rpartition(":")[2]), message))
         of_profile |= own
         for name in order:
-            for_kernels[bool(name)].extend(given[name].rules)
+            if name:
+                profile_rules += given[name].rules
+            else:
+                plain_rules += given[name].rules
             locks |= given[name].locks
 
-    locations, chosen = tuple(f"{file}:" for file in read), plain | of_profile
+    locations = tuple(f"{file}:" for file in read)
+    chosen = plain | of_profile
     loaded = [source for slot in registry.slots() for source in slot.sources() if source.origin == "file"]
     for source in [source for source in loaded if source.locked_at and not source.locked_at.startswith(locations)]:
         entry = chosen.pop(source.slot, None)  # An earlier load holds it.
@@ -96,10 +103,10 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
         raise FileError(*problems)
 
     stale = [source.slot for source in loaded if str(source.locked_at or source.where).startswith(locations)]
-    if any(for_kernels) or "knobs.core.rules" in sys.modules or environ.getenv("KNOBS_KERNELS"):
+    if plain_rules or profile_rules or "knobs.core.rules" in sys.modules or environ.getenv("KNOBS_KERNELS"):
         from knobs.core import rules
 
-        rules.set_from_files([*for_kernels[0], *for_kernels[1]], locations)
+        rules.set_from_files(plain_rules + profile_rules, locations)
     blocks.set_from_files(dict.fromkeys(stale) | chosen, locks)
     return [file for file in files if not any(read[file].statements.values())]
 
@@ -109,12 +116,13 @@ def _setting(slot: Slot, entry: tuple[str, str] | None) -> Any:
 
 
 def _against_lock(file: str, slot: Slot, entry: tuple[str, str] | None, lock: str) -> Problem:
+    """Build the problem of a value that contradicts a lock."""
     line = entry[1].rpartition(":")[2] if entry else ""
     return Problem(file, int(line) if line.isdigit() else 0, f"{slot.name} is locked at {lock}. Remove one of the two.")
 
 
 class _Section(NamedTuple):
-    """What one profile says, or the file outside its profiles."""
+    """The settings of one profile, or of the file outside its profiles."""
 
     values: _Chosen
     rules: list[Rule]
@@ -122,11 +130,15 @@ class _Section(NamedTuple):
 
 
 def _section(file: str, statements: list[Statement], problems: list[Problem], **how: bool) -> _Section:
-    usual, by_pattern, locks = [], dict[object, list[Statement]](), {}
+    """Sort one profile's statements into values, rules and locks, and check them."""
+    usual = []
+    by_pattern: dict[object, list[Statement]] = {}
+    locks = {}
     for statement in statements:
         path, data, line = statement
         if len(path) == 1 and fold(path[0]) == "locked" and not isinstance(data, dict):
-            for name in data if isinstance(data, list) else [part for part in str(data).split(",") if part.strip()]:
+            names = data if isinstance(data, list) else [part for part in str(data).split(",") if part.strip()]
+            for name in names:
                 try:
                     locks[_lockable(name, f"{file}:{line}")] = f"{file}:{line}"
                 except KnobError as error:
@@ -148,9 +160,8 @@ def _section(file: str, statements: list[Statement], problems: list[Problem], **
             text, where = entry or ("", f"{file}:{own[0].line}")
             line = int(where.rpartition(":")[2])
             try:
-                found.append(
-                    (line, make(pattern, slot, "file", Write(None, where, os.fsencode(text), environ.propagating())))
-                )
+                write = Write(None, where, os.fsencode(text), environ.propagating())
+                found.append((line, make(pattern, slot, "file", write)))
             except KnobError as error:
                 problems.append(Problem(file, line, str(error)))
     rules = [rule for _, rule in sorted(found, key=lambda each: each[0])]
@@ -158,6 +169,7 @@ def _section(file: str, statements: list[Statement], problems: list[Problem], **
 
 
 def _lockable(name: object, where: str) -> Slot:
+    """Return the slot that an item of `locked` names."""
     namespace, dot, knob = str(name).strip().partition(".")
     slot = _slot((namespace, knob), None, where) if dot else registry.find(namespace.upper())
     if slot is None or not slot.knob.key:
@@ -166,18 +178,19 @@ def _lockable(name: object, where: str) -> Slot:
 
 
 def _built_in(file: str, profile: str) -> _Chosen:
+    """Return the values of the built-in profile of this name, if there is one."""
     where = f"{file}: {profile}" if file == _NO_FILE else f"{file}: {_NO_FILE} {profile}"
     return {registry.find(knob): (str(int(on)), where) for knob, on in profiles.BUILT_IN.get(profile, {}).items()}
 
 
 def _checked(file: str, statements: list[Statement], problems: list[Problem], *, strict: bool, in_use: bool) -> _Chosen:
-    """The valid values among the statements of one profile."""
+    """Return the valid values among the statements of one profile. The others are added to `problems`."""
     chosen: _Chosen = {}
     folder = os.path.dirname(file) if statements and os.path.isfile(file) else os.curdir  # a pipe lies in no folder
     for slot, (data, line) in _by_knob(file, statements, problems, strict).items():
         if not in_use and slot.knob.kind in ("tool", "class"):
             continue
-        if data == MASK if slot.knob.secret else MASK in str(data) and "://" in str(data):
+        if _is_masked(slot, data):
             warn(f"{file}:{line}: {slot.name} is masked in this file, so it is left out. Set {slot.knob.key}.")
             continue
         try:
@@ -192,8 +205,15 @@ def _checked(file: str, statements: list[Statement], problems: list[Problem], *,
     return chosen
 
 
+def _is_masked(slot: Slot, data: object) -> bool:
+    """Whether the data is a secret, or a URL with a password, as `knobs show` masks it."""
+    if slot.knob.secret:
+        return data == MASK
+    return MASK in str(data) and "://" in str(data)
+
+
 def profile_names(file: str | None) -> list[str]:
-    """The built-in profiles, and as many of the file's as can be read."""
+    """Return the names of the built-in profiles, and of as many of the file's as can be read."""
     try:
         return list(Profiles(file or _NO_FILE, _read(file, []) if file else (), []).names.values())
     except KnobError:
@@ -201,7 +221,7 @@ def profile_names(file: str | None) -> list[str]:
 
 
 def format_of(file: str, text: str) -> str:
-    """One of toml, json and env. No `.env` file starts with a brace."""
+    """Return "toml", "json" or "env". No `.env` file starts with a brace."""
     if file.lower().endswith(".toml"):
         return "toml"
     return "json" if file.lower().endswith(".json") or text.lstrip().startswith("{") else "env"
@@ -250,7 +270,7 @@ def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statemen
 
 
 def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem], strict: bool) -> dict[Slot, _Given]:
-    """Each knob's data. That of a model or a dict may be spread over the lines of a table of its own."""
+    """Return each knob's data. A model or a dict may be spread over the lines of a table of its own."""
     found: dict[Slot, _Given] = {}
     trees: dict[Slot, dict[Any, Any]] = {}
     unknown = set()
@@ -279,11 +299,12 @@ def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem]
 
 
 def _known_name(name: object, known: Collection[str]) -> str | None:
+    """Return the member of `known` that `name` spells, whatever its letter case and dashes."""
     return str(name) if name in known else next((each for each in known if fold(each) == fold(name)), None)
 
 
 def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
-    """The knob that a path names; `None` for the header of a namespace's table."""
+    """Return the slot that a path names; `None` for the header of a namespace's table."""
     if _known_name(path[0], registry.by_name()) is None:
         registry.discover()
     name = _known_name(path[0], registry.by_name())
@@ -292,7 +313,8 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
         table, _, knob = (homes[0] if homes else "cache.dir").partition(".")
         raise KnobNameError(f"{path[0]} stands outside a namespace's table. Write it like `{knob}` under [{table}].")
     if name is None:
-        if hint := did_you_mean(str(path[0]), [*registry.by_name(), "profiles", "kernels"]):
+        hint = did_you_mean(str(path[0]), [*registry.by_name(), "profiles", "kernels"])
+        if hint:
             raise KnobNameError(f"there is no namespace {path[0]!r}. {hint}")
         raise _UnknownNamespace(f"there is no namespace {path[0]!r}. Register it first, or by an entry point.")
     holder = registry.by_name()[name]
@@ -309,7 +331,7 @@ def _slot(path: tuple[str | int, ...], data: Any, where: str) -> Slot | None:
 
 
 def _put_nested(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) -> bool:
-    """Put data into nested dicts; false if something else is there already."""
+    """Put data into nested dicts. Return false if something else is there already."""
     for part in path[:-1]:
         tree = tree.setdefault(part, {})
         if not isinstance(tree, dict):
@@ -319,7 +341,7 @@ def _put_nested(tree: dict[Any, Any], path: tuple[str | int, ...], data: Any) ->
 
 
 def _with_lists(data: Any) -> Any:
-    """The items of an `[[array]]` were put under their indexes."""
+    """Return the data with each `[[array]]` as a list. `_put_nested` stored its items under their indexes."""
     if not isinstance(data, dict):
         return data
     items = {key: _with_lists(item) for key, item in data.items()}

@@ -20,12 +20,13 @@ _Path = tuple[str, ...]
 
 
 def read(file: str, text: str, problems: list[Problem]) -> list[Statement]:
-    """One statement for each member of each top-level object."""
+    """Return one statement for each member of each top-level object."""
     lines = dict(_key_lines(file, text, problems))
     try:
         document = json.loads(text, parse_float=texts.SpeltFloat)
     except ValueError as error:
-        cause, line = getattr(error, "msg", "a number is too long"), getattr(error, "lineno", 0)
+        cause = getattr(error, "msg", "a number is too long")
+        line = getattr(error, "lineno", 0)
         fix = "Correct that line. JSON has no comments, and no comma after the last item."
         raise FileError(Problem(file, line, f"not valid JSON ({cause}). {fix}")) from None
     if not isinstance(document, dict):
@@ -40,12 +41,14 @@ def read(file: str, text: str, problems: list[Problem]) -> list[Statement]:
 
 
 def _key_lines(file: str, text: str, problems: list[Problem]) -> Iterator[tuple[_Path, int]]:
-    """Each key's path and line. A repeated key and a string with a reference are added to `problems`."""
+    """Yield each key's path and line. A repeated key and a string with a reference are added to `problems`."""
     path: list[str] = []
     seen: list[dict[str, int]] = []  # for each open object, the line of each key
-    line, start, count = 1, 0, 0
+    line = 1
+    start = count = 0
     for number, token in enumerate(_TOKEN.finditer(text)):
-        line, start = line + text.count("\n", start, token.start()), token.start()
+        line += text.count("\n", start, token.start())
+        start = token.start()
         texts.give_up_if_hopeless(file, problems)
         if number > 2 * texts.MAX_ITEMS:  # an item and its comma
             raise texts.too_many_items(file, line)

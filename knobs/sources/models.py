@@ -24,10 +24,11 @@ _TYPES: dict[str, Any] = {
 
 
 def annotation_of(knob: Declaration[Any, Any]) -> Any:
-    """The type of a knob's setting, with its bounds. A tool is its path, and a class its name."""
+    """Return the type of a knob's setting, with its bounds. A tool is its path, and a class its name."""
     if isinstance(knob, env_typed):
         return knob.annotation
-    if choices := getattr(knob, "choices", None):
+    choices = getattr(knob, "choices", None)
+    if choices:
         return Literal[choices]
     found = _TYPES.get(knob.kind, Any)
     if knob.kind in ("integer", "size", "number", "duration"):
@@ -36,12 +37,13 @@ def annotation_of(knob: Declaration[Any, Any]) -> Any:
 
 
 def to_model(namespace: str | base_knobs) -> pydantic.BaseModel:
-    """The namespace's present values as a pydantic model, whose class has the types, defaults and help.
+    """Return the namespace's present values as a pydantic model, whose class has the types, defaults and help.
 
     Hooks are left out, and secrets are `SecretStr`. A namespace made by `from_settings` gives its own class.
     """
     holder = registry.namespace(namespace) if isinstance(namespace, str) else namespace
-    if own_model := getattr(type(holder), "_to_model", None):
+    own_model = getattr(type(holder), "_to_model", None)
+    if own_model:
         return cast("pydantic.BaseModel", own_model(holder))
     fields: dict[str, Any] = {}
     present = {}
@@ -65,6 +67,7 @@ def to_model(namespace: str | base_knobs) -> pydantic.BaseModel:
 
 
 def _field_value(knob: Declaration[Any, Any], setting: Any) -> Any:
+    """Return a setting as the model's field holds it."""
     if isinstance(knob, env_typed) or isinstance(setting, list):
         setting = knob.transform(setting)
     elif knob.kind == "class" and setting is not None:

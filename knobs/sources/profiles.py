@@ -22,7 +22,7 @@ BUILT_IN = {
 
 
 def fold(name: object) -> str:
-    """A name without the differences that do not count: letter case, and dashes for underscores."""
+    """Return a name without the differences that do not count: letter case, and dashes for underscores."""
     return str(name).strip().lower().replace("-", "_")
 
 
@@ -31,19 +31,24 @@ def is_rule(path: tuple[str | int, ...]) -> bool:
     if not path or fold(path[0]) != "kernels":
         return False
     registry.discover()
-    if (own := registry.by_name().get("kernels")) is None:
+    own = registry.by_name().get("kernels")
+    if own is None:
         return True
     return len(path) > 1 and fold(str(path[1]).partition(".")[0]) not in map(fold, registry.spellings(own))
 
 
 class Profiles:
-    """`statements` has each profile's statements by its folded name, and under "" those outside any profile."""
+    """The statements of one file, sorted by profile.
+
+    `statements` has each profile's by its folded name, and under "" the statements outside any profile.
+    """
 
     def __init__(self, file: str, statements: Iterable[Statement], problems: list[Problem]) -> None:
         self.names = {fold(name): name for name in BUILT_IN}
         self.statements: dict[str, list[Statement]] = {name: [] for name in ("", *self.names)}
         self._parents: dict[str, Statement] = {}
-        self._file, self._problems = file, problems
+        self._file = file
+        self._problems = problems
         for statement in statements:
             for each in _flattened(statement):
                 self._add(each)
@@ -86,7 +91,7 @@ class Profiles:
         self._report(line, f"no profile is called {name[:200]!r}. {hint}")
 
     def _ancestry(self, name: str) -> list[str]:
-        """The profile and those above it, up to one that is unknown, repeated or too far up."""
+        """Return the profile and the profiles that it extends, up to one that is unknown, repeated or too far up."""
         chain: list[str] = []
         while name and name in self.statements and name not in chain and len(chain) <= texts.MAX_DEPTH:
             chain.append(name)
@@ -94,7 +99,8 @@ class Profiles:
         return chain
 
     def _check_ancestry(self, name: str) -> None:
-        chain, statement = self._ancestry(name), self._parents[name]
+        chain = self._ancestry(name)
+        statement = self._parents[name]
         if len(chain) > texts.MAX_DEPTH:
             raise texts.too_deep(self._file, statement.line)
         if fold(statement.value) not in self.statements:
@@ -104,7 +110,7 @@ class Profiles:
             self._report(statement.line, f"profiles extend each other in a circle ({circle}). Remove one `extends`.")
 
     def order(self, profile: str | None) -> list[str]:
-        """The keys of `statements` that apply with this profile, weakest first."""
+        """Return the keys of `statements` that apply with this profile, weakest first."""
         return ["", *reversed(self._ancestry(fold(profile or "")))]
 
 

@@ -14,17 +14,18 @@ from knobs.sources import report
 
 
 def reference(namespace: str | Holder, level: int = 2) -> str:
-    """Markdown for a namespace: a heading of this level, its docstring, and a table of its knobs."""
+    """Return Markdown for a namespace: a heading of this level, its docstring, and a table of its knobs."""
     holder = registry.namespace(namespace) if isinstance(namespace, str) else namespace
     lines = [f"{'#' * level} {registry.name_of(holder)}", ""]
-    if doc := type(holder).__doc__:
+    doc = type(holder).__doc__
+    if doc:
         lines += [inspect.cleandoc(doc), ""]
     lines += ["| Knob and variable | Type and default | What it does |", "|---|---|---|"]
     return printable("\n".join([*lines, *map(_row, registry.slots(holder)), ""]))
 
 
 def notes(slot: Slot) -> list[str]:
-    """What a knob's declaration says beside its help, type and default."""
+    """Return sentences on what a knob's declaration says beside its help, type and default."""
     knob = slot.knob
     former = ", ".join(f"`{name}`" for name in (*knob.aliases, *knob.old_keys))
     found = [
@@ -44,7 +45,11 @@ def _row(slot: Slot) -> str:
     default = "" if knob.secret else report.as_text(knob, report.portable_default(slot))
     bundled = knob.releases and knob.kind in ("tool", "path") and not knob.optional
     names = [_code(knob.name), knob.key and _code(knob.key)]
-    kinds = [_prose(report.type_name(knob)), _code(default) if default else "Triton's own" if bundled else ""]
+    kinds = [_prose(report.type_name(knob))]
+    if default:
+        kinds.append(_code(default))
+    elif bundled:
+        kinds.append("Triton's own")
     about = " ".join([knob.help, "**In the key.**" if slot.in_key else "", *notes(slot)])
     return f"| {'<br>'.join(filter(None, names))} | {'<br>'.join(filter(None, kinds))} | {_prose(about)} |"
 
@@ -54,6 +59,7 @@ def _escape(text: str) -> str:
 
 
 def _code(text: str) -> str:
+    """Return text as a code span that is safe inside a table."""
     text = " ".join(text.split())
     if "`" not in text and "|" not in text:
         return f"`{text}`"
@@ -61,6 +67,6 @@ def _code(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Help keeps its code spans, and can neither end its cell nor add HTML or links to the page."""
+    """Escape help so that it keeps its code spans, and can neither end its cell nor add HTML or links to the page."""
     pieces = re.split(r"`([^`]+)`", " ".join(text.split()))
     return "".join(_code(piece) if index % 2 else _escape(piece) for index, piece in enumerate(pieces))

@@ -25,32 +25,37 @@ def _value(found: ValueSource) -> Any:
 
 
 def shown(found: ValueSource) -> ShownSource:
-    """A tool is given by its path, and is run only if someone chose it."""
+    """Return a source as a report shows it. A tool is given by its path, and is run only if someone chose it."""
     return ShownSource(found, _value if found.slot.knob.reads_itself else _setting)
 
 
 def current(slot: Slot) -> ShownSource:
-    """The source that decides the value."""
+    """Return the source that decides the value."""
     return shown(slot.top())
 
 
 def sources(slot: Slot) -> list[ShownSource]:
-    """Every source that has a value, strongest first, down to the default."""
+    """Return every source that has a value, strongest first, down to the default."""
     return list(map(shown, all_sources(slot)))
 
 
 def type_name(knob: Declaration[Any, Any]) -> str:
-    """The type in words, with its choices or bounds."""
-    if choices := getattr(knob, "choices", None):
+    """Return the knob's type in words, with its choices or bounds."""
+    choices = getattr(knob, "choices", None)
+    if choices:
         return "one of " + ", ".join(str(getattr(choice, "value", choice)) for choice in choices)
     least, most = getattr(knob, "min", None), getattr(knob, "max", None)
     if least is not None and most is not None:
         return f"{knob.kind}, {least} to {most}"
-    return knob.kind + (f", at least {least}" if least is not None else f", at most {most}" if most is not None else "")
+    if least is not None:
+        return f"{knob.kind}, at least {least}"
+    if most is not None:
+        return f"{knob.kind}, at most {most}"
+    return knob.kind
 
 
 def as_text(knob: Declaration[Any, Any], data: Any) -> str:
-    """Data for a person to read; blank for no value."""
+    """Return data as text for a person to read; blank for no value."""
     if data is None or data == []:
         return ""
     if knob.kind == "size" and isinstance(data, int):
@@ -65,7 +70,7 @@ def as_text(knob: Declaration[Any, Any], data: Any) -> str:
 
 
 def portable_default(slot: Slot) -> Any:
-    """The default as documents give it: the same on every machine, whatever the other knobs say now.
+    """Return the default as documents give it: the same on every machine, whatever the other knobs say now.
 
     A file that comes with Triton has no such form.
     """

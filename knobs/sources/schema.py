@@ -32,7 +32,10 @@ class _Generator(GenerateJsonSchema):
 
 
 def schema() -> dict[str, Any]:
-    """Every installed namespace, and the profiles. It gives the usual spellings; `load` takes more."""
+    """Return the schema of every installed namespace and of the profiles.
+
+    It gives the usual spellings; `load` takes more.
+    """
     registry.discover()
     tables = {}
     for name, holder in registry.by_name().items():
@@ -56,6 +59,7 @@ def schema() -> dict[str, Any]:
 
 
 def _table(name: str, doc: str | None, fields: dict[str, Any]) -> Any:
+    """Build the type of a TOML table that has these optional fields and no others."""
     table = cast("Any", TypedDict)(name, fields, total=False)
     table.__doc__ = doc
     table.__pydantic_config__ = pydantic.ConfigDict(extra="forbid")
@@ -63,6 +67,7 @@ def _table(name: str, doc: str | None, fields: dict[str, Any]) -> Any:
 
 
 def _field(slot: Slot, *, deprecated: bool = False) -> Any:
+    """Build the annotated type of one knob."""
     knob = slot.knob
     annotation = annotation_of(knob)
     if knob.kind in _TEXT_FORMS:
@@ -70,7 +75,8 @@ def _field(slot: Slot, *, deprecated: bool = False) -> Any:
     if knob.optional and annotation not in (str, Any):
         annotation = annotation | Literal[""]
     extra: dict[str, Any] = {"deprecated": True} if deprecated else {}
-    if not knob.secret and (default := report.portable_default(slot)) is not None:
+    default = None if knob.secret else report.portable_default(slot)
+    if default is not None:
         extra["default"] = default
     description = f"{knob.help} ({knob.key})".strip()
     return Annotated[annotation, pydantic.Field(description=description, json_schema_extra=extra)]

@@ -49,6 +49,8 @@ def from_settings(name: str, settings: type[BaseSettings]) -> Any:
 
 
 class _settings_knobs(base_knobs):
+    """The base of the namespaces that `from_settings` makes."""
+
     _reader: SettingsReader
     _last: tuple[object, pydantic.BaseModel | None, Data] = (None, None, {})
 
@@ -57,7 +59,7 @@ class _settings_knobs(base_knobs):
         def __getattr__(self, name: str) -> Any: ...
 
     def _written(self) -> Data:
-        """The settings that the class's sources may not see."""
+        """Return the settings that the class's own sources may not see, by field."""
         knobs: dict[str, Any] = self._declared
         tops = {slot.knob.name: slot.top() for slot in registry.slots(self)}
         seen = {name: ("default", "env") if knob.shared_with_class else ("default",) for name, knob in knobs.items()}
@@ -69,7 +71,7 @@ class _settings_knobs(base_knobs):
         return written
 
     def _secrets(self) -> dict[str, str]:
-        """By variable, the texts that the environment gives through a handle or `NAME_FILE`."""
+        """Return, by variable, the texts that the environment gives through a handle or `NAME_FILE`."""
         found = {}
         for slot in registry.slots(self):
             shown = next((source for source in slot.sources() if source.in_environment), None)
@@ -79,14 +81,18 @@ class _settings_knobs(base_knobs):
         return {variable: text for variable, text in found.items() if text}
 
     def _validated(self, data: Data, written: Data) -> pydantic.BaseModel:
+        """Build an instance of the class from its sources' `data`, with the `written` settings over that."""
         given = self._reader.by_field(data)
         made = {name: value for name, knob in self._declared.items() if name not in given for value in knob.made}  # type: ignore[attr-defined]
         return self._reader.validate(data, copy.deepcopy(made | written))
 
     def _present(self) -> tuple[pydantic.BaseModel | None, Data]:
-        """The class's instance, unless it refuses the values; and what the sources and sources say of each field."""
-        data, written = state = self._reader.data(), self._written()
-        if (last := self._last)[0] != state:
+        """Return the class's instance, or `None` if it refuses the values; and the input of each field that is set."""
+        data = self._reader.data()
+        written = self._written()
+        state = (data, written)
+        last = self._last
+        if last[0] != state:
             try:
                 instance = self._validated(data, written)
             except Exception:  # `conflicts` and `to_model` report it; the valid fields stay readable
@@ -104,7 +110,7 @@ class _settings_knobs(base_knobs):
             raise KnobValueError(" ".join(f"{self._name}: {s}" for s in complaints(error, secret=secret))) from None
 
     def conflicts(self) -> Iterator[str]:
-        """What the class objects to, though each field is valid by itself."""
+        """Yield what the class objects to, though each field is valid by itself."""
         for name in self._declared:
             getattr(self, name)
         try:
@@ -114,7 +120,11 @@ class _settings_knobs(base_knobs):
 
 
 class _env_field(env_typed[Any]):
-    """A validator may turn a value into one that it would refuse or change again. The setting is then its input."""
+    """The knob for one field of a settings class.
+
+    A validator may turn a value into one that it would refuse or change again. The setting is then the validator's
+    input.
+    """
 
     reads_itself = key_varies = True
     plain = False
@@ -122,7 +132,9 @@ class _env_field(env_typed[Any]):
     holder: _settings_knobs
 
     def __init__(self, reader: SettingsReader, namespace: str, name: str, secret: bool) -> None:
-        self.reader, self.name, self.full_name = reader, name, f"{namespace}.{name}"
+        self.reader = reader
+        self.name = name
+        self.full_name = f"{namespace}.{name}"
         field = reader.settings.model_fields[name]
         checks = (*field.metadata, *_field_validators(reader.settings, name))
         if field.discriminator is not None:
@@ -145,7 +157,8 @@ class _env_field(env_typed[Any]):
 
         if field.is_required():
             return missing
-        if (factory := field.default_factory) is not None:
+        factory = field.default_factory
+        if factory is not None:
             if getattr(field, "default_factory_takes_validated_data", False):
                 return lambda holder: factory(_OtherFields(holder))  # type: ignore[call-arg]
             self.made.append(factory())  # type: ignore[call-arg]
@@ -164,7 +177,11 @@ class _env_field(env_typed[Any]):
         return super().adapter
 
     def value_in(self, source: ValueSource) -> Any:
-        """The class speaks for the source that decides. It would see a stronger one through the variable."""
+        """Return the field's value in one source.
+
+        The class is asked only for the source that decides: for a weaker source, it would see the stronger through the
+        variable.
+        """
         if source.is_indirect:
             source.setting()  # which raises if it gives no value
         top = registry.spellings(self.holder)[self.name].top()
@@ -178,7 +195,8 @@ class _env_field(env_typed[Any]):
             return copy.deepcopy(getattr(instance, self.name))
         if self.name not in given:
             return copy.deepcopy(self.default_for(self.holder))
-        if isinstance(value := given[self.name], str):
+        value = given[self.name]
+        if isinstance(value, str):
             value = self.parse(value, name=self.full_name, source=f"the sources of {self.reader.settings.__name__}")
         try:
             return self.transform(value)
@@ -206,6 +224,7 @@ class _env_field(env_typed[Any]):
         return setting
 
     def _gives(self, setting: Any, value: Any) -> bool:
+        """Whether validating `setting` gives `value`."""
         with contextlib.suppress(Invalid):
             return bool(self.transform(setting) == value)
         return False
@@ -219,11 +238,12 @@ class _env_field(env_typed[Any]):
             return self.transform(self.reader.decode(self.name, val))
 
     def to_env(self, val: Any) -> tuple[str | None] | None:
-        """A text that the class reads back as the same value."""
+        """Return a text that the class reads back as the same value."""
         if val is None and self.derive is None and self._default is None:
             return (None,)
         with contextlib.suppress(ValueError, TypeError):
-            value, data = self.transform(val), val if isinstance(val, str) else self.to_data(val)
+            value = self.transform(val)
+            data = val if isinstance(val, str) else self.to_data(val)
             texts = [data, self.reader.config.get("env_parse_none_str"), json.dumps(data, separators=(",", ":"))]
             for text in (*texts, getattr(val, "name", None), isinstance(data, list) and ",".join(map(str, data))):
                 if isinstance(text, str) and self._gives(self.reader.decode(self.name, text), value):
@@ -245,9 +265,10 @@ class _OtherFields(dict[str, Any]):
 
 
 def _field_validators(settings: type[pydantic.BaseModel], name: str) -> Iterator[Any]:
-    """Those that look at their own field alone. One that takes `info` runs only with the whole model."""
+    """Yield a field's validators that look at it alone. A validator that takes `info` needs the whole model."""
     for decorator in settings.__pydantic_decorators__.field_validators.values():
         parameters = inspect.signature(decorator.func).parameters.values()
         required = sum(parameter.default is parameter.empty for parameter in parameters)
-        if {name, "*"} & set(decorator.info.fields) and required <= 1 + (decorator.info.mode == "wrap"):
+        without_info = 2 if decorator.info.mode == "wrap" else 1
+        if {name, "*"} & set(decorator.info.fields) and required <= without_info:
             yield _VALIDATORS[decorator.info.mode](decorator.func)

@@ -44,7 +44,7 @@ class _Asked(dict[str, None]):
 
 
 def _or_undecoded(prepare: Callable[..., Any], name: str, field: Any, text: Any, is_complex: bool) -> Any:
-    """One variable with bad JSON must not cost the other fields their values."""
+    """Decode a variable's text, or return it as it is: bad JSON in one must not cost the other fields their values."""
     try:
         return prepare(name, field, text, is_complex)
     except ValueError:
@@ -52,6 +52,8 @@ def _or_undecoded(prepare: Callable[..., Any], name: str, field: Any, text: Any,
 
 
 class SettingsReader:
+    """The variables, sources and validation of one settings class, each reachable by itself."""
+
     def __init__(self, settings: type[pydantic.BaseModel]) -> None:
         self.settings = settings
         self.config: dict[str, Any] = dict(settings.model_config)
@@ -88,6 +90,7 @@ class SettingsReader:
         return sources
 
     def _construct(self) -> Any:
+        """Run the class's constructor until it raises `_Found`. Return the sources at first, and later their data."""
         try:
             with contextlib.suppress(TypeError):  # a constructor of its own may demand arguments
                 self._probe()
@@ -117,10 +120,11 @@ class SettingsReader:
         self.settings.settings_customise_sources = classmethod(choose)  # type: ignore[assignment]
 
     def variables(self, name: str) -> list[str]:
-        """The variables that hold this field whole, in the order in which the class tries them."""
+        """Return the variables that hold this field whole, in the order in which the class tries them."""
         if self._variables is None:
             return []
-        source, asked = copy.copy(self._variables), _Asked()
+        source = copy.copy(self._variables)
+        asked = _Asked()
         source.env_vars = asked
         source.get_field_value(self.settings.model_fields[name], name)
         shared = {
@@ -130,13 +134,14 @@ class SettingsReader:
 
     def reads(self, variable: str, whole: str) -> bool:
         """Whether the class takes `variable` for the variable `whole`, or for a part of it."""
-        if (source := self._variables) is None:
+        source = self._variables
+        if source is None:
             return False
         variable, whole = (each if source.case_sensitive else each.lower() for each in (variable, whole))
         return variable == whole or variable.startswith(whole + (source.env_nested_delimiter or "="))
 
     def decode(self, name: str, text: str) -> Any:
-        """What the class makes of a variable's text before it validates it."""
+        """Return what the class makes of a variable's text before it validates it."""
         if self._variables is None:
             return text
         if text == self._variables.env_parse_none_str:
@@ -147,7 +152,7 @@ class SettingsReader:
         return _or_undecoded(prepare, name, self.settings.model_fields[name], text, False)
 
     def in_secrets_dir(self) -> set[str]:
-        """The fields that have a file among the secrets."""
+        """Return the fields that have a file in the class's `secrets_dir`."""
         found: set[str] = set()
         for source in self._sources or ():
             if isinstance(source, pydantic_settings.SecretsSettingsSource):
@@ -156,9 +161,10 @@ class SettingsReader:
         return found
 
     def data(self) -> Data:
-        """What all the sources hold. They are asked again when the environment or a file of the class has changed."""
+        """Return what all the sources hold. They are asked again once the environment or one of their files changes."""
         state = (environ.data.copy(), list(self._file_states()))
-        if (last := self._last)[0] != state:
+        last = self._last
+        if last[0] != state:
             last = self._last = (state, self._construct())
         return last[1]
 
@@ -171,18 +177,19 @@ class SettingsReader:
                         yield each, status.st_ino, status.st_size, status.st_mtime_ns
 
     def by_field(self, data: Data) -> Data:
-        """The fields that the data gives, by name, whichever alias it uses."""
+        """Return the fields that the data gives, by name, whichever alias it uses."""
         model = self._untyped.model_validate(data)
         return {name: model.__dict__[name] for name in model.model_fields_set}
 
     def _paths(self, name: str) -> list[list[Any]]:
+        """Return the paths in the data at which the class looks for a field."""
         alias = (
             self.settings.model_fields[name].validation_alias if self.config.get("validate_by_alias", True) else None
         )
         return [getattr(each, "path", [each]) for each in getattr(alias, "choices", [alias or name])]
 
     def validate(self, data: Data, fields: Data) -> pydantic.BaseModel:
-        """An instance from the data, with these fields in place of the data's."""
+        """Build an instance from the data, with these fields in place of the data's."""
         data = copy.deepcopy(data)
         for name, value in fields.items():
             needed = {path[0] for other in self.settings.model_fields if other != name for path in self._paths(other)}
@@ -192,7 +199,8 @@ class SettingsReader:
             table = data
             for key in parents:
                 inner = table.get(key)
-                table[key] = table = dict(enumerate(inner)) if isinstance(inner, list) else dict(inner or {})  # type: ignore[arg-type]
+                table[key] = dict(enumerate(inner)) if isinstance(inner, list) else dict(inner or {})
+                table = table[key]
             table[last] = value
         instance = self.settings.__new__(self.settings)  # `__init__` would ask the sources again
         self.settings.__pydantic_validator__.validate_python(data, self_instance=instance)

@@ -1,4 +1,4 @@
-"""What all formats share: bytes to text, the limits, and the record of a statement or a problem."""
+"""What all formats share: bytes to text, the limits, and the types of a statement and a problem."""
 
 from __future__ import annotations
 
@@ -65,7 +65,8 @@ class Problem(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return printable(f"{self.file}{f':{self.line}' if self.line else ''}: {self.message}", keep="")
+        location = f"{self.file}:{self.line}" if self.line else self.file
+        return printable(f"{location}: {self.message}", keep="")
 
 
 class FileError(KnobValueError):
@@ -82,7 +83,7 @@ class FileError(KnobValueError):
 
 
 def give_up_if_hopeless(file: str, problems: list[Problem]) -> None:
-    """Each suggestion of a name takes time, and nobody reads thousands."""
+    """Raise once a file has too many problems. Each suggestion of a name takes time, and nobody reads thousands."""
     if len(problems) >= MAX_PROBLEMS:
         raise FileError(Problem(file, 0, f"was read only up to the limit of {MAX_PROBLEMS} faults."), *problems)
 
@@ -105,7 +106,7 @@ def refuse_newer(file: str, line: int, version: str) -> None:
 
 
 def read_text(file: str) -> str:
-    """The text of a file in any Unicode encoding, with `\\n` line ends.
+    """Return the text of a file in any Unicode encoding, with `\\n` line ends.
 
     Bytes of a legacy encoding come back as surrogates: they are harmless in a comment, and refused in a value.
     """

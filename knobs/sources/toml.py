@@ -41,7 +41,7 @@ class _Unclear(Exception):
 
 
 def read(file: str, text: str, problems: list[Problem], table: tuple[str, ...] = ()) -> list[Statement]:
-    """The statements inside `table`, with paths that count from it. A header is a statement of an empty table."""
+    """Return the statements inside `table`, with paths that count from it. A header sets an empty table."""
     found: list[Statement] = []
     if table and table[-1] not in text.lower():
         return found
@@ -67,21 +67,24 @@ def read(file: str, text: str, problems: list[Problem], table: tuple[str, ...] =
 
 
 def paths(file: str, text: str) -> Iterator[tuple[_Path, int]]:
-    """The path and line of each statement, whatever its table and its value."""
+    """Yield the path and line of each statement, whatever its table and its value."""
     return ((path, line) for path, _, line in _scan(file, text + "\n", [], ()))
 
 
 def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...]) -> Iterator[Statement]:
-    """Each statement on the way to `table` or inside it, with the text of its value."""
+    """Yield each statement on the way to `table` or inside it, with the text of its value."""
     section: _Path | None = ()
     arrays: dict[_Path, int] = {}
-    line, start, end, items = 1, 0, 0, 0
+    line = 1
+    start = end = items = 0
     while match := _STATEMENT.search(text, end):
-        line, start, end = line + text.count("\n", start, match.start()), match.start(), match.end()
+        line += text.count("\n", start, match.start())
+        start, end = match.span()
         if len(problems) > texts.MAX_STATEMENTS:
             raise texts.too_many(file, line)
         end, depth, inner = _extent(text, match.start("rest"), end) if match["key"] else (end, 0, 0)
-        if (items := items + 1 + inner) > texts.MAX_ITEMS:
+        items += 1 + inner
+        if items > texts.MAX_ITEMS:
             raise texts.too_many_items(file, line)
         if match["open"]:
             path = section = _section(_split(match["key"]), arrays, is_array=bool(match[2]))
@@ -89,7 +92,8 @@ def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...])
         elif match["key"]:
             if section is None:
                 continue
-            path, source = section + _split(match["key"]), text[match.start("rest") : end]
+            path = section + _split(match["key"])
+            source = text[match.start("rest") : end]
         else:
             is_header = match["rest"].startswith("[")
             is_in_table = section is not None and _folded(section, table) == table
@@ -104,6 +108,7 @@ def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...])
 
 
 def _folded(path: _Path, table: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the start of `path`, as long as `table`, in lower case."""
     return tuple(str(part).lower() for part in path[: len(table)])
 
 
@@ -119,7 +124,7 @@ def _unquoted(part: str) -> str:
 
 
 def _section(parts: _Path, arrays: dict[_Path, int], *, is_array: bool) -> _Path:
-    """The path that a header opens, with the index of the current item after each `[[array]]`."""
+    """Return the path that a header opens, with the index of the current item after each `[[array]]`."""
     path: _Path = ()
     for count, part in enumerate(parts, 1):
         path += (part,)
@@ -131,17 +136,27 @@ def _section(parts: _Path, arrays: dict[_Path, int], *, is_array: bool) -> _Path
 
 
 def _extent(text: str, start: int, line_end: int) -> tuple[int, int, int]:
-    """Where the value that starts here ends, how deep it nests, and about how many items it has."""
+    """Return where the value that starts here ends, how deep it nests, and about how many items it has."""
+    if text[start] not in "\"'[{":
+        return line_end, 0, 0
     depth = deepest = dots = items = 0
-    for token in re.compile(rf"{_TEXT}|[][{{}}\n.,=]").finditer(text, start) if text[start] in "\"'[{" else ():
+    for token in re.compile(rf"{_TEXT}|[][{{}}\n.,=]").finditer(text, start):
         if token[0] == "\n" and depth <= 0:
             return token.start(), deepest, items
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        dots = 0 if token[0] in ",=[{" else dots + (token[0] == ".")  # a dotted key nests too
-        deepest, items = max(deepest, depth + dots - bool(dots)), items + (token[0] in "[{,")
+        if token[0] in "[{":
+            depth += 1
+        elif token[0] in "]}":
+            depth -= 1
+        if token[0] in ",=[{":
+            dots = 0
+        elif token[0] == ".":  # a dotted key nests too
+            dots += 1
+        if token[0] in "[{,":
+            items += 1
+        deepest = max(deepest, depth + max(dots - 1, 0))
         if deepest > 2 * texts.MAX_DEPTH or items > texts.MAX_ITEMS:
             break
-    return line_end, deepest, items  # bare, or never closed: a fault of this line, and the next ones still count
+    return line_end, deepest, items  # never closed: a fault of this line, and the next ones still count
 
 
 def _parsed(source: str) -> Any:
@@ -149,7 +164,7 @@ def _parsed(source: str) -> Any:
 
 
 def _value(source: str) -> Any:
-    """The data that a value's source stands for. Beyond TOML, that may be `True`, `10GB`, curly quotes or a blank."""
+    """Return the data of a value's text. Beyond TOML, the text may be `True`, `10GB`, in curly quotes or blank."""
     source = texts.uncurl(source)
     if source.startswith(('"', "'", "[", "{")):
         if any(texts.REFERENCE.search(token) for token in re.findall(_TEXT, source) if token[0] != "#"):
@@ -173,4 +188,5 @@ def _value(source: str) -> Any:
 
 
 def _mended(token: re.Match[str]) -> str:
+    """Return a token as TOML takes it: no comment, a boolean in lower case, and a plain space for any other."""
     return "" if token[0][0] == "#" else token[1] or token[0].lower().strip() or " "

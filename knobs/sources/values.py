@@ -1,4 +1,4 @@
-"""Between a knob's setting and the data that a file holds for it."""
+"""Converts between a knob's setting and the data that a file holds for it."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _COMMANDS = ("CC", "CXX")  # free text that starts with a program
 
 
 def is_typed(knob: Declaration[Any, Any]) -> bool:
-    """Whether this is an `env_typed`, without the time that importing it takes."""
+    """Whether the knob is an `env_typed`. This avoids the slow import of that class."""
     return hasattr(knob, "annotation") and hasattr(knob, "to_data")
 
 
 def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
-    """What a file says of a knob, as the text of its variable; `None` for a blank. Paths count from `folder`."""
+    """Return a file's data for a knob as the text of its variable; `None` for a blank. Paths count from `folder`."""
     knob = slot.knob
     if not knob.key:
         raise KnobValueError(f"{slot.name} holds a function, which only Python can give it. Assign it in code.")
@@ -57,12 +57,15 @@ def to_text(slot: Slot, data: Any, folder: str, source: str) -> str | None:
     return text if canonical is None else canonical[0]
 
 
-def _is_number(data: Any) -> bool:
+def _is_number(data: object) -> bool:
     return isinstance(data, int | float) and not isinstance(data, bool)
 
 
 def _number_or_text(knob: Declaration[Any, Any], number: Any) -> Any:
-    """A number as the knob should see it. `1.000` may mean a thousand, so as text it is refused for a whole number."""
+    """Return a file's number as a number, or as text for a knob that takes none.
+
+    `1.000` may mean a thousand, so an integer knob gets it as text, and refuses it.
+    """
     takes_numbers = is_typed(knob) or hasattr(knob, "bounded")
     if not takes_numbers or (knob.kind == "integer" and re.fullmatch(r"\d{1,3}\.\d{3}", str(number))):
         return str(number)
@@ -70,7 +73,7 @@ def _number_or_text(knob: Declaration[Any, Any], number: Any) -> Any:
 
 
 def anchored(knob: Declaration[Any, Any], setting: Any, folder: str) -> Any:
-    """A setting whose relative paths count from `folder`."""
+    """Return the setting with its relative paths made absolute from `folder`."""
     if isinstance(knob, env_path_list):
         return [_from_folder(path, folder) for path in setting]
     if not isinstance(setting, str):
@@ -88,6 +91,7 @@ def _from_folder(path: str, folder: str) -> str:
 
 
 def _command(text: str, folder: str) -> str:
+    """Return a compiler command with the relative paths of its programs made absolute from `folder`."""
     import shlex
 
     try:
@@ -102,6 +106,7 @@ def _command(text: str, folder: str) -> str:
 
 
 def _typed_text(knob: Any, data: Any, folder: str) -> str:
+    """Return a file's data for an `env_typed` as text, with the paths inside it made absolute."""
     try:
         schema = knob.adapter.json_schema()
     except (RuntimeError, TypeError):
@@ -129,24 +134,25 @@ def _anchored_data(data: Any, schema: Any, definitions: dict[str, Any], folder: 
     if isinstance(data, list):
         return [_anchored_data(item, schema.get("items"), definitions, folder) for item in data]
     if isinstance(data, dict):
-        fields, other = schema.get("properties", {}), schema.get("additionalProperties")
+        fields = schema.get("properties", {})
+        other = schema.get("additionalProperties")
         return {key: _anchored_data(item, fields.get(key, other), definitions, folder) for key, item in data.items()}
     return data
 
 
 def _for_system(text: str) -> str:
-    """Under an ASCII locale, the same UTF-8 bytes in the form that the environment and file names take."""
+    """Return text in the form that the environment and file names take: under an ASCII locale, its UTF-8 bytes."""
     return text if sys.getfilesystemencoding() == "utf-8" else os.fsdecode(text.encode("utf-8", "surrogateescape"))
 
 
 def variable_text(knob: Declaration[Any, Any], setting: Any) -> str | None:
-    """A setting as its variable would hold it, if one can."""
+    """Return a setting as its variable would hold it, or `None` if no text stands for it."""
     text = knob.to_env(setting) if knob.key else None
     return None if text is None else text[0]
 
 
 def to_data(knob: Declaration[Any, Any], setting: Any) -> Any:
-    """A setting as TOML or JSON data."""
+    """Return a setting as TOML or JSON data."""
     if setting is None:
         return None
     if is_typed(knob):

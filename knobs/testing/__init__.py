@@ -24,7 +24,8 @@ class Compiles:
 
     def __repr__(self) -> str:
         names = ", ".join(name if n == 1 else f"{name} ({n} times)" for name, n in Counter(self.kernels).items())
-        return f"{self.count} compile{'s' * (self.count != 1)}{': ' if names else ''}{names}"
+        total = "1 compile" if self.count == 1 else f"{self.count} compiles"
+        return f"{total}: {names}" if names else total
 
 
 @contextlib.contextmanager

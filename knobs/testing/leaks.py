@@ -12,22 +12,25 @@ _Snapshot = dict[Slot, list[tuple[str, Any]]]
 
 
 def _what_is_set(slot: Slot) -> list[tuple[str, Any]]:
+    """Return the origin and the value or text of each source of a knob, and the hooks in its chain."""
     found: list[tuple[str, Any]] = []
     for source in slot.sources():
         value: Any = source.setting() if source.written else source.text()
         found.append((source.origin, list(value.calls) if hasattr(value, "calls") else value))
-    if slot.knob.kind == "hook chain" and (calls := slot.default().setting().calls):
+    calls = slot.default().setting().calls if slot.knob.kind == "hook chain" else ()
+    if calls:
         found.append(("hooks", list(calls)))
     return found
 
 
 def snapshot() -> _Snapshot:
+    """Return what is set of every knob, for `changes`."""
     state.using()  # so that a write to `triton.knobs` is seen too
     return {slot: _what_is_set(slot) for slot in registry.slots()}
 
 
 def changes(before: _Snapshot, ignored: Container[str]) -> list[str]:
-    """One phrase for each knob that is not set as it was."""
+    """Return one phrase for each knob that is not set as it was."""
     from knobs.sources import report
 
     phrases = []

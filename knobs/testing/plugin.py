@@ -47,9 +47,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     folder = early_config.inipath.parent if early_config.inipath else early_config.rootpath
     file = folder / os.path.expanduser(name)
-    locations = [location for _, location in handoff.shown.values()] + [
-        location for _, location, _ in handoff.locks.values()
-    ]
+    locations = [location for _, location in handoff.shown.values()]
+    locations += [location for _, location, _ in handoff.locks.values()]
     inherited = {os.path.realpath(location.rpartition(":")[0]) for location in locations}
     if os.path.realpath(file) not in inherited:  # A second load would undo the parent's profile.
         _first_loads[early_config] = _load(file)
@@ -72,7 +71,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "knobs(values, ...): set knobs for the test, as {'runtime.debug': True}; it runs once for each dict."
     )
-    if load := _first_loads.pop(config, None):
+    load = _first_loads.pop(config, None)
+    if load:
         if load.namespaces != set(registry.by_name()):  # A conftest.py has registered one, which the file may set.
             load = _load(load.file)
         for message in load.warnings:
@@ -80,13 +80,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _alternatives(mark: pytest.Mark) -> tuple[Mapping[str, Any], ...]:
+    """Return the dicts of a `knobs` marker. Fail the test if the marker has anything else."""
     if mark.kwargs or not mark.args or not all(isinstance(values, Mapping) for values in mark.args):
         pytest.fail("The knobs marker takes dicts: @pytest.mark.knobs({'runtime.debug': True}).", pytrace=False)
     return mark.args
 
 
 def _label(values: Mapping[str, Any], index: int) -> str:
-    """A test's id. It holds no secret, and nothing that differs between xdist's workers."""
+    """Return a test's id for one dict. It holds no secret, and nothing that differs between xdist's workers."""
     labels = []
     for name, value in values.items():
         try:
@@ -108,7 +109,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture(autouse=True)
 def _knobs_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
-    """It starts after the fixtures of wider scope and ends after the test's own, so neither is taken for a leak."""
+    """Fail a test that leaves a knob changed, if that is asked for.
+
+    This starts after the fixtures of wider scope and ends after the test's own, so neither is taken for a leak.
+    """
     config = request.config
     if not (config.getoption("knobs_leaks") or config.getini("knobs_leaks")):
         yield
@@ -116,13 +120,15 @@ def _knobs_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
     ignored = {registry.find(name).name for name in config.getini("knobs_leaks_ignore")}
     before = leaks.snapshot()
     yield
-    if changes := leaks.changes(before, ignored):
+    changes = leaks.changes(before, ignored)
+    if changes:
         fix = "Use the restore_knobs fixture, the knobs marker or a scope."
         pytest.fail("\n".join([*(f"{request.node.nodeid} left {change}" for change in changes), fix]), pytrace=False)
 
 
 @pytest.fixture(autouse=True)
 def _knobs_marker(request: pytest.FixtureRequest, _knobs_leaks: None) -> Iterator[None]:
+    """Run the test in a scope with the values of its `knobs` markers."""
     marks = list(request.node.iter_markers("knobs"))
     if not marks:
         yield

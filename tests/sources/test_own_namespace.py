@@ -8,7 +8,7 @@ import pytest
 import knobs
 from knobs.core import registry
 from knobs.sources.checks import findings
-from knobs.sources.export import FORMATS, export
+from knobs.sources.export import export
 from tests.cli.installed import knobs_command, knobs_json
 from tests.support import run_python
 
@@ -71,7 +71,7 @@ def test_check_notes_a_former_variable(server, monkeypatch):
     assert [(finding.kind, finding.fault) for finding in findings()] == [("deprecated", False)]
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ["env", "toml", "json"])
 def test_descriptors_written_for_triton_replay(load, monkeypatch, form):
     class pieces(knobs.env_base):
         def from_env(self, val):

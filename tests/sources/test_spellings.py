@@ -118,7 +118,7 @@ def test_json_spellings(load):
     assert (knobs.redis.port, knobs.explain("redis.port").where, knobs.autotuning.tag) == (80, f"{path}:3", "1.10")
 
 
-@pytest.mark.parametrize("form", export.FORMATS)
+@pytest.mark.parametrize("form", ["env", "toml", "json"])
 def test_text_that_looks_like_a_reference_survives_an_export(load, form):
     text = "`a` $ORIGIN \\${B} '`$(c)"
     with knobs.build.scope(cflags=text):

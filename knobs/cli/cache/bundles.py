@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 
 def _report(summary: Summary, as_json: bool, sentence: str, err: bool = False) -> None:
+    """Print a summary as JSON, or as `sentence` with the counts in place of its `{}`."""
     if as_json:
         output.print_json({name: value for name, value in vars(summary).items() if name != "keys"})
         return
@@ -65,7 +66,8 @@ def export(
     from knobs.backends.cache.bundle import STREAM, export_bundle
     from knobs.cli.cache.selection import Selection
 
-    if (piped := file == STREAM) and (as_json or sys.stdout.isatty()):
+    piped = file == STREAM
+    if piped and (as_json or sys.stdout.isatty()):
         raise click.UsageError("With `-` the bundle is the standard output: send it to a file or pipe, without --json.")
     store = places.shared_store()
     rows = one_for_each_key(matching(places.with_destinations(), pattern, targets))
@@ -85,8 +87,9 @@ def export(
     else:
         warn_of_missing_targets(targets, {row.target for row in rows if row.key not in selection.left_out}, store.root)
     _report(summary, as_json, f"Exported {{}} to {name}, {'signed' if summary.signed else 'unsigned'}.", piped)
-    for folder in () if as_json else sorted({each.root for each in elsewhere.values()}):
-        output.echo(f"That includes {folder}, to which a program moved cache.dir.", err=piped)
+    if not as_json:
+        for folder in sorted({each.root for each in elsewhere.values()}):
+            output.echo(f"That includes {folder}, to which a program moved cache.dir.", err=piped)
 
 
 @click.command(name="import")
@@ -102,7 +105,8 @@ def import_(file: str, as_json: bool) -> None:
 
     if file == STREAM and sys.stdin.isatty():
         raise click.UsageError("With `-` the bundle is the standard input: send it from a file or pipe.")
-    store, results = places.shared_store(), BundleSection()
+    store = places.shared_store()
+    results = BundleSection()
     with percent("Importing") as progress:
         summary = import_bundle(store, file, {"autotune": results}, progress)
     moves.mark_as_filled(store)
@@ -113,6 +117,7 @@ def import_(file: str, as_json: bool) -> None:
 
 
 def _warn_of_other_tritons(store: Store, keys: Iterable[str], results: Iterable[Address]) -> None:
+    """Warn of imported kernels and tuning results that the installed Triton cannot use."""
     from knobs.backends.kernels.identity import triton_build
     from knobs.backends.variants import builds
 

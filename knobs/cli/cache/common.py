@@ -24,7 +24,9 @@ layers_option = click.option("--layers", is_flag=True, help="Also look at cache.
 def folders(layers: bool) -> list[Store]:
     """Return `cache.dir`, the folders to which programs have moved it, and the layers if asked."""
     stores = places.with_destinations()
-    for layer in places.layers() if layers else ():
+    if not layers:
+        return stores
+    for layer in places.layers():
         if os.path.isdir(layer.root):
             stores.append(layer)
         else:
@@ -37,6 +39,7 @@ def roots(stores: list[Store]) -> str:
 
 
 def each_key(store: Store, description: str) -> Iterator[str]:
+    """Yield the keys of a folder, with a progress bar."""
     names = list(inventory.keys(store.root))
     with output.progress(description, len(names)) as advance:
         for key in names:
@@ -45,10 +48,15 @@ def each_key(store: Store, description: str) -> Iterator[str]:
 
 
 def items_of(store: Store) -> Iterator[Item]:
-    return (item for key in each_key(store, "Reading") if (item := inventory.inspect(store.root, key)))
+    for key in each_key(store, "Reading"):
+        item = inventory.inspect(store.root, key)
+        if item:
+            yield item
 
 
 class Row(NamedTuple):
+    """One entry of a cache folder, as the commands list it."""
+
     key: str
     kind: str
     name: str
@@ -59,7 +67,7 @@ class Row(NamedTuple):
 
 
 def target_name(text: str) -> str:
-    """Any other backend's kernels are listed under that backend's name, so an unknown word is no error."""
+    """Return a target's usual name. An unknown word stays: another backend's kernels are listed under its name."""
     with contextlib.suppress(KnobValueError):
         return canonical(text)
     return text
@@ -70,10 +78,12 @@ def wanted(pattern: str | None, targets: tuple[str, ...]) -> Wanted:
 
 
 def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...]) -> Iterator[Row]:
+    """Yield the entries of these folders that match the pattern and the targets."""
     is_wanted = wanted(pattern, targets).has
     for store in stores:
         for item in items_of(store):
-            if is_wanted(label := inventory.describe(store, item)):
+            label = inventory.describe(store, item)
+            if is_wanted(label):
                 yield Row(item.key, *label, item.size, item.last_use, store.root)
 
 
@@ -85,18 +95,22 @@ def one_for_each_key(rows: Iterable[Row]) -> list[Row]:
 
 
 def warn_of_missing_targets(targets: tuple[str, ...], found: Collection[str], location: str) -> None:
-    """What serves any target is selected all the same, and would hide a mistyped one."""
+    """Warn of each target that no selected entry is for.
+
+    Entries that serve any target are selected all the same, and would hide a mistyped target.
+    """
     for target in sorted(set(map(target_name, targets)) - set(found)):
         output.warning(f"nothing selected in {location} is for the target {target!r}. Write it as sm90, gfx942 or cpu.")
 
 
 def warn_of_skipped(skipped: Iterable[str]) -> None:
-    """Each is "WHAT: CAUSE". One cause, such as a wrong signing key, gets one line."""
+    """Print a warning for each cause among texts of the form "WHAT: CAUSE", such as a wrong signing key."""
     by_cause: dict[str, list[str]] = {}
     for what, _, cause in (each.partition(": ") for each in sorted(skipped)):
         by_cause.setdefault(cause, []).append(what)
     for cause, (first, *more) in by_cause.items():
-        output.warning(f"skipped {first}{f' and {len(more)} more' if more else ''}: {cause}")
+        others = f" and {len(more)} more" if more else ""
+        output.warning(f"skipped {first}{others}: {cause}")
 
 
 def entries(count: int) -> str:
@@ -109,5 +123,6 @@ def ago(seconds: float) -> str:
 
 @contextlib.contextmanager
 def percent(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Show a progress bar in percent. Yield a function of the work done and the total."""
     with output.progress(description, 100) as advance:
         yield lambda done, total: advance(completed=100 * done // total)

@@ -24,7 +24,7 @@ from knobs.cli.cache.common import (
 
 
 def _print_json_list(rows: Iterable[dict[str, object]]) -> None:
-    """A row at a time, so that a large cache is never one string in memory."""
+    """Print a JSON list a row at a time, so that a large cache is never one string in memory."""
     separator = "["
     for row in rows:
         print(separator, json.dumps(row), sep="\n  ", end="")
@@ -49,19 +49,21 @@ def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, o
         "size": lambda row: -row.size,
         "name": lambda row: (row.name, row.target),
     }
-    rows, now = sorted(matching(stores, pattern, targets), key=orders[sort]), time.time()
+    rows = sorted(matching(stores, pattern, targets), key=orders[sort])
+    now = time.time()
     several = layers or len(stores) > 1
     if as_json:
         fields = Row._fields if several else Row._fields[:-1]
         _print_json_list({field: getattr(row, field) for field in fields} for row in rows)
     elif rows:
+        headers = ["name", "target", "size", "last use", "key"]
+        if several:
+            headers.append("folder")
         cells = (
-            (name or f"({kind})", target, output.size(size), ago(now - last_use), key, *[folder] * several)
+            (name or f"({kind})", target, output.size(size), ago(now - last_use), key, folder)
             for key, kind, name, target, size, last_use, folder in rows
         )
-        output.table(
-            ("name", "target", "size", "last use", "key", *["folder"] * several), cells, right=("size", "last use")
-        )
+        output.table(headers, (row[: len(headers)] for row in cells), right=("size", "last use"))
     else:
         output.echo(f"No {'matching ' if pattern or targets else ''}entries in {roots(stores)}.")
 

@@ -22,6 +22,8 @@ from knobs.namespaces import cache
 
 
 def _amount(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """Turn a parser of sizes or ages into the type of a click option."""
+
     def convert(text: str) -> float:
         try:
             return parse(text)
@@ -86,18 +88,21 @@ def prune(
             for other in dead:
                 pruning.remove_store(other)
     freed = sum(item.size for item in evicted)
-    left, size = len(items) - len(evicted), sum(item.size for item in items) - freed
+    left = len(items) - len(evicted)
+    size = sum(item.size for item in items) - freed
     if limits.is_over(size, left, places.config(store)._replace(max_size=size_limit, max_entries=count_limit)):
         output.warning(f"{store.root} is still over the limit: the rest is in use, or this user cannot remove it.")
     if as_json:
-        keys, folders = [item.key for item in evicted], [other.root for other in dead]
+        keys = [item.key for item in evicted]
+        folders = [other.root for other in dead]
         output.print_json(
             {"dry_run": dry_run, "evicted": keys, "freed": freed, "entries": left, "size": size, "folders": folders}
         )
         return
     verb = "Would remove" if dry_run else "Removed"
-    for item in evicted if dry_run else ():
-        output.echo(f"{item.key}  {output.size(item.size):>9}  {ago(time.time() - item.last_use)}")
+    if dry_run:
+        for item in evicted:
+            output.echo(f"{item.key}  {output.size(item.size):>9}  {ago(time.time() - item.last_use)}")
     for other in dead:
         output.echo(f"{verb} {other.root}, the folder of a process that has ended.")
     output.echo(f"{verb} {entries(len(evicted))} ({output.size(freed)}), leaving {left} ({output.size(size)}).")

@@ -43,6 +43,7 @@ _jobs_option = click.option(
 
 
 def _usable_servers(lists: bool) -> list[Server]:
+    """Return the servers that may be used, and with `lists` can be listed. Raise if there is none."""
     from knobs.backends.cache.remote import named_servers
 
     named = named_servers()
@@ -58,15 +59,16 @@ def _usable_servers(lists: bool) -> list[Server]:
 def _on_each_server(
     doing: str, work: Callable[[Transfer], T], jobs: int = _JOBS, *, lists: bool = True, needs_all: bool = True
 ) -> Iterator[tuple[str, T]]:
-    """The server of each server, nearest first, and what `work` made of it.
+    """Yield the name of each server, nearest first, with what `work` returned for it.
 
-    One that fails does not keep the work from those behind it. Unless `needs_all`, only the last one must not fail.
+    A server that fails does not keep the work from the later ones. Unless `needs_all`, only the last must not fail.
     """
     from knobs.backends.autotune.results import store as tunings
     from knobs.backends.cache.remote.server import ServerError
     from knobs.backends.cache.remote.transfer import Transfer
 
-    usable, failures = _usable_servers(lists), []
+    usable = _usable_servers(lists)
+    failures = []
     for server in usable:
         try:
             with output.progress(doing) as advance:
@@ -92,7 +94,7 @@ def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition
         return
     for row in rows:
         warn_of_skipped(row["skipped"])
-        results = f"{row['results']} tuning result{'s' * (row['results'] != 1)}"
+        results = output.counted(row["results"], "tuning result")
         present = f"; {row['present']} already there" if row["present"] else ""
         output.echo(f"{verb} {entries(row['entries'])} and {results} {preposition} {row['server']}{present}.")
 
@@ -118,7 +120,8 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
         _on_each_server("Pushing", lambda to: to.push(chosen, layers=layers, repair=repair), jobs, lists=False)
     )
     sent = {key for summary in summaries.values() for key in summary.entries}
-    shared.add({key: made_of for key in sent if (made_of := nearest.of_entry(key))})
+    ingredients = {key: nearest.of_entry(key) for key in sent}
+    shared.add({key: made_of for key, made_of in ingredients.items() if made_of})
     uploads.finish()
     if not chosen:
         output.warning(f"no {'matching ' if pattern or targets else ''}entries in {roots([*stores.values()])}.")
@@ -153,6 +156,7 @@ def _refuse_layers(layers: bool) -> None:
 
 
 def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, as_json: bool) -> None:
+    """Carry out `knobs cache ls --remote`."""
     _refuse_layers(layers)
     found = dict(_on_each_server("Reading", lambda source: source.entries(wanted(pattern, targets))))
     rows = [(each, server) for server, listed in found.items() for each in listed]
@@ -160,17 +164,21 @@ def ls(pattern: str | None, targets: tuple[str, ...], sort: str, layers: bool, a
     if as_json:
         output.print_json([{**each._asdict(), "server": server} for each, server in rows])
     elif rows:
-        now, several = time.time(), len(found) > 1
+        now = time.time()
+        headers = ["name", "size", "stored", "key"]
+        if len(found) > 1:
+            headers.append("server")
         cells = (
-            (name, output.size(size), stored and ago(now - stored), key, *[server] * several)
+            (name, output.size(size), stored and ago(now - stored), key, server)
             for (key, _, name, _, size, stored), server in rows
         )
-        output.table(("name", "size", "stored", "key", *["server"] * several), cells, right=("size", "stored"))
+        output.table(headers, (row[: len(headers)] for row in cells), right=("size", "stored"))
     else:
         output.echo(f"No {'matching ' if pattern or targets else ''}entries in {', '.join(found)}.")
 
 
 def verify(repair: bool, layers: bool, as_json: bool) -> None:
+    """Carry out `knobs cache verify --remote`."""
     _refuse_layers(layers)
     mend = "A job that needs a damaged one replaces it; so does `knobs cache push --repair` from a cache that has it."
     if repair:

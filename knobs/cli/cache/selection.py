@@ -16,7 +16,10 @@ _TIMEOUT = 300
 
 
 class Selection:
-    """Only kernels tell what made them. Built modules and `torch.compile`'s graphs are always selected."""
+    """The entries that the options for Tritons and records select. `left_out` has the keys of the others.
+
+    Only kernels tell what made them. Built modules and `torch.compile`'s graphs are always selected.
+    """
 
     def __init__(self, rows: Sequence[Row], tritons: Sequence[str], records: Sequence[str]) -> None:
         kernels = [row for row in rows if row.kind == "kernel"]
@@ -39,11 +42,16 @@ class Selection:
 
 
 def _of_records(paths: Sequence[str], labels: set[str]) -> tuple[set[str], set[str]]:
-    """The keys as recorded and as this Triton makes them for each target in the cache, and the kernels' names."""
+    """Return the keys of the records' kernels, and the kernels' names.
+
+    The keys are the recorded ones, and those that this Triton makes for each target in the cache.
+    """
     from knobs.backends.warm.record.plan import Plan
     from knobs.backends.workers import width
 
-    targets, keys, names = [], set[str](), set[str]()
+    targets = []
+    keys: set[str] = set()
+    names: set[str] = set()
     for label in sorted(labels):
         with contextlib.suppress(KnobValueError):  # another vendor's backend
             targets.append(canonical(label))

@@ -38,7 +38,8 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
     if as_json and form not in (None, "json"):
         raise click.UsageError(f"--json and --format {form} disagree. Give one of them.")
     store = places.shared_store()
-    sizes, counts = [item.size for item in items_of(store)], counters.of_folder(store)
+    sizes = [item.size for item in items_of(store)]
+    counts = counters.of_folder(store)
     if zero:
         counters.reset(store)
     facts = {
@@ -53,7 +54,8 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
         "misses_by_reason": counts.misses,
         **{name: round(amount, 3) for name, amount in counts.items() if not isinstance(amount, dict)},
     }
-    if moved_to := [each.root for each in moves.destinations(store)]:
+    moved_to = [each.root for each in moves.destinations(store)]
+    if moved_to:
         facts["moved_to"] = moved_to
     if as_json or form == "json":
         output.print_json(facts)
@@ -65,7 +67,9 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
 
 
 def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    hits, most_entries, most_size = facts["hits"], facts["max_entries"], facts["max_size"]
+    hits = facts["hits"]
+    most_entries = facts["max_entries"]
+    most_size = facts["max_size"]
     yield "folder", facts["dir"]
     for folder in facts.get("moved_to", ()):
         yield "moved to", f"{folder} (not counted here)"
@@ -76,7 +80,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "misses", facts["misses"]
     yield from ((f"  {reason}", count) for reason, count in facts["misses_by_reason"].items())
     for activity in ("compiling", "tuning", "waiting"):
-        if seconds := facts[f"seconds_{activity}"]:
+        seconds = facts[f"seconds_{activity}"]
+        if seconds:
             yield f"time {activity}", output.duration(seconds)
     yield "time saved", output.duration(facts["seconds_saved"])
     if facts["remote_faults"]:
@@ -84,15 +89,20 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, object]]:
 
 
 def _prometheus(facts: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines of Prometheus's text format."""
+
     def quoted(text: str) -> str:
         return '"' + printable(text, keep="").replace("\\", "\\\\").replace('"', '\\"') + '"'
 
     folder = f"dir={quoted(facts['dir'])}"
     for member, name, kind, label, text in _METRICS:
-        if (value := facts[member]) is None:
+        value = facts[member]
+        if value is None:
             continue
         yield f"# HELP knobs_cache_{name} {text}"
         yield f"# TYPE knobs_cache_{name} {kind}"
-        for each, amount in value.items() if label else [("", value)]:
-            labels = f"{folder},{label}={quoted(each)}" if label else folder
-            yield f"knobs_cache_{name}{{{labels}}} {amount}"
+        if label:
+            for each, amount in value.items():
+                yield f"knobs_cache_{name}{{{folder},{label}={quoted(each)}}} {amount}"
+        else:
+            yield f"knobs_cache_{name}{{{folder}}} {value}"
