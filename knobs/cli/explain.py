@@ -42,8 +42,10 @@ def command(name: str, kernel: str | None, as_json: bool) -> None:
     output.echo(" ".join([knob.help, *notes(slot)]).strip(), "\n")
     if slot.in_key:
         in_key = "yes"
+    elif isinstance(knob.in_key, str):
+        in_key = f"no: {knob.in_key}"
     else:
-        in_key = f"no: {knob.in_key}" if isinstance(knob.in_key, str) else "no"
+        in_key = "no"
     output.table([], [["variable", knob.key or "none"], ["type", report.type_name(knob)], ["in cache key", in_key]])
     output.echo()
     rows = [[each.origin, _value(knob, each), each.where, Styled("hidden", "dim")] for each in sources]

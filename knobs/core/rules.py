@@ -276,8 +276,10 @@ class applied:
         if outer is None or outer.rules is None or outer.rules[0] != self._kernel:
             if self._kernel is None:
                 view = None
+            elif self._used:
+                view = view_of(self._kernel)
             else:
-                view = view_of(self._kernel) if self._used else _view(self._kernel)
+                view = _view(self._kernel)
             if outer is None:
                 state.local_writes.set(view)
             elif view is not None or outer.rules is not None:
