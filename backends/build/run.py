@@ -16,7 +16,7 @@ from knobs.backends.build.compilers import LANGUAGES, Compiler
 from knobs.backends.build.errors import BuildError, install_hint
 from knobs.backends.build.request import Request, library_flag
 from knobs.backends.disk import files
-from knobs.core.secret_variables import environment_without_secrets
+from knobs.core.transfer import environment_without_secrets
 from knobs.namespaces import build
 
 _MAX_OUTPUT = 20_000

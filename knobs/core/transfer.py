@@ -1,12 +1,13 @@
-"""Gives a worker process, for one job, the values that a thread of its parent has."""
+"""The variables for the processes that knobs starts: a worker gets a thread's values, and a compiler no secrets."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
 
-from knobs.core import registry, rules, state
+from knobs.core import environ, handoff, registry, rules, state
 from knobs.core.blocks import refresh_knobs
+from knobs.core.printable import has_password
 from knobs.core.slots import Slot
 
 
@@ -57,3 +58,19 @@ def take_over(texts: Mapping[str, str | None], keep: Callable[[Slot], bool]) -> 
             else:
                 os.environ[variable] = text
     refresh_knobs()
+
+
+def environment_without_secrets() -> dict[str, str]:
+    """Return all variables but those that hold a knob's secret, or lead to one.
+
+    A compiler needs no secret of ours, and its crash report or a wrapper's log shows its whole environment.
+    """
+    texts = environ.snapshot()
+    for note in (handoff.VARIABLE, handoff.LOCKS_VARIABLE):  # They may repeat any of them.
+        texts.pop(note, None)
+    for knob in [slot.knob for slot in registry.slots()]:
+        texts.pop(knob.handle_key, None)
+        for name in (knob.key, knob.file_key, *knob.old_keys):
+            if name in texts and (knob.secret or has_password(texts[name])):
+                del texts[name]
+    return texts

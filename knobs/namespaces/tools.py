@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from knobs.core.digests import stamp
 from knobs.core.errors import Invalid
-from knobs.core.secret_variables import environment_without_secrets
+from knobs.core.transfer import environment_without_secrets
 from knobs.namespaces import release
 
 TIME_LIMIT = 5.0  # seconds for `--version`

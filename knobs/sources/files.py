@@ -7,11 +7,11 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from knobs.core import blocks, environ, registry
+from knobs.core import blocks, environ, registry, secret_sources
 from knobs.core.errors import KnobError, KnobNameError, did_you_mean, warn
 from knobs.core.printable import MASK
 from knobs.core.slots import Slot
-from knobs.core.state import Rule, Write
+from knobs.core.state import FaultyWrite, Rule, Write
 from knobs.sources import json, profiles, values
 from knobs.sources import text as texts
 from knobs.sources.profiles import Profiles, fold
@@ -252,7 +252,7 @@ def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]
 
 
 def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statement]:
-    from knobs.sources import dotenv, secret_lines
+    from knobs.sources import dotenv
 
     registry.discover()
     names: dict[str, list[Slot]] = {}
@@ -261,12 +261,36 @@ def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statemen
             names.setdefault(fold(spelling), []).append(slot)
     statements = []
     lines = dotenv.read(file, text, problems, lambda name: bool(name) and fold(name) in names)
-    for (name,), value, line in secret_lines.resolved(file, lines, problems):
+    for (name,), value, line in _with_secrets(file, lines, problems):
         for slot in names[fold(name)]:
             if slot.knob.renamed and fold(name) in map(fold, slot.knob.old_keys):
                 warn(f"{file}:{line}: {name} has been renamed: set {slot.knob.key} instead.", FutureWarning)
             statements.append(Statement(tuple(slot.name.split(".")), value, line))
     return list({statement.path: statement for statement in statements}.values())  # as in a shell, the last counts
+
+
+def _with_secrets(file: str, lines: list[Statement], problems: list[Problem]) -> list[Statement]:
+    """Return the lines with each secret's `NAME` and `NAME_FILE` replaced by one `NAME` that holds the secret.
+
+    The rules are those that hold for the environment.
+    """
+    for slot in [slot for slot in registry.slots() if slot.knob.file_key]:
+        knob = slot.knob
+        variables = {fold(knob.key): knob.key, fold(knob.file_key): knob.file_key}
+        own = {variables[fold(line.path[0])]: line for line in lines if fold(line.path[0]) in variables}
+        if not own:
+            continue
+        given = {name: str(line.value).encode(errors="surrogateescape") for name, line in own.items()}
+        folder = os.path.dirname(file) if os.path.isfile(file) else ""  # a pipe lies in no folder
+        write = secret_sources.given(knob, slot.name, given.get(knob.key), given.get(knob.file_key), folder=folder)
+        lines = [line for line in lines if fold(line.path[0]) not in variables]
+        number = max(line.line for line in own.values())
+        if isinstance(write, FaultyWrite):
+            problems.append(Problem(file, number, write.fault))
+        else:
+            secret = write.text.decode(errors="surrogateescape") if write and write.text else ""
+            lines.append(Statement((knob.key,), secret, number))
+    return lines
 
 
 def _by_knob(file: str, statements: Iterable[Statement], problems: list[Problem], strict: bool) -> dict[Slot, _Given]:

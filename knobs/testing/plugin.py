@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import pytest
 
 import knobs
-from knobs.core import handoff, registry
+from knobs.core import handoff, registry, state
 from knobs.core.printable import has_password
-from knobs.testing import Compiles, count_compiles, leaks
+from knobs.core.slots import Slot
+from knobs.testing import Compiles, count_compiles
+
+_Snapshot = dict[Slot, list[tuple[str, Any]]]
 
 
 class _Load(NamedTuple):
@@ -107,6 +110,40 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("_knobs_marker", choices, ids=labels, indirect=True)
 
 
+def _what_is_set(slot: Slot) -> list[tuple[str, Any]]:
+    """Return the origin and the value or text of each source of a knob, and the hooks in its chain."""
+    found: list[tuple[str, Any]] = []
+    for source in slot.sources():
+        value: Any = source.setting() if source.written else source.text()
+        found.append((source.origin, list(value.calls) if hasattr(value, "calls") else value))
+    calls = slot.default().setting().calls if slot.knob.kind == "hook chain" else ()
+    if calls:
+        found.append(("hooks", list(calls)))
+    return found
+
+
+def _snapshot() -> _Snapshot:
+    """Return what is set of every knob, for `_changes`. This runs no tool and imports no class."""
+    state.using()  # so that a write to `triton.knobs` is seen too
+    return {slot: _what_is_set(slot) for slot in registry.slots()}
+
+
+def _changes(before: _Snapshot, ignored: Container[str]) -> list[str]:
+    """Return one phrase for each knob that is not set as it was."""
+    from knobs.sources import report
+
+    phrases = []
+    for slot in registry.slots():
+        # A namespace that the test registered has no earlier state: only what the test assigned counts.
+        earlier = before.get(slot, [source for source in _what_is_set(slot) if source[0] in ("env", "file")])
+        if slot.name not in ignored and _what_is_set(slot) != earlier:
+            now = report.current(slot)
+            value = now.error or report.as_text(slot.knob, now.value) or "unset"
+            location = "" if now.origin == "default" else f" ({now.origin}, {now.where})"
+            phrases.append(f"{slot.name} changed: it is now {value}{location}")
+    return phrases
+
+
 @pytest.fixture(autouse=True)
 def _knobs_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
     """Fail a test that leaves a knob changed, if that is asked for.
@@ -118,9 +155,9 @@ def _knobs_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
         yield
         return
     ignored = {registry.find(name).name for name in config.getini("knobs_leaks_ignore")}
-    before = leaks.snapshot()
+    before = _snapshot()
     yield
-    changes = leaks.changes(before, ignored)
+    changes = _changes(before, ignored)
     if changes:
         fix = "Use the restore_knobs fixture, the knobs marker or a scope."
         pytest.fail("\n".join([*(f"{request.node.nodeid} left {change}" for change in changes), fix]), pytrace=False)

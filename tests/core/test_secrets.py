@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings
 
 import knobs
 from knobs.core import transfer
-from knobs.core.secret_variables import environment_without_secrets
+from knobs.core.transfer import environment_without_secrets
 from tests.backends.cache.servers import free_port
 from tests.cli.installed import KNOBS, knobs_json
 from tests.support import run_python

@@ -19,7 +19,7 @@ from knobs.backends import python_child
 from knobs.backends.cache.remote import uploads
 from knobs.backends.disk.deadlines import within
 from knobs.core.errors import KnobError
-from knobs.core.secret_variables import environment_without_secrets
+from knobs.core.transfer import environment_without_secrets
 from knobs.namespaces import cache, redis
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bucket_process.py")

@@ -13,7 +13,7 @@ from knobs.backends.adapters import triton
 from knobs.backends.bridge.patching import Group
 from knobs.backends.bridge.replacing import Changes, like_a_memo, without_memo
 from knobs.core.digests import file_digest
-from knobs.core.secret_variables import environment_without_secrets
+from knobs.core.transfer import environment_without_secrets
 from knobs.namespaces import amd
 
 libcuda = Group("libcuda", lost="a change of libcuda may be ignored")
