@@ -1,6 +1,6 @@
 """The values that we have written into variables.
 
-A mirror covers the text that its variable had. The covered text is still "the environment" among the layers, and comes
+A mirror covers the text that its variable had. The covered text is still "the environment" among the sources, and comes
 back when the mirror is withdrawn.
 """
 
@@ -14,7 +14,7 @@ mirrors: dict[bytes, tuple[bytes | None, bytes | None, dict[object, bytes | None
 
 
 def outside(key: bytes, writer: object) -> bytes | None:
-    """What the variable would hold had `writer` not mirrored a value into it."""
+    """Return the text that the variable would hold had `writer` not mirrored a value into it."""
     raw = data.get(key)
     if key in mirrors:
         text, under, writers = mirrors[key]

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 
 def _unpickled(cls: type[base_knobs], name: str, settings: Settings) -> base_knobs:
+    """Rebuild a pickled namespace as a copy, which changes nothing else in this process."""
     original = registry.registered.get(name)
-    twin = (original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)).copy().reset()
-    twin._name = name
-    twin._take(settings)
-    return twin
+    template = original if isinstance(original, cls) and type(original) is cls else base_knobs.__new__(cls)
+    copy = template.copy().reset()
+    copy._name = name
+    copy._take(settings)
+    return copy
 
 
 class base_knobs(Holder):
@@ -48,30 +50,33 @@ class base_knobs(Holder):
         return {name: getattr(self, name) for name in self._declared}
 
     def copy(self) -> Self:
-        """A namespace with the same values. Writing to it changes neither this one, nor the environment, nor Triton."""
-        twin = base_knobs.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        twin._name = self._name
+        """Return a namespace with the same values. Writes to it reach neither this one, the environment nor Triton."""
+        copy = base_knobs.__new__(type(self))
+        copy.__dict__.update(self.__dict__)
+        copy._name = self._name
         for name, knob in self._declared.items():
             original = self._slot(name)
-            slot = twin._slots[name] = Slot(twin, knob, original._source)
-            slot._files = tuple([Write(None, write.place, write.text) for write in original._files[-1:]])
+            slot = copy._slots[name] = Slot(copy, knob, original._original)
+            slot._files = tuple([Write(None, write.location, write.text) for write in original._files[-1:]])
             if original._chain is not None:
                 slot._chain = original._chain._copy(slot)
-            if (layer := original.top()).written:
-                value = layer.setting()
-                slot._writes = (Write(value._copy(slot) if isinstance(value, HookChain) else value, layer.where or ""),)
-        return twin
+            source = original.top()
+            if source.written:
+                value = source.setting()
+                if isinstance(value, HookChain):
+                    value = value._copy(slot)
+                slot._writes = (Write(value, source.where or ""),)
+        return copy
 
     def __repr__(self) -> str:
-        """Each knob's value, with secrets masked."""
+        """List each knob's value, with secrets masked."""
         from knobs.core.explaining import summary
 
         values = ", ".join(f"{name}={summary(self._slot(name))[0]}" for name in self._declared)
         return f"{type(self).__name__}({values})"
 
     def __str__(self) -> str:
-        """A line for each knob, with its value and where that came from."""
+        """Give a line for each knob, with its value and where that came from."""
         from knobs.core.explaining import summary
 
         return "\n".join("{} = {} ({})".format(slot.name, *summary(slot)) for slot in registry.slots(self))
@@ -86,12 +91,15 @@ class base_knobs(Holder):
         return _unpickled, (type(self), self._name, self._settings())
 
     def _settings(self) -> Settings:
+        """Return what the program has set in this namespace, for `_take`."""
         slots = {slot.knob.name: slot for slot in registry.slots(self)}
-        assigned = {name: layer.setting() for name, slot in slots.items() if (layer := slot.top()).written}
+        tops = {name: slot.top() for name, slot in slots.items()}
+        assigned = {name: top.setting() for name, top in tops.items() if top.written}
         chains = {name: list(slot._chain.calls) for name, slot in slots.items() if slot._chain}
         return dict(self.__dict__), assigned, chains
 
     def _take(self, settings: Settings) -> None:
+        """Apply what `_settings` returned for another namespace."""
         attributes, assigned, chains = settings
         self.__dict__.update(attributes)
         for name, calls in chains.items():
@@ -104,10 +112,11 @@ class base_knobs(Holder):
     def reset(self) -> Self:
         """Withdraw every assignment and hook, so that the environment, files and defaults decide again."""
         for slot in list(self._slots.values()):
-            if any(layer.written for layer in slot.sources()):
+            if any(source.written for source in slot.sources()):
                 slot.assign(env)
-            for hook in list(slot._chain.calls) if slot._chain is not None else ():
-                slot._chain.remove(hook)
+            if slot._chain is not None:
+                for hook in list(slot._chain.calls):
+                    slot._chain.remove(hook)
         return self
 
     def scope(self, /, **values: Any) -> Scope:
@@ -120,9 +129,9 @@ class base_knobs(Holder):
 
 
 def at_defaults(namespace: base_knobs) -> base_knobs:
-    """A copy in which each knob with a fixed default has that, whatever the environment says."""
-    twin = namespace.copy()
-    for slot in registry.slots(twin):
+    """Return a copy in which each knob with a fixed default has that value, whatever the environment says."""
+    copy = namespace.copy()
+    for slot in registry.slots(copy):
         if slot.knob.derive is None and slot.knob.key:
             slot._writes = (Write(slot.default().setting(), "the default"),)
-    return twin
+    return copy

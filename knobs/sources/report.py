@@ -8,7 +8,7 @@ from typing import Any
 
 from knobs.core import registry
 from knobs.core.declaration import Declaration
-from knobs.core.explaining import ShownLayer, all_layers
+from knobs.core.explaining import ShownSource, all_sources
 from knobs.core.namespace import at_defaults
 from knobs.core.printable import without_passwords
 from knobs.core.slots import Slot, ValueSource
@@ -24,33 +24,38 @@ def _value(found: ValueSource) -> Any:
     return values.to_data(found.slot.knob, found.value())
 
 
-def layer(found: ValueSource) -> ShownLayer:
-    """A tool is given by its path, and is run only if someone chose it."""
-    return ShownLayer(found, _value if found.slot.knob.reads_itself else _setting)
+def shown(found: ValueSource) -> ShownSource:
+    """Return a source as a report shows it. A tool is given by its path, and is run only if someone chose it."""
+    return ShownSource(found, _value if found.slot.knob.reads_itself else _setting)
 
 
-def current(slot: Slot) -> ShownLayer:
-    """The layer that decides the value."""
-    return layer(slot.top())
+def current(slot: Slot) -> ShownSource:
+    """Return the source that decides the value."""
+    return shown(slot.top())
 
 
-def layers(slot: Slot) -> list[ShownLayer]:
-    """Every layer that has a value, strongest first, down to the default."""
-    return list(map(layer, all_layers(slot)))
+def sources(slot: Slot) -> list[ShownSource]:
+    """Return every source that has a value, strongest first, down to the default."""
+    return list(map(shown, all_sources(slot)))
 
 
 def type_name(knob: Declaration[Any, Any]) -> str:
-    """The type in words, with its choices or bounds."""
-    if choices := getattr(knob, "choices", None):
+    """Return the knob's type in words, with its choices or bounds."""
+    choices = getattr(knob, "choices", None)
+    if choices:
         return "one of " + ", ".join(str(getattr(choice, "value", choice)) for choice in choices)
     least, most = getattr(knob, "min", None), getattr(knob, "max", None)
     if least is not None and most is not None:
         return f"{knob.kind}, {least} to {most}"
-    return knob.kind + (f", at least {least}" if least is not None else f", at most {most}" if most is not None else "")
+    if least is not None:
+        return f"{knob.kind}, at least {least}"
+    if most is not None:
+        return f"{knob.kind}, at most {most}"
+    return knob.kind
 
 
 def as_text(knob: Declaration[Any, Any], data: Any) -> str:
-    """Data for a person to read; blank for no value."""
+    """Return data as text for a person to read; blank for no value."""
     if data is None or data == []:
         return ""
     if knob.kind == "size" and isinstance(data, int):
@@ -65,18 +70,18 @@ def as_text(knob: Declaration[Any, Any], data: Any) -> str:
 
 
 def portable_default(slot: Slot) -> Any:
-    """The default as documents give it: the same on every machine, whatever the other knobs say now.
+    """Return the default as documents give it: the same on every machine, whatever the other knobs say now.
 
     A file that comes with Triton has no such form.
     """
     knob = slot.knob
     if knob.kind == "tool":
         return None
-    twins = registry.spellings(at_defaults(slot.holder))  # A default may derive from other knobs.
+    copies = registry.spellings(at_defaults(slot.holder))  # A default may derive from other knobs.
     if knob.reads_itself and not values.is_typed(knob):
         data = without_passwords(knob.default) if isinstance(knob.default, bool | int | float | str) else None
     else:
-        data = ShownLayer(twins[knob.name].default(), _setting).value
+        data = ShownSource(copies[knob.name].default(), _setting).value
     if knob.kind != "path" or not data:
         return data
     if data.startswith(release.bundled("")):

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 import pytest
 
 import knobs
-from knobs.core import handoff, registry
+from knobs.core import handoff, registry, state
 from knobs.core.printable import has_password
-from knobs.testing import Compiles, count_compiles, leaks
+from knobs.core.slots import Slot
+from knobs.testing import Compiles, count_compiles
+
+_Snapshot = dict[Slot, list[tuple[str, Any]]]
 
 
 class _Load(NamedTuple):
@@ -47,8 +50,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     folder = early_config.inipath.parent if early_config.inipath else early_config.rootpath
     file = folder / os.path.expanduser(name)
-    places = [place for _, place in handoff.shown.values()] + [place for _, place, _ in handoff.locks.values()]
-    inherited = {os.path.realpath(place.rpartition(":")[0]) for place in places}
+    locations = [location for _, location in handoff.shown.values()]
+    locations += [location for _, location, _ in handoff.locks.values()]
+    inherited = {os.path.realpath(location.rpartition(":")[0]) for location in locations}
     if os.path.realpath(file) not in inherited:  # A second load would undo the parent's profile.
         _first_loads[early_config] = _load(file)
     knobs.install()
@@ -70,7 +74,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "knobs(values, ...): set knobs for the test, as {'runtime.debug': True}; it runs once for each dict."
     )
-    if load := _first_loads.pop(config, None):
+    load = _first_loads.pop(config, None)
+    if load:
         if load.namespaces != set(registry.by_name()):  # A conftest.py has registered one, which the file may set.
             load = _load(load.file)
         for message in load.warnings:
@@ -78,13 +83,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _alternatives(mark: pytest.Mark) -> tuple[Mapping[str, Any], ...]:
+    """Return the dicts of a `knobs` marker. Fail the test if the marker has anything else."""
     if mark.kwargs or not mark.args or not all(isinstance(values, Mapping) for values in mark.args):
         pytest.fail("The knobs marker takes dicts: @pytest.mark.knobs({'runtime.debug': True}).", pytrace=False)
     return mark.args
 
 
 def _label(values: Mapping[str, Any], index: int) -> str:
-    """A test's id. It holds no secret, and nothing that differs between xdist's workers."""
+    """Return a test's id for one dict. It holds no secret, and nothing that differs between xdist's workers."""
     labels = []
     for name, value in values.items():
         try:
@@ -104,23 +110,62 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("_knobs_marker", choices, ids=labels, indirect=True)
 
 
+def _what_is_set(slot: Slot) -> list[tuple[str, Any]]:
+    """Return the origin and the value or text of each source of a knob, and the hooks in its chain."""
+    found: list[tuple[str, Any]] = []
+    for source in slot.sources():
+        value: Any = source.setting() if source.written else source.text()
+        found.append((source.origin, list(value.calls) if hasattr(value, "calls") else value))
+    calls = slot.default().setting().calls if slot.knob.kind == "hook chain" else ()
+    if calls:
+        found.append(("hooks", list(calls)))
+    return found
+
+
+def _snapshot() -> _Snapshot:
+    """Return what is set of every knob, for `_changes`. This runs no tool and imports no class."""
+    state.using()  # so that a write to `triton.knobs` is seen too
+    return {slot: _what_is_set(slot) for slot in registry.slots()}
+
+
+def _changes(before: _Snapshot, ignored: Container[str]) -> list[str]:
+    """Return one phrase for each knob that is not set as it was."""
+    from knobs.sources import report
+
+    phrases = []
+    for slot in registry.slots():
+        # A namespace that the test registered has no earlier state: only what the test assigned counts.
+        earlier = before.get(slot, [source for source in _what_is_set(slot) if source[0] in ("env", "file")])
+        if slot.name not in ignored and _what_is_set(slot) != earlier:
+            now = report.current(slot)
+            value = now.error or report.as_text(slot.knob, now.value) or "unset"
+            location = "" if now.origin == "default" else f" ({now.origin}, {now.where})"
+            phrases.append(f"{slot.name} changed: it is now {value}{location}")
+    return phrases
+
+
 @pytest.fixture(autouse=True)
 def _knobs_leaks(request: pytest.FixtureRequest) -> Iterator[None]:
-    """It starts after the fixtures of wider scope and ends after the test's own, so neither is taken for a leak."""
+    """Fail a test that leaves a knob changed, if that is asked for.
+
+    This starts after the fixtures of wider scope and ends after the test's own, so neither is taken for a leak.
+    """
     config = request.config
     if not (config.getoption("knobs_leaks") or config.getini("knobs_leaks")):
         yield
         return
     ignored = {registry.find(name).name for name in config.getini("knobs_leaks_ignore")}
-    before = leaks.snapshot()
+    before = _snapshot()
     yield
-    if changes := leaks.changes(before, ignored):
+    changes = _changes(before, ignored)
+    if changes:
         fix = "Use the restore_knobs fixture, the knobs marker or a scope."
         pytest.fail("\n".join([*(f"{request.node.nodeid} left {change}" for change in changes), fix]), pytrace=False)
 
 
 @pytest.fixture(autouse=True)
 def _knobs_marker(request: pytest.FixtureRequest, _knobs_leaks: None) -> Iterator[None]:
+    """Run the test in a scope with the values of its `knobs` markers."""
     marks = list(request.node.iter_markers("knobs"))
     if not marks:
         yield
