@@ -1,4 +1,4 @@
-"""What can be checked of files that stock Triton or Inductor wrote, which come without digests."""
+"""Checks the files that stock Triton or Inductor wrote, which come without digests."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def check_unvouched(entry: Entry) -> None:
 
 
 def _check_kernel(entry: Entry) -> None:
+    """Raise `Damaged` unless the kernel's metadata has its key, and its binary holds its name."""
     name = entry.record.removeprefix(GROUP)
     if name not in entry.files:
         raise Damaged(f"{entry.record} does not list {name}")
@@ -61,7 +62,7 @@ def _is_text(data: bytes) -> bool:
 
 
 def _is_whole_elf(data: bytes) -> bool:
-    """Whether this is 64-bit ELF whose tables and sections all lie inside the file."""
+    """Return whether this is 64-bit ELF whose tables and sections all lie inside the file."""
     if not data.startswith(b"\x7fELF\x02\x01"):
         return False
     try:

@@ -1,4 +1,4 @@
-"""Copying whole, checked entries from one cache folder to another. It counts as neither a hit nor a miss."""
+"""Copies whole, checked entries from one cache folder to another. A copy counts as neither a hit nor a miss."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 
 
 def copy_entry(key: str, source_folder: str) -> bool:
-    """Copy the entry in `source_folder/key` to `cache.dir`. False if it is not whole, or cannot be written."""
+    """Copy the entry in `source_folder/key` to `cache.dir`. Return False if it is not whole or cannot be written."""
     source, config = Store(places.absolute(source_folder)), places.config()
     with suppress(Damaged, OSError):
         entries = inventory.load_all(source, check_key(key))
@@ -21,7 +21,7 @@ def copy_entry(key: str, source_folder: str) -> bool:
 
 
 def add_missing(config: places.Config, key: str, entries: list[Entry]) -> bool:
-    """Save those of a key's entries that the folder does not have whole, and say whether there were any."""
+    """Save those of a key's entries that the folder does not have whole. Return whether there were any."""
     store = config.home
     if all(has(store, entry.key, entry.record, entry.origin) for entry in entries):
         return False
@@ -36,9 +36,10 @@ def add_missing(config: places.Config, key: str, entries: list[Entry]) -> bool:
     return True
 
 
-def has(store: Store, key: str, record: str, origin: str = UNCONFIRMED) -> bool:
-    """Whether the folder has this entry whole. A kernel must also be trusted at least as far as one of `origin`."""
+def has(store: Store, key: str, manifest: str, origin: str = UNCONFIRMED) -> bool:
+    """Return whether the folder has this entry whole. A kernel must also be trusted at least as far as `origin`."""
     with suppress(Damaged):
-        if (entry := store.load(key, record)) is not None:
-            return not is_kernel(record) or ORIGINS.index(entry.origin) >= ORIGINS.index(origin)
+        entry = store.load(key, manifest)
+        if entry is not None:
+            return not is_kernel(manifest) or ORIGINS.index(entry.origin) >= ORIGINS.index(origin)
     return False

@@ -1,8 +1,8 @@
-"""An entry in memory, and the record that vouches for its files.
+"""An entry in memory, and the manifest that vouches for its files.
 
-The record of a group is stock Triton's `__grp__NAME` file with one more member, so that a single rename publishes
+The manifest of a group is stock Triton's `__grp__NAME` file with one more member, so that a single rename publishes
 both, and a stock process that rewrites the group drops our digests along with it. A file outside any group has a
-record of the same shape in `__sum-NAME`.
+manifest of the same shape in `__sum-NAME`.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ GROUP = "__grp__"
 SINGLE = "__sum-"
 NOTE = "__note-"
 INDUCTOR = f"{GROUP}inductor-"
-"""The records of `torch.compile`'s graphs and tuning results."""
-RECORDS = (GROUP, SINGLE)
+"""The manifests of `torch.compile`'s graphs and tuning results."""
+MANIFEST_PREFIXES = (GROUP, SINGLE)
 RESERVED = (GROUP, SINGLE, NOTE)
 MAX_RECORD_SIZE = 1 << 20
-"""Also of a kernel's metadata and other JSON of ours. Parsing can take 25 times the size in memory."""
+"""The most bytes of a manifest, a kernel's metadata or other JSON of ours. Parsing takes up to 25 times as many."""
 MAX_ENTRY_SIZE = 512 << 20
 MAX_NAME_BYTES = 255 - len(NOTE)
 
@@ -45,7 +45,7 @@ ORIGINS = (STOCK, UNCONFIRMED, CONFIRMED)  # the least trusted first
 is_key = re.compile(r"[A-Z2-7]{52}").fullmatch
 
 Reader = Callable[[str, int], bytes]
-"""Gives the bytes of one of an entry's files, from its name and the most bytes that it may have."""
+"""A function that returns the bytes of one of an entry's files, from its name and the most bytes that it may have."""
 
 
 class Damaged(Exception):
@@ -53,12 +53,12 @@ class Damaged(Exception):
 
 
 def key_of(hex_digest: str) -> str:
-    """The folder name that Triton gives to a hash."""
+    """Return the folder name that Triton gives to a hash."""
     return base64.b32encode(bytes.fromhex(hex_digest)).decode().rstrip("=")
 
 
 def is_plain_name(name: object) -> bool:
-    """Whether `name` can only mean one thing directly inside a folder."""
+    """Return whether `name` can only mean one thing directly inside a folder."""
     if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or "\0" in name:
         return False
     try:
@@ -68,6 +68,7 @@ def is_plain_name(name: object) -> bool:
 
 
 def check_key(key: str) -> str:
+    """Return `key`, or raise `KnobValueError` if it cannot name a folder in `cache.dir`."""
     if not is_plain_name(key) or key.startswith("."):
         raise KnobValueError(
             f"{key!r} cannot be a cache key, because it names a folder inside cache.dir. "
@@ -77,6 +78,7 @@ def check_key(key: str) -> str:
 
 
 def check_name(name: str) -> str:
+    """Return `name`, or raise `KnobValueError` if a cached file cannot have it."""
     if not is_plain_name(name) or name.startswith(RESERVED) or len(name.encode()) > MAX_NAME_BYTES:
         raise KnobValueError(
             f"{name!r} cannot be the name of a cached file. Use at most {MAX_NAME_BYTES} bytes, "
@@ -86,6 +88,7 @@ def check_name(name: str) -> str:
 
 
 def parse_json(data: bytes, what: str) -> dict[str, Any]:
+    """Return the JSON object in `data`, or raise `Damaged`. `what` names it in the error."""
     if len(data) > MAX_RECORD_SIZE:
         raise Damaged(f"{what} is longer than {MAX_RECORD_SIZE} bytes")
     try:
@@ -98,7 +101,9 @@ def parse_json(data: bytes, what: str) -> dict[str, Any]:
 
 
 def check_version(document: dict[str, Any], what: str) -> None:
-    if (version := document.get("version")) != VERSION:
+    """Raise `NewerFormat` or `Damaged` unless the document has our format version."""
+    version = document.get("version")
+    if version != VERSION:
         formats.refuse_newer(what, version, VERSION)
         raise Damaged(f"{what} has no valid format version")
 
@@ -109,11 +114,16 @@ class Entry:
     __slots__ = ("files", "front_end", "key", "notes", "origin", "record", "seconds", "vouched")
 
     def __init__(
-        self, key: str, record: str, files: dict[str, bytes], notes: dict[str, bytes] | None = None, seconds: float = 0
+        self,
+        key: str,
+        manifest: str,
+        files: dict[str, bytes],
+        notes: dict[str, bytes] | None = None,
+        seconds: float = 0,
     ) -> None:
         self.key = key
-        self.record = record
-        """The name of the record file."""
+        self.record = manifest
+        """The name of the manifest file."""
         self.files = files
         self.notes = notes or {}
         self.seconds = seconds
@@ -122,10 +132,10 @@ class Entry:
         """False when it came without digests."""
         self.origin = UNCONFIRMED
         self.front_end = ""
-        """For a kernel without its `.source` file, the digest of that."""
+        """The digest of the `.source` file, for a kernel that lacks that file."""
 
     def contents(self, folder: str = "") -> dict[str, bytes]:
-        """Every file of the entry as it lies in `folder`, the record last."""
+        """Return every file of the entry as it lies in `folder`, the manifest last."""
         document: dict[str, Any] = {}
         if self.record.startswith(GROUP):
             document["child_paths"] = {name: os.path.join(folder, name) for name in self.files}
@@ -137,14 +147,16 @@ class Entry:
             "notes": _digests(self.notes),
         }
         if is_kernel(self.record):
-            document["knobs"] |= {"origin": self.origin, **({"front_end": self.front_end} if self.front_end else {})}
+            document["knobs"]["origin"] = self.origin
+            if self.front_end:
+                document["knobs"]["front_end"] = self.front_end
         notes = {NOTE + name: data for name, data in self.notes.items()}
         return {**self.files, **notes, self.record: json.dumps(document).encode()}
 
 
-def is_kernel(record: str) -> bool:
-    """Triton names a kernel's group after its metadata file."""
-    return record.startswith(GROUP) and record.endswith(".json")
+def is_kernel(manifest: str) -> bool:
+    """Return whether a manifest of this name is a kernel's. Triton names that after the metadata file."""
+    return manifest.startswith(GROUP) and manifest.endswith(".json")
 
 
 def _digests(files: dict[str, bytes]) -> dict[str, tuple[int, str]]:
@@ -152,7 +164,7 @@ def _digests(files: dict[str, bytes]) -> dict[str, tuple[int, str]]:
 
 
 class Record:
-    """A parsed record file. `digests` maps a name to its size and SHA-256, or to None if stock Triton wrote it."""
+    """A parsed manifest file. `digests` maps a name to its size and SHA-256, or to None if stock Triton wrote it."""
 
     __slots__ = ("digests", "front_end", "key", "name", "notes", "origin", "seconds", "vouched")
 
@@ -182,7 +194,7 @@ class Record:
             elif any(isinstance(member, dict) and {"key", "files"} <= member.keys() for member in document.values()):
                 raise Damaged(f"{name} has its digests under another name")  # It must not pass for stock's.
             else:
-                # The paths are ignored: they name the place where the cache first was.
+                # The paths are ignored: they name the folder where the cache first was.
                 self.digests = dict.fromkeys(document["child_paths"])
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise Damaged(f"{name} does not list the entry's files") from None
@@ -191,7 +203,7 @@ class Record:
                 raise Damaged(f"{name} lists a file outside the entry")
 
     def load(self, read: Reader, *, notes: bool = False) -> Entry:
-        """Read and check the files. Notes only explain an entry, so a bad one is dropped."""
+        """Read and check the files, and return them as an entry. Notes only explain it, so a bad one is dropped."""
         files, room = {}, MAX_ENTRY_SIZE
         for name, digest in self.digests.items():
             files[name] = self._checked(read, name, digest, room)
@@ -201,6 +213,7 @@ class Record:
         return entry
 
     def read_notes(self, read: Reader) -> dict[str, bytes]:
+        """Return the notes that match their digests."""
         notes = {}
         for name, digest in self.notes.items():
             with suppress(Damaged, OSError):
@@ -208,6 +221,7 @@ class Record:
         return notes
 
     def _checked(self, read: Reader, name: str, digest: Any, room: int = MAX_ENTRY_SIZE) -> bytes:
+        """Return one file's bytes. Raise `Damaged` if it is missing or does not match its digest."""
         try:
             data = read(name, min(digest[0] if self.vouched else room, MAX_FILE_SIZE))
         except (FileNotFoundError, KeyError):

@@ -14,7 +14,10 @@ from knobs.backends.cache.local import limits, places
 
 
 def fill(kernel: triton.CompiledKernel, stages: Mapping[str, str | bytes]) -> None:
-    """`stages` is the kernel's `asm` as it was loaded. It stands in if the other folder is gone."""
+    """Store a loaded kernel's entry in `cache.dir`, by copying it from the folder that it came from.
+
+    `stages` is the kernel's `asm` as it was loaded. It is stored instead if that folder is gone.
+    """
     key, name = key_of(kernel.hash), kernel.src.name[:150]
     path = getattr(kernel, "metadata_group", {}).get(f"{name}.json")  # Triton 3.4 does not keep it
     if path and copy_entry(key, os.path.dirname(os.path.dirname(path))):
@@ -22,5 +25,6 @@ def fill(kernel: triton.CompiledKernel, stages: Mapping[str, str | bytes]) -> No
     contents = {**stages, "json": json.dumps(kernel.metadata._asdict(), default=vars)}
     files = {f"{name}.{kind}": data if isinstance(data, bytes) else data.encode() for kind, data in contents.items()}
     with suppress(OSError):  # The launch needs none of this.
-        if add_missing(config := places.config(), key, [Entry(key, f"{GROUP}{name}.json", files)]):
+        config = places.config()
+        if add_missing(config, key, [Entry(key, f"{GROUP}{name}.json", files)]):
             limits.after_store(config, key)

@@ -36,7 +36,7 @@ from knobs.namespaces import cache, compilation
 
 
 class CacheManager:
-    """Triton recognises a manager by a base class of this name. Having our own spares us importing Triton."""
+    """A base class with the name by which Triton recognises a manager. Having our own spares us importing Triton."""
 
 
 class FileCacheManager(CacheManager):
@@ -58,7 +58,8 @@ class FileCacheManager(CacheManager):
         self._config = places.config()
         self._home = Home(key, self._config)
         self._storage = Storage(self._home, self._config)
-        if (call := compiling.current.get()) is not None:
+        call = compiling.current.get()
+        if call is not None:
             call.clean_ups.append(self._end)
 
     @property
@@ -70,7 +71,7 @@ class FileCacheManager(CacheManager):
         return self.get_file(filename) is not None
 
     def get_file(self, filename: str) -> str | None:
-        """The path of a checked file, or None. A miss takes no lock."""
+        """Return the path of a checked file, or None. A miss takes no lock."""
         if isinstance(filename, str) and filename.startswith(RESERVED):
             path = os.path.join(self.cache_dir, filename)
             return path if filename in files.names_in(self.cache_dir) else None
@@ -81,7 +82,8 @@ class FileCacheManager(CacheManager):
             # Triton rewrites such a file in place for USE_IR_LOC, so its digest is taken at the end.
             self._lent.add(filename)
             return self._home.write(filename, self._written[filename])
-        if self._storage.get(item := EntryItem(self.key, SINGLE + filename)) is None:
+        item = EntryItem(self.key, SINGLE + filename)
+        if self._storage.get(item) is None:
             return None
         self._found = item
         return item.store.path(self.key, filename)
@@ -102,27 +104,33 @@ class FileCacheManager(CacheManager):
         return self._publish(Entry(self.key, SINGLE + filename, {filename: content}))[filename]
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        """The paths of a checked group. None means that the caller is the one to make it."""
+        """Return the paths of a checked group. None means that the caller is the one to make it."""
         return self._get_group(filename, Reach.COMPILE)
 
     def look_in_folders(self, filename: str) -> dict[str, str] | None:
-        """As `get_group`, but it asks no server, and neither takes nor waits for the key's lock."""
+        """Return what `get_group` would, but ask no server, and neither take nor wait for the key's lock."""
         return self._get_group(filename, Reach.FOLDERS)
 
     def _get_group(self, filename: str, reach: Reach) -> dict[str, str] | None:
-        record = GROUP + check_name(filename)
+        manifest = GROUP + check_name(filename)
         if self._plain:
-            return self._plain.get_group(record)
-        call = self._compile() or (self._unseen_compile() if is_kernel(record) else None)
-        judge = Judge(call, [layer.root for layer in self._config.layers]) if call else None
-        item = EntryItem(self.key, record, judge.objection) if judge else EntryItem(self.key, record)
-        reach = call.reach if call else reach
+            return self._plain.get_group(manifest)
+        call = self._compile()
+        if call is None and is_kernel(manifest):
+            call = self._unseen_compile()
+        if call is None:
+            judge = None
+            item = EntryItem(self.key, manifest)
+        else:
+            judge = Judge(call, [layer.root for layer in self._config.layers])
+            item = EntryItem(self.key, manifest, judge.objection)
+            reach = call.reach
         storage = Storage(self._home, self._config, tuple) if reach is Reach.FOLDERS else self._storage
         try:
             entry = storage.get(item, claim=reach is Reach.COMPILE)
             self._group_since = time.monotonic()
             if entry is None:
-                if is_kernel(record) and reach is Reach.COMPILE:
+                if is_kernel(manifest) and reach is Reach.COMPILE:
                     self._report_miss(filename, item.fault)
                 return None
         except BaseException:
@@ -135,28 +143,28 @@ class FileCacheManager(CacheManager):
                 self._home.note_origin(entry, item.store)
             else:
                 storage.found_in.put(item, entry)
-        if is_kernel(record):
+        if is_kernel(manifest):
             counters.count(self._config.home, "hit", storage.found_in.label, entry.seconds)
         return _serve(item.store.folder(self.key), entry.files)
 
     def put_group(self, filename: str, group: dict[str, str]) -> str:
         """Publish files as one entry. The paths in `group` are corrected if the files had to move."""
-        record = GROUP + check_name(filename)
+        manifest = GROUP + check_name(filename)
         if self._plain:
-            return self._plain.put_group(record, group)
+            return self._plain.put_group(manifest, group)
         try:
             members = {check_name(name): self._content(name, path) for name, path in group.items()}
             seconds = 0.0 if self._group_since is None else time.monotonic() - self._group_since
-            if is_kernel(record):
+            if is_kernel(manifest):
                 counters.add("seconds compiling", seconds)
-            entry, call = Entry(self.key, record, members, self._notes, seconds), self._compile()
+            entry, call = Entry(self.key, manifest, members, self._notes, seconds), self._compile()
             entry.origin = CONFIRMED if call is not None and call.is_live else self._origin
             group.update(self._publish(entry))
         finally:
             self._release()
         self._group_since = None
         self._written.clear()
-        return self._home.target.path(self.key, record)
+        return self._home.target.path(self.key, manifest)
 
     def abort(self) -> None:
         """Give up an unfinished group: remove its files, and let the next in line make it."""
@@ -177,12 +185,15 @@ class FileCacheManager(CacheManager):
             self._release()
 
     def _compile(self) -> compiling.Compile | None:
-        """The compile whose kernel has this manager's key, if this thread is in one."""
+        """Return the compile whose kernel has this manager's key, if this thread is in one."""
         call = compiling.current.get()
         return call if call is not None and call.hash and key_of(call.hash) == self.key else None
 
     def _unseen_compile(self) -> compiling.Compile | None:
-        """The compile that asks, in a program that uses only this manager. Triton's key may say too little."""
+        """Return the compile that calls `get_group`, in a program that uses only this manager and not the bridge.
+
+        Triton's key may then say too little, so the entry has to be judged.
+        """
         frame = sys._getframe(3)  # the caller of `get_group`
         if frame.f_globals.get("__name__") != "triton.compiler.compiler":
             return None
@@ -207,6 +218,7 @@ class FileCacheManager(CacheManager):
         self._home.unlock()
 
     def _report_miss(self, filename: str, fault: str | None) -> None:
+        """Count a miss and tell the listeners. Keep their notes for the entry that is about to be made."""
         miss = compiling.Miss(self.key, filename, fault or removals.why_gone(self._config.home, self.key))
         try:
             compiling.report(miss)
@@ -216,6 +228,7 @@ class FileCacheManager(CacheManager):
         self._notes = {check_name(name): note for name, note in miss.notes.items()}
 
     def _content(self, name: str, path: str) -> bytes:
+        """Return the bytes of a group's file: as they were put, unless Triton may have rewritten it."""
         if name in self._written and name not in self._lent:
             return self._written[name]
         try:
@@ -226,19 +239,22 @@ class FileCacheManager(CacheManager):
             raise KnobError(f"Cannot add {path} to a cache group: {error}. Store it with put() first.") from error
 
     def _publish(self, entry: Entry) -> dict[str, str]:
-        self._storage.put(item := EntryItem(self.key, entry.record), entry)
+        """Store the entry in every tier, release the key's lock, and return the paths of its files."""
+        item = EntryItem(self.key, entry.record)
+        self._storage.put(item, entry)
         self._release()
         return _serve(item.store.folder(self.key), entry.files)
 
 
 def _serve(folder: str, contents: dict[str, bytes]) -> dict[str, str]:
-    """The paths of checked files. Until the compile ends, Triton reads them from memory."""
+    """Return the paths of checked files. Until the compile ends, Triton reads them from memory."""
     paths = {name: f"{folder}/{name}" for name in contents}
-    if (call := compiling.current.get()) is not None:
+    call = compiling.current.get()
+    if call is not None:
         call.checked.update(zip(paths.values(), contents.values(), strict=True))
     return paths
 
 
 def manager_for(hex_digest: str) -> Any:
-    """A manager for a hash: of the class that the user chose, or else ours."""
+    """Return a manager for a hash: of the class that the user chose, or else ours."""
     return (cache.manager_class or FileCacheManager)(key_of(hex_digest))

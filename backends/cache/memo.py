@@ -1,4 +1,4 @@
-"""Remembering, across processes, a value that is slow to work out from files that rarely change."""
+"""Remembers, across processes, a value that is slow to work out from files that rarely change."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LONGEST_WAIT = 5.0
 
 
 def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> str:
-    """`compute()`, or what it gave an earlier process for this label while the files were exactly as they are now."""
+    """Return `compute()`, or what it gave an earlier process for this label while the files were as they are now."""
     try:
         stamps = list(map(stamp, paths))
     except OSError:
@@ -29,20 +29,23 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
     state = [(os.fspath(p), s.size, s.inode, s.modified_ns, s.changed_ns) for p, s in zip(paths, stamps, strict=True)]
     name = hashlib.sha256(repr((label, state)).encode()).hexdigest()
     store = places.shared_store()  # also under cache.per_process: these files check themselves
-    if (value := _recall(store, name)) is not None:
+    value = _recall(store, name)
+    if value is not None:
         return value
     if not all(each.is_settled() for each in stamps):
         return compute()
     with ExitStack() as stack:
         try:  # ranks that start together work it out once
             if not cache.per_process:
-                stack.enter_context((lock := store.lock(f".memo-{name}")).held(min(cache.lock_timeout, _LONGEST_WAIT)))
+                lock = store.lock(f".memo-{name}")
+                stack.enter_context(lock.held(min(cache.lock_timeout, _LONGEST_WAIT)))
                 files.refresh(store.state(_FOLDER))
                 if lock.waited:
                     log.info("waited %.2f s for another process to work out %s", lock.waited, label)
         except OSError as error:
             reraise_interruption(error)
-        if (value := _recall(store, name)) is None:
+        value = _recall(store, name)
+        if value is None:
             value = compute()
             with suppress(OSError):
                 if list(map(stamp, paths)) == stamps:
@@ -53,6 +56,7 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
 
 
 def _recall(store: Store, name: str) -> str | None:
+    """Return the stored value of this name from `store` or a layer, if one has it intact."""
     for source in (store, *places.layers()):
         seal, _, data = source.read_state(f"{_FOLDER}/{name}").partition(b"\n")
         if seal == _seal(name, data):

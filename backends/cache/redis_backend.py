@@ -9,7 +9,7 @@ from knobs.namespaces import cache
 
 
 class RemoteCacheBackend:
-    """Triton recognises a backend by a base class of this name."""
+    """A base class with the name by which Triton recognises a backend."""
 
 
 class RedisBackend(RemoteCacheBackend):
@@ -53,6 +53,7 @@ class ForgivingBackend(RedisBackend):
 
 
 def _is_usable(name: str, data: bytes) -> bool:
+    """Return whether Triton can use this value. A group's must list its files."""
     try:
         return not name.startswith(GROUP) or isinstance(parse_json(data, name).get("child_paths"), list)
     except Damaged:

@@ -16,7 +16,7 @@ _HEADER_SIZE = len(_MAGIC) + 1 + 32 + 32
 
 
 def sign(purpose: str, digest: bytes) -> bytes | None:
-    """The HMAC-SHA256 of a digest under `cache.signing_key`; None without a key."""
+    """Return the HMAC-SHA256 of a digest under `cache.signing_key`, or None without a key."""
     key = cache.signing_key
     if not key:
         return None
@@ -24,7 +24,7 @@ def sign(purpose: str, digest: bytes) -> bytes | None:
 
 
 def check_signature(purpose: str, digest: bytes, signature: bytes | None) -> None:
-    """With `cache.signing_key` set, raise `Damaged` unless that key made `signature`."""
+    """Raise `Damaged` if `cache.signing_key` is set and did not make `signature`."""
     expected = sign(purpose, digest)
     if expected is None:
         return
@@ -40,13 +40,14 @@ def _digest(key: str, name: str, body: bytes) -> bytes:
 
 
 def seal(key: str, name: str, data: bytes) -> bytes:
+    """Return `data` compressed, behind a header with its digest and signature."""
     body = zlib.compress(data, 1)
     digest = _digest(key, name, body)
     return _MAGIC + bytes([VERSION]) + digest + (sign("blob", digest) or _UNSIGNED) + body
 
 
 def unseal(key: str, name: str, blob: object, limit: int) -> bytes:
-    """The data in a sealed blob. Nothing is unpacked before digest and signature have passed."""
+    """Return the data in a sealed blob. Nothing is unpacked before digest and signature have passed."""
     if isinstance(blob, bytearray | memoryview):
         blob = bytes(blob)
     if not isinstance(blob, bytes) or not blob.startswith(_MAGIC) or len(blob) < _HEADER_SIZE:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from knobs.backends.cache.remote.server import Server
 
 other_folders: list[Callable[[], list[str]]] = []
-"""From the bridge: each names folders that another program filled. They follow the layers, and a hit is copied."""
+"""Functions of the bridge that name folders which another program filled. These follow the layers; a hit is copied."""
 
 
 class ReadOnlyFolder(Tier):
@@ -36,7 +36,8 @@ class ReadOnlyFolder(Tier):
 
     def get(self, item: Item[T]) -> T | None:
         try:
-            if (value := item.read(self._root)) is None:
+            value = item.read(self._root)
+            if value is None:
                 os.stat(self._root)  # a mistyped or unmounted one would otherwise miss in silence
             return value
         except OSError as error:
@@ -67,6 +68,7 @@ class MovedFolder(Tier):
 
 
 def configured_servers() -> Sequence[Server]:
+    """Return the servers that a job uses, nearest first."""
     if cache.remote_manager_class is None and not redis.url and not cache.remote:
         return ()  # and their modules stay unloaded
     from knobs.backends.cache.remote import servers
@@ -75,7 +77,7 @@ def configured_servers() -> Sequence[Server]:
 
 
 class Storage:
-    """For one caller at a time. `servers` is called only once the folders have missed."""
+    """Finds and stores values in the tiers, for one caller at a time. It calls `servers` once the folders miss."""
 
     def __init__(self, home: Tier, config: Config, servers: Callable[[], Sequence[Tier]] = configured_servers) -> None:
         _ = cache.remote, redis.url, cache.signing_key  # A mistyped one is an error now, and not at a miss hours later.
@@ -92,7 +94,7 @@ class Storage:
         yield from self._servers()
 
     def get(self, item: Item[T], *, claim: bool = False) -> T | None:
-        """The value from the first tier that has it; one from a server is kept in the first tier and nearer servers.
+        """Return the value from the first tier that has it. A server's is kept in the first tier and nearer servers.
 
         With `claim`, a miss means that the caller is the one to make it, and others wait until `release`.
         This machine's processes queue first, so only one of them asks the servers.
@@ -101,21 +103,26 @@ class Storage:
 
         def look(tiers: Iterator[Tier] | list[Tier]) -> bool:
             nonlocal value
-            for tier in tiers if value is None else ():
-                if (value := tier.get(item)) is not None:
+            if value is not None:
+                return True
+            for tier in tiers:
+                value = tier.get(item)
+                if value is not None:
                     self.found_in = tier
-                    break
-            return value is not None
+                    return True
+            return False
 
         def arrived() -> bool:
-            if (call := compiling.current.get()) is not None:
+            call = compiling.current.get()
+            if call is not None:
                 call.waiting()
             return look(self._tiers())
 
         deadline = time.monotonic() + self._patience
         if not look(self._folders if claim else self._tiers()) and claim:
             for tier in self._tiers():
-                if release := tier.claim(item, deadline, arrived):
+                release = tier.claim(item, deadline, arrived)
+                if release:
                     self._claims.append(release)
                     look(self._tiers())  # its last holder may just have delivered
                 if value is not None:
@@ -132,6 +139,7 @@ class Storage:
         return value
 
     def put(self, item: Item[T], value: T, *, servers_only: bool = False) -> None:
+        """Store the value in every tier that can be written."""
         for tier in self._servers() if servers_only else self._tiers():
             tier.put(item, value)
 

@@ -18,17 +18,17 @@ class Item(Protocol[T]):
     """The most bytes that it may have when packed."""
 
     def read(self, root: str) -> T | None:
-        """The value in the cache folder `root`, which must not be written to. May raise `OSError`."""
+        """Return the value in the cache folder `root`, which must not be written to. May raise `OSError`."""
 
     def pack(self, value: T) -> bytes:
-        """The value as one run of bytes, for a server."""
+        """Return the value as one run of bytes, for a server."""
 
     def unpack(self, data: bytes) -> T | None:
-        """May raise `Damaged` or `NewerFormat`."""
+        """Return the value in a server's bytes. May raise `Damaged` or `NewerFormat`."""
 
 
 class Tier:
-    """One place where values are kept. To the caller, a fault of it is a miss. By default it is read-only."""
+    """A folder or server that keeps values. To the caller, a fault of it is a miss. By default it is read-only."""
 
     label = "local"
     """What its hits are counted as."""
@@ -43,5 +43,8 @@ class Tier:
         pass
 
     def claim(self, item: Any, deadline: float, arrived: Callable[[], bool]) -> Release | None:
-        """Become the one to make the value, waiting for whoever else is until `deadline` or `arrived()`."""
+        """Become the one to make the value, and return the function that gives that up.
+
+        Wait for whoever else is making it, until `deadline` or `arrived()`.
+        """
         return None

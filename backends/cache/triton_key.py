@@ -1,4 +1,4 @@
-"""Triton's own key, without hashing half a gigabyte in every process."""
+"""Finds Triton's own key, without hashing half a gigabyte in every process."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MODULE_SUFFIXES = (".py", ".pyc", ".so")
 
 
 def remembered_triton_key(folder: str, version: str, compute: Callable[[], str]) -> str:
-    """What `compute`, the stock `triton_key` of the Triton in `folder`, returns."""
+    """Return what `compute`, the stock `triton_key` of the Triton in `folder`, returns."""
     try:
         paths = [os.path.join(folder, "runtime", "cache.py"), *_modules(os.path.join(folder, "_C"))]
         for package in _HASHED_PACKAGES:
@@ -23,7 +23,7 @@ def remembered_triton_key(folder: str, version: str, compute: Callable[[], str])
 
 
 def _modules(folder: str) -> Iterator[str]:
-    """Every module in a package and its subpackages. Links are followed: an editable install is made of them."""
+    """Yield every module in a package and its subpackages. Links are followed: an editable install is made of them."""
     with os.scandir(folder) as listing:
         children = list(listing)
     for child in children:

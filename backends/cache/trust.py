@@ -14,7 +14,7 @@ _ADOPT = "If you trust them all, `knobs cache verify --repair` adopts them."
 
 
 def front_end_digest(entry: Entry) -> str:
-    """The digest of the front end's output that the entry was compiled from. Empty if it does not tell."""
+    """Return the digest of the front end's output that the entry was compiled from, or "" if it does not tell."""
     for name, data in entry.files.items():
         if name.endswith(".source"):
             return front_end.digest_of(data.decode(errors="replace"))
@@ -30,7 +30,10 @@ class Judge:
         """The entry that it has just confirmed, which should be stored so."""
 
     def objection(self, entry: Entry, root: str | None) -> str | None:
-        """Why the entry must not be served, or `None`. `root` is the folder that has it. It may run the front end."""
+        """Return why the entry must not be served, or None.
+
+        `root` is the folder that has it. This may run the front end.
+        """
         call, source = self._call, self._call.source
         if entry.origin == STOCK and root not in self._layers and not _takes_stocks_entries():
             return NOT_ADOPTED
@@ -49,7 +52,7 @@ class Judge:
 
 
 def _takes_stocks_entries() -> bool:
-    """Whether to serve what stock Triton stored outside a layer. Either way the user is told once."""
+    """Return whether to serve what stock Triton stored outside a layer. Either way, warn once."""
     fault = "The cache has kernels that Triton stored without knobs. One may come from an override, or be damaged"
     if cache.on_miss == "error":
         warn_once("stock entries served", f"{fault}. They are served, since cache.on_miss is 'error'. {_ADOPT}")

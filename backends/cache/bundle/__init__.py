@@ -37,10 +37,10 @@ HEADER = "knobs-bundle.json"
 SEAL = "knobs-seal.json"
 ENTRIES = "entries"
 STREAM = "-"
-"""In place of a path: standard output or input."""
+"""The path that means standard output or input."""
 
 Progress = Callable[[int, int], None]
-"""Gets the work done so far, and all the work."""
+"""A function that gets the work done so far, and all the work."""
 
 
 class Section(Protocol):
@@ -55,15 +55,17 @@ Sections = Mapping[str, Section]
 
 @dataclass
 class Summary:
+    """What an export or an import did."""
+
     entries: int = 0
     present: int = 0
     """Entries that an import left alone because the cache had them whole."""
     other_files: int = 0
     signed: bool = False
-    """Export: the bundle is signed. Import: its signature was checked."""
+    """Whether an export signed the bundle, or an import checked its signature."""
     skipped: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list, compare=False)
-    """Import: of all the bundle's entries."""
+    """The keys of all entries in an imported bundle."""
 
 
 def _digest(path: str, data: bytes) -> bytes:
@@ -71,7 +73,7 @@ def _digest(path: str, data: bytes) -> bytes:
 
 
 def _total(digests: list[bytes]) -> bytes:
-    """The files' order does not count, so a bundle survives being packed again."""
+    """Return one digest of all files. Their order does not count, so a bundle survives being packed again."""
     return hashlib.sha256(b"".join(sorted(digests))).digest()
 
 
@@ -116,13 +118,14 @@ def export_bundle(
 
 
 def _file(path: str) -> AbstractContextManager[IO[bytes]]:
+    """Return a context with a file that replaces the one at `path` once it is whole."""
     target = os.path.realpath(path)
     os.stat(os.path.dirname(target))  # a mistyped folder is an error, and is not made
     return files.replacing(target, os.path.dirname(target), access_of=target)
 
 
 def _folders_of_earlier(path: str, sections: Sections) -> set[str]:
-    """The top folders of the bundle that is now at `path`, as far as its first entry. Raises for any other file."""
+    """Return the top folders of the bundle now at `path`, as far as its first entry. Raise for any other file."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise KnobError(
             f"Cannot write the bundle {path}: it is not a regular file. "
@@ -156,6 +159,7 @@ def _refuse_to_replace_newer(path: str, header: bytes) -> None:
 def _entries(
     folders: Mapping[str, Store], summary: Summary, progress: Progress, binary_only: bool
 ) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and bytes of the header, and of each file of the whole entries."""
     yield HEADER, json.dumps({"format": "triton-knobs bundle", "version": VERSION}).encode()
     for done, key in enumerate(sorted(folders), 1):
         try:
@@ -164,21 +168,23 @@ def _entries(
             summary.skipped.append(f"{key}: {error}")
             entries = []
         summary.entries += bool(entries)
-        for entry in entries if binary_only else ():
-            _drop_stages(entry)
+        if binary_only:
+            for entry in entries:
+                _drop_stages(entry)
         for name, data in {name: data for entry in entries for name, data in entry.contents().items()}.items():
             yield f"{ENTRIES}/{key}/{name}", data
         progress(done, len(folders))
 
 
 def _drop_stages(entry: Entry) -> None:
-    """Leave a kernel its binary and metadata. Of another vendor's kernel, we cannot tell which file is the binary."""
+    """Drop all of a kernel's files but its binary and metadata, unless we cannot tell which is the binary."""
     kept = {name: data for name, data in entry.files.items() if name.endswith((".json", *ELF_SUFFIXES))}
     if is_kernel(entry.record) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
         entry.front_end, entry.files = trust.front_end_digest(entry), kept
 
 
 def _others(sections: Sections, summary: Summary) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and bytes of each file of the sections."""
     for section, source in sections.items():
         for name, data in source.export_files():
             if archive.is_plain_path(f"{section}/{name}"):
@@ -225,18 +231,20 @@ def import_bundle(store: Store, path: str, sections: Sections, progress: Progres
 
 @contextmanager
 def _spooled(folder: str) -> Iterator[IO[bytes]]:
-    """Standard input as a file with no name, since a bundle is read twice."""
-    with open(files.create(path := os.path.join(folder, "input"), os.O_RDWR), "w+b") as file:
+    """Copy standard input to a file with no name and yield that, since a bundle is read twice."""
+    path = os.path.join(folder, "input")
+    with open(files.create(path, os.O_RDWR), "w+b") as file:
         os.unlink(path)
-        while chunk := sys.stdin.buffer.read(1 << 20):
-            if file.write(chunk) and file.tell() > cache.max_bundle_size:
+        for chunk in iter(lambda: sys.stdin.buffer.read(1 << 20), b""):
+            file.write(chunk)
+            if file.tell() > cache.max_bundle_size:
                 raise Damaged(f"it is longer than {cache.max_bundle_size} bytes (cache.max_bundle_size)")
         file.flush()
         yield file
 
 
 def unpack(path: str, folder: str) -> Store:
-    """A bundle's entries, checked as for an import, in an empty `folder` that the caller removes."""
+    """Unpack and check a bundle in an empty `folder` that the caller removes. Return the store of its entries."""
     try:
         with open(path, "rb") as file:
             _check(_unpacked(archive.members(file, cache.max_bundle_size, lambda _: None), folder))
@@ -246,6 +254,7 @@ def unpack(path: str, folder: str) -> Store:
 
 
 def _check(members: Iterable[tuple[str, bytes]]) -> None:
+    """Raise `Damaged` or `NewerFormat` unless these files are a whole bundle, signed if that is required."""
     digests, special = [], {}
     for name, data in members:
         parts = name.split("/")
@@ -270,6 +279,7 @@ def _check(members: Iterable[tuple[str, bytes]]) -> None:
 
 
 def _unpacked(members: Iterable[tuple[str, bytes]], folder: str) -> Iterator[tuple[str, bytes]]:
+    """Write each file under `folder`, and yield it."""
     for name, data in members:
         try:
             with open(files.create(os.path.join(folder, name), os.O_WRONLY | os.O_EXCL), "wb") as file:
@@ -280,9 +290,11 @@ def _unpacked(members: Iterable[tuple[str, bytes]], folder: str) -> Iterator[tup
 
 
 def _import_entry(source: Store, config: places.Config, key: str, summary: Summary) -> None:
+    """Move one key's entries from the unpacked bundle into the cache, and count them in `summary`."""
     where = ""
     try:
-        entries, where = inventory.load_all(source, key), "in the cache, "
+        entries = inventory.load_all(source, key)
+        where = "in the cache, "
         added = add_missing(config, key, entries)
     except (Damaged, NewerFormat) as error:
         summary.skipped.append(f"{key}: {where}{error}")

@@ -1,4 +1,4 @@
-"""Reading a tar file that may be hostile: plain files only, inside its own tree, and within stated limits."""
+"""Reads a tar file that may be hostile: plain files only, inside its own tree, and within stated limits."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from knobs.backends.cache.entry import MAX_RECORD_SIZE, RECORDS, Damaged, is_plain_name
+from knobs.backends.cache.entry import MANIFEST_PREFIXES, MAX_RECORD_SIZE, Damaged, is_plain_name
 from knobs.backends.disk.files import MAX_FILE_SIZE
 
 MAX_MEMBERS = 2_000_000
@@ -20,6 +20,8 @@ _PLAIN = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.DIRTYPE)
 
 
 class _Header(tarfile.TarInfo):
+    """A tar header that refuses links, special files and huge extensions before tarfile reads them."""
+
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         # tarfile reads extended headers and sparse maps whole, before its caller sees the member.
         if self.type in _EXTENDED_HEADERS:
@@ -34,24 +36,26 @@ class _Header(tarfile.TarInfo):
 
 
 def members(file: IO[bytes], max_size: int, progress: Callable[[int], None]) -> Iterator[tuple[str, bytes]]:
-    """Each file's path and bytes; `progress` gets the position in `file`. Raises `Damaged` at the first fault."""
+    """Yield each file's path and bytes. `progress` gets the position in `file`. Raises `Damaged` at the first fault."""
     file.seek(0)
     total = count = 0
     try:
         with tarfile.open(fileobj=file, mode="r:*", tarinfo=_Header) as archive:
-            while (member := archive.next()) is not None:
+            for member in iter(archive.next, None):
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
                 total, count = total + member.size, count + 1
                 path = _checked_path(member)
-                # A bundle's own files lie at its top. Like the records, they are small JSON.
-                small = "/" not in path or path.rpartition("/")[2].startswith(RECORDS)
-                if not 0 <= member.size <= (limit := MAX_RECORD_SIZE if small else MAX_FILE_SIZE):
+                # A bundle's own files lie at its top. Like the manifests, they are small JSON.
+                small = "/" not in path or path.rpartition("/")[2].startswith(MANIFEST_PREFIXES)
+                limit = MAX_RECORD_SIZE if small else MAX_FILE_SIZE
+                if not 0 <= member.size <= limit:
                     raise Damaged(f"{path!r} is larger than the limit of {limit >> 20} MiB for such a file")
                 if total > max_size:
                     raise Damaged(f"it unpacks to more than {max_size} bytes (cache.max_bundle_size)")
                 if count > MAX_MEMBERS:
                     raise Damaged(f"it has more than {MAX_MEMBERS} members")
-                if not member.isdir() and (content := archive.extractfile(member)):
+                content = archive.extractfile(member)  # None for a folder
+                if content is not None:
                     yield path, content.read()
                 progress(file.tell())
     except _FAULTS as error:

@@ -49,25 +49,26 @@ class Stats(dict[str, Any]):
 
         self.__dict__ = self
         self.hits = by_label("hit ")
-        """By tier: `local`, `layer` or `remote`."""
+        """The hits by tier: `local`, `layer` or `remote`."""
         self.misses = by_label("miss ")
-        """By reason."""
+        """The misses by reason."""
         self.seconds_compiling = float(totals.get("seconds compiling", 0))
         self.seconds_tuning = float(totals.get("seconds tuning", 0))
         self.seconds_waiting = float(totals.get("seconds waiting", 0))
-        """For a compile of another thread, process or machine."""
+        """The time spent waiting for a compile of another thread, process or machine."""
         self.seconds_saved = float(totals.get(_SAVED, 0))
         """What the hits once took to compile."""
         self.remote_faults = int(totals.get("remote faults", 0))
 
 
 def stats() -> Stats:
-    """What the cache has done for this process so far. A forked child starts at zero."""
+    """Return what the cache has done for this process so far. A forked child starts at zero."""
     with _adding:
         return Stats(dict(_own))
 
 
 def of_folder(store: Store) -> Stats:
+    """Return the counts of all processes that have used the folder."""
     return Stats(_totals(store, store.read_state(LOG)))
 
 
@@ -78,12 +79,14 @@ def count(store: Store, kind: str, label: str, seconds: float = 0.0) -> None:
 
 
 def add(name: Amount, amount: float = 1) -> None:
+    """Add `amount` to the named count."""
     with suppress(KnobError):  # whoever uses an invalid cache.dir reports it
         _note(places.own_store(), f"{name}\t+\t{amount:.4f}\n", {name: amount})  # earlier releases pass over it
 
 
 @contextmanager
 def timing(name: Amount) -> Iterator[None]:
+    """Add the seconds that the block takes to the named count."""
     start = time.monotonic()
     try:
         yield
@@ -92,17 +95,22 @@ def timing(name: Amount) -> Iterator[None]:
 
 
 def _note(store: Store, line: str, amounts: dict[str, float]) -> None:
+    """Add `amounts` to this process's counts, and `line` to the logs of the folder and of the job."""
     with _adding:
         for name, amount in amounts.items():
             _own[name] = _own.get(name, 0) + amount
     job = getenv(JOB_FOLDER)
-    for each in (store, Store(job)) if job and os.path.isdir(job) else (store,):
+    stores = [store]
+    if job and os.path.isdir(job):
+        stores.append(Store(job))
+    for each in stores:
         with suppress(OSError):
             if logs.append(each.state(LOG), line.encode(errors="replace")) > FOLD_AT:
                 _fold(each)
 
 
 def _fold(store: Store) -> None:
+    """Move the log's lines into the file of totals, unless another process is doing so."""
     with store.lock(".counts").held() as ours:
         if ours:
             lines = store.take_state(LOG)
@@ -110,6 +118,7 @@ def _fold(store: Store) -> None:
 
 
 def _totals(store: Store, lines: bytes) -> Counter[str]:
+    """Return the stored totals plus the log's `lines`. Whatever is damaged is skipped."""
     totals: dict[str, float] = {}
 
     def add_up(name: str, amount: float) -> None:
@@ -131,6 +140,7 @@ def _totals(store: Store, lines: bytes) -> Counter[str]:
 
 
 def reset(store: Store) -> None:
+    """Set the folder's counts to zero."""
     for name in (LOG, TOTALS):
         with suppress(FileNotFoundError):
             os.unlink(store.state(name))

@@ -20,12 +20,12 @@ from knobs.core.errors import warn, warn_once
 
 
 class Home(Tier):
-    """One key's place in `cache.dir`, or in a private folder if that fails. What it wrote is pinned until `close`."""
+    """One key's folder in `cache.dir`, or in a private folder if that fails. It is not evicted until `close`."""
 
     def __init__(self, key: str, config: places.Config) -> None:
         self._key, self._config, self._home = key, config, config.home
         self.target = config.home
-        """Where writes go."""
+        """The folder that is written to."""
         self._waiting = False
         self._error: OSError | None = None
         self._lock: Lock | None = None
@@ -40,11 +40,14 @@ class Home(Tier):
             return self._repair(item) or self._load_private(item)
 
     def _repair(self, item: EntryItem) -> Entry | None:
-        """Only under the lock is it sure that this is damage, and not another process's rewrite."""
+        """Read a damaged entry again under its lock, and set it aside if it still is. Return it if it is whole.
+
+        Without the lock, another process's rewrite can look like damage.
+        """
         claimed = self._lock is not None
         try:
-            if not self._waiting and self._lock_briefly() and (entry := self._load(item)):
-                return entry
+            if not self._waiting and self._lock_briefly():
+                return self._load(item)
         except Damaged as damage:
             item.fault = removals.DAMAGED
             self._set_aside(damage)
@@ -54,6 +57,7 @@ class Home(Tier):
         return None
 
     def _load(self, item: EntryItem) -> Entry | None:
+        """Return the entry from `cache.dir` and mark it as used. Remember an `OSError` instead of raising it."""
         try:
             entry, self._error = item.load(self._home), None
         except OSError as error:
@@ -64,13 +68,16 @@ class Home(Tier):
         return entry
 
     def _load_private(self, item: EntryItem) -> Entry | None:
+        """Return the entry from the first private folder that has it."""
         for store in places.private_stores():
             with suppress(OSError):
-                if entry := item.read(store.root):
+                entry = item.read(store.root)
+                if entry:
                     return entry
         return None
 
     def _set_aside(self, damage: Damaged) -> None:
+        """Move the damaged entry out of the way, and warn."""
         folder = self._home.folder(self._key)
         message = f"The cache entry {folder} is damaged: {damage}. It will be rebuilt."
         try:
@@ -109,11 +116,14 @@ class Home(Tier):
         return self.unlock
 
     def _lock_briefly(self) -> bool:
-        """For a write. Going without the lock is safe, so a holder that is stopped must not hold it up."""
+        """Try briefly for the key's lock before a write. Return False if someone else kept it.
+
+        Writing without the lock is safe, so a holder that is stopped must not hold it up.
+        """
         return self._take_lock(time.monotonic() + min(self._config.lock_timeout, BRIEF_WAIT))
 
     def _take_lock(self, deadline: float, give_up: Callable[[], bool] = lambda: False) -> bool:
-        """Try for the key's lock, once until `unlock`. False if someone else kept it."""
+        """Try for the key's lock, once until `unlock`. Return False if someone else kept it."""
         if self._lock is not None or self.target is not self._home:
             return True
         self._lock = lock = self._home.lock(self._key)
@@ -143,21 +153,21 @@ class Home(Tier):
     # Writing
 
     def write(self, name: str, data: bytes) -> str:
-        """Write one file of an entry that is not finished yet."""
+        """Write one file of an entry that is not finished yet, and return its path."""
 
         def action(store: Store) -> None:
             if not store.holds(self._key, name, data):  # a forced recompile mostly changes nothing, and need not queue
                 self._lock_briefly()
                 store.write(self._key, name, data)
 
-        self._anywhere(action)
+        self._in_writable_folder(action)
         return self.target.path(self._key, name)
 
     def put(self, item: EntryItem, value: Entry) -> None:
         """Publish the entry, and let this machine's waiters go on: they need not wait for an upload."""
         try:
             self._lock_briefly()
-            self._anywhere(lambda store: store.save(value))
+            self._in_writable_folder(lambda store: store.save(value))
         finally:
             self.unlock()
         item.store = self.target
@@ -166,7 +176,7 @@ class Home(Tier):
 
             after_store(self._config, self._key)
 
-    def _anywhere(self, action: Callable[[Store], None]) -> None:
+    def _in_writable_folder(self, action: Callable[[Store], None]) -> None:
         """Do `action` in the first folder where it works."""
 
         def attempt(store: Store) -> None:
@@ -193,10 +203,12 @@ class Home(Tier):
         self.target.evict(self._key)
 
     def drop_unfinished(self) -> None:
+        """Remove the files that were written, unless they are already a published entry."""
         if self._pin is not None:
             self._pin = None
             self.target.drop_unfinished(self._key)
 
     def close(self) -> None:
+        """Release the key's lock, and let its folder be evicted again."""
         self.unlock()
         self._pin = None

@@ -1,4 +1,4 @@
-"""What a cache folder holds, and whether it is whole."""
+"""Lists and describes the entries of a cache folder."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from knobs.backends.cache.adopt import ELF_SUFFIXES, TEXT_SUFFIXES
 from knobs.backends.cache.entry import (
     GROUP,
     INDUCTOR,
+    MANIFEST_PREFIXES,
     MAX_RECORD_SIZE,
     NOTE,
-    RECORDS,
     SINGLE,
     Damaged,
     Entry,
@@ -27,7 +27,7 @@ from knobs.backends.disk import files
 from knobs.backends.kernels import targets
 
 ANY_TARGET = "any"
-"""Of an entry that does not say which target needs it, so that every selection keeps it."""
+"""The target of an entry that does not say which target needs it, so that every selection keeps it."""
 _NOTE = "ingredients"
 _STOCK_SINGLES = (".so", ".autotune.json")
 _TRITON_SUFFIXES = (*TEXT_SUFFIXES, *ELF_SUFFIXES, *_STOCK_SINGLES)
@@ -40,11 +40,11 @@ class Item(NamedTuple):
     key: str
     size: int
     record: str
-    """Its main record, present or (for a single file of stock Triton's) to be. Empty if it is unfinished."""
+    """Its main manifest, present or (for a single file of stock Triton's) to be. Empty if it is unfinished."""
 
 
 def keys(root: str) -> Iterator[str]:
-    """The names under `root` that look like keys and are real folders."""
+    """Yield the names under `root` that look like keys and are real folders."""
     with suppress(FileNotFoundError), os.scandir(root) as listing:
         for child in listing:
             if is_key(child.name) and child.is_dir(follow_symlinks=False):
@@ -52,12 +52,15 @@ def keys(root: str) -> Iterator[str]:
 
 
 def scan(root: str) -> Iterator[Item]:
-    """Every recognisable entry under `root`, in no order."""
-    return (item for key in keys(root) if (item := inspect(root, key)) is not None)
+    """Yield every recognisable entry under `root`, in no order."""
+    for key in keys(root):
+        item = inspect(root, key)
+        if item is not None:
+            yield item
 
 
 def inspect(root: str, key: str) -> Item | None:
-    """Describe a key folder. None if it is gone, or holds something that Triton would not have put there."""
+    """Describe a key folder. Return None if it is gone, or holds something that Triton would not have put there."""
     folder, size, names = f"{root}/{key}", 0, []
     try:
         last_use = os.lstat(folder).st_mtime
@@ -70,24 +73,28 @@ def inspect(root: str, key: str) -> Item | None:
                     return None
     except OSError:
         return None
-    if records := _records_among(names):
-        return Item(last_use, key, size, records[0])
+    manifests = _manifests_among(names)
+    if manifests:
+        return Item(last_use, key, size, manifests[0])
     stems = {os.path.splitext(name)[0] + ".json" for name in names if name.endswith(_TRITON_SUFFIXES)}
     if all(name.endswith(_TRITON_SUFFIXES) or name in stems or name.startswith(NOTE) for name in names):
         return Item(last_use, key, size, "")
     return None
 
 
-def _records_among(names: list[str]) -> list[str]:
-    if records := sorted(name for name in names if name.startswith(RECORDS)):
-        return records
+def _manifests_among(names: list[str]) -> list[str]:
+    """Return the manifests among a folder's files, or those that stock Triton's single files would have."""
+    manifests = sorted(name for name in names if name.startswith(MANIFEST_PREFIXES))
+    if manifests:
+        return manifests
     return sorted(SINGLE + name for name in names) if all(name.endswith(_STOCK_SINGLES) for name in names) else []
 
 
 def load_all(store: Store, key: str) -> list[Entry]:
-    """Every entry of a key, checked, with its notes. Raises `Damaged` or `OSError`."""
+    """Return every entry of a key, checked, with its notes. Raises `Damaged` or `OSError`."""
     names = [name for name in files.names_in(store.folder(key)) if not name.startswith(STOCK_SCRATCH)]
-    return [entry for record in _records_among(names) if (entry := store.load(key, record, notes=True))]
+    entries = [store.load(key, manifest, notes=True) for manifest in _manifests_among(names)]
+    return [entry for entry in entries if entry is not None]
 
 
 class Label(NamedTuple):
@@ -114,7 +121,7 @@ class Wanted(NamedTuple):
 
 
 def describe(store: Store, item: Item) -> Label:
-    """Nothing is checked."""
+    """Return the label of a key folder, without checking its files."""
     about = b""
     if item.record.startswith(INDUCTOR):
         about = store.notes(item.key, item.record).get(_NOTE, b"")
@@ -125,22 +132,26 @@ def describe(store: Store, item: Item) -> Label:
 
 
 def describe_entry(entry: Entry) -> Label:
+    """Return the label of an entry in memory."""
     about = entry.files.get(entry.record.removeprefix(GROUP)) if is_kernel(entry.record) else entry.notes.get(_NOTE)
     return label_of(entry.record, about or b"")
 
 
-def label_of(record: str, about: bytes = b"") -> Label:
-    """`about` is a kernel's metadata, which has its target, or the note that has a graph's name and target."""
-    name = record.removeprefix(GROUP).removeprefix(SINGLE)
-    if record.startswith(INDUCTOR):
+def label_of(manifest: str, about: bytes = b"") -> Label:
+    """Return the label of the entry with this manifest name.
+
+    `about` is a kernel's metadata, which has its target, or the note that has a graph's name and target.
+    """
+    name = manifest.removeprefix(GROUP).removeprefix(SINGLE)
+    if manifest.startswith(INDUCTOR):
         with suppress(Damaged, LookupError, TypeError, AttributeError):
             made_of = parse_json(about, name)
             return Label("file", str(made_of["kernel"]), made_of["system"]["target"].split()[0])
         return Label("file", name, ANY_TARGET)
-    if is_kernel(record):
+    if is_kernel(manifest):
         target = "?"
         with suppress(Damaged, KeyError, TypeError):
             stated = parse_json(about, name)["target"]
             target = targets.name_of(stated["backend"], stated["arch"])
         return Label("kernel", name.removesuffix(".json"), target)
-    return Label("file" if record else "unfinished", name, "")
+    return Label("file" if manifest else "unfinished", name, "")

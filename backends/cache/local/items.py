@@ -13,30 +13,33 @@ from knobs.backends.disk.locks import EntryLock
 from knobs.core.errors import warn_once
 
 ENTRY = "__entry__"
-"""On a server, this and the name of its record are the name of an entry."""
+"""The prefix of an entry's name on a server. The name of its manifest follows."""
 
 Objection = Callable[[Entry, str | None], str | None]
-"""Says why a whole entry must not be served. It gets the folder that has the entry, or `None` for a server."""
+"""A function that says why a whole entry must not be served. It gets the entry's folder, or `None` for a server."""
 
 
 class EntryItem:
-    """A group or a single file, by its key and the name of its record."""
+    """A group or a single file, by its key and the name of its manifest."""
 
     max_size = MAX_FILE_SIZE
     store: Store
     """The folder where it was found or put."""
     pin: EntryLock | None = None
-    """While this lives, it is not evicted there."""
+    """The lock that keeps it from being evicted from that folder."""
     fault: str | None = None
     """What was wrong with a copy that could not be served."""
 
-    def __init__(self, key: str, record: str, objection: Objection = lambda entry, root: None) -> None:
+    def __init__(self, key: str, manifest: str, objection: Objection = lambda entry, root: None) -> None:
         self._objection = objection
-        self.key, self.record, self.name = key, record, ENTRY + record
+        self.key, self.record, self.name = key, manifest, ENTRY + manifest
 
     def load(self, store: Store) -> Entry | None:
+        """Return the entry from `store` if it may be served, and keep it from being evicted. Raises `Damaged`."""
         pin = store.pin(self.key)
-        entry = None if pin is None else store.load(self.key, self.record)
+        if pin is None:
+            return None
+        entry = store.load(self.key, self.record)
         if entry is None or not self._may_serve(entry, store.root):
             return None
         self.store, self.pin = store, pin
@@ -48,6 +51,7 @@ class EntryItem:
         return objection is None
 
     def read(self, root: str) -> Entry | None:
+        """Return the entry from a folder that is only read. A damaged one is a miss, with a warning."""
         try:
             return self.load(Store(root))
         except Damaged as damage:
@@ -56,12 +60,13 @@ class EntryItem:
             return None
 
     def pack(self, value: Entry) -> bytes:
-        """An entry is one value, so a server has all of it or none."""
+        """Return the entry as one value, so that a server has all of it or none."""
         contents = value.contents()
         sizes = json.dumps({name: len(data) for name, data in contents.items()})
         return b"".join([sizes.encode(), b"\n", *contents.values()])
 
     def unpack(self, data: bytes) -> Entry | None:
+        """Return the entry in a server's value, if it may be served. Raises `Damaged` or `NewerFormat`."""
         header = data[: MAX_RECORD_SIZE + 1].partition(b"\n")[0]
         contents, offset = {}, len(header) + 1
         for name, size in parse_json(header, "its table of contents").items():
@@ -69,8 +74,8 @@ class EntryItem:
                 raise Damaged("its table of contents is not valid")
             contents[name] = data[offset : offset + size]
             offset += size
-        record = Record(self.key, self.record, contents.get(self.record, b""))
-        if not record.vouched:
+        manifest = Record(self.key, self.record, contents.get(self.record, b""))
+        if not manifest.vouched:
             raise Damaged(f"{self.record} has no digests")
-        entry = record.load(lambda name, _: contents[name], notes=True)
+        entry = manifest.load(lambda name, _: contents[name], notes=True)
         return entry if self._may_serve(entry, None) else None

@@ -1,6 +1,6 @@
 """Keeps a job's kernels within reach of its start folder (`start_dir.py`) when the program moves `cache.dir`.
 
-The job writes where the program says, and leaves a note of that place in the start folder, which commands follow. It
+The job writes where the program says, and leaves a note of that folder in the start folder, which commands follow. It
 reads the start folder only if a command has filled that: a program may have named an empty folder to start cold.
 """
 
@@ -39,6 +39,7 @@ def note(current: Store) -> None:
 
 
 def _trim(store: Store) -> None:
+    """Keep the number of notes within bounds. Those of folders that are gone go first."""
     names = files.names_in(store.state(_NOTES))
     if len(names) > _KEPT:
         for name in names:
@@ -64,14 +65,17 @@ def destinations(start: Store) -> list[Store]:
 
 
 def mark_as_filled(store: Store) -> None:
-    """Record that a command has brought entries here for jobs to find, wherever they move."""
+    """Note that a command has brought entries here for jobs to find, wherever they move."""
     with suppress(OSError):  # The command has met the same fault.
         if not os.path.exists(store.state(_FILLED)):
             store.write_state(_FILLED, b"")
 
 
 def read_all_from_now_on() -> None:
-    """For preloading, which fetches a record's kernels before the program has moved to the folder that has them."""
+    """Make look-ups also search every folder that jobs have moved to.
+
+    Preloading needs that: it fetches kernels before the program has moved to the folder that has them.
+    """
     global _reads_all
     _reads_all = True
 

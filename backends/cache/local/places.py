@@ -1,4 +1,4 @@
-"""Which folders this process uses: `cache.dir`, the layers, and a private one for when `cache.dir` fails."""
+"""Finds the folders that this process uses: `cache.dir`, the layers, and a private one for when `cache.dir` fails."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ os.register_at_fork(after_in_child=_private.clear)
 
 
 def absolute(path: str) -> str:
+    """Return the absolute path, or `path` itself if the working directory is gone."""
     try:
         return os.path.normpath(path) if path[:1] == "/" else os.path.abspath(path)
     except OSError:  # the working directory was deleted; using the path will say so
@@ -30,16 +31,17 @@ def absolute(path: str) -> str:
 
 
 def shared_store() -> Store:
+    """Return `cache.dir` itself, whatever `cache.per_process` says."""
     return Store(absolute(cache.dir))
 
 
 def with_destinations() -> list[Store]:
-    """For commands: `cache.dir`, and the folders to which programs have moved it."""
+    """Return `cache.dir` and the folders to which programs have moved it. Commands read them all."""
     return [shared_store(), *moves.destinations(shared_store())]
 
 
 def own_store() -> Store:
-    """Where this process writes."""
+    """Return the folder that this process writes to."""
     if not cache.per_process:
         return shared_store()
     store = Store(f"{absolute(cache.dir)}_{os.getpid()}")
@@ -51,11 +53,12 @@ def own_store() -> Store:
 
 
 def state_dir() -> str:
-    """The folder for what is kept beside the entries. It may not exist yet."""
+    """Return the folder for what is kept beside the entries. It may not exist yet."""
     return os.path.join(own_store().root, STATE)
 
 
 def layers() -> list[Store]:
+    """Return the folders of `cache.layers`."""
     return [Store(absolute(layer)) for layer in cache.layers]
 
 
@@ -70,26 +73,28 @@ class Config(NamedTuple):
 
 
 def config(home: Store | None = None) -> Config:
+    """Read the knobs that storage goes by. `home` is the folder to write to, if not this process's own."""
     moves.note(shared_store())
     return Config(home or own_store(), layers(), cache.lock_timeout, cache.max_size, cache.max_entries)
 
 
 def private_stores() -> list[Store]:
-    """The private folders that this process has had to make."""
+    """Return the private folders that this process has had to make."""
     return list(_private.values())
 
 
 def read_note(key: str, name: str) -> bytes | None:
-    """A note that a listener left with the entry of `key`, from the first folder that has it intact."""
+    """Return a note that a listener left with the entry of `key`, from the first folder that has it intact."""
     for store in (own_store(), *private_stores(), *layers(), *moves.destinations(shared_store())):
-        for record_name in store.record_names(key):
-            if (note := store.notes(key, record_name).get(name)) is not None:
+        for manifest_name in store.record_names(key):
+            note = store.notes(key, manifest_name).get(name)
+            if note is not None:
                 return note
     return None
 
 
 def spare_stores() -> Iterator[Store]:
-    """Private folders to try in turn, each made on first need and deleted at exit."""
+    """Yield private folders to try in turn, each made on first need and deleted at exit."""
     parents = list(_SPARE_PARENTS)
     with suppress(OSError):
         parents.insert(0, tempfile.gettempdir())
@@ -110,12 +115,13 @@ def _collect_private(parent: str) -> None:
     for name in files.names_in(parent):
         if name.startswith(_PRIVATE_PREFIX) and files.is_abandoned(name.removeprefix(_PRIVATE_PREFIX), idle=0):
             with suppress(OSError):
-                if os.lstat(path := os.path.join(parent, name)).st_uid == os.getuid():
+                path = os.path.join(parent, name)
+                if os.lstat(path).st_uid == os.getuid():
                     files.delete(path)
 
 
 def write_to_spare(knob: str, root: str, error: OSError, write: Callable[[Store], object]) -> None:
-    """After `error` in `root`: `write` in the first private folder where that works."""
+    """Call `write` with the first private folder where it works, and warn that `root` failed with `error`."""
     for spare in spare_stores():
         with suppress(OSError):
             write(spare)

@@ -35,13 +35,13 @@ class PlainFolder:
             places.write_to_spare(self._knob, self._root, error, write)
         return os.path.join(self.folder, name)
 
-    def get_group(self, record: str) -> dict[str, str] | None:
+    def get_group(self, manifest: str) -> dict[str, str] | None:
         try:
-            names = Record(self._key, record, files.read_file(os.path.join(self.folder, record))).digests
+            names = Record(self._key, manifest, files.read_file(os.path.join(self.folder, manifest))).digests
         except (Damaged, OSError):
             return None
         paths = {name: os.path.join(self.folder, name) for name in names}
         return paths if all(map(os.path.exists, paths.values())) else None
 
-    def put_group(self, record: str, group: dict[str, str]) -> str:
-        return self.put(json.dumps({"child_paths": group}).encode(), record)
+    def put_group(self, manifest: str, group: dict[str, str]) -> str:
+        return self.put(json.dumps({"child_paths": group}).encode(), manifest)

@@ -1,4 +1,4 @@
-"""Choosing entries to evict, and clearing away what dead processes left."""
+"""Chooses entries to evict, and clears away what dead processes left."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ def evict(
 
 
 def _evict_unless_used(store: Store, item: Item) -> bool:
+    """Evict an entry unless it was used since it was listed. Return whether it is gone."""
     try:
         if os.lstat(store.folder(item.key)).st_mtime != item.last_use:
             return False
@@ -60,7 +61,7 @@ def _evict_unless_used(store: Store, item: Item) -> bool:
 
 
 def sweep_everything(store: Store) -> None:
-    """`sweep`, and also the entries that were set aside, and the temporary folders of stock Triton's dead writers."""
+    """Sweep the folder, and delete the entries that were set aside and what stock Triton's dead writers left."""
     store.sweep()
     files.keep_newest(store.state("damaged"), 0)
     for key in inventory.keys(store.root):
@@ -73,7 +74,7 @@ def sweep_everything(store: Store) -> None:
 
 
 def dead_process_stores(store: Store) -> list[Store]:
-    """The `cache.per_process` folders beside `store` whose process has ended."""
+    """Return the `cache.per_process` folders beside `store` whose process has ended."""
     parent, base = os.path.split(store.root)
     found = []
     for name in sorted(files.names_in(parent)):

@@ -8,7 +8,7 @@ import os
 import time
 from contextlib import suppress
 
-from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, RECORDS, SINGLE, Damaged, Entry, Record, is_key
+from knobs.backends.cache.entry import GROUP, MANIFEST_PREFIXES, MAX_RECORD_SIZE, SINGLE, Damaged, Entry, Record, is_key
 from knobs.backends.disk import files, logs
 from knobs.backends.disk.deadlines import attempts
 from knobs.backends.disk.locks import EntryLock, Lock
@@ -39,15 +39,18 @@ class Store:
         return f"{self.root}/{key}/{name}"
 
     def state(self, name: str) -> str:
+        """Return the path of one of our own files beside the entries."""
         return f"{self.root}/{STATE}/{name}"
 
     def lock(self, name: str) -> Lock:
         return Lock(self.state(f"locks/{name}"))
 
     def read_state(self, name: str) -> bytes:
+        """Return a state file's bytes, or none if it cannot be read."""
         return files.read_or_empty(self.state(name), MAX_STATE_SIZE)
 
     def take_state(self, name: str) -> bytes:
+        """Return the bytes of a log among the state files, and remove the log."""
         return logs.take(self.state(name), self.state("tmp"), MAX_STATE_SIZE)
 
     def write_state(self, name: str, data: bytes) -> None:
@@ -57,12 +60,14 @@ class Store:
     # Reading
 
     def pin(self, key: str) -> EntryLock | None:
-        """Keep the key's folder from being evicted while the result lives. None if there is no such folder."""
+        """Return a lock that keeps the key's folder from being evicted, or None if there is no such folder."""
         try:
             pin = EntryLock(self.folder(key))
-            for _ in () if pin.held else attempts(time.monotonic() + BRIEF_WAIT):  # an evictor has it for one rename
-                if (pin := EntryLock(self.folder(key))).held:
-                    break
+            if not pin.held:  # an evictor has it for one rename
+                for _ in attempts(time.monotonic() + BRIEF_WAIT):
+                    pin = EntryLock(self.folder(key))
+                    if pin.held:
+                        break
         except FileNotFoundError:
             return None
         return pin
@@ -74,53 +79,61 @@ class Store:
             raise Damaged(str(error)) from None
 
     def record_names(self, key: str) -> list[str]:
-        return sorted(name for name in files.names_in(self.folder(key)) if name.startswith(RECORDS))
+        """Return the names of the key's manifests."""
+        return sorted(name for name in files.names_in(self.folder(key)) if name.startswith(MANIFEST_PREFIXES))
 
     def record(self, key: str, name: str) -> Record | None:
+        """Return the key's manifest of this name, or None if there is none. Raises `Damaged`."""
         try:
             return Record(key, name, self.read(key, name, MAX_RECORD_SIZE))
         except FileNotFoundError:
             return None
 
-    def notes(self, key: str, record_name: str) -> dict[str, bytes]:
+    def notes(self, key: str, manifest_name: str) -> dict[str, bytes]:
+        """Return those of an entry's notes that are intact."""
         with suppress(Damaged, OSError):
-            if record := self.record(key, record_name):
-                return record.read_notes(functools.partial(self.read, key))
+            manifest = self.record(key, manifest_name)
+            if manifest:
+                return manifest.read_notes(functools.partial(self.read, key))
         return {}
 
-    def load(self, key: str, record_name: str, *, notes: bool = False) -> Entry | None:
-        """The checked entry, or None if there is none. Raises `Damaged`."""
-        record = self.record(key, record_name)
-        if record is None and not record_name.startswith(SINGLE):
+    def load(self, key: str, manifest_name: str, *, notes: bool = False) -> Entry | None:
+        """Return the checked entry, or None if there is none. Raises `Damaged`."""
+        manifest = self.record(key, manifest_name)
+        if manifest is None and not manifest_name.startswith(SINGLE):
             return None
         try:
-            entry = (
-                record.load(functools.partial(self.read, key), notes=notes) if record else self._bare(key, record_name)
-            )
+            if manifest:
+                entry: Entry | None = manifest.load(functools.partial(self.read, key), notes=notes)
+            else:
+                entry = self._load_without_manifest(key, manifest_name)
             if entry is not None and not entry.vouched:
                 from knobs.backends.cache.adopt import check_unvouched
 
                 check_unvouched(entry)
             return entry
         except Damaged:
-            if record and not os.path.lexists(self.path(key, record_name)):  # withdrawn or evicted while we read
+            if manifest and not os.path.lexists(self.path(key, manifest_name)):  # withdrawn or evicted while we read
                 return None
             raise
 
-    def _bare(self, key: str, record_name: str) -> Entry | None:
-        """A file that has no record of its own is a member of a group, or stock Triton's."""
-        name = record_name.removeprefix(SINGLE)
+    def _load_without_manifest(self, key: str, manifest_name: str) -> Entry | None:
+        """Return the entry of a file that has no manifest of its own: a member of a group, or stock Triton's."""
+        name = manifest_name.removeprefix(SINGLE)
         for other in self.record_names(key):
-            if other.startswith(GROUP) and (group := self.record(key, other)) and name in group.digests:
-                return self.load(key, other)
+            if other.startswith(GROUP):
+                group = self.record(key, other)
+                if group and name in group.digests:
+                    return self.load(key, other)
         try:
-            entry = Entry(key, record_name, {name: self.read(key, name)})
+            entry = Entry(key, manifest_name, {name: self.read(key, name)})
         except FileNotFoundError:
             return None
         entry.vouched = False
         return entry
 
     def holds(self, key: str, name: str, data: bytes) -> bool:
+        """Return whether the key's folder has this file with exactly these bytes."""
         try:
             return files.read_file(self.path(key, name), len(data)) == data
         except OSError:
@@ -129,27 +142,29 @@ class Store:
     # Writing
 
     def open_folder(self, key: str) -> EntryLock:
-        """Make the key's folder and pin it."""
+        """Make the key's folder. Return a lock that keeps it from being evicted."""
         folder = self.folder(key)
         if os.path.islink(folder):  # writing through it would leave the cache
             os.unlink(folder)
         for _ in range(8):
             with suppress(FileExistsError, FileNotFoundError):  # a prune came in between
                 os.makedirs(folder, exist_ok=True)
-            if (pin := self.pin(key)) is not None:
+            pin = self.pin(key)
+            if pin is not None:
                 return pin
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
 
     def write(self, key: str, name: str, data: bytes) -> None:
-        """Write one file. A record that vouched for other bytes goes first, so a crash leaves no false record."""
+        """Write one file. A manifest that vouched for other bytes goes first, so a crash leaves no false manifest."""
         if self.holds(key, name, data):
             return
         path = self.path(key, name)
-        if os.path.lexists(path) and not name.startswith(RECORDS):
-            for record_name in self.record_names(key):
+        if os.path.lexists(path) and not name.startswith(MANIFEST_PREFIXES):
+            for manifest_name in self.record_names(key):
                 with suppress(Damaged, FileNotFoundError):
-                    if (record := self.record(key, record_name)) and name in record.digests:
-                        os.unlink(self.path(key, record_name))
+                    manifest = self.record(key, manifest_name)
+                    if manifest and name in manifest.digests:
+                        os.unlink(self.path(key, manifest_name))
         try:
             self._replace(key, name, data)
         except FileNotFoundError:  # someone deleted the folder under us
@@ -174,7 +189,7 @@ class Store:
             )
 
     def save(self, entry: Entry) -> None:
-        """Publish an entry, writing whatever of it the folder does not hold yet. The record comes last."""
+        """Publish an entry, writing whatever of it the folder does not hold yet. The manifest comes last."""
         with suppress(Damaged):
             self.record(entry.key, entry.record)  # refuses a newer format
         for name, data in entry.contents(self.folder(entry.key)).items():
@@ -185,14 +200,14 @@ class Store:
                     os.unlink(self.path(entry.key, SINGLE + name))
 
     def touch(self, key: str) -> None:
-        """An entry's last use is its folder's modification time."""
+        """Mark the entry as used now. Its last use is its folder's modification time."""
         with suppress(OSError):
             os.utime(self.folder(key))
 
     # Removing
 
     def evict(self, key: str) -> bool:
-        """Remove the key's folder in one step, unless it is in use."""
+        """Remove the key's folder in one step, unless it is in use. Return whether it was removed."""
         try:
             pin = EntryLock(self.folder(key), exclusive=True)
             if not pin.held:
@@ -245,14 +260,18 @@ class Store:
             finally:
                 lock.release()
 
-    def _move(self, key: str, place: str, name: str) -> str:
-        os.makedirs(self.state(place), exist_ok=True)
-        target = self.state(f"{place}/{name}")
+    def _move(self, key: str, subfolder: str, name: str) -> str:
+        """Move the key's folder into a folder of our state, and return its new path."""
+        os.makedirs(self.state(subfolder), exist_ok=True)
+        target = self.state(f"{subfolder}/{name}")
         os.rename(self.folder(key), target)
         return target
 
     def _withdraw(self, key: str) -> str:
-        """End an entry in place, for when its folder cannot move: a full disk, a lower layer of an overlay."""
+        """Delete the key's manifests, which ends its entries, and return the path of its folder.
+
+        This is for a folder that cannot move: on a full disk, or in the lower part of an overlay mount.
+        """
         if not os.path.islink(self.folder(key)):
             for name in self.record_names(key):
                 os.unlink(self.path(key, name))

@@ -1,4 +1,4 @@
-"""Checking every entry of a folder, and repairing it."""
+"""Checks the entries of a folder, and repairs them."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from knobs.namespaces import cache, redis
 
 _REDIS_CLASSES = {
     "knobs.backends.cache.redis_backend.RedisBackend",
-    "triton.runtime.cache.RedisRemoteCacheBackend",  # Triton's own cannot be constructed; ours takes its place
+    "triton.runtime.cache.RedisRemoteCacheBackend",  # Triton's own cannot be constructed; ours replaces it
 }
 _CLOUD_VARIABLES = (b"AWS_", b"GOOGLE_", b"AZURE_")
 
@@ -30,22 +30,23 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def servers() -> list[Server]:
-    """Those that a job uses, nearest first."""
+    """Return the servers that a job uses, nearest first."""
     return [server for server in named_servers() if server.admit()]
 
 
 def named_servers() -> list[Server]:
-    """Those that the knobs name, nearest first, even if they may not be used."""
+    """Return the servers that the knobs name, nearest first, even if they may not be used."""
     backend, found = cache.remote_manager_class, []
     if backend is not None and f"{backend.__module__}.{backend.__qualname__}" not in _REDIS_CLASSES:
         found.append(class_server(backend))
     elif backend is not None or redis.url:
         found.append(redis_server())
-    return [*found, _bucket_server(url)] if (url := cache.remote) else found
+    url = cache.remote
+    return [*found, _bucket_server(url)] if url else found
 
 
 def _bucket_server(url: str) -> Server:
-    """One for each URL and set of credentials."""
+    """Return the one server for this URL and the present credentials."""
     from knobs.backends.cache.remote.bucket import BucketTransport
 
     address = url, frozenset(each for each in environ.data.copy().items() if each[0].startswith(_CLOUD_VARIABLES))
@@ -53,12 +54,13 @@ def _bucket_server(url: str) -> Server:
 
 
 def class_server(backend: type, *, sealed: bool = True) -> Server:
+    """Return the one server for a class with the interface of Triton's `RemoteCacheBackend`."""
     known = _servers.get((backend, sealed))
     return known or _servers.setdefault((backend, sealed), Server(ClassTransport(backend), sealed=sealed))
 
 
 def redis_server() -> Server:
-    """One object, and so one connection pool, for each server that the knobs name."""
+    """Return the Redis server that the knobs name. Each has one object, and so one connection pool."""
     # Beside a URL, host and port are not even read: Kubernetes sets TRITON_REDIS_PORT=tcp://... for such a service.
     url, timeout = redis.url, redis.timeout
     address = (url, "", 0, timeout) if url else (None, redis.host, redis.port, timeout)

@@ -23,25 +23,25 @@ _UNMET = ("AlreadyExistsError", "FileExistsError", "PreconditionError", *_ABSENT
 
 class _Object(NamedTuple):
     data: bytes
-    """Empty for one that is too large."""
+    """The object's bytes, or none if it is too large."""
     written: float
     revision: dict[str, str]
     """The condition for a put that replaces this very object."""
 
 
 class BucketTransport(Transport):
-    """It deletes leases, and never a value."""
+    """Moves values and leases to and from a bucket. It deletes leases, and never a value."""
 
     knob = "cache.remote"
     has_leases = can_list = is_far = True
 
     def __init__(self, url: str) -> None:
         self.name = f"at {url} (cache.remote)"
-        scheme, _, place = url.partition("://")
+        scheme, _, location = url.partition("://")
         if scheme == "file":
-            bucket, prefix = "/", os.path.normpath(unquote(place))
+            bucket, prefix = "/", os.path.normpath(unquote(location))
         else:
-            bucket, _, prefix = place.partition("/")
+            bucket, _, prefix = location.partition("/")
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
         self._client = Client(f"{scheme}://{bucket}")
 
@@ -58,6 +58,7 @@ class BucketTransport(Transport):
         return f"{self._prefix}leases/{_quoted(key)}.{_quoted(name)}"
 
     def _read(self, path: str, limit: int) -> _Object | None:
+        """Return the object at `path`, or None if there is none. A missing bucket raises."""
         try:
             return _Object(*self._client.ask("get", path, limit))
         except BucketError as error:
@@ -83,7 +84,7 @@ class BucketTransport(Transport):
                     yield Listed(unquote(key), unquote(name), size, written)
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
-        """A lease holds its token and its length, and counts from when it was last written."""
+        """Try to take the lease. It holds its token and its length, and counts from when it was last written."""
         try:
             return self._take(self._lease_path(key, name), _lease(token, seconds))
         except BucketError as error:
@@ -92,6 +93,7 @@ class BucketTransport(Transport):
         return True  # Without conditions every machine compiles. If all writes are refused, the upload will say so.
 
     def _take(self, path: str, content: bytes) -> bool:
+        """Create the lease, or replace one that has ended. Return whether it is ours."""
         try:
             if self._put_if(path, content, "create"):
                 return True
@@ -108,6 +110,7 @@ class BucketTransport(Transport):
         return _has_ended(held) and self._put_if(path, content, held.revision)
 
     def _put_if(self, path: str, data: bytes, condition: object) -> bool:
+        """Write an object if `condition` holds, and return whether it did."""
         try:
             self._client.ask("put", path, data, condition)
         except BucketError as error:
@@ -117,8 +120,9 @@ class BucketTransport(Transport):
         return True
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
-        """Losing the race between the two requests costs one compile."""
-        held = self._read(path := self._lease_path(key, name), _MAX_LEASE)
+        """Renew or end the lease, if it is still ours. Losing the race between the two requests costs one compile."""
+        path = self._lease_path(key, name)
+        held = self._read(path, _MAX_LEASE)
         if held is not None and held.data.partition(b" ")[0] == token:
             if seconds:
                 self._client.ask("put", path, _lease(token, seconds), "overwrite")
@@ -126,6 +130,7 @@ class BucketTransport(Transport):
                 self._end(path)
 
     def _end(self, path: str) -> None:
+        """Delete a lease, or mark it as ended if we may not delete."""
         try:
             self._client.ask("delete", path)
         except BucketError as error:
@@ -155,7 +160,10 @@ def _lease(token: bytes, seconds: float) -> bytes:
 
 
 def _has_ended(lease: _Object) -> bool:
-    """The store's times are cut to whole seconds. A clock that is far off, either way, only repeats a compile."""
+    """Return whether a lease has run out, or its holder has died.
+
+    The bucket's times are cut to whole seconds. A clock that is far off, either way, only repeats a compile.
+    """
     with suppress(ValueError):
         token, seconds = lease.data.decode().split(" ")
         if 0 < float(seconds) <= _LONGEST_LEASE:

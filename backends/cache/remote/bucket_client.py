@@ -32,39 +32,48 @@ class BucketError(Exception):
 
     def __init__(self, kind: str, text: str) -> None:
         self.kind, self.text = kind, text
-        said, _, trace = text.partition("\n\nDebug source:")
-        if kind == "PanicException":  # Its text may quote a credential.
-            said = "no request can be formed. The endpoint must start with http:// or https://, and a key be one line"
-        elif answer := re.search(r"status code: (\d+[\w ]*)", said):  # The rest of the body may quote our request.
-            said = ", ".join([answer[1], *re.findall(r"<(?:Code|Message)>([^<\n]*)", said)])
-        elif causes := re.findall(r'(?:message|error): (?:"(.*)"|(\w+)\(\s*(\w+))', trace):
-            said = f"{re.split(r' in [0-9.]+.?s| - ', said)[0]}: {', '.join(filter(None, causes[-1]))}"
-        super().__init__(re.sub(r"\?\S+", "", said)[:300])
+        super().__init__(re.sub(r"\?\S+", "", _safe_message(kind, text))[:300])
+
+
+def _safe_message(kind: str, text: str) -> str:
+    """Return the part of an error's text that gives its cause, and quotes neither our request nor a credential."""
+    if kind == "PanicException":  # Its text may quote a credential.
+        return "no request can be formed. The endpoint must start with http:// or https://, and a key be one line"
+    said, _, trace = text.partition("\n\nDebug source:")
+    status = re.search(r"status code: (\d+[\w ]*)", said)
+    if status:  # The rest of the body may quote our request.
+        return ", ".join([status[1], *re.findall(r"<(?:Code|Message)>([^<\n]*)", said)])
+    causes = re.findall(r'(?:message|error): (?:"(.*)"|(\w+)\(\s*(\w+))', trace)
+    if causes:
+        return f"{re.split(r' in [0-9.]+.?s| - ', said)[0]}: {', '.join(filter(None, causes[-1]))}"
+    return said
 
 
 class Client:
+    """Sends requests to the process that talks to one bucket, and starts that when it is needed."""
+
     def __init__(self, url: str) -> None:
         self._url = url
-        self._door: socket.socket | None = None
+        self._control: socket.socket | None = None
         self.after_fork()
 
     def after_fork(self) -> None:
         self._starting = threading.Lock()
 
     def __del__(self) -> None:
-        if self._door is not None:
-            self._door.close()
+        if self._control is not None:
+            self._control.close()
 
     def start(self) -> socket.socket:
-        """The socket of a process that is ready."""
+        """Return the socket of a process that is ready, starting one if none lives."""
         with self._starting:
-            if self._door is not None:
+            if self._control is not None:
                 with suppress(BlockingIOError):
-                    self._door.recv(1, socket.MSG_DONTWAIT)  # It never sends, so this is its end.
-                    self._door.close()
-                    self._door = None
-            self._door = self._door or self._spawn()
-            return self._door
+                    self._control.recv(1, socket.MSG_DONTWAIT)  # It never sends, so this is its end.
+                    self._control.close()
+                    self._control = None
+            self._control = self._control or self._spawn()
+            return self._control
 
     def _spawn(self) -> socket.socket:
         if not self._url.startswith("file:") and importlib.util.find_spec("obstore") is None:
@@ -90,9 +99,11 @@ class Client:
         return ours
 
     def answers(self, method: str, *arguments: object) -> Generator[Any]:
+        """Send a request, and yield its answers."""
         return _answers(self.start(), method, arguments, _patience())
 
     def ask(self, method: str, *arguments: object) -> Any:
+        """Send a request, and return its first answer."""
         with closing(self.answers(method, *arguments)) as answers:
             return next(answers)
 
@@ -101,17 +112,19 @@ def _patience() -> float:
     return max(redis.timeout, cache.transfer_timeout)
 
 
-def _answers(door: socket.socket, method: str, arguments: tuple[object, ...], seconds: float) -> Generator[Any]:
-    if (deadline := uploads.deadline.get()) is not None:
+def _answers(control: socket.socket, method: str, arguments: tuple[object, ...], seconds: float) -> Generator[Any]:
+    """Send a request on a socket of its own, and yield its answers, each within `seconds`."""
+    deadline = uploads.deadline.get()
+    if deadline is not None:
         seconds = max(deadline - time.monotonic(), 1e-6)
-    line, theirs = socket.socketpair()
-    with line, theirs, line.makefile("rb") as answers:
+    connection, theirs = socket.socketpair()
+    with connection, theirs, connection.makefile("rb") as answers:
         try:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno())
-            door.sendmsg([b"."], [rights], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            control.sendmsg([b"."], [rights], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             theirs.close()
-            line.settimeout(seconds)
-            line.sendall(pickle.dumps((method, arguments)), socket.MSG_NOSIGNAL)
+            connection.settimeout(seconds)
+            connection.sendall(pickle.dumps((method, arguments)), socket.MSG_NOSIGNAL)
             while True:
                 kind, answer = pickle.load(answers)
                 if kind is not None:

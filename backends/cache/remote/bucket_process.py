@@ -32,7 +32,7 @@ Page = list[tuple[str, int, float]]
 
 
 class _Bucket:
-    """Each method is a request, and yields its answers."""
+    """Serves requests from object storage. Each method is a request, and yields its answers."""
 
     def __init__(self, url: str, seconds: float) -> None:
         from obstore.store import from_url
@@ -64,7 +64,10 @@ class _Bucket:
 
 
 class _Folder:
-    """The same requests for `file://`. Paths count from the root. A file with `#` in its name is being written."""
+    """Serves the same requests for `file://`.
+
+    Paths count from the root. A file with `#` in its name is being written.
+    """
 
     def ready(self) -> Iterator[None]:
         yield None
@@ -109,7 +112,7 @@ class _Folder:
 
 
 def _never_waiting(path: str, flags: int) -> int:
-    """Open a file. If it is a named pipe, that would wait for a writer."""
+    """Open a file without blocking, as a named pipe would until it has a writer."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
@@ -118,7 +121,10 @@ def _revision(status: os.stat_result) -> dict[str, str]:
 
 
 def _replace_revision(draft: str, target: str, revision: object) -> None:
-    """Without locks on the mount, two machines may both succeed, which costs a compile."""
+    """Replace `target` by `draft` if it still has this revision, or else raise `FileExistsError`.
+
+    Without locks on the mount, two machines may both succeed, which costs a compile.
+    """
     mode = "r+b" if os.access(target, os.W_OK) else "rb"  # NFS locks only a file that is open for writing.
     with open(target, mode, buffering=0, opener=_never_waiting) as old:
         with suppress(OSError):
@@ -134,16 +140,17 @@ def _raise_unless_missing(error: OSError) -> None:
 
 
 def _serve(bucket: _Bucket | _Folder | Exception, descriptor: int) -> None:
-    with suppress(OSError), socket.socket(fileno=descriptor) as line, line.makefile("rb") as requests:
-        line.setblocking(True)
+    """Answer the one request on this socket. An error is sent as its class's name and its text."""
+    with suppress(OSError), socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as requests:
+        connection.setblocking(True)
         try:
             method, arguments = pickle.load(requests)
             if isinstance(bucket, Exception):
                 raise bucket
             for answer in getattr(bucket, method)(*arguments):
-                line.sendall(pickle.dumps((None, answer)))
+                connection.sendall(pickle.dumps((None, answer)))
         except BaseException as error:  # A panic of obstore's is no `Exception`.
-            line.sendall(pickle.dumps((type(error).__name__, str(error))))
+            connection.sendall(pickle.dumps((type(error).__name__, str(error))))
 
 
 def _main(descriptor: str, url: str, seconds: str) -> None:
@@ -151,10 +158,13 @@ def _main(descriptor: str, url: str, seconds: str) -> None:
         bucket: _Bucket | _Folder | Exception = _Folder() if url.startswith("file:") else _Bucket(url, float(seconds))
     except Exception as error:
         bucket = error
-    with socket.socket(fileno=int(descriptor)) as door:
-        while (message := socket.recv_fds(door, 1, 1))[0]:
-            for line in message[1]:
-                threading.Thread(target=_serve, args=(bucket, line)).start()
+    with socket.socket(fileno=int(descriptor)) as control:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+            if not message:
+                return
+            for each in descriptors:
+                threading.Thread(target=_serve, args=(bucket, each)).start()
 
 
 if __name__ == "__main__":

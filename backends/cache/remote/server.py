@@ -39,7 +39,7 @@ class Server(Tier):
     label = "remote"
 
     def __init__(self, transport: Transport, *, sealed: bool = True) -> None:
-        """Values that are not `sealed` are stored as they are, with no digest or signature."""
+        """Wrap a transport. Values that are not `sealed` are stored as they are, with no digest or signature."""
         self.transport, self._sealed = transport, sealed
         self._down = False
         self._retry_at = 0.0
@@ -56,25 +56,26 @@ class Server(Tier):
         self.transport.after_fork()
 
     def refusal(self) -> str | None:
-        """Say why this server must not be used with the present knobs, if so."""
+        """Return why this server must not be used with the present knobs, or None."""
         is_refused = unsigned.is_refused(self.transport.knob)
         return f"The remote cache {self.transport.name} {unsigned.REFUSAL}" if is_refused else None
 
     def admit(self) -> bool:
-        """Whether a job may use this server. Warns once if not."""
+        """Return whether a job may use this server. Warn once if not."""
         refusal = self.refusal()
         if refusal is not None:
             warn_once(f"cache-remote-unsigned:{self.transport.name}", refusal)
         return refusal is None
 
     def get_blobs(self, key: str, names: Sequence[str], limit: int = files.MAX_FILE_SIZE) -> dict[str, bytes]:
-        """Those of the named blobs that the server has and that pass their checks, in one round trip."""
+        """Return those of the named blobs that the server has and that pass their checks, in one round trip."""
         if not self._down:
             self._last_asked = key, names
         blobs = self.call(lambda: self.transport.get(key, names)) or {}
         found = {}
         for name in names:
-            if (blob := blobs.get(name)) is not None:
+            blob = blobs.get(name)
+            if blob is not None:
                 try:
                     as_it_is = not self._sealed and isinstance(blob, bytes | str)
                     found[name] = cast(bytes, blob) if as_it_is else signing.unseal(key, name, blob, limit)
@@ -83,6 +84,7 @@ class Server(Tier):
         return found
 
     def put_blob(self, key: str, name: str, data: bytes) -> None:
+        """Store a blob, unless the server cannot be written or has one of a newer format."""
         if not self.writable() or (key, name) in self._newer or len(data) >= files.MAX_FILE_SIZE:
             return
 
@@ -104,7 +106,7 @@ class Server(Tier):
         return self._down
 
     def was_refused(self, key: str) -> bool:
-        """Whether a value of this key came back and failed its checks."""
+        """Return whether a value of this key came back and failed its checks."""
         return key in self._refused
 
     def get(self, item: Item[T]) -> T | None:
@@ -116,8 +118,10 @@ class Server(Tier):
             return None
 
     def put(self, item: Item[T], value: T) -> None:
-        if self.writable() and len(data := item.pack(value)) < item.max_size:
-            self.put_blob(item.key, item.name, data)
+        if self.writable():
+            data = item.pack(value)
+            if len(data) < item.max_size:
+                self.put_blob(item.key, item.name, data)
 
     def remove(self, item: Item[T]) -> None:
         if self.writable():
@@ -131,7 +135,10 @@ class Server(Tier):
         answered = start
 
         def take() -> bool:
-            """A server that asks us to slow down is asked again, for as long as one request may take."""
+            """Try for the lease.
+
+            A server that asks us to slow down is asked again, for as long as one request may take.
+            """
             nonlocal answered
             try:
                 is_ours = self.transport.lease(*address, token, seconds)
@@ -158,7 +165,7 @@ class Server(Tier):
         return self._keep_lease(address, token, seconds) if taken else None
 
     def _keep_lease(self, address: tuple[str, str], token: bytes, seconds: float) -> Release:
-        """Renew a lease while this process lives, up to `cache.lock_timeout`."""
+        """Renew a lease while this process lives, up to `cache.lock_timeout`. Return the function that ends it."""
         released, pid, until = threading.Event(), os.getpid(), time.monotonic() + cache.lock_timeout
         self._leased[address] = threading.get_ident()
 
@@ -183,6 +190,7 @@ class Server(Tier):
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
+        """Turn any error in the block into a `ServerError` that names the server."""
         try:
             yield
         except Exception as error:
@@ -195,7 +203,7 @@ class Server(Tier):
             self._timed(lambda: self.transport.get(*_PROBE))
 
     def demand(self, request: Callable[[], T]) -> T:
-        """For a command, which has more time than a job and must not go on in silence. Raises `KnobError`."""
+        """Return the result of a command's request, or raise `KnobError`. A command has more time than a job."""
         with self._reporting():
             self.transport.prepare()
             if self.transport.is_far:
@@ -204,20 +212,23 @@ class Server(Tier):
             return within(seconds, request, f"no answer within {seconds:g} s (cache.transfer_timeout)")
 
     def listing(self) -> Iterator[Listed]:
-        """Raises `KnobError`."""
+        """Yield every value on the server. Raises `KnobError`."""
         self.demand(lambda: self.transport.get(*_PROBE))  # a listing does not tell a missing bucket from an empty one
         with self._reporting():
             yield from self.transport.listing()
 
     def _timed(self, request: Callable[[], T]) -> T:
-        """Socket timeouts do not cover name look-ups, a trickle of bytes or someone else's backend. A thread does."""
+        """Return the result of `request`, or raise `TimeoutError` after `redis.timeout`.
+
+        It runs in a thread: socket timeouts do not cover name look-ups, a trickle of bytes or someone else's backend.
+        """
         self.transport.prepare()
         if uploads.deadline.get() is not None:
             return request()
         return within(redis.timeout, request, f"no answer within {redis.timeout:g} s (redis.timeout)")
 
     def call(self, request: Callable[[], T], *, writing: bool = False) -> T | None:
-        """The result of `request`, or None if the server fails or is known to be down."""
+        """Return the result of a job's request, or None if the server fails or is known to be down."""
         if self._down:
             self._probe()
             return None
@@ -253,6 +264,7 @@ class Server(Tier):
         return not (self._down or redis.read_only) and time.monotonic() >= self._write_again_at
 
     def _refuse(self, key: str, name: str, error: Exception) -> None:
+        """Count and warn of a value that failed its checks. One of a newer format is then never overwritten."""
         if isinstance(error, NewerFormat):
             self._newer.add((key, name))
         if key not in self._refused:

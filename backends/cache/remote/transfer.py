@@ -1,4 +1,4 @@
-"""Many values at once between folders and a server, for commands. A server that fails raises `KnobError`."""
+"""Moves many values at once between folders and a server, for commands. A server that fails raises `KnobError`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from knobs.backends.cache import signing
 from knobs.backends.cache.copying import add_missing, has
-from knobs.backends.cache.entry import INDUCTOR, RECORDS, STOCK, Damaged, Entry, is_kernel, is_key, is_plain_name
+from knobs.backends.cache.entry import (
+    INDUCTOR,
+    MANIFEST_PREFIXES,
+    STOCK,
+    Damaged,
+    Entry,
+    is_kernel,
+    is_key,
+    is_plain_name,
+)
 from knobs.backends.cache.local import inventory, limits, places
 from knobs.backends.cache.local.inventory import Wanted
 from knobs.backends.cache.local.items import ENTRY, EntryItem
@@ -38,6 +47,8 @@ class Tunings(Protocol):
 
 @dataclass
 class Summary:
+    """What a push or a pull did."""
+
     entries: list[str] = field(default_factory=list)
     """The keys of the entries that were moved."""
     results: list[str] = field(default_factory=list)
@@ -100,15 +111,21 @@ class Transfer:
         results: dict[Any, Any] = {}
 
         def pull_one(listed: Listed) -> None:
-            key, record = listed.key, _record(listed)
+            key, manifest = listed.key, _manifest_name(listed)
             with self._skipping(key):
-                if has(store, key, record) if record else key in known:
+                is_present = has(store, key, manifest) if manifest else key in known
+                if is_present:
                     summary.present.append(key)
-                elif isinstance(value := self._fetch(listed), dict):
+                    return
+                value = self._fetch(listed)
+                if isinstance(value, dict):
                     results.update(value)
                     summary.results.append(key)
                 elif value and wanted.has(inventory.describe_entry(value)):
-                    (summary.entries if add_missing(config, key, [value]) else summary.present).append(key)
+                    if add_missing(config, key, [value]):
+                        summary.entries.append(key)
+                    else:
+                        summary.present.append(key)
 
         try:
             self._each(pull_one, self._listing(wanted))
@@ -120,41 +137,52 @@ class Transfer:
         return summary
 
     def entries(self, wanted: Wanted) -> list[Stored]:
-        """A listing shows no target, and no name of a graph. To select by those, an entry is downloaded."""
+        """Return the wanted entries on the server.
+
+        A listing shows no target, and no name of a graph. To select by those, an entry is downloaded.
+        """
 
         def describe(listed: Listed) -> Stored | None:
-            label = inventory.label_of(record := _record(listed))
-            if wanted.targets or (wanted.pattern and record.startswith(INDUCTOR)):
+            manifest = _manifest_name(listed)
+            label = inventory.label_of(manifest)
+            if wanted.targets or (wanted.pattern and manifest.startswith(INDUCTOR)):
                 with suppress(Damaged, NewerFormat):
-                    if isinstance(entry := self._fetch(listed), Entry):
+                    entry = self._fetch(listed)
+                    if isinstance(entry, Entry):
                         label = inventory.describe_entry(entry)
             else:
                 label = label._replace(target="")
             return Stored(listed.key, *label, listed.size, listed.written) if wanted.has(label) else None
 
-        return list(filter(None, self._each(describe, list(filter(_record, self._listing(wanted))))))
+        return list(filter(None, self._each(describe, list(filter(_manifest_name, self._listing(wanted))))))
 
     def verify(self) -> list[Verdict]:
         """Check every entry and result as a job would."""
         return self._each(self._verdict, self._listing())
 
     def _listing(self, wanted: Wanted | None = None) -> list[Listed]:
-        """The results, and the entries whose name may match. Whatever else the server holds is passed over."""
+        """List the results, and the entries whose name may match. Whatever else the server holds is passed over."""
 
         def may_match(listed: Listed) -> bool:
-            if not (record := _record(listed)):
+            manifest = _manifest_name(listed)
+            if not manifest:
                 return listed.name == self._tunings.VALUE_NAME
-            return not wanted or record.startswith(INDUCTOR) or wanted.has_name(inventory.label_of(record).name)
+            return not wanted or manifest.startswith(INDUCTOR) or wanted.has_name(inventory.label_of(manifest).name)
 
         return [each for each in self._server.listing() if is_key(each.key) and may_match(each)]
 
     def _fetch(self, listed: Listed) -> Entry | dict[Any, Any] | None:
-        """None if it has just expired. Raises `Damaged` or `NewerFormat`."""
+        """Download an entry or a tuning result.
+
+        Return None if it has just expired. Raises `Damaged` or `NewerFormat`.
+        """
         key, name = listed.key, listed.name
-        if (blob := self._server.demand(lambda: self._server.transport.get(key, [name])).get(name)) is None:
+        blob = self._server.demand(lambda: self._server.transport.get(key, [name])).get(name)
+        if blob is None:
             return None
-        if record := _record(listed):
-            return EntryItem(key, record).unpack(signing.unseal(key, name, blob, EntryItem.max_size))
+        manifest = _manifest_name(listed)
+        if manifest:
+            return EntryItem(key, manifest).unpack(signing.unseal(key, name, blob, EntryItem.max_size))
         return self._tunings.in_value(key, signing.unseal(key, name, blob, self._tunings.MAX_VALUE_SIZE))
 
     def _verdict(self, listed: Listed) -> Verdict:
@@ -167,6 +195,7 @@ class Transfer:
 
     @contextmanager
     def _skipping(self, key: str, *more: type[Exception]) -> Iterator[None]:
+        """List the key as skipped if the block finds its value damaged or newer, or raises one of `more`."""
         faults: tuple[type[Exception], ...] = (Damaged, NewerFormat, *more)
         try:
             yield
@@ -174,7 +203,7 @@ class Transfer:
             self._summary.skipped.append(f"{key}: {error}")
 
     def _each(self, work: Callable[[A], B], things: Sequence[A]) -> list[B]:
-        """The first error ends it."""
+        """Return `work` of each thing, done in threads. The first error ends them all."""
         done: list[B] = []
         with ThreadPoolExecutor(self._jobs) as threads:
             try:
@@ -186,7 +215,11 @@ class Transfer:
         return done
 
 
-def _record(listed: Listed) -> str:
-    """Empty unless it is an entry."""
-    record = listed.name.removeprefix(ENTRY)
-    return record if listed.name.startswith(ENTRY) and record.startswith(RECORDS) and is_plain_name(record) else ""
+def _manifest_name(listed: Listed) -> str:
+    """Return the name of the manifest if the value is an entry, or else ""."""
+    manifest = listed.name.removeprefix(ENTRY)
+    return (
+        manifest
+        if listed.name.startswith(ENTRY) and manifest.startswith(MANIFEST_PREFIXES) and is_plain_name(manifest)
+        else ""
+    )

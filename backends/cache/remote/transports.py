@@ -1,4 +1,4 @@
-"""Moving bytes to and from a server. These raise freely; `Server` checks, times and forgives them."""
+"""Moves bytes to and from a server. A transport raises freely; `Server` checks, times and forgives it."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ class Listed(NamedTuple):
 
 
 class Transport:
+    """What a kind of server must do to be a tier."""
+
     name: str
-    """For messages. Holds no secret."""
+    """What messages call the server. It holds no secret."""
     knob: str
-    """The one that names this kind of server."""
+    """The knob that names this kind of server."""
     has_leases = False
     can_list = False
     is_far = False
@@ -47,11 +49,11 @@ class Transport:
         """Delete a value, on a server where we may."""
 
     def listing(self) -> Iterator[Listed]:
-        """Every value, in no order. Each page must come within a time limit."""
+        """Yield every value, in no order. Each page must come within a time limit."""
         raise NotImplementedError
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
-        """Take the right to make a value, if nobody has it."""
+        """Take the right to make a value, if nobody has it. Return whether it is ours."""
         raise NotImplementedError
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
@@ -64,14 +66,15 @@ class Transport:
         """Let go of what belongs to the parent."""
 
     def is_refusal(self, error: Exception) -> bool:
-        """Whether a failed write shows a server that is up, and so can still be read."""
+        """Return whether a failed write shows a server that is up, and so can still be read."""
         return not isinstance(error, TimeoutError | ConnectionError)
 
     def is_busy(self, error: Exception) -> bool:
-        """Whether the server asks to be asked again later."""
+        """Return whether the server asks to be asked again later."""
         return False
 
     def explain(self, error: Exception) -> str:
+        """Return the error as short text that holds no secret."""
         return f"{type(error).__name__}: {str(error)[:300]}"
 
 
@@ -101,8 +104,8 @@ class RedisTransport(Transport):
         self._url = url or _url_of(host, port)
         self._timeout = timeout
         parts = urlsplit(self._url)
-        place = parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
-        self.name = f"at {place or 'an invalid address'} ({'redis.url' if url else 'redis.host'})"
+        location = parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
+        self.name = f"at {location or 'an invalid address'} ({'redis.url' if url else 'redis.host'})"
         passwords = [parts.password, unquote(parts.password or ""), *parse_qs(parts.query).get("password", [])]
         self._secrets = [password for password in passwords if password]
         # Before redis-py 6, any certificate of a trusted authority passes, whichever host it is for.
@@ -150,6 +153,7 @@ class RedisTransport(Transport):
             return self._client
 
     def _run(self, command: Callable[[Any], Any]) -> Any:
+        """Return `command(client)`. Connect anew and retry once if the server is part of a cluster, or was demoted."""
         client = self._connect()
         errors = self._library.exceptions
         try:
@@ -170,6 +174,7 @@ class RedisTransport(Transport):
 
     @staticmethod
     def _address(key: str, name: str) -> str:
+        """Return the Redis key of a value, by `redis.key_format`."""
         with suppress(LookupError, ValueError, AttributeError):
             address = settings.key_format.format(key=key, filename=name)
             if key in address and name in address:
@@ -200,7 +205,8 @@ class RedisTransport(Transport):
         parse = re.compile(fields.replace("\0", ".+").replace("\1", ".+")).fullmatch
         self._run(lambda client: client.mget([self._address("A", "a")]))  # finds out whether it is a cluster
         addresses = self._run(lambda client: set(client.scan_iter(pattern, count=1000, _type="string")))
-        matches = [match for address in addresses if (match := parse(address.decode(errors="replace")))]
+        parsed = (parse(address.decode(errors="replace")) for address in addresses)
+        matches = [match for match in parsed if match]
         batch = self._connect().pipeline(transaction=False)
         for match in matches:
             batch.strlen(match[0])
@@ -208,7 +214,10 @@ class RedisTransport(Transport):
             yield Listed(match["key"], match["name"], size, None)
 
     def lease(self, key: str, name: str, token: bytes, seconds: float) -> bool:
-        """One whose holder died on this machine, or that never expires, is ended for the next attempt."""
+        """Try to take the lease.
+
+        One whose holder died on this machine, or that never expires, is ended for the next try.
+        """
         address = self._address(key, name)
         if self._run(lambda client: client.set(address, token, nx=True, px=_milliseconds(seconds))):
             return True
@@ -224,7 +233,10 @@ class RedisTransport(Transport):
         return False
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:
-        """Two commands and no script, which managed servers may forbid. Losing the race costs one compile."""
+        """Renew or end the lease, if it is still ours.
+
+        This takes two commands and no script, which managed servers may forbid. Losing the race costs one compile.
+        """
         address = self._address(key, name)
         if self._run(lambda client: client.get(address)) == token:
             self._run(lambda client: client.pexpire(address, _milliseconds(seconds) if seconds else 0))
@@ -240,7 +252,7 @@ class RedisTransport(Transport):
 
 
 def _url_of(host: str, port: int) -> str:
-    """Empty if `host` is neither a name nor an address."""
+    """Return the URL of a host and port, or "" if `host` is neither a name nor an address."""
     with suppress(ValueError):
         return f"redis://[{ipaddress.IPv6Address(host.strip('[]'))}]:{port}"
     return f"redis://{host}:{port}" if re.fullmatch(r"[\w.-]+", host, re.ASCII) else ""

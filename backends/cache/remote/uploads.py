@@ -1,4 +1,4 @@
-"""Writes that go on behind the job. The process waits for them at exit, each until its deadline."""
+"""Runs writes in the background of the job. The process waits for them at exit, each until its deadline."""
 
 from __future__ import annotations
 
@@ -41,11 +41,11 @@ def start(key: str, work: Callable[[], object]) -> None:
     if deadline.get() is not None:
         work()
         return
-    context, pin, until = contextvars.copy_context(), FrozenKnobs(), time.monotonic() + cache.transfer_timeout
+    context, frozen, until = contextvars.copy_context(), FrozenKnobs(), time.monotonic() + cache.transfer_timeout
 
     def with_the_knobs_of_now() -> None:
         deadline.set(until)
-        with pin:
+        with frozen:
             work()
 
     with _changed:
@@ -62,17 +62,20 @@ def start(key: str, work: Callable[[], object]) -> None:
 
 
 def _work() -> None:
+    """Run queued writes, one at a time for each key, until none is left for this thread."""
     global _threads
     key = None
     while True:
         with _changed:
             _busy.discard(key)
-            if (task := next((each for each in _queue if each[0] not in _busy), None)) is None:
+            task = next((each for each in _queue if each[0] not in _busy), None)
+            if task is None:
                 _threads -= 1
                 _changed.notify_all()
                 return
             _queue.remove(task)
-            _busy.add(key := task[0])
+            key = task[0]
+            _busy.add(key)
         try:
             task[1]()
         except Exception as error:  # a warning that the job has made an error
