@@ -17,7 +17,7 @@ _shown: tuple[str, Handler | None] = ("off", None)
 
 
 def _logger() -> Logger | None:
-    """`None` while nobody can be listening, so that `logging` stays unloaded."""
+    """Return the logger, or `None` while nobody can be listening, so that `logging` stays unloaded."""
     global _shown
     wanted = runtime.log
     if wanted == "off" and "logging" not in sys.modules:
@@ -28,27 +28,33 @@ def _logger() -> Logger | None:
     if wanted != shown:
         handler = handler or logging.StreamHandler()
         handler.setFormatter(logging.Formatter("knobs[%(process)d]: %(message)s"))
-        (logger.removeHandler if wanted == "off" else logger.addHandler)(handler)
-        logger.setLevel("NOTSET" if wanted == "off" else wanted.upper())
+        if wanted == "off":
+            logger.removeHandler(handler)
+            logger.setLevel("NOTSET")
+        else:
+            logger.addHandler(handler)
+            logger.setLevel(wanted.upper())
         _shown = (wanted, handler)
     return logger
 
 
 def enabled(level: int) -> bool:
-    """Ask before working out what only a message needs."""
-    return (logger := _logger()) is not None and logger.isEnabledFor(level)
+    """Return whether messages of this level are shown. Ask before working out what only a message needs."""
+    logger = _logger()
+    return logger is not None and logger.isEnabledFor(level)
 
 
 def debug(message: str, *values: object) -> None:
-    """What happens all the time: a key's entries, a hit."""
+    """Log what happens all the time: a key's parts, a hit."""
     _write(DEBUG, message, values)
 
 
 def info(message: str, *values: object) -> None:
-    """What costs time: a miss, a wait, a fault of the remote tier."""
+    """Log what costs time: a miss, a wait, a fault of the remote tier."""
     _write(INFO, message, values)
 
 
 def _write(level: int, message: str, values: tuple[object, ...]) -> None:
-    if (logger := _logger()) and logger.isEnabledFor(level):
+    logger = _logger()
+    if logger and logger.isEnabledFor(level):
         logger.log(level, printable(message % values if values else message, keep=""), stacklevel=3)

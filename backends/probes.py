@@ -44,7 +44,7 @@ class _Hardware(NamedTuple):
 
 @functools.cache
 def _module(name: str) -> Any:
-    """A module, or None if it is missing or broken."""
+    """Return the named module, or None if it is missing or broken."""
     try:
         return importlib.import_module(name)
     except Exception:  # a broken install raises OSError, RuntimeError and more
@@ -70,37 +70,37 @@ def _host_tma_device() -> bool:
 
 
 def _cpu_has_descriptors() -> bool:
-    """Whether a CPU backend is registered whose compiler class says that it implements tensor descriptors."""
+    """Return whether a CPU backend is registered whose compiler class says that it implements tensor descriptors."""
     if _module("torch") is None or not has_triton_cpu_backend():
         return False
     return bool(getattr(_module("triton.backends").backends["cpu"].compiler, "supports_tensor_descriptors", False))
 
 
 def has_triton_package() -> bool:
-    """Whether Triton can be imported."""
+    """Return whether Triton can be imported."""
     return hasattr(_module("triton"), "jit")  # a stray folder named triton imports too
 
 
 def get_triton_version(fallback: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-    """Triton's major and minor version, or `fallback` without Triton."""
+    """Return Triton's major and minor version, or `fallback` without Triton."""
     match = re.match(r"(\d+)\.(\d+)", getattr(_module("triton"), "__version__", ""))
     return (int(match[1]), int(match[2])) if match else fallback
 
 
 def has_triton_cpu_backend() -> bool:
-    """Whether a backend named `cpu` is registered with Triton."""
+    """Return whether a backend named `cpu` is registered with Triton."""
     return has_triton_package() and "cpu" in _module("triton.backends").backends
 
 
 def has_triton_reduction_ordering() -> bool:
-    """Whether `triton.language.ReductionOrdering.INNER_TREE` exists."""
+    """Return whether `triton.language.ReductionOrdering.INNER_TREE` exists."""
     return _has("triton.language", "ReductionOrdering") and hasattr(
         _module("triton.language").ReductionOrdering, "INNER_TREE"
     )
 
 
 def has_triton() -> bool:
-    """Whether torch has a device that Triton can drive."""
+    """Return whether torch has a device that Triton can drive."""
     if not has_triton_package() or _module("torch") is None:
         return False
     if getattr(_module("torch._inductor.config"), "triton_disable_device_detection", False):
@@ -130,7 +130,7 @@ def _has_backend(interface: Any) -> bool:
 
 
 def has_triton_experimental_host_tma() -> bool:
-    """Whether the device has TMA, and Triton its first, experimental API for descriptors made on the host."""
+    """Return whether the device has TMA, and Triton its first, experimental API for descriptors made on the host."""
     name = "triton.tools.experimental_descriptor"
     if not (_host_tma_device() and _has(name, "create_1d_tma_descriptor", "create_2d_tma_descriptor")):
         return False
@@ -138,12 +138,12 @@ def has_triton_experimental_host_tma() -> bool:
 
 
 def has_triton_tensor_descriptor_host_tma() -> bool:
-    """Whether the device has TMA, and Triton `TensorDescriptor`."""
+    """Return whether the device has TMA, and Triton `TensorDescriptor`."""
     return _host_tma_device() and _has("triton.tools.tensor_descriptor", "TensorDescriptor")
 
 
 def has_triton_tma() -> bool:
-    """Whether descriptors can be made on the host, by either API."""
+    """Return whether descriptors can be made on the host, by either API."""
     return has_triton_tensor_descriptor_host_tma() or has_triton_experimental_host_tma()
 
 
@@ -152,18 +152,18 @@ def _device_tma_device() -> bool:
 
 
 def has_triton_stable_tma_api() -> bool:
-    """Whether a kernel can call `tl.make_tensor_descriptor` on this device."""
+    """Return whether a kernel can call `tl.make_tensor_descriptor` on this device."""
     return _device_tma_device() and _has("triton.language", "make_tensor_descriptor")
 
 
 def has_triton_tma_device() -> bool:
-    """Whether a kernel can make descriptors on this device, by either API."""
+    """Return whether a kernel can make descriptors on this device, by either API."""
     old_api = ("experimental_device_tensormap_create1d", "experimental_device_tensormap_create2d")
     return has_triton_stable_tma_api() or (_device_tma_device() and _has("triton.language.extra.cuda", *old_api))
 
 
 def has_datacenter_blackwell_tma_device() -> bool:
-    """Whether the GPU is a data centre's Blackwell, and Triton has descriptors on both host and device.
+    """Return whether the GPU is a data centre's Blackwell, and Triton has descriptors on both host and device.
 
     torch says which GPUs those are. For a torch that cannot, they are those of compute capability 10.x.
     """
@@ -174,7 +174,7 @@ def has_datacenter_blackwell_tma_device() -> bool:
 
 
 def triton_backend() -> Any:
-    """Triton's compiler backend for the current device."""
+    """Return Triton's compiler backend for the current device."""
     try:
         target = triton.current_target()
     except (ImportError, OSError) as error:
@@ -193,13 +193,13 @@ def _backend(target: Any, registered: tuple[type, ...]) -> Any:
 
 
 def triton_hash_with_backend() -> str:
-    """An upper-case SHA-256 of Triton's own key and the current backend's hash."""
+    """Return an upper-case SHA-256 of Triton's own key and the current backend's hash."""
     backend = triton_backend()
     return hashlib.sha256(f"{triton.own_key()}-{backend.hash()}".encode()).hexdigest().upper()
 
 
 def extern_libs_key(backend: Any = None) -> str:
-    """A key over the content of the libraries, such as libdevice, that `backend` links into kernels.
+    """Return a key over the content of the libraries, such as libdevice, that `backend` links into kernels.
 
     `triton_hash_with_backend()` does not cover them. `backend` is by default the current one.
     """

@@ -67,6 +67,7 @@ def run(
 
 
 def _wait(process: subprocess.Popen[bytes], timeout: float) -> int | None:
+    """Return the process's exit status. After `timeout`, kill it and return None."""
     try:
         return process.wait(timeout)
     except subprocess.TimeoutExpired:
@@ -89,7 +90,7 @@ def search_path() -> list[str]:
 
 
 def _absolute(entries: list[str]) -> list[str]:
-    """Leave out what Python's import passes over too: no text, no possible path, or under a folder that is gone."""
+    """Return the entries as absolute paths, without those that Python's import passes over too."""
     found = []
     for entry in entries:
         with contextlib.suppress(OSError, UnicodeError):

@@ -45,6 +45,7 @@ def keep() -> None:
 
 
 def forget() -> None:
+    """Unset the variable, and stop keeping it up to date."""
     global _unassigned, _published
     observers.observe(_publish, None)
     environ.put(VARIABLE.encode(), None)
@@ -52,13 +53,16 @@ def forget() -> None:
 
 
 def _at_startup() -> str:
-    if text := environ.at_startup(_slot.knob.key):
+    """Return what `cache.dir` was when this process started."""
+    text = environ.at_startup(_slot.knob.key)
+    if text:
         return os.path.expanduser(text)
-    from_files = (layer for layer in _slot.sources() if layer.origin == "file")
+    from_files = (source for source in _slot.sources() if source.origin == "file")
     return str(next(from_files, _slot.default()).value())
 
 
 def _publish(_: object) -> None:
+    """Bring the variable up to date after a change of `cache.dir`."""
     global _unassigned, _published
     with suppress(KnobError):
         origin = _slot.top().origin

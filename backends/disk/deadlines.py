@@ -1,4 +1,4 @@
-"""Waiting, always with an end."""
+"""Waits that always have an end."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ T = TypeVar("T")
 
 
 def _wait(wait: Callable[[float], object], seconds: float) -> None:
-    """Every wait passes through here. None fails by itself, so what it raises came from a signal's handler."""
+    """Call `wait(seconds)`. Every wait passes through here, so that `reraise_interruption` can recognise it."""
     wait(seconds)
 
 
 def reraise_interruption(error: BaseException) -> None:
-    """For an `except` around a wait: a test's timeout, which may well be an `OSError`, is no fault to get past."""
+    """Raise `error` again if a signal's handler raised it during a wait. No wait fails by itself.
+
+    Call this in an `except` around a wait: a test's timeout, which may well be an `OSError`, is no fault to get past.
+    """
     trace = error.__traceback__
     while trace is not None:
         if trace.tb_frame.f_code is _wait.__code__:
@@ -29,9 +32,13 @@ def attempts(deadline: float, longest_pause: float = 0.05) -> Iterator[int]:
     """Yield 0 at once, then 1, 2, ... after ever longer pauses, until `time.monotonic()` reaches `deadline`."""
     start, number = time.monotonic(), 0
     yield number
-    while (now := time.monotonic()) < deadline:
+    while True:
+        now = time.monotonic()
+        if now >= deadline:
+            return
         _wait(time.sleep, min(max((now - start) / 8, longest_pause / 16), longest_pause, deadline - now))
-        yield (number := number + 1)
+        number += 1
+        yield number
 
 
 def in_background(work: Callable[[], object]) -> threading.Thread:
@@ -42,7 +49,7 @@ def in_background(work: Callable[[], object]) -> threading.Thread:
 
 
 def within(seconds: float, call: Callable[[], T], too_late: str) -> T:
-    """`call()` in a thread that is left behind after `seconds`, with `TimeoutError(too_late)`."""
+    """Return `call()`, run in a thread. After `seconds`, leave that behind and raise `TimeoutError(too_late)`."""
     results: list[T] = []
     errors: list[BaseException] = []
 

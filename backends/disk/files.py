@@ -1,4 +1,4 @@
-"""Reading and writing single files so that no fault leaves half of one, and telling whose leftovers are whose."""
+"""Reads and writes single files so that no fault leaves half of one, and tells whose leftovers are whose."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class NotPlainFile(OSError):
 
 
 def read_file(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
-    """Read a regular file of at most `limit` bytes. A pipe in its place does not block."""
+    """Read a regular file of at most `limit` bytes. A pipe at that path does not block."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(fd)
@@ -40,7 +40,10 @@ def read_file(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
         if status.st_size > limit:
             raise NotPlainFile(f"{os.path.basename(path)} is longer than {limit} bytes")
         data = os.read(fd, status.st_size)
-        while len(data) < status.st_size and (more := os.read(fd, status.st_size - len(data))):
+        while len(data) < status.st_size:
+            more = os.read(fd, status.st_size - len(data))
+            if not more:
+                break
             data += more
         return data
     finally:
@@ -55,7 +58,7 @@ def read_or_empty(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
 
 
 def create(path: str, flags: int, mode: int = 0o666) -> int:
-    """Open `path`, making it and its folders if need be."""
+    """Open `path`, making it and its folders if need be. Return the descriptor."""
     flags |= os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
         return os.open(path, flags, mode)
@@ -66,7 +69,7 @@ def create(path: str, flags: int, mode: int = 0o666) -> int:
 
 @contextmanager
 def replacing(path: str, scratch: str, *, access_of: str | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` in one step, if the block ends well. Until then it lies in `scratch`.
+    """Yield a file that replaces `path` in one step, if the block ends well. Until then it lies in `scratch`.
 
     If the file `access_of` exists, the new one is at no time open to more users than that.
     """
@@ -118,7 +121,7 @@ def delete_at_exit(path: str) -> None:
 
 
 def names_in(folder: str) -> list[str]:
-    """The names in a folder; none if it is missing or cannot be read."""
+    """Return the names in a folder; none if it is missing or cannot be read."""
     try:
         return os.listdir(folder)
     except OSError:
@@ -126,13 +129,13 @@ def names_in(folder: str) -> list[str]:
 
 
 def refresh(folder: str) -> None:
-    """NFS believes a failed look-up for up to a minute, unless the folder in which it failed is opened."""
+    """Make NFS forget failed look-ups in `folder`. It believes them for up to a minute, unless the folder is opened."""
     with suppress(OSError):
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def age(path: str) -> float:
-    """Seconds since `path` was changed; 0 if it is gone."""
+    """Return the seconds since `path` was changed, or 0 if it is gone."""
     try:
         return time.time() - os.lstat(path).st_mtime
     except OSError:
@@ -149,7 +152,7 @@ def keep_newest(folder: str, count: int) -> None:
 
 @functools.cache
 def _pid_space() -> str:
-    """Names the set of processes whose ids mean something here: one boot of one machine, one container."""
+    """Return a name for the set of processes whose ids mean something here: one boot of one machine, one container."""
     parts = [os.uname().nodename]
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         parts += [file.read(), os.readlink("/proc/self/ns/pid")]
@@ -157,7 +160,7 @@ def _pid_space() -> str:
 
 
 def owner() -> str:
-    """This process, in a form that `is_abandoned` can judge later."""
+    """Return a name for this process, which `is_abandoned` can judge later."""
     return f"{_pid_space()}-{os.getpid()}"
 
 
@@ -166,7 +169,7 @@ def unique_name() -> str:
 
 
 def is_abandoned(owner_text: str, idle: float, patience: float = ABANDONED_AFTER) -> bool:
-    """Whether the process named by `owner_text` is dead. One on another machine counts so after `patience` idle."""
+    """Return whether the process named by `owner_text` is dead. One on another machine is, after `patience` idle."""
     match = _OWNER.match(owner_text)
     if match is None or match[1] != _pid_space():
         return idle > patience
@@ -182,12 +185,13 @@ def is_abandoned(owner_text: str, idle: float, patience: float = ABANDONED_AFTER
 def sweep(folder: str) -> None:
     """Delete what killed writers left. The folder may be the user's, so the whole name must be a `unique_name`."""
     for name in filter(_UNIQUE_NAME.fullmatch, names_in(folder)):
-        if is_abandoned(name, age(path := os.path.join(folder, name))):
+        path = os.path.join(folder, name)
+        if is_abandoned(name, age(path)):
             delete(path)
 
 
 def others_can_write(root: str, *paths: str) -> bool:
-    """Whether another user could have put one of `paths` there, by way of itself or a folder from `root` down."""
+    """Return whether another user can write to one of `paths`, or to a folder above it from `root` down."""
     top = Path(root)
     for each in {top, *(part for path in map(Path, paths) for part in (path, *path.parents) if top in part.parents)}:
         with suppress(OSError):
@@ -200,7 +204,7 @@ def others_can_write(root: str, *paths: str) -> bool:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of their own, and let that write to all their files."""
+    """Return whether the group is this user's alone. Many systems let such a group write to all the user's files."""
     with suppress(KeyError):
         group = grp.getgrgid(gid)
         return not group.gr_mem and group.gr_name == pwd.getpwuid(os.geteuid()).pw_name

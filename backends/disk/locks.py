@@ -30,7 +30,7 @@ class LocksUnsupported(OSError):
 
 
 def try_lock(fd: int, mode: int = fcntl.LOCK_EX) -> bool:
-    """The only call that takes a lock. It never waits."""
+    """Try to lock an open file without waiting, and return whether that worked. No other call takes a lock."""
     try:
         fcntl.flock(fd, mode | fcntl.LOCK_NB)
     except OSError as error:
@@ -42,7 +42,7 @@ def try_lock(fd: int, mode: int = fcntl.LOCK_EX) -> bool:
 
 @contextmanager
 def holding(fd: int, seconds: float) -> Iterator[bool]:
-    """Lock an open file for a block, for work that is safe without it. False if someone kept it for `seconds`."""
+    """Lock an open file for a block whose work is safe without it. Yield False if someone kept it for `seconds`."""
     try:
         in_time = True
         with suppress(LocksUnsupported):
@@ -64,25 +64,28 @@ class _Descriptor:
             _open.add(self)
 
     def take(self, path: str) -> bool:
+        """Try to lock the file, and return whether it was free."""
         try:
             return try_lock(self.fd)
         except LocksUnsupported as error:
             if error.errno != errno.EBADF:
                 raise
         # On another user's file, NFS gives only a shared lock. That shows when the file may be replaced by our own.
-        if (free := try_lock(self.fd, fcntl.LOCK_SH)) and self.is_at(path):
+        free = try_lock(self.fd, fcntl.LOCK_SH)
+        if free and self.is_at(path):
             with suppress(PermissionError):
                 os.unlink(path)
         return free
 
     def is_at(self, path: str) -> bool:
+        """Return whether the open file is still the one at `path`."""
         try:
             return os.path.samestat(os.fstat(self.fd), os.stat(path))
         except OSError:
             return False
 
     def close(self, *, unlock: bool = True) -> None:
-        """Unlocking first frees the lock also from copies of the descriptor in children that we never heard of."""
+        """Close the file. Unlocking it first frees the lock also from copies in children that we never heard of."""
         fd, self.fd = self.fd, -1
         if fd >= 0:
             with suppress(OSError):
@@ -115,7 +118,7 @@ class Lock:
         """For how many seconds someone else had it, at the last try."""
 
     def acquire(self, deadline: float = 0.0, give_up: Callable[[], bool] = lambda: False) -> bool:
-        """Wait for the lock until `deadline`, or until `give_up()` says that it is no longer wanted."""
+        """Wait for the lock until `deadline`, or until `give_up()` is true. Return whether it was taken."""
         if self.held_by_this_thread():
             return True
         descriptor, start = None, time.monotonic()
@@ -149,7 +152,7 @@ class Lock:
                 descriptor.close()
 
     def _is_free(self, descriptor: _Descriptor) -> bool:
-        """Lock the file, or close it if it is of no more use. False while someone else holds it."""
+        """Lock the file, or close it if it is of no more use. Return False while someone else holds it."""
         try:
             return descriptor.take(self._path)
         except OSError as error:
@@ -160,7 +163,7 @@ class Lock:
 
     @contextmanager
     def held(self, seconds: float = 0) -> Iterator[bool]:
-        """Hold the lock for a block if it can be had within `seconds`, and say whether it could."""
+        """Hold the lock for a block if it can be had within `seconds`, and yield whether it could."""
         deadline, by_folder = time.monotonic() + (0 if self._path in _stuck else seconds), False
         try:
             try:
@@ -178,9 +181,10 @@ class Lock:
                 files.delete(f"{self._path}-folder")
 
     def _make_folder(self) -> bool:
-        """Making a folder is atomic on the file systems that have no `flock`."""
+        """Try to lock by making a folder, which is atomic where there is no `flock`. Return whether that worked."""
         try:
-            os.mkdir(folder := f"{self._path}-folder")
+            folder = f"{self._path}-folder"
+            os.mkdir(folder)
         except FileExistsError:
             if files.age(folder) > _STALE_AFTER:
                 files.delete(folder)
@@ -211,7 +215,7 @@ class Lock:
 class EntryLock:
     """A lock on an entry's folder: shared by those who use the entry, exclusive for the one who evicts it.
 
-    Where folders cannot be locked, every pin succeeds.
+    Where folders cannot be locked, every lock counts as held.
     """
 
     __slots__ = ("_descriptor", "held")

@@ -31,7 +31,7 @@ def take(path: str, scratch: str, limit: int) -> bytes:
 
 
 def rotate(path: str, older: str, size: int) -> None:
-    """Let a log of more than `size` bytes take the place of `older`. Of writers who try at once, one does."""
+    """Rename a log of more than `size` bytes to `older`. Of writers who try at once, one does."""
     with Lock(f"{path}.lock").held() as ours:
         if ours and os.path.getsize(path) > size:
             os.replace(path, older)
