@@ -43,7 +43,7 @@ def build_library(
     flags: Iterable[str] = (),
     language: str = "c",
 ) -> str:
-    """As `load_module`, for a plain shared library: returns a path that `dlopen` accepts, and loads nothing."""
+    """Compile `source` to a plain shared library, cached as in `load_module`. Return a path that `dlopen` accepts."""
     request = make_request(name, include_dirs, library_dirs, libraries, flags, language, source=source)
     return loader.loadable_path(store.get_or_build(request.with_run_path()))
 
@@ -72,7 +72,7 @@ def build_for_backend(
 
 
 def compiler_identity(language: str = "c", flags: Iterable[str] = ()) -> str:
-    """A digest of the compiler, the `build` knobs, `flags` and the files that they name, for a backend's hash.
+    """Return a digest of the compiler, the `build` knobs, `flags` and the files they name, for a backend's hash.
 
     With `-march=native` and its kin, it covers this machine's processor too. It starts no process, except one cached
     run of the compiler if flags or variables name files or header folders.

@@ -1,4 +1,4 @@
-"""Which compiler to run, and what identifies it. Nothing here starts a process."""
+"""Finds the compiler to run, and what identifies it. Nothing here starts a process."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -68,19 +68,20 @@ class Compiler(NamedTuple):
     flags: tuple[str, ...]  # build.cflags or build.cxxflags
 
     def getenv(self, name: str) -> str | None:
-        """A variable as the compiler will see it."""
+        """Return a variable as the compiler will see it."""
         return dict(self.variables).get(name, getenv(name))
 
     def programs(self) -> list[str]:
+        """Return the paths of the programs that the command runs, launchers included."""
         return [path for word in self.command if word[:1] != "-" for path in _programs_behind(word)]
 
     def identity(self) -> str:
-        """A text that changes whenever a program that this runs does."""
+        """Return a text that changes whenever one of the compiler's programs does."""
         return repr([_describe(path) for path in self.programs()])
 
 
 def settings(language: str, flags: Iterable[str]) -> str:
-    """A text that changes whenever the knobs, the environment or the processor would give other code."""
+    """Return a text that changes whenever the knobs, the environment or the processor would give other code."""
     spec = get_language(language)
     words = [_words(spec.knob), list(flags), _words(spec.flags_knob)]
     cpu = _this_cpu() if "=native" in repr([with_response_files(each) for each in words]) else None
@@ -88,7 +89,7 @@ def settings(language: str, flags: Iterable[str]) -> str:
 
 
 def with_response_files(words: Iterable[str]) -> list[str]:
-    """`words`, and then those in each `@file` among them, however deep."""
+    """Return `words`, and then those in each `@file` among them, however deep."""
     expanded, seen = list(words), set()
     for word in expanded:  # which grows meanwhile
         for part in word.split(",") if word.startswith("-W") else [word]:
@@ -111,7 +112,7 @@ def get_language(language: str) -> Language:
 
 
 def language_of(path: str) -> str:
-    """The language of a source file, by its suffix."""
+    """Return the language of a source file, by its suffix."""
     for name, language in LANGUAGES.items():
         if path.endswith(language.suffixes):
             return name
@@ -119,13 +120,14 @@ def language_of(path: str) -> str:
 
 
 def find_compiler(language: str = "c") -> Compiler:
-    """The compiler for `language`: the knob's, else the first of the usual ones on PATH."""
+    """Return the compiler for `language`: the knob's, else the first of the usual ones on PATH."""
     spec = get_language(language)
     flags = tuple(_words(spec.flags_knob))
     words = _words(spec.knob)
     if not words:
         for name in spec.programs:
-            if path := next(_on_path(name), None):
+            path = next(_on_path(name), None)
+            if path:
                 return Compiler((path,), (), flags)
         raise NoCompiler(
             f"Failed to find {spec.title} compiler: none of {', '.join(spec.programs)} is on PATH. "
@@ -142,7 +144,7 @@ def find_compiler(language: str = "c") -> Compiler:
 
 
 def _words(knob: str) -> list[str]:
-    """A knob's text, split as a shell would split it, but with nothing expanded or run."""
+    """Return a knob's text, split as a shell would split it, but with nothing expanded or run."""
     text = (getattr(build, knob) or "").strip()
     if not text:
         return []
@@ -157,7 +159,9 @@ def _words(knob: str) -> list[str]:
 
 
 def _require(word: str, language: str) -> str:
-    if path := next(_on_path(word), None):
+    """Return the path of the program `word`, or raise `BuildError`."""
+    path = next(_on_path(word), None)
+    if path:
         return path
     knob = LANGUAGES[language].knob
     problem = "is not an executable file" if os.sep in word else "is not on PATH"
@@ -168,7 +172,7 @@ def _require(word: str, language: str) -> str:
 
 
 def _on_path(word: str) -> Iterator[str]:
-    """Every executable that `word` can mean, best first."""
+    """Yield every executable that `word` can mean, best first."""
     word = os.path.expanduser(word)
     for folder in [""] if os.sep in word else (getenv("PATH") or os.defpath).split(os.pathsep):
         path = os.path.join(folder, word)
@@ -177,7 +181,7 @@ def _on_path(word: str) -> Iterator[str]:
 
 
 def _programs_behind(word: str) -> Iterator[str]:
-    """The file that `word` runs and, if that is a launcher or a script in a compiler's name, the next of that name."""
+    """Yield the file that `word` runs and, if that is a launcher or a script, the others of that name on PATH."""
     first = next(_on_path(word), None)
     if first is None:
         return
@@ -192,5 +196,5 @@ def _describe(path: str) -> tuple[str, int, int]:
 
 
 def _this_cpu() -> str:
-    """What `-march=native` depends on."""
+    """Return what `-march=native` depends on."""
     return "".join(line for line in cpuinfo() if line.startswith(_CPU_FIELDS)) or os.uname().nodename

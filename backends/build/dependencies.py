@@ -1,4 +1,4 @@
-"""Which files and folders a finished build depended on."""
+"""Finds the files and folders that a finished build depended on."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ SYSTEM_HEADERS = ("/usr/include/", "/usr/lib/")
 
 
 def read_rule(text: str) -> list[str]:
-    """The prerequisites in the make rule that `cc -MD` writes."""
+    """Return the prerequisites in the make rule that `cc -MD` writes."""
     rule = text.replace("\\\n", " ").partition("\n")[0].partition(": ")[2]
     if "\\" not in rule and "$" not in rule:
         return rule.split()
@@ -40,7 +40,7 @@ def _words(request: Request, compiler: Compiler | None) -> list[str]:
 
 
 def named_files(request: Request, compiler: Compiler | None) -> list[str]:
-    """Files that flags name: headers, objects, sources, `@file`, `-Wl,--version-script=file`, plugins and the like."""
+    """Return the files that flags name: headers, objects, sources, `@file`, linker scripts, plugins and the like."""
     words = _words(request, compiler)
     outputs = {at + (word in ("-MF", "-MJ")) for at, word in enumerate(words) if _OUTPUT_OPTION.match(word)}
     words = [word for at, word in enumerate(words) if at not in outputs]
@@ -53,7 +53,7 @@ def named_files(request: Request, compiler: Compiler | None) -> list[str]:
 
 
 def reaches_files(request: Request, compiler: Compiler) -> bool:
-    """Whether flags or variables can make the compiler read a file that it would not read without them."""
+    """Return whether flags or variables can make the compiler read a file that it would not read without them."""
     options = ("-I", "-i", "-L", "-l", "-Wl,-l", "-Wp,", "--include", "--sysroot")
     named = any(word.startswith(options) for word in _words(request, compiler)) or named_files(request, compiler)
     return bool(named or _folders_in(compiler, HEADER_VARIABLES))
@@ -62,7 +62,7 @@ def reaches_files(request: Request, compiler: Compiler) -> bool:
 def collect(
     request: Request, compiler: Compiler | None, reported: list[str] | None
 ) -> tuple[list[str], frozenset[str]]:
-    """The paths to watch, and the names that matter in the folders among them.
+    """Return the paths to watch, and the names that matter in the folders among them.
 
     `reported` is the compiler's own list of headers. Without one, as from `build.impl`, `#include` lines are followed.
     """
@@ -91,18 +91,17 @@ def collect(
     library_dirs = [*request.library_dirs, *_values(words, "-L"), *_folders_in(compiler, ["LIBRARY_PATH"])]
     libraries = _libraries([*map(library_flag, request.libraries), *words], [*library_dirs, *SYSTEM_LIBRARY_DIRS])
     by_path = [library_flag(library) for library in request.libraries if os.sep in library]
-    return list(
-        dict.fromkeys(
-            [*headers, *named, *(compiler.programs() if compiler else ()), *by_path, *libraries, *sorted(folders)]
-        )
-    ), names
+    programs = compiler.programs() if compiler else []
+    paths = [*headers, *named, *programs, *by_path, *libraries, *sorted(folders)]
+    return list(dict.fromkeys(paths)), names
 
 
 def _values(words: Sequence[str], *options: str) -> Iterator[str]:
-    """The values of options that are written `-Ivalue` or `-I value`."""
+    """Yield the values of options that are written `-Ivalue` or `-I value`."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         for option in options:
-            if word.startswith(option) and (value := word[len(option) :] or following):
+            value = word[len(option) :] or following
+            if word.startswith(option) and value:
                 yield value
 
 
@@ -112,7 +111,7 @@ def _folders_in(compiler: Compiler | None, variables: Iterable[str]) -> list[str
 
 
 def _follow(pending: list[tuple[str, bytes]], folders: Sequence[str]) -> tuple[list[str], set[str]]:
-    """Every header in `folders` that these sources could include, whatever their conditions, and the names tried."""
+    """Return every header in `folders` that these sources could include under any condition, and the names tried."""
     found: dict[str, None] = {}
     tried: set[str] = set()
     while pending:
@@ -128,7 +127,7 @@ def _follow(pending: list[tuple[str, bytes]], folders: Sequence[str]) -> tuple[l
 
 
 def _subfolders(folder: str, names: frozenset[str], depth: int) -> Iterator[str]:
-    """`folder`, and the folders below it in which a new file could hide a header that was used."""
+    """Yield `folder`, and the folders below it in which a new file could hide a header that was used."""
     yield folder
     try:
         children = [os.path.join(folder, name) for name in names.intersection(os.listdir(folder))] if depth else []
@@ -139,7 +138,7 @@ def _subfolders(folder: str, names: frozenset[str], depth: int) -> Iterator[str]
 
 
 def _libraries(words: Sequence[str], folders: Sequence[str]) -> Iterator[str]:
-    """For each `-l`, the paths that the linker tries, up to the folder where it succeeds."""
+    """Yield the paths that the linker tries for each `-l`, up to the folder where it succeeds."""
     for name in _values(words, "-l"):
         files = [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"]
         for folder in folders:

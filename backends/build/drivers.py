@@ -1,4 +1,4 @@
-"""The builder behind the calling conventions of `triton.runtime.build`."""
+"""Offers the builder under the calling conventions of `triton.runtime.build`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from knobs.namespaces import build
 Arguments = Mapping[str, Any]
 
 _LIBCUDA = ("cuda", "libcuda.so.1", "libcuda.so")
-_ahead = ContextVar("knobs.building_ahead", default=False)
+_for_another_machine = ContextVar("knobs.building_ahead", default=False)
 
 
 class BuiltAhead(BaseException):
@@ -26,27 +26,27 @@ class BuiltAhead(BaseException):
 
 @contextlib.contextmanager
 def building_ahead() -> Iterator[None]:
-    """In this block a driver's module is built for another machine, and so neither linked to libcuda nor loaded."""
-    token = _ahead.set(True)
+    """Within this block, build a driver's module for another machine: neither link it to libcuda nor load it."""
+    token = _for_another_machine.set(True)
     try:
         yield
     finally:
-        _ahead.reset(token)
+        _for_another_machine.reset(token)
 
 
 def libcuda_dirs() -> list[str]:
     from knobs.backends.build.libcuda import find_libcuda
 
-    return [] if _ahead.get() else [os.path.dirname(find_libcuda())]
+    return [] if _for_another_machine.get() else [os.path.dirname(find_libcuda())]
 
 
 def module(arguments: Arguments) -> ModuleType:
-    """For `compile_module_from_src` and `compile_module_from_file`."""
+    """Build and import a module, as Triton's `compile_module_from_src` and `compile_module_from_file` do."""
     request = _request(arguments, arguments.get("src_path"))
-    if _ahead.get():
+    if _for_another_machine.get():
         store.get_or_build(_unlinked(request))
         raise BuiltAhead
-    built = store.get_or_build(request, lambda: _built_ahead(request))
+    built = store.get_or_build(request, lambda: _prebuilt_unlinked(request))
     try:
         return loader.load(built)
     except LoadError as error:
@@ -58,6 +58,7 @@ def module(arguments: Arguments) -> ModuleType:
 
 
 def _unlinked(request: Request) -> Request:
+    """Return the request without libcuda among its libraries."""
     if not set(request.libraries).intersection(_LIBCUDA):
         return request
     from knobs.backends.build.libcuda import link_name
@@ -68,10 +69,15 @@ def _unlinked(request: Request) -> Request:
     )
 
 
-def _built_ahead(request: Request) -> loader.Built | None:
-    if build.impl is not None or (unlinked := _unlinked(request)) is request:
+def _prebuilt_unlinked(request: Request) -> loader.Built | None:
+    """Return the module that `knobs warm` built without libcuda, if there is one, and load libcuda for it."""
+    if build.impl is not None:
         return None
-    if built := store.prebuilt(unlinked):
+    unlinked = _unlinked(request)
+    if unlinked is request:
+        return None
+    built = store.prebuilt(unlinked)
+    if built:
         _load_libcuda(os.RTLD_GLOBAL)  # where the module will find its functions
     return built
 
@@ -88,12 +94,12 @@ def _load_libcuda(mode: int) -> None:
 
 
 def library(arguments: Arguments) -> str:
-    """For `compile_so_from_src` and `compile_so_from_file`."""
+    """Build a library and return its path, as Triton's `compile_so_from_src` and `compile_so_from_file` do."""
     return loader.loadable_path(store.get_or_build(_request(arguments, arguments.get("src_path"))))
 
 
 def uncached(arguments: Arguments) -> str:
-    """For `_build`, which backends outside Triton call."""
+    """Build a file and return the result's path, as Triton's `_build` does. Backends outside Triton call that."""
     from knobs.backends.build.run import compile_file
 
     request = _request(arguments, arguments["src"])
@@ -102,6 +108,7 @@ def uncached(arguments: Arguments) -> str:
 
 
 def _request(arguments: Arguments, path: str | None) -> Request:
+    """Return the request that the arguments of one of Triton's functions describe."""
     library_dirs = list(arguments.get("library_dirs") or ())
     libraries = list(arguments.get("libraries") or ())
     for index, name in enumerate(libraries):

@@ -43,7 +43,7 @@ _CONDA = {"c": "conda-forge::c-compiler", "c++": "conda-forge::cxx-compiler", "p
 
 
 def install_hint(part: str) -> str:
-    """How to install `part`: "c", "c++" or "python" (its headers)."""
+    """Return the commands that install `part` here: "c", "c++" or "python" (its headers)."""
     commands = {
         tool: f"`{verb} {name}`" for (tool, verb), name in zip(_INSTALLERS.items(), _PACKAGES[part], strict=True)
     }

@@ -1,4 +1,4 @@
-"""`build.impl`: a function of the user's that takes the compiler's place."""
+"""Calls `build.impl`, a function of the user's that builds instead of the compiler."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ _inside = ContextVar("inside build.impl", default=False)
 
 
 def choose_compiler(language: str) -> Compiler | None:
-    """The compiler, or None if `build.impl` does the work. An impl that calls the builder gets the compiler."""
+    """Return the compiler, or None if `build.impl` does the work. An impl that calls the builder gets the compiler."""
     return None if build.impl is not None and not _inside.get() else find_compiler(language)
 
 
 def identity() -> str:
-    """What can be known of `build.impl` without running it: its code and the plain values that it reads."""
+    """Return a digest of `build.impl`'s code and the plain values that it reads, without running it."""
     from knobs.backends.kernels import python_code
 
     return python_code.describe(build.impl, skips_state=True).digest or _THIS_PROCESS
 
 
 def call(request: Request, src: str, folder: str) -> str:
+    """Have `build.impl` build `src` into `folder`, and return the shared object's path."""
     function = build.impl
     assert function is not None
     flags = [flag for flag in request.flags if not flag.startswith(("-Xlinker", "-rpath="))]

@@ -20,7 +20,9 @@ Input = Sequence[str]
 ABSENT = "absent"
 
 
-def record(paths: Iterable[str], names: frozenset[str], started_ns: int, in_full: Container[str]) -> list[Input] | None:
+def describe(
+    paths: Iterable[str], names: frozenset[str], started_ns: int, in_full: Container[str]
+) -> list[Input] | None:
     """Describe `paths`, or return None if one changed during the build, which may have read either version.
 
     Those `in_full` count by their content even if they are shared libraries.
@@ -42,13 +44,16 @@ def record(paths: Iterable[str], names: frozenset[str], started_ns: int, in_full
         folder, name = os.path.split(path)
         ways.add(os.path.abspath(path))
         ways.add(real(path) if os.path.islink(path) else os.path.normpath(os.path.join(real(folder), name)))
-    while ways := ways - {"/", "//"}:  # A link or a folder on the way to a file can be swapped too.
+    roots = {"/", "//"}
+    ways -= roots
+    while ways:  # A link or a folder on the way to a file can be swapped too.
         touched |= ways
-        ways = set(map(os.path.dirname, ways))
+        ways = set(map(os.path.dirname, ways)) - roots
     return None if any(_was_replaced(path, started_ns) for path in touched) else inputs
 
 
 def _was_replaced(path: str, since_ns: int) -> bool:
+    """Return whether `path` has changed since `since_ns`. A folder that only gained or lost files has not."""
     try:
         found = os.lstat(path)
     except OSError:
@@ -58,17 +63,18 @@ def _was_replaced(path: str, since_ns: int) -> bool:
 
 
 def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, str]]:
-    """The inputs that are no longer as recorded, each with its present state."""
+    """Return the inputs that are no longer as described, each with its present state."""
     changed = []
     wanted = frozenset(names)
-    for path, short_cut, recorded in inputs:
+    for path, short_cut, described in inputs:
         try:
-            if _text(status := stamp(path)) == short_cut:
+            status = stamp(path)
+            if _text(status) == short_cut:
                 continue
-            state = _state(path, status, wanted, in_full=" " not in recorded and recorded != ABSENT)
+            state = _state(path, status, wanted, in_full=" " not in described and described != ABSENT)
         except OSError:
             state = ABSENT
-        if state != recorded:
+        if state != described:
             changed.append((path, state))
     return changed
 
@@ -78,6 +84,7 @@ def _text(status: Stamp) -> str:
 
 
 def _state(path: str, status: Stamp, names: frozenset[str], in_full: bool) -> str:
+    """Return the text that stands for a file's content, or for which of `names` a folder holds."""
     if stat.S_ISDIR(status.mode):
         return hashlib.sha256(os.fsencode("/".join(sorted(names.intersection(os.listdir(path)))))).hexdigest()[:32]
     if not stat.S_ISREG(status.mode):

@@ -1,4 +1,4 @@
-"""Finding the NVIDIA driver's library."""
+"""Finds the NVIDIA driver's library."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ _USUAL_DIRS = (
 
 
 def find_libcuda(strict: bool = False) -> str:
-    """The path of libcuda: in `nvidia.libcuda_path`, else where the dynamic loader would look, else a usual place.
+    """Return libcuda's path: in `nvidia.libcuda_path`, else where the dynamic loader looks, else in a usual folder.
 
     Unless `strict`, a wrong `nvidia.libcuda_path` is only a warning while there is a libcuda elsewhere.
     """
-    if chosen := nvidia.libcuda_path:
+    chosen = nvidia.libcuda_path
+    if chosen:
         for path in (os.path.join(chosen, NAME), os.path.join(chosen, "libcuda.so"), chosen):
             if os.path.isfile(path):
                 return path
@@ -57,7 +58,7 @@ def find_libcuda(strict: bool = False) -> str:
 
 
 def link_name(folders: Iterable[str]) -> str | None:
-    """The name under which `folders` hold libcuda. Drivers in containers often lack the plain `libcuda.so`."""
+    """Return the name under which `folders` hold libcuda. Drivers in containers often lack the plain `libcuda.so`."""
     names = (name for folder in folders for name in (NAME, "libcuda.so") if os.path.isfile(os.path.join(folder, name)))
     return next(names, None)
 
@@ -69,14 +70,14 @@ def _candidates() -> Iterator[str]:
 
 
 def _in_loader_cache() -> Iterator[str]:
-    """What `ldconfig -p` would list. In every version of the file, paths are plain NUL-terminated strings."""
+    """Yield libcuda's paths as `ldconfig -p` would. In every version of its file, they are NUL-terminated strings."""
     strings = read_or_empty(_LOADER_CACHE).split(b"\0")
     ending = f"/{NAME}".encode()
     yield from (os.fsdecode(text) for text in strings if text.endswith(ending))
 
 
 def _elf_kind(path: str) -> bytes:
-    """An ELF file's magic number, word size and machine."""
+    """Return an ELF file's magic number, word size and machine."""
     try:
         with open(path, "rb") as file:
             header = file.read(20)
@@ -91,6 +92,6 @@ def _own_kind() -> bytes:
 
 
 def _fits(path: str) -> bool:
-    """Whether this process could load `path`: drivers install a 32-bit copy too, and containers leave empty ones."""
+    """Return whether this process could load `path`. Drivers add a 32-bit copy, and containers leave empty ones."""
     kind = _elf_kind(path)
     return kind.startswith(b"\x7fELF") and _own_kind() in (kind, b"")

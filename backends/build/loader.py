@@ -1,4 +1,4 @@
-"""Importing a built module, also from a file system that does not allow it."""
+"""Imports a built module, also from a file system that does not allow it."""
 
 import os
 import sys
@@ -55,11 +55,12 @@ def load(built: Built) -> ModuleType:
 
 
 def loadable_path(built: Built) -> str:
-    """A path from which the dynamic loader accepts `built`."""
+    """Return a path from which the dynamic loader accepts `built`."""
     return built.path if built.path and not is_noexec(built.path) else _private_copy(built)
 
 
 def _import_anywhere(built: Built) -> ModuleType:
+    """Import the module from the cache, or from a copy if it cannot be loaded there."""
     if built.path is not None:
         try:
             return _import(built.name, built.path)
@@ -86,7 +87,7 @@ def _import(name: str, path: str) -> ModuleType:
 
 
 def exec_folders() -> list[str]:
-    """Where a module may be copied to be loaded."""
+    """Return the folders to which a module may be copied to be loaded."""
     if build.exec_dir:
         return [build.exec_dir]
     usual = [getenv("TMPDIR"), "/tmp", getenv("XDG_RUNTIME_DIR"), "/var/tmp", "/dev/shm"]
@@ -94,6 +95,7 @@ def exec_folders() -> list[str]:
 
 
 def _private_copy(built: Built) -> str:
+    """Return the path of a copy of `built` in a folder that allows programs. It is deleted at exit."""
     import tempfile
 
     if os.path.exists(_copies.get(built.filename, "")):
@@ -126,6 +128,7 @@ def _private_copy(built: Built) -> str:
 
 
 def _advice(built: Built, error: ImportError) -> str:
+    """Return the fix for a failed import, or "" if none is known."""
     text = str(error)
     if "PyInit_" in text:
         return f" The source must define PyInit_{built.name}."

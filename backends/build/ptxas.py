@@ -1,4 +1,4 @@
-"""Whether a ptxas can assemble for a GPU."""
+"""Checks whether a ptxas can assemble for a GPU."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ _VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas_blackwell": "TRITON_PTXAS_BLA
 
 
 def assembler_for(capability: int) -> str:
-    """The knob of the `nvidia` namespace that Triton reads to assemble for a GPU."""
+    """Return the knob of the `nvidia` namespace that Triton reads to assemble for a GPU."""
     return "ptxas_blackwell" if triton.uses_second_ptxas(capability) else "ptxas"
 
 
 def deciding_knob(capability: int) -> str:
-    """The knob to change for another assembler: `ptxas_blackwell` follows `ptxas` while only that one is set."""
+    """Return the knob to change for another assembler: `ptxas_blackwell` follows `ptxas` while only that one is set."""
     is_set = {knob: registry.find(f"nvidia.{knob}").top().origin != "default" for knob in _VARIABLES}
     return "ptxas" if is_set["ptxas"] and not is_set["ptxas_blackwell"] else assembler_for(capability)
 
@@ -62,7 +62,10 @@ def check_ptxas(path: str, version: str, capability: int, knob: str = "ptxas") -
 
 def check_ptx_version(ptx_version: int, capability: int) -> None:
     """Raise if a kernel's `ptx_version` option is from before `capability`."""
-    if capability in _FIRST and ptx_version < (need := _FIRST[capability][1]):
+    if capability not in _FIRST:
+        return
+    need = _FIRST[capability][1]
+    if ptx_version < need:
         raise BuildError(
             f"ptx_version={ptx_version} is too old for sm_{capability}, which needs {need} or later. "
             "Raise that option of the kernel, or leave it out."
@@ -70,6 +73,7 @@ def check_ptx_version(ptx_version: int, capability: int) -> None:
 
 
 def unknown_to_triton(version: str) -> BuildError:
+    """Return the error for a ptxas whose PTX version this Triton does not know."""
     age = "old" if int(version.partition(".")[0]) < 10 else "new"
     return BuildError(
         f"ptxas {version} is too {age} for Triton {release.full_version()}, which does not know its PTX version. Unset "

@@ -14,7 +14,7 @@ ABI = (SUFFIX, sys.hexversion, sys.base_prefix)
 
 
 def header_folders() -> list[str]:
-    """Where this Python's headers may be, best first."""
+    """Return the folders where this Python's headers may be, best first."""
     import sysconfig
 
     name = f"python{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}"
@@ -29,7 +29,7 @@ def header_folders() -> list[str]:
 
 
 def find_headers() -> str | None:
-    """The folder that holds `Python.h`."""
+    """Return the folder that holds `Python.h`, or None."""
     return next((folder for folder in header_folders() if os.path.isfile(os.path.join(folder, "Python.h"))), None)
 
 

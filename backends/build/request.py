@@ -25,11 +25,11 @@ class Request(NamedTuple):
 
     @property
     def search_dirs(self) -> tuple[str, ...]:
-        """The caller's header folders, then the knobs'."""
+        """The header folders: the caller's, then the knobs'."""
         return (*self.include_dirs, *sorted(build.backend_dirs))
 
     def with_run_path(self) -> "Request":
-        """The same, with the module told to look in `library_dirs` when it is loaded, too."""
+        """Return the same request, with the module told to look in `library_dirs` when it is loaded, too."""
         extra = [word for folder in self.library_dirs for word in ("-Xlinker", f"-rpath={folder}")]
         return self._replace(flags=(*self.flags, *extra))
 
@@ -45,7 +45,7 @@ def make_request(
     source: str | None = None,
     path: StrPath | None = None,
 ) -> Request:
-    """Check a caller's arguments. The code is the file `path` if there is one, else the text `source`."""
+    """Check a caller's arguments, and return them as a request. The code is the file `path`, else the text `source`."""
     if not (isinstance(name, str) and name.isascii() and name.isidentifier() and len(name) <= MAX_NAME):
         raise KnobValueError(
             f"{name!r:.200} cannot name a module. Use the NAME of the source's PyInit_NAME function: "
@@ -76,13 +76,14 @@ def make_request(
 
 
 def library_flag(library: str) -> str:
-    """The argument that links `library`: a short name ("m"), a file name ("libcuda.so.1") or a path."""
+    """Return the argument that links `library`: a short name ("m"), a file name ("libcuda.so.1") or a path."""
     if os.sep in library:
         return library
     return f"-l:{library}" if re.search(r"\.(a|so(\.\d+)*)$", library) and library[0] != ":" else f"-l{library}"
 
 
 def _texts(argument: str, items: Iterable[StrPath | None] | None) -> tuple[str, ...]:
+    """Return the items of a list argument as texts, without any `None`. Raises `KnobValueError`."""
     if items is None:
         return ()
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):

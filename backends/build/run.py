@@ -1,4 +1,4 @@
-"""Running the compiler, or the user's `build.impl`, once."""
+"""Runs the compiler, or the user's `build.impl`, once."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_OUTPUT = 20_000
 
 
 def compile_apart(request: Request, compiler: Compiler | None) -> tuple[bytes, list[str] | None, int]:
-    """Build in a temporary folder. Returns the shared object's bytes, the headers read, and when the build began."""
+    """Build in a temporary folder. Return the shared object's bytes, the headers read, and when the build began."""
     try:
         scratch = tempfile.TemporaryDirectory(prefix="knobs-build-", ignore_cleanup_errors=True)
     except OSError as error:
@@ -46,7 +46,7 @@ def _no_scratch(error: OSError) -> BuildError:
 
 
 def compile_file(request: Request, compiler: Compiler | None, src: str, folder: str) -> tuple[str, list[str] | None]:
-    """Build `src` into `folder`. Returns the shared object, and the headers read if the compiler listed them."""
+    """Build `src` into `folder`. Return the shared object, and the headers read if the compiler listed them."""
     if compiler is None:
         return impl.call(request, src, folder), None
     target = os.path.join(folder, request.name + python.SUFFIX)
@@ -75,7 +75,7 @@ def compile_file(request: Request, compiler: Compiler | None, src: str, folder: 
 
 
 def execute(command: Sequence[str], compiler: Compiler, timeout: float | None) -> tuple[int, str]:
-    """Run `command` without a shell; returns its exit status and all that it printed."""
+    """Run `command` without a shell. Return its exit status and all that it printed."""
     try:
         process = subprocess.Popen(
             command,
@@ -105,6 +105,7 @@ def execute(command: Sequence[str], compiler: Compiler, timeout: float | None) -
 
 
 def _headers(rule: str, src: str) -> list[str] | None:
+    """Return the headers that the compiler listed in the file `rule`, or None if that list cannot be used."""
     paths = dependencies.read_rule(os.fsdecode(files.read_or_empty(rule)))
     # The list is of no use if it describes another source, or holds a name that make's syntax cannot carry.
     if src not in paths or not all(os.access(path, os.F_OK) for path in paths):
@@ -125,7 +126,7 @@ def _failure(request: Request, command: list[str], status: int, output: str) -> 
 
 
 def _advice(request: Request, output: str) -> str:
-    """The fix, when the compiler's words show that a package is missing."""
+    """Return the fix if the compiler's output shows that a package is missing, or else ""."""
     if re.search(r"error.*\bPython\.h\b(?!:\d)", output) and python.find_headers() is None:
         return str(python.missing_headers())
     if re.search(r"(cannot|unable to) find (library )?-l(cuda|:libcuda\.so\S*)(:|\s|$)", output):

@@ -1,4 +1,4 @@
-"""Built modules in the cache.
+"""Keeps built modules in the cache.
 
 Only the compiler knows which headers a source reads, so a look-up walks a chain. The first key covers the request
 and the settings. The entry there lists the compiler and the inputs of its build. If some have changed since, their
@@ -30,8 +30,8 @@ from knobs.namespaces import cache
 
 # Part of every key, so releases with different formats never read or overwrite each other's entries.
 FORMAT = 1
-MANIFEST = "module.meta"  # JSON, but a file that ends in .json is taken for a kernel's metadata
-_MAX_MANIFEST_SIZE = 8 << 20
+DESCRIPTION = "module.meta"  # JSON, but a file that ends in .json is taken for a kernel's metadata
+_MAX_DESCRIPTION_SIZE = 8 << 20
 _SYSTEM = ("/usr/include/", "/usr/local/include/", "/usr/lib/", "/usr/lib64/", "/lib/", "/lib64/")
 
 
@@ -42,11 +42,12 @@ class _Entry(NamedTuple):
 
 
 def get_or_build(request: Request, spare: Callable[[], Built | None] = lambda: None) -> Built:
-    """The shared object for `request`, from the cache if it has the right one. `spare` is asked before a build."""
+    """Return the shared object for `request`, from the cache if it has the right one. Try `spare` before a build."""
     try:
         compiler = impl.choose_compiler(request.language)
     except NoCompiler:
-        if built := prebuilt(request) or spare():
+        built = prebuilt(request) or spare()
+        if built:
             return built
         raise
     key, maker = _first_key(request, by_impl=compiler is None), _maker(compiler)
@@ -63,26 +64,28 @@ def get_or_build(request: Request, spare: Callable[[], Built | None] = lambda: N
 
 
 def find(request: Request) -> Built | None:
-    """As `get_or_build`, but only from the cache's folders. It builds nothing, and waits for nobody who does."""
+    """Return the shared object for `request` if the cache's folders have it. Build nothing, and wait for nobody."""
     try:
         compiler = impl.choose_compiler(request.language)
     except NoCompiler:
         return prebuilt(request)
     key, maker = _first_key(request, by_impl=compiler is None), _maker(compiler)
-    while entry := _look_up(request.name, key, only_looks=True)[1]:
+    while True:
+        _, entry = _look_up(request.name, key, only_looks=True)
+        if entry is None:
+            return None
         if entry.maker == maker and not entry.changes:
             return entry.built
         key = _digest(key, maker, entry.changes)
-    return None
 
 
 def uncached(name: str, data: bytes) -> Built:
-    """A shared object that the cache does not hold."""
+    """Return `data` as a shared object that the cache does not hold."""
     return Built(name, _filename(name, data), data, None)
 
 
 def toolchain_state(language: str, flags: Iterable[str]) -> tuple[str, list[Stamp]]:
-    """A digest of what turns a source into a module: the compiler or `build.impl`, the flags, the knobs, their files.
+    """Return a digest of what turns a source into a module: the compiler or `build.impl`, flags, knobs, their files.
 
     With it come the files' stamps, which show a change even if it is undone.
     """
@@ -103,12 +106,15 @@ def toolchain_state(language: str, flags: Iterable[str]) -> tuple[str, list[Stam
 
 @functools.lru_cache(64)
 def _first_seen(maker: object, content: str, folder: str) -> str:
-    """The content that the compiler had when the cache in `folder` first met it."""
+    """Return the content that the compiler had when the cache in `folder` first met it."""
     return remembered(f"content of {maker}", [], lambda: content)
 
 
 def _files_behind_flags(probe: Request, compiler: Compiler) -> list[str]:
-    """Only the compiler knows which headers a flag brings in, so an empty library is built with them, and cached."""
+    """Return the files that the flags make the compiler read.
+
+    Only the compiler knows which headers a flag brings in, so an empty library is built with them, and cached.
+    """
     words = (*compiler.command[1:], *compiler.flags, *probe.flags)
     if all(word.startswith(("-m", "-O")) for word in words) and not any(
         map(compiler.getenv, compilers.HEADER_VARIABLES)
@@ -136,6 +142,7 @@ def _digest(*parts: object) -> bytes:
 
 
 def _maker(compiler: Compiler | None) -> str:
+    """Return a digest that identifies the compiler, or else `build.impl`."""
     return _digest(compiler.identity() if compiler else impl.identity()).hex()
 
 
@@ -145,7 +152,7 @@ def _first_key(request: Request, by_impl: bool) -> bytes:
 
 
 def prebuilt(request: Request) -> Built | None:
-    """For an image that ships a cache and no toolchain: a module whose inputs match, as far as they are still there."""
+    """Return a cached module whose inputs match as far as they are still there, for an image without a toolchain."""
     manager, entry = _look_up(request.name, _first_key(request, by_impl=False))
     _release(manager)
     if entry and all(state == inputs.ABSENT or f"{path}/".startswith(_SYSTEM) for path, state in entry.changes):
@@ -160,10 +167,16 @@ def _release(manager: Any) -> None:
 
 
 def _look_up(name: str, key: bytes, *, only_looks: bool = False) -> tuple[Any, _Entry | None]:
+    """Return the key's cache manager, and its entry if it has a whole one.
+
+    After a miss, the manager may hold a lock.
+    """
     try:
         manager = manager_for(key.hex())
-        is_ours = only_looks and isinstance(manager, FileCacheManager)
-        group = (manager.look_in_folders if is_ours else manager.get_group)(f"{name}.module")
+        if only_looks and isinstance(manager, FileCacheManager):
+            group = manager.look_in_folders(f"{name}.module")
+        else:
+            group = manager.get_group(f"{name}.module")
     except OSError as error:
         reraise_interruption(error)
         _warn_uncached(error)
@@ -171,19 +184,20 @@ def _look_up(name: str, key: bytes, *, only_looks: bool = False) -> tuple[Any, _
     if not group:
         return manager, None
     try:
-        manifest = json.loads(read_file(group[MANIFEST], _MAX_MANIFEST_SIZE))
-        data = read_file(path := group[manifest["file"]])
-        if manifest["format"] != FORMAT or manifest["file"] != _filename(name, data):
+        description = json.loads(read_file(group[DESCRIPTION], _MAX_DESCRIPTION_SIZE))
+        path = group[description["file"]]
+        data = read_file(path)
+        if description["format"] != FORMAT or description["file"] != _filename(name, data):
             raise ValueError("its content is not what was built")
-        maker = manifest["maker"]
-        changes = inputs.changes(manifest["inputs"], manifest["names"])
-        paths = tuple(each[0] for each in manifest["inputs"])
+        maker = description["maker"]
+        changes = inputs.changes(description["inputs"], description["names"])
+        paths = tuple(each[0] for each in description["inputs"])
     except FileNotFoundError:  # pruned just now
         return manager, None
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         warn_once(f"damaged module {key.hex()}", f"The cached module {name} is damaged ({error}). Building it again.")
         return manager, None
-    return manager, _Entry(Built(name, manifest["file"], data, path, paths), maker, changes)
+    return manager, _Entry(Built(name, description["file"], data, path, paths), maker, changes)
 
 
 def _filename(name: str, data: bytes) -> str:
@@ -195,6 +209,7 @@ def build_uncached(request: Request, compiler: Compiler | None) -> Built:
 
 
 def _build(request: Request, compiler: Compiler | None, manager: Any, maker: str) -> Built:
+    """Build the module, and store it through `manager` unless an input changed meanwhile."""
     from knobs.backends.build import dependencies, run
 
     named = dependencies.named_files(request, compiler)
@@ -204,20 +219,21 @@ def _build(request: Request, compiler: Compiler | None, manager: Any, maker: str
     if manager is None:
         return built
     paths, names = dependencies.collect(request, compiler, headers)
-    built, recorded = built._replace(inputs=tuple(paths)), inputs.record(paths, names, started_ns, named)
-    if recorded is None or not _source_is_unchanged(request) or _stamps(named) != before or _maker(compiler) != maker:
+    built = built._replace(inputs=tuple(paths))
+    states = inputs.describe(paths, names, started_ns, named)
+    if states is None or not _source_is_unchanged(request) or _stamps(named) != before or _maker(compiler) != maker:
         return built
-    manifest = {
+    description = {
         "format": FORMAT,
         "name": request.name,
         "file": built.filename,
         "maker": maker,
-        "inputs": recorded,
+        "inputs": states,
         "names": sorted(names),
     }
     try:
         group = {
-            MANIFEST: manager.put(json.dumps(manifest).encode(), MANIFEST, binary=True),
+            DESCRIPTION: manager.put(json.dumps(description).encode(), DESCRIPTION, binary=True),
             built.filename: manager.put(data, built.filename, binary=True),
         }
         manager.put_group(f"{request.name}.module", group)

@@ -223,8 +223,8 @@ DAMAGE = {
     "cut": ("*.so", lambda data: data[: len(data) // 3]),
     "flipped": ("*.so", lambda data: data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]),
     "empty": ("*.so", lambda data: b""),
-    "manifest-cut": (store.MANIFEST, lambda data: data[:30]),
-    "manifest-of-another-shape": (store.MANIFEST, lambda data: b"[]"),
+    "description-cut": (store.DESCRIPTION, lambda data: data[:30]),
+    "description-of-another-shape": (store.DESCRIPTION, lambda data: b"[]"),
 }
 
 
