@@ -1,4 +1,4 @@
-"""Which build of Triton made a kernel or a tuning result. Each serves only that build."""
+"""Tells which build of Triton made a kernel or a tuning result. Each serves only that build."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Build(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Build:
-        """From `3.9.0 (build DIGEST)`, as a kernel's note has it, or `3.9.0 DIGEST`, as a tuning result has."""
+        """Parse `3.9.0 (build DIGEST)`, as a kernel's note has it, or `3.9.0 DIGEST`, as a tuning result has."""
         version, _, rest = text.partition(" ")
         return cls(version.partition("+")[0], rest.removeprefix("(build ")[:12])
 
@@ -37,7 +37,7 @@ class Build(NamedTuple):
         return same_version and (not self.digest or self == _installed())
 
     def is_among(self, names: Sequence[str]) -> bool:
-        """A name is `installed`, a version such as 3.6 or 3.6.0, or the start of a digest."""
+        """Return whether a name fits this build: `installed`, a version such as 3.6 or 3.6.0, or a digest's start."""
         return any(
             self.is_installed()
             if name == INSTALLED
@@ -52,7 +52,7 @@ def _installed() -> Build:
 
 
 def of_kernel(store: Store, key: str, kernel: str) -> Build | None:
-    """`None` if the entry cannot be read."""
+    """Return the build that made a kernel's entry, or `None` if that cannot be read."""
     name = f"{kernel}.json"
     with suppress(Damaged, OSError, LookupError, TypeError):
         return Build.parse(str(parse_json(store.notes(key, GROUP + name)[NOTE], NOTE)["system"]["triton"]))
@@ -62,7 +62,10 @@ def of_kernel(store: Store, key: str, kernel: str) -> Build | None:
 
 
 def checked_names(texts: Sequence[str], present: Collection[Build]) -> list[str]:
-    """Refuses a name that fits none of the builds that are `present`: a typo must not select nothing, or prune all."""
+    """Return the builds' names in their plain form. Refuse one that fits none of those that are `present`.
+
+    A typo must not select nothing, or prune all.
+    """
     names = [re.sub(r"^v|\+.*", "", text.strip().lower()) for text in texts]
     for text, name in zip(texts, names, strict=True):
         if name == INSTALLED and release.full_version() is None:

@@ -16,7 +16,7 @@ from knobs.namespaces import cache
 
 
 class AlsoByName:
-    """Stands for a compile's dump manager, and writes each file a second time."""
+    """Wraps a compile's dump manager, and writes each file a second time, to a folder named for the variant."""
 
     def __init__(self, manager: Any, call: Compile) -> None:
         self._manager, self._call, self._folder = manager, call, ""

@@ -24,7 +24,7 @@ class Listed(NamedTuple):
 
 
 def listing(stores: Sequence[Store], key: str = "") -> list[Listed]:
-    """Every kernel's entry whose key starts with `key`, from the first folder that has it.
+    """Return every kernel's entry whose key starts with `key`, from the first folder that has it.
 
     `key` may be in either letter case, or be the `hash` of a compiled kernel.
     """
@@ -39,7 +39,7 @@ def listing(stores: Sequence[Store], key: str = "") -> list[Listed]:
 
 
 def read_all(entries: Iterable[Listed], advance: Callable[[], object] = lambda: None) -> list[Variant]:
-    """One that cannot be read is passed over with a warning."""
+    """Read the variants of the entries. One that cannot be read is passed over with a warning."""
     variants = []
     for entry in entries:
         try:
@@ -51,7 +51,7 @@ def read_all(entries: Iterable[Listed], advance: Callable[[], object] = lambda: 
 
 
 def only(entries: Sequence[Listed], asked: str) -> Variant:
-    """The one variant that `asked` has found."""
+    """Return the one variant that `asked` has found. Raises `KnobError` if it has found several."""
     if len(entries) > 1:
         some = ", ".join(
             f"{each.key[: max(variant.SHORT_KEY, len(asked) + 2)]} ({each.kernel})" for each in entries[:6]

@@ -42,12 +42,13 @@ _DEFINES = re.compile(r"(?:, %[\w$.-]+)*(?::\d+)? = |: ")
 class _Line(NamedTuple):
     text: str
     shape: str
-    """Without its names."""
+    """The text without its names."""
     names: list[tuple[str, int]]
-    """Each with how often it has been defined, since MLIR uses a name again in the next loop or function."""
+    """Each name with how often it has been defined, since MLIR uses one again in the next loop or function."""
 
 
 def without_locations(data: bytes, stage: str) -> list[str]:
+    """Return the lines of a stage without source locations, debug information and blank lines."""
     text = re.sub(_NOISE.get(stage, _MLIR_NOISE), "", data.decode(errors="replace"), flags=re.MULTILINE)
     return [line.rstrip().expandtabs(4) for line in text.split("\n") if line.strip()]
 
@@ -64,7 +65,7 @@ def _lines(data: bytes, stage: str) -> list[_Line]:
 
 
 def _alike(old: list[_Line], new: list[_Line], aligned: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Those of the aligned lines whose names correspond as they did before. Swapped operands do not."""
+    """Yield those of the aligned lines whose names correspond as they did before. Swapped operands do not."""
     forward: dict[object, object] = {}
     backward: dict[object, object] = {}
     for i, j in aligned:
@@ -84,7 +85,7 @@ def _differ(old: bytes, new: bytes, stage: str) -> bool:
 
 
 def differing_stages(old: Variant, new: Variant) -> Iterator[str]:
-    """Of the stages that both have, in the order in which they were made. A cubin is named as `sass`.
+    """Yield the stages in which two variants differ, in the order in which they were made. A cubin is named `sass`.
 
     `source` is left out: it is `ttir` before dead code is removed.
     """
@@ -95,7 +96,7 @@ def differing_stages(old: Variant, new: Variant) -> Iterator[str]:
 
 
 def unified(old: bytes, new: bytes, stage: str) -> list[str]:
-    """The lines of a unified diff. Its line numbers count the IR without locations."""
+    """Return the lines of a unified diff. Its line numbers count the IR without locations."""
     a, b = _lines(old, stage), _lines(new, stage)
     shapes = [line.shape for line in a], [line.shape for line in b]
     blocks = difflib.SequenceMatcher(None, *shapes, autojunk=len(b) > _LONG).get_matching_blocks()

@@ -13,10 +13,11 @@ _HINTS = {"tt.divisibility=16": "%16", "tt.pointer_range=32": "<2GiB"}
 _MAX_NAME = 150
 
 Words = dict[tuple[str, str], str]
-"""By the kind of ingredient and its name."""
+"""A variant's words, by the kind of ingredient and its name."""
 
 
 def _settings(made_of: Ingredients, options: Collection[str]) -> Words:
+    """Return the words for a variant's constants, its knobs, and the named options."""
     tables = {
         "constant": made_of.constants,
         "option": {name: text for name, text in made_of.options.items() if name in options},
@@ -26,7 +27,7 @@ def _settings(made_of: Ingredients, options: Collection[str]) -> Words:
 
 
 def _circumstances(made_of: Ingredients) -> Words:
-    """What is worth a word only where it differs."""
+    """Return the words that are worth showing only where variants differ in them."""
     words = {("global", name): f"{name}={text}" for name, text in made_of.globals.items()}
     for name, kind in made_of.signature.items():
         words["argument", name] = name + (kind if kind.startswith("=") else f":{kind}")
@@ -39,6 +40,7 @@ def _circumstances(made_of: Ingredients) -> Words:
 
 
 def _last_resort(made_of: Ingredients) -> Words:
+    """Return the words that tell apart variants which have the same label otherwise."""
     words = {("digest", name): f"{name}={text[:6]}" for name, text in made_of.digests.items() if name != "order"}
     words |= {("system", name): f"{name}={digest(text, 6)}" for name, text in made_of.system.items()}
     options = {("option", name): f"{name}={text}" for name, text in made_of.options.items()}
@@ -46,7 +48,7 @@ def _last_resort(made_of: Ingredients) -> Words:
 
 
 def tell_apart(variants: Sequence[Ingredients]) -> tuple[str, list[str]]:
-    """The constants, chosen options and knobs that all have in common; and for each, what it does not share."""
+    """Return the constants, chosen options and knobs that all variants share; and for each, what it does not."""
     options = {name for each in variants for name in each.chosen}
     settings = [_settings(each, options) for each in variants]
     labels = _unshared([words | _circumstances(each) for words, each in zip(settings, variants, strict=True)], variants)
@@ -54,15 +56,15 @@ def tell_apart(variants: Sequence[Ingredients]) -> tuple[str, list[str]]:
     for index, (label, each) in enumerate(zip(labels, variants, strict=True)):
         alike.setdefault((label, each.system.get("target")), []).append(index)
     for indices in alike.values():
-        twins = [variants[index] for index in indices]
-        for index, more in zip(indices, _unshared(list(map(_last_resort, twins)), twins), strict=True):
+        lookalikes = [variants[index] for index in indices]
+        for index, more in zip(indices, _unshared(list(map(_last_resort, lookalikes)), lookalikes), strict=True):
             labels[index] = f"{labels[index]} {more}".strip()
     common = [word for name, word in settings[0].items() if all(words.get(name) == word for words in settings)]
     return " ".join(common), labels
 
 
 def _unshared(tables: list[Words], variants: Sequence[Ingredients]) -> list[str]:
-    """A hint counts only within a target, since only AMD's have some."""
+    """Return for each variant the words that not all have. A hint counts within a target, as only AMD's have some."""
     seen: dict[object, set[str | None]] = {}
     names = {name for words in tables for name in words}
 
@@ -79,7 +81,7 @@ def _unshared(tables: list[Words], variants: Sequence[Ingredients]) -> list[str]
 
 
 def arguments(made_of: Ingredients) -> str:
-    """Such as `x:*fp16%16 n=1`."""
+    """Return a variant's arguments with their types and hints, such as `x:*fp16%16 n=1`."""
     words = _circumstances(made_of)
     return " ".join(
         words["argument", name] + "".join(_HINTS.get(hint, f":{hint}") for hint in made_of.hints.get(name, "").split())
@@ -88,7 +90,7 @@ def arguments(made_of: Ingredients) -> str:
 
 
 def folder_name(made_of: Ingredients, key: str) -> str:
-    """Such as `sm90,num_warps=8,BLOCK=64,JPC756XO`. It is safe in a shell, and unique even when it is cut."""
+    """Return a name such as `sm90,num_warps=8,BLOCK=64,JPC756XO`. It is safe in a shell, and unique even when cut."""
     settings = _settings(made_of, made_of.chosen)
     settings.pop(("knob", "compilation.dump_ir"), None)  # every dump has it
     words = sorted(settings.items(), key=lambda each: each[0][0] == "constant")

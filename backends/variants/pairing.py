@@ -18,11 +18,13 @@ RESOURCES = ("spills", "registers", "shared")
 
 
 class Pair(NamedTuple):
+    """An old and a new variant that serve the same call."""
+
     before: Variant
     after: Variant
 
     def ingredients(self) -> tuple[Ingredients, Ingredients]:
-        """As much as is known of both."""
+        """Return the ingredients of both variants, as far as they are known of both."""
         noted = self.before.noted and self.after.noted
         return (self.before.made_of, self.after.made_of) if noted else (self.before.plain, self.after.plain)
 
@@ -40,7 +42,10 @@ class Pair(NamedTuple):
         return [resource for resource in RESOURCES if resource in among and self.rise(resource) > 0]
 
     def harm(self, watched: Collection[str]) -> tuple[float, ...]:
-        """More spills are worst; then the largest rise of anything else, as a share. No change comes last."""
+        """Return a key that sorts the worst change highest.
+
+        More spills are worst; then the largest rise of anything else, as a share. No change is lowest.
+        """
         shares = [self.rise(name) / max(self.amounts(name)[0] or 0, 1) for name in RESOURCES[1:]]
         spills, changed = self.rise("spills"), any(map(self.rise, RESOURCES))
         return bool(self.rises(watched)), max(spills, 0), max(0, *shares), changed, spills, sum(shares)
@@ -53,7 +58,7 @@ class Paired(NamedTuple):
 
 
 def pair_up(before: Sequence[Variant], after: Sequence[Variant]) -> Paired:
-    """Each variant of `after` gets the nearest of `before` that serves the same call."""
+    """Pair each variant of `after` with the nearest of `before` that serves the same call."""
     noted = {(each.kernel, each.target): True for each in (*before, *after)}
     noted |= {(each.kernel, each.target): False for each in (*before, *after) if not each.noted}
     outline = functools.cache(lambda index: _outline(everything[index]))
@@ -74,7 +79,8 @@ def pair_up(before: Sequence[Variant], after: Sequence[Variant]) -> Paired:
     for new, variant in enumerate(after, len(before)):
         fitting = [old for old in calls.get(call(new), ()) if _same_options(Pair(before[old], variant))]
         if fitting:
-            used.add(nearest := min(fitting, key=functools.partial(distance, new=new)))
+            nearest = min(fitting, key=functools.partial(distance, new=new))
+            used.add(nearest)
             pairs.append(Pair(before[nearest], variant))
         else:
             added.append(variant)
@@ -82,14 +88,17 @@ def pair_up(before: Sequence[Variant], after: Sequence[Variant]) -> Paired:
 
 
 def _call(made_of: Ingredients) -> object:
-    """Without `tt.pointer_range`, which a knob decides on, and with the type of a boolean as any release spells it."""
+    """Return what identifies the call that a variant serves: its types, constants and alignment.
+
+    `tt.pointer_range` is left out, since a knob decides on it. A boolean's type counts as any release spells it.
+    """
     types = {name: {"u1": "i1"}.get(kind, kind) for name, kind in made_of.signature.items()}
     aligned = frozenset(name for name, hints in made_of.hints.items() if "tt.divisibility" in hints)
     return frozenset(types.items()), frozenset(made_of.constants.items()), aligned
 
 
 def _same_options(pair: Pair) -> bool:
-    """An option that neither caller chose follows the knobs and the release."""
+    """Return whether the options that either caller chose are equal. The others follow the knobs and the release."""
     old, new = pair.ingredients()
     chosen = (old.chosen.keys() | new.chosen.keys()) & old.options.keys() & new.options.keys()
     return all(old.options[name] == new.options[name] for name in chosen)

@@ -1,4 +1,4 @@
-"""The registers and spills of a compiled kernel, read from its binary with no GPU and no tool."""
+"""Reads the registers and spills of a compiled kernel from its binary, with no GPU and no tool."""
 
 from __future__ import annotations
 
@@ -15,18 +15,19 @@ _MSGPACK_WIDTHS = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}
 
 
 class Resources(NamedTuple):
-    """`None` stands for what a binary does not tell, as one for the CPU does not."""
+    """What a kernel uses. `None` stands for what its binary does not tell, as one for the CPU does not."""
 
     registers: int | None = None
-    """Of one thread; on AMD, the vector registers."""
+    """The registers of one thread; on AMD, the vector registers."""
     spills: int | None = None
     """Triton's `n_spills`, the stack in words of 4 bytes; but 0 if no register is spilled to it."""
     shared: int | None = None
     stack: int | None = None
-    """Bytes of one thread. `printf` and some `sin` and `cos` have a stack without a spill."""
+    """One thread's stack in bytes. `printf` and some `sin` and `cos` have a stack without a spill."""
 
 
 def of_kernel(stages: dict[str, bytes], shared: int | None) -> Resources:
+    """Return what a kernel uses, from its files by stage and its metadata's `shared`."""
     for stage, read in (("cubin", _of_cubin), ("hsaco", _of_hsaco)):
         with suppress(LookupError, ValueError, OverflowError, struct.error):
             registers, stack, spilled = read(_sections(stages[stage]))
@@ -35,7 +36,7 @@ def of_kernel(stages: dict[str, bytes], shared: int | None) -> Resources:
 
 
 def machine_code(elf: bytes) -> list[bytes]:
-    """A binary's instructions, without the paths, lines and times that it also holds."""
+    """Return a binary's instructions, without the paths, lines and times that it also holds."""
     with suppress(LookupError, ValueError, OverflowError, struct.error):
         return [bytes(section) for name, section in sorted(_sections(elf).items()) if name.startswith(b".text")]
     return [elf]
@@ -52,6 +53,8 @@ def _sections(elf: bytes) -> dict[bytes, memoryview]:
 
 
 def _of_cubin(sections: dict[bytes, memoryview]) -> tuple[int, int, bool]:
+    """Return a cubin's registers, its stack in bytes, and whether it spills."""
+
     def largest(attribute: int) -> int:  # Each body is a function's symbol, then the number.
         bodies = _attributes(sections[b".nv.info"], attribute)
         return max(int.from_bytes(body[4:8], "little") for body in bodies)
@@ -76,6 +79,7 @@ def _attributes(section: memoryview, wanted: int) -> Iterator[memoryview]:
 
 
 def _of_hsaco(sections: dict[bytes, memoryview]) -> tuple[int, int, bool]:
+    """Return an hsaco's vector registers, its stack in bytes, and whether it spills."""
     note = bytes(sections[b".note"])
 
     def number(field: bytes) -> int:  # The note is MessagePack, where a value follows its key.

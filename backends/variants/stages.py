@@ -1,4 +1,4 @@
-"""One stage of a variant: a cached file, or the SASS of its cubin."""
+"""Reads one stage of a variant: a cached file, or the SASS of its cubin."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ def names(variant: Variant) -> list[str]:
 
 
 def content(variant: Variant, stage: str) -> bytes:
-    if stage not in (known := names(variant)):
+    known = names(variant)
+    if stage not in known:
         hint = did_you_mean(stage, known)
         raise KnobError(
             f"{variant.kernel} {variant.short_key} ({variant.target}) has no stage {stage!r}, only {', '.join(known)}. "

@@ -32,12 +32,13 @@ class Variant(NamedTuple):
     resources: Resources
     seconds: float | None
     stages: tuple[str, ...]
-    """In the order in which they were made."""
+    """The names of its stages, in the order in which they were made."""
     store: Store
     written: float
 
     @property
     def noted(self) -> bool:
+        """Whether the entry has our note of its ingredients."""
         return self.made_of is not self.plain
 
     @property
@@ -45,7 +46,7 @@ class Variant(NamedTuple):
         return self.key[:SHORT_KEY]
 
     def files(self) -> dict[str, bytes]:
-        """By stage. They are read again, so that a list of variants stays small."""
+        """Return the variant's files by stage. They are read again, so that a list of variants stays small."""
         return _by_stage(_load(self.store, self.key, self.kernel))
 
     def to_json(self) -> dict[str, Any]:
@@ -70,7 +71,7 @@ class Variant(NamedTuple):
 
 
 def read(store: Store, key: str, kernel: str) -> Variant:
-    """Raises `Damaged` or `OSError`."""
+    """Read a variant from its entry. Raises `Damaged` or `OSError`."""
     entry, name = _load(store, key, kernel), f"{kernel}.json"
     try:
         metadata = parse_json(entry.files[name], name)
@@ -89,7 +90,8 @@ def read(store: Store, key: str, kernel: str) -> Variant:
 
 
 def _load(store: Store, key: str, kernel: str) -> Entry:
-    if (entry := store.load(key, f"{GROUP}{kernel}.json", notes=True)) is None:
+    entry = store.load(key, f"{GROUP}{kernel}.json", notes=True)
+    if entry is None:
         raise FileNotFoundError(f"{store.folder(key)} was removed while it was being read.")
     return entry
 
@@ -113,7 +115,7 @@ def _typed(table: Table) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """Numbers, booleans and `None` as themselves; anything else stays text."""
+    """Return the number, boolean or `None` that the text spells, or else the text."""
     with suppress(ValueError, RecursionError):
         number = json.loads(text, parse_constant=str)
         if type(number) in (int, float) and str(number) == text:
