@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from knobs.backends.bisect import sides
 from knobs.backends.bisect.runs import FAILS, PASSES, UNKNOWN, Command, Outcome
 from knobs.backends.bisect.search import smallest
-from knobs.backends.bisect.sides import Place, Settings, Value
+from knobs.backends.bisect.sides import Setting, Settings, Value
 from knobs.core.errors import KnobError
 
 T = TypeVar("T")
@@ -19,15 +19,17 @@ _NAMED = 3
 
 
 class Finding(NamedTuple):
-    places: list[Place]
+    """What a bisection found: the knobs and the kernels that make the command fail."""
+
+    knobs: list[Setting]
     kernels: list[str]
     assignments: list[str]
-    """With them, the good side fails."""
+    """The `--set` options with which the good side fails."""
     outcome: Outcome
 
 
 class Hunt:
-    """`environment` gives the command's variables for some settings, and `report` hears of each trial."""
+    """One bisection. `environment` gives the command's variables for some settings; `report` hears of each trial."""
 
     def __init__(
         self,
@@ -47,16 +49,19 @@ class Hunt:
         return len(self._known)
 
     def run(self) -> Finding:
+        """Find the fewest knobs, and then kernels, whose bad values make the command fail."""
         good, bad = self._good, self._bad
-        if not (places := sides.differences(good, bad)):
+        suspects = sides.differences(good, bad)
+        if not suspects:
             raise KnobError("--good and --bad give every knob the same value. See `knobs show --changed` for each.")
         self._check_end("--good", [], PASSES)
-        self._check_end("--bad", places, FAILS)
-        needed = self._smallest(places, lambda taken: sides.mixed(good, bad, taken), "knobs")
+        self._check_end("--bad", suspects, FAILS)
+        needed = self._smallest(suspects, lambda taken: sides.mixed(good, bad, taken), "knobs")
         failing = sides.mixed(good, bad, needed)
-        texts = {place: sides.text_for(failing, place.slot, place.pattern) for place in needed}
+        texts = {setting: sides.text_for(failing, setting.slot, setting.pattern) for setting in needed}
         finding = Finding(needed, [], [sides.assignment(*each) for each in texts.items()], self._try(failing, ""))
-        if locked := [place for place in needed if good.get(Place(place.slot), Value()).locked_at]:
+        locked = [setting for setting in needed if good.get(Setting(setting.slot), Value()).locked_at]
+        if locked:
             self.notes.append(f"--good locks {_listed(locked)}. Remove that lock to use the line above.")
         try:
             return self._narrowed(finding, failing)
@@ -64,7 +69,8 @@ class Hunt:
             self.notes.append(f"No kernel is named: {error}")
             return finding
 
-    def _check_end(self, name: str, taken: list[Place], expected: str) -> None:
+    def _check_end(self, name: str, taken: list[Setting], expected: str) -> None:
+        """Raise `KnobError` unless the command ends as `expected` with one whole side."""
         outcome = self._try(sides.mixed(self._good, self._bad, taken), name, _SHOW_KERNELS)
         if outcome.verdict != expected:
             fix = "Swap the sides, or for a rare failure add --repeat." if taken else "Name settings that pass."
@@ -72,65 +78,74 @@ class Hunt:
             raise KnobError(f"With {name} the command {outcome.verdict} ({outcome.how}). {fix}{printed}")
 
     def _try(self, settings: Settings, label: str, defaults: dict[str, str] | None = None) -> Outcome:
-        rows = [(str(place), value.text, bool(value.locked_at)) for place, value in settings.items()]
-        key = frozenset(rows), tuple(place for place in settings if place.pattern)
+        """Return how the command ends with these settings. Each set of them is run only once."""
+        rows = [(str(setting), value.text, bool(value.locked_at)) for setting, value in settings.items()]
+        key = frozenset(rows), tuple(setting for setting in settings if setting.pattern)
         if key not in self._known:
             self._known[key] = self._command.judge((defaults or {}) | self._environment(settings))
             self._report(self.trials, label, self._known[key])
         return self._known[key]
 
     def _smallest(self, items: Sequence[T], settings: Callable[[Sequence[T]], Settings], what: str) -> list[T]:
+        """Return the fewest `items` whose settings make the command fail, and note any doubt about them."""
+
         def verdict(some: Sequence[T]) -> str:
             ordered = [item for item in items if item in some]
             label = _listed(ordered) if len(some) <= _NAMED else f"{len(some)} of {len(items)} {what}"
             return self._try(settings(ordered), label).verdict
 
         found = smallest(items, lambda some: verdict(some) == FAILS)
-        if unsure := [item for item in found if found[1:] and verdict([x for x in found if x != item]) == UNKNOWN]:
+        unsure = [item for item in found if found[1:] and verdict([x for x in found if x != item]) == UNKNOWN]
+        if unsure:
             self.notes.append(f"{_listed(unsure)} may be innocent: without, the command could not tell.")
-        if (rest := [item for item in items if item not in found]) and verdict(rest) == FAILS:
+        rest = [item for item in items if item not in found]
+        if rest and verdict(rest) == FAILS:
             self.notes.append(f"The command also fails with the other {what} alone, so this is not the only cause.")
         return found
 
     def _narrowed(self, finding: Finding, failing: Settings) -> Finding:
-        """Gives the bad values to some kernels only. Raises `KnobError` with the reason if that does not work."""
+        """Return the finding with the bad values given to some kernels only. Raises `KnobError` if that cannot be."""
         good = self._good
         slots = [
             slot
-            for slot in dict.fromkeys(place.slot for place in finding.places)
-            if sides.can_be_for_one_kernel(slot) and not good.get(Place(slot), Value()).locked_at
+            for slot in dict.fromkeys(setting.slot for setting in finding.knobs)
+            if sides.can_be_for_one_kernel(slot) and not good.get(Setting(slot), Value()).locked_at
         ]
         if not slots:
-            if any(sides.can_be_for_one_kernel(place.slot) for place in finding.places):
+            if any(sides.can_be_for_one_kernel(setting.slot) for setting in finding.knobs):
                 raise KnobError("a locked knob cannot be set for one kernel.")
-            raise KnobError(f"{_listed(finding.places)} can only be set for the whole process.")
-        general = [place for place in finding.places if place.slot not in slots]
+            raise KnobError(f"{_listed(finding.knobs)} can only be set for the whole process.")
+        general = [setting for setting in finding.knobs if setting.slot not in slots]
         base = sides.mixed(good, self._bad, general)
-        changes = {
-            Place(slot, kernel): Value(text)
-            for kernel in self._command.kernels()
-            for slot in slots
-            if (text := sides.text_for(failing, slot, kernel)) != sides.text_for(good, slot, kernel)
-        }
-        if not (kernels := list(dict.fromkeys(str(place.pattern) for place in changes))):
+        changes = {}
+        for kernel in self._command.kernels():
+            for slot in slots:
+                text = sides.text_for(failing, slot, kernel)
+                if text != sides.text_for(good, slot, kernel):
+                    changes[Setting(slot, kernel)] = Value(text)
+        kernels = list(dict.fromkeys(str(setting.pattern) for setting in changes))
+        if not kernels:
             raise KnobError("the command compiled none that these knobs are for.")
 
-        def with_places(places: Sequence[Place]) -> Settings:
-            return {key: value for key, value in base.items() if key not in places} | {p: changes[p] for p in places}
+        def with_changes(suspects: Sequence[Setting]) -> Settings:
+            return {key: value for key, value in base.items() if key not in suspects} | {
+                p: changes[p] for p in suspects
+            }
 
         def with_kernels(some: Sequence[str]) -> Settings:
-            return with_places([place for place in changes if place.pattern in some])
+            return with_changes([setting for setting in changes if setting.pattern in some])
 
-        if (every := self._try(with_kernels(kernels), f"every kernel ({len(kernels)})")).verdict != FAILS:
+        every = self._try(with_kernels(kernels), f"every kernel ({len(kernels)})")
+        if every.verdict != FAILS:
             raise KnobError(f"with these knobs set for each kernel, not the process, the command {every.verdict}.")
         kernels = self._smallest(kernels, with_kernels, "kernels")
-        places = [place for place in changes if place.pattern in kernels]
+        suspects = [setting for setting in changes if setting.pattern in kernels]
         if len(kernels) > 1 and len(slots) > 1:  # Each may need only some of the knobs.
-            places = self._smallest(places, with_places, "settings")
-        texts = {place: sides.text_for(base, place.slot, place.pattern) for place in general}
-        texts |= {place: changes[place].text for place in places}
+            suspects = self._smallest(suspects, with_changes, "settings")
+        texts = {setting: sides.text_for(base, setting.slot, setting.pattern) for setting in general}
+        texts |= {setting: changes[setting].text for setting in suspects}
         assignments = [sides.assignment(*each) for each in texts.items()]
-        return Finding(finding.places, kernels, assignments, self._try(with_places(places), ""))
+        return Finding(finding.knobs, kernels, assignments, self._try(with_changes(suspects), ""))
 
 
 def _listed(items: Sequence[object]) -> str:

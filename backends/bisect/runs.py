@@ -19,15 +19,17 @@ _TAIL_BYTES, _TAIL_LINES = 4000, 15
 
 
 class Outcome(NamedTuple):
+    """How the command ended."""
+
     verdict: str
     how: str
     seconds: float
     output: str
-    """Its last lines."""
+    """The last lines that it printed."""
 
 
 class Command:
-    """`folder` is an empty one for its output, which the caller removes."""
+    """The command under test. `folder` is an empty one for its output, which the caller removes."""
 
     def __init__(self, argv: Sequence[str], repeat: int, timeout: float | None, folder: str) -> None:
         self._argv, self._repeat, self._timeout = argv, repeat, timeout
@@ -35,12 +37,15 @@ class Command:
         open(self.kernels_file, "x").close()
 
     def kernels(self) -> list[str]:
-        """Of all runs so far, in the order of their first use. The bridge adds them to `kernels_file`."""
+        """Return the kernels of all runs so far, in the order of their first use.
+
+        The bridge adds them to `kernels_file`.
+        """
         with open(self.kernels_file, encoding="utf-8", errors="replace") as file:
             return list(dict.fromkeys(file.read().split()))
 
     def judge(self, variables: Mapping[str, str]) -> Outcome:
-        """One failure among the repeats is a failure."""
+        """Run the command `repeat` times, and return how it ends. One failure among the repeats is a failure."""
         outcomes = []
         for _ in range(self._repeat):
             outcomes.append(self._run(variables))
@@ -68,13 +73,20 @@ class Command:
                     _end(process)
             log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL_BYTES))
             tail = "\n".join(log.read(_TAIL_BYTES).decode(errors="replace").splitlines()[-_TAIL_LINES:])
-        how = "timed out" if status is None else f"exit {status}" if status >= 0 else str(signal.strsignal(-status))
-        verdict = PASSES if status == 0 else UNKNOWN if status == _CANNOT_TELL else FAILS
+        if status is None:
+            how, verdict = "timed out", FAILS
+        elif status < 0:
+            how, verdict = str(signal.strsignal(-status)), FAILS
+        else:
+            how, verdict = f"exit {status}", {0: PASSES, _CANNOT_TELL: UNKNOWN}.get(status, FAILS)
         return Outcome(verdict, how, time.monotonic() - started, tail)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """With its children. SIGTERM comes first, so that torchrun can end its ranks, which have sessions of their own."""
+    """End a process and its children.
+
+    SIGTERM comes first, so that torchrun can end its ranks, which have sessions of their own.
+    """
     try:
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""The smallest subset that still fails, in few trials."""
+"""Finds the smallest subset that still fails, in few trials."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MAX_CAUSES = 8  # So many different causes are compared for the smallest.
 
 
 def smallest(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T]:
-    """`items` fail together, and none of them do not. The result is a set for which `fails` was seen to be true.
+    """Return the smallest subset of `items` for which `fails` was seen to be true. It must be true of them all.
 
     It asks for some sets twice, so `fails` should remember.
     """
@@ -23,8 +23,10 @@ def smallest(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T
     while left_out and len(min(causes, key=len)) > 1 and len(causes) < _MAX_CAUSES:
         without = left_out.pop(0)
         cause = next((each for each in causes if not any(item in without for item in each)), None)
-        if cause is None and (rest := [item for item in items if item not in without]) and fails(rest):
-            causes.append(cause := _one_cause(rest, fails))
+        rest = [item for item in items if item not in without]
+        if cause is None and rest and fails(rest):
+            cause = _one_cause(rest, fails)
+            causes.append(cause)
         if len(without) < _FEW:
             left_out += [[*without, item] for item in cause or ()]
     best = min(causes, key=len)
@@ -32,7 +34,10 @@ def smallest(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T
 
 
 def _one_cause(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T]:
-    """The last item of the shortest start that fails is needed. Then the same among those before it."""
+    """Return one small subset that fails.
+
+    The last item of the shortest start that fails is needed. The search then goes on among the items before it.
+    """
     needed: list[T] = []
     while items and not (needed and fails(needed)):
         last = bisect.bisect_left(range(1, len(items)), True, key=lambda count: fails([*items[:count], *needed]))
@@ -41,8 +46,12 @@ def _one_cause(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list
 
 
 def _trimmed(items: list[T], fails: Callable[[Sequence[T]], bool]) -> list[T]:
-    """An item only seems needed after a trial that could not tell, or if it undoes what another has hidden."""
-    for size in range(1, len(items)) if len(items) <= _FEW else (1, len(items) - 1):
+    """Return `items` without those that only seemed needed.
+
+    An item may seem so after a trial that could not tell, or if it undoes what another has hidden.
+    """
+    sizes = range(1, len(items)) if len(items) <= _FEW else (1, len(items) - 1)
+    for size in sizes:
         for subset in itertools.combinations(items, size):
             if fails(subset):
                 return _trimmed(list(subset), fails)

@@ -14,7 +14,7 @@ from knobs.core.slots import Slot
 from knobs.core.state import Write
 
 
-class Place(NamedTuple):
+class Setting(NamedTuple):
     """A knob, for the kernels that match `pattern` or else for all."""
 
     slot: Slot
@@ -26,33 +26,34 @@ class Place(NamedTuple):
 
 class Value(NamedTuple):
     text: str = ""
-    """Blank for the default."""
+    """The value as text; blank for the default."""
     where: str = "knobs bisect"
     locked_at: str | None = None
 
 
-Settings = dict[Place, Value]
-"""Of two patterns, the later wins."""
+Settings = dict[Setting, Value]
+"""All that one side sets. Of two patterns, the later wins."""
 
 
 def loaded() -> Settings:
-    """What files set now, unless a variable or an assignment hides it."""
-    layers = [*(slot.top() for slot in registry.slots()), *map(rules.source_of, rules.effective())]
+    """Return what files set now, unless a variable or an assignment hides it."""
+    sources = [*(slot.top() for slot in registry.slots()), *map(rules.source_of, rules.effective())]
     found: Settings = {}
-    for layer in layers:
-        if layer.origin == "file":
-            found.pop(place := Place(layer.slot, layer.pattern), None)
-            found[place] = Value(layer.text() or "", str(layer.where), layer.locked_at)
+    for source in sources:
+        if source.origin == "file":
+            setting = Setting(source.slot, source.pattern)
+            found.pop(setting, None)
+            found[setting] = Value(source.text() or "", str(source.where), source.locked_at)
     return found
 
 
 def load(settings: Settings) -> None:
-    """As if from a file. A scope undoes it."""
-    plain = {place.slot: value for place, value in settings.items() if place.pattern is None}
+    """Apply the settings as if they came from a file. A scope undoes that."""
+    plain = {setting.slot: value for setting, value in settings.items() if setting.pattern is None}
     for_kernels = [
-        rules.make(place.pattern, place.slot, "file", Write(None, value.where, os.fsencode(value.text), True))
-        for place, value in settings.items()
-        if place.pattern is not None
+        rules.make(setting.pattern, setting.slot, "file", Write(None, value.where, os.fsencode(value.text), True))
+        for setting, value in settings.items()
+        if setting.pattern is not None
     ]
     rules.set_from_files(for_kernels, ())
     blocks.set_from_files(
@@ -61,38 +62,46 @@ def load(settings: Settings) -> None:
     )
 
 
-def differences(good: Settings, bad: Settings) -> list[Place]:
-    """If only the order of a knob's patterns differs, all of them count."""
+def differences(good: Settings, bad: Settings) -> list[Setting]:
+    """Return the settings in which the sides differ. If only the order of a knob's patterns does, all of them count."""
 
     def effect(value: Value | None) -> object:
         return value and (value.text, bool(value.locked_at))
 
-    def order(side: Settings, slot: Slot) -> list[Place]:
-        return [place for place in side if place.slot is slot and place.pattern and place in good and place in bad]
+    def order(side: Settings, slot: Slot) -> list[Setting]:
+        return [
+            setting
+            for setting in side
+            if setting.slot is slot and setting.pattern and setting in good and setting in bad
+        ]
 
     return [
-        place
-        for place in good | bad
-        if effect(good.get(place)) != effect(bad.get(place))
-        or (place.pattern and order(good, place.slot) != order(bad, place.slot))
+        setting
+        for setting in good | bad
+        if effect(good.get(setting)) != effect(bad.get(setting))
+        or (setting.pattern and order(good, setting.slot) != order(bad, setting.slot))
     ]
 
 
-def mixed(good: Settings, bad: Settings, taken: Collection[Place]) -> Settings:
-    """`good`, with the places `taken` as in `bad`. A knob's patterns then stand in the order that `bad` has."""
-    slots = {place.slot for place in taken}
-    kept = {place: value for place, value in good.items() if place not in taken}
-    moved = {place: kept.get(place, bad[place]) for place in bad if place in taken or place in kept}
-    moved = {place: value for place, value in moved.items() if place.slot in slots}
-    return {place: value for place, value in kept.items() if place not in moved} | moved
+def mixed(good: Settings, bad: Settings, taken: Collection[Setting]) -> Settings:
+    """Return `good`, with the settings `taken` as in `bad`.
+
+    A knob's patterns then stand in the order that `bad` has.
+    """
+    slots = {setting.slot for setting in taken}
+    kept = {setting: value for setting, value in good.items() if setting not in taken}
+    moved = {setting: kept.get(setting, bad[setting]) for setting in bad if setting in taken or setting in kept}
+    moved = {setting: value for setting, value in moved.items() if setting.slot in slots}
+    return {setting: value for setting, value in kept.items() if setting not in moved} | moved
 
 
 def text_for(settings: Settings, slot: Slot, kernel: str | None) -> str:
-    """What the kernel sees, or with `None` the process."""
-    for place, value in reversed(settings.items()) if kernel is not None else ():
-        if place.slot is slot and place.pattern is not None and fnmatch.fnmatchcase(str(kernel), place.pattern):
-            return value.text
-    return settings.get(Place(slot), Value()).text
+    """Return the knob's value as the kernel sees it, or with `None` as the process does."""
+    if kernel is not None:
+        for setting, value in reversed(settings.items()):
+            if setting.slot is slot and setting.pattern is not None and fnmatch.fnmatchcase(kernel, setting.pattern):
+                return value.text
+    return settings.get(Setting(slot), Value()).text
 
 
 def can_be_for_one_kernel(slot: Slot) -> bool:
@@ -103,6 +112,6 @@ def can_be_for_one_kernel(slot: Slot) -> bool:
     return True
 
 
-def assignment(place: Place, text: str) -> str:
-    """As `--set` takes it."""
-    return f"{place}={MASK if text and place.slot.knob.secret else text}"
+def assignment(setting: Setting, text: str) -> str:
+    """Return the text that `--set` takes for this value. A secret is masked."""
+    return f"{setting}={MASK if text and setting.slot.knob.secret else text}"

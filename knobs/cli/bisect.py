@@ -122,7 +122,7 @@ def _side(option: str, name: str | None) -> _Side:
 def _masked(argument: str) -> str:
     """Return an argument of `--set` as it may be printed."""
     pattern, name, _ = options.assignment(argument)
-    return sides.assignment(sides.Place(registry.find(name), pattern), argument.partition("=")[2])
+    return sides.assignment(sides.Setting(registry.find(name), pattern), argument.partition("=")[2])
 
 
 def _read(side: _Side) -> Settings:
@@ -147,7 +147,7 @@ def _report(number: int, label: str, outcome: runs.Outcome) -> None:
 
 
 def _print(finding: Finding, line: str, hunt: Hunt, as_json: bool) -> None:
-    names = list(dict.fromkeys(place.slot.name for place in finding.places))
+    names = list(dict.fromkeys(setting.slot.name for setting in finding.knobs))
     if as_json:
         found = {"knobs": names, "kernels": finding.kernels, "set": finding.assignments, "command": line}
         output.print_json(found | {"output": finding.outcome.output, "trials": hunt.trials, "notes": hunt.notes})
