@@ -24,7 +24,7 @@ def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False, pa
     applies every patch, which is the bridge's.
     """
     with ThreadPoolExecutor(5) as pool, warnings.catch_warnings():
-        warnings.simplefilter("ignore", KnobWarning)  # the report says the same, in its place
+        warnings.simplefilter("ignore", KnobWarning)  # the report says the same, under the right check
         running = {
             "torch": pool.submit(trials.run, "kernel") if launch else pool.submit(trials.run, "torch", _PATIENCE)
         }
@@ -74,7 +74,7 @@ def _check_settings(findings: Sequence[tuple[str, bool]]) -> list[Check]:
 
 
 def _guarded(name: str, check: Callable[[], Iterable[Check]]) -> Iterator[Check]:
-    """One check that cannot finish must not hide the others."""
+    """Yield a check's results, or its error as one. A check that cannot finish must not hide the others."""
     try:
         yield from check()
     except (KnobError, OSError) as error:

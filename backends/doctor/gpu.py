@@ -1,4 +1,4 @@
-"""GPUs and their drivers."""
+"""Checks the GPUs and their drivers."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ def _nvidia(facts: Facts) -> Iterator[Check]:
     release = re.search(r"\.so\.(\d+\.[\d.]+)$", os.path.realpath(facts["path"]))
     title = f"NVIDIA {release[1]}" if release else "NVIDIA"
     yield Check("driver", "ok", f"{title} for CUDA {facts['cuda'][0]}.{facts['cuda'][1]}, {facts['path']}")
-    if not facts["devices"] and (visible := getenv("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = getenv("CUDA_VISIBLE_DEVICES")
+    if not facts["devices"] and visible is not None:
         yield Check(
             "gpu", "note", f"none is visible, with CUDA_VISIBLE_DEVICES={visible!r}", "Unset it to see them all."
         )

@@ -14,7 +14,7 @@ def _store_seven(out):  # type: ignore[no-untyped-def]
 
 
 def launch() -> bool:
-    """Run the kernel, and say whether its result is right."""
+    """Run the kernel, and return whether its result is right."""
     kernel: Any = triton.jit(_store_seven)
     out = torch.empty(1, dtype=torch.int32, device="cuda")
     kernel[(1,)](out)

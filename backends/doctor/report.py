@@ -28,14 +28,14 @@ class Check(NamedTuple):
 
 
 def from_error(name: str, message: str, status: Status = "fail", fix: str = "") -> Check:
-    """A check from one of our errors, which give the cause, then the fix, then perhaps a command and its output."""
+    """Return a check made from one of our errors: the cause, then the fix, then perhaps a command and its output."""
     text, dollar, output = message.partition("\n$ ")
     cause, *rest = re.split(r"(?<=[.?])\s+(?=[A-Z])", text, maxsplit=1)
     return Check(name, status, cause, "".join(rest) or fix, dollar.lstrip() + output)
 
 
 def origin(knob: str, default: str = "default") -> str:
-    """Where a knob's value comes from, in a few words."""
+    """Return where a knob's value comes from, in a few words."""
     setting = explain(knob)
     if setting.origin == "default":
         return default
@@ -43,8 +43,8 @@ def origin(knob: str, default: str = "default") -> str:
 
 
 def redact(checks: Iterable[Check]) -> list[Check]:
-    """Without the values of secret knobs, whatever else looks like a secret, or the name of the home folder."""
-    secrets = [layer.text() or "" for slot in registry.slots() if slot.knob.secret for layer in slot.sources()]
+    """Return the checks without secret knobs' values, whatever else looks like a secret, or the home folder's name."""
+    secrets = [source.text() or "" for slot in registry.slots() if slot.knob.secret for source in slot.sources()]
     secrets += [value for name, value in snapshot().items() if re.fullmatch(_SECRET_NAME, name)]
     hidden = sorted((value for value in secrets if len(value) >= 8), key=len, reverse=True)
     home = os.path.expanduser("~").rstrip("/")

@@ -1,4 +1,4 @@
-"""Python, Triton and torch, and whether they fit together."""
+"""Checks Python, Triton and torch, and whether they fit together."""
 
 from __future__ import annotations
 
@@ -63,7 +63,12 @@ def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
     if "version" not in facts:
         yield Check("torch", "note", "is slow to import; `knobs doctor --launch` waits for it")
         return
-    built_for = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else "CPU only"
+    if facts["cuda"]:
+        built_for = f"CUDA {facts['cuda']}"
+    elif facts["hip"]:
+        built_for = f"ROCm {facts['hip']}"
+    else:
+        built_for = "CPU only"
     summary = f"{facts['version']} ({built_for})"
     name, wanted = _pinned_triton()
     if wanted and "version" in triton and minor_release(wanted) != minor_release(triton["version"]):
@@ -98,7 +103,7 @@ def check_kernel(torch: Facts, triton: Facts) -> Iterator[Check]:
 
 
 def _described_torch() -> Facts:
-    """What torch's version file says, without importing torch."""
+    """Return what torch's version file says, without importing torch."""
     try:
         origin = getattr(find_spec("torch"), "origin", None) or "/"
         with open(origin.removesuffix("__init__.py") + "version.py", encoding="utf-8") as file:
@@ -124,7 +129,7 @@ def _distribution(name: str) -> metadata.Distribution | None:
 
 
 def _pinned_triton() -> tuple[str, str]:
-    """The distribution and version of Triton that torch asks for; its CPU builds ask for none."""
+    """Return the distribution and version of Triton that torch asks for. Its CPU builds ask for none."""
     torch = _distribution("torch")
     for requirement in (torch.requires if torch else None) or ():
         match = re.match(r"([\w-]+)\s*\(?[=~]=\s*([\w.+]+)", requirement)
@@ -134,7 +139,7 @@ def _pinned_triton() -> tuple[str, str]:
 
 
 def check_patches(facts: Facts) -> Iterator[Check]:
-    """Say whether each of our patches fits the installed Triton and torch. Other checks report one that is broken."""
+    """Check that each of our patches fits the installed Triton and torch. Other checks report one that is broken."""
     for library in ("triton", "torch"):
         if library not in facts:
             continue

@@ -1,4 +1,4 @@
-"""The cache folder and the file system under it."""
+"""Checks the cache's folders and servers, and the file system under `cache.dir`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,9 @@ def check_layers() -> Iterator[Check]:
         if not (os.path.isdir(layer) and os.access(layer, os.X_OK)):
             fix = "Mount it, or correct cache.layers (KNOBS_CACHE_LAYERS)."
             yield Check("cache", "warn", f"{named} is not a folder that can be read", fix)
-        elif count := sum(1 for _ in inventory.keys(layer)):
+            continue
+        count = sum(1 for _ in inventory.keys(layer))
+        if count:
             yield Check("cache", "ok", f"{named} has {count} {'entry' if count == 1 else 'entries'}")
         else:
             fix = "Name the folder that holds the keys' folders, such as `entries` in an unpacked bundle."
@@ -74,7 +76,7 @@ def check_layers() -> Iterator[Check]:
 
 
 def check_remote() -> Iterator[Check]:
-    """Redis, a bucket, or another remote tier. Nothing is contacted unless one is configured."""
+    """Ping Redis, a bucket, or another remote tier. Nothing is contacted unless one is configured."""
     for server in remote.named_servers():
         if server.transport.is_far:
             topic, fix = "bucket", "Correct cache.remote (KNOBS_CACHE_REMOTE) or the cloud's variables, or unset it."
@@ -92,7 +94,7 @@ def check_remote() -> Iterator[Check]:
 
 
 def _try_locks(path: str) -> str:
-    """Why `flock` cannot keep two holders apart here, or nothing."""
+    """Return why `flock` cannot keep two holders apart on this file, or "" if it can."""
     with open(path, "r+b") as first, open(path, "r+b") as second:
         try:
             return "two holders were let in at once" if try_lock(first.fileno()) and try_lock(second.fileno()) else ""
@@ -101,7 +103,7 @@ def _try_locks(path: str) -> str:
 
 
 def mount_of(path: str) -> tuple[str, str]:
-    """The mount point that holds `path`, and the type of its file system."""
+    """Return the mount point that holds `path`, and the type of its file system."""
     path, found = os.path.realpath(path), ("/", "unknown file system")
     try:
         with open("/proc/self/mounts", "rb") as file:

@@ -1,4 +1,4 @@
-"""The programs that Triton runs, and a trial of the C toolchain."""
+"""Checks the programs that Triton runs, and the trial of the C toolchain."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ def check_compiler(language: str) -> Check:
 
 
 def check_headers(trial: Facts) -> Check:
-    if folder := python.find_headers():
+    folder = python.find_headers()
+    if folder:
         return Check("Python.h", "ok", folder)
     if trial.get("built"):
         return Check("Python.h", "ok", "found through the compiler's own flags")

@@ -48,7 +48,7 @@ def run(trial: str, patience: float | None = None) -> Facts:
 
 
 def serve(trial: str) -> None:
-    """The child's side of `run`."""
+    """Run a trial in the child that `run` started, and print its facts."""
 
     def send(facts: Facts) -> None:
         print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
@@ -76,6 +76,7 @@ def _triton() -> Iterator[Facts]:
 
 
 def _knows(compiler: Any, cuda: int) -> bool:
+    """Return whether Triton's NVIDIA backend knows the PTX version of this CUDA release."""
     try:
         return bool(compiler.ptx_get_version(f"{cuda}.0"))
     except RuntimeError:
@@ -118,7 +119,8 @@ def _cuda() -> Iterator[Facts]:
 
     def ask(function: Any, *args: int) -> int:
         value = ctypes.c_int()
-        if status := function(ctypes.byref(value), *args):
+        status = function(ctypes.byref(value), *args)
+        if status:
             raise OSError(f"{function.__name__} gave CUDA error {status}")
         return value.value
 
