@@ -16,11 +16,11 @@ from knobs.backends.disk.files import MAX_FILE_SIZE
 from knobs.namespaces import cache
 
 VERSION = 1
-"""Of the files in an entry. It is in the key, so releases never meet in one."""
+"""The format of the files in an entry. It is in the key, so releases never meet in one."""
 
 
 def enabled() -> bool:
-    """A cache manager that the user chose stays in charge."""
+    """Return whether Inductor's values go to our cache. A cache manager that the user chose stays in charge."""
     return cache.inductor and cache.manager_class in (None, FileCacheManager)
 
 
@@ -42,22 +42,24 @@ class Answer(NamedTuple):
 
 
 def get(address: Address) -> Answer:
-    """It waits for nobody: ranks may talk to each other while they compile a graph."""
+    """Look an entry up in every tier. Wait for nobody: ranks may talk to each other while they compile a graph."""
     config, item = places.config(), EntryItem(*address)
     with closing(Home(address.key, config)) as home:
         storage = Storage(home, config)
-        if (entry := storage.get(item)) is None:
+        entry = storage.get(item)
+        if entry is None:
             return Answer(None, item.fault or removals.why_gone(config.home, address.key))
     return Answer(entry, storage.found_in.label, item.store.folder(address.key))
 
 
 def put(entry: Entry, *, made_here: bool = True) -> None:
-    """What we only found in Inductor's folder is not uploaded, since nobody here knows what made it."""
+    """Store an entry. One that was only found in Inductor's folder is not uploaded: nobody here knows what made it."""
     if any(len(data) > MAX_FILE_SIZE for data in entry.files.values()):
         return
     config = places.config()
     with closing(Home(entry.key, config)) as home:
-        (Storage(home, config) if made_here else home).put(EntryItem(entry.key, entry.record), entry)
+        destination = Storage(home, config) if made_here else home
+        destination.put(EntryItem(entry.key, entry.record), entry)
 
 
 def count(kind: str, label: str, seconds: float = 0.0) -> None:

@@ -19,6 +19,7 @@ _SETTINGS = ("cache_key_tag", "cuda_matmul_settings", "deterministic_algorithms_
 
 
 def describe(kind: str, details: torch.GraphDetails) -> Ingredients:
+    """Return the ingredients of a graph's key; only its kind, with a warning, if they cannot be read."""
     try:
         return _describe(kind, details)
     except Exception as error:  # An explanation is not worth a job.
@@ -55,7 +56,7 @@ def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
             "tools": f"torch {torch.package().__version__} ({details.torch_version.hex()[:12]})",
             **{item.name: knob_text(item.text) for item in items if not item.source},
         },
-        places={item.name: place_of(layer) for item, layer in knobs},
+        places={item.name: place_of(source) for item, source in knobs},
     )
 
 

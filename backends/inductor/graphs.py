@@ -33,13 +33,16 @@ _tracing: ContextVar[Lookup | None] = ContextVar("knobs.tracing", default=None)
 
 
 def _needs(content: bytes) -> bytes:
-    """Inductor writes C++ for the vector width of this processor, and leaves that out of its key."""
+    """Return, as JSON, the processor that a graph needs if it has C++.
+
+    Inductor writes C++ for the vector width of this processor, and leaves that out of its key.
+    """
     needs = {"processor": digest(processor.field("flags", "Features"))} if _HAS_CPP in content else {}
     return json.dumps(needs).encode()
 
 
 def _clocks() -> tuple[float, float]:
-    """The time, and how much of it is counted already, such as for the kernels of a graph."""
+    """Return the time, and how much of it is counted already, such as for the kernels of a graph."""
     stats = counters.stats()
     return time.monotonic(), stats.seconds_compiling + stats.seconds_tuning + stats.seconds_waiting
 
@@ -54,7 +57,8 @@ class Lookup:
         self._unfit: str | None = None
         self._since = _clocks()
         self._until: tuple[float, float] | None = None
-        if (tracing := _tracing.get()) is not None:
+        tracing = _tracing.get()
+        if tracing is not None:
             tracing._until = self._since
         _tracing.set(self if kind == AUTOGRAD else None)
         self._missed: Missed | None = None
@@ -64,7 +68,10 @@ class Lookup:
         return entries.Address.of(self._kind, self._key, self._number)
 
     def variants(self) -> Iterator[bytes]:
-        """The checked pickles. If torch takes one and then compiles all the same, the new graph replaces it."""
+        """Yield the stored graphs' checked pickles.
+
+        If torch takes one and compiles anyway, the new graph replaces it.
+        """
         for self._number in range(MAX_VARIANTS):
             entry, self._label, _ = entries.get(self._address)
             if entry is None:
@@ -81,18 +88,22 @@ class Lookup:
         entries.count("hit", self._label, self._seconds)
 
     def adopt(self, content: bytes, made_of: Ingredients | None) -> None:
-        """Inductor's own cache had it."""
+        """Store a graph that Inductor's own cache had, and count a hit."""
         entries.count("hit", "local")
         self._put(content, made_of, 0.0, made_here=False)
 
     def missed(self, made_of: Ingredients) -> None:
-        """Raises if `cache.on_miss` says so. For AOTAutograd that waits for `made`: it may never save this graph."""
+        """Report a miss, which raises if `cache.on_miss` says so.
+
+        For AOTAutograd the report waits for `made`, since it may never save this graph.
+        """
         reason = self._unfit if self._unfit and self._label == ABSENT else self._label
         self._missed = Missed(self._address, reason, made_of)
         if self._kind == GRAPH:
             self._missed.report_compile()
 
     def made(self, content: bytes) -> None:
+        """Store the graph that torch has compiled, and count its time."""
         seconds, counted = map(operator.sub, self._until or _clocks(), self._since)
         counters.add("seconds compiling", max(seconds - counted, 0))
         missed, self._missed = self._missed, None

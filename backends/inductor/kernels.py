@@ -1,4 +1,4 @@
-"""Where a kernel's files lie, for Inductor, which goes to them by path."""
+"""Finds a kernel's files for Inductor, which goes to them by path."""
 
 from __future__ import annotations
 
@@ -46,20 +46,23 @@ def _own() -> list[Store]:
 
 
 def root_of(key: str) -> str | None:
-    """The first cache folder that has an entry under this key. Nothing is checked."""
+    """Return the first cache folder that has an entry under this key. Nothing is checked."""
     return next((store.root for store in (*_own(), *_of_workers.copy().values()) if store.record_names(key)), None)
 
 
 def binary(key: str, kernel: str) -> tuple[str, bytes] | None:
-    """The path and the checked bytes of a kernel's binary, from any tier."""
+    """Return the path and the checked bytes of a kernel's binary, from any tier."""
     name = kernel[:150]  # as Triton cuts it
     entry, _, folder = entries.get(entries.Address(key, f"{GROUP}{name}.json"))
-    found = (file for suffix in _BINARIES if entry and (file := name + suffix) in entry.files)
-    return (f"{folder}/{file}", entry.files[file]) if entry and (file := next(found, "")) else None
+    if entry is not None:
+        for file in (name + suffix for suffix in _BINARIES):
+            if file in entry.files:
+                return f"{folder}/{file}", entry.files[file]
+    return None
 
 
 def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
-    """Keep a kernel that came inside a graph, if we lack it and it passes its checks. Returns its name then.
+    """Store a kernel that came inside a graph, if we lack it and it passes its checks. Return its name if so.
 
     It is trusted as its graph is, also if Triton made it without knobs.
     """
@@ -76,14 +79,16 @@ def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
         except Damaged as damage:
             warn_once(f"cache-damaged:{key}", f"Passing over a damaged kernel in a graph of Inductor's: {damage}.")
         else:
-            entry.origin = UNCONFIRMED if entry.origin == STOCK else entry.origin
+            if entry.origin == STOCK:
+                entry.origin = UNCONFIRMED
             entries.put(entry, made_here=False)
             return [name.removeprefix(GROUP).removesuffix(".json")]
     return []
 
 
 def _has_adopted(store: Store, key: str, name: str) -> bool:
+    """Return whether the folder has this kernel, other than as stock Triton stored it."""
     with suppress(Damaged, OSError):
-        record = store.record(key, name)
-        return record is not None and record.origin != STOCK
+        manifest = store.record(key, name)
+        return manifest is not None and manifest.origin != STOCK
     return False

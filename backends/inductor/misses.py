@@ -1,4 +1,4 @@
-"""A graph or a tuning result that no tier has: it is explained and counted, and the `on_miss` knobs are obeyed."""
+"""Explains and counts a graph or a tuning result that no tier has, and obeys the `on_miss` knobs."""
 
 from __future__ import annotations
 
@@ -30,11 +30,13 @@ def ingredients(name: str, origin: str, **tables: dict[str, str]) -> Ingredients
 
 
 def notes(made_of: Ingredients | None) -> dict[str, bytes]:
-    """For `knobs why` and `knobs cache ls`."""
+    """Return the notes to store with an entry, which `knobs why` and `knobs cache ls` read."""
     return {nearest.NOTE: json.dumps(made_of.to_json()).encode()} if made_of else {}
 
 
 class Missed:
+    """One miss, from its report until the value has been made."""
+
     def __init__(self, address: entries.Address, reason: str, made_of: Ingredients) -> None:
         self._address, self._reason, self.made_of = address, reason, made_of
         self._event: history.Event | None = None

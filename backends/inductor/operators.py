@@ -26,14 +26,19 @@ _TRACED = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn", "_to
 
 
 class Operators(NamedTuple):
+    """What a graph's key must hold of the program's own operators."""
+
     digest: str
-    """Empty if the graph has no such code, or if it cannot be keyed."""
+    """The digest of their code. It is empty if the graph has no such code, or if that cannot be keyed."""
     doubt: str
     """Why it cannot be keyed, if so."""
 
 
 def of_graph(graph: Any, inputs: Any, is_traced: bool) -> Operators:
-    """`is_traced` is true for Inductor's graphs, which already hold all that AOTAutograd has traced."""
+    """Return the digest of the program's code that goes into a graph.
+
+    `is_traced` is true for Inductor's graphs, which already hold all that AOTAutograd has traced.
+    """
     try:
         texts = _texts(graph, inputs, is_traced)
     except _CannotKey as error:
@@ -48,10 +53,12 @@ class _CannotKey(Exception):
 
 
 def _texts(graph: Any, inputs: Any, is_traced: bool) -> dict[str, str]:
+    """Return a text for each operator whose code counts. Raises `_CannotKey`."""
     texts = {}
-    for each in () if is_traced else inputs:
-        if torch.is_tensor(each) and not _is_torchs(type(each)):
-            raise _CannotKey(f"an input is a {type(each).__name__}, whose code is traced")
+    if not is_traced:
+        for each in inputs:
+            if torch.is_tensor(each) and not _is_torchs(type(each)):
+                raise _CannotKey(f"an input is a {type(each).__name__}, whose code is traced")
     tables = torch.operator_tables()
     overridden = [each for table in tables for each, code in table.items() if not _is_torchs(code)]
     pending = [each for each in overridden if getattr(each, "namespace", None) in _TORCHS]
@@ -73,22 +80,24 @@ def _texts(graph: Any, inputs: Any, is_traced: bool) -> dict[str, str]:
 
 
 def _custom_operators(graph: Any) -> Iterator[tuple[Any, Any]]:
-    """Each with the node that calls it. A node may also get one as an argument, as `auto_functionalized` does."""
-    for module in graph.modules() if graph is not None else ():
+    """Yield each custom operator with the node that calls it, or gets it as an argument like `auto_functionalized`."""
+    if graph is None:
+        return
+    for module in graph.modules():
         for node in getattr(getattr(module, "graph", None), "nodes", ()):
             for each in (node.target, *node.args[:2]):
                 yield from ((operator, node) for operator in _overloads(each))
 
 
 def _overloads(value: Any) -> list[Any]:
-    """The custom operators that a value stands for, if any."""
+    """Return the custom operators that a value stands for, if any."""
     if torch.is_namespace_of_operators(value):
         raise _CannotKey("an operator's code uses torch.ops as a whole")
     return [each for each in torch.overloads_of(value) if each.namespace not in _TORCHS]
 
 
 def _traced_code(operator: Any) -> list[Any]:
-    """All that AOTAutograd runs of an operator. Only `torch.library.custom_op` keeps that where it can be read."""
+    """Return all that AOTAutograd runs of an operator. Only `torch.library.custom_op` keeps that readable."""
     definition = torch.definition_of(operator)
     if definition is None:
         raise _CannotKey(f"{operator} was not made by torch.library.custom_op or triton_op")

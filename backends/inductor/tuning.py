@@ -34,9 +34,16 @@ def _get(address: entries.Address) -> bytes | None:
 
 
 def best_config(name: str, in_inductors_folder: Callable[[], bytes | None], may_copy: bool) -> bytes | None:
-    """`name` is that of Inductor's file, a hash of the kernel's source, which describes the device, and of torch."""
+    """Return a kernel's best configuration from our cache, or else from Inductor's folder.
+
+    `name` is that of Inductor's file, a hash of the kernel's source, which describes the device, and of torch.
+    """
     address = entries.Address.of("config", name)
-    if (data := _get(address)) is None and (data := in_inductors_folder()) and may_copy:
+    data = _get(address)
+    if data is not None:
+        return data
+    data = in_inductors_folder()
+    if data and may_copy:
         with suppress(ValueError):
             json.loads(data)
             entries.put(Entry(*address, {_FILE: data}, _CONFIG_NOTES), made_here=False)
@@ -44,8 +51,10 @@ def best_config(name: str, in_inductors_folder: Callable[[], bytes | None], may_
 
 
 def save_best_config(name: str, data: bytes) -> None:
+    """Store a kernel's best configuration, unless the stored one differs only in its time."""
     address = entries.Address.of("config", name)
-    if (entry := entries.get(address).entry) is None or _choice(entry.files.get(_FILE, b"{}")) != _choice(data):
+    entry = entries.get(address).entry
+    if entry is None or _choice(entry.files.get(_FILE, b"{}")) != _choice(data):
         entries.put(Entry(*address, {_FILE: data}, _CONFIG_NOTES))
 
 
@@ -55,7 +64,7 @@ def _choice(data: bytes) -> dict[str, Any]:
 
 @contextmanager
 def benchmarking(kernel: str, target: str, address: entries.Address | None = None) -> Iterator[None]:
-    """Around each real benchmark. Raises if `autotuning.on_miss` says so."""
+    """Report and time the real benchmark in the block. Raises if `autotuning.on_miss` says so."""
     missed = Missed(address or entries.Address.of("timings", kernel), "not tuned", _made_of(kernel, target))
     missed.report_tuning()
     start = time.monotonic()
@@ -65,7 +74,7 @@ def benchmarking(kernel: str, target: str, address: entries.Address | None = Non
 
 
 class Timings:
-    """Those of `candidates`, which maps a lasting name to each. `parts` say what they ran on."""
+    """The stored timings of `candidates`, which maps a stable name to each. `parts` say what they ran on."""
 
     def __init__(self, kernel: str, target: str, candidates: Mapping[str, Any], *parts: object) -> None:
         self._candidates, self._made_of = candidates, _made_of(kernel, target)
@@ -73,13 +82,14 @@ class Timings:
         self._since = time.monotonic()
 
     def get(self) -> dict[Any, float] | None:
-        if (data := _get(self.address)) is None:
+        data = _get(self.address)
+        if data is None:
             return None
         stored = json.loads(data)
         return {candidate: stored[name] for name, candidate in self._candidates.items()}
 
     def put(self, timings: Mapping[Any, float], *, made_here: bool = True) -> None:
-        """If every candidate failed, the cause may pass."""
+        """Store the timings, unless one is missing or every candidate failed: the cause of that may pass."""
         stored = {name: float(timings[each]) for name, each in self._candidates.items() if each in timings}
         if len(stored) == len(self._candidates) and min(stored.values(), default=float("inf")) < float("inf"):
             files, seconds = {_FILE: json.dumps(stored).encode()}, time.monotonic() - self._since
