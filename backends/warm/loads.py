@@ -1,4 +1,4 @@
-"""What happens when a launch needs a kernel on its device: a preloaded one is taken, or `runtime.on_load` is obeyed."""
+"""Gives a launch its preloaded kernel, or else obeys `runtime.on_load`."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ os.register_at_fork(after_in_child=_forget)
 
 
 def begin(path: str, winners: bool, at_launch: bool) -> Preload:
+    """Start preloading the record at `path`, and return that preload."""
     from knobs.backends.cache.local import moves
     from knobs.backends.warm.preloading.preloader import Preload
 
@@ -51,12 +52,15 @@ def begin(path: str, winners: bool, at_launch: bool) -> Preload:
     for prepare in before_preloading:
         prepare()
     moves.read_all_from_now_on()
-    preloads.append(preload := Preload(path, winners, at_launch))
+    preload = Preload(path, winners, at_launch)
+    preloads.append(preload)
     return preload
 
 
 def follow_the_knob() -> None:
-    if not (path := cache.preload) or path in _begun or "".join(sys.argv[:1]).endswith(_HELPERS):
+    """Start preloading the record that `cache.preload` names, once for each path."""
+    path = cache.preload
+    if not path or path in _begun or "".join(sys.argv[:1]).endswith(_HELPERS):
         return
     _begun.add(path)
     try:
@@ -66,14 +70,15 @@ def follow_the_knob() -> None:
 
 
 def handles_for(kernel: triton.CompiledKernel, device: Any) -> Handles:
-    """Those of its preloaded twin. If they are empty, the caller loads it."""
+    """Return the device handles of the kernel's preloaded copy, or `{}` if the caller has to load it."""
     follow_the_knob()
     name = getattr(kernel.src, "name", kernel.name)
     with rules.applied(name):
         policy = runtime.on_load
     ours = [each for each in preloads if each.serves(device)]
     for each in ours:
-        if (handles := each.handles_for(kernel, wait=policy == "error")) is not None:
+        handles = each.handles_for(kernel, wait=policy == "error")
+        if handles is not None:
             return handles
     if policy == "allow":
         return {}
@@ -85,7 +90,8 @@ def handles_for(kernel: triton.CompiledKernel, device: Any) -> Handles:
             f"(cache.preload), or set runtime.on_load ({registry.find('runtime.on_load').knob.key}) to 'allow'."
         )
     # A launch does not wait to learn whether a record has its kernel.
-    _undecided[f"{what} Its launch loaded it.", kernel.hash] = fetches = [each.fetch for each in ours]
+    fetches = [each.fetch for each in ours]
+    _undecided[f"{what} Its launch loaded it.", kernel.hash] = fetches
     for fetch in fetches:
         fetch.ended.add_done_callback(lambda _: _decide())
     _decide()
@@ -93,9 +99,10 @@ def handles_for(kernel: triton.CompiledKernel, device: Any) -> Handles:
 
 
 def _decide() -> None:
+    """Warn of each kernel that a launch loaded, once it is sure that no record has it."""
     for (message, key), fetches in list(_undecided.items()):
         over = all(each.ended.done() for each in fetches)
-        if any(key in each.twins for each in fetches):
+        if any(key in each.kernels for each in fetches):
             _undecided.pop((message, key), None)
         elif over and _undecided.pop((message, key), None) is not None:
             warn(message)
@@ -103,6 +110,7 @@ def _decide() -> None:
 
 @atexit.register
 def _admit_doubt() -> None:
+    """Warn at exit of the loaded kernels that preloading never got to judge."""
     _decide()
     if _undecided:
         warn(

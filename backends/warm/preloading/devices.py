@@ -41,7 +41,7 @@ os.register_at_fork(after_in_child=turn._at_fork_reinit)  # type: ignore[attr-de
 
 @atexit.register
 def _stop_loading() -> None:
-    """The driver must not be torn down under a load."""
+    """Wait for the load under way and allow no more, since the driver must not be torn down under one."""
     global _exiting
     _exiting = True
     if turn.acquire(timeout=_PATIENCE):
@@ -49,6 +49,7 @@ def _stop_loading() -> None:
 
 
 def capture_begins(graph: Any) -> None:
+    """Hold loads back until this graph's capture has ended, and wait for the one under way."""
     _captures.add(graph)
     with turn:
         pass
@@ -60,6 +61,7 @@ def capture_ended(graph: Any) -> None:
 
 @contextlib.contextmanager
 def between_captures() -> Iterator[None]:
+    """Run the block while no graph is being captured and nothing else is being loaded."""
     while True:
         with turn:
             if not _captures and not _exiting:
@@ -70,6 +72,7 @@ def between_captures() -> Iterator[None]:
 
 
 def likely_target(recorded: list[str]) -> str | None:
+    """Return the target that the program will probably use, without making a context. `None` if unknown."""
     if runtime.backend == "cpu":
         return "cpu"
     with contextlib.suppress(BuildError, OSError, ValueError):
@@ -81,7 +84,7 @@ def likely_target(recorded: list[str]) -> str | None:
 
 
 def in_use(current: bool) -> Any | None:
-    """A device on which the program has a context: this thread's `current` one, or else the only such."""
+    """Return a device on which the program has a context: this thread's `current` one, or else the only such."""
     if runtime.backend == "cpu":
         return "cpu"
     cuda = torch.started_cuda()

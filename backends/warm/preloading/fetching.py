@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from knobs.backends.adapters import triton
-from knobs.backends.warm.preloading.preloaded import Twin
+from knobs.backends.warm.preloading.preloaded import PreloadedKernel
 from knobs.backends.warm.record import running
 from knobs.backends.warm.record.plan import Plan
 from knobs.backends.warm.record.report import COMPILED, FAILED, Outcome
@@ -21,7 +21,10 @@ _NO_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"], "")
 
 
 class Fetch:
-    """It takes the knobs of the thread that makes it, and does nothing until `start`."""
+    """The fetching of one record for one target.
+
+    It takes the knobs of the thread that makes it, and waits for `start`.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._jobs = plan, width.jobs()
@@ -29,7 +32,7 @@ class Fetch:
         self._changed = threading.Condition()
         self.target: str | None = None
         self.cancelled = False
-        self.twins: dict[str, Twin] = {}
+        self.kernels: dict[str, PreloadedKernel] = {}
         self.compiled = 0
         self.problems: list[str] = []
         self.ended: Future[None] = Future()
@@ -42,18 +45,19 @@ class Fetch:
             self.problems.append(str(error))
             self.ended.set_result(None)
 
-    def find(self, key: str, wait: bool) -> Twin | None:
+    def find(self, key: str, wait: bool) -> PreloadedKernel | None:
+        """Return the kernel with this hash if it has arrived. With `wait`, first wait for it or for the end."""
         with self._changed:
-            self._changed.wait_for(lambda: not wait or key in self.twins or self.ended.done())
-        return self.twins.get(key)
+            self._changed.wait_for(lambda: not wait or key in self.kernels or self.ended.done())
+        return self.kernels.get(key)
 
-    def __iter__(self) -> Iterator[Twin]:
-        """Each as it arrives."""
+    def __iter__(self) -> Iterator[PreloadedKernel]:
+        """Yield each kernel as it arrives."""
         seen = 0
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: len(self.twins) > seen or self.ended.done())  # noqa: B023
-                new = list(self.twins.values())[seen:]
+                self._changed.wait_for(lambda: len(self.kernels) > seen or self.ended.done())  # noqa: B023
+                new = list(self.kernels.values())[seen:]
             if not new:
                 return
             seen += len(new)
@@ -76,18 +80,19 @@ class Fetch:
                 self.ended.set_result(None)
                 self._changed.notify_all()
 
-    def _take(self, place: str, outcome: Outcome) -> None:
+    def _take(self, label: str, outcome: Outcome) -> None:
+        """Keep the kernels of one variant's outcome, or its problem. `label` names the variant in messages."""
         self.compiled += outcome.status == COMPILED
         for warning in outcome.notes:  # such as of a remote tier that is down, or of cache.on_miss
             warn_once(("preload", warning), f"Preloading {self._plan.path}: {warning}")
         if outcome.status == FAILED:
-            self.problems.append(f"{place}: {outcome.problem}")
+            self.problems.append(f"{label}: {outcome.problem}")
         for compiled in outcome.kernels:
             try:
-                twin = Twin(compiled, place)
+                preloaded = PreloadedKernel(compiled, label)
             except OSError as error:  # It was evicted just now.
-                self.problems.append(f"{place}: {error}")
+                self.problems.append(f"{label}: {error}")
                 continue
             with self._changed:
-                self.twins.setdefault(compiled.hash, twin)
+                self.kernels.setdefault(compiled.hash, preloaded)
                 self._changed.notify_all()

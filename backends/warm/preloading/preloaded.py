@@ -15,15 +15,19 @@ _LAST = ("function", "module")  # Another thread takes a kernel that has these f
 
 
 class _Source:
+    """What a launcher reads of a kernel's source, in the shape of Triton's `ASTSource`."""
+
     def __init__(self, interface: Interface) -> None:
         self.signature, self.constants = dict(interface.signature), dict.fromkeys(interface.constants)
         if interface.arg_names is not None:
             self.fn = types.SimpleNamespace(arg_names=interface.arg_names)
 
 
-class Twin:
-    def __init__(self, compiled: Compiled, place: str) -> None:
-        self.place, self._interface = place, compiled.interface
+class PreloadedKernel:
+    """A kernel that is loaded before its launch. `label` names its variant in messages."""
+
+    def __init__(self, compiled: Compiled, label: str) -> None:
+        self.label, self._interface = label, compiled.interface
         make = triton.compiler().CompiledKernel
         self._kernel = make(_Source(compiled.interface), compiled.files, compiled.hash)
         self._kernel.asm = {}
@@ -32,12 +36,15 @@ class Twin:
         self.problem = ""
 
     def stands_for(self, kernel: Any) -> bool:
-        """The key does not settle it: a forced compile or an override gives another binary under the same one."""
+        """Return whether `kernel` has this one's binary, metadata and interface.
+
+        The key does not settle that: a forced compile or an override gives another binary under the same one.
+        """
         mine = (self._kernel.kernel, self._kernel.metadata, self._interface)
         return mine == (kernel.kernel, kernel.metadata, Interface.of(kernel.src))
 
     def load(self) -> None:
-        """On the current device, once."""
+        """Load the kernel on the current device, once. Keep its handles, or why that failed."""
         if self.handles is not None or self.problem:
             return
         before = dict(vars(self._kernel))

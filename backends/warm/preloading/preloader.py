@@ -17,6 +17,8 @@ from knobs.namespaces import runtime
 
 
 class Preloaded(NamedTuple):
+    """What preloading a record did."""
+
     loaded: int
     """The kernels that are on the device."""
     compiled: int
@@ -26,7 +28,7 @@ class Preloaded(NamedTuple):
 
 
 class _Future(Future[Preloaded]):
-    """Knows when the thread that asked is waiting for it, and so will not create the context that it waits for."""
+    """A future that knows when the thread that asked is waiting for it, and so will not create a context."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +41,7 @@ class _Future(Future[Preloaded]):
 
 
 class Preload:
-    """It loads on the device of the first launch, or unless `at_launch`, on one that has a context before that."""
+    """Preloads one record: on the first launch's device or, unless `at_launch`, on one that has a context sooner."""
 
     def __init__(self, path: str, winners: bool, at_launch: bool) -> None:
         self._plan, self._at_launch = Plan(path, winners_only=winners), at_launch
@@ -52,30 +54,41 @@ class Preload:
             raise KnobError(f"Cannot preload {path}: {error}. Raise the limit on threads.") from None
 
     def serves(self, device: Any) -> bool:
-        """For a launch, which may be the first."""
+        """Return whether this preloads for a launch's device. The first launch may decide which device that is."""
         if self._device in (None, device):
             self._settle(device)
         return bool(self._device == device)
 
     def handles_for(self, kernel: triton.CompiledKernel, wait: bool) -> Handles | None:
-        """A kernel whose turn has not come is loaded now. With `wait`, so is one that is still being fetched."""
-        if (twin := self.fetch.find(kernel.hash, wait)) is None or not twin.stands_for(kernel):
+        """Return the preloaded kernel's handles, or `None` if there is no such kernel.
+
+        One whose turn has not come is loaded now. With `wait`, so is one that is still being fetched.
+        """
+        preloaded = self.fetch.find(kernel.hash, wait)
+        if preloaded is None or not preloaded.stands_for(kernel):
             return None
-        if twin.handles is None:
+        if preloaded.handles is None:
             with devices.turn:
-                twin.load()
-        return twin.handles
+                preloaded.load()
+        return preloaded.handles
 
     def why_not(self, kernel: triton.CompiledKernel) -> str:
-        if (twin := self.fetch.twins.get(kernel.hash)) is not None:
-            return f"preloading it failed ({twin.problem})" if twin.problem else "another binary was preloaded for it"
+        """Return why the kernel was not preloaded."""
+        preloaded = self.fetch.kernels.get(kernel.hash)
+        if preloaded is not None:
+            return (
+                f"preloading it failed ({preloaded.problem})"
+                if preloaded.problem
+                else "another binary was preloaded for it"
+            )
         name = getattr(kernel.src, "name", kernel.name)
-        if failed := [each for each in self.fetch.problems if each.startswith(f"{name} (")]:
+        failed = [each for each in self.fetch.problems if each.startswith(f"{name} (")]
+        if failed:
             return f"preloading failed for {failed[0].rstrip('.')}"
         return f"{self._plan.path} does not have this variant"
 
     def _settle(self, device: Any) -> None:
-        """`device` is this thread's current one."""
+        """Decide on `device`, which is this thread's current one, and fetch for its target."""
         if self._settled.is_set():
             return
         found = _driver().get_current_target()
@@ -83,7 +96,8 @@ class Preload:
         with self._lock:
             if not self._settled.is_set():
                 if self.fetch.target not in (None, target):
-                    self.fetch.cancelled, self.fetch = True, Fetch(self._plan)
+                    self.fetch.cancelled = True
+                    self.fetch = Fetch(self._plan)
                 if self.fetch.target is None:
                     self.fetch.start(target)
                 self._device = device
@@ -92,23 +106,26 @@ class Preload:
     def _run(self) -> None:
         try:
             self._await_a_device()
-            for twin in self.fetch:
+            for preloaded in self.fetch:
                 with devices.between_captures():
                     if (runtime.backend == "cpu") != (self.fetch.target == "cpu"):
                         raise KnobError("runtime.backend has changed")
                     _driver().set_current_device(self._device)
-                    twin.load()
+                    preloaded.load()
         except Exception as error:
             self.fetch.problems.insert(0, f"loading has stopped ({type(error).__name__}: {error})")
         self._finish()
 
     def _await_a_device(self) -> None:
-        if self._device is None and (target := devices.likely_target(self._plan.targets)):
+        """Start fetching for the likely target, and wait until the device is decided."""
+        target = devices.likely_target(self._plan.targets) if self._device is None else None
+        if target:
             with self._lock:
                 if self.fetch.target is None:
                     self.fetch.start(target)
         while not self._settled.wait(None if self._at_launch else devices.POLL_SECONDS):
-            if (device := devices.in_use(current=False) if self._device is None else self._device) is not None:
+            device = devices.in_use(current=False) if self._device is None else self._device
+            if device is not None:
                 with devices.between_captures():
                     _driver().set_current_device(device)
                     self._settle(device)
@@ -118,14 +135,16 @@ class Preload:
     def _finish(self, *more: str) -> None:
         if self.future.done():
             return
-        twins = list(self.fetch.twins.values())
-        problems = [*more, *self.fetch.problems, *(f"{each.place}: {each.problem}" for each in twins if each.problem)]
+        kernels = list(self.fetch.kernels.values())
+        problems = [*more, *self.fetch.problems, *(f"{each.label}: {each.problem}" for each in kernels if each.problem)]
         try:
             if problems:
                 others = f" There are {len(problems) - 1} more problems." if problems[1:] else ""
                 warn(f"Preloading {self._plan.path}: {problems[0].rstrip('.')}.{others}")
         finally:
-            self.future.set_result(Preloaded(sum(bool(each.handles) for each in twins), self.fetch.compiled, problems))
+            self.future.set_result(
+                Preloaded(sum(bool(each.handles) for each in kernels), self.fetch.compiled, problems)
+            )
 
 
 def _driver() -> Any:

@@ -20,10 +20,12 @@ Line = dict[str, Any]
 
 
 def identity(data: object) -> str:
+    """Return a short digest of JSON data."""
     return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
 
 
 def digest_of(path: str) -> str | None:
+    """Return a short digest of a file, or `None` if there is none."""
     return file_digest(path)[:12] if os.path.isfile(path) else None
 
 
@@ -42,6 +44,7 @@ class Describer:
         return len(self.functions) - 1
 
     def definition(self) -> Line:
+        """Return the record's line that defines the collected functions."""
         given = list(self.functions)  # the kernel, and the functions among its arguments
         functions = [self._describe(function) for function in self.functions]  # The list grows meanwhile.
         roots = sorted(set(filter(None, map(_root, self.encoder.modules))))
@@ -85,13 +88,13 @@ class Describer:
         }
 
     def variables(self, function: triton.JITFunction, values: dict[str, Any]) -> Line:
-        """As much of each as `function` reads."""
+        """Return the variables as JSON, with as much of each as `function` reads."""
         read = chains(function.src)
         return {name: parts.encode(self.encoder, value, read.get(name, [])) for name, value in values.items()}
 
 
 def _root(module: str) -> str | None:
-    """The folder that was on `sys.path` for a module, unless it is one of installed packages."""
+    """Return the folder that was on `sys.path` for a module, unless it is one of installed packages."""
     package = sys.modules.get(module.partition(".")[0])
     if package is None or package.__name__ in ("triton", "torch", *sys.stdlib_module_names):
         return None

@@ -22,7 +22,7 @@ _DRIVERS = {
 
 
 def build_for(kernel: triton.CompiledKernel, driver: Any) -> list[str]:
-    """A note if it cannot."""
+    """Build the kernel's driver and launcher modules. Return a warning if they cannot be built."""
     backend = kernel.metadata.target.backend
     if backend not in _DRIVERS:
         problem = _attempt(driver.launcher_cls, kernel.src, kernel.metadata)
@@ -35,6 +35,7 @@ def build_for(kernel: triton.CompiledKernel, driver: Any) -> list[str]:
 
 @functools.cache
 def _driver_module(backend: str) -> str:
+    """Build the driver's module and our short path, once. Return why the former cannot be built, or ""."""
     module, utils, _ = _DRIVERS[backend]
     if runtime.fast_launch:
         with contextlib.suppress(KnobError):  # Without it, launches are only slower.
@@ -43,6 +44,7 @@ def _driver_module(backend: str) -> str:
 
 
 def _attempt(build: Callable[..., object], *arguments: object) -> str:
+    """Call `build` until its module is in the cache. Return why that failed, or ""."""
     try:
         with drivers.building_ahead(), contextlib.suppress(drivers.BuiltAhead):
             build(*arguments)

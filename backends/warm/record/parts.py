@@ -1,4 +1,7 @@
-"""The part of a global or argument that a function reads. Settings may hold a token beside the block size."""
+"""Encodes only the part of a global or argument that a function reads.
+
+Settings may hold a token beside a block size.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from knobs.backends.warm.record.values import MAX_DEPTH, Encoder
 
 
 def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> Any:
-    """`value` as a constant, less the items and attributes that no chain leads to."""
+    """Return `value` as a constant in JSON, less the items and attributes that no chain leads to."""
     members = _members(encoder, value, read) if depth < MAX_DEPTH else None
     if members is None:
         return encoder.opaque("a text inside a tuple") if has_text_in_a_tuple(value) else encoder.constant(value, depth)
@@ -28,7 +31,7 @@ def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> A
 
 
 def _members(encoder: Encoder, value: Any, read: list[Chain]) -> dict[Any, Any] | None:
-    """The members that are read, or `None` if the value is needed whole.
+    """Return the members that are read, or `None` if the value is needed whole.
 
     It is if it is passed on, a method of it is called, or its type means something.
     """
@@ -48,7 +51,7 @@ def _members(encoder: Encoder, value: Any, read: list[Chain]) -> dict[Any, Any] 
 
 
 def _is_settings(value: Any) -> bool:
-    """Whether this is an object that Triton gives no meaning to, such as a dataclass or what argparse returns."""
+    """Return whether Triton gives this object no meaning, as with a dataclass or what argparse returns."""
     if callable(value) or isinstance(value, enum.Enum | list | int | float | str) or hasattr(value, "data_ptr"):
         return False
     tritons = any(kind.__module__.partition(".")[0] in ("triton", "torch") for kind in type(value).__mro__)

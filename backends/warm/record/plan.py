@@ -18,7 +18,7 @@ from knobs.namespaces import cache, release
 
 
 class Plan:
-    """Without `names`, the targets are the recorded ones, each with the variants that were recorded on it."""
+    """The compiles of a record for the targets in `names`; without any, of each variant for its recorded target."""
 
     def __init__(self, path: str, names: Iterable[str] = (), winners_only: bool = False) -> None:
         self.path, self._winners_only = os.path.abspath(os.path.expanduser(path)), winners_only
@@ -47,7 +47,10 @@ class Plan:
             yield from self.tasks(target, everything=bool(self._named))
 
     def tasks(self, target: str, everything: bool) -> Iterator[running.Task]:
-        """The variants that were recorded on `target`, or on any. Candidates that lost come last."""
+        """Yield the variants that were recorded on `target`, or with `everything` on any.
+
+        Losing candidates come last.
+        """
         seen = set()
         for candidates in (False,) if self._winners_only else (False, True):
             for number, line in record_file.read(self.path):
@@ -66,6 +69,7 @@ class Plan:
                     yield running.Task(target, number, self._definitions[line["of"]], line)
 
     def run(self, jobs: int, timeout: float, modules: bool, advance: Callable[[], object] = lambda: None) -> Report:
+        """Compile every variant, with `modules` also the C modules that launch it, and return the report."""
         _check_machine()
         report = Report(self.targets)
         report.damaged_lines = self._damaged
@@ -83,7 +87,7 @@ class Plan:
     def keys(
         self, jobs: int, timeout: float, advance: Callable[[], object]
     ) -> tuple[dict[str, set[str]], dict[str, str]]:
-        """By kernel: the keys as recorded and as `run` would fill them; and why the latter are not known."""
+        """Return, by kernel, the keys as recorded and as `run` would fill them; and why the latter are not known."""
         found: dict[str, set[str]] = {}
         unknown: dict[str, str] = {}
         for _, line in record_file.read(self.path):
@@ -100,11 +104,12 @@ class Plan:
 
 
 def _held_digest(variant: record_file.Line) -> str | None:
-    """Variants that hold the front end's output may differ in nothing else."""
+    """Return the digest of the front end's output if the variant holds that. Such variants may differ in no more."""
     return variant.get("front_end") if "output" in variant else None
 
 
 def _check_machine() -> None:
+    """Raise `KnobError` unless Triton is installed and `cache.dir` can be written."""
     if release.folder() is None:
         raise KnobError("Triton is not installed. Install the very wheel that the warmed machines will run.")
     try:

@@ -49,8 +49,10 @@ class Functions:
         return self._made[index]
 
     def _import(self, index: int, described: Line) -> bool:
+        """Import a function as it is now, and return whether that worked."""
         try:
-            if (function := unwrapped(resolve(described["import"]))) is None:
+            function = unwrapped(resolve(described["import"]))
+            if function is None:
                 raise Irreproducible(f"{described['import']} is no longer a @triton.jit function")
         except Irreproducible as error:
             self.notes.append(f"The recorded source was warmed, since {error}.")
@@ -74,6 +76,7 @@ class Functions:
                 self.altered.append(name)
 
     def _rebuild(self, index: int, described: Line) -> None:
+        """Make a function from its recorded source and values."""
         file, before = described["file"], described["file_digest"]
         if not self._recorded and digest_of(file) not in (None, before):
             self.notes.append(f"{file} has changed since it was recorded, and was warmed as it was then. Record again.")
@@ -90,16 +93,17 @@ class Functions:
 
 
 def unchanged(definition: Line) -> Functions | None:
-    """The functions as recorded, made without importing any; `None` unless their files and digests are the same."""
+    """Return the functions as recorded, importing none; or `None` unless their files and digests are the same."""
     if all(digest_of(each["file"]) == each["file_digest"] for each in definition["functions"]):
         with contextlib.suppress(Irreproducible):
-            if _matches(functions := Functions(definition, recorded=True), definition) and not functions.gaps:
+            functions = Functions(definition, recorded=True)
+            if _matches(functions, definition) and not functions.gaps:
                 return functions
     return None
 
 
 def _matches(functions: Functions, definition: Line) -> bool:
-    """Hash them as the recorded program did, and say whether that gives its digests."""
+    """Hash the functions as the recorded program did, and return whether that gives its digests."""
     given = [functions(index) for index in range(len(definition["digests"]))]
     if triton.hash_depends_on_order():
         _rehash(given, definition["hashed_late"])
@@ -109,15 +113,15 @@ def _matches(functions: Functions, definition: Line) -> bool:
 
 
 def is_edited(definition: Line) -> bool:
-    """Whether a function that would be imported has a file which has changed since it was recorded."""
+    """Return whether a function that would be imported has a file which has changed since it was recorded."""
     importable = [each for each in definition["functions"] if each["import"]]
     return any(digest_of(each["file"]) not in (None, each["file_digest"]) for each in importable)
 
 
 def forms_of(definition: Line) -> tuple[list[Functions], list[str]]:
-    """What to compile for a definition, and what to say of that.
+    """Return the forms of a kernel to compile for a definition, and the notes for the report.
 
-    It is the kernel as it is now; and before that as it was, if it differs although none of its files has changed.
+    One form is the kernel as it is now. If that differs although no file has changed, the recorded one comes first.
     """
     present = Functions(definition, recorded=False)
     if _matches(present, definition):
@@ -130,7 +134,8 @@ def forms_of(definition: Line) -> tuple[list[Functions], list[str]]:
     if present.edited:
         return [present], ["The kernel has changed since it was recorded; its present source was warmed."]
     with contextlib.suppress(Irreproducible):
-        if present.imported and _matches(recorded := Functions(definition, recorded=True), definition):
+        recorded = Functions(definition, recorded=True)
+        if present.imported and _matches(recorded, definition):
             return [recorded, present], [
                 "Imported here, the kernel has other globals or helpers than in the recorded program. "
                 "Both forms were warmed."

@@ -45,7 +45,8 @@ def _lines(file: IO[bytes], path: str) -> Iterator[bytes]:
     if os.fstat(file.fileno()).st_size > MAX_SIZE:
         raise _too_much(path, f"more than {MAX_SIZE >> 30} GiB")
     for _ in range(MAX_LINES + 1):
-        if not (line := file.readline(MAX_LINE + 1)):
+        line = file.readline(MAX_LINE + 1)
+        if not line:
             return
         if len(line) > MAX_LINE:
             raise _too_much(path, f"a line of more than {MAX_LINE >> 20} MiB")
@@ -55,7 +56,8 @@ def _lines(file: IO[bytes], path: str) -> Iterator[bytes]:
 
 def _parse(line: bytes) -> Line | None:
     with suppress(ValueError, RecursionError):
-        if isinstance(data := json.loads(line.decode()), dict):
+        data = json.loads(line.decode())
+        if isinstance(data, dict):
             return data
     return None
 
@@ -83,7 +85,7 @@ def _open(path: str, flags: int, mode: str) -> IO[bytes]:
 
 
 def read(path: str) -> Iterator[tuple[int, Line | None]]:
-    """Each definition and variant with its line number; `None` for a line that is neither."""
+    """Yield each definition and variant with its line number; `None` for a line that is neither."""
     started, damage = False, 0
     with _open(path, os.O_RDONLY, "rb") as file:
         for number, line in enumerate(_lines(file, path), 1):
@@ -129,6 +131,7 @@ class Writer:
             file.flush()
 
     def _catch_up(self, file: IO[bytes]) -> None:
+        """Read the lines that others have added since the last write."""
         status = os.fstat(file.fileno())
         if status.st_ino != self._inode or status.st_size < self._read_to:
             self._known.clear()

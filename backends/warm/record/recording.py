@@ -51,7 +51,7 @@ class Recorder:
         role: str | None,
         knobs: Snapshot | None,
     ) -> bool:
-        """Record a launch, and say whether it was new.
+        """Record a launch, and return whether it was new.
 
         In an autotuned call, `role` is "candidate" or "winner". `knobs` is `None` for a launch that compiled nothing.
         """
@@ -106,6 +106,7 @@ class Recorder:
         describe: Callable[[Describer], record_file.Line],
         knobs: Snapshot | None,
     ) -> None:
+        """Add a variant and its definition to the record. A failure is only a warning."""
         name = call.kernel.name if function is None else function.__name__
         try:
             describer = Describer(function)
@@ -118,8 +119,10 @@ class Recorder:
                 if function is not None and call.src is not None:
                     variant |= _front_end(call, target, describer.encoder, described.get("autotune") == "candidate")
             # A candidate's line is the same whether it ran or was only listed. An asynchronous compile has no key yet.
-            if described.get("autotune") != "candidate" and (key := own_attribute(call.kernel, "hash")):
-                variant["hash"] = key
+            if described.get("autotune") != "candidate":
+                key = own_attribute(call.kernel, "hash")
+                if key:
+                    variant["hash"] = key
             self._writer.add(definition, variant)
         except _Rejected:
             pass
@@ -134,7 +137,7 @@ class _Rejected(Exception):
 
 
 def _front_end(call: Call, target: triton.Target, encoder: Encoder, is_candidate: bool) -> record_file.Line:
-    """The digest of the front end's output; and the output itself, if the rest of the line cannot reproduce it."""
+    """Return the digest of the front end's output; and the output too, if the rest of the line cannot reproduce it."""
     usual = triton.default_options(target)
     options = {name: value for name, value in (call.options or {}).items() if name in usual and value is not None}
     source = SourceKey(call.src, target, Snapshot().options() | options)
@@ -165,6 +168,7 @@ def recorder(path: str) -> Recorder:
 
 
 def _sizes(values: Iterable[Any]) -> Iterable[bool]:
+    """Yield, for each tensor among the values, whether it is too large for 32-bit addresses."""
     for value in values:
         if hasattr(value, "data_ptr"):
             yield is_large(value)
@@ -173,7 +177,10 @@ def _sizes(values: Iterable[Any]) -> Iterable[bool]:
 
 
 def _chosen(options: dict[str, Any] | None, kernel: triton.CompiledKernel) -> list[tuple[str, Any]]:
-    """Options that a backend has filled in would tie the variant to its target, and to this machine's paths."""
+    """Return the options that the caller chose.
+
+    Those that a backend filled in hold its target and this machine's paths.
+    """
     if not options or "backend_name" not in options:
         return list((options or {}).items())
     usual = triton.default_options(kernel.metadata.target)
@@ -181,7 +188,10 @@ def _chosen(options: dict[str, Any] | None, kernel: triton.CompiledKernel) -> li
 
 
 def _knobs(key: Key) -> record_file.Line:
-    """Those of every backend, since the record may warm another. A knob that names a file keeps its digest too."""
+    """Return the set knobs of every backend, since the record may warm another.
+
+    One that names a file has its digest.
+    """
     texts, contents = {}, {}
     for item in key.select(Use.RECORD):
         if item.source is not None and item.source.origin != "default":

@@ -47,7 +47,7 @@ class _AskingOnly(FileCacheManager):
 
 
 class Replayer:
-    """It takes over the process: kernel modules that it imports see the target as their device."""
+    """Compiles variants for one target. It takes over the process: modules that it imports see that as their device."""
 
     def __init__(self, target: str, purpose: Purpose) -> None:
         self._target, self._backend, self._purpose = target, targets.backend_of(target), purpose
@@ -61,6 +61,7 @@ class Replayer:
         self._driver = triton.driver() if target == "cpu" else AbsentDevice(target)
 
     def warm(self, definition: Line, variant: Line) -> Outcome:
+        """Bring one variant into the cache, and return how that went. It does not raise."""
         notes: list[str] = []
         found: list[Compiled] = []
         with warnings.catch_warnings(record=True) as caught:
@@ -80,7 +81,7 @@ class Replayer:
         return Outcome(status, problem, notes, kernels=() if problem else tuple(found))
 
     def keys(self, definition: Line, variant: Line) -> Outcome:
-        """The keys that `warm` would fill."""
+        """Return the keys that `warm` would fill, without compiling."""
         found, problem = [], ""
         try:
             forms = self._forms(definition, variant)[0]
@@ -95,7 +96,7 @@ class Replayer:
         return Outcome(PRESENT if found else FAILED, problem, [], tuple(found))
 
     def _forms(self, definition: Line, variant: Line) -> tuple[Sequence[Functions | None], list[str]]:
-        """What to compile, and what to say of that. `None` stands for the front end's output that the variant holds."""
+        """Return the kernel's forms to compile, and notes. `None` stands for the front end's output in the variant."""
         self._select_device()
         if "output" in variant and variant["target"] == self._target and not is_edited(definition):
             return [None], []
@@ -124,7 +125,8 @@ class Replayer:
             found.append(Compiled(metadata["hash"], dict(metadata_group), Interface.of(src)))
 
         with self._knobs(variant, notes, listen) as as_recorded:
-            hashes = [(kernel := self._compile_or_explain(forms[0], variant)).hash]
+            kernel = self._compile_or_explain(forms[0], variant)
+            hashes = [kernel.hash]
             if self._purpose == "kernels and modules":
                 notes += modules.build_for(kernel, self._driver)
             for functions in forms[1:]:
@@ -152,7 +154,7 @@ class Replayer:
         triton.drivers().set_active(self._driver)
 
     def _check_origin(self, definition: Line, variant: Line, notes: list[str]) -> None:
-        """Inductor writes each kernel, with its block sizes, for one device."""
+        """Note a direct compile that was recorded for another target. Refuse Inductor's for another backend."""
         if "source" not in variant or variant["target"] == self._target:
             return
         generated = any(each["module"].startswith("torch._inductor") for each in definition["functions"][:1])
@@ -165,7 +167,7 @@ class Replayer:
 
     @contextlib.contextmanager
     def _knobs(self, variant: Line, notes: list[str], listener: Any) -> Iterator[bool]:
-        """Apply the variant's knobs where the caller set none. Yields whether they are then all as recorded."""
+        """Apply the variant's knobs where the caller set none. Yield whether they are then all as recorded."""
         values: dict[str, Any] = {
             entry.name: entry.source.slot.default().setting()  # An imported module has set it.
             for entry in Snapshot().key
@@ -195,6 +197,7 @@ class Replayer:
             yield not differing
 
     def _compile_or_explain(self, functions: Functions | None, variant: Line) -> Any:
+        """Compile one form. If that fails for what the record lacks, raise `Irreproducible` and say so."""
         try:
             return self._compile(functions, variant)
         except Exception as error:
@@ -205,6 +208,7 @@ class Replayer:
             raise
 
     def _compile_output(self, variant: Line) -> Any:
+        """Compile the front end's output that the variant holds."""
         held = variant["output"]
         source_hash = held["hash"] or hash_of_output(held["interface"]["name"], front_end.digest_of(held["text"]))
         source = front_end.source_from(held["text"], held["interface"], source_hash)
@@ -230,7 +234,8 @@ class Replayer:
                 return _warm_up(functions(0), values(arguments, "argument"), options)
             case {"source": {"file": str(name), "text": str(text)}}:
                 with tempfile.TemporaryDirectory() as folder:
-                    with open(path := os.path.join(folder, os.path.basename(name)), "w", encoding="utf-8") as file:
+                    path = os.path.join(folder, os.path.basename(name))
+                    with open(path, "w", encoding="utf-8") as file:
                         file.write(text)
                     return triton.compiler().compile(path, target=target, options=options)
             case {"source": {"class": str(name), **fields}}:
@@ -264,6 +269,7 @@ def _relocated(path: str) -> str:
 
 
 def _same(slot: Any, now: dict[Any, str], recorded: dict[Any, str | None], variant: Line) -> bool:
+    """Return whether a knob is now as it was recorded."""
     if slot.name in variant.get("contents", ()):
         return bool(now.get(slot) == variant["contents"][slot.name])
     if slot not in recorded:
@@ -272,7 +278,9 @@ def _same(slot: Any, now: dict[Any, str], recorded: dict[Any, str | None], varia
 
 
 def _warm_up(function: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
-    if unknown := arguments.keys() - function.signature.parameters.keys():
+    """Compile a function for these arguments as a launch would, without launching it."""
+    unknown = arguments.keys() - function.signature.parameters.keys()
+    if unknown:
         raise Irreproducible(f"the kernel no longer has the argument {min(unknown)}")
     bound = inspect.BoundArguments(function.signature, arguments)
     function.pre_run_hooks.clear()  # They expect real tensors.
@@ -283,7 +291,10 @@ def _warm_up(function: Any, arguments: dict[str, Any], options: dict[str, Any]) 
 
 
 def _gist(error: BaseException) -> str:
-    """A compile error quotes the source at length, and has the point at its end, or in its cause."""
+    """Return an error's point in a few lines.
+
+    A compile error has that after a long quote of source, or in its cause.
+    """
     while error.__cause__ is not None and type(error).__name__ == "CompilationError":
         error = error.__cause__
     lines = [line.strip() for line in str(getattr(error, "error_message", None) or error).splitlines() if line.strip()]

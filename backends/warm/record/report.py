@@ -38,7 +38,7 @@ class Compiled(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`rejected` is an autotuning candidate that does not compile, and that the autotuner would pass over."""
+    """How one variant went. `rejected` is a candidate that does not compile, which the autotuner would pass over."""
 
     status: str
     problem: str
@@ -55,10 +55,11 @@ class Report:
         self._notes: dict[str, list[str]] = {}
 
     def add(self, target: str, kernel: str, line: int, outcome: Outcome) -> None:
-        """Variants of a kernel that fail alike are listed once, with the first of their lines."""
+        """Count a variant's outcome. Variants of a kernel that fail alike are listed once, with their first line."""
         self.counts[target][outcome.status] += 1
         group = {"kernel": kernel, "target": target, "status": outcome.status, "problem": outcome.problem}
-        if outcome.problem and ((key := tuple(group.values())) in self._problems or len(self._problems) < MAX_GROUPS):
+        key = tuple(group.values())
+        if outcome.problem and (key in self._problems or len(self._problems) < MAX_GROUPS):
             entry = self._problems.setdefault(key, {**group, "line": line, "variants": 0})
             entry.update(line=min(entry["line"], line), variants=entry["variants"] + 1)
         for note in outcome.notes:

@@ -17,6 +17,8 @@ from knobs.core import handoff, registry, transfer
 
 
 class Task(NamedTuple):
+    """One variant to compile for one target, with its line number in the record."""
+
     target: str
     line: int
     definition: Line
@@ -27,6 +29,7 @@ _replayer = functools.cache(Replayer)
 
 
 def in_worker(task: Task, purpose: Purpose) -> Outcome:
+    """Do one task. This runs in a worker."""
     if purpose == "preload":
         moves.read_all_from_now_on()
     replayer = _replayer(task.target, purpose)
@@ -34,7 +37,10 @@ def in_worker(task: Task, purpose: Purpose) -> Outcome:
 
 
 def _kind(task: Task) -> str:
-    """LLVM keeps a switch once it is on, so a worker serves only variants that agree on what C++ reads."""
+    """Return which kind of worker may do the task.
+
+    LLVM keeps a switch once it is on, so a worker serves only variants that agree on what C++ reads.
+    """
     native = [task.variant["knobs"].get(slot.name) for slot in registry.slots() if slot.knob.native]
     return repr([task.target, native])
 
@@ -42,7 +48,10 @@ def _kind(task: Task) -> str:
 def run(
     tasks: Iterable[Task], jobs: int, timeout: float, variables: Mapping[str, str], purpose: Purpose
 ) -> Generator[tuple[Task, Outcome]]:
-    """Tasks are taken one at a time. A worker serves one target, so those of a target should come together."""
+    """Do the tasks in `jobs` workers, and yield each with its outcome as it ends.
+
+    Tasks are taken one at a time. A worker serves one target, so those of a target should come together.
+    """
     fixed = {slot.knob.key: "0" if slot.knob.kind == "boolean" else "" for slot in transfer.not_for_workers()}
     if handoff.LOCKS_VARIABLE in variables:  # The locks are for the job. A worker must be free to do its own.
         own = {slot.knob.raw_key for slot in (*transfer.not_for_workers(), *map(registry.find, SET_HERE))}

@@ -31,11 +31,11 @@ _INTEGERS = {"i32": 0, "i64": 1 << 31, "u64": 1 << 63}  # the least multiple of 
 
 
 class Irreproducible(KnobError):
-    """Says why a variant cannot be compiled as it was recorded."""
+    """A variant cannot be compiled as it was recorded. The text says why."""
 
 
 def reference(value: Any) -> str | None:
-    """`module:name`, if importing that gives this very object."""
+    """Return `module:name` if importing that gives this very object, or else `None`."""
     if isinstance(value, types.ModuleType):
         return value.__name__ if is_importable(value.__name__) else None
     if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
@@ -57,6 +57,7 @@ def is_importable(module: str) -> bool:
 
 
 def resolve(text: str) -> Any:
+    """Import the object that `reference` named. Raises `Irreproducible`."""
     module, _, name = text.partition(":")
     if module in SCRIPTS:
         raise Irreproducible(f"{text} belongs to a script")
@@ -64,14 +65,15 @@ def resolve(text: str) -> Any:
     if isinstance(found, str):
         raise Irreproducible(f"a module of {module.partition('.')[0]} cannot be imported ({found})")
     for part in filter(None, name.split(".")):
-        if (found := getattr(found, part, None)) is None:
+        found = getattr(found, part, None)
+        if found is None:
             raise Irreproducible(f"{module} no longer has {name}")
     return found
 
 
 @functools.cache
 def _imported(module: str, path: tuple[str, ...]) -> Any:
-    """The module, or why not. One that fails is run only once."""
+    """Return the module, or the text of its error. One that fails is run only once."""
     try:
         return importlib.import_module(module)
     except (Exception, SystemExit) as error:
@@ -79,7 +81,7 @@ def _imported(module: str, path: tuple[str, ...]) -> Any:
 
 
 def unwrapped(kernel: Any) -> Any:
-    """The `@triton.jit` function beneath autotuners and heuristics."""
+    """Return the `@triton.jit` function beneath autotuners and heuristics, or `None`."""
     for _ in range(MAX_DEPTH):
         if triton.is_jit(kernel):
             return kernel
@@ -88,29 +90,35 @@ def unwrapped(kernel: Any) -> Any:
 
 
 def is_large(tensor: Any) -> bool:
-    """Whether AMD's backend would not address it by 32 bits. It goes by the whole storage, and assumes the worst."""
+    """Return whether AMD's backend would not address the tensor by 32 bits. That goes by its whole storage."""
     if hasattr(tensor, "ptr_range"):
         return bool(tensor.ptr_range() >= 1 << 31)
     return not hasattr(tensor, "untyped_storage") or bool(tensor.untyped_storage().size() >= 1 << 31)
 
 
+def _integer_type(value: int) -> str:
+    if -(1 << 31) <= value < 1 << 31:
+        return "i32"
+    return "u64" if value >= 1 << 63 else "i64"
+
+
 class Encoder:
-    """`function` gives the index of a `@triton.jit` function in the definition."""
+    """Turns values into JSON. `function` gives the index of a `@triton.jit` function in the definition."""
 
     def __init__(self, function: Callable[[Any], int]) -> None:
         self._function = function
         self.modules: set[str] = set()
-        """Those that decoding will import."""
+        """The modules that decoding will import."""
         self.is_complete = True
         """False once it has left a value out."""
 
     def opaque(self, what: str) -> Any:
-        """What stands for a value that a record cannot or must not hold."""
+        """Return what stands for a value that a record cannot or must not hold."""
         self.is_complete = False
         return {"opaque": what}
 
     def table(self, items: dict[Any, Any] | None) -> Any:
-        """A dictionary of Triton's, such as a signature, of which all is read."""
+        """Encode a dictionary of Triton's, such as a signature, of which all is read."""
         if items is None:
             return None
         return {"dict": [[self.constant(key), self.constant(member)] for key, member in items.items()]}
@@ -119,16 +127,17 @@ class Encoder:
         return self.table(value) if type(value) is dict else self.constant(value)
 
     def reference(self, value: Any) -> str | None:
-        if name := reference(value):
+        name = reference(value)
+        if name:
             self.modules.add(name.partition(":")[0])
         return name
 
     def argument(self, value: Any, depth: int = 0) -> Any:
+        """Encode the traits of a run-time argument that some backend specialises on."""
         if isinstance(value, bool | float):
             return {"any": "bool" if isinstance(value, bool) else "float"}
         if isinstance(value, int):
-            kind = "i32" if -(1 << 31) <= value < 1 << 31 else "u64" if value >= 1 << 63 else "i64"
-            return 1 if value == 1 else {"integer": kind, "aligned": value % 16 == 0}
+            return 1 if value == 1 else {"integer": _integer_type(value), "aligned": value % 16 == 0}
         if hasattr(value, "data_ptr"):
             return {"tensor": str(value.dtype), "aligned": value.data_ptr() % 16 == 0, "over_2gib": is_large(value)}
         if hasattr(value, "tma_desc_cpu_ptr"):
@@ -142,6 +151,7 @@ class Encoder:
         return self.constant(value, depth)
 
     def constant(self, value: Any, depth: int = 0) -> Any:
+        """Encode a value exactly, or as opaque if that cannot be done."""
         language = triton.language()
 
         def inner(member: Any) -> Any:
@@ -165,10 +175,13 @@ class Encoder:
             return {"function": self._function(value)}
         if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
             return self.sequence(value, list(map(inner, value)))
-        if name := self.reference(value):
+        name = self.reference(value)
+        if name:
             return {"import": name}
-        if dataclasses.is_dataclass(value) and is_tritons(type(value)) and (name := self.reference(type(value))):
-            return {"object": name, "fields": {field: inner(member) for field, member in vars(value).items()}}
+        if dataclasses.is_dataclass(value) and is_tritons(type(value)):
+            name = self.reference(type(value))
+            if name:
+                return {"object": name, "fields": {field: inner(member) for field, member in vars(value).items()}}
         what = f"the class {value.__name__}" if isinstance(value, type) else f"an object of type {type(value).__name__}"
         return self.opaque(what)
 
@@ -184,7 +197,8 @@ class Encoder:
 
     def _member(self, value: enum.Enum, inner: Callable[[Any], Any]) -> Any:
         kind = type(value)
-        if name := self.reference(kind):
+        name = self.reference(kind)
+        if name:
             return {"enum": name, "value": inner(value.value)}
         base = next(base for base in kind.__mro__ if base.__module__ == "enum")
         members = [each for own in kind.__mro__[: kind.__mro__.index(base)] for each in vars(own).values()]
@@ -194,7 +208,7 @@ class Encoder:
         return {"enum": kind.__name__, "value": inner(value.value), "base": base.__name__, "members": values}
 
     def _descriptor(self, value: Any) -> Any:
-        """Its extent and strides are passed at launch, and are no part of the key."""
+        """Encode a tensor descriptor. Its extent and strides are passed at launch, and are no part of the key."""
         fields = {
             name: {"list": [16] * len(member)} if name in ("shape", "strides") else self.constant(member)
             for name, member in vars(value).items()
@@ -206,7 +220,7 @@ class Encoder:
 
 
 def _is_code_of_its_own(member: Any) -> bool:
-    """Whether this member of an enum's class is a method or property that the program wrote."""
+    """Return whether this member of an enum's class is a method or property that the program wrote."""
     return isinstance(member, types.FunctionType | property | classmethod | staticmethod) and not is_stock(member)
 
 
@@ -228,7 +242,7 @@ class _Tensor:
 
 
 def decode(data: Any, function: Callable[[int], Any]) -> Any:
-    """`function` gives the function at an index of the definition."""
+    """Return the value, or the stand-in, that `Encoder` described. `function` gives the function at an index."""
     language = triton.language()
 
     def inner(member: Any) -> Any:
@@ -286,6 +300,7 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
 
 
 def _class(name: str, base: type | tuple[type, ...]) -> Any:
-    if not (isinstance(found := resolve(name), type) and issubclass(found, base)):
+    found = resolve(name)
+    if not (isinstance(found, type) and issubclass(found, base)):
         raise Irreproducible(f"{name} is no longer the class that it was")
     return found

@@ -26,7 +26,7 @@ from tests import kernels
 future = preload(sys.argv[1])
 (started,) = loads.preloads
 started.fetch.ended.result(60)
-assert len(started.fetch.twins) == 2 and not torch.cuda.is_initialized()
+assert len(started.fetch.kernels) == 2 and not torch.cuda.is_initialized()
 torch.cuda.get_device_properties(0)
 time.sleep(0.2)
 assert not torch._C._cuda_hasPrimaryContext(0) and not future.done()
@@ -70,7 +70,7 @@ def test_loading_pauses_while_a_graph_is_captured(record):
         kernels.add[(1,)](ones, ones, out, 64, BLOCK=64)
         (fetch := loads.preloads[0].fetch).ended.result(60)
         time.sleep(0.2)
-        assert sorted(bool(twin.handles) for twin in fetch.twins.values()) == [False, True]
+        assert sorted(bool(each.handles) for each in fetch.kernels.values()) == [False, True]
     assert future.result(60) == (2, 0, [])
     assert out.sum() == 64
     graph.replay()

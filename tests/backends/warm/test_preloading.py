@@ -191,7 +191,7 @@ def test_without_a_context_it_compiles_for_the_gpu_that_is_there_and_loads_later
     (started,) = loads.preloads
     assert started.fetch.target == "sm86"
     knobs.runtime.backend = "cpu"
-    until(lambda: started.fetch.target == "cpu" and any(twin.handles for twin in list(started.fetch.twins.values())))
+    until(lambda: started.fetch.target == "cpu" and any(each.handles for each in list(started.fetch.kernels.values())))
 
 
 SERVER = """
@@ -223,7 +223,7 @@ else:
     (started,) = loads.preloads
     started.fetch.ended.result(120)
     time.sleep(0.1)
-    assert [twin.handles for twin in started.fetch.twins.values()] == [None, None]
+    assert [each.handles for each in started.fetch.kernels.values()] == [None, None]
     if not (child := os.fork()):
         serve(16)
         os._exit(0)
