@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from knobs.backends.variants import resources, stages
+from knobs.backends.kernels import resources
+from knobs.backends.variants import stages
 from knobs.backends.variants.variant import Variant
 
 _CONTEXT = 3

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from knobs.backends.cache.entry import GROUP, Damaged, Entry, parse_json
 from knobs.backends.cache.local.store import Store
-from knobs.backends.kernels import targets
-from knobs.backends.variants import resources
-from knobs.backends.variants.resources import Resources
+from knobs.backends.kernels import resources, targets
+from knobs.backends.kernels.resources import Resources
 from knobs.backends.why.ingredients import Ingredients, Table
 from knobs.backends.why.nearest import NOTE
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import knobs
-from knobs.backends.variants.resources import Resources, of_kernel
+from knobs.backends.kernels.resources import Resources, of_kernel
 from tests.kernels import add, compile_for, softmax
 
 pytestmark = pytest.mark.contract
