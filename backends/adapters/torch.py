@@ -1,4 +1,4 @@
-"""All that knobs knows of torch's insides: where its parts are, and what each release can do.
+"""Holds all that knobs knows of torch's insides: where its parts are, and what each release can do.
 
 Importing this module does not import torch. An accessor does, unless it says what it gives without torch.
 """
@@ -16,7 +16,7 @@ from knobs.core.environ import getenv
 if TYPE_CHECKING:
 
     class GraphDetails(Protocol):
-        """An `FxGraphHashDetails`: what torch makes a graph's key of. It pickles each attribute, ours too."""
+        """An `FxGraphHashDetails`: what torch makes a graph's key of. It pickles each attribute, even added ones."""
 
         gm: Any
         example_inputs: list[Any]
@@ -177,18 +177,18 @@ def is_shape_env(value: object) -> bool:
 
 
 def traced_code() -> list[Any]:
-    """Return the code objects that Dynamo has traced for the graph in hand."""
+    """Return the code objects that Dynamo has traced for the graph that is being compiled."""
     return list(getattr(package()._guards.TracingContext.try_get(), "traced_code", ()))
 
 
 def operator_tables() -> list[dict[Any, Any]]:
     """Return the tables, by operator, of Inductor's lowerings and of the decompositions."""
-    places = (
+    tables = (
         ("_inductor.lowering", "lowerings"),
         ("_inductor.decomposition", "decompositions"),
         ("_decomp", "decomposition_table"),
     )
-    return [getattr(if_imported(module), name, {}) for module, name in places]
+    return [getattr(if_imported(module), name, {}) for module, name in tables]
 
 
 def overloads_of(value: Any) -> list[Any]:

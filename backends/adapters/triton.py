@@ -1,4 +1,4 @@
-"""All that knobs knows of Triton's insides: its types, where its parts are, and what each release can do.
+"""Holds all that knobs knows of Triton's insides: its types, where its parts are, and what each release can do.
 
 Importing this module does not import Triton; calling an accessor does. A capability looks at what is there wherever
 that can tell, since forks and nightly builds share version numbers.
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         annotation_type: str
 
     class JITFunction(Protocol):
-        """What `@triton.jit` gives."""
+        """A function that is decorated with `@triton.jit`."""
 
         __name__: str
         fn: types.FunctionType
@@ -74,7 +74,7 @@ if TYPE_CHECKING:
         def all_kwargs(self) -> dict[str, Any]: ...
 
     class Autotuner(Protocol):
-        """What `@triton.autotune` gives."""
+        """A kernel that is decorated with `@triton.autotune`."""
 
         fn: Any
         base_fn: types.FunctionType

@@ -34,7 +34,7 @@ def attach() -> None:
 
 
 def install() -> None:
-    """Make Triton use our cache and builder, in this process and in the Python processes that it starts."""
+    """Make Triton use the cache and builder of knobs, in this process and in the Python processes that it starts."""
     status.installed = True  # before attaching, which then already uses what the cache remembers
     state.using()
     with _lock:
@@ -51,6 +51,7 @@ def uninstall() -> None:
 
 
 def installed() -> bool:
+    """Return whether `install()` is in force in this process."""
     return status.installed
 
 

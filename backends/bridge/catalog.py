@@ -17,13 +17,13 @@ TRITON = (
 )
 
 EARLY_FOR_TORCH = ("graph_captures",)
-"""It comes before all others, since preloading may begin while they are applied."""
+"""The modules that are declared before all others, since preloading may begin while they are applied."""
 
 TORCH = {
     "torch._inductor": ("keys", "workers", "kernel_files", "graph_caches", "tuning_results"),
     "torch.compiler._runtime_cache": ("artifacts",),
 }
-"""Each is imported only once the program has imported the module that it stands under, to keep `install()` quick."""
+"""The modules for torch, by the module whose import they wait for. That keeps `install()` quick."""
 
 
 def declare(library: str, names: tuple[str, ...]) -> None:
@@ -49,7 +49,8 @@ def try_all() -> Iterator[dict[str, Any]]:
             import_module(library)
             chosen = [group for group in all_groups() if group.after.startswith("torch") == (library == "torch")]
             needed = [group for group in chosen if group.when is None or group.when()]
-            misfits = [[group.lost, fault] for group in needed if (fault := _try(group))]
+            faults = [(group, _try(group)) for group in needed]
+            misfits = [[group.lost, fault] for group, fault in faults if fault]
             applied = [patch for group in needed if group.is_applied for patch in group.patches]
             count = sum(patch.when is None or patch.when() for patch in applied)
             yield {library: {"applied": count, "misfits": misfits}}

@@ -18,20 +18,24 @@ def _other_paths() -> list[str]:
 
 
 def variables() -> dict[str, str]:
-    """What a Python process needs in its environment to install us when it imports Triton."""
+    """Return the variables with which a Python process installs knobs when it imports Triton."""
     return {VARIABLE: "1", "PYTHONPATH": os.pathsep.join([FOLDER, *_other_paths()])}
 
 
 def include() -> None:
+    """Make child processes install knobs."""
     for name, text in variables().items():
         environ.setenv(name, text)
     start_dir.keep()
     if FOLDER not in sys.path:
-        sys.path.insert(1, FOLDER)  # Inductor makes its workers' PYTHONPATH from ours.
+        sys.path.insert(1, FOLDER)  # Inductor makes its workers' PYTHONPATH from `sys.path`.
 
 
 def exclude() -> None:
-    """Whatever `propagate_env` says: it may have been true at `install()`, or in the process that started this one."""
+    """Stop child processes from installing knobs.
+
+    This ignores `propagate_env`, which may have been true at `install()`, or in the process that started this one.
+    """
     environ.put(VARIABLE.encode(), None)
     start_dir.forget()
     if FOLDER in (environ.getenv("PYTHONPATH") or "").split(os.pathsep):

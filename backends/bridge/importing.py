@@ -16,12 +16,14 @@ _asking: set[tuple[int, str]] = set()  # Another finder may ask all the others t
 
 
 class _Finder:
-    """Lets the other finders find a module that is waited for. There is only one, since every import asks it."""
+    """Wraps the loader of each module that is waited for. There is only one such finder, since every import asks it."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if not name.startswith(tuple((waiting := _waiting.copy()).values())):
+        waiting = _waiting.copy()
+        if not name.startswith(tuple(waiting.values())):
             return None
-        if (question := (get_ident(), name)) in _asking:
+        question = (get_ident(), name)
+        if question in _asking:
             return None
         try:
             _asking.add(question)
@@ -35,11 +37,14 @@ class _Finder:
                 watcher.join()  # Another thread may have been past the finders when we came.
         finders: list[Any] = list(sys.meta_path)
         watchers = [watcher for watcher in waiting if watcher.name == name]
-        for finder in finders[finders.index(self) + 1 :] if watchers and self in finders else ():
+        if not watchers or self not in finders:
+            return None
+        for finder in finders[finders.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                for watcher in watchers if hasattr(spec.loader, "exec_module") else ():
-                    spec.loader = _Loader(spec.loader, watcher)
+                if hasattr(spec.loader, "exec_module"):
+                    for watcher in watchers:
+                        spec.loader = _Loader(spec.loader, watcher)
                 return spec
         return None
 
@@ -56,7 +61,7 @@ class _Watcher:
         self._joined: Any = None
 
     def join(self) -> None:
-        """Finish when a running import ends, which Python marks on the module's spec.
+        """Arrange to finish when an import that is already running ends, which Python marks on the module's spec.
 
         Waiting for it will not do: this thread may be part of that import, or hold a lock that it needs. Nor does the
         import call anything at its end, so the spec's class is changed for that while to see the mark.
@@ -120,6 +125,6 @@ def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]
 
 
 def _running(name: str) -> Any:
-    """The spec of a module whose import has begun and not ended."""
+    """Return the spec of a module whose import has begun and not ended, or else `None`."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     return spec if getattr(spec, "_initializing", False) else None

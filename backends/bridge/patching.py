@@ -28,15 +28,15 @@ Capability = Callable[[], bool]
 _ABSENT = object()
 
 groups: list[Group] = []
-"""All that have been declared, in the order in which they are activated and their listeners hear of a compile."""
+"""All declared groups, in the order in which they are activated and their listeners hear of a compile."""
 
 
 class Misfit(KnobError):
-    """The target of a patch is not as the patch expects."""
+    """The error for a patch whose target is not as the patch expects."""
 
 
 class Stage(enum.Enum):
-    """When a group is active."""
+    """The times at which a group can be active."""
 
     ATTACHED = "from the first use of a knob"
     INSTALLED = "after `install()`"
@@ -44,16 +44,18 @@ class Stage(enum.Enum):
 
 
 class Patch(NamedTuple):
+    """One declared change to an attribute of Triton's or torch's."""
+
     target: str
     """`module:name`, or `module:Class.name`."""
     apply: Callable[[Changes, Any, str], None]
-    """Gets the module or class, and the name in it."""
+    """The function that makes the change. It gets the `Changes`, the module or class, and the name in that."""
     params: Sequence[str] = ()
     """The parameters that the target must begin with, after `self`."""
     when: Capability | None = None
-    """If only some releases need it, tells whether the installed one does."""
+    """For a patch that only some releases need, the function that tells whether the installed one does."""
     is_new: bool = False
-    """Whether it adds an attribute, which so need not exist."""
+    """Whether the patch adds an attribute, so that the target need not exist."""
 
     def locate(self) -> tuple[Any, str]:
         """Return the owner and the name of the target. Raises `Misfit` if that is not as expected."""
@@ -87,7 +89,7 @@ class Group:
         self.is_active = False
         self.is_applied = False
         self.fault = ""
-        """Why it could not be applied, if so."""
+        """The reason why the group could not be applied, or empty."""
         self._after = after
         self._setups: list[Callable[[Changes], None]] = []
         self._changes = Changes()
@@ -100,9 +102,9 @@ class Group:
     def wrap(self, target: str, params: Sequence[str] = (), when: Capability | None = None) -> Callable[[F], F]:
         """Declare a function that is called in place of the target, with the original and then the arguments."""
 
-        def declare(ours: F) -> F:
-            self.replace(target, params, when)(lambda original: _calling(ours, original))
-            return ours
+        def declare(wrapper: F) -> F:
+            self.replace(target, params, when)(lambda original: _calling(wrapper, original))
+            return wrapper
 
         return declare
 
@@ -110,7 +112,10 @@ class Group:
         """Declare a function that gets the original and returns its replacement. That saves a call, unlike `wrap`."""
 
         def declare(make: F) -> F:
-            self.patches.append(Patch(target, lambda changes, *place: changes.replace(*place, make), params, when))
+            def apply(changes: Changes, owner: Any, name: str) -> None:
+                changes.replace(owner, name, make)
+
+            self.patches.append(Patch(target, apply, params, when))
             return make
 
         return declare
@@ -166,8 +171,8 @@ class Group:
             self.is_applied = True
 
 
-def _calling(ours: Callable[..., Any], original: Any) -> Callable[..., Any]:
+def _calling(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        return ours(original, *args, **kwargs)
+        return wrapper(original, *args, **kwargs)
 
     return replacement

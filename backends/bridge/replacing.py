@@ -1,4 +1,4 @@
-"""The ways in which a patch changes an object, each with its way back."""
+"""Changes functions and attributes for the patches, so that each change can be undone."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Changes:
         self._undo.append(callback)
 
     def assign(self, owner: Any, name: str, value: object) -> None:
-        """Set an attribute of a module or class. If another library then sets it too, undoing leaves theirs."""
+        """Set an attribute of a module or class. If another library then sets it too, undoing leaves it so."""
         original, own = inspect.getattr_static(owner, name, None), vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
 
@@ -143,16 +143,21 @@ def under_wrappers(owner: Any, name: str) -> Any:
     return next((each for each in functions if each.__code__.co_name == name and not each.__closure__), found)
 
 
-def _pass_through(ours: object, original: object) -> None:
-    """Make a function of ours, which another library's wrapper still calls, do nothing but call the original."""
-    ours, original = (each.__func__ if isinstance(each, staticmethod) else each for each in (ours, original))
-    if not (isinstance(ours, types.FunctionType) and callable(original)):
+def _pass_through(replacement: object, original: object) -> None:
+    """Make a replacement, which another library's wrapper still calls, do nothing but call the original."""
+    replacement, original = _plain_function(replacement), _plain_function(original)
+    if not (isinstance(replacement, types.FunctionType) and callable(original)):
         return
-    cells = "".join(f"cell{number}, " for number in range(len(ours.__closure__ or ())))  # New code needs as many.
+    # The new code must use as many cells as the old.
+    cells = "".join(f"cell{number}, " for number in range(len(replacement.__closure__ or ())))
     scope: dict[str, Any] = {}
     exec(f"make = lambda {cells}: lambda *args, _target, **kwargs: (({cells}), _target(*args, **kwargs))[1]", scope)
-    ours.__code__ = scope["make"](*ours.__closure__ or ()).__code__
-    ours.__defaults__, ours.__kwdefaults__ = None, {"_target": original}
+    replacement.__code__ = scope["make"](*replacement.__closure__ or ()).__code__
+    replacement.__defaults__, replacement.__kwdefaults__ = None, {"_target": original}
+
+
+def _plain_function(method: object) -> object:
+    return method.__func__ if isinstance(method, staticmethod) else method
 
 
 def _named_like(original: Any, replacement: Any) -> Any:

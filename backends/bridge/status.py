@@ -1,4 +1,4 @@
-"""What the parts of the bridge need to know of `install()`, and of torch's precompile artifacts."""
+"""Holds what the parts of the bridge need to know of `install()`, and of torch's precompile artifacts."""
 
 installed = False
 captures_artifact = False

@@ -1,4 +1,4 @@
-"""How two keys differ, in the user's terms. What merely follows from another change is left out."""
+"""Says how two keys differ, in the user's terms. What merely follows from another change is left out."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ OTHER_OUTPUT = Change("front end", "Triton's front end made other IR of the same
 
 
 def _differing(old: Table, new: Table) -> Iterator[tuple[str, str | None, str | None]]:
+    """Yield each name whose text differs between two tables, with the old and the new text."""
     if old != new:
         for name in {**new, **old}:
             if old.get(name) != new.get(name):
@@ -42,7 +43,7 @@ def _differing(old: Table, new: Table) -> Iterator[tuple[str, str | None, str | 
 
 
 def between(old: Ingredients, new: Ingredients) -> list[Change]:
-    """The widest changes come first."""
+    """Return the changes from `old` to `new`. Those that affect the most kernels come first."""
     retargeted = old.system.get("target") != new.system.get("target")
     knobs = list(_knobs(old, new, retargeted))
     surroundings = [*_system(old, new, knobs), *knobs]
@@ -61,6 +62,7 @@ def between(old: Ingredients, new: Ingredients) -> list[Change]:
 
 
 def _system(old: Ingredients, new: Ingredients, knobs: list[Change]) -> Iterator[Change]:
+    """Yield the changes of the target, of Triton and of the tools."""
     differing = {name: (before, after) for name, before, after in _differing(old.system, new.system)}
     if differing.keys() & {"target", "triton"} or any(str(knob.name).startswith(_TOOL_KNOBS) for knob in knobs):
         differing.pop("tools", None)
@@ -70,6 +72,7 @@ def _system(old: Ingredients, new: Ingredients, knobs: list[Change]) -> Iterator
 
 
 def _knobs(old: Ingredients, new: Ingredients, retargeted: bool) -> Iterator[Change]:
+    """Yield the changes of the knobs, and of the other variables in the key."""
     other_backend = retargeted and old.options.get("backend_name") != new.options.get("backend_name")
     for name, before, after in _differing(old.knobs, new.knobs):
         if other_backend and name.startswith(("nvidia.", "amd.", "cpu.")):
@@ -84,6 +87,7 @@ def _knobs(old: Ingredients, new: Ingredients, retargeted: bool) -> Iterator[Cha
 
 
 def _source(old: Ingredients, new: Ingredients) -> Iterator[Change]:
+    """Yield the changes of the kernel's code, of its helpers and of the globals that they read."""
     kernel = next(iter(new.functions), None)
     edits = [
         Change("source", "the kernel was edited", new.kernel, before, after)
@@ -115,6 +119,7 @@ def _source(old: Ingredients, new: Ingredients) -> Iterator[Change]:
 
 
 def _arguments(old: Ingredients, new: Ingredients, rewritten: bool, other_surroundings: bool) -> Iterator[Change]:
+    """Yield the changes of the constants, of the arguments' types and of what Triton assumes of their values."""
     for name, before, after in _differing(old.constants, new.constants):
         if not rewritten or None not in (before, after):
             yield Change("constant", f"{name} {before} → {after}", name, before, after)
@@ -143,6 +148,7 @@ def _arguments(old: Ingredients, new: Ingredients, rewritten: bool, other_surrou
 
 
 def _options(old: Ingredients, new: Ingredients, other_surroundings: bool) -> Iterator[Change]:
+    """Yield the changes of the options, except those that follow from another target or knob."""
     for name, before, after in _differing(old.options, new.options):
         if not other_surroundings or old.chosen.get(name) != new.chosen.get(name):
             yield Change("option", f"{name} {before} → {after}", name, before, after)

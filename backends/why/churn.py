@@ -25,6 +25,8 @@ _ADVICE = {
 
 
 class Churn(NamedTuple):
+    """One reason for which a kernel keeps compiling, with its cost and the remedy."""
+
     kernel: str
     kind: str
     name: str | None
@@ -35,7 +37,7 @@ class Churn(NamedTuple):
 
 
 def find(events: Iterable[Event]) -> list[Churn]:
-    """The costliest first."""
+    """Return each reason for which a kernel keeps compiling, the costliest first."""
     by_kernel = defaultdict(list)
     for event in events:
         if event.outcome == COMPILED:
@@ -50,7 +52,10 @@ def _churn(compiles: list[Event], kind: str, name: str | None, cause: str) -> Ch
 
 
 def _values(compiles: list[Event]) -> Iterator[Churn]:
-    """An ingredient that takes ever new values. Powers of two are few, and are what a block size should be."""
+    """Yield a `Churn` for each ingredient that keeps taking new values.
+
+    Powers of two do not count: they are few, and are what a block size should be.
+    """
     causes = {"constant": "{} is a constexpr and", "global": "the global {}", "option": "{}", "knob": "{}"}
     for kind, table in (("constant", "constants"), ("global", "globals"), ("option", "chosen"), ("knob", "knobs")):
         values = defaultdict(set)
@@ -59,9 +64,9 @@ def _values(compiles: list[Event]) -> Iterator[Churn]:
                 values[name].add(text)
         for name, texts in values.items():
             if len(texts) >= THRESHOLD and not all(text.isdecimal() and int(text).bit_count() == 1 for text in texts):
-                guilty = [event for event in compiles if _blames(event, kind, name) or event.against is None]
-                if len(guilty) >= THRESHOLD:
-                    yield _churn(guilty, kind, name, f"{causes[kind].format(name)} took {len(texts)} values")
+                blamed = [event for event in compiles if _blames(event, kind, name) or event.against is None]
+                if len(blamed) >= THRESHOLD:
+                    yield _churn(blamed, kind, name, f"{causes[kind].format(name)} took {len(texts)} values")
 
 
 def _blames(event: Event, kind: str, name: str) -> bool:
@@ -69,18 +74,20 @@ def _blames(event: Event, kind: str, name: str) -> bool:
 
 
 def _repeats(compiles: list[Event]) -> Iterator[Churn]:
-    """One kind of reason that alone explains many compiles."""
+    """Yield a `Churn` for each kind of reason that alone explains many compiles."""
     by_kind = defaultdict(list)
     for event in compiles:
-        if len(kinds := {change.kind for change in event.changes}) == 1:
+        kinds = {change.kind for change in event.changes}
+        if len(kinds) == 1:
             by_kind[kinds.pop()].append(event)
-    for kind, guilty in by_kind.items():
-        if len(guilty) < THRESHOLD:
+    for kind, blamed in by_kind.items():
+        if len(blamed) < THRESHOLD:
             continue
         if kind == "specialisation":
-            names = sorted({str(change.name).partition("[")[0] for event in guilty for change in event.changes})
-            yield _churn(guilty, kind, str(names), f"Triton specialises on the values of {', '.join(names)}")
+            names = sorted({str(change.name).partition("[")[0] for event in blamed for change in event.changes})
+            yield _churn(blamed, kind, str(names), f"Triton specialises on the values of {', '.join(names)}")
         elif kind == "forced":
-            yield _churn(guilty, kind, name := guilty[0].changes[0].name, f"{name} is set")
+            name = blamed[0].changes[0].name
+            yield _churn(blamed, kind, name, f"{name} is set")
         elif kind in ("evicted", "removed", "damaged", "unreadable"):
-            yield _churn(guilty, kind, None, f"its entries were {kind}")
+            yield _churn(blamed, kind, None, f"its entries were {kind}")

@@ -1,4 +1,4 @@
-"""The latest compiles of a cache folder: one appended line each, in two files of bounded size.
+"""Keeps the latest compiles of a cache folder: one appended line each, in two files of bounded size.
 
 A full file replaces the older one. The format's version is in the file names, so releases never write to each other's.
 """
@@ -42,7 +42,7 @@ class Event(NamedTuple):
 
 
 def append(event: Event) -> None:
-    """A history that cannot be written is no reason to stop a job."""
+    """Add an event to the history. A file that cannot be written raises nothing, since it must not stop a job."""
     line = json.dumps({**event._asdict(), "ingredients": event.ingredients.to_json()}).encode()
     if len(line) > FILE_SIZE // 8:
         return
@@ -55,23 +55,28 @@ def append(event: Event) -> None:
 
 
 def events(kernel: str | None = None, key: str | None = None, *, folder: str | None = None) -> Iterator[Event]:
-    """All, or those of a kernel, or of one key of it; newest first. Damaged lines are passed over."""
+    """Yield all events, or those of a kernel or of one of its keys, newest first. Damaged lines are passed over."""
     leading = {field: text for field, text in (("kernel", kernel), ("key", key)) if text}
     start = b"\n" + json.dumps(leading)[:-1].encode()
     for name in (_NEWER, _OLDER):
         data = files.read_or_empty(os.path.join(folder or state_dir(), name), 4 * FILE_SIZE)
-        at, damaged = len(data), 0
-        while damaged < _MAX_DAMAGED and (at := data.rfind(start, 0, at)) >= 0:
+        at, damaged = data.rfind(start), 0
+        while at >= 0 and damaged < _MAX_DAMAGED:
             end = data.find(b"\n", at + 1)
             line = data[at : end if end >= 0 else None]
-            if len(line) <= FILE_SIZE // 8 + 1 and (event := _parse(line)):
+            event = _parse(line) if len(line) <= FILE_SIZE // 8 + 1 else None
+            if event:
                 yield event
             else:
                 damaged += 1
+            at = data.rfind(start, 0, at)
 
 
 def of_all_processes() -> list[Event]:
-    """Those of `cache.dir` and where programs moved it, and of their `cache.per_process` folders; newest first."""
+    """Return the events of all processes that use this cache, newest first.
+
+    They come from `cache.dir`, the folders to which programs moved it, and their `cache.per_process` folders.
+    """
     folders = []
     for store in places.with_destinations():
         marks = glob.glob(f"{glob.escape(store.root)}_[0-9]*/{STATE}/{OWNER}")
@@ -81,10 +86,12 @@ def of_all_processes() -> list[Event]:
 
 
 def _parse(line: bytes) -> Event | None:
+    """Return the event on a line, or `None` if the line is damaged."""
     with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raw = json.loads(line)
         changes = [Change(*(None if part is None else str(part) for part in change)) for change in raw["changes"]]  # type: ignore[arg-type]
         numbers = float(raw["time"]), float(raw["seconds"])
-        if (found := Ingredients.from_json(raw["ingredients"])) and all(0 <= number < 1e11 for number in numbers):
+        found = Ingredients.from_json(raw["ingredients"])
+        if found and all(0 <= number < 1e11 for number in numbers):
             return Event(found.kernel, str(raw["key"]), *numbers, str(raw["outcome"]), raw["against"], changes, found)
     return None

@@ -1,4 +1,4 @@
-"""What a kernel's key is made of, as plain data. It is kept with the entry, and in the history."""
+"""Gathers what a kernel's key is made of, as plain data. That is kept with the entry, and in the history."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ Table = dict[str, str]
 
 
 class Ingredients(NamedTuple):
-    """Each table maps a name to text, and two keys differ only if some text does. `places` are not in the key."""
+    """What one key is made of.
+
+    Each table maps a name to text, and two keys differ only if some text does. `places` are not in the key.
+    """
 
     kernel: str
     module: str
@@ -58,7 +61,7 @@ class Ingredients(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Any) -> Ingredients | None:
-        """`None` for another version, or for damage."""
+        """Return the ingredients in parsed JSON, or `None` if it is damaged or of another version."""
         if not isinstance(data, dict) or data.get("version") != VERSION:
             return None
         kernel, module, *tables = (data.get(field) for field in cls._fields)
@@ -71,17 +74,17 @@ def _is_table(table: Any) -> bool:
     return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
 
 
-def place_of(layer: ValueSource) -> str:
-    """Where a knob's value comes from, to follow the word "set"."""
-    if layer.pattern is not None:
-        return f"for {layer.pattern} at {layer.where}"
-    return {"default": "by default", "env": f"by {layer.where} in the environment"}.get(
-        layer.origin, f"at {layer.where}"
-    )
+def place_of(source: ValueSource) -> str:
+    """Return where a knob's value comes from, in words that follow "set"."""
+    if source.pattern is not None:
+        return f"for {source.pattern} at {source.where}"
+    if source.origin == "env":
+        return f"by {source.where} in the environment"
+    return "by default" if source.origin == "default" else f"at {source.where}"
 
 
 def gather(name: str, call: Compile) -> Ingredients:
-    """The ingredients of the compile that is about to be made."""
+    """Return the ingredients of the compile that is about to be made."""
     compiler, src, target = triton.compiler(), call.src, call.target
     backend, implied = compiler.make_backend(target), call.snapshot.options()
     items = call.key.select(Use.WHY)
@@ -97,7 +100,7 @@ def gather(name: str, call: Compile) -> Ingredients:
         "tools": _tools(backend),
         **others,
     }
-    declared = {slot.knob.key for slot in (*registry.slots(), *(layer.slot for _, layer in knobs))}
+    declared = {slot.knob.key for slot in (*registry.slots(), *(source.slot for _, source in knobs))}
     variables = {
         variable: text
         for variable, text in compiler.get_cache_invalidating_env_vars().items()
@@ -110,7 +113,7 @@ def gather(name: str, call: Compile) -> Ingredients:
         variables=variables,
         system=system,
         digests={"options": parsed.hash()[:12]},
-        places={item.name: place_of(layer) for item, layer in knobs},
+        places={item.name: place_of(source) for item, source in knobs},
     )
     if isinstance(src, str):
         found.functions[name] = found.digests["source"] = file_digest(src)[:12]
@@ -130,7 +133,7 @@ def gather(name: str, call: Compile) -> Ingredients:
 
 
 def text_of(value: Any) -> str:
-    """What a value adds to the key, cut to a length that people read."""
+    """Return a value as text, cut to a length that people read."""
     if triton.is_jit(value):
         return str(value.__name__)
     text = printable(str(value), keep="")
@@ -138,7 +141,7 @@ def text_of(value: Any) -> str:
 
 
 def value_text(value: Any) -> str:
-    """`text_of` for a constant. An object shows only its type, since its text holds fields that no kernel reads."""
+    """Return a constant as text. An object shows only its type, since its text holds fields that no kernel reads."""
     if is_plain(value) and has_text_in_a_tuple(value):
         return _member_text(value)
     if is_plain(value) or triton.is_jit(value) or isinstance(value, enum.Enum) or _is_tritons_or_torchs(type(value)):
@@ -151,26 +154,28 @@ def value_text(value: Any) -> str:
 
 
 def _member_text(value: Any) -> str:
-    """`value_text` for part of a tuple. A text there may be a secret that the kernel never reads."""
+    """Return part of a tuple as text. A string shows only its digest, since it may be a secret."""
     return f"a text ({digest(repr(value))})" if has_text_in_a_tuple(value, True) else value_text(value)
 
 
 def _is_tritons_or_torchs(kind: type) -> bool:
-    """Such as a layout or a dtype."""
+    """Return whether this is a type of Triton's or torch's whose text is safe to show, such as a layout or a dtype."""
     is_container = kind.__name__ in ("constexpr", "tuple") or hasattr(kind, "data_ptr")
     return kind.__module__.partition(".")[0] in ("triton", "torch") and not is_container
 
 
 def knob_text(text: str) -> str:
-    """A knob that names a file stands in the key for the file's content."""
+    """Return a knob's part of the key as text. For a knob that names a file, that is a digest of the content."""
     return f"content {text[:12]}" if re.fullmatch(r"[0-9a-f]{64}", text) else text_of(text)
 
 
 def _tools(backend: Any) -> str:
+    """Return the name and a digest of the tools with which a backend makes binaries."""
     identity, target = backend.hash(), backend.target
     if target.backend == "cuda":
         identity = identity.removesuffix(f"-{target.arch}")
-        if version := re.search(r"\bV(\d[\d.]+)", identity):
+        version = re.search(r"\bV(\d[\d.]+)", identity)
+        if version:
             return f"ptxas {version[1]} ({digest(identity)})"
     tool = {"cuda": "ptxas", "hip": "AMD's code generator", "cpu": "C compiler or processor"}
     return f"{tool.get(target.backend, target.backend)} ({digest(identity)})"
@@ -209,7 +214,7 @@ def _add_functions(found: Ingredients, src: triton.Source) -> None:
 
 
 def _add_values(found: Ingredients, reads: Reads) -> None:
-    """What the kernel reads and Triton's key leaves out."""
+    """Add the values that the kernel reads and Triton's key leaves out."""
     for name, text in reads.unkeyed.items():
         found.globals[name] = _masked(text)
     for name, value in reads.fields.items():
@@ -217,7 +222,7 @@ def _add_values(found: Ingredients, reads: Reads) -> None:
 
 
 def _masked(text: str) -> str:
-    """The `repr` of a value, or its digest if it holds a text, which may be a secret."""
+    """Return the `repr` of a value, or its digest if it holds a string, which may be a secret."""
     return f"a text ({digest(text)})" if "'" in text or '"' in text else text_of(text)
 
 

@@ -1,4 +1,4 @@
-"""What happens at a miss: it is explained, `cache.on_miss` is obeyed, and the history gets a line."""
+"""Handles a kernel that is not in the cache: explains the miss, obeys `cache.on_miss`, and adds it to the history."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ from knobs.namespaces import cache
 
 
 class Explained:
-    """One call of `triton.compile` that the cache did not answer."""
+    """Follows one call of `triton.compile` that the cache did not answer, from the miss to its end."""
 
     def __init__(self, call: Compile) -> None:
         self._call = call
         self._event: history.Event | None = None
 
     def missed(self, miss: Miss) -> None:
-        """Raises if `cache.on_miss` says so."""
+        """Find the reasons for a miss, and warn or raise if `cache.on_miss` says so."""
         policy = cache.on_miss
         kernel, reasons = miss.name.removesuffix(".json"), "the reason is not known"
-        if found := self._gather(miss.name):
+        found = self._gather(miss.name)
+        if found:
             against, changes = nearest.explain(miss.key, miss.name, miss.reason, found, policy != "compile")
             changes = [
                 self._pointing_at_the_ir(each, against, miss) if each is OTHER_OUTPUT else each for each in changes
@@ -53,36 +54,43 @@ class Explained:
             self._event = self._event._replace(outcome=history.FAILED, time=time.time())
 
     def missed_elsewhere(self, name: str) -> None:
-        """The same for another cache manager than ours."""
+        """Handle a miss in a cache manager that is not knobs' own."""
         self.missed(Miss(key_of(self._call.hash), name, ABSENT))
 
     def forced(self, name: str) -> None:
-        """The entry is there, but a knob that acts only during a compile is on."""
+        """Note a compile whose entry is in the cache, but which a knob forces all the same."""
         key = key_of(self._call.hash)
         changes = [
-            Change("forced", f"{knob} makes every kernel compile, set {place_of(layer)}", knob, None, text)
-            for knob, text, layer, _ in self._call.snapshot.forcing
+            Change("forced", f"{knob} makes every kernel compile, set {place_of(source)}", knob, None, text)
+            for knob, text, source, _ in self._call.snapshot.forcing
         ]
-        if changes and (found := self._gather(name)):
+        found = self._gather(name) if changes else None
+        if found:
             self._event = history.Event(found.kernel, key, time.time(), 0, history.FAILED, key, changes, found)
 
     def end(self, succeeded: bool) -> None:
-        if event := self._event:
+        """Add the compile to the history, with its outcome and its time."""
+        event = self._event
+        if event:
             outcome = history.COMPILED if succeeded else event.outcome
             history.append(event._replace(outcome=outcome, seconds=round(max(time.time() - event.time, 0), 4)))
 
     def _pointing_at_the_ir(self, change: Change, against: str | None, miss: Miss) -> Change:
-        """Add the first line in which the front end's output differs from the earlier entry's, if that is at hand."""
+        """Return `change` with the first line of IR that differs from the earlier entry's, if that entry is here."""
         name = miss.name.removesuffix("json") + "source"
-        for store in (places.own_store(), *places.layers()) if against and self._call.source else ():
+        source = self._call.source
+        if not (against and source):
+            return change
+        for store in (places.own_store(), *places.layers()):
             with suppress(OSError, Damaged):
-                before = store.read(against, name).decode(errors="replace")  # type: ignore[arg-type]
-                line, old, new = front_end.first_difference(before, self._call.source.text())  # type: ignore[union-attr]
+                before = store.read(against, name).decode(errors="replace")
+                line, old, new = front_end.first_difference(before, source.text())
                 where = f"line {line} of {name} in the entry {miss.key[:8]}"
                 return change._replace(text=f"{change.text}: {where} has `{new}` for `{old}`", before=old, after=new)
         return change
 
     def _gather(self, name: str) -> Ingredients | None:
+        """Return the ingredients of this compile, or warn and return `None` if they cannot be found."""
         kernel = name.removesuffix(".json")
         try:
             return gather(kernel, self._call)

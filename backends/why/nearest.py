@@ -35,7 +35,7 @@ _EFFORT = {False: (64, 0.005), True: (2000, 2.0)}
 
 
 def explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool) -> tuple[str | None, list[Change]]:
-    """The key of the nearest earlier entry, if there is one, and what has changed since.
+    """Return the key of the nearest earlier entry, if there is one, and what has changed since.
 
     `file` is the name of the kernel's metadata, and `reason` is what the cache knows of the miss.
     """
@@ -75,21 +75,25 @@ def _explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool)
 
 
 def _is_variant(old: Ingredients, new: Ingredients) -> bool:
-    """Kernels can share a name, and all graphs of `torch.compile` share the name of their record."""
+    """Return whether both are variants of one kernel.
+
+    The name does not tell: kernels can share one, and all graphs of `torch.compile` share the name of their record.
+    """
     return old.kernel == new.kernel and (old.module == new.module or _body(old) == _body(new))
 
 
 def _body(ingredients: Ingredients) -> str | None:
+    """Return the digest of the kernel's own source."""
     return next(iter(ingredients.functions.values()), None)
 
 
 def _distance(changes: list[Change]) -> tuple[int, bool]:
-    """Of two entries that are equally far, one for the same target is the nearer."""
+    """Return a sort key for how far an entry is. Of two with as many changes, one for the same target is nearer."""
     return len(changes), changes[0].kind in ("target", "other")
 
 
 def _earlier(file: str, kernel: str, thorough: bool) -> Iterator[tuple[str, Ingredients | None]]:
-    """This folder's compiles, newest first; then entries that came from elsewhere."""
+    """Yield the keys and ingredients of earlier entries: this folder's compiles, newest first, and then the others."""
     count, seconds = _EFFORT[thorough]
     seen = set()
     for event in islice(history.events(kernel), count):
@@ -109,7 +113,7 @@ def _earlier(file: str, kernel: str, thorough: bool) -> Iterator[tuple[str, Ingr
 
 
 def of_entry(key: str) -> Ingredients | None:
-    """What an entry says that it was made of."""
+    """Return the ingredients that are stored with an entry, if any."""
     try:
         return Ingredients.from_json(json.loads(places.read_note(key, NOTE) or b"null"))
     except (ValueError, RecursionError):

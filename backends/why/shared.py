@@ -1,4 +1,4 @@
-"""What the latest variants of each kernel were made of, kept on the remote tier for machines without a history.
+"""Keeps what the latest variants of each kernel were made of on the servers, for machines without a history.
 
 It is one value for each kernel's name. Of two machines that add to it at once, one may go unheard, which only makes a
 later explanation less exact.
@@ -27,35 +27,44 @@ Variants = dict[str, Ingredients]
 
 
 class VariantsItem:
+    """The cache item that lists one kernel's variants."""
+
     name, max_size = "variants.json", MAX_RECORD_SIZE
 
     def __init__(self, kernel: str) -> None:
         self.key = key_of(hashlib.sha256(f"variants of {kernel!a}".encode()).hexdigest())
 
     def read(self, root: str) -> None:
-        """A folder has its history instead."""
+        """Return `None`: a folder has its history instead of this item."""
 
     def pack(self, value: Variants) -> bytes:
         kept = [(key, each.to_json()) for key, each in islice(value.items(), _KEPT)]
-        while len(data := json.dumps({"version": VERSION, "variants": dict(kept)}).encode()) >= self.max_size:
+        while True:
+            data = json.dumps({"version": VERSION, "variants": dict(kept)}).encode()
+            if len(data) < self.max_size:
+                return data
             del kept[len(kept) // 2 :]
-        return data
 
     def unpack(self, data: bytes) -> Variants:
-        check_version(document := parse_json(data, self.name), self.name)
-        found = listed.items() if isinstance(listed := document.get("variants"), dict) else ()
-        return {key: made_of for key, each in found if (made_of := Ingredients.from_json(each))}
+        document = parse_json(data, self.name)
+        check_version(document, self.name)
+        listed = document.get("variants")
+        if not isinstance(listed, dict):
+            return {}
+        parsed = {key: Ingredients.from_json(each) for key, each in listed.items()}
+        return {key: made_of for key, made_of in parsed.items() if made_of}
 
 
 def variants(kernel: str) -> Variants:
-    """Those of the farthest server that has any: a nearer one may have been emptied."""
+    """Return a kernel's variants from the farthest server that has any, since a nearer one may have been emptied."""
     item = VariantsItem(kernel)
     return next(filter(None, (server.get(item) for server in reversed(configured_servers()))), {})
 
 
 def add(new: Mapping[str, Ingredients]) -> None:
     """Tell the servers what these keys were made of."""
-    if not (servers := [server for server in configured_servers() if server.writable()]):
+    servers = [server for server in configured_servers() if server.writable()]
+    if not servers:
         return
     by_kernel: dict[str, Variants] = {}
     for key, made_of in new.items():
@@ -66,5 +75,6 @@ def add(new: Mapping[str, Ingredients]) -> None:
 
 
 def _merge(server: Server, item: VariantsItem, more: Variants) -> None:
-    if not more.keys() <= (known := server.get(item) or {}).keys():
+    known = server.get(item) or {}
+    if not more.keys() <= known.keys():
         server.put(item, {**more, **known})

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class _Installer(object):  # noqa: UP004
-    """It installs from the loader, not from here: a finder runs under the import lock, and for a mere look too."""
+    """A finder that makes `import triton` end by installing knobs.
+
+    Its loader does that, not the finder: a finder runs under the import lock, and also for a mere `find_spec`.
+    """
 
     def find_spec(self, name, path=None, target=None):
         # type: (str, object, object) -> object
@@ -72,15 +75,15 @@ def _run_hidden():
     # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     paths, own = list(sys.path), sys.modules.pop("sitecustomize")
-    ours = [path for path in paths if os.path.abspath(path) == here]
-    sys.path[:] = [path for path in paths if path not in ours]
+    own_paths = [path for path in paths if os.path.abspath(path) == here]
+    sys.path[:] = [path for path in paths if path not in own_paths]
     try:
         __import__("sitecustomize")
     except ImportError as error:
         if getattr(error, "name", "sitecustomize") != "sitecustomize":
             raise
     finally:
-        sys.path[:0] = ours[:1]
+        sys.path[:0] = own_paths[:1]
         sys.modules.setdefault("sitecustomize", own)
         sys.modules.setdefault("_knobs_startup", own)
 

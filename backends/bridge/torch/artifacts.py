@@ -30,7 +30,7 @@ _folders: dict[str, str] = {}  # by an artifact's key, where it was unpacked
 
 @group.wrap("torch.compiler._runtime_cache:_own_triton_cache", ["settings"])
 def _capturing_alone(original: Callable[[ExitStack], str | None], settings: ExitStack) -> str | None:
-    """A hit in another tier, or an eviction, would leave a kernel out of the artifact."""
+    """Make the capture's folder the whole cache. A hit in another tier, or an eviction, would leave a kernel out."""
     folder = original(settings)
     if folder is not None:
         asker = "The folder of torch's precompile.capture()"
@@ -42,7 +42,7 @@ def _capturing_alone(original: Callable[[ExitStack], str | None], settings: Exit
 
 @packing.wrap("torch.compiler._triton_runtime_cache:export_runtime_cache")
 def _packing_a_copy(original: Callable[..., bytes], *args: Any, **kwargs: Any) -> bytes:
-    """torch refuses a folder with any file that stock Triton would not write, so it is given a copy without ours."""
+    """Pack a copy of the folder that has only the files which stock Triton would write. torch refuses any other."""
     from knobs.backends.inductor.stock_copy import copy_as_stock
 
     source = str(torch.artifact_packer().runtime_cache_root(require_explicit=True))
@@ -54,7 +54,10 @@ def _packing_a_copy(original: Callable[..., bytes], *args: Any, **kwargs: Any) -
 
 @group.wrap("torch.compiler._runtime_cache:TritonRuntimeCacheArtifact.import_into_triton")
 def _loading_as_a_layer(original: Callable[[Any], None], artifact: Any) -> None:
-    """torch would make its folder `cache.dir` for good. As a layer it is trusted, and the user's cache stays."""
+    """Unpack an artifact and add its folder to `cache.layers`.
+
+    torch would make that folder `cache.dir` for good. As a layer it is trusted, and the user's cache stays.
+    """
     status.has_loaded_artifact = True
     if not status.installed:
         return original(artifact)

@@ -1,7 +1,7 @@
 """Makes Inductor's and AOTAutograd's graph caches look in our tiers first, and store there too.
 
-torch makes the keys and the pickles, and judges whether one fits: each of ours is offered to it as its own remote cache
-would be. Its settings for that cache stay the user's.
+torch makes the keys and the pickles, and judges whether one fits: each stored graph is offered to it as if from its own
+remote cache. Its settings for that cache stay the user's.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Makes Inductor's kernels land in our cache, and lets it find each one wherever we keep it.
 
 Inductor takes a kernel's files from `triton_cache_dir()/KEY`, past Triton's cache manager: to load the binary with its
-static launcher, and to pack the files into a graph. Here that function answers for the kernel that is in hand.
+static launcher, and to pack the files into a graph. Here that function answers for the current kernel.
 """
 
 from __future__ import annotations
@@ -49,11 +49,11 @@ _lock = _thread.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def _while_enabled(ours: Function) -> Function:
+def _while_enabled(wrapper: Function) -> Function:
     """Make a wrapper step aside while `cache.inductor` is off."""
 
     def choose(original: Function, *args: Any, **kwargs: Any) -> Any:
-        return ours(original, *args, **kwargs) if enabled() else original(*args, **kwargs)
+        return wrapper(original, *args, **kwargs) if enabled() else original(*args, **kwargs)
 
     return choose
 
@@ -69,14 +69,14 @@ def _looking_in(root: str | None) -> Iterator[None]:
 
 @group.wrap("torch._inductor.runtime.cache_dir_utils:triton_cache_dir", ["device"])
 @_while_enabled
-def _folder_of_the_kernel_in_hand(original: Function, device: object) -> str:
+def _folder_of_the_current_kernel(original: Function, device: object) -> str:
     return _root.get() or places.own_store().root
 
 
 @group.wrap(f"{_HEURISTICS}:CachingAutotuner.__init__")
 @_while_enabled
 def _leaving_the_variable(original: Function, *args: Any, **kwargs: Any) -> None:
-    """Inductor sets `TRITON_CACHE_DIR` for good if it finds it unset."""
+    """Construct the tuner, and keep Inductor from setting an unset `TRITON_CACHE_DIR` for good."""
     with _lock:
         was_unset = environ.getenv(_VARIABLE) is None
         try:
@@ -108,7 +108,10 @@ def _take_over_inductors_folders(changes: Changes) -> None:
 @one_rank.wrap("torch._inductor.async_compile:AsyncCompile.triton")
 @_while_enabled
 def _taking_the_variable_back(original: Function, *args: Any, **kwargs: Any) -> object:
-    """Under `compile_on_one_rank`, Inductor sets an unset variable to `triton_cache_dir()`, which is our folder."""
+    """Compile a kernel, and unset `TRITON_CACHE_DIR` again if Inductor has set it.
+
+    Under `compile_on_one_rank`, Inductor sets an unset variable to `triton_cache_dir()`, which is our folder.
+    """
     was_unset = environ.getenv(_VARIABLE) is None
     folder = places.own_store().root
     try:
@@ -193,7 +196,9 @@ def _unpacking_into_our_cache(original: Function, bundle: Any) -> object:
 
 @fresh.custom("torch._inductor.utils:fresh_cache")
 def _hiding_our_tiers(changes: Changes, module: object, name: str) -> None:
-    """torch only sets the variable, which neither beats an assignment nor hides the other tiers.
+    """Make `fresh_cache()` hide every tier but its new folder.
+
+    torch only sets the variable, which neither beats an assignment nor hides the other tiers.
 
     The generator is replaced inside the context manager, so that code which imported that by name follows.
     """

@@ -20,9 +20,9 @@ kernels = Group("kernel keys", lost=_LOST.format("kernel"))
 backward = Group("backward keys", lost=_LOST.format("backward"))
 
 after_graph_key: list[Callable[[torch.GraphDetails], None]] = []
-"""Each is called with what a graph's key is made of, and may add to that."""
+"""The functions that are called with what a graph's key is made of, and may add to that."""
 around_autograd_save: list[Callable[..., None]] = []
-"""Each is called in place of AOTAutograd's `save`, with that first."""
+"""The functions that wrap AOTAutograd's `save`. Each gets it as the first argument."""
 
 _salts: dict[str, str] = {}  # by AOTAutograd's key, the knobs under which it was taken
 
@@ -39,7 +39,10 @@ def _salted_graph_key(original: Callable[..., None], details: torch.GraphDetails
 
 @frameworks.replace("torch._inductor.codecache:CacheBase.get_system")
 def _salted_system(original: Any) -> Callable[[], dict[str, Any]]:
-    """vLLM and SGLang keep graphs under keys of their own, of which this description of the machine is a part."""
+    """Return a `get_system` whose description of the machine includes the knobs.
+
+    vLLM and SGLang keep graphs under keys of their own, of which this description of the machine is a part.
+    """
 
     def get_system() -> dict[str, Any]:
         system: dict[str, Any] = original()
@@ -53,7 +56,7 @@ def _salted_system(original: Any) -> Callable[[], dict[str, Any]]:
 
 
 def _salted_meta(original: Any) -> object:
-    """Inductor knows a kernel by its source text, of which this dictionary is a part."""
+    """Return an `inductor_meta_common` that includes the knobs, and so puts them in each kernel's source text."""
 
     def inductor_meta_common(*args: Any) -> dict[str, Any]:
         meta: dict[str, Any] = original.__func__(*args)
@@ -75,7 +78,10 @@ def _noting_the_knobs(original: Callable[..., tuple[str, object]], *args: Any, *
 
 @backward.wrap(f"{_AUTOGRAD}:AOTAutogradCache.save", ["key"])
 def _saving_if_unchanged(original: Callable[..., None], key: str, *args: Any, **kwargs: Any) -> None:
-    """AOTAutograd takes one key at the forward. It compiles the backward at its first use, and then saves both."""
+    """Save a graph, unless the knobs have changed since its key was taken.
+
+    AOTAutograd takes one key at the forward. It compiles the backward at its first use, and then saves both.
+    """
     if key in _salts and _salts[key] != surroundings.salt():
         return
     for around in around_autograd_save:

@@ -57,7 +57,10 @@ def _put_best_config(original: Callable[..., None], own_cache: object, key: str,
 def _remembering_timings(
     original: Callable[..., Timings], tuner: torch.InductorTuner, *args: Any, **kwargs: Any
 ) -> object:
-    """Inductor keeps no best configuration where it adds candidates late, as for a reduction short of registers."""
+    """Return the timings of a kernel's candidates: stored ones, or else new ones, which are then stored.
+
+    Inductor keeps no best configuration where it adds candidates late, as for a reduction short of registers.
+    """
     from knobs.backends.inductor import tuning
 
     if not enabled():

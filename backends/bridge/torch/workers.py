@@ -39,16 +39,17 @@ def _submitting_with_knobs(original: Job, pool: object, job: Job, /, *args: Any,
     if getattr(job, "__name__", None) not in _COMPILING_JOBS:
         return original(pool, job, *args, **kwargs)
     work, variables, *more = args
-    texts = (
-        variables | transfer.variables()
-    )  # The job begins by applying these, and they may not say what the knobs do.
+    # The job begins by applying these variables, which may disagree with the knobs.
+    texts = variables | transfer.variables()
     variables = {name: texts[name] for name in variables if texts[name] is not None}
     return original(pool, functools.partial(_as_asked(), telling_where, job), work, variables, *more, **kwargs)
 
 
 @processes.wrap(f"{_COMPILE}:AsyncCompile.use_process_pool")
 def _unless_on_the_cpu_backend(original: Callable[..., bool], *instance: object) -> bool:
-    """Inductor's workers may be older than the choice of backend, and would not know it.
+    """Return whether Inductor may use its workers: never with the CPU backend.
+
+    Inductor's workers may be older than the choice of backend, and would not know it.
 
     In torch 2.8 this is an ordinary method, and later a class method.
     """
@@ -57,7 +58,10 @@ def _unless_on_the_cpu_backend(original: Callable[..., bool], *instance: object)
 
 @threads.wrap("concurrent.futures.thread:ThreadPoolExecutor.submit")
 def _submitting_to_a_thread(original: Job, pool: object, job: Any, /, *args: Any, **kwargs: Any) -> object:
-    """Inductor has several pools of threads, some made for one use. So its jobs are told by their module."""
+    """Submit a job to a thread, with the caller's knobs if it is Inductor's.
+
+    Inductor has several pools of threads, some made for one use. So its jobs are told by their module.
+    """
     inner = getattr(job, "func", job)
     if inner is run_as_parent_would:
         inner = job.args[3]
@@ -78,7 +82,10 @@ def _run_with(local: Any, frozen: FrozenKnobs, job: Job, /, *args: Any, **kwargs
 @tuning.wrap(f"{_TUNING}:AutotuneProcessPool.submit", ["fn"], torch.has_pipelined_tuning_pool)
 @tuning.wrap(f"{_TUNING}:TuningProcess.put", ["req"])
 def _sending_with_knobs(original: Job, process: object, job: Job | None, /, *args: Any, **kwargs: Any) -> object:
-    """Serves `autotune_in_subproc`, whose helper threads have the knobs, and `pipeline_max_autotune_gemm`."""
+    """Send a job to a tuning process, with the caller's knobs.
+
+    This serves `autotune_in_subproc`, whose helper threads have the knobs, and `pipeline_max_autotune_gemm`.
+    """
     return original(process, job and functools.partial(_as_asked(), job), *args, **kwargs)
 
 

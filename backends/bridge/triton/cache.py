@@ -32,7 +32,7 @@ remote = Group(
 
 @large_files.setup
 def _remember_digests(changes: Changes) -> None:
-    """This comes first of all groups, since attaching already takes such digests."""
+    """Let the cache remember the digests of large files. This group comes first, since attaching takes some."""
     changes.assign(digests, "hash_large_file", _hash_large_file)
 
 
@@ -44,7 +44,8 @@ def _hash_large_file(path: str) -> str:
     return remembered("sha256", [path], lambda: digests.hash_file(path))
 
 
-def _ours_by_default(original: MakeManager, key: str, **kind: bool) -> Any:
+def _choose_manager(original: MakeManager, key: str, **kind: bool) -> Any:
+    """Return a cache manager of knobs after `install()`, unless the user has chosen another class."""
     if not status.installed or triton.settings().cache.manager_class:
         return original(key)
     from knobs.backends.cache.entry import key_of
@@ -53,20 +54,20 @@ def _ours_by_default(original: MakeManager, key: str, **kind: bool) -> Any:
     return FileCacheManager(key_of(key), **kind)
 
 
-manager.wrap("triton.runtime.cache:get_cache_manager", ["key"])(_ours_by_default)
+manager.wrap("triton.runtime.cache:get_cache_manager", ["key"])(_choose_manager)
 
 
 @folders.wrap("triton.runtime.cache:get_dump_manager", ["key"])
 def _also_dumping_by_name(original: MakeManager, key: str) -> Any:
     from knobs.backends.variants.dumps import AlsoByName
 
-    dumps, call = _ours_by_default(original, key, dump=True), current.get()
+    dumps, call = _choose_manager(original, key, dump=True), current.get()
     return dumps if call is None else AlsoByName(dumps, call)
 
 
 @folders.wrap("triton.runtime.cache:get_override_manager", ["key"])
 def _checking_the_overrides(original: MakeManager, key: str) -> Any:
-    overrides = _ours_by_default(original, key, override=True)
+    overrides = _choose_manager(original, key, override=True)
     name, folder = getattr(getattr(current.get(), "src", None), "name", None), getattr(overrides, "cache_dir", None)
     if name and folder:
         named_files.warn_of_misplaced_override(name, folder)
@@ -90,7 +91,7 @@ def _remembering(original: Any) -> Callable[[], str]:
 
 
 class _CheckedPath(PosixPath):
-    """Triton reads an entry's files again after our manager has checked them. This gives it the bytes that passed."""
+    """A path that reads the bytes which the cache has checked. Triton reads an entry's files again after that check."""
 
     def _checked(self) -> bytes | None:
         call = current.get()

@@ -1,4 +1,4 @@
-"""What a launch reads through properties of ours, and where a change of it shows. See launch/memos.py."""
+"""Tells the short path what a launch reads through our properties, and where a change shows. See launch/memos.py."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from knobs.core import environ, registry
 
 
 def surroundings() -> CachedRead:
-    theirs, driver = triton.settings(), triton.drivers()
-    options = [name for name in KNOB_OPTIONS if hasattr(theirs.compilation, name)]
+    """Return the cached read of what every launch needs: some knobs, the driver and the function's kernels."""
+    settings, driver = triton.settings(), triton.drivers()
+    options = [name for name in KNOB_OPTIONS if hasattr(settings.compilation, name)]
     inputs = _inputs_of("runtime.debug", *(f"compilation.{name}" for name in options))
-    inputs += [(vars(theirs), "runtime"), (vars(theirs), "compilation"), (type(theirs.runtime), "debug")]
-    inputs += [(type(theirs.compilation), name) for name in options]
+    inputs += [(vars(settings), "runtime"), (vars(settings), "compilation"), (type(settings.runtime), "debug")]
+    inputs += [(type(settings.compilation), name) for name in options]
 
     def read(function: Any) -> Args:
-        values: Args = (theirs.runtime.debug,)
+        values: Args = (settings.runtime.debug,)
         for name in options:
-            values += (getattr(theirs.compilation, name),)
-        return theirs.runtime, values, driver.active, function.device_caches
+            values += (getattr(settings.compilation, name),)
+        return settings.runtime, values, driver.active, function.device_caches
 
     def is_stable(function: Any, _: Args) -> bool:
         shown = views.shows("runtime", "debug") and views.shows("compilation", *options)
@@ -36,6 +37,7 @@ def surroundings() -> CachedRead:
 
 
 def tuners_cache() -> CachedRead:
+    """Return the cached read of an autotuned kernel's picks."""
     inputs = [*_inputs_of(*tuner.KNOBS_OF_PICKS), tuner.CHANGE_TOKEN]
     return CachedRead(
         operator.attrgetter("cache"),
@@ -45,7 +47,7 @@ def tuners_cache() -> CachedRead:
 
 
 def _is_driver_stable() -> bool:
-    """A property that a program has put in the place of `driver.active` may go by anything."""
+    """Return whether `driver.active` is Triton's own. A program's property in its stead may depend on anything."""
     driver = triton.drivers()
     if not hasattr(type(driver), "active"):  # Triton 3.4 has a plain attribute.
         return True
@@ -53,7 +55,7 @@ def _is_driver_stable() -> bool:
 
 
 def _inputs_of(*knobs: str) -> WatchedKeys:
-    """These knobs' variables, the driver, and every write to a knob that a compile goes by."""
+    """Return what to watch: these knobs' variables, the driver, and every write to a knob that affects compiles."""
     driver = triton.drivers()
     active = (vars(driver), "_active" if "_active" in vars(driver) else "active")
     variables = [(environ.data, registry.find(name).knob.raw_key) for name in knobs]

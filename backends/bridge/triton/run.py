@@ -45,14 +45,14 @@ _known: dict[int, Callable[..., Any]] = {}  # by its number, each `run` that the
 
 
 def _run(self: Any, *args: Any, _knobs_target: Run, **kwargs: Any) -> Any:
-    """The body of each `run`. It executes among Triton's globals, so it can use none of ours."""
+    """Launch a kernel. This is the body of each `run`, and sees only Triton's globals, not this module's."""
     if _knobs_target.path.tracing():
         return _knobs_target.original(self, *args, **kwargs)
     return _knobs_target.enter(self, args, kwargs)
 
 
 def _getitem(self: Any, grid: Any, *, _knobs_target: ShortPath) -> Any:
-    """The body of `kernel[grid]`."""
+    """Return the function that launches a kernel on `grid`. This is the body of `kernel[grid]`."""
     return lambda *args, **kwargs: (
         self.run(*args, grid=grid, warmup=False, **kwargs)
         if _knobs_target.tracing()
@@ -81,9 +81,9 @@ def _take_brackets(changes: Changes, owner: type, name: str) -> None:
         changes.swap_body(method, lambda _: path, _getitem)
 
 
-def _forwarding(theirs: Callable[..., Any]) -> types.FunctionType:
+def _forwarding(other_run: Callable[..., Any]) -> types.FunctionType:
     """Return a function without a closure that calls another library's `run`, so that it can get another body."""
-    return eval("lambda *args, **kwargs: theirs(*args, **kwargs)", {"theirs": theirs})  # type: ignore[no-any-return]
+    return eval("lambda *args, **kwargs: other_run(*args, **kwargs)", {"other_run": other_run})  # type: ignore[no-any-return]
 
 
 def _is_tritons(owner: type, method: object) -> bool:

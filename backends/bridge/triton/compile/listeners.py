@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from knobs.backends.why.missing import Explained
 
 KERNEL_NAMES_VARIABLE = "KNOBS_BISECT_KERNELS"
-"""Names a file to which each kernel's name is added."""
+"""The variable that names a file to which each kernel's name is added."""
 
 compile_observers: list[Callable[[str], None]] = []
-"""Each is called with a kernel's name when its compile gets past every cache."""
+"""The functions that are called with a kernel's name when its compile gets past every cache."""
 
 _NEED_OUR_CACHE = (
     *("cache.layers", "cache.remote", "cache.max_size", "cache.max_entries", "cache.lock_timeout"),
@@ -64,6 +64,8 @@ class _OtherManager(Listener):
 
 
 class _Counter(Listener):
+    """Tells `compile_observers` of each kernel that is really compiled."""
+
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
         if compiles:
             for observer in tuple(compile_observers):

@@ -52,10 +52,14 @@ def _noting_the_plugin(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _asked_for() -> set[str]:
-    return set(filter(None, text.split(","))) if isinstance(text := compilation.disable_llvm_opt, str) else set()
+    """Return the switches of LLVM that `compilation.disable_llvm_opt` turns on now."""
+    text = compilation.disable_llvm_opt
+    return set(filter(None, text.split(","))) if isinstance(text, str) else set()
 
 
 class _Switches(Listener):
+    """Counts the compiles in this process that turn each of LLVM's switches on."""
+
     _asked: Iterable[str] = ()
 
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
@@ -71,10 +75,12 @@ class _Switches(Listener):
 
 
 def _in_force() -> dict[Slot, str]:
+    """Return the plugins and switches that are in force although no knob asks for them, by the knob that would."""
     found = {}
     if _plugins:
         found[registry.find("compilation.plugin_paths")] = f"loaded by a call: {','.join(_plugins)}"
-    if _switches and (left := ",".join(sorted((+_switches.copy()).keys() - _asked_for()))):
+    left = ",".join(sorted((+_switches.copy()).keys() - _asked_for())) if _switches else ""
+    if left:
         found[registry.find("compilation.disable_llvm_opt")] = f"LLVM keeps {left}"
         warn_once(
             ("llvm", left),

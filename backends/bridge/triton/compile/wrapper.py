@@ -1,4 +1,4 @@
-"""The one wrapper of `triton.compile`: it makes the key, looks in the cache, and tells the listeners."""
+"""Wraps `triton.compile`: makes the key, looks in the cache, and tells the listeners."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _read_by_cpp: set[str] = set()
 
 
 class _Changed(Exception):
-    """The binary may not be the one that its key stands for."""
+    """The signal to start a compile again, since its binary may not be the one that its key stands for."""
 
 
 class _Watched(Compile):
@@ -42,8 +42,8 @@ class _Watched(Compile):
     at_start: object
 
 
-def _unpinned(call: _Watched, key: Key) -> object:
-    """What no pin holds still: files, code, knobs that read themselves, and the compile's own writes."""
+def _unfrozen_state(call: _Watched, key: Key) -> object:
+    """Return what `FrozenKnobs` cannot hold: files, code, knobs that read themselves, and the compile's writes."""
     code = [stages_hook(), *map(id, key.replaced_stages.values())]
     return [entry[:2] for entry in key.snapshot.key], named_files.stamps(key.snapshot, call.options or {}), code
 
@@ -110,7 +110,7 @@ def _take_the_key(call: _Watched) -> None:
     call.snapshot = Snapshot(getattr(call.target, "backend", None))
     call.key = Key(call.snapshot, getattr(call.src, "name", None), call.options)
     call.needs_a_worker = beyond_this_process(call.snapshot.backend)
-    call.at_start = _unpinned(call, call.key)
+    call.at_start = _unfrozen_state(call, call.key)
     call.source = _source_key(call)
 
 
@@ -139,13 +139,14 @@ def _source_key(call: Compile) -> SourceKey | None:
 
 
 def _sources_to_try(call: _Watched) -> Iterator[Any]:
-    """What to give to Triton's `compile`, until it returns. All but the last only look in the cache."""
+    """Yield the sources to give to Triton's `compile`, until that returns. All but the last only look in the cache."""
     source, only_prepares = call.source, call.preset.shared_runs is not None
     if source is None:
         yield call.src
         return
     if only_prepares or (source.may_have_former_hashes and not _is_forced(call)):
-        call.reach, call.under_former_hash = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS, False
+        call.reach = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS
+        call.under_former_hash = False
         yield source.stand_in(source.hash)
         call.under_former_hash = True
         yield from map(source.stand_in, source.former_hashes)
@@ -165,6 +166,7 @@ def _is_forced(call: Compile) -> bool:
 
 
 def _give_up_on_the_cache(call: Compile) -> None:
+    """Give the compile a random key, so that no later look-up finds it, and warn."""
     call.salt = os.urandom(16).hex()
     warn_once(
         "unsettled",
@@ -175,27 +177,30 @@ def _give_up_on_the_cache(call: Compile) -> None:
 
 
 def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
-    """The variables for Triton's key. It keys them by their text; ours go by their value, if that is no default."""
+    """Return the variables for Triton's key. A knob goes in by its value, not its text, and only off its default."""
     call = current.get()
     items = (call.key if call else Key(Snapshot())).select(Use.DISK)
-    ours = {item.field: item.text for item in items}
+    fields = {item.field: item.text for item in items}
     for item in items:
         if not item.text and item.source is None:
-            del ours[item.field]
+            del fields[item.field]
     if call is not None:
-        ours |= call.preset.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
-    return {name: text for name, text in stock.items() if name not in _known} | ours
+        fields |= call.preset.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
+    return {name: text for name, text in stock.items() if name not in _known} | fields
 
 
 def _with_hidden(read_stock: Callable[[], dict[str, str]]) -> dict[str, str]:
-    """Triton's variables, with a mark for each that C code or `os.putenv` has set, which no knob sees."""
+    """Return Triton's variables, with a mark for each that C code or `os.putenv` has set, which no knob sees."""
     with state.lock:  # A front end in another thread may change one for a moment.
         stock = read_stock()
     return stock | {f"{key}_IN_C": stock[key] for key in stock if key in _read_by_cpp and not environ.accounts_for(key)}
 
 
 def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Only the compiler's own name for the factory is replaced, so other managers within a compile stay plain."""
+    """Return a `get_cache_manager` that wraps a compile's manager in a `_Manager`.
+
+    Only the compiler's own name for the factory is replaced, so other managers within a compile stay plain.
+    """
 
     def get_cache_manager(key: str) -> Any:
         call = current.get()
@@ -212,7 +217,7 @@ group.assign("triton.compiler.compiler:get_cache_manager", _proxying)
 
 
 class _Manager:
-    """Stands for a compile's cache manager, ours or not. It takes no file that may differ from what the key says."""
+    """Wraps whichever cache manager a compile has, and refuses files that may differ from what the key says."""
 
     def __init__(self, manager: Any, call: _Watched) -> None:
         self._manager, self._call = manager, call
@@ -236,7 +241,11 @@ class _Manager:
         return group
 
     def _may_serve(self, group: Mapping[str, str], filename: str) -> bool:
-        """Our cache judges its entries itself. Another manager's is compared here, if its key proves nothing."""
+        """Return whether an entry may be served.
+
+        The cache of knobs judges its entries itself. Another manager's entry is compared here, if its key proves
+        nothing.
+        """
         call = self._call
         if filename not in group or _is_forced(call):
             return False
@@ -250,9 +259,11 @@ class _Manager:
 
     def put(self, *args: Any, **kwargs: Any) -> Any:
         call = self._call
-        changed = _unpinned(call, Key(Snapshot(call.snapshot.backend))) != call.at_start or call.watch.saw_a_change()
+        now = _unfrozen_state(call, Key(Snapshot(call.snapshot.backend)))
+        changed = now != call.at_start or call.watch.saw_a_change()
         if self._front_end_ran_here and call.source is not None:  # The first file is the front end's output.
-            changed, self._front_end_ran_here = changed or call.source.is_outdated(), False
+            changed = changed or call.source.is_outdated()
+            self._front_end_ran_here = False
         if (changed or call.outdated) and not call.salt:
             log.info("compiling %s again: something in its key changed meanwhile", getattr(call.src, "name", call.src))
             call.outdated = False
@@ -263,24 +274,25 @@ class _Manager:
 
 @group.replace("triton.runtime._async_compile:AsyncCompileMode.submit", ["key", "compile_fn"], triton.has_async_compile)
 def _submit(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """An asynchronous compile runs later and in another thread, but with the knobs of the moment it was asked for."""
+    """Return a `submit` whose compile, later and in another thread, has the knobs of the moment it was asked for."""
 
     def submit(self: Any, key: str, compile_fn: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        if (src := inspect.getclosurevars(compile_fn).nonlocals.get("src")) is not None:
+        src = inspect.getclosurevars(compile_fn).nonlocals.get("src")
+        if src is not None:
             key = f"{key} {front_end.arguments_of(src)}"  # Triton takes compiles with equal keys for one.
         if outdated.get() is not None:  # A value that it reads has changed since the last such compile.
             key += os.urandom(8).hex()
-        if any(entry.source.slot.knob.native for entry in Snapshot().key):  # No pin holds those: compile now.
+        if any(entry.source.slot.knob.native for entry in Snapshot().key):  # These cannot be frozen: compile now.
             with contextlib.suppress(Exception):  # the executor meets the error again, and reports it
                 kernel = compile_fn()
                 return stock(self, key, lambda: kernel, *args, **kwargs)
-        context, pin = contextvars.copy_context(), FrozenKnobs()
+        context, frozen = contextvars.copy_context(), FrozenKnobs()
         outdated.set(None)
 
-        def pinned() -> Any:
-            with pin:
+        def compile_with_frozen_knobs() -> Any:
+            with frozen:
                 return compile_fn()
 
-        return stock(self, key, lambda: context.run(pinned), *args, **kwargs)
+        return stock(self, key, lambda: context.run(compile_with_frozen_knobs), *args, **kwargs)
 
     return submit

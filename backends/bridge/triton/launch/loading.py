@@ -1,4 +1,4 @@
-"""Lets a launch use a kernel that preloading has put on the device, and keeps Triton from unloading what is not its."""
+"""Lets a launch use a kernel that preloading has put on the device, and keeps Triton from unloading such a kernel."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _asking_preloading_first(original: Callable[..., None]) -> Callable[..., Non
 
 @group.wrap("triton.compiler.compiler:CompiledKernel.__del__", when=triton.unloads_kernels)
 def _unloading_only_its_own(original: Callable[..., None], kernel: triton.CompiledKernel) -> None:
-    """Leave borrowed handles, and CPU kernels: the active driver may be a GPU's by now, or none."""
+    """Unload a kernel, unless its handles are borrowed or it is for the CPU, whose driver may be gone by now."""
     is_for_the_cpu = hasattr(getattr(kernel, "metadata", None), "check_bounds")
     if not (is_for_the_cpu or hasattr(kernel, "_knobs_borrows")):
         original(kernel)

@@ -40,8 +40,8 @@ from knobs.namespaces import cache
 _FOLDERS = ("cache.dir", "cache.dump_dir", "cache.override_dir", "cache.home_dir")
 _OFTEN = 50
 MAX_IDENTITIES = 32
-"""For one function, under how many settings of the knobs its kernels stay in memory."""
-_TARGET = -3  # its place in an entry of `device_caches`
+"""The number of settings of the knobs under which one function's kernels stay in memory."""
+_TARGET = -3  # the target's index in an entry of `device_caches`
 
 _local_writes = state.local_writes.get
 # The identity of the process-wide knobs, or None while it is not known. Finding it is too slow for a launch.
@@ -81,14 +81,17 @@ def forget_kernels() -> None:
     _before_attach = None
     for function in list(_functions.values()):
         function.device_caches = defaultdict(function.create_binder)
-    if session := sys.modules.get("knobs.backends.autotune.results.session"):
+    session = sys.modules.get("knobs.backends.autotune.results.session")
+    if session:
         session.forget_picks()
 
 
 def identity_of(snapshot: Snapshot) -> str:
-    """Equal for two snapshots exactly if a kernel in memory may serve both. A line each, which names its backend.
+    """Return a text that is equal for two snapshots exactly if a kernel in memory may serve both.
 
-    The last line is the cache folder, which parts no kernels but has tables of its own.
+    Each item of the key has a line, which names its backend.
+
+    The last line is the cache folder, which has tables of its own but shares their kernels.
     """
     again = f" {cache.dump_dir!r} {_switches}" if snapshot.forcing else ""
     key = Key(snapshot)
@@ -98,11 +101,12 @@ def identity_of(snapshot: Snapshot) -> str:
 
 
 def _for_backend(identity: str, backend: str | None) -> str:
+    """Return the lines of an identity that matter to one backend."""
     return "\n".join([line for line in identity.split("\n") if line.startswith(("None ", f"{backend} "))])
 
 
 def present_identity() -> str:
-    """The identity of this thread's knobs, as last found. Quick enough for a launch."""
+    """Return the identity of this thread's knobs, as last found. This is quick enough for a launch."""
     global _identity, _last
     era, local = _era, _local_writes()
     if local is not None:
@@ -127,11 +131,12 @@ def present_identity() -> str:
 
 
 def _counts(slot: Slot) -> bool:
+    """Return whether a knob has a share in an identity."""
     return affects_compiles(slot) or slot.name in (*_FOLDERS, HOOK)
 
 
 def _stands_alone(slot: Slot) -> bool:
-    """Whether its value is all of its share in an identity."""
+    """Return whether a knob's share in an identity depends on nothing but its value."""
     plain = slot.knob.stable and slot.knob.kind in ("boolean", "integer", "choice", "text")
     return plain and not slot.knob.recompiles and slot.name not in ("compilation.override", "nvidia.ptxas_options")
 
@@ -160,7 +165,7 @@ class _Marker(Listener):
     """Marks a kernel with its identity and with what it read. A compile is also where an edited file comes to light."""
 
     def result(self, kernel: triton.CompiledKernel) -> Any:
-        """If the launch passed over a kernel that has this very binary, that one is loaded already."""
+        """Return the loaded kernel that the launch passed over, if it has this very binary; or else the new one."""
         earlier = (outdated.get() or {}).get(kernel.hash)
         if earlier is None or earlier.kernel != kernel.kernel or earlier.src.fn is not getattr(kernel.src, "fn", None):
             return kernel
@@ -178,7 +183,8 @@ class _Marker(Listener):
         outdated.set(None)
         if kernel is None:
             return
-        if (source := self.call.source) is not None:
+        source = self.call.source
+        if source is not None:
             kernel._knobs_reads = source.reads
             if source.reads.arguments:
                 _note_arguments(self.call.src.fn, source.reads.arguments)
@@ -194,7 +200,7 @@ class _Marker(Listener):
 
 
 def _note_arguments(function: triton.JITFunction, paths: Iterable[Any]) -> None:
-    """From now on, have each launch of the function show the objects that it passes at these places."""
+    """Make each later launch of the function show the objects that it passes as the arguments at `paths`."""
     for devices in list(vars(function).get("_knobs_memory", {}).values()):
         for device, (*others, binder) in list(devices.items()):
             if not isinstance(binder, NotingBinder):
@@ -236,7 +242,7 @@ class _Devices(defaultdict[Any, Any]):
     identity: str
 
     def __missing__(self, device: Any) -> Any:
-        entries = [entry for other in list(self.function._knobs_memory.values()) if (entry := other.get(device))]
+        entries = filter(None, [other.get(device) for other in list(self.function._knobs_memory.values())])
         alike = [entry for entry in entries if getattr(entry[0], "identity", None) == self._narrowed(entry)]
         if not alike:
             return self.take(device, self.function.create_binder())
@@ -248,7 +254,7 @@ class _Devices(defaultdict[Any, Any]):
         return self.take(device, alike[0], filling)
 
     def take(self, device: Any, stock: tuple[Any, ...], kernels: Kernels | None = None) -> Any:
-        """Keep one of Triton's entries, (kernels, [keys,] target, backend, binder), with our tables in it."""
+        """Store and return an entry of Triton's, (kernels, [keys,] target, backend, binder), with our tables in it."""
         kernels = Kernels(stock[0]) if kernels is None else kernels
         kernels.identity, kernels.folder = self._narrowed(stock), self.identity.rpartition("\n")[2]
         return self.setdefault(device, (kernels, *(Keys() for _ in stock[1:_TARGET]), *stock[_TARGET:]))
@@ -257,7 +263,7 @@ class _Devices(defaultdict[Any, Any]):
         return _for_backend(self.identity, entry[_TARGET].backend)
 
     def clear(self) -> None:
-        """A program does this after it has edited the source, so all must go."""
+        """Drop the kernels of every identity, since a program calls this after it has edited the source."""
         for devices in (self, *self.function._knobs_memory.values()):
             dict.clear(devices)
 
@@ -274,11 +280,12 @@ def _devices(function: triton.JITFunction, identity: str, stock: dict[Any, Any])
 
 
 def keeps(function: object) -> bool:
-    """Whether the function's `device_caches` is the one of this file."""
+    """Return whether the function's `device_caches` is the property of this module."""
     return getter_of(function, "device_caches") is _read
 
 
 def _read(function: triton.JITFunction) -> Any:
+    """Return a function's `device_caches` for the present knobs."""
     try:
         return function._knobs_memory[_identity if _local_writes() is None else present_identity()]  # type: ignore[index]
     except (AttributeError, KeyError):
@@ -306,7 +313,12 @@ def _forget_one(known: dict[str, _Devices]) -> None:
 
 
 def _write(function: triton.JITFunction, stock: dict[Any, Any]) -> None:
+    """Replace a function's `device_caches`, and drop its kernels for all other knobs."""
     attributes = vars(function)
     attributes["device_caches"] = stock  # for a process without us that unpickles the function
-    attributes["_knobs_memory"] = {(now := present_identity()): _devices(function, now, stock)} if stock else {}
+    memory = {}
+    if stock:
+        identity = present_identity()
+        memory[identity] = _devices(function, identity, stock)
+    attributes["_knobs_memory"] = memory
     attributes.pop("_knobs_plan", None)  # The short launch path remembers the earlier one.

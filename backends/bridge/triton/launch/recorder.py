@@ -24,7 +24,7 @@ _USED, _BENCHMARKED, _LISTED = "used", "benchmarked", "listed"
 
 
 class _Launch(NamedTuple):
-    """What this thread is in the middle of."""
+    """The launch that this thread is in the middle of."""
 
     role: str = _USED
     compiled: list[tuple[Any, Snapshot]] | None = None  # within a launch, the kernels that it compiled
@@ -45,6 +45,7 @@ def _within(**changes: Any) -> Iterator[None]:
 
 
 def as_candidate() -> contextlib.AbstractContextManager[None]:
+    """Return a block whose launches are recorded as those of a candidate that is being timed."""
     return _within(role=_BENCHMARKED)
 
 
@@ -72,8 +73,10 @@ def is_on() -> bool:
 
 class _Compiles(Listener):
     def ended(self, kernel: triton.CompiledKernel | None) -> None:
-        if kernel is not None and (recorder := _recorder) is not None:
-            if (compiled := _launch.get().compiled) is None:
+        recorder = _recorder
+        if kernel is not None and recorder is not None:
+            compiled = _launch.get().compiled
+            if compiled is None:
                 recorder.compiled(self.call, kernel)
             else:
                 compiled.append((kernel, self.call.snapshot))
@@ -83,22 +86,30 @@ def around_function(
     onward: Callable[..., Any], function: triton.JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any
 ) -> Any:
     """Launch a `@triton.jit` function by `onward`, and record the variant."""
-    if (recorder := _recorder) is None:
+    recorder = _recorder
+    if recorder is None:
         return onward(function, *args, grid=grid, warmup=warmup, **kwargs)
-    if (outer := _launch.get()).role is _LISTED:
+    outer = _launch.get()
+    if outer.role is _LISTED:
         return recorder.launched(
             function, args, kwargs, _would_compile(onward, function, args, kwargs), "candidate", None
         )
     compiled: list[tuple[Any, Snapshot]] = []
     token, kernel = _launch.set(_Launch(outer.role, compiled, outer.news)), None
     try:
-        return (kernel := onward(function, *args, grid=grid, warmup=warmup, **kwargs))
+        kernel = onward(function, *args, grid=grid, warmup=warmup, **kwargs)
+        return kernel
     finally:
         _launch.reset(token)
         if kernel is not None or compiled:  # It counts even if it then does not fit the device.
             first, snapshot = compiled[0] if compiled else (None, None)
-            role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
-            original, made = getattr(function, "_knobs_original", function), _made(first if kernel is None else kernel)
+            role = None
+            if outer.role is _BENCHMARKED:
+                role = "candidate"
+            elif outer.news is not None:
+                role = "winner"
+            original = getattr(function, "_knobs_original", function)
+            made = _made(first if kernel is None else kernel)
             new = recorder.launched(original, args, kwargs, made, role, snapshot)
             if role == "winner" and outer.news is not None:
                 outer.news.append(new)
@@ -111,7 +122,7 @@ def _made(kernel: triton.CompiledKernel | None) -> Call:
 
 
 def _would_compile(stock: Callable[..., Any], function: triton.JITFunction, args: Any, kwargs: dict[str, Any]) -> Call:
-    """What a launch with these arguments would compile, or has compiled before."""
+    """Return what a launch with these arguments would compile, or has compiled before."""
     from knobs.backends.warm.record.recording import Call
 
     def stop(src: triton.Source, **_: object) -> None:

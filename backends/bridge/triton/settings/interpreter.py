@@ -29,7 +29,10 @@ def _warn_of_late_writes(changes: Changes) -> None:
 
 @group.replace("triton.runtime.jit:JITFunction.__call__")
 def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """`tl.sum` and its kin were decorated for the compiler when Triton was imported; interpreted kernels call them."""
+    """Return a `__call__` with which an interpreted kernel can call a function that was decorated for the compiler.
+
+    `tl.sum` and its kin are such functions, since they were decorated when Triton was imported.
+    """
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         frame: FrameType | None = sys._getframe(1)
@@ -44,7 +47,10 @@ def _callable_when_interpreted(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 @tidying.replace(f"{triton.INTERPRETER}:GridExecutor.__call__")
 def _tidying_up(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter replaces the functions of `triton.language`, and leaves some that a later compile would need."""
+    """Return a launch that restores `triton.language` afterwards.
+
+    The interpreter replaces that module's functions, and does not put back some that a later compile would need.
+    """
     lock, running, before = threading.Lock(), set[object](), list[tuple[Any, dict[str, Any]]]()
 
     def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,28 +64,36 @@ def _tidying_up(stock: Callable[..., Any]) -> Callable[..., Any]:
                 ]
                 owners = [language, language.core, language.math, *filter(inspect.isclass, classes)]
                 before[:] = [(owner, dict(vars(owner))) for owner in owners]
-            running.add(token := object())
+            token = object()
+            running.add(token)
         try:
             return stock(self, *args, **kwargs)
         finally:
             with lock:
                 running.discard(token)
-                for owner, attributes in () if running else before:
-                    for name, value in list(vars(owner).items()):
-                        if name in attributes and attributes[name] is not value:
-                            setattr(owner, name, attributes[name])
-                        elif name not in attributes and not inspect.ismodule(value):
-                            delattr(owner, name)
+                if not running:
+                    for owner, attributes in before:
+                        _restore(owner, attributes)
 
     return launch
 
 
+def _restore(owner: Any, attributes: dict[str, Any]) -> None:
+    """Give a module or class these attributes again. Submodules that were imported since then stay."""
+    for name, value in list(vars(owner).items()):
+        if name in attributes and attributes[name] is not value:
+            setattr(owner, name, attributes[name])
+        elif name not in attributes and not inspect.ismodule(value):
+            delattr(owner, name)
+
+
 def _defined(cls: type | None) -> list[Any]:
-    """The Python functions behind every living instance of a class. Triton keeps no list of them."""
+    """Return the Python functions behind every living instance of a class. Triton keeps no list of them."""
     return [each.fn for each in gc.get_referrers(cls) if type(each) is cls and hasattr(each, "fn")] if cls else []
 
 
 def _too_late(interpret: bool) -> str | None:
+    """Return a warning if kernels are already defined that this value of `runtime.interpret` cannot reach."""
     try:
         if interpret == runtime.interpret:
             return None

@@ -35,7 +35,7 @@ line_info = Group("line info", lost="compilation.disable_line_info cannot differ
 @group.replace("os:unsetenv")
 @group.replace("os:putenv")
 def _reporting(original: Callable[..., None]) -> Callable[..., None]:
-    """`os.environ` calls these, and nothing else tells of a write that is undone."""
+    """Return a `putenv` or `unsetenv` that reports each write. Nothing else tells of one that is undone later."""
     return functools.partial(environ.reported, original)
 
 
@@ -64,11 +64,13 @@ def _with_own_line_info(original: Callable[..., None], *args: Any, **kwargs: Any
 @group.replace("os:_Environ.__delitem__")
 @group.replace("os:_Environ.__setitem__")
 def _telling_observers(stock: Callable[..., None]) -> Callable[..., None]:
-    """Once `os.environ` has a new text for a knob's variable, all that remembers the knob's value is told."""
+    """Return a method of `os.environ` that also notifies a knob's observers when its variable is written."""
 
     def write(self: Any, key: Any, *text: Any) -> None:
         stock(self, key, *text)
-        if self._data is environ.data and (slots := _slots_by_variable(registry.slots()).get(self.encodekey(key))):
+        is_the_environment = self._data is environ.data
+        slots = _slots_by_variable(registry.slots()).get(self.encodekey(key)) if is_the_environment else None
+        if slots:
             for slot in slots:
                 with contextlib.suppress(KnobError):  # Whoever reads the knob is told.
                     observers.notify(slot)
@@ -93,6 +95,7 @@ def _slots_by_variable(slots: tuple[Slot, ...]) -> dict[bytes, list[Slot]]:
 
 
 def _driver_is_chosen(backend: str | None) -> str | None:
+    """Return a warning if it is too late to set `runtime.default_backend` to this value."""
     if backend == runtime.default_backend or not triton.has_default_driver():
         return None
     return (
@@ -101,39 +104,48 @@ def _driver_is_chosen(backend: str | None) -> str | None:
     )
 
 
-def _plainest(layer: ValueSource) -> str:
-    text = layer.slot.knob.to_env(layer.setting())
+def _plainest(source: ValueSource) -> str:
+    """Return a source's value in the spelling that C++ understands."""
+    text = source.slot.knob.to_env(source.setting())
     return (text and text[0]) or ""
 
 
 def _align() -> dict[Slot, str]:
-    """Show C++ the knobs' values. Returns what it sees instead, for want of a mirror or after a direct `putenv`."""
+    """Show C++ the knobs' values. Return what it sees instead, for each knob whose value does not reach it.
+
+    That happens where an assignment is not mirrored to the environment, or after a direct `putenv`.
+    """
     unreached = {}
     with state.lock:
         tops = {top.slot.knob.raw_key: top for top in deciding_sources(_wanted)}
         environ.native_only.intersection_update(tops)  # the others have been removed, for C too
         for key, top in tops.items():
             try:
-                shown = next((_plainest(layer) for layer in top.slot.sources() if layer.in_environment), "")
+                shown = next((_plainest(source) for source in top.slot.sources() if source.in_environment), "")
                 environ.show_native(key, os.fsencode(shown) or None)
                 for_all = top.origin != "default" and not _is_for_some(top)
-                if for_all and top.slot.in_key and not _reads_as(seen := environ.native_text(key), top):
-                    unreached[top.slot] = f"C++ sees {seen!r}"
+                if for_all and top.slot.in_key:
+                    seen = environ.native_text(key)
+                    if not _reads_as(seen, top):
+                        unreached[top.slot] = f"C++ sees {seen!r}"
             except KnobError:
                 pass  # whoever reads the knob is told
     return unreached
 
 
-def _is_for_some(layer: ValueSource) -> bool:
-    return layer.origin == "local" or layer.pattern is not None
+def _is_for_some(source: ValueSource) -> bool:
+    """Return whether a source applies only to some threads or kernels."""
+    return source.origin == "local" or source.pattern is not None
 
 
 def beyond_this_process(backend: str | None) -> list[str]:
-    """The knobs to which a rule or a `local` gives another value than C++ sees here. Only a worker can obey them."""
+    """Return the knobs that only a worker can obey: a rule or a `local` gives them another value than C++ sees here."""
     local = state.local_writes.get()
+    if local is None or not (local or local.rules):
+        return []
     return [
         top.slot.name
-        for top in (deciding_sources(_wanted) if local is not None and (local or local.rules) else ())
+        for top in deciding_sources(_wanted)
         if _is_for_some(top)
         and top.slot.backend in (None, backend)
         and release.has(top.slot.knob.releases)
@@ -149,7 +161,7 @@ class Watch:
         self._written: set[tuple[Slot, bytes | None]] = set()
 
     def __enter__(self) -> Watch:
-        with state.lock:  # not in the middle of a write of ours
+        with state.lock:  # not in the middle of a knob's write
             environ.watchers[self] = self._note
         return self
 
@@ -162,18 +174,19 @@ class Watch:
             self._written.add((slot, raw))
 
     def saw_a_change(self) -> bool:
-        """Whether one of them had, for however short a time, another value than in the snapshot."""
+        """Return whether a watched variable had, for however short a time, another value than in the snapshot."""
         taken = self._call.snapshot
         for slot, raw in self._written.copy():
             if slot.backend in (None, taken.backend):
-                layer = next((entry.source for entry in taken.key if entry.source.slot is slot), slot.default())
-                if not _reads_as(os.fsdecode(raw or b""), layer):
+                source = next((entry.source for entry in taken.key if entry.source.slot is slot), slot.default())
+                if not _reads_as(os.fsdecode(raw or b""), source):
                     return True
         return False
 
 
-def _reads_as(text: str, layer: ValueSource) -> bool:
-    setting = layer.setting()
+def _reads_as(text: str, source: ValueSource) -> bool:
+    """Return whether C++ would read this text as the source's value."""
+    setting = source.setting()
     if not text or not isinstance(setting, bool):
-        return text == _plainest(layer) or (not text and layer.origin == "default")
+        return text == _plainest(source) or (not text and source.origin == "default")
     return text.lower() in (("1", "true", "on") if setting else ("0", "false", "off"))

@@ -23,11 +23,12 @@ group = Group("unknown knobs", lost="a knob that is new in this Triton is not in
 
 @group.setup
 def _compare_the_namespaces(changes: Changes) -> None:
-    theirs, ours = triton.settings(), registry.by_name()
-    for name, target in list(vars(theirs).items()):
-        if not isinstance(target, theirs.base_knobs):
+    settings, namespaces = triton.settings(), registry.by_name()
+    for name, target in list(vars(settings).items()):
+        if not isinstance(target, settings.base_knobs):
             continue
-        known, descriptors = registry.spellings(ours[name]) if name in ours else {}, target.knob_descriptors
+        known = registry.spellings(namespaces[name]) if name in namespaces else {}
+        descriptors = target.knob_descriptors
         for each, slot in known.items():
             if hasattr(type(target), each) or each in descriptors:
                 _follow(slot, descriptors.get(each))
@@ -39,7 +40,7 @@ def _compare_the_namespaces(changes: Changes) -> None:
 
 
 def _follow(slot: Slot, descriptor: Any) -> None:
-    """Triton has this knob, and its default is the one that counts."""
+    """Mark a knob as one that the installed Triton has, and take Triton's default for it."""
     if not release.has(slot.knob.releases):
         slot.knob.releases = "{}.{}+".format(*release.version() or release.KNOWN[0])
     optional = type(descriptor).__name__.startswith("env_opt")

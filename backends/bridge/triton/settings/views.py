@@ -1,4 +1,4 @@
-"""Turns each namespace of `triton.knobs` into a view of ours: Triton reads our values, and its writes are ours.
+"""Turns each namespace of `triton.knobs` into a view of the same one of `knobs`, for reads and for writes.
 
 Programs and Triton's own modules hold these objects by name, so the objects must stay, and only their class can change.
 Hooks are kept as plain attributes, since Triton reads several at each launch.
@@ -36,8 +36,8 @@ _hooks: dict[Slot, tuple[View, str]] = {}
 group = Group("views", lost="Triton sees only the knobs that reach it through the environment")
 
 
-def _make_a_view(changes: Changes, theirs: Any, name: str) -> None:
-    view = View(theirs, getattr(theirs, name), registry.by_name()[name], changes)
+def _make_a_view(changes: Changes, settings: Any, name: str) -> None:
+    view = View(settings, getattr(settings, name), registry.by_name()[name], changes)
     changes.set_item(_views, name, view.target)
     _hooks.update({slot: (view, hook) for hook, slot in view.slots.items() if not slot.knob.key})
 
@@ -59,11 +59,11 @@ def _connect(changes: Changes) -> None:
             view, name = _hooks[slot]
             view.push(name)
 
-    theirs = triton.settings()
+    settings = triton.settings()
     changes.observe(push, _hooks.__contains__)
     changes.append(snapshot.mismatches, _read_from_copies)
-    type(theirs.compilation).always_compile = Traceable(_always_compile, registry.find("compilation.always_compile"))
-    type(theirs.cache).redis = theirs.redis  # where Triton's Redis backend looks for it
+    type(settings.compilation).always_compile = Traceable(_always_compile, registry.find("compilation.always_compile"))
+    type(settings.cache).redis = settings.redis  # where Triton's Redis backend looks for it
     for slot in registry.slots():
         message = why_unsupported(slot) if slot.top().origin == "env" else None
         if message:
@@ -71,16 +71,17 @@ def _connect(changes: Changes) -> None:
 
 
 def shows(namespace: str, *names: str) -> bool:
-    """Whether `triton.knobs` shows our values of these. A program may have replaced the namespace, or a knob in it."""
+    """Return whether `triton.knobs` shows these knobs' values. A program may have replaced a namespace or a knob."""
     found = getattr(triton.settings(), namespace)
     return found is _views.get(namespace) and all(type(vars(type(found)).get(name)) is Traceable for name in names)
 
 
 def _refresh() -> None:
-    """Ours, and what Triton's does for a copy that stands in for one of its namespaces."""
+    """Refresh the knobs, and also each copy that a program has put in place of a namespace, as Triton would."""
     refresh_knobs()
     for name, frozen in (("runtime", "debug"), ("compilation", "instrumentation_mode")):
-        if (other := getattr(triton.settings(), name)) is not _views[name]:
+        other = getattr(triton.settings(), name)
+        if other is not _views[name]:
             setattr(other, frozen, getattr(registry.by_name()[name], frozen))
 
 
@@ -90,16 +91,18 @@ def _always_compile(_: object) -> bool:
 
 
 def _read_from_copies() -> dict[Slot, str]:
-    """What Triton reads in place of our values, where a program has replaced one of its namespaces by a copy."""
-    found, theirs = {}, triton.if_imported("knobs")
+    """Return what Triton reads instead of the knobs' values, where a program has replaced a namespace by a copy."""
+    found, settings = {}, triton.if_imported("knobs")
     for name, view in _views.items():
-        if (other := getattr(theirs, name, view)) is view:
+        other = getattr(settings, name, view)
+        if other is view:
             continue
         for slot in registry.slots(registry.by_name()[name]):
             written = slot.top().written
             if not (slot.knob.key and (slot.in_key or written) and hasattr(view, slot.knob.name)):
                 continue
-            if (value := getattr(other, slot.knob.name, None)) == slot.read():
+            value = getattr(other, slot.knob.name, None)
+            if value == slot.read():
                 continue
             if slot.in_key:
                 text = slot.knob.key_text(getattr(value, "path", value), slot.holder) or "the default"
@@ -114,7 +117,7 @@ def _read_from_copies() -> dict[Slot, str]:
 
 
 def _lenient(slot: Slot, value: Any) -> Any:
-    """Triton checks no write, so programs give it text for numbers and any object for a boolean."""
+    """Return a value in the knob's type. Triton checks no write, so programs give it text for numbers and the like."""
     knob = slot.knob
     if isinstance(value, str) and knob.kind in ("boolean", "integer", "choice"):
         return knob.parse(value, name=slot.name, source="a write to triton.knobs") if value.strip() else env
@@ -129,7 +132,7 @@ class _Attributes(dict[str, Any]):
     view: View
 
     def __missing__(self, name: str) -> Any:
-        """`mock.patch` looks here for the value to put back."""
+        """Return a knob's assigned value. `mock.patch` looks here for the value to put back."""
         return vars(self.view.holder)[self.view.slots[name].knob.name]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
@@ -138,10 +141,10 @@ class _Attributes(dict[str, Any]):
 
 
 class View:
-    """Ties one of Triton's namespaces, `target`, to ours, `holder`."""
+    """Ties a namespace of `triton.knobs`, `target`, to the same namespace of `knobs`, `holder`."""
 
-    def __init__(self, theirs: Any, target: Any, holder: Holder, changes: Changes) -> None:
-        self.theirs, self.target, self.holder = theirs, target, holder
+    def __init__(self, settings: Any, target: Any, holder: Holder, changes: Changes) -> None:
+        self.settings, self.target, self.holder = settings, target, holder
         self.stock = stock = type(target)
         self.slots = {
             name: slot
@@ -150,7 +153,8 @@ class View:
         }
         self.descriptors = dict(target.knob_descriptors)
         for name, slot in self.slots.items():
-            if not slot.knob.key and isinstance(chain := getattr(stock, name), getattr(theirs, "HookChain", ())):
+            chain = None if slot.knob.key else getattr(stock, name)
+            if isinstance(chain, getattr(settings, "HookChain", ())):
                 proxy_of(slot.default().setting(), lambda chain=chain: chain)  # type: ignore[misc]
 
         members = {name: Traceable(reader(slot.knob, slot), slot) for name, slot in self.slots.items() if slot.knob.key}
@@ -170,7 +174,7 @@ class View:
             if name in self.slots:
                 frame, slot = sys._getframe(1), self.slots[name]
                 value = value if type(value) is bool else self._inward(name, value)
-                slot.assign(value, self.theirs.propagate_env, (frame.f_code, frame.f_lasti))
+                slot.assign(value, self.settings.propagate_env, (frame.f_code, frame.f_lasti))
             else:
                 object.__setattr__(target, name, value)
                 observers.notify(None)  # It may be a knob that we do not know.
@@ -183,9 +187,9 @@ class View:
                 observers.notify(None)
 
         def copy(_: Any) -> Any:
-            twin = self.stock()
-            twin.__dict__.update(self._assigned())
-            return twin
+            duplicate = self.stock()
+            duplicate.__dict__.update(self._assigned())
+            return duplicate
 
         return {
             "__module__": self.stock.__module__,
@@ -202,7 +206,7 @@ class View:
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
-        """Our scope, and beside it the knobs of a newer Triton that we do not know."""
+        """Open a scope that also restores the knobs of a newer Triton, which have no declaration here."""
         attributes = vars(self.target)
         unknown = {name: value for name, value in attributes.items() if name not in self.slots}
         texts = {
@@ -221,15 +225,17 @@ class View:
                 observers.notify(None)
 
     def _assigned(self) -> dict[str, Any]:
-        """The `__dict__` with which an object of Triton's own class reads as this view does."""
+        """Return the `__dict__` with which an object of Triton's own class reads as this view does."""
         found = dict(vars(self.target))
         for name, slot in self.slots.items():
-            if slot.knob.key and ((layer := slot.top()).written or name not in self.descriptors):
-                found[name] = layer.setting()
+            if slot.knob.key:
+                source = slot.top()
+                if source.written or name not in self.descriptors:
+                    found[name] = source.setting()
         return found
 
     def adopt(self) -> None:
-        """Take what was written to Triton's object before we came as assignments. Triton has mirrored them itself."""
+        """Turn earlier writes to Triton's object into assignments. Triton has already set their variables."""
         attributes = vars(self.target)
         found = {self.slots[name]: (name, attributes.pop(name)) for name in attributes.keys() & self.slots.keys()}
         for slot in set(self.slots.values()):
@@ -256,18 +262,19 @@ class View:
             vars(self.target)[name] = self._outward(contextvars.Context().run(slot.read))
 
     def _outward(self, value: Any) -> Any:
+        """Return a hook's value as Triton expects it."""
         if type(value) is not HookChain:
             return value
-        if not hasattr(self.theirs, "HookChain"):
+        if not hasattr(self.settings, "HookChain"):
             return value if value.calls else None
-        return proxy_of(
-            value, lambda: self.theirs.HookChain(value.reversed)
-        )  # Triton and Inductor know only that class
+        # Triton and Inductor know only Triton's own class.
+        return proxy_of(value, lambda: self.settings.HookChain(value.reversed))
 
     def _inward(self, name: str, value: Any) -> Any:
-        if value is env or isinstance(value, self.theirs.Env):
+        """Return a value that was written to `triton.knobs` as the knob expects it."""
+        if value is env or isinstance(value, self.settings.Env):
             return env
-        ours = getattr(getattr(value, "add", None), "__self__", None)
-        if isinstance(ours, HookChain) and proxy_of(ours) is value:
-            return ours
+        chain = getattr(getattr(value, "add", None), "__self__", None)
+        if isinstance(chain, HookChain) and proxy_of(chain) is value:
+            return chain
         return _lenient(self.slots[name], value)

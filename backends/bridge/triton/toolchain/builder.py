@@ -1,6 +1,6 @@
 """Makes Triton's drivers and launchers build through our builder: after `install()`, or while a `build` knob is set.
 
-Another vendor's builder stays in charge: ours would not know its compiler or its flags.
+Another vendor's builder stays in charge: knobs would not know its compiler or its flags.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from knobs.core.environ import getenv
 from knobs.core.errors import warn_once
 from knobs.namespaces import build
 
-_OUR_KNOBS = ("cflags", "cxxflags", "exec_dir")
+_ADDED_KNOBS = ("cflags", "cxxflags", "exec_dir")
 _LISTS = ("library_dirs", "include_dirs", "libraries")
 _LOST = "Triton's drivers keep their own builder, and a changed build knob may be ignored"
 
@@ -33,7 +33,7 @@ _taken: dict[str, Callable[[], object]] = {}
 @choice.setup
 def _choose(changes: Changes) -> None:
     if triton.has_vendors_builder():
-        for knob in _OUR_KNOBS:
+        for knob in _ADDED_KNOBS:
             changes.follow(f"build.{knob}", _warn_of_unused_knobs)
     else:
         group.set_active(True)
@@ -47,8 +47,8 @@ def _routed(counterpart: str, known: int, original: Callable[..., Any]) -> Calla
         raise Misfit(f"{original.__name__} also takes {', '.join(sorted(unknown))}")
 
     def route(*args: Any, **kwargs: Any) -> Any:
-        wants_ours = status.installed and not status.has_loaded_artifact  # That has modules under Triton's keys.
-        if not wants_ours and not _any_knob_is_set():
+        is_wanted = status.installed and not status.has_loaded_artifact  # That has modules under Triton's keys.
+        if not is_wanted and not _any_knob_is_set():
             return original(*args, **kwargs)
         if counterpart != "uncached" and not triton.is_from_builder(triton.builder()._build):
             _warn_of_unused_knobs()  # A library has replaced `_build`, which Triton's function is about to call.
@@ -89,7 +89,7 @@ def build_again_with_tritons_builder() -> None:
 
 
 def _warn_of_unused_knobs() -> None:
-    for knob in _OUR_KNOBS:
+    for knob in _ADDED_KNOBS:
         if getattr(build, knob):
             message = f"build.{knob} may not reach Triton's drivers: another vendor's builder is in charge of them."
             warn_once(("other builder", knob), message)

@@ -52,11 +52,11 @@ def _register(changes: Changes, backends: Any, name: str) -> None:
 
 @selection.custom("triton.runtime.driver:driver")
 def _activate(changes: Changes, module: object, name: str) -> None:
-    """Make ours the driver. Reading `driver.active` would start a GPU's, so this goes by the attributes behind it."""
+    """Activate the CPU driver. Reading `driver.active` would start a GPU's, so this sets the attributes behind it."""
     from knobs.backends.cpu.driver import CPUDriver
 
     attributes = vars(getattr(module, name))
-    ours = CPUDriver(displaced=attributes.get("_active", attributes.get("active")))
+    driver = CPUDriver(displaced=attributes.get("_active", attributes.get("active")))
     for each in [each for each in attributes if each.lstrip("_") in ("active", "default")]:
-        changes.set_item(attributes, each, ours)
+        changes.set_item(attributes, each, driver)
     torch.forget_triton()
