@@ -6,10 +6,11 @@ Importing this module does not import torch. An accessor does, unless it says wh
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from knobs.core.environ import getenv
 
@@ -213,6 +214,67 @@ def definition_of(operator: Any) -> Any:
 def map_leaves(function: Callable[[Any], Any], tree: object) -> Any:
     """Return nested tuples, lists and dictionaries with `function` applied to each value in them."""
     return _module("torch.utils._pytree").tree_map(function, tree)
+
+
+class CompileReport(NamedTuple):
+    """What Dynamo says of one finished compile."""
+
+    number: object
+    """Dynamo's number for the function."""
+    function: str
+    """Empty for a backward, and where Dynamo gave up before it began."""
+    defined_at: str
+    is_backward: bool
+    failed_guard: str
+    """For a recompile, Dynamo's text of why the earlier code does not fit."""
+
+
+def compile_report(metrics: dict[str, Any]) -> CompileReport | None:
+    """Return the report in Dynamo's metrics, or `None` if they are of work at run time, such as tuning."""
+    if metrics.get("is_runtime"):
+        return None
+    compile_id = metrics.get("compile_id") or package()._guards.CompileContext.current_compile_id()
+    return CompileReport(
+        number=getattr(compile_id, "frame_id", None),
+        function=metrics.get("co_name") or "",
+        defined_at=f"{metrics.get('co_filename')}:{metrics.get('co_firstlineno')}",
+        is_backward=metrics.get("is_forward") is False,
+        failed_guard=metrics.get("recompile_reason") or "",
+    )
+
+
+class FailedGuard(NamedTuple):
+    """What changed of which argument. A field is empty where Dynamo's text does not say."""
+
+    aspect: str = ""
+    argument: str = ""
+    dimension: str = ""
+    before: str = ""
+    after: str = ""
+
+
+_ARGUMENT = r"(?P<argument>[A-Za-z_]\w*(?:\.\w+|\[[^\]]*\])*?)"
+_AT_INDEX = r"at index (?P<dimension>\d+)"
+_VALUES = r"expected (?P<before>\w+), actual (?P<after>\w+)"
+_GUARDS = (  # each aspect, with a way in which Dynamo's text for it begins
+    ("size", rf"tensor '{_ARGUMENT}' size mismatch {_AT_INDEX}\. {_VALUES}"),
+    ("size", rf"[-+*/%<=>\d\s(]*{_ARGUMENT}\.size\(\)\[(?P<dimension>\d+)\]"),
+    ("stride", rf"tensor '{_ARGUMENT}' stride mismatch {_AT_INDEX}\. {_VALUES}"),
+    ("rank", rf"tensor '{_ARGUMENT}' rank mismatch\. {_VALUES}"),
+    ("dtype", rf"tensor '{_ARGUMENT}' dtype mismatch\. {_VALUES}"),
+    ("length", rf"len\({_ARGUMENT}\) [=!]= "),
+    ("value", rf"{_ARGUMENT} == "),
+)
+
+
+def parse_failed_guard(text: str) -> FailedGuard:
+    """Return what Dynamo's reason for a recompile says. Of values it takes only sizes, strides, ranks and dtypes."""
+    reason = text[:1000].partition(": ")[2]  # The number of the earlier compile comes first.
+    for aspect, pattern in _GUARDS:
+        match = re.match(pattern, reason)
+        if match:
+            return FailedGuard(aspect, **match.groupdict())
+    return FailedGuard()
 
 
 # Capabilities

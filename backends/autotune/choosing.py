@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 
 from knobs.backends import log
 from knobs.backends.adapters import triton
-from knobs.backends.autotune import misses, picks
+from knobs.backends.autotune import misses, picks, reporting
 from knobs.backends.autotune.results import configuration, naming, session, store
 from knobs.backends.autotune.results.model import Address, Result, Unwritable
 from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.cache.local import counters
+from knobs.backends.timeline import spans
 from knobs.core.errors import KnobError, warn, warn_once
 from knobs.namespaces import autotuning
 
@@ -44,6 +45,7 @@ def tuning_lock(tuner: triton.Autotuner, name: str) -> Iterator[None]:
         lock.release()
 
 
+@spans.around(spans.PICK, lambda call: call.function.__name__)
 def choose(call: Call) -> bool:
     """Give the kernel a pick or a guess for this call. Return whether that took no benchmark."""
     choice = _Choice(call)
@@ -102,7 +104,7 @@ class _Choice:
         elif mode in picks.GUESSES and self._can_guess(mode):
             self._make_a_guess(mode)
             return True
-        with counters.timing("seconds tuning"):
+        with counters.timing("seconds tuning"), reporting.tuning(contest, had_result=result is not None):
             self._tune()
         return False
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from knobs.backends.adapters import triton
 from knobs.backends.autotune.search.backups import Backups, WouldSpoil
+from knobs.backends.timeline import spans
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import autotuning
 
@@ -33,7 +34,7 @@ def obey_the_knobs(tuner: triton.Autotuner, kernel: str) -> None:
 @contextlib.contextmanager
 def around_a_benchmark(kernel: str, trial: Trial, config: triton.Config) -> Iterator[None]:
     """Put back what the candidate writes while it is timed."""
-    with Backups(trial) as backups:
+    with spans.span(spans.TUNE, kernel), Backups(trial) as backups:
         try:
             backups.back_up(config)
         except WouldSpoil as error:

@@ -20,6 +20,7 @@ EARLY_FOR_TORCH = ("graph_captures",)
 """The modules that are declared before all others, since preloading may begin while they are applied."""
 
 TORCH = {
+    "torch._dynamo": ("dynamo",),
     "torch._inductor": ("keys", "workers", "kernel_files", "graph_caches", "tuning_results"),
     "torch.compiler._runtime_cache": ("artifacts",),
 }

@@ -24,6 +24,7 @@ from knobs.backends.cache.manager import manager_for
 from knobs.backends.cache.memo import remembered
 from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.disk.files import read_file
+from knobs.backends.timeline import spans
 from knobs.core.digests import Stamp, content_digest, file_digest, stamp
 from knobs.core.errors import warn_once
 from knobs.namespaces import cache
@@ -194,6 +195,7 @@ def build_uncached(request: Request, compiler: Compiler | None) -> Built:
     return _build(request, compiler, None, "")
 
 
+@spans.around(spans.BUILD, lambda request: request.name)
 def _build(request: Request, compiler: Compiler | None, manager: Any, maker: str) -> Built:
     from knobs.backends.build import dependencies, run
 

@@ -13,6 +13,7 @@ from knobs.backends.cache.local import counters
 from knobs.backends.cache.local.inventory import ANY_TARGET
 from knobs.backends.inductor import entries
 from knobs.backends.inductor.misses import Missed, ingredients, notes
+from knobs.backends.timeline import spans
 from knobs.backends.why.ingredients import Ingredients
 
 _FILE = "result.json"
@@ -59,7 +60,7 @@ def benchmarking(kernel: str, target: str, address: entries.Address | None = Non
     missed = Missed(address or entries.Address.of("timings", kernel), "not tuned", _made_of(kernel, target))
     missed.report_tuning()
     start = time.monotonic()
-    with counters.timing("seconds tuning"):
+    with counters.timing("seconds tuning"), spans.span(spans.TUNE, kernel):
         yield
     missed.end(time.monotonic() - start)
 

@@ -1,1 +1,1 @@
-"""Says why a kernel compiled: what its key was made of, and how that differs from the nearest earlier entry's."""
+"""Says why a kernel was compiled or tuned, and why `torch.compile` compiled a function again."""

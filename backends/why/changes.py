@@ -34,7 +34,7 @@ _UNSEEN_EDIT = Change("source", "a class or a library function that the kernel u
 OTHER_OUTPUT = Change("front end", "Triton's front end made other IR of the same source")
 
 
-def _differing(old: Table, new: Table) -> Iterator[tuple[str, str | None, str | None]]:
+def differing(old: Table, new: Table) -> Iterator[tuple[str, str | None, str | None]]:
     """Yield each name whose text differs between two tables, with the old and the new text."""
     if old != new:
         for name in {**new, **old}:
@@ -63,10 +63,10 @@ def between(old: Ingredients, new: Ingredients) -> list[Change]:
 
 def _system(old: Ingredients, new: Ingredients, knobs: list[Change]) -> Iterator[Change]:
     """Yield the changes of the target, of Triton and of the tools."""
-    differing = {name: (before, after) for name, before, after in _differing(old.system, new.system)}
-    if differing.keys() & {"target", "triton"} or any(str(knob.name).startswith(_TOOL_KNOBS) for knob in knobs):
-        differing.pop("tools", None)
-    for name, (before, after) in differing.items():
+    changed = {name: (before, after) for name, before, after in differing(old.system, new.system)}
+    if changed.keys() & {"target", "triton"} or any(str(knob.name).startswith(_TOOL_KNOBS) for knob in knobs):
+        changed.pop("tools", None)
+    for name, (before, after) in changed.items():
         text = _SYSTEM[name].format(before, after) if name in _SYSTEM else f"{name} {before} → {after}"
         yield Change(name, text, name, before, after)
 
@@ -74,7 +74,7 @@ def _system(old: Ingredients, new: Ingredients, knobs: list[Change]) -> Iterator
 def _knobs(old: Ingredients, new: Ingredients, retargeted: bool) -> Iterator[Change]:
     """Yield the changes of the knobs, and of the other variables in the key."""
     other_backend = retargeted and old.options.get("backend_name") != new.options.get("backend_name")
-    for name, before, after in _differing(old.knobs, new.knobs):
+    for name, before, after in differing(old.knobs, new.knobs):
         if other_backend and name.startswith(("nvidia.", "amd.", "cpu.")):
             continue
         if after is None:
@@ -82,7 +82,7 @@ def _knobs(old: Ingredients, new: Ingredients, retargeted: bool) -> Iterator[Cha
         else:
             text = f"{name} changed, set {new.places.get(name)} ({before or 'default'} → {after})"
         yield Change("knob", text, name, before, after)
-    for name, before, after in _differing(old.variables, new.variables):
+    for name, before, after in differing(old.variables, new.variables):
         yield Change("knob", f"variable {name} {before or 'unset'} → {after or 'unset'}", name, before, after)
 
 
@@ -93,11 +93,11 @@ def _source(old: Ingredients, new: Ingredients) -> Iterator[Change]:
         Change("source", "the kernel was edited", new.kernel, before, after)
         if name == kernel
         else Change("source", f"helper `{name}` was edited", name, before, after)
-        for name, before, after in _differing(old.functions, new.functions)
+        for name, before, after in differing(old.functions, new.functions)
         if before and after
     ]
     yield from edits
-    for name, before, after in _differing(old.globals, new.globals):
+    for name, before, after in differing(old.globals, new.globals):
         if before and after:
             yield Change("global", f"{'' if ' ' in name else 'global '}{name} {before} → {after}", name, before, after)
     if edits:  # Lines move, and helpers come and go, with an edit.
@@ -109,7 +109,7 @@ def _source(old: Ingredients, new: Ingredients) -> Iterator[Change]:
         )
         if old.signature == new.signature:
             yield Change("source", f"the kernel calls {after} in place of {before}", None, before, after)
-    for name, before, after in _differing(old.lines, new.lines):
+    for name, before, after in differing(old.lines, new.lines):
         if before and after:
             what = "the kernel" if name == kernel else f"helper `{name}`"
             yield Change(
@@ -120,10 +120,10 @@ def _source(old: Ingredients, new: Ingredients) -> Iterator[Change]:
 
 def _arguments(old: Ingredients, new: Ingredients, rewritten: bool, other_surroundings: bool) -> Iterator[Change]:
     """Yield the changes of the constants, of the arguments' types and of what Triton assumes of their values."""
-    for name, before, after in _differing(old.constants, new.constants):
+    for name, before, after in differing(old.constants, new.constants):
         if not rewritten or None not in (before, after):
             yield Change("constant", f"{name} {before} → {after}", name, before, after)
-    for name, before, after in _differing(old.signature, new.signature):
+    for name, before, after in differing(old.signature, new.signature):
         if before is None or after is None:
             if not rewritten:
                 yield Change("signature", f"argument {name} is {'new' if after else 'gone'}", name, before, after)
@@ -133,7 +133,7 @@ def _arguments(old: Ingredients, new: Ingredients, rewritten: bool, other_surrou
         else:
             text = f"argument {name}: {before.removeprefix('=')} → {after.removeprefix('=')}"
             yield Change("signature", text, name, before, after)
-    for name, before, after in _differing(old.hints, new.hints):
+    for name, before, after in differing(old.hints, new.hints):
         kinds = old.signature.get(name, "="), new.signature.get(name, "=")
         if any(kind.startswith("=") for kind in kinds):
             continue
@@ -149,6 +149,6 @@ def _arguments(old: Ingredients, new: Ingredients, rewritten: bool, other_surrou
 
 def _options(old: Ingredients, new: Ingredients, other_surroundings: bool) -> Iterator[Change]:
     """Yield the changes of the options, except those that follow from another target or knob."""
-    for name, before, after in _differing(old.options, new.options):
+    for name, before, after in differing(old.options, new.options):
         if not other_surroundings or old.chosen.get(name) != new.chosen.get(name):
             yield Change("option", f"{name} {before} → {after}", name, before, after)

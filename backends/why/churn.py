@@ -25,7 +25,7 @@ _ADVICE = {
 
 
 class Churn(NamedTuple):
-    """One reason for which a kernel keeps compiling, with its cost and the remedy."""
+    """One reason for which a kernel keeps being compiled or tuned, with its cost and the remedy."""
 
     kernel: str
     kind: str
@@ -34,6 +34,8 @@ class Churn(NamedTuple):
     seconds: float
     cause: str
     advice: str
+    verb: str = "compiled"
+    """What was done `compiles` times: "compiled", "tuned" or "recompiled"."""
 
 
 def find(events: Iterable[Event]) -> list[Churn]:
@@ -46,16 +48,18 @@ def find(events: Iterable[Event]) -> list[Churn]:
     return sorted(found, key=lambda churn: -churn.seconds)
 
 
+def keeps_changing(texts: set[str]) -> bool:
+    """Return whether these are many values. Powers of two do not count: they are few, and are what rounding gives."""
+    return len(texts) >= THRESHOLD and not all(text.isdecimal() and int(text).bit_count() == 1 for text in texts)
+
+
 def _churn(compiles: list[Event], kind: str, name: str | None, cause: str) -> Churn:
     seconds = round(sum(event.seconds for event in compiles), 3)
     return Churn(compiles[0].kernel, kind, name, len(compiles), seconds, cause, _ADVICE[kind].format(name=name))
 
 
 def _values(compiles: list[Event]) -> Iterator[Churn]:
-    """Yield a `Churn` for each ingredient that keeps taking new values.
-
-    Powers of two do not count: they are few, and are what a block size should be.
-    """
+    """Yield a `Churn` for each ingredient that keeps taking new values."""
     causes = {"constant": "{} is a constexpr and", "global": "the global {}", "option": "{}", "knob": "{}"}
     for kind, table in (("constant", "constants"), ("global", "globals"), ("option", "chosen"), ("knob", "knobs")):
         values = defaultdict(set)
@@ -63,7 +67,7 @@ def _values(compiles: list[Event]) -> Iterator[Churn]:
             for name, text in getattr(event.ingredients, table).items():
                 values[name].add(text)
         for name, texts in values.items():
-            if len(texts) >= THRESHOLD and not all(text.isdecimal() and int(text).bit_count() == 1 for text in texts):
+            if keeps_changing(texts):
                 blamed = [event for event in compiles if _blames(event, kind, name) or event.against is None]
                 if len(blamed) >= THRESHOLD:
                     yield _churn(blamed, kind, name, f"{causes[kind].format(name)} took {len(texts)} values")

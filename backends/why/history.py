@@ -1,7 +1,4 @@
-"""Keeps the latest compiles of a cache folder: one appended line each, in two files of bounded size.
-
-A full file replaces the older one. The format's version is in the file names, so releases never write to each other's.
-"""
+"""Keeps the latest compiles of a cache folder, and offers the `Log` in which tunings and recompiles are kept too."""
 
 from __future__ import annotations
 
@@ -9,9 +6,9 @@ import glob
 import heapq
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.places import state_dir
@@ -19,13 +16,69 @@ from knobs.backends.cache.local.store import OWNER, STATE
 from knobs.backends.disk import files, logs
 from knobs.backends.why import shared
 from knobs.backends.why.changes import Change
-from knobs.backends.why.ingredients import Ingredients
+from knobs.backends.why.ingredients import Ingredients, is_table
 
 FILE_SIZE = 2 << 20
 _MAX_DAMAGED = 10_000
-_NEWER, _OLDER = "why/history-v1.jsonl", "why/history-v1.older.jsonl"
 
-COMPILED, FAILED, REFUSED = "compiled", "failed", "refused"
+COMPILED, TUNED, FAILED, REFUSED = "compiled", "tuned", "failed", "refused"
+
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+class Log:
+    """Records of one kind, an appended line of JSON each, in two files of bounded size.
+
+    A full file replaces the older one. `name` has the format's version, so releases never write to each other's files.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._newer, self._older = f"why/{name}.jsonl", f"why/{name}.older.jsonl"
+
+    def append(self, record: Mapping[str, Any]) -> bool:
+        """Add a record. Return `False` if it is too long. A fault of the disk raises nothing."""
+        line = json.dumps(record).encode()
+        if len(line) > FILE_SIZE // 8:
+            return False
+        newer = os.path.join(state_dir(), self._newer)
+        with suppress(OSError):
+            if logs.append(newer, b"\n" + line) > FILE_SIZE:  # The break comes first, so a cut line spoils no other.
+                logs.rotate(newer, os.path.join(state_dir(), self._older), FILE_SIZE)
+        return True
+
+    def contents(self, folder: str) -> Iterator[bytes]:
+        """Yield the content of the newer file in a state folder, and then that of the older."""
+        for name in (self._newer, self._older):
+            yield files.read_or_empty(os.path.join(folder, name), 4 * FILE_SIZE)
+
+    def read_all(self, kind: type[Record]) -> list[Record]:
+        """Return the records of all processes as named tuples, newest first. Damaged lines are passed over."""
+        types = get_type_hints(kind)
+        found: list[dict[str, Any]] = []
+        for folder in _state_folders():
+            for data in self.contents(folder):
+                found += filter(None, (_fields(line, types) for line in reversed(data.splitlines())))
+        return [kind(**fields) for fields in sorted(found, key=lambda fields: -fields["time"])]
+
+
+def _fields(line: bytes, types: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the fields of a record, or `None` unless each is there with its type."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        raw = json.loads(line)
+        if all(_has_type(raw[name], kind) for name, kind in types.items()):
+            return {name: raw[name] for name in types}
+    return None
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is dict:
+        return is_table(value)
+    if kind is float:
+        return type(value) in (int, float) and 0 <= value < 1e11
+    return type(value) is kind
+
+
+_COMPILES = Log("history-v1")
 
 
 class Event(NamedTuple):
@@ -43,23 +96,16 @@ class Event(NamedTuple):
 
 def append(event: Event) -> None:
     """Add an event to the history. A file that cannot be written raises nothing, since it must not stop a job."""
-    line = json.dumps({**event._asdict(), "ingredients": event.ingredients.to_json()}).encode()
-    if len(line) > FILE_SIZE // 8:
-        return
-    if event.outcome == COMPILED:
+    fits = _COMPILES.append({**event._asdict(), "ingredients": event.ingredients.to_json()})
+    if fits and event.outcome == COMPILED:
         shared.add({event.key: event.ingredients})
-    newer = os.path.join(state_dir(), _NEWER)
-    with suppress(OSError):
-        if logs.append(newer, b"\n" + line) > FILE_SIZE:  # The break comes first, so that a cut line spoils no other.
-            logs.rotate(newer, os.path.join(state_dir(), _OLDER), FILE_SIZE)
 
 
 def events(kernel: str | None = None, key: str | None = None, *, folder: str | None = None) -> Iterator[Event]:
     """Yield all events, or those of a kernel or of one of its keys, newest first. Damaged lines are passed over."""
     leading = {field: text for field, text in (("kernel", kernel), ("key", key)) if text}
     start = b"\n" + json.dumps(leading)[:-1].encode()
-    for name in (_NEWER, _OLDER):
-        data = files.read_or_empty(os.path.join(folder or state_dir(), name), 4 * FILE_SIZE)
+    for data in _COMPILES.contents(folder or state_dir()):
         at, damaged = data.rfind(start), 0
         while at >= 0 and damaged < _MAX_DAMAGED:
             end = data.find(b"\n", at + 1)
@@ -73,16 +119,18 @@ def events(kernel: str | None = None, key: str | None = None, *, folder: str | N
 
 
 def of_all_processes() -> list[Event]:
-    """Return the events of all processes that use this cache, newest first.
+    """Return the events of all processes that use this cache, newest first."""
+    histories = [events(folder=folder) for folder in _state_folders()]
+    return list(heapq.merge(*histories, key=lambda event: -event.time))
 
-    They come from `cache.dir`, the folders to which programs moved it, and their `cache.per_process` folders.
-    """
+
+def _state_folders() -> list[str]:
+    """Return the state folders of `cache.dir`, of where programs moved it, and of their `cache.per_process` folders."""
     folders = []
     for store in places.with_destinations():
         marks = glob.glob(f"{glob.escape(store.root)}_[0-9]*/{STATE}/{OWNER}")
         folders += [os.path.join(store.root, STATE), *map(os.path.dirname, marks)]
-    histories = [events(folder=folder) for folder in dict.fromkeys(folders)]
-    return list(heapq.merge(*histories, key=lambda event: -event.time))
+    return list(dict.fromkeys(folders))
 
 
 def _parse(line: bytes) -> Event | None:

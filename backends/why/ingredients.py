@@ -65,12 +65,12 @@ class Ingredients(NamedTuple):
         if not isinstance(data, dict) or data.get("version") != VERSION:
             return None
         kernel, module, *tables = (data.get(field) for field in cls._fields)
-        if isinstance(kernel, str) and isinstance(module, str) and all(map(_is_table, tables)):
+        if isinstance(kernel, str) and isinstance(module, str) and all(map(is_table, tables)):
             return cls(kernel, module, *tables)  # type: ignore[arg-type]
         return None
 
 
-def _is_table(table: Any) -> bool:
+def is_table(table: Any) -> bool:
     return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
 
 
@@ -129,7 +129,7 @@ def gather(name: str, call: Compile) -> Ingredients:
     _add_functions(found, src)
     _add_values(found, call.source.reads)
     _add_arguments(found, src)
-    return found._replace(module=_module(src.fn))
+    return found._replace(module=module_of(src.fn))
 
 
 def text_of(value: Any) -> str:
@@ -189,7 +189,8 @@ def _options(options: Any) -> Table:
     return table
 
 
-def _module(function: Any) -> str:
+def module_of(function: Any) -> str:
+    """Return the name of a `@triton.jit` function's module, or of its file if that is the script."""
     in_script = function.__module__ in ("__main__", "__mp_main__")
     return os.path.basename(function.fn.__code__.co_filename) if in_script else str(function.__module__)
 
@@ -205,7 +206,7 @@ def _add_functions(found: Ingredients, src: triton.Source) -> None:
             continue
         name = function.__name__
         if name in found.functions:
-            name = f"{_module(function)}.{function.fn.__qualname__}"
+            name = f"{module_of(function)}.{function.fn.__qualname__}"
         found.functions[name] = digest(f"{function.src}{getattr(function, 'noinline', None)}")
         found.lines[name] = str(function.starting_line_number)
         for (name, _), value in constexpr_globals(function).items():

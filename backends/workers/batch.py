@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from knobs.backends.adapters import triton
 from knobs.backends.kernels.compiling import LeftToTheLaunch
 from knobs.backends.kernels.front_end import Unreadable
+from knobs.backends.timeline import spans
 from knobs.backends.workers import pool
 from knobs.backends.workers.jobs import Cancelled, Job
 from knobs.core.errors import KnobError, warn
@@ -114,6 +115,7 @@ class Batch:
         job = self._jobs.get(id(config))
         return job.seconds if job else 0.0
 
+    @spans.around(spans.WAIT)
     def next(self, timeout: float | None = None) -> triton.Config | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._pending:

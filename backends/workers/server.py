@@ -18,6 +18,7 @@ import traceback
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels import replacements
+from knobs.backends.timeline import spans
 
 FORK = 0
 """A request that comes with a socket and two files for output, and gets a pid. Any other is the pid to stop."""
@@ -35,6 +36,7 @@ def main() -> None:
     control.set_inheritable(False)
     del sys.argv[1:]  # A kernel's module may parse them.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    spans.become_a_worker()
     _load()
     workers = set()
     try:

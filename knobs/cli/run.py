@@ -17,9 +17,10 @@ from knobs.namespaces import cache
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--record", type=click.Path(), metavar="FILE", help="Add each kernel variant used to FILE, for `warm`.")
-@click.option("--summary", is_flag=True, help="End with a few lines on what the job compiled, reused and saved.")
+@click.option("--summary", is_flag=True, help="End with a few lines on where the start went, and what was compiled.")
+@click.option("--trace", type=click.Path(), metavar="FILE", help="Write the job's timeline to FILE, for Perfetto.")
 @click.argument("argv", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(argv: tuple[str, ...], record: str | None, summary: bool) -> None:
+def command(argv: tuple[str, ...], record: str | None, summary: bool, trace: str | None) -> None:
     """Run a program with these knobs, our cache and our builder.
 
     The program needs no change, and the processes that it starts get the same. It takes the place of this process, so
@@ -32,10 +33,10 @@ def command(argv: tuple[str, ...], record: str | None, summary: bool) -> None:
             output.warning(message)
     if record is not None:
         registry.find("cache.record").knob.parse(record, source="the command line", variable="--record")
-    if summary:
+    if summary or trace is not None:
         from knobs.cli.summary import run_and_sum_up
 
-        run_and_sum_up(functools.partial(_exec, argv), environment(record))
+        run_and_sum_up(functools.partial(_exec, argv), environment(record), summary=summary, trace=trace)
     _exec(argv, environment(record))
 
 

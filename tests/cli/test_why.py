@@ -15,7 +15,7 @@ def why(*arguments, status=0):
 
 def test_an_empty_history_says_how_to_get_one():
     assert "knobs run" in why() and "knobs run" in why("add")
-    assert why("--json") == {"version": 1, "total": 0, "compiles": [], "churn": []}
+    assert why("--json") == {"version": 1, "total": 0, "compiles": [], "tunings": [], "recompiles": [], "churn": []}
 
 
 def test_text_and_json_give_the_same_reasons_and_churn(tmp_path, absent_gpu):

@@ -71,6 +71,45 @@ def _install():
     install()
 
 
+def _time_imports(path):
+    # type: (str) -> None
+    """Append a span to the job's timeline for each outermost import. `timeline/spans.py` has the format."""
+    import _thread
+    import time
+
+    machinery = sys.modules["_frozen_importlib"]  # type: Any
+    original = machinery._find_and_load
+    if hasattr(original, "is_timed"):
+        return
+
+    def _find_and_load(name, *args, **kwargs):
+        # type: (str, object, object) -> object
+        if name in sys.modules:
+            return original(name, *args, **kwargs)
+        start = time.monotonic_ns()
+        machinery._find_and_load = original  # The imports within this one cost nothing more.
+        try:
+            module = original(name, *args, **kwargs)
+        finally:
+            machinery._find_and_load = _find_and_load
+        program = os.path.basename(str((getattr(sys, "argv", None) or [""])[0]))
+        span = ("import", start, time.monotonic_ns(), os.getpid(), _thread.get_native_id(), "", program, name)
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, ("\n" + "\t".join(map(str, span))).encode("utf-8", "replace"))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            pass
+        return module
+
+    # Warnings and tracebacks pass over the frames of the import machinery, and know them by this name.
+    _find_and_load.__code__ = _find_and_load.__code__.replace(co_filename=original.__code__.co_filename)
+    vars(_find_and_load)["is_timed"] = True
+    machinery._find_and_load = _find_and_load
+
+
 def _run_hidden():
     # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
@@ -89,6 +128,8 @@ def _run_hidden():
 
 
 if __name__ in ("sitecustomize", "_knobs_startup") and sys.version_info >= (3, 10):
+    if os.environ.get("KNOBS_JOB_FOLDER"):
+        _time_imports(os.path.join(os.environ["KNOBS_JOB_FOLDER"], "timeline-v1"))
     if "triton" in sys.modules:  # a .pth file has imported it
         _install()
     elif __name__ == "_knobs_startup" or "_knobs_startup" not in sys.modules:

@@ -27,6 +27,7 @@ from knobs.backends.disk import files
 from knobs.backends.inductor import kernels
 from knobs.backends.inductor.entries import enabled
 from knobs.backends.inductor.surroundings import is_open_to_others
+from knobs.backends.timeline import spans
 from knobs.core import environ, registry, rules
 
 Function = Callable[..., Any]
@@ -166,7 +167,7 @@ def _loading_checked_bytes(original: Function, kernel: torch.StaticKernel, *args
     """Have the driver read a private copy of the checked bytes, whatever has happened to the entry since."""
     path = kernel.cubin_path
     rules.view_of(kernel.name)  # After a worker's compile or a hit, nothing else shows that a pattern matched.
-    with _private_copy(kernel.cubin_raw, path) as kernel.cubin_path:
+    with spans.span(spans.LOAD, kernel.name), _private_copy(kernel.cubin_raw, path) as kernel.cubin_path:
         try:
             original(kernel, *args, **kwargs)
         finally:

@@ -12,6 +12,7 @@ from knobs.backends.adapters import torch
 from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Group
 from knobs.backends.kernels.snapshot import chosen_by_inductor
+from knobs.backends.timeline import spans
 from knobs.core import state, transfer
 from knobs.core.frozen_knobs import FrozenKnobs
 from knobs.namespaces import runtime
@@ -94,6 +95,7 @@ def run_as_parent_would(
 ) -> object:
     """Run a job in a worker, with these knobs. In a thread of the parent, it has them already."""
     if os.getpid() != parent:
+        spans.become_a_worker()
         transfer.take_over(texts, chosen_by_inductor)
         if installed != status.installed:
             (bridge.install if installed else bridge.uninstall)()

@@ -20,14 +20,13 @@ from knobs.backends.cache.entry import Damaged, parse_json
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import logs
+from knobs.backends.timeline import JOB_FOLDER
 from knobs.core.environ import getenv
 from knobs.core.errors import KnobError
 
 LOG = "counts-v1.log"
 TOTALS = "counts-v1.json"
 FOLD_AT = 64 << 10
-JOB_FOLDER = "KNOBS_JOB_COUNTS"
-"""The variable that names one more folder, in which all processes of a job count."""
 _MAX_NAMES = 256
 _SAVED = "seconds saved"
 

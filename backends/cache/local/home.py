@@ -16,6 +16,7 @@ from knobs.backends.cache.tiers import Release, Tier
 from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.backends.disk.locks import EntryLock, Lock, LocksUnsupported
+from knobs.backends.timeline import spans
 from knobs.core.errors import warn, warn_once
 
 
@@ -131,6 +132,7 @@ class Home(Tier):
         finally:
             self._waiting = False
             if lock.waited:
+                spans.add_past(spans.WAIT, "for a lock", lock.waited)
                 counters.add("seconds waiting", lock.waited)
                 log.info("waited %.2f s for another process or thread to finish %s/%s", lock.waited, root, self._key)
         return True

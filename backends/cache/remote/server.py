@@ -20,6 +20,7 @@ from knobs.backends.cache.tiers import Item, Release, T, Tier
 from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import attempts, in_background, reraise_interruption, within
 from knobs.backends.disk.formats import NewerFormat
+from knobs.backends.timeline import spans
 from knobs.core.errors import KnobError, warn_once
 from knobs.namespaces import cache, redis, unsigned
 
@@ -153,6 +154,7 @@ class Server(Tier):
                 text = f"shows another machine compiling {item.key} past cache.lock_timeout. Going on without it."
                 self._warn("lease", text)
         if attempt:
+            spans.add_past(spans.WAIT, "for another machine", time.monotonic() - start)
             counters.add("seconds waiting", time.monotonic() - start)
             log.info("waited %.2f s for another machine to finish %s", time.monotonic() - start, item.key)
         return self._keep_lease(address, token, seconds) if taken else None

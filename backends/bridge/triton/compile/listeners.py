@@ -1,7 +1,8 @@
-"""Listeners that hear of each compile: for tests, `knobs why`, `knobs bisect`, and a warning of another cache."""
+"""Listeners that hear of each compile: for tests, `knobs why`, `knobs bisect`, the timeline, and one warning."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from knobs.backends.bridge.patching import Group
 from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels.compiling import Compile, Listener, Miss
 from knobs.backends.kernels.snapshot import changed_knobs
+from knobs.backends.timeline import spans
 from knobs.core import registry
 from knobs.core.environ import getenv
 from knobs.core.errors import warn_once
@@ -41,6 +43,8 @@ def _listen(changes: Changes) -> None:
     if getenv(KERNEL_NAMES_VARIABLE):
         changes.listen(_KernelNames)
     changes.listen(_Why)
+    if spans.is_on():
+        changes.listen(_Timeline)
 
 
 class _OtherManager(Listener):
@@ -82,6 +86,20 @@ class _KernelNames(Listener):
             open(getenv(KERNEL_NAMES_VARIABLE) or "", "a", encoding="utf-8") as file,
         ):
             file.write(f"{call.src.name}\n")
+
+
+class _Timeline(Listener):
+    """Adds each compile to the job's timeline, as a load if the cache had the kernel."""
+
+    def __init__(self, call: Compile) -> None:
+        super().__init__(call)
+        self._start, self._kind = time.monotonic_ns(), spans.COMPILE
+
+    def looked_up(self, name: str, found: bool, compiles: bool) -> None:
+        self._kind = spans.COMPILE if compiles else spans.LOAD
+
+    def ended(self, kernel: triton.CompiledKernel | None) -> None:
+        spans.add(self._kind, getattr(kernel or self.call.src, "name", ""), self._start)
 
 
 class _Why(Listener):

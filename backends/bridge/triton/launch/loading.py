@@ -7,6 +7,7 @@ from collections.abc import Callable
 from knobs.backends.adapters import triton
 from knobs.backends.bridge.patching import Group
 from knobs.backends.bridge.replacing import Changes
+from knobs.backends.timeline import spans
 from knobs.backends.warm import loads
 
 group = Group("loading", lost="kernels cannot be preloaded, and runtime.on_load has no effect")
@@ -15,8 +16,11 @@ group = Group("loading", lost="kernels cannot be preloaded, and runtime.on_load 
 @group.replace("triton.compiler.compiler:CompiledKernel._init_handles")
 def _asking_preloading_first(original: Callable[..., None]) -> Callable[..., None]:
     def _init_handles(self: triton.CompiledKernel) -> None:
-        if self.module is not None:
-            return
+        if self.module is None:
+            load(self)
+
+    @spans.around(spans.LOAD, lambda kernel: kernel.name)
+    def load(self: triton.CompiledKernel) -> None:
         is_preloading = hasattr(self, "_knobs_preloaded")
         handles = {} if is_preloading else loads.handles_for(self, triton.driver().get_current_device())
         if not handles:
