@@ -1,4 +1,4 @@
-"""Lets a launch use a kernel that preloading has put on the device, and keeps Triton from unloading what is not its."""
+"""Lets a launch use a kernel that preloading has put on the device, and keeps Triton from unloading such a kernel."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from knobs.backends.adapters import triton
 from knobs.backends.bridge.patching import Group
 from knobs.backends.bridge.replacing import Changes
+from knobs.backends.timeline import spans
 from knobs.backends.warm import loads
 
 group = Group("loading", lost="kernels cannot be preloaded, and runtime.on_load has no effect")
@@ -15,8 +16,11 @@ group = Group("loading", lost="kernels cannot be preloaded, and runtime.on_load 
 @group.replace("triton.compiler.compiler:CompiledKernel._init_handles")
 def _asking_preloading_first(original: Callable[..., None]) -> Callable[..., None]:
     def _init_handles(self: triton.CompiledKernel) -> None:
-        if self.module is not None:
-            return
+        if self.module is None:
+            load(self)
+
+    @spans.around(spans.LOAD, lambda kernel: kernel.name)
+    def load(self: triton.CompiledKernel) -> None:
         is_preloading = hasattr(self, "_knobs_preloaded")
         handles = {} if is_preloading else loads.handles_for(self, triton.driver().get_current_device())
         if not handles:
@@ -30,7 +34,7 @@ def _asking_preloading_first(original: Callable[..., None]) -> Callable[..., Non
 
 @group.wrap("triton.compiler.compiler:CompiledKernel.__del__", when=triton.unloads_kernels)
 def _unloading_only_its_own(original: Callable[..., None], kernel: triton.CompiledKernel) -> None:
-    """Leave borrowed handles, and CPU kernels: the active driver may be a GPU's by now, or none."""
+    """Unload a kernel, unless its handles are borrowed or it is for the CPU, whose driver may be gone by now."""
     is_for_the_cpu = hasattr(getattr(kernel, "metadata", None), "check_bounds")
     if not (is_for_the_cpu or hasattr(kernel, "_knobs_borrows")):
         original(kernel)
