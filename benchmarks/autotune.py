@@ -1,4 +1,4 @@
-"""Autotuning beside stock Triton. Name the parts to run; without any, all run that need no fla.
+"""Autotuning beside stock Triton. Name the parts to run; without any, all run that need no GPU.
 
 A figure is the time to a job's first result in a new process. It counts `import knobs` and `install()`, and not the
 imports of torch, Triton and fla or the device's start. Without a GPU the kernels run on our CPU backend, under
@@ -72,14 +72,18 @@ def show(label, ours, stock, target, unit="s"):
     print(f"  {label:44} {ours:7.3f} {unit}, stock {stock:7.3f} {unit}: {verdict(ours / stock, target)}", flush=True)
 
 
-def cold_start(folder, job):
+def show_picks(pairs, target):
+    show("the picks together", sum(ours for ours, _ in pairs), sum(stock for _, stock in pairs), target, "ms")
+
+
+def cold_start(folder, job, tuned_target=0.25, guessed_target=0.08, picks_target=1.03):
     guessing = Side(folder, job, "ours", KNOBS_AUTOTUNING_ON_MISS="background")
     tuning, guessing, stock = ready(Side(folder, job, "ours"), guessing, Side(folder, job))
     tuned, guessed, peer = run(tuning), run(guessing), stock.ask("start")
     print(f"Cold start of {job} on {peer['device']}")
-    show("the tuned first result", tuned["seconds"], peer["seconds"], 0.25)
-    show("the first result with on_miss = background", guessed["seconds"], peer["seconds"], 0.08)
-    show("the picks together", *stock.ask(tuned["picks"]), 1.03, "ms")
+    show("the tuned first result", tuned["seconds"], peer["seconds"], tuned_target)
+    show("the first result with on_miss = background", guessed["seconds"], peer["seconds"], guessed_target)
+    show_picks(stock.ask(tuned["picks"]), picks_target)
     stock.close()
 
 
@@ -90,7 +94,24 @@ def matmul(folder):
 
 def gla(folder):
     """A cold start of fla's chunk_gla. It needs a GPU and fla-core, and stock takes minutes."""
-    cold_start(folder, "gla")
+    cold_start(folder, "gla", 0.09)
+
+
+def model(folder):
+    """A cold start of a KDA model. It needs a GPU, flash-linear-attention and transformers; stock takes 7 minutes."""
+    cold_start(folder, "model", 0.12, 0.06, 1.01)
+
+
+def picks(folder):
+    """Our picks against an exhaustive search's, for matmuls of 16 to 8,192 rows and attention. It needs a GPU."""
+    for job in ("matmuls", "attention"):
+        exhaustive = Side(folder, job, "ours", KNOBS_AUTOTUNING_SEARCH="exhaustive")
+        racing, exhaustive = ready(Side(folder, job, "ours"), exhaustive)
+        raced, peer = run(racing), exhaustive.ask("start")
+        print(f"{job} on {peer['device']}: {raced['seconds']:.1f} s, and {peer['seconds']:.1f} s if exhaustive")
+        for ours, best in exhaustive.ask(raced["picks"]):
+            print(f"  our pick {ours:.4f} ms, the exhaustive one {best:.4f} ms: {verdict(ours / best, 1.03)}")
+        exhaustive.close()
 
 
 def ranks(folder, job="matmul"):
@@ -181,13 +202,14 @@ def loading(folder):
     )
 
 
-PARTS = {part.__name__: part for part in (matmul, ranks, sm80, quick, warm, loading, gla, gla_ranks)}
+PARTS = {part.__name__: part for part in (matmul, ranks, sm80, quick, warm, loading, picks, gla, gla_ranks, model)}
+NEED_A_GPU = ("picks", "gla", "gla_ranks", "model")
 
 if __name__ == "__main__":
     listing = "\n".join(f"  {name:10} {part.__doc__}" for name, part in PARTS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    names = parser.parse_args().parts or [name for name in PARTS if "gla" not in name]
+    names = parser.parse_args().parts or [name for name in PARTS if name not in NEED_A_GPU]
     if unknown := set(names) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     import knobs.backends

@@ -318,6 +318,49 @@ def instrumentation_callbacks() -> dict[tuple[str, Any], Any]:
     return dict(getattr(if_imported("_instrumentation"), "_callbacks", {}))
 
 
+# The later stages
+
+
+class _Redirected:
+    """A view of a module in which the attribute at the end of `path` is `value`."""
+
+    def __init__(self, module: Any, path: list[str], value: object) -> None:
+        self._module = module
+        name, *rest = path
+        setattr(self, name, _Redirected(getattr(module, name), rest, value) if rest else value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def llvm_stage(
+    target: Target, options: Mapping[str, Any] | None, in_place_of_lowering: Callable[..., None]
+) -> Callable[[Any, dict[str, Any]], Any]:
+    """Return a private copy of a GPU's LLVM stage, which calls another function where it would add its main pass."""
+    backend = compiler().make_backend(target)
+    vendor = {"cuda": "nvidia", "hip": "amd"}[target.backend]
+    function = getattr(backend.make_llir, "__func__", backend.make_llir)
+    view = _Redirected(function.__globals__[vendor], ["passes", "ttgpuir", "add_to_llvmir"], in_place_of_lowering)
+    copy = types.FunctionType(function.__code__, {**function.__globals__, vendor: view})
+    backend.make_llir = types.MethodType(copy, backend) if inspect.ismethod(backend.make_llir) else copy
+    stages: dict[str, Callable[[Any, dict[str, Any]], Any]] = {}
+    backend.add_stages(stages, backend.parse_options(dict(options or {})), backends().compiler.Language.TRITON)
+    return stages["llir"]
+
+
+def run_passes(passes: Any, module: Any) -> None:
+    """Run a pass manager on a module. From Triton 3.6 a run has a name."""
+    passes.run(module, *(["make_llir"] if release.has("3.6+") else []))
+
+
+def shared_memory_of_the_device() -> int | None:
+    """Return the bytes of shared memory that Triton allows a kernel here, or `None` if the driver does not say."""
+    try:
+        return int(compiler().max_shared_mem(driver().get_current_device()))
+    except Exception:  # A driver need only name a target.
+        return None
+
+
 # Capabilities
 
 
@@ -373,6 +416,12 @@ def has_hook_chains() -> bool:
 
 def has_refresh_knobs() -> bool:
     return hasattr(settings(), "refresh_knobs")
+
+
+def builds_a_launcher_for_each_signature(launcher: object) -> bool:
+    """Return whether a driver's `launcher_cls` is Triton's own, and builds a C module, as before Triton 3.7."""
+    name = str(getattr(launcher, "__module__", ""))
+    return name.startswith("triton.backends.") and hasattr(sys.modules.get(name), "make_launcher")
 
 
 def unloads_kernels() -> bool:

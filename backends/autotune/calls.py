@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from knobs.backends.adapters import triton
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from knobs.backends.autotune.picks import Picks, WithGuesses
     from knobs.backends.kernels.access import Access
     from knobs.backends.workers.compiles import Compiles
+
+T = TypeVar("T")
 
 
 class Trial(Protocol):
@@ -29,13 +31,25 @@ class Trial(Protocol):
 
     @property
     def has_default_bench(self) -> bool:
-        """Whether the kernel leaves it to Triton how a candidate is timed."""
+        """Whether the kernel leaves it to Triton how a candidate is timed, or its `do_bench` only wraps Triton's."""
+
+    def within_own_bench(self, work: Callable[[], T]) -> T:
+        """Return `work()`, which launches candidates. A `do_bench` that only wraps Triton's is wrapped around it too.
+
+        Such a wrapper cleans up after a candidate: fla's gives back the stack that the driver grew for it.
+        """
 
     def default_bench(self, bench: Callable[..., list[float]]) -> AbstractContextManager[None]:
         """Replace the driver's default benchmark by `bench`, for this thread's calls that set no duration."""
 
-    def compiles(self, configs: Sequence[triton.Config]) -> Compiles:
-        """Begin to compile these candidates ahead of their launches."""
+    def compiles(self, configs: Sequence[triton.Config], most_pressure: float | None = None) -> Compiles:
+        """Begin to compile these candidates ahead of their launches.
+
+        One is stopped early if it needs too much shared memory, or its register pressure is above `most_pressure`.
+        """
+
+    def pressure(self, config: triton.Config) -> float | None:
+        """Return the register pressure of a candidate that has run, if that is known."""
 
     @property
     def has_lost_a_candidate(self) -> bool:

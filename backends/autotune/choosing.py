@@ -167,13 +167,14 @@ class _Choice:
 
     def _make_a_guess(self, mode: str) -> None:
         from knobs.backends.autotune.search import guessing, searching
-        from knobs.backends.autotune.search.arrivals import Arrivals
+        from knobs.backends.autotune.search.arrivals import MOST_PRESSURE, Arrivals
 
         contest, call = self.contest, self._call
         config = searching.first_right(contest, lambda: guessing.in_order(contest, mode)) or call.configs[0]
         guess = guessing.Guess(config, guessing.asking_knobs(), searching.should_check())
         if mode == "background":
-            guess.others = Arrivals(contest.trial.compiles(list(dict.fromkeys(call.configs))))
+            most_pressure = MOST_PRESSURE if contest.trial.may_race else None
+            guess.others = Arrivals(contest.trial.compiles(list(dict.fromkeys(call.configs)), most_pressure))
         memory = call.memory_for_guesses()
         memory.guesses[call.key] = guess
         if contest.address is not None:

@@ -10,7 +10,7 @@ from knobs.backends.bridge.patching import Group, groups
 
 TRITON = (
     *("cache", "settings.unknown_knobs", "settings.views", "settings.native", "settings.interpreter"),
-    *("compile.wrapper", "compile.process_state", "compile.listeners"),
+    *("compile.wrapper", "compile.process_state", "compile.listeners", "compile.launchers"),
     *("launch.memory", "launch.hooks", "launch.loading", "launch.recorder"),
     *("toolchain.ptxas", "toolchain.libraries", "toolchain.builder", "toolchain.cpu_backend"),
     *("autotune.tuner", "autotune.precompile", "run"),

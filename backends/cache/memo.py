@@ -1,4 +1,4 @@
-"""Remembers, across processes, a value that is slow to work out from files that rarely change."""
+"""Remembers, across processes, small values that are slow to work out."""
 
 from __future__ import annotations
 
@@ -49,10 +49,25 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
             value = compute()
             with suppress(OSError):
                 if list(map(stamp, paths)) == stamps:
-                    data = value.encode(errors="surrogateescape")
-                    store.write_state(f"{_FOLDER}/{name}", _seal(name, data) + b"\n" + data)
-                    files.keep_newest(store.state(_FOLDER), _KEPT)
+                    _keep(store, name, value)
         return value
+
+
+def recall(label: str) -> str | None:
+    """Return what some process has given to `keep` for this label, if that is still there."""
+    return _recall(places.shared_store(), hashlib.sha256(label.encode()).hexdigest())
+
+
+def keep(label: str, value: str) -> None:
+    """Store a value that depends on nothing but its label. A failure is silent, since it costs only time."""
+    with suppress(OSError):
+        _keep(places.shared_store(), hashlib.sha256(label.encode()).hexdigest(), value)
+
+
+def _keep(store: Store, name: str, value: str) -> None:
+    data = value.encode(errors="surrogateescape")
+    store.write_state(f"{_FOLDER}/{name}", _seal(name, data) + b"\n" + data)
+    files.keep_newest(store.state(_FOLDER), _KEPT)
 
 
 def _recall(store: Store, name: str) -> str | None:

@@ -116,6 +116,8 @@ class Preset:
     """The snapshot under which that thread made them."""
     shared_runs: SharedRuns | None = None
     """If set, nothing is compiled. A miss fills in `source` and `knobs`, and raises `NotCached`."""
+    missing: Callable[[str], None] = lambda key: None
+    """With `shared_runs`, it is called with the key at a miss, before the front end runs. It may raise."""
     manager: Callable[[Compile, Any], Any] = lambda call, manager: manager
     """Gives what the compile talks to in place of its cache manager, unless it only looks."""
     own_knobs: dict[str, str] = dataclasses.field(default_factory=dict)

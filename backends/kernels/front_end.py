@@ -181,6 +181,20 @@ def source_from(text: str, interface: dict[str, Any], source_hash: str) -> Any:
     return src
 
 
+def note_reads_from_now(src: Any) -> set[str]:
+    """Return a set that gets each option that the running compile of a `source_from` source reads from now on."""
+    names: set[str] = set()
+
+    def __getattribute__(options: Any, name: str) -> Any:
+        names.add(name)
+        return object.__getattribute__(options, name)
+
+    kind = type(src.options)
+    watched = type(kind.__name__, (kind,), {"__getattribute__": __getattribute__, "__slots__": ()})
+    object.__setattr__(src.options, "__class__", watched)
+    return names
+
+
 def is_text(src: triton.Source) -> bool:
     """Whether `source_from` made it."""
     return isinstance(src, _text_source_class())
@@ -192,5 +206,9 @@ def _as_tuples(kind: Any) -> Any:
 
 @functools.cache
 def _text_source_class() -> type:
-    methods = {"hash": lambda src: src.source_hash, "make_ir": lambda src, *more: parse(src.text, more[-1])}
+    def make_ir(src: Any, *arguments: Any) -> Any:
+        src.options, _, _, context = arguments[-4:]
+        return parse(src.text, context)
+
+    methods = {"hash": lambda src: src.source_hash, "make_ir": make_ir}
     return type("TextSource", (triton.compiler().ASTSource,), methods)

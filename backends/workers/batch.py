@@ -7,14 +7,16 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels.compiling import LeftToTheLaunch
 from knobs.backends.kernels.front_end import Unreadable
 from knobs.backends.timeline import spans
 from knobs.backends.workers import pool
+from knobs.backends.workers.compiles import compile_cost
 from knobs.backends.workers.jobs import Cancelled, Job
+from knobs.backends.workers.limits import WouldSpill
+from knobs.backends.workers.sharing import SharedCompiles
 from knobs.core.errors import KnobError, warn
 
 START_SECONDS = 0.6  # what starting workers costs
@@ -70,15 +72,6 @@ def _dispatch() -> None:
     _changed.notify_all()
 
 
-def _work_of_a_warp(job: Job) -> float:
-    """Estimate a candidate's compile time by the logarithm of its tile size for each warp.
-
-    The longest compiles begin first, or else the last would run alone.
-    """
-    sizes = [value for value in job.config.kwargs.values() if type(value) is int and value > 0]
-    return sum(map(math.log2, sizes)) - math.log2(max(job.config.num_warps or 1, 1))
-
-
 def workers_pay(count: int, width: int, each: float = QUICK_SECONDS) -> bool:
     """Return whether workers would be done sooner than this thread with `count` compiles that take `each` seconds."""
     saved = each * (count - math.ceil(count / width))
@@ -91,21 +84,26 @@ class Batch:
     Either way, a candidate that another process is compiling is waited for last.
     """
 
-    def __init__(self, jobs: Sequence[Job], lost: Sequence[triton.Config], width: int, eager: bool) -> None:
-        self.lost = list(lost)
-        self._width = width
-        self._jobs = {id(job.config): job for job in jobs}
-        self._pending = list(jobs)
-        self._ready = [job for job in jobs if not job.needs_compiling]
-        self._unbegun = [job for job in jobs if job.needs_compiling]
+    def __init__(self, width: int, eager: bool) -> None:
+        self.lost: list[triton.Config] = []
+        self.spilling: dict[triton.Config, float] = {}
+        self._width, self._is_eager = width, eager
+        self._uses_workers = False
+        self._jobs: dict[int, Job] = {}
+        self._pending: list[Job] = []
+        self._ready: list[Job] = []
+        self._unbegun: list[Job] = []
         self._queued: list[Job] = []
-        self._has_launcher = False
-        if self._unbegun and (eager or self._pays(QUICK_SECONDS)):
-            try:
-                self._begin()
-            except BaseException:  # Ctrl-C, with no `with` block yet
-                self.cancel()
-                raise
+        self._shared = SharedCompiles()
+
+    def add(self, job: Job) -> None:
+        """Take a job that has been prepared. If workers pay, it may begin at once, while the next is prepared."""
+        with _changed:
+            self._jobs[id(job.config)] = job
+            self._pending.append(job)
+            (self._unbegun if job.needs_compiling else self._ready).append(job)
+        if self._unbegun and (self._is_eager or self._uses_workers or self._pays(QUICK_SECONDS)):
+            self._begin()
 
     @property
     def pending(self) -> list[triton.Config]:
@@ -114,6 +112,10 @@ class Batch:
     def seconds(self, config: triton.Config) -> float:
         job = self._jobs.get(id(config))
         return job.seconds if job else 0.0
+
+    def pressure(self, config: triton.Config) -> float | None:
+        job = self._jobs.get(id(config))
+        return job.needs.pressure if job else None
 
     @spans.around(spans.WAIT)
     def next(self, timeout: float | None = None) -> triton.Config | None:
@@ -126,9 +128,6 @@ class Batch:
                     break
                 job = self._ready.pop(0)
             if self._settle(job):
-                if job.kernel is not None and job.candidate is not None and job.seconds and not self._has_launcher:
-                    self._has_launcher = True
-                    job.candidate.build_launcher(job.kernel)
                 return job.config
         return None
 
@@ -177,13 +176,15 @@ class Batch:
                 _seconds_lost += seconds
 
     def _begin(self) -> None:
-        """Queue the remaining jobs for threads and workers."""
+        """Queue the remaining jobs for threads and workers: the longest first, or else the last would run alone."""
         global _seconds_lost
         queued, self._unbegun = self._unbegun, []
         with _changed:
-            self._queued = sorted(queued, key=_work_of_a_warp, reverse=True)
+            self._queued = sorted([*self._queued, *queued], key=lambda job: compile_cost(job.config), reverse=True)
+            self._uses_workers = True
             _seconds_lost = 0.0
-            _open.append(self)
+            if self not in _open:
+                _open.append(self)
             _dispatch()
 
     def _has_room(self) -> bool:
@@ -204,7 +205,7 @@ class Batch:
                 job.check()
                 _working.add(job)
 
-        job.run(pause, resume)
+        job.run(self._shared, pause, resume)
         with _changed:
             _threads.pop(job, None)  # Ctrl-C may have come before it was noted.
             if not job.cancelled:
@@ -214,9 +215,16 @@ class Batch:
             pause()
 
     def _settle(self, job: Job) -> bool:
-        """Hand a job's kernel or error to the launch. Return `False` if its worker crashed or hung."""
+        """Hand a job's kernel or error to the launch. Return `False` if it is not to be launched."""
         self._pending.remove(job)
         if job.candidate is None:
+            return True
+        if isinstance(job.error, WouldSpill):
+            job.candidate.deliver(None, None)
+            self.spilling[job.config] = job.needs.pressure or 0.0
+            return False
+        if job.is_past_a_limit and job.error is not None:
+            job.candidate.reject(job.error)
             return True
         if not isinstance(job.error, pool.Lost):
             is_left_to_the_launch = isinstance(job.error, Cancelled | LeftToTheLaunch | Unreadable)

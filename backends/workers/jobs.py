@@ -11,11 +11,18 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from knobs.backends import log
 from knobs.backends.adapters import triton
 from knobs.backends.kernels import compiling
+from knobs.backends.workers import limits
+from knobs.backends.workers.limits import NO_LIMITS, Limits, Needs
+from knobs.backends.workers.messages import Midway, Request
+from knobs.backends.workers.sharing import SharedCompile, SharedCompiles
+
+if TYPE_CHECKING:
+    from knobs.backends.workers.pool import Answer
 
 _one_at_a_time = threading.RLock()
 
@@ -31,8 +38,11 @@ class Candidate(Protocol):
     def announce(self) -> bool:
         """Call the hook that comes before a compile. Return `False` if it refuses."""
 
-    def prepare(self) -> Any:
-        """Return the kernel if a folder of the cache has it. Otherwise run the front end, and return `None`."""
+    def prepare(self, missing: Callable[[str], None]) -> Any:
+        """Return the kernel if a folder of the cache has it.
+
+        Otherwise call `missing` with its key, run the front end, and return `None`.
+        """
 
     def compile(self, manager: Callable[[compiling.Compile, Any], Any]) -> Any:
         """Call `triton.compile` in the context of the launch. `manager` is that of a `compiling.Preset`."""
@@ -40,8 +50,8 @@ class Candidate(Protocol):
     def enter_thread(self) -> None:
         """Give this thread the launch's device."""
 
-    def build_launcher(self, kernel: triton.CompiledKernel) -> None:
-        """Fill the cache with the C module that launches all the candidates, while the others still compile."""
+    def reject(self, error: BaseException) -> None:
+        """Forget the compile, and have the launches of this tuning raise the error. Any other launch compiles."""
 
     def deliver(self, kernel: triton.CompiledKernel | None, error: BaseException | None, is_lost: bool = False) -> None:
         """Keep the kernel or the error for the launch; with neither, forget the compile.
@@ -61,8 +71,10 @@ class _Locked(BaseException):
 class Job:
     """The compile of one candidate, and its outcome. With no `candidate`, there is nothing to compile ahead."""
 
-    def __init__(self, config: triton.Config, candidate: Candidate | None) -> None:
-        self.config, self.candidate = config, candidate
+    def __init__(self, config: triton.Config, candidate: Candidate | None, limits: Limits = NO_LIMITS) -> None:
+        self.config, self.candidate, self.limits = config, candidate, limits
+        self.needs = Needs()
+        self.is_past_a_limit = False
         self.kernel: triton.CompiledKernel | None = None
         self.error: BaseException | None = None
         self.cancelled = False
@@ -86,11 +98,27 @@ class Job:
         if self.cancelled:
             raise Cancelled
 
+    def judge(self, key: str, needs: Needs) -> None:
+        """Note what the TTGIR needs. If that is past a limit, store it and raise."""
+        self.needs = needs
+        if self.limits.error_for(needs) is not None:
+            limits.remember(key, needs)
+            self._raise_if_past_a_limit(needs)
+
+    def _raise_if_past_a_limit(self, needs: Needs) -> None:
+        if self.limits.error_for(needs) is not None:
+            self.needs, self.is_past_a_limit = needs, True
+            raise self.limits.error_for(needs)  # type: ignore[misc]
+
+    def _recall(self, key: str) -> None:
+        if self.limits != NO_LIMITS:
+            self._raise_if_past_a_limit(limits.recall(key))
+
     def prepare(self) -> None:
         """Do all that must happen in the launching thread: call the hook, look in the folders, run the front end."""
         try:
             if self.candidate is not None and self.candidate.announce():
-                self.kernel = self.candidate.prepare()
+                self.kernel = self.candidate.prepare(self._recall)
                 self.needs_compiling = self.kernel is None
         except Exception as error:
             self.error = _without_frames(error)
@@ -100,7 +128,7 @@ class Job:
 
         def interpose(call: compiling.Compile, manager: Any) -> Any:
             call.waiting = give_way
-            return manager
+            return _Judging(self, call, manager)
 
         def give_way() -> None:
             if not self.put_off:
@@ -116,7 +144,7 @@ class Job:
             self.error = _without_frames(error)
         return True
 
-    def run(self, pause: Callable[[], None], resume: Callable[[], None]) -> None:
+    def run(self, shared: SharedCompiles, pause: Callable[[], None], resume: Callable[[], None]) -> None:
         """Compile in this thread, by way of a worker if possible.
 
         `pause` is called while another process or thread has the kernel's lock, and `resume` before compiling.
@@ -126,7 +154,7 @@ class Job:
             with contextlib.ExitStack() as stack:
 
                 def interpose(call: compiling.Compile, manager: Any) -> _Delegating:
-                    return _Delegating(self, call, manager, stack, pause, resume)
+                    return _Delegating(self, call, manager, stack, shared, pause, resume)
 
                 self.kernel = self.candidate.compile(interpose)
         except BaseException as error:
@@ -143,8 +171,25 @@ def _without_frames(error: BaseException) -> BaseException:
     return error
 
 
-class _Delegating:
-    """A proxy for the cache manager of a job's compile. At a miss, it has a worker make the files."""
+class _Judging:
+    """A proxy for the cache manager of a job's compile. It stops a compile in this process that is past a limit."""
+
+    def __init__(self, job: Job, call: compiling.Compile, manager: Any) -> None:
+        self._job, self._call, self._manager = job, call, manager
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+    def put(self, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        self._job.check()
+        path = self._manager.put(data, filename, *args, **kwargs)  # first, since it may find the key outdated
+        if filename.endswith(".ttgir"):
+            self._job.judge(self._call.hash, self._job.limits.measure(self._call, data))
+        return path
+
+
+class _Delegating(_Judging):
+    """A proxy that has a worker make the files at a miss."""
 
     def __init__(
         self,
@@ -152,18 +197,12 @@ class _Delegating:
         call: compiling.Compile,
         manager: Any,
         stack: contextlib.ExitStack,
+        shared: SharedCompiles,
         pause: Callable[[], None],
         resume: Callable[[], None],
     ) -> None:
-        self._job, self._call, self._manager, self._stack = job, call, manager, stack
-        self._pause, self._resume = pause, resume
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._manager, name)
-
-    def put(self, *args: Any, **kwargs: Any) -> Any:
-        self._job.check()
-        return self._manager.put(*args, **kwargs)
+        super().__init__(job, call, manager)
+        self._stack, self._shared, self._pause, self._resume = stack, shared, pause, resume
 
     def get_group(self, filename: str) -> Any:
         self._job.check()
@@ -194,7 +233,41 @@ class _Delegating:
         from knobs.backends.workers import sending
 
         try:
-            answer = sending.deliver(self._call, self._manager, filename, check=self._job.check, begin=self._job.begin)
-            return str(answer.result.refusal)
+            answer = self._from_a_worker(sending.request_for(self._call))
         except sending.CannotSend as error:
             return str(error)
+        if answer.result.files is not None:
+            sending.deliver(self._call, self._manager, filename, answer)
+        return str(answer.result.refusal)
+
+    def _from_a_worker(self, request: Request) -> Answer:
+        """Return a worker's answer. After the TTGIR the worker stops, if that is past a limit or another has it too."""
+        from knobs.backends.workers import sending
+
+        job = self._job
+        shared: SharedCompile | None = None
+
+        def goes_on(midway: Midway) -> bool:
+            nonlocal shared
+            job.needs = midway.needs
+            if job.limits.error_for(midway.needs) is None and shared is None:
+                shared = self._shared.join(job, request, midway.digest)
+            return shared is not None and shared.owner is job
+
+        answer = None
+        try:
+            answer = sending.send(request._replace(limits=job.limits), check=job.check, begin=job.begin, advise=goes_on)
+        finally:
+            if shared is not None and shared.owner is job:
+                shared.end(answer and answer.result)
+        if not answer.result.early_files:
+            return answer
+        job.judge(request.key, job.needs)
+        assert shared is not None
+        self._pause()
+        completed = shared.complete(request, answer.result, job.check)
+        if completed is not None:
+            log.debug("%s has the code of another candidate", job.config)
+            return answer._replace(result=completed)
+        self._resume()
+        return sending.send(request, check=job.check)

@@ -47,10 +47,12 @@ class Pool:
         kind: Hashable = None,
         check: Callable[[], None] = lambda: None,
         begin: Callable[[], None] = lambda: None,
+        advise: Callable[[Any], object] = lambda question: None,
     ) -> Answer:
         """Call `function` in a worker, and return its answer. A worker serves calls of only one `kind`.
 
         `check` is called while waiting, and raises to give the call up. `begin` is called once a worker is ready.
+        `advise` answers what the function asks through `connection.ask_the_caller`.
         """
         worker = None
         spent = True
@@ -60,7 +62,8 @@ class Pool:
             worker = self._take(kind, check)
             check()
             begin()
-            answer, spent = worker.call((f"{function.__module__}:{function.__name__}", arguments), timeout, check)
+            request = (f"{function.__module__}:{function.__name__}", arguments)
+            answer, spent = worker.call(request, timeout, check, advise)
             return answer
         finally:
             with self._lock:

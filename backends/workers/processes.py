@@ -16,7 +16,8 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
 from knobs.backends import log, python_child
-from knobs.backends.workers.server import FORK, HEADER
+from knobs.backends.workers.connection import HEADER, LAST_RESULT, QUESTION
+from knobs.backends.workers.server import FORK
 
 _START_SECONDS = 300.0  # `import triton` from a busy network disk
 _ANSWER_SECONDS = 30.0  # to fork a worker, or to kill one
@@ -144,8 +145,13 @@ class Worker:
         waiting.register(self._socket, select.POLLIN)
         return bool(waiting.poll(0))
 
-    def call(self, request: object, timeout: float, check: Callable[[], None]) -> tuple[Answer, bool]:
-        """Send a request. Return the answer, and whether the worker asks to be replaced. Raises `Lost`."""
+    def call(
+        self, request: object, timeout: float, check: Callable[[], None], advise: Callable[[Any], object]
+    ) -> tuple[Answer, bool]:
+        """Send a request. Return the answer, and whether the worker asks to be replaced. Raises `Lost`.
+
+        `advise` answers the worker's questions meanwhile.
+        """
         deadline = time.monotonic() + timeout
 
         def patiently(step: Callable[..., Any], *arguments: object) -> Any:
@@ -165,19 +171,24 @@ class Worker:
                 data += more
             return data
 
-        try:
-            data = pickle.dumps(request)
+        def exchange(message: object) -> Any:
+            data = pickle.dumps(message)
             unsent = memoryview(HEADER.pack(len(data)) + data)
             while unsent:
                 unsent = unsent[patiently(self._socket.send, unsent, socket.MSG_NOSIGNAL) :]
-            result, spent = pickle.loads(receive(*HEADER.unpack(receive(HEADER.size))))
+            return pickle.loads(receive(*HEADER.unpack(receive(HEADER.size))))
+
+        try:
+            kind, content = exchange(request)
+            while kind == QUESTION:
+                kind, content = exchange(advise(content))
         except (EOFError, ConnectionError):
             check()
             last = _last_line(self._outputs[1]) or _last_line(self._outputs[0])
             status = self.stop()
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise Lost(": ".join([f"the compiling process ended ({how})", *last])) from None
-        return Answer(result, *map(_drain, self._outputs)), spent
+        return Answer(content, *map(_drain, self._outputs)), kind == LAST_RESULT
 
     def stop(self) -> int:
         """Kill the worker, and return its exit status. The cache loses nothing to a killed process."""

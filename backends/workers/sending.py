@@ -10,7 +10,6 @@ import pathlib
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from knobs.backends import log, start_dir
@@ -20,6 +19,7 @@ from knobs.backends.kernels import front_end, replacements
 from knobs.backends.kernels.compiling import Compile, Delivered
 from knobs.backends.kernels.key import HOOK, Key, stages_hook
 from knobs.backends.workers import cores, pool, worker
+from knobs.backends.workers.messages import Request
 from knobs.backends.workers.pool import Answer, Hung, Lost, Unavailable
 from knobs.core import environ, handoff, registry, rules, transfer
 from knobs.core.errors import KnobError
@@ -45,7 +45,7 @@ def start_workers() -> None:
     pool.shared(_variables()).start()
 
 
-def _request(call: Compile) -> worker.Request:
+def request_for(call: Compile) -> Request:
     """Return what a worker needs to make this compile. Raises `CannotSend`."""
     reason = changed_stage(call.key)
     if reason:
@@ -63,7 +63,7 @@ def _request(call: Compile) -> worker.Request:
         if not isinstance(item.source and item.source.slot.holder, triton_namespace)
     ]
     own_knobs = {item.field: item.text for item in own}
-    return worker.Request(_variables(), os.getcwd(), source, call.target, call.options, own_knobs, call.hash)
+    return Request(_variables(), os.getcwd(), source, call.target, call.options, own_knobs, call.hash)
 
 
 def _is_data(value: Any) -> bool:
@@ -73,8 +73,8 @@ def _is_data(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str) or isinstance(value, pathlib.PurePath)
 
 
-def _send(request: worker.Request, **callbacks: Any) -> Answer:
-    """Have a worker compile, and return its answer, whose result is a `worker.Reply`.
+def send(request: Request, **callbacks: Any) -> Answer:
+    """Have a worker compile, and return its answer, whose result is a `Reply`.
 
     `callbacks` go to `Pool.call`. Raises `Lost` or `CannotSend`.
     """
@@ -128,12 +128,9 @@ def _shown(file: str) -> dict[Any, Any]:
     return {}
 
 
-def deliver(call: Compile, manager: Any, filename: str, **callbacks: Callable[[], None]) -> Answer:
-    """End a compile that the cache did not answer with a worker's files. Returns only if the worker made none."""
-    answer = _send(_request(call), **callbacks)
+def deliver(call: Compile, manager: Any, filename: str, answer: Answer) -> NoReturn:
+    """End a compile that the cache did not answer with a worker's files, by raising `Delivered`."""
     reply = answer.result
-    if reply.files is None:
-        return answer
     replay_output(answer)
     group = {name: manager.put(data, name) for name, data in reply.files.items()}
     manager.put_group(filename, group)
@@ -155,7 +152,9 @@ def compile_in_worker_or_raise(call: Compile, manager: Any, filename: str) -> No
     It always raises: `Delivered` on success, or else Triton's error or a `KnobError`.
     """
     try:
-        answer = deliver(call, manager, filename)
+        answer = send(request_for(call))
+        if answer.result.files is not None:
+            deliver(call, manager, filename, answer)
         if answer.result.error:
             replay_output(answer)
             raise _unpickled(answer.result.error)

@@ -8,26 +8,18 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import pickle
-import pkgutil
 import signal
 import socket
-import struct
 import sys
 import traceback
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels import replacements
 from knobs.backends.timeline import spans
+from knobs.backends.workers.connection import serve
 
 FORK = 0
 """A request that comes with a socket and two files for output, and gets a pid. Any other is the pid to stop."""
-
-HEADER = struct.Struct("Q")
-"""The size of the pickle that follows, to or from a worker."""
-
-# Triton's compiler keeps some memory from each compile. Past this much, a worker asks to be replaced.
-MAX_GROWTH = 256 << 20
 
 
 def main() -> None:
@@ -79,7 +71,7 @@ def _fork(control: socket.socket, connection: int, stdout: int, stderr: int) -> 
             os.set_inheritable(connection, False)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            _serve(socket.socket(fileno=connection))
+            serve(socket.socket(fileno=connection))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -95,21 +87,3 @@ def _stop(pid: int) -> int:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _serve(connection: socket.socket) -> None:
-    """Answer pickled calls until the connection closes."""
-    first_size = 0
-    requests = connection.makefile("rb")
-    while header := requests.read(HEADER.size):
-        function, arguments = pickle.loads(requests.read(*HEADER.unpack(header)))
-        result = pkgutil.resolve_name(function)(*arguments)
-        first_size = first_size or _resident()
-        answer = pickle.dumps((result, _resident() - first_size > MAX_GROWTH))
-        connection.sendall(HEADER.pack(len(answer)) + answer)
-
-
-def _resident() -> int:
-    """Return this process's resident memory in bytes."""
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

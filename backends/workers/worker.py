@@ -3,46 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import pickle
 import traceback
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels import compiling, front_end
+from knobs.backends.workers import connection, sharing
 from knobs.backends.workers.absent_device import AbsentDevice
+from knobs.backends.workers.messages import Midway, Reply, Request
 from knobs.core import blocks, environ, transfer
 from knobs.core.errors import KnobWarning
-
-
-class Request(NamedTuple):
-    """All that a worker needs for one compile."""
-
-    variables: dict[str, str]
-    folder: str
-    source: tuple[str, dict[str, Any], str] | str
-    """The arguments of `front_end.source_from`, or the path of a file of IR."""
-    target: triton.Target
-    options: dict[str, Any] | None
-    own_knobs: dict[str, str]
-    """What the program's own namespaces, which a worker does not know, add to the key."""
-    key: str
-    """The worker compiles only if its own key is this."""
-
-
-class Reply(NamedTuple):
-    """The files of one compile, or why there are none."""
-
-    files: dict[str, bytes] | None = None
-    metadata: bytes = b""
-    """Pickled, as `compilation.listener` gets it."""
-    times: tuple[Any, ...] = ()
-    warnings: tuple[tuple[str, type[Warning], str, int], ...] = ()
-    error: bytes = b""
-    """Triton's error, pickled."""
-    refusal: str = ""
-    """Why there are no files."""
 
 
 class _Done(BaseException):
@@ -55,8 +29,9 @@ class _Done(BaseException):
 class _Collector:
     """A cache manager that only collects a compile's files in memory."""
 
-    def __init__(self, key: str) -> None:
-        self._key = key
+    def __init__(self, request: Request) -> None:
+        self._key, self._limits = request.key, request.limits
+        self._options_read_late: set[str] | None = None
         self._files: dict[str, bytes] = {}
         self.has_begun = False
 
@@ -71,6 +46,11 @@ class _Collector:
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         self._files[filename] = data if isinstance(data, bytes) else str(data).encode()
+        if filename.endswith(".ttgir") and self._limits is not None:
+            digest = hashlib.sha256(self._files[filename]).hexdigest()
+            if not connection.ask_the_caller(Midway(digest, self._limits.measure(self._call, data))):
+                raise _Done(Reply(refusal="it was stopped after its TTGIR", early_files=self._files))
+            self._options_read_late = front_end.note_reads_from_now(self._call.src)
         return filename
 
     def get_file(self, filename: str) -> str:
@@ -83,12 +63,14 @@ class _Collector:
     def finish(self, *, metadata: dict[str, Any], times: Any, **_: object) -> None:
         """End the compile with the collected files. This is its `compilation.listener`."""
         spans = (times.ir_initialization, times.lowering_stages, times.store_results)
-        raise _Done(Reply(self._files, pickle.dumps(metadata), spans))
+        read = self._options_read_late
+        may_be_shared = read is not None and read.isdisjoint([sharing.MAY_DIFFER, "__dict__", "hash"])
+        raise _Done(Reply(self._files, pickle.dumps(metadata), spans, may_be_shared=may_be_shared))
 
 
 def compile(request: Request) -> Reply:
     """Run the later stages for a request. This is the function that the pool calls in a worker."""
-    collector = _Collector(request.key)
+    collector = _Collector(request)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -82,7 +82,7 @@ def model():
         loss.backward()
         return loss
 
-    return step, lambda loss: 7 < float(loss) < 10 and all(each.grad.isfinite().all() for each in network.parameters())
+    return step, lambda loss: 7 < loss.item() < 10 and all(each.grad.isfinite().all() for each in network.parameters())
 
 
 @triton.jit

@@ -4,6 +4,7 @@ It does its imports, and then answers requests, a line of JSON each: "start" wit
 and another process's picks with how they compare with its own.
 """
 
+import functools
 import gc
 import json
 import statistics
@@ -12,9 +13,10 @@ import time
 
 import jobs
 import torch
+import triton
 from triton.runtime.autotuner import Autotuner
 
-launches = {}  # by kernel: its tuner, and the arguments that it was called with
+launches = []  # for each tuning: its tuner, and the arguments that it was called with
 
 
 def note_launches():
@@ -22,7 +24,7 @@ def note_launches():
     stock = Autotuner.prune_configs
 
     def prune_configs(tuner, kwargs):
-        launches[tuner.base_fn.__name__] = tuner, tuple(tuner.nargs.values()), kwargs
+        launches.append((tuner, tuple(tuner.nargs.values()), kwargs))
         return stock(tuner, kwargs)
 
     Autotuner.prune_configs = prune_configs
@@ -54,26 +56,33 @@ def first_result(job, ours):
 def report(job, is_right, ours):
     result, seconds = first_result(job, ours)
     assert is_right(result)
-    tuners = {name: tuner for name, (tuner, _, _) in launches.items()}
     return {
         "seconds": seconds,
         "device": torch.cuda.get_device_name() if on_gpu else "no GPU",
-        "picks": {name: str(tuner.best_config) for name, tuner in tuners.items()},
-        "tuned": any(hasattr(tuner, "bench_time") for tuner in tuners.values()),
+        "picks": [str(config) for config in own_picks()],
+        "tuned": any(hasattr(tuner, "bench_time") for tuner, _, _ in launches),
     }
 
 
+def own_picks():
+    """The pick of each tuning, in their order. A guess is `None`."""
+    in_order = {tuner: iter(list(tuner.cache.values())) for tuner, _, _ in launches}
+    return [next(in_order[tuner], None) for tuner, _, _ in launches]
+
+
 def compare(picks):
-    """The ms that those picks take together, and that ours do. They take turns on Triton's benchmark."""
-    totals = [0.0, 0.0]
-    for name, pick in picks.items():
-        tuner, args, kwargs = launches[name]
-        pair = next(config for config in tuner.configs if str(config) == pick), tuner.best_config
+    """For each tuning, the ms that the given pick takes, and that ours does. They take turns, in both orders."""
+    found = []
+    for (tuner, args, kwargs), pick, own in zip(launches, picks, own_picks(), strict=True):
+        pair = [next(config for config in tuner.configs if str(config) == pick), own]
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        rounds = [{each: tuner._bench(*args, config=each, **kwargs)[0] for each in set(pair)} for _ in range(3)]
-        for side, config in enumerate(pair):
-            totals[side] += statistics.median(times[config] for times in rounds)
-    return totals
+        if on_gpu:
+            tuner.do_bench = functools.partial(triton.testing.do_bench, warmup=2, rep=15)
+        times = {config: [] for config in pair}
+        for config in (pair + pair[::-1]) * 3 if len(times) > 1 else [own]:
+            times[config].append(tuner._bench(*args, config=config, **kwargs)[0])
+        found.append([statistics.median(times[config]) for config in pair])
+    return found
 
 
 if __name__ == "__main__":

@@ -47,6 +47,11 @@ class autotuning_knobs(triton_namespace):
         help="How candidates are timed after `install()`: race drops the clear losers early; exhaustive benchmarks "
         "each in full, as Triton does.",
     )
+    progress = env_bool(
+        "KNOBS_AUTOTUNING_PROGRESS",
+        True,
+        help="Show one line of progress once tuning has taken a few seconds. Only a terminal gets it.",
+    )
     restore = env_bool(
         "KNOBS_AUTOTUNING_RESTORE",
         True,

@@ -1,22 +1,59 @@
-"""Candidates in the order in which their compiles end, and the rule for not waiting for the last."""
+"""Candidates in the order in which their compiles end, and the two rules for not waiting for losers.
+
+A candidate whose tiles are far too large for the registers is stopped after its TTGIR. A *straggler* is given up once
+it has compiled many times as long as its siblings, unless a larger tile that fits accounts for that.
+"""
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from knobs.backends.adapters import triton
 from knobs.backends.autotune.results.model import LOST
 
 if TYPE_CHECKING:
+    from knobs.backends.autotune.search.contest import Contest
     from knobs.backends.workers.compiles import Compiles
 
+MOST_PRESSURE = 1.45  # The estimate is rough: kernels a little above 1 often do not spill.
 STRAGGLER_RATIO = 5.0  # to the median compile
 STRAGGLER_SECONDS = 2.0
 _FEWEST_SIBLINGS = 6
 _POLL_SECONDS = 0.05
 _STRAGGLER = "it compiles many times slower than the others"
+_SPILLS = "its tiles are far too large for the registers"
+
+
+def worth_timing(contest: Contest, configs: Sequence[triton.Config], *, on_arrival: bool) -> Iterator[triton.Config]:
+    """Compile these candidates, and yield those that may win. The caller times each before it takes the next.
+
+    With `on_arrival` each comes as its compile ends; otherwise they come in their order, while nothing compiles.
+    Register pressure counts against the leader's, so where all candidates spill, those that spill least are timed.
+    """
+    most_pressure = MOST_PRESSURE
+    spilling: dict[triton.Config, float] = {}
+    while configs:
+        with contest.trial.compiles(configs, most_pressure) as compiles:
+            arrivals = Arrivals(compiles)
+            for config in arrivals.until_stragglers(contest.trial.loads):
+                contest.compiled += 1
+                if on_arrival:
+                    yield config
+            contest.skipped |= arrivals.close()
+            spilling |= compiles.spilling
+        if not on_arrival:
+            yield from (config for config in configs if config not in contest.skipped and config not in spilling)
+        if not spilling:
+            return
+        leaders = contest.by_speed()
+        usual = contest.trial.pressure(leaders[0]) if leaders else min(spilling.values())
+        most_pressure = MOST_PRESSURE * max(usual or 1, 1)
+        configs = [config for config in contest.order if config in spilling and spilling[config] <= most_pressure]
+        for config in configs:
+            del spilling[config]
+    contest.skipped |= dict.fromkeys(spilling, _SPILLS)
 
 
 def _stragglers_lose() -> bool:
@@ -32,15 +69,15 @@ class Arrivals:
 
     def __init__(self, compiles: Compiles) -> None:
         self.compiles = compiles
-        self._seconds: list[float] = []
+        self._arrived: list[triton.Config] = []
 
-    def until_stragglers(self, any_ran: Callable[[], bool]) -> Iterator[triton.Config]:
-        """Yield each candidate as its compile ends. Stop early if `any_ran()` and only stragglers remain."""
+    def until_stragglers(self, loads: Callable[[triton.Config], object]) -> Iterator[triton.Config]:
+        """Yield each candidate as its compile ends. Stop early if only stragglers remain, and another `loads`."""
         while self.compiles.pending:
             config = self._next(_POLL_SECONDS)
             if config is not None:
                 yield config
-            elif any_ran() and self._only_stragglers():
+            elif self._only_stragglers() and any(map(loads, self._arrived)):
                 return
 
     def are_over(self) -> bool:
@@ -50,21 +87,29 @@ class Arrivals:
         return not self.compiles.pending or self._only_stragglers()
 
     def close(self) -> dict[triton.Config, str]:
-        """Cancel the remaining compiles. Return the candidates that are not to be launched, and why."""
+        """Cancel the remaining compiles. Return the lost candidates and the stragglers, each with that reason."""
         stragglers = list(self.compiles.pending) if self._only_stragglers() else []
         self.compiles.cancel()
         return dict.fromkeys(self.compiles.lost, LOST) | dict.fromkeys(stragglers, _STRAGGLER)
 
     def _next(self, timeout: float) -> triton.Config | None:
         config = self.compiles.next(timeout)
-        seconds = 0.0 if config is None else self.compiles.seconds(config)
-        if seconds:
-            self._seconds.append(seconds)
+        if config is not None:
+            self._arrived.append(config)
         return config
 
     def _only_stragglers(self) -> bool:
-        pending = self.compiles.pending
-        if len(self._seconds) < max(_FEWEST_SIBLINGS, 3 * len(pending)):
+        compiles = self.compiles
+        siblings = [config for config in self._arrived if compiles.seconds(config)]
+        if len(siblings) < max(_FEWEST_SIBLINGS, 3 * len(compiles.pending)):
             return False
-        limit = max(STRAGGLER_RATIO * statistics.median(self._seconds), STRAGGLER_SECONDS)
-        return all(self.compiles.seconds(config) > limit for config in pending) and _stragglers_lose()
+        usual_seconds = statistics.median(map(compiles.seconds, siblings))
+        usual_pressure = statistics.median(compiles.pressure(config) or 0 for config in siblings)
+
+        def patience(config: triton.Config) -> float:
+            pressure = compiles.pressure(config) or 0
+            is_larger_and_fits = 0 < usual_pressure < pressure <= 1
+            size = pressure / usual_pressure if is_larger_and_fits else 1
+            return max(STRAGGLER_RATIO * usual_seconds * size, STRAGGLER_SECONDS)
+
+        return all(compiles.seconds(config) > patience(config) for config in compiles.pending) and _stragglers_lose()

@@ -26,6 +26,8 @@ class Contest:
         self.call, self.address, self.configs, self.channel = call, address, configs, channel
         self.names = dict(zip(configs, address.kernel.candidates if address else map(str, configs), strict=True))
         self.timings: dict[triton.Config, Any] = {}
+        self.compiled = 0
+        """How many candidates' compiles have ended, for the line of progress."""
         self.skipped: dict[triton.Config, str] = {}
         self.wrong: dict[triton.Config, str] = {}
         self.check = ""
@@ -64,7 +66,7 @@ class Contest:
         wanted = [config for config in dict.fromkeys(configs) if config not in self.skipped]
         with self.trial.compiles(wanted) as compiles:
             while compiles.next() is not None:
-                pass
+                self.compiled += 1
             self.skipped |= dict.fromkeys(compiles.lost, LOST)
         return [config for config in configs if config not in self.skipped]
 

@@ -14,6 +14,7 @@ from knobs.backends.autotune.search import resume
 from knobs.backends.autotune.search.arrivals import Arrivals
 from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.autotune.search.searching import fits
+from knobs.backends.workers.compiles import compile_cost
 from knobs.namespaces import autotuning
 
 _PART = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,()={}]+""")
@@ -63,7 +64,10 @@ def in_order(contest: Contest, mode: str) -> Iterator[triton.Config]:
 
     def propose() -> list[int]:
         nearest = [] if mode == "first" else _nearest_winner(contest)
-        return [configs.index(config) for config in dict.fromkeys([*nearest, *contest.call.configs])]
+        others = contest.call.configs
+        if mode == "background":  # A launch waits for this compile, and a tuned pick follows.
+            others = sorted(others, key=compile_cost)
+        return [configs.index(config) for config in dict.fromkeys([*nearest, *others])]
 
     for index in contest.on_every_rank("Guessing for", propose)[0]:
         config = configs[index]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from knobs.backends import log
 from knobs.backends.adapters import triton
-from knobs.backends.autotune.search import resume
-from knobs.backends.autotune.search.arrivals import Arrivals
+from knobs.backends.autotune.search import arrivals, resume
 from knobs.backends.autotune.search.clock import Clock, affordable, quantiles_of
 from knobs.backends.autotune.search.contest import Contest
 
@@ -51,7 +50,7 @@ def race(contest: Contest, resumes: bool = True) -> list[triton.Config]:
     if len(entrants) > 1 or fresh:
         clock = Clock()
         contenders = _time_on_arrival(contest, entrants, clock, journal)
-        run_rounds(list(dict.fromkeys(contenders.values())), clock.times)
+        contest.trial.within_own_bench(lambda: run_rounds(list(dict.fromkeys(contenders.values())), clock.times))
         contest.timings |= {config: contender.timing for config, contender in contenders.items()}
         log.info("raced %s: %d candidates, %d distinct", contest, len(contenders), len(set(contenders.values())))
     return contest.by_speed(first=entrants)
@@ -73,13 +72,10 @@ def _time_on_arrival(
         contenders[config] = distinct[identity]
         return contenders[config].timing
 
-    with trial.compiles(configs) as compiles:
-        arrivals = Arrivals(compiles)
-        for config in arrivals.until_stragglers(lambda: bool(contenders)):
-            contest.timings[config] = timing = trial.time(config, functools.partial(bench, config))
-            journal.add(config, timing)
-            log.debug("%s: compiled in %.2f s, ran in %.4g ms", config, compiles.seconds(config), timing[0])
-        contest.skipped |= arrivals.close()
+    for config in arrivals.worth_timing(contest, configs, on_arrival=True):
+        contest.timings[config] = timing = trial.time(config, functools.partial(bench, config))
+        journal.add(config, timing)
+        log.debug("%s ran in %.4g ms", config, timing[0])
     return contenders
 
 

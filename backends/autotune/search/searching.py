@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from knobs.backends.adapters import triton
-from knobs.backends.autotune.search import racing
+from knobs.backends.autotune.search import arrivals, progress, racing
 from knobs.backends.autotune.search.backups import Backups, WouldSpoil
 from knobs.backends.autotune.search.checking import Check
 from knobs.backends.autotune.search.clock import brief_benchmark
@@ -32,13 +32,13 @@ def _backed_up(contest: Contest) -> Iterator[Backups]:
 
 def fastest(contest: Contest) -> Any:
     """Return the fastest candidate that may win, or None if none ran. Raises `WouldSpoil` if they cannot be timed."""
-    with _backed_up(contest) as backups:
+    with progress.shown(contest), _backed_up(contest) as backups:
         ranking = _by_timing(contest, backups) or _retry_lost(contest, lambda: _by_timing(contest, backups)) or []
         contest.tried_check = autotuning.check is not False and not triton.is_capturing()
         if not contest.tried_check or (len(ranking) < 2 and not autotuning.check):
             return next(iter(ranking), None)
         check = Check(contest, backups)
-        check.vote(lambda: _voters(contest, ranking))
+        contest.trial.within_own_bench(lambda: check.vote(lambda: _voters(contest, ranking)))
         if ranking and ranking[0] in contest.wrong and _races(contest):  # The others dropped out against a wrong one.
             contest.timings = {config: contest.timings[config] for config in contest.wrong if config in ranking}
             ranking = racing.race(contest, resumes=False)
@@ -113,9 +113,12 @@ def _by_timing(contest: Contest, backups: Backups) -> list[triton.Config]:
         return racing.race(contest)
     # A benchmark of the kernel's own may use the host's clock, so no compile runs beside it.
     trial = contest.trial
-    configs = contest.compile(contest.order)
-    is_brief = trial.may_race and autotuning.together == "off" and trial.own_bench
-    with trial.default_bench(brief_benchmark) if is_brief else contextlib.nullcontext():
-        for config in configs:
+    if not trial.may_race or autotuning.together != "off":
+        for config in contest.compile(contest.order):
+            contest.timings[config] = trial.time(config)
+        return contest.by_speed()
+    entrants = [config for config in contest.order if config not in contest.skipped]
+    with trial.default_bench(brief_benchmark) if trial.own_bench else contextlib.nullcontext():
+        for config in arrivals.worth_timing(contest, entrants, on_arrival=False):
             contest.timings[config] = trial.time(config)
     return contest.by_speed()

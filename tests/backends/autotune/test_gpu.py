@@ -78,7 +78,7 @@ def test_the_check_bars_an_outlier_and_leaves_the_tensors_as_one_launch_does():
     knobs.autotuning.check = True
     configs = [triton.Config({"COUNT": count}, num_warps=warps) for count, warps in ((7, 1), (8, 2), (8, 4), (8, 8))]
     kernel = triton.autotune(configs, [])(add_rows)
-    total, rows = torch.ones(256, device=DEVICE), torch.randn(8, 256, device=DEVICE).bfloat16()
+    total, rows = torch.ones(256, device=DEVICE), torch.randint(1, 9, (8, 256), device=DEVICE).bfloat16()
     with pytest.warns(knobs.KnobWarning, match="COUNT=7.*total is off by .* against 3 of 4"):
         kernel[(1,)](total, rows)
     torch.testing.assert_close(total, 1 + rows.float().sum(0), atol=0.1, rtol=0.02)

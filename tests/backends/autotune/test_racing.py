@@ -74,19 +74,35 @@ def test_an_own_benchmark_gets_each_candidate_once_in_the_declared_order(caching
 
 
 @pytest.mark.contract
+def test_an_own_benchmark_that_only_wraps_the_default_races_and_is_around_the_launches():
+    def wrapper(launch, quantiles):
+        before = len(kernel.launched)
+        try:
+            return triton.runtime.driver.active.get_benchmarker()(launch, quantiles=quantiles)
+        finally:
+            wrapped.extend(kernel.launched[before:])
+
+    wrapped, kernel, default = [], Paced(TIMES), Paced(TIMES)
+    kernel.kernel._do_bench = wrapper
+    assert kernel() == 64
+    process_state.forget_tuning()
+    assert default() == 64 and Counter(kernel.launched) == Counter(default.launched)
+    assert set(Counter(kernel.launched) - Counter(wrapped)) <= {64}
+    assert triton.runtime.driver.active.get_benchmarker() is triton.testing.do_bench
+
+
 @pytest.mark.parametrize(
     ("search", "duration", "runs"), [("race", {}, 1 + 3 + 10), ("race", {"rep": 100}, 68), ("exhaustive", {}, 68)]
 )
-def test_an_own_benchmark_that_leaves_the_duration_to_the_driver_is_brief(search, duration, runs):
-    def wrapper(launch, quantiles):
-        timings.append(triton.runtime.driver.active.get_benchmarker()(launch, quantiles=quantiles, **duration))
-        return timings[-1]
+def test_another_own_benchmark_that_leaves_the_duration_to_the_driver_is_brief(search, duration, runs):
+    def negated(launch, quantiles):
+        times = triton.runtime.driver.active.get_benchmarker()(launch, quantiles=quantiles, **duration)
+        return [-time for time in times]
 
-    knobs.autotuning.search, timings, kernel = search, [], Paced({16: 1.99, 32: 1.98})
-    kernel.kernel._do_bench = wrapper
-    assert kernel() == 32 and kernel.launched == [16] * runs + [32] * runs
-    assert [timing[0] for timing in timings] == pytest.approx([1.99, 1.98])
-    assert triton.runtime.driver.active.get_benchmarker() is triton.testing.do_bench
+    knobs.autotuning.search, kernel = search, Paced({16: 1.99, 32: 1.98})
+    kernel.kernel._do_bench = negated
+    assert kernel() == 16 and kernel.launched == [16] * runs + [32] * runs
+    assert [timing[0] for timing in kernel.kernel.configs_timings.values()] == pytest.approx([-1.99, -1.98])
 
 
 def test_a_subclass_with_its_own_bench_and_heuristics_on_both_sides():
@@ -182,8 +198,9 @@ def test_an_interrupted_run_keeps_what_it_had_timed(caching, tmp_path):
 class Uneven(InPlace):
     """The last candidate has taken `late` seconds, and comes when it has been asked for three times."""
 
-    def __init__(self, configs, late):
+    def __init__(self, configs, late, pressure):
         super().__init__(configs)
+        self._pressure = pressure
         self._last, self._late, self._polls = configs[-1], late, iter(range(2))
 
     def next(self, timeout=None):
@@ -192,14 +209,30 @@ class Uneven(InPlace):
     def seconds(self, config):
         return self._late if config is self._last else 1.0
 
+    def pressure(self, config):
+        return self._pressure if config is self._last else 0.05
 
-@pytest.mark.parametrize(("late", "on_gpu", "winner"), [(3.0, True, 128), (60.0, True, 32), (60.0, False, 128)])
-def test_only_a_straggler_on_a_gpu_is_not_waited_for(caching, monkeypatch, late, on_gpu, winner):
+
+@pytest.mark.parametrize("own_bench", [False, True])
+@pytest.mark.parametrize(
+    ("late", "pressure", "on_gpu", "winner"),
+    [
+        (3.0, None, True, 128),
+        (60.0, None, True, 32),
+        (60.0, None, False, 128),
+        (60.0, 0.9, True, 128),
+        (60.0, 1.2, True, 32),
+    ],
+)
+def test_only_a_straggler_on_a_gpu_is_not_waited_for(caching, monkeypatch, late, pressure, on_gpu, winner, own_bench):
     if on_gpu:
         monkeypatch.setattr(arrivals, "_stragglers_lose", lambda: True)
     monkeypatch.setattr(arrivals, "_FEWEST_SIBLINGS", 3)
-    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Uneven(configs, late))
-    assert Paced(dict(zip(BLOCKS, (3.0, 2.0, 3.0, 1.0), strict=True)))() == winner
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Uneven(configs, late, pressure))
+    kernel = Paced(dict(zip(BLOCKS, (3.0, 2.0, 3.0, 1.0), strict=True)))
+    if own_bench:
+        kernel.kernel._do_bench = lambda launch, quantiles: triton.testing.do_bench(launch, 1, 1, quantiles=quantiles)
+    assert kernel() == winner
     (result,) = store.everything().values()
     assert [name[:9] for name in result.skipped] == ["BLOCK=128"] * (winner == 32)
 

@@ -63,6 +63,27 @@ if hasattr(nvidia, "make_launcher"):
 
 
 @pytest.mark.contract
+def test_a_launch_builds_its_launcher_beside_the_compile_and_a_warmup_builds_none(tmp_path, absent_gpu):
+    class Loaded(Exception):
+        pass
+
+    def stop(**_):
+        raise Loaded
+
+    knobs.nvidia.libcuda_path = described_libcuda(tmp_path / "driver").parent
+    knobs.build.cflags = "-O0"
+    knobs.install()
+    absent_gpu("sm80")
+    triton.runtime.driver.active.launcher_cls = nvidia.CudaLauncher
+    kernel = triton.jit(store_one.fn)
+    kernel.warmup(triton.MockTensor(tl.float16), grid=(1,))
+    assert ours() == []
+    with knobs.runtime.scope(jit_post_compile_hook=stop), pytest.raises(Loaded):
+        kernel[(1,)](triton.MockTensor(tl.float32))
+    assert ours() == (["__triton_launcher"] if release.version() < (3, 7) else [])
+
+
+@pytest.mark.contract
 def test_install_puts_the_builder_in_place_and_uninstall_takes_it_away(tmp_path):
     source = module_source("N", prelude="#include <n.h>")
     knobs.install()

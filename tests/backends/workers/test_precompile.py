@@ -19,7 +19,7 @@ from knobs.backends.cache.local import counters, places
 from knobs.backends.cache.trust import Judge
 from knobs.backends.kernels import front_end
 from knobs.backends.why import history
-from knobs.backends.workers import batch, pool, sending
+from knobs.backends.workers import batch, jobs, pool, sending
 from knobs.testing import count_compiles
 from tests import idle_gpu
 from tests.backends.workers.support import OUT, ahead, arrivals, finish, fresh, is_alive, load, stayed, tuned, until
@@ -116,12 +116,18 @@ def test_no_worker_starts_where_none_would_pay(monkeypatch):
     assert not pool._shared
 
 
-def test_the_largest_begin_first_and_the_launcher_is_built_meanwhile(monkeypatch):
-    built = []
-    monkeypatch.setattr(triton.runtime.driver.active, "launcher_cls", lambda *_: built.append(1), raising=False)
-    with knobs.compilation.scope(jobs=2), ahead(tuned(fresh(), (8, 16, 32))) as compiles:
-        assert compiles.next(120).kwargs["BLOCK"] != 8 and built == [1]
-        assert len(list(arrivals(compiles))) == 2 and built == [1]
+def test_of_those_that_wait_the_largest_begin_first(monkeypatch):
+    def run(job, *more):
+        begun.append(job.config.kwargs["BLOCK"])
+        all_are_prepared.wait(120)
+        original(job, *more)
+
+    begun, all_are_prepared, original = [], threading.Event(), jobs.Job.run
+    monkeypatch.setattr(jobs.Job, "run", run)
+    with ahead(tuned(fresh(), (2, 4, 8, 16, 32, 64))) as compiles:
+        all_are_prepared.set()
+        assert len(list(arrivals(compiles))) == 6
+    assert set(begun[:2]) == {2, 4} and 64 in begun[2:4] and 8 in begun[4:]
 
 
 def test_the_wait_for_a_worker_is_no_part_of_a_compiles_time(monkeypatch):

@@ -11,12 +11,14 @@ import contextlib
 import contextvars
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knobs.backends import log
 from knobs.backends.adapters import triton
 from knobs.backends.bridge.patching import Group, Stage
+from knobs.backends.bridge.triton.compile import launchers
 from knobs.backends.bridge.triton.launch import recorder
 from knobs.backends.kernels import reads
 from knobs.backends.kernels.compiling import Compile, NotCached, Preset
@@ -26,10 +28,11 @@ from knobs.backends.kernels.pre_hooks import only_sets_block_shapes
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SharedRuns
 from knobs.core.frozen_knobs import FrozenKnobs
-from knobs.namespaces import autotuning, cache, compilation, runtime
+from knobs.namespaces import autotuning, cache, compilation, redis, runtime
 
 if TYPE_CHECKING:
     from knobs.backends.workers.compiles import Compiles
+    from knobs.backends.workers.limits import Limits
 
 
 class _Announced(NamedTuple):
@@ -41,6 +44,10 @@ class _Announced(NamedTuple):
 
 
 _announced: dict[tuple[int, Any], _Announced] = {}
+
+Rejected = dict[tuple[int, Any], BaseException]
+"""The errors of the compiles that one tuning has stopped early, since they do not fit the device."""
+_rejected: contextvars.ContextVar[Rejected | None] = contextvars.ContextVar("knobs.rejected", default=None)
 
 group = Group(
     "parallel compiles", lost="the candidates of an autotuned kernel compile one after another", stage=Stage.INSTALLED
@@ -58,7 +65,11 @@ def _once_for_each_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     _call_hook = original
 
     def call_hook(function: triton.JITFunction, hook: object, key: object, *args: Any, **kwargs: Any) -> Any:
-        compile_id = (id(_kernels(function)), key) if _announced else None
+        launchers.note_compile(function, is_warmup=bool(args and args[-1]))
+        rejected = _rejected.get() or {}
+        compile_id = (id(_kernels(function)), key) if _announced or rejected else None
+        if compile_id in rejected:
+            raise copy.copy(rejected[compile_id])
         known = _announced.get(compile_id) if compile_id else None
         if compile_id is None or known is None:
             return original(function, hook, key, *args, **kwargs)
@@ -77,10 +88,27 @@ def _once_for_each_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     return call_hook
 
 
+@contextlib.contextmanager
+def as_part_of_a_tuning(rejected: Rejected) -> Iterator[None]:
+    """Let the block's compiles add to `rejected`, and its launches raise what is there and not compile again."""
+    token = _rejected.set(rejected)
+    try:
+        yield
+    finally:
+        _rejected.reset(token)
+
+
 def compile_ahead(
-    tuner: triton.Autotuner, configs: Sequence[triton.Config], args: Sequence[Any], kwargs: Mapping[str, Any]
+    tuner: triton.Autotuner,
+    configs: Sequence[triton.Config],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    limits: Limits | None = None,
 ) -> Compiles:
-    """Begin to compile a tuner's candidates, and launch nothing. `args` and `kwargs` are those of `tuner.run`."""
+    """Begin to compile a tuner's candidates, and launch nothing. `args` and `kwargs` are those of `tuner.run`.
+
+    A candidate that is past the `limits` is stopped early.
+    """
     from knobs.backends.workers.compiles import InPlace
 
     if not group.is_applied:
@@ -88,36 +116,49 @@ def compile_ahead(
     from knobs.backends.workers import sending, width
     from knobs.backends.workers.batch import Batch, workers_pay
     from knobs.backends.workers.jobs import Job
+    from knobs.backends.workers.limits import NO_LIMITS
 
+    most, chosen = width.jobs(), compilation.jobs
     reason = _reason_not_to_precompile(tuner)
     if reason:
         log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
         return InPlace(configs)
-    jobs: list[Job] = []
-    lost = []
+    if workers_pay(len(configs), most) and _cache_has_fewer_entries_than(len(configs)):
+        sending.start_workers()  # They import Triton while the front end runs here.
+    is_background = autotuning.on_miss == "background"
+    if is_background and chosen is None:
+        most = max(most - 1, 1)  # A launch that waits for its own compile gets a free core.
+    batch = Batch(most, eager=chosen != 1 and (is_background or (chosen is not None and len(configs) > 2)))
     shared_runs = SharedRuns()
-    most = width.jobs()
     has_missed = False
     try:
         for done, config in enumerate(configs):
             candidate = _capture(tuner, config, args, kwargs, shared_runs)
             if candidate is not None and candidate.is_lost():
-                lost.append(config)
+                batch.lost.append(config)
                 continue
-            job = Job(config, candidate)
-            jobs.append(job)
+            job = Job(config, candidate, limits or NO_LIMITS)
             job.prepare()  # at once, since the next candidate's heuristics may change what the front end reads
+            batch.add(job)
             if job.needs_compiling and not has_missed and workers_pay(len(configs) - done, most):
-                sending.start_workers()  # They import Triton while the front end runs here.
+                sending.start_workers()
             has_missed = has_missed or job.needs_compiling
     except BaseException:
-        for job in jobs:
-            if job.candidate is not None:
-                job.candidate.deliver(job.kernel, None)
+        batch.cancel()
         raise
-    chosen = compilation.jobs
-    eager = chosen != 1 and (autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
-    return Batch(jobs, lost, most, eager)
+    return batch
+
+
+def _cache_has_fewer_entries_than(count: int) -> bool:
+    """Return whether the only tier is too empty to hold `count` candidates, so that misses are to come."""
+    from knobs.backends.cache.local import inventory, places
+    from knobs.backends.workers import pool
+
+    if pool.is_running() or cache.layers or cache.remote or redis.url:
+        return False
+    with contextlib.suppress(OSError):
+        return len(list(itertools.islice(inventory.keys(places.own_store().root), count))) < count
+    return False
 
 
 def _reason_not_to_precompile(tuner: triton.Autotuner) -> str | None:
@@ -254,6 +295,7 @@ class _Candidate:
         self._function, self._warmup = function, warmup
         self._kernels = _kernels(function)
         self._shared_runs = shared_runs
+        self._rejected = _rejected.get()
         self._driver = triton.driver()
         self._device = self._driver.get_current_device()
 
@@ -266,6 +308,7 @@ class _Candidate:
         """Stand in for `triton.compile`: keep its arguments and this thread's knobs, and end the launch."""
         self.src, self._arguments = src, arguments
         self._context = contextvars.copy_context()
+        self._context.run(launchers.note_compile, self._function, self._warmup)
         self._frozen = FrozenKnobs()
         raise Stop
 
@@ -278,8 +321,8 @@ class _Candidate:
         _announced[self._id] = _Announced(self._kernels)
         return True
 
-    def prepare(self) -> Any:
-        self._preset = Preset(self.src, shared_runs=self._shared_runs)
+    def prepare(self, missing: Callable[[str], None]) -> Any:
+        self._preset = Preset(self.src, shared_runs=self._shared_runs, missing=missing)
         with contextlib.suppress(NotCached), self._preset.applied(), recorder.as_candidate():
             return self._function.compile(self.src, **self._arguments)
         return None
@@ -297,9 +340,10 @@ class _Candidate:
         if self._driver.get_current_device() != self._device:
             self._driver.set_current_device(self._device)
 
-    def build_launcher(self, kernel: triton.CompiledKernel) -> None:
-        with contextlib.suppress(Exception):  # The launch reports it.
-            self._driver.launcher_cls(kernel.src, kernel.metadata)
+    def reject(self, error: BaseException) -> None:
+        self.deliver(None, None)
+        if self._rejected is not None:
+            self._rejected[self._id] = error
 
     def deliver(self, kernel: triton.CompiledKernel | None, error: BaseException | None, is_lost: bool = False) -> None:
         if not self.is_lost():

@@ -7,15 +7,16 @@ import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from knobs.backends.adapters import triton
 from knobs.backends.autotune.picks import Picks, WithGuesses
 from knobs.backends.bridge import status
 from knobs.backends.bridge.replacing import Changes
 from knobs.backends.bridge.triton.autotune import precompile
-from knobs.backends.kernels import access
+from knobs.backends.kernels import access, registers
 from knobs.backends.kernels.access import Access
 from knobs.core import registry
 from knobs.namespaces import autotuning
@@ -23,6 +24,7 @@ from knobs.namespaces import autotuning
 if TYPE_CHECKING:
     from knobs.backends.workers.compiles import Compiles
 
+_QUANTILES = (0.5, 0.2, 0.8)  # what Triton asks of a benchmark
 _LAUNCH_OPTIONS = (
     *("num_warps", "num_ctas", "shared", "cluster_dims", "global_scratch_size"),
     *("launch_cooperative_grid", "launch_pdl"),
@@ -30,6 +32,7 @@ _LAUNCH_OPTIONS = (
 
 
 Bench = Callable[..., Any]
+T = TypeVar("T")
 
 _benchmark: ContextVar[Bench | None] = ContextVar("benchmark", default=None)  # what replaces the driver's default
 _driver_changes = Changes()
@@ -157,6 +160,7 @@ class Trial:
         self.own_bench = None if (getattr(own, "__module__", None) or "").startswith("triton.") else own
         self.has_hooks = bool(tuner.user_defined_pre_hook or tuner.user_defined_post_hook)
         self._lost: list[Sequence[triton.Config]] = []
+        self._rejected: precompile.Rejected = {}
         self._failed: dict[triton.Config, Exception] = {}
         self._before_run: Callable[[triton.Config], None] = lambda config: None
 
@@ -169,10 +173,54 @@ class Trial:
     @property
     def has_default_bench(self) -> bool:
         tuner = self._tuner
-        has_own_method = getattr(tuner._bench, "__func__", None) is not triton.autotuner().Autotuner._bench
-        if getattr(tuner, "_do_bench", None) is not None or has_own_method:
+        if getattr(tuner._bench, "__func__", None) is not triton.autotuner().Autotuner._bench:
             return False
+        if getattr(tuner, "_do_bench", None) is not None:
+            return self._only_wraps_the_default
         return _is_tritons_benchmark(tuner.do_bench)
+
+    @functools.cached_property
+    def _only_wraps_the_default(self) -> bool:
+        """Whether the kernel's own benchmark hands its launch to the driver's, once, and returns what that gives."""
+        code = getattr(self.own_bench, "__code__", None)
+        if self.own_bench is None or code is None or "get_benchmarker" not in code.co_names:
+            return False  # Any other is not called more often than Triton would call it.
+        launches: list[object] = []
+        timing = [1.0] * len(_QUANTILES)
+
+        def launch() -> None:
+            raise _Seen
+
+        def bench(its_launch: object, quantiles: Sequence[float]) -> list[float]:
+            launches.append(its_launch)
+            return timing
+
+        with contextlib.suppress(Exception, _Seen), _default_benchmark_replaced(bench):
+            returned = self.own_bench(launch, quantiles=_QUANTILES)
+            return returned is timing and timing == [1.0] * len(_QUANTILES) and launches == [launch]
+        return False
+
+    def within_own_bench(self, work: Callable[[], T]) -> T:
+        if self.own_bench is None or not (self.may_race and self.has_default_bench):
+            return work()
+        outcome: Future[T] = Future()
+
+        def bench(launch: object, quantiles: Sequence[float]) -> list[float]:
+            token = _benchmark.set(None)
+            try:
+                outcome.set_result(work())
+            except Exception as error:  # The wrapper might take it for a candidate's.
+                outcome.set_exception(error)
+            finally:
+                _benchmark.reset(token)
+            return [1.0] * len(quantiles)
+
+        with _default_benchmark_replaced(bench):
+            self.own_bench(lambda: None, quantiles=_QUANTILES)
+        try:
+            return outcome.result() if outcome.done() else work()
+        finally:
+            outcome = Future()  # or this frame and an error would hold each other, and the launch's tensors
 
     default_bench = staticmethod(_default_benchmark_replaced)
 
@@ -180,8 +228,12 @@ class Trial:
         """Return the arguments as a hook gets them."""
         return {**self.arguments, **config.all_kwargs()}
 
-    def compiles(self, configs: Sequence[triton.Config]) -> Compiles:
-        compiles = precompile.compile_ahead(self._tuner, configs, self._args, self._kwargs)
+    def compiles(self, configs: Sequence[triton.Config], most_pressure: float | None = None) -> Compiles:
+        from knobs.backends.workers.limits import Limits
+
+        limits = Limits(triton.shared_memory_of_the_device(), most_pressure)
+        with precompile.as_part_of_a_tuning(self._rejected):
+            compiles = precompile.compile_ahead(self._tuner, configs, self._args, self._kwargs, limits)
         self._lost.append(compiles.lost)
         return compiles
 
@@ -191,7 +243,12 @@ class Trial:
 
     def time(self, config: triton.Config, do_bench: Callable[..., Any] | None = None) -> Any:
         self._before_run(config)
-        with contextlib.nullcontext() if do_bench is None else _shadowed(self._tuner, "do_bench", do_bench):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(precompile.as_part_of_a_tuning(self._rejected))
+            if do_bench is not None and self.own_bench is not None and self.has_default_bench:
+                stack.enter_context(_default_benchmark_replaced(do_bench))
+            elif do_bench is not None:
+                stack.enter_context(_shadowed(self._tuner, "do_bench", do_bench))
             return self._tuner._bench(*self._args, config=config, **self._kwargs)
 
     @contextlib.contextmanager
@@ -215,7 +272,8 @@ class Trial:
             config.pre_hook(named)
         self._tuner.pre_hook(named)
         try:
-            self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs())
+            with precompile.as_part_of_a_tuning(self._rejected):
+                self._tuner.fn.run(*self._args, **self._kwargs | config.all_kwargs())
             yield
         except Exception as error:
             self._tuner.post_hook(named, exception=error)
@@ -241,6 +299,10 @@ class Trial:
         except Exception:  # Its launch meets the same error, and the hooks are to see that.
             return Access(frozenset(), frozenset())
         return None if kernel is None else access.of(kernel)
+
+    def pressure(self, config: triton.Config) -> float | None:
+        kernel = self._load(config)
+        return None if kernel is None else registers.pressure(kernel.asm.get("ttgir", ""))
 
     def identity(self, config: triton.Config) -> Hashable:
         try:
@@ -268,7 +330,8 @@ class Trial:
         if config in self._failed:
             raise copy.copy(self._failed[config])
         try:
-            kernel = precompile.run_without_hooks(self._tuner, config, self._args, self._kwargs)
+            with precompile.as_part_of_a_tuning(self._rejected):
+                kernel = precompile.run_without_hooks(self._tuner, config, self._args, self._kwargs)
             if hasattr(kernel, "result"):  # an asynchronous compile
                 kernel = kernel.result()
             if kernel is not None:
@@ -288,7 +351,7 @@ class Trial:
             raise _Seen(grid(bound) if callable(grid) else grid, bound)
 
         try:
-            with contextlib.suppress(Exception):  # The launch reports it.
+            with contextlib.suppress(Exception), precompile.as_part_of_a_tuning(self._rejected):  # The launch raises.
                 precompile.run_without_hooks(self._tuner, config, self._args, self._kwargs, grid=show)
         except _Seen as seen:
             assert self._function is not None  # or the launch would not have come this far

@@ -148,8 +148,9 @@ def _sources_to_try(call: _Watched) -> Iterator[Any]:
         call.reach = Reach.FOLDERS if only_prepares else Reach.ALL_TIERS
         call.under_former_hash = False
         yield source.stand_in(source.hash)
-        call.under_former_hash = True
+        key, call.under_former_hash = call.hash, True
         yield from map(source.stand_in, source.former_hashes)
+        call.preset.missing(key)
     call.reach, call.under_former_hash = Reach.COMPILE, False
     if not only_prepares:
         yield source.stand_in(source.hash)
