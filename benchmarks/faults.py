@@ -25,7 +25,8 @@ MAX_ENTRIES = 100  # of 128 variants, so that eviction goes on too
 def in_private_mounts():
     """Run this script again where its mounts are seen by no one else, and end with it."""
     unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    with tempfile.TemporaryDirectory() as folder:
+    # A killed job's workers may still be starting, and write to the folder while it is removed.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         return subprocess.call([*unshare, sys.executable, __file__, *sys.argv[1:], "--folder", folder])
 
 

@@ -10,7 +10,8 @@ from tests.support import ROOT
 def run_faults(*words):
     command = [sys.executable, ROOT / "benchmarks/faults.py", "--json", *words]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout, done.stderr
+    print(done.stderr)
+    assert done.stdout
     return done.returncode, json.loads(done.stdout)
 
 
