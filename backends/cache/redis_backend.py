@@ -24,6 +24,7 @@ class RedisBackend(RemoteCacheBackend):
         self._key, self._server = key, redis_server()
 
     def get(self, filenames: Iterable[str]) -> dict[str, bytes]:
+        """Return those of the files that the server has and that pass their checks. Of a group, return all or none."""
         if not self._server.admit():
             return {}
         names = {name + self._suffix: name for name in filenames}

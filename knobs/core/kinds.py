@@ -62,6 +62,7 @@ class env_str_callable_default(env_str):
 
 class env_opt_str(_text[str | None, str | None], env_opt_base[str, str]):
     def key_text(self, val: str | None, holder: Any) -> str | None:
+        """Return the text that a setting adds to a cache key, or `None` for the default. Empty text counts as unset."""
         return super().key_text(val or None, holder)  # a child reads the blank variable as unset
 
 

@@ -64,7 +64,7 @@ def unwritable_message() -> str:
 
 
 def forget_picks() -> None:
-    """Take from the kernels what tuning has picked for them, and then `forget`."""
+    """Take from the kernels what tuning has picked for them, and drop the results that this process holds."""
     for made in list(_picks.values()):
         for _, memory, key, _ in list(made.values()):
             memory.pop(key, None)

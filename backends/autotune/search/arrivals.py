@@ -107,6 +107,7 @@ class Arrivals:
         usual_pressure = statistics.median(compiles.pressure(config) or 0 for config in siblings)
 
         def patience(config: triton.Config) -> float:
+            """Return the seconds of compiling after which this candidate counts as a straggler."""
             pressure = compiles.pressure(config) or 0
             is_larger_and_fits = 0 < usual_pressure < pressure <= 1
             size = pressure / usual_pressure if is_larger_and_fits else 1

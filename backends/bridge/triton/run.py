@@ -155,6 +155,7 @@ def _with_steps(number: int, name: str, onward: Callable[..., Any], kernel: Any,
 
 
 def _settings(path: ShortPath) -> dict[str, Any]:
+    """Return the Python objects and functions that the short path's C code uses, by name. They are not knobs."""
     from knobs.backends.autotune.picks import Picks
     from knobs.backends.bridge.triton import cached_reads
     from knobs.backends.launch.settings import settings_for

@@ -224,7 +224,10 @@ class Store:
         return True
 
     def set_aside(self, key: str) -> None:
-        """Move a damaged folder to where someone can look at it."""
+        """Move a damaged entry to `.knobs/damaged`, which keeps the latest few, or delete it if that fails.
+
+        Raises `OSError` for a folder that may be no entry at all.
+        """
         if not is_key(key) and not self.record_names(key):
             raise OSError(errno.EEXIST, f"{key} is not recognisably a cache entry, so it stays")
         try:

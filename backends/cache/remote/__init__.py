@@ -1,6 +1,6 @@
 """The tiers behind the folders: Redis or any class named by `cache.remote_manager_class`, and then a bucket.
 
-Another kind of server is a `Transport` and a line in `servers`.
+Another kind of server is a `Transport`, a knob, and a line in `named_servers` and in `storage.configured_servers`.
 """
 
 from __future__ import annotations

@@ -36,6 +36,7 @@ class _Future(Future[Preloaded]):
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> Preloaded:
+        """Wait for the report of the whole preload. Set `is_awaited` if the thread that asked waits with no timeout."""
         self.is_awaited |= timeout is None and threading.get_ident() == self._asker
         return super().result(timeout)
 
