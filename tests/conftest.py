@@ -85,6 +85,7 @@ def pytest_collection_modifyitems(items):
     markers = {
         "x86": platform.machine() == "x86_64",
         "triton39": release.version() == (3, 9),
+        "torch213": torch == (2, 13),
         "torch216": torch >= (2, 16),
     }
     for marker, fits in markers.items():

@@ -1,4 +1,4 @@
-"""Makes `stored.tar.xz` and `keys.json` with the released code. Run `scripts/test` first, which fetches each Triton."""
+"""Makes `stored.tar.xz` and `keys.json` with knobs 0.1. Run `scripts/test` first, which fetches each Triton."""
 
 import json
 import os
@@ -99,6 +99,12 @@ def make_stored(machine):
     return said
 
 
+def assert_no_path_of_this_machine(folder):
+    ours = (Path.home(), ROOT, sys.prefix, Path(sys.prefix).resolve())
+    for path in filter(Path.is_file, folder.rglob("*")):
+        assert not [each for each in ours if os.fsencode(each) in path.read_bytes()], path
+
+
 def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
@@ -111,8 +117,7 @@ def main():
     said = make_stored(Machine(stored, code, WORK / "triton", app=app))
     assert said["job"]["knobs"].startswith(str(code))
     (stored / "said.json").write_text(json.dumps(said))
-    for path in filter(Path.is_file, stored.rglob("*")):
-        assert not [each for each in (Path.home(), ROOT, sys.prefix) if os.fsencode(each) in path.read_bytes()], path
+    assert_no_path_of_this_machine(stored)
     with tarfile.open(HERE / "stored.tar.xz", "w:xz") as archive:
         archive.add(stored, ".", filter=without_owner)
 

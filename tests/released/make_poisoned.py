@@ -5,15 +5,14 @@ import shutil
 import tarfile
 
 from tests.released.make import TRITONS, WORK, without_owner
-from tests.released.support import HERE, Machine, unpack_released_code
+from tests.released.support import HERE, RELEASED_0_2, Machine, unpack_released_code
 
-POISONER = "014ced8"
 # Its workers must see the same digest of Triton as the program does.
 FOR_WORKERS = "import machine; machine.fix_tritons_digest()\n"
 
 
 def main():
-    code, stored = unpack_released_code(WORK / "code", POISONER), WORK / "stored"
+    code, stored = unpack_released_code(WORK / "code", RELEASED_0_2), WORK / "stored"
     with open(code / "backends/workers/server.py", "a") as server:
         server.write(FOR_WORKERS)
     stored.mkdir()

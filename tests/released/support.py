@@ -8,10 +8,11 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-RELEASED = "b01b753"
+RELEASED, RELEASED_0_2 = "b01b753", "014ced8"
 HERE = Path(__file__).resolve().parent
 SIGNING_KEY = "the key that signed the stored files"
 STORED_JOB = ("--fixed-digest", "sm80", "gfx942", "tuned")
+STORED_JOB_0_2 = (*STORED_JOB, "objects")
 
 
 def history_is_here():
@@ -49,6 +50,15 @@ class Machine:
 
     def knobs(self, *words, **variables):
         return json.loads(self.python("-m", "knobs", *words, "--json", "--no-file", **variables))
+
+
+def cut_to(today, released):
+    """Return today's report without the members that later versions may add."""
+    if isinstance(today, dict) and isinstance(released, dict):
+        return {name: cut_to(today[name], value) for name, value in released.items() if name in today}
+    if isinstance(today, list) and isinstance(released, list) and len(today) == len(released):
+        return list(map(cut_to, today, released))
+    return today
 
 
 def assert_warm(report, cold):

@@ -1,4 +1,4 @@
-"""The files in `stored.tar.xz`, which the released code wrote on Triton 3.9.0."""
+"""The files in `stored.tar.xz`, which knobs 0.1 wrote on Triton 3.9.0."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from tests.backends.cache.servers import redis_server
-from tests.released.support import HERE, SIGNING_KEY, STORED_JOB, Machine, assert_warm
+from tests.released.support import HERE, SIGNING_KEY, STORED_JOB, Machine, assert_warm, cut_to
 
 
 @pytest.fixture
@@ -27,15 +27,6 @@ def said(machine):
 def layer(machine):
     """Moves the stored cache out of the way, so that `cache.dir` is empty."""
     return (machine.folder / "cache").rename(machine.folder / "layer")
-
-
-def cut_to(today, released):
-    """Without the members that later versions may add to a report."""
-    if isinstance(today, dict) and isinstance(released, dict):
-        return {name: cut_to(today[name], value) for name, value in released.items() if name in today}
-    if isinstance(today, list) and isinstance(released, list) and len(today) == len(released):
-        return list(map(cut_to, today, released))
-    return today
 
 
 def reasons_for_another_variant(machine):

@@ -55,6 +55,15 @@ def tuned():
     report["winners"].append(kernels.halve.best_config.kwargs["BLOCK"])
 
 
+def objects():
+    import with_objects  # It needs a recent Triton.
+
+    out = machine.Buffer("f", [0] * 16)
+    keep(with_objects.masked[(1,)](out, with_objects.Mask.CAUSAL))
+    keep(with_objects.scaled[(1,)](out, with_objects.Layer("attention", 0.5)))
+    report["winners"].append(with_objects.scaled.best_config.kwargs["BLOCK"])
+
+
 def load():
     report["loaded"] = autotune.load("tuned.json")
 
