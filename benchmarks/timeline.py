@@ -69,7 +69,7 @@ def main() -> None:
         count = sum(each["ph"] == "X" for each in json.loads(Path(folder, "trace.json").read_text())["traceEvents"])
         begins = fastest(folder, 3 * ROUNDS, "-c", BEGINS)
         each = printed(folder, OPTIONS["timeline"], "-c", ONE_SPAN)
-    later = begins["timeline"] - begins["plain"]
+    later = max(begins["timeline"] - begins["plain"], 0)
     share = (later + count * each) / start["plain"]
     ratio = start["timeline"] / start["plain"]
     print(f"start: {start['plain']:.3f} s, with the timeline {start['timeline']:.3f} s ({ratio:.3f} x)")

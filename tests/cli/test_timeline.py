@@ -41,7 +41,7 @@ def test_the_summary_adds_up_and_each_rank_and_worker_has_a_track(tmp_path):
     parts = {part: float(time) for time, part in re.findall(r"([\d.]+) s +\d+%  ([a-z ]*[a-z])", done.stderr)}
     assert list(parts) == ["imports", "waiting for compiles", "tuning", "loading", "the rest"]
     assert f"{sum(parts.values()):.2f}" == total
-    assert "triton " in done.stderr or "tests " in done.stderr
+    assert "%  imports (tests " in done.stderr
     assert "knobs: the costliest kernels: double " in done.stderr
 
     (first, warm), (second, cold), *others = tracks(events)
