@@ -80,7 +80,7 @@ def test_a_full_cache_is_listed_once_for_every_tenth_of_its_limit(monkeypatch):
 def test_a_large_folder_is_trimmed_apart_from_the_compile(monkeypatch, can_start_python):
     scanners, scan = [], inventory.scan
     monkeypatch.setattr(inventory, "scan", lambda folder: scanners.append(threading.current_thread()) or scan(folder))
-    monkeypatch.setattr(limits, "_LISTED_IN_PLACE", 10)
+    monkeypatch.setattr(limits, "_LISTED_IN_PROCESS", 10)
     if not can_start_python:
         monkeypatch.setattr("sys.executable", "")
     fill(30)
