@@ -100,7 +100,7 @@ def names() -> list[str]:
 
 def is_card(text: str) -> bool:
     """Return whether this is a card's name or looks like a path, and so is not meant as a target's name."""
-    return _plain(text) in names() or _is_path(text)
+    return _plain(text) in names() or (_is_path(text) and not targets.is_name(text))
 
 
 def load(text: str) -> Card:
@@ -111,6 +111,16 @@ def load(text: str) -> Card:
         return _read(os.path.expanduser(text))
     advice = f"Name one of {', '.join(names())}, or give the path of a file. {_HOW_TO_MAKE}"
     raise KnobValueError(f"{text!r} is not a card. {did_you_mean(text, names())} {advice}".replace("  ", " "))
+
+
+def target_of(text: str) -> str:
+    """Return the usual name of a target, which may also be given as a card."""
+    if is_card(text):
+        return load(text).target
+    try:
+        return targets.canonical(text)
+    except KnobValueError as error:
+        raise KnobValueError(f"{error} Or name a card: {', '.join(names())}, or the path of a card's file.") from None
 
 
 def for_target(target: str) -> list[Card]:

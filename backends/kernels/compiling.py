@@ -41,6 +41,8 @@ class Reach(enum.Enum):
 class Compile:
     is_live = True
     """False in a process that rebuilds kernels from a record. What it stores is for the program to confirm."""
+    waits_for_others = True
+    """False while `knobs warm` has other work to do. A compile that someone else is making then raises `Busy`."""
 
     key: Key
     snapshot: Snapshot
@@ -70,8 +72,16 @@ class Compile:
         """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
         self.clean_ups: list[Callable[[bool], None]] = []
         """One for each cache manager of ours that took part. Called at the end, with whether the compile failed."""
-        self.waiting: Callable[[], None] = lambda: None
+        self.waiting: Callable[[], None] = (lambda: None) if self.waits_for_others else _raise_busy
         """Called now and then while our cache waits for someone else who makes this kernel. It may raise."""
+
+
+class Busy(BaseException):
+    """Ends a compile that would have to wait for another process or machine."""
+
+
+def _raise_busy() -> None:
+    raise Busy
 
 
 class Delivered(Exception):

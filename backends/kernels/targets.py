@@ -14,9 +14,18 @@ def name_of(backend: str, arch: object) -> str:
     return f"sm{arch}" if backend == "cuda" else str(arch if backend == "hip" else backend)
 
 
+def _usual_spelling(text: str) -> str:
+    return re.sub(r"^sm_?(\d+)a?$", r"sm\1", text.strip().lower().partition(":")[0])
+
+
+def is_name(text: str) -> bool:
+    """Return whether `canonical` takes this text."""
+    return _NAME.fullmatch(_usual_spelling(text)) is not None
+
+
 def canonical(text: str) -> str:
-    """Also takes the spellings `sm_90`, `sm_90a` and `gfx942:xnack-`."""
-    name = re.sub(r"^sm_?(\d+)a?$", r"sm\1", text.strip().lower().partition(":")[0])
+    """Return a target's usual name. The spellings `sm_90`, `sm_90a` and `gfx942:xnack-` are taken too."""
+    name = _usual_spelling(text)
     if not _NAME.fullmatch(name):
         raise KnobValueError(
             f"{text!r} is not a target. Name an NVIDIA architecture (sm80 for the A100, sm90 for the H100), "

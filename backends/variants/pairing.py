@@ -87,6 +87,17 @@ def pair_up(before: Sequence[Variant], after: Sequence[Variant]) -> Paired:
     return Paired(pairs, [each for index, each in enumerate(before) if index not in used], added)
 
 
+def with_worst(added: Variant, before: Sequence[Variant]) -> dict[str, Pair]:
+    """Pair a variant that has no old counterpart with, for each resource, its kernel's old one that uses the most."""
+    pairs = [Pair(old, added) for old in before if (old.kernel, old.target) == (added.kernel, added.target)]
+    worst = {}
+    for resource in RESOURCES:
+        rises = [(pair.rise(resource), index) for index, pair in enumerate(pairs) if None not in pair.amounts(resource)]
+        if rises:
+            worst[resource] = pairs[min(rises)[1]]
+    return worst
+
+
 def _call(made_of: Ingredients) -> object:
     """Return what identifies the call that a variant serves: its types, constants and alignment.
 

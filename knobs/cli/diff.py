@@ -14,7 +14,7 @@ from knobs.backends.cache import bundle
 from knobs.backends.cache.entry import is_key
 from knobs.backends.cache.local import places
 from knobs.backends.cache.local.store import Store
-from knobs.backends.kernels.targets import canonical
+from knobs.backends.kernels.cards import target_of
 from knobs.backends.variants import finding, ir_diff, labels, pairing, stages
 from knobs.backends.variants.finding import Listed
 from knobs.backends.variants.pairing import RESOURCES, Pair
@@ -43,7 +43,7 @@ class _Side(NamedTuple):
 @click.argument("b", type=click.Path())
 @click.option("--fail-on", type=click.Choice(RESOURCES), multiple=True, help="Exit with 1 on a rise. May be repeated.")
 @click.option("--stage", metavar="NAME", help="Of two keys, compare this stage, not the first that differs.")
-@click.option("--target", "targets", multiple=True, help="Of two caches, only kernels for this target, such as sm90.")
+@click.option("--target", "targets", multiple=True, help="Of two caches, only kernels for this target or card.")
 @output.json_option
 def command(
     a: str,
@@ -63,15 +63,16 @@ def command(
     if stage is not None and not old.is_key:
         raise click.UsageError("--stage needs two keys, such as FOLDER/KEY.")
     if old.is_key:
-        pairs = [Pair(finding.only(old.entries, a), finding.only(new.entries, b))]
-        _two_variants(pairs[0], stage and stage.lower().lstrip("."), as_json)
+        pair = Pair(finding.only(old.entries, a), finding.only(new.entries, b))
+        _two_variants(pair, stage and stage.lower().lstrip("."), as_json)
+        judged = {resource: [pair] for resource in RESOURCES}
     else:
-        pairs = _two_caches(old, new, set(map(canonical, targets)), fail_on, as_json)
+        judged = _two_caches(old, new, set(map(target_of, targets)), fail_on, as_json)
     for resource in fail_on:
-        if not any(None not in pair.amounts(resource) for pair in pairs):
-            why = "kernels for the CPU have no such figure" if pairs else "no call of a kernel is in both"
+        if not any(None not in pair.amounts(resource) for pair in judged[resource]):
+            why = "kernels for the CPU have no such figure" if judged[resource] else "no kernel is in both for one GPU"
             raise KnobError(f"--fail-on {resource} has nothing to judge: {why}. Warm one record into both, for a GPU.")
-    risen = Counter(resource for pair in pairs for resource in pair.rises(fail_on))
+    risen = Counter(resource for resource in RESOURCES for pair in judged[resource] if resource in pair.rises(fail_on))
     if risen:
         raise KnobError(", ".join(f"{resource} rose in {_count(count)}" for resource, count in risen.items()) + ".")
 
@@ -158,25 +159,32 @@ def _two_variants(pair: Pair, asked: str | None, as_json: bool) -> None:
         output.echo(Styled(line, _LINE_STYLES.get(line[0], "")))
 
 
-def _two_caches(old: _Side, new: _Side, targets: set[str], watched: tuple[str, ...], as_json: bool) -> list[Pair]:
-    """Pair the variants of two caches, print how they differ, and return the pairs."""
+def _two_caches(
+    old: _Side, new: _Side, targets: set[str], watched: tuple[str, ...], as_json: bool
+) -> dict[str, list[Pair]]:
+    """Pair the variants of two caches and print how they differ. Return, by resource, the pairs to judge."""
     before, after = variants.read(old.entries), variants.read(new.entries)
     unread = len(old.entries) + len(new.entries) - len(before) - len(after)
     before, after = ([each for each in side if not targets or each.target in targets] for side in (before, after))
     pairs, gone, added = pairing.pair_up(before, after)
     pairs.sort(key=lambda pair: pair.harm(watched), reverse=True)
+    against = {each.key: pairing.with_worst(each, before) for each in added}
+    rises = {key: {name: pair for name, pair in by.items() if pair.rise(name) > 0} for key, by in against.items()}
     first: dict[str, str | None] = {}  # by the key in `new`
     with output.progress("Comparing", len(pairs)) as advance:
         for pair in pairs:
             first[pair.after.key] = next(ir_diff.differing_stages(*pair), None)
             advance()
     if as_json:
-        alone = {"only_before": [each.to_json() for each in gone], "only_after": [each.to_json() for each in added]}
+        alone = {
+            "only_before": [each.to_json() for each in gone],
+            "only_after": [each.to_json() | {"rises": list(rises[each.key])} for each in added],
+        }
         output.print_json({"pairs": [_to_json(pair, first[pair.after.key]) for pair in pairs], **alone})
     else:
         _print_pairs(pairs, first, _labels(after))
-        _print_alone(old.name, gone, _labels(before))
-        _print_alone(new.name, added, _labels(after))
+        _print_alone(old.name, gone, _labels(before), {})
+        _print_alone(new.name, added, _labels(after), rises)
         if not all(each.noted for each in (*before, *after)):
             output.echo(Styled(_GUESSED, "dim"))
         worst = next((pair for pair in pairs if pair.rises() or first[pair.after.key]), None)
@@ -185,7 +193,7 @@ def _two_caches(old: _Side, new: _Side, targets: set[str], watched: tuple[str, .
             output.echo(Styled(f"To see the IR: {shlex.join(['knobs', 'diff', *keys])}", "dim"))
     if unread and watched:
         raise KnobError(f"--fail-on cannot judge {_count(unread)} that could not be read. Warm again.")
-    return pairs
+    return {name: [*pairs, *(by[name] for by in against.values() if name in by)] for name in RESOURCES}
 
 
 def _labels(everything: list[Variant]) -> dict[str, str]:
@@ -230,7 +238,12 @@ def _print_pairs(pairs: list[Pair], first: dict[str, str | None], label: dict[st
     )
 
 
-def _print_alone(name: str, alone: list[Variant], label: dict[str, str]) -> None:
-    if alone:
+def _print_alone(name: str, alone: list[Variant], label: dict[str, str], rises: dict[str, dict[str, Pair]]) -> None:
+    """Print the variants that only one side has. `rises` has, by key, where one exceeds its kernel's old ones."""
+    rows = []
+    for each in alone:
+        risen = [f"{resource} {_amounts(pair, resource).text}" for resource, pair in rises.get(each.key, {}).items()]
+        rows.append((each.kernel, each.target, each.short_key, label[each.key], Styled(", ".join(risen), "bad")))
+    if rows:
         output.echo("\n", Styled(f"Only in {name}:", "warn"))
-        output.table((), [(each.kernel, each.target, each.short_key, label[each.key]) for each in alone])
+        output.table((), rows)

@@ -11,6 +11,8 @@ from knobs.cli import output
 from knobs.cli.output import Styled
 from knobs.namespaces import cache
 
+_MAX_MISFITS = 20
+
 
 @click.command()
 @click.argument("record", type=click.Path())
@@ -20,10 +22,16 @@ from knobs.namespaces import cache
     "targets",
     multiple=True,
     metavar="NAME",
-    help="Such as sm90, gfx942 or cpu; may be repeated. By default, the recorded ones.",
+    help="A card such as h100, or sm90, gfx942 or cpu; may be repeated. By default, the recorded ones.",
 )
 @click.option("-j", "--jobs", type=click.IntRange(1, 256), help="Compiles at once. By default, compilation.jobs.")
 @click.option("--winners", is_flag=True, help="Of autotuned kernels, compile only the configurations that won.")
+@click.option(
+    "--max-spills",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Fail for a kernel that has no candidate with at most this many spills.",
+)
 @click.option("--no-modules", is_flag=True, help="Do not build Triton's driver and launcher modules.")
 @click.option(
     "--timeout",
@@ -39,6 +47,7 @@ def command(
     targets: tuple[str, ...],
     jobs: int | None,
     winners: bool,
+    max_spills: int | None,
     no_modules: bool,
     timeout: int,
     as_json: bool,
@@ -54,7 +63,7 @@ def command(
     started = time.monotonic()
     plan = Plan(record, targets, winners)
     with output.progress("Warming", plan.total) as advance:
-        report = plan.run(jobs or width.jobs(), timeout, not no_modules, advance)
+        report = plan.run(jobs or width.jobs(), timeout, not no_modules, advance, max_spills)
     moves.mark_as_filled(places.shared_store())
     result = {**report.to_json(), "dir": cache.dir, "seconds": round(time.monotonic() - started, 2)}
     if as_json:
@@ -80,5 +89,24 @@ def _print(record: str, result: dict[str, Any]) -> None:
         )
     for each in result["notes"]:
         output.echo(Styled("note: ", "warn"), f"{', '.join(each['kernels'])}: {each['note']}")
+    _print_misfits(result["misfits"])
     verb = "Warmed" if result["complete"] else "Partly warmed"
     output.echo(f"{verb} {result['dir']} in {output.duration(result['seconds'])}.")
+
+
+def _print_misfits(misfits: list[dict[str, Any]]) -> None:
+    """Print a short table of the variants that do not fit their card, or that spill too much."""
+    rows = [
+        (
+            Styled(each["kernel"], "name"),
+            each["card"],
+            each["variants"],
+            Styled(each["status"], "bad" if each["status"] == "failed" else "dim"),
+            each["problem"],
+        )
+        for each in misfits[:_MAX_MISFITS]
+    ]
+    if rows:
+        output.table(("does not fit", "card", "variants", "result", "the nearest"), rows, right=["variants"])
+    if len(misfits) > len(rows):
+        output.echo(Styled(f"and {len(misfits) - len(rows)} more, which --json lists", "dim"))

@@ -111,6 +111,19 @@ def test_caches_and_bundles_are_matched_by_call_with_the_worst_first(tmp_path, a
     assert "cannot judge 1 variant" in diff("a", "b", "--fail-on", "spills", status=1)
 
 
+def test_a_new_variant_is_judged_against_its_kernels_old_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    knobs.install()
+    for folder, block, options in (("a", 64, {}), ("b", 2048, {"maxnreg": 24, "num_warps": 2})):
+        with knobs.cache.scope(dir=folder):
+            compile_for("sm80", softmax, block, **options)
+    text = diff("a", "b", "--fail-on", "spills", "--target", "a100", status=1)
+    assert "spills 0 → " in text.partition("Only in b:")[2] and "spills rose in 1 variant" in text
+    found = diff("a", "b", "--json")
+    assert not found["pairs"] and "spills" in found["only_after"][0]["rises"]
+    diff("b", "a", "--fail-on", "spills")
+
+
 def test_stock_entries_are_matched_by_their_ir(tmp_path):
     with knobs.cache.scope(dir=tmp_path / "stock"):
         before = [compile_for(block=block) for block in (32, 256, 1024)]
@@ -124,12 +137,12 @@ def test_stock_entries_are_matched_by_their_ir(tmp_path):
 
 def test_what_cannot_be_compared_is_an_error(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for folder, block in (("a", 32), ("b", 64)):
+    for folder, kernel in (("a", softmax), ("b", kernels.add)):
         with knobs.cache.scope(dir=folder):
-            key = short(compile_for("gfx942", block=block))
+            key = short(compile_for("gfx942", kernel))
     Path("empty").mkdir()
     Path("notes.txt").write_text("no bundle")
-    assert "no call of a kernel is in both" in diff("a", "b", "--fail-on", "spills", status=1)
+    assert "no kernel is in both" in diff("a", "b", "--fail-on", "spills", status=1)
     assert "empty holds no compiled kernel" in diff("a", "empty", status=1)
     assert "'c' is no folder, no bundle, and no key" in diff("a", "c", status=1)
     assert "not a tar archive" in diff("a", "notes.txt", status=1)

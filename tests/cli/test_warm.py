@@ -1,12 +1,17 @@
 import json
 import os
+import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import knobs
+from knobs.backends.kernels import cards
 from knobs.backends.workers.server import MAX_GROWTH
+from knobs.cli.main import cli
 from tests import kernels
+from tests.backends.cache.servers import redis_server
 from tests.backends.warm.conftest import known_triton as known_triton
 from tests.backends.warm.support import counts, knobs_run, take_record, warm, write
 
@@ -142,7 +147,8 @@ def test_a_file_that_is_no_record(tmp_path, content, message):
 
 
 def test_other_bad_input(path, tmp_path):
-    assert "'h100' is not a target" in warm(path, "-t", "h100", status=1)
+    assert "Or name a card: a100, b200" in warm(path, "-t", "h1000", status=1)
+    assert "--max-spills has nothing to judge" in warm(path, "-t", "cpu", "--max-spills", "0", status=1)
     os.mkfifo(tmp_path / "pipe")
     assert "not a regular file" in warm(tmp_path / "pipe", status=1)
     knobs.cache.dir = path / "cache"
@@ -192,3 +198,93 @@ def test_it_reports_a_kernel_that_comes_out_otherwise_than_in_the_program(tmp_pa
     assert "front end makes other IR of it here" in warm(path, status=1)["problems"][0]["problem"]
     monkeypatch.setenv("ROWS", "2")
     assert counts(warm(path)) == {"sm80": {"compiled": 1}}
+
+
+TUNED = """
+import triton, triton.language as tl
+from sizes import BLOCKS
+
+@triton.autotune([triton.Config({"BLOCK": each}, num_warps=each // 8) for each in BLOCKS], ["N"])
+@triton.heuristics({"HALF": lambda given: given["BLOCK"] // 2})
+@triton.jit
+def fill(x, N: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr):
+    tl.static_assert(BLOCK >= N)
+    tl.store(x + tl.arange(0, BLOCK), 1)
+"""
+
+
+def card_with(folder, **limits):
+    (folder / "card.json").write_text(cards.load("a100")._replace(**limits).text())
+    return str(folder / "card.json")
+
+
+def test_what_does_not_fit_the_card_or_spills_fails(tmp_path, absent_gpu):
+    knobs.install()
+    absent_gpu()
+    with knobs.cache.scope(record=tmp_path / "record.jsonl"):
+        kernels.warm_up(kernels.add, num_warps=64)
+        kernels.warm_up(kernels.softmax, 2048, maxnreg=24, num_warps=2)
+    _, row, _, misfit, _ = warm(tmp_path / "record.jsonl", status=1, as_json=False).splitlines()
+    assert row.split() == ["sm80", "0", "1", "0", "1"]
+    assert misfit.split(None, 4) == ["add", "sm80", "1", "failed", "needs 2,048 threads, and the card has 1,024"]
+
+    small = card_with(tmp_path, shared_memory=1)
+    report = warm(tmp_path / "record.jsonl", "-t", "A100", "-t", small, "--max-spills", "3", status=1)
+    assert counts(report) == {"sm80": {"failed": 2}}
+    problems = {each["card"]: each["problem"] for each in report["misfits"] if each["kernel"] == "softmax"}
+    assert problems["A100"].endswith("spills, and --max-spills is 3") and "bytes of shared memory" in problems[small]
+    listed = CliRunner().invoke(cli, ["cache", "ls", "--target", "a100"]).output
+    assert "softmax" in listed and "warning" not in listed
+
+
+def test_each_call_needs_one_candidate_that_fits_and_the_candidates_must_be_the_modules(tmp_path, monkeypatch):
+    write(tmp_path, TUNED, "library.py", "")
+    write(tmp_path, "import os\nBLOCKS = [8, int(os.environ.get('WIDE', 32))]", "sizes.py", "")
+    write(
+        tmp_path,
+        """
+        from library import fill
+        fill.do_bench = lambda call, quantiles: (call(), [1.0] * 3)[1]
+        for n in (8, 32):
+            fill.run(Tensor(), n, grid=(1,), warmup=True)
+        """,
+    )
+    path = take_record(tmp_path)
+    # The call with N=8 has a candidate of one warp. That with N=32 has only the one of four.
+    report = warm(path, "-t", card_with(tmp_path, threads=32), status=1)
+    assert counts(report) == {"sm80": {"compiled": 2, "rejected": 1, "failed": 1}} and not report["notes"]
+    assert [(each["status"], each["variants"]) for each in report["misfits"]] == [("failed", 1), ("passed over", 1)]
+
+    monkeypatch.setenv("WIDE", "64")
+    assert "other candidates than in the recorded program" in warm(path, "--winners")["notes"][0]["note"]
+    write(tmp_path, "BLOCKS = [8, 64, 128]", "sizes.py", "")
+    problem = warm(path, "--winners", status=1)["problems"][0]["problem"]
+    assert "no longer those of library: 2 new, 1 gone" in problem
+
+
+def test_two_processes_with_one_redis_divide_a_record(path, tmp_path):
+    # Each process's assembler waits for the other's, so neither can finish by waiting for the other's variant.
+    meeting = tmp_path / "meeting"
+    meeting.mkdir()
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(
+        f'#!/bin/sh\nif [ "$1" != --version ]; then\n  touch "{meeting}/$RANK"\n'
+        f'  until [ -e "{meeting}/0" ] && [ -e "{meeting}/1" ]; do sleep 0.05; done\nfi\n'
+        f'exec "{knobs.nvidia.ptxas.path}" "$@"\n'
+    )
+    ptxas.chmod(0o755)
+    command = [sys.executable, "-m", "knobs", "warm", path, "-j1", "--no-modules", "--json", "--timeout", "60"]
+    with redis_server() as server:
+        shared = {"KNOBS_REDIS_URL": server.url, "KNOBS_CACHE_SIGNING_KEY": "k" * 32, "TRITON_PTXAS_PATH": str(ptxas)}
+        processes = [
+            subprocess.Popen(
+                command,
+                env=os.environ | shared | {"RANK": rank, "TRITON_CACHE_DIR": str(tmp_path / rank)},
+                stdout=subprocess.PIPE,
+            )
+            for rank in "01"
+        ]
+        reports = [json.loads(process.communicate()[0]) for process in processes]
+        assert [counts(report) for report in reports] == [{"sm80": {"compiled": 1, "present": 1}}] * 2
+        assert not server.client.keys("*__lease__*")
+    assert [len(list(tmp_path.glob(f"{rank}/*/add.cubin"))) for rank in "01"] == [2, 2]

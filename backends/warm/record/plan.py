@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from knobs.backends.cache.entry import key_of
-from knobs.backends.kernels import targets
-from knobs.backends.warm.record import record_file, running
+from knobs.backends.kernels import cards, targets
+from knobs.backends.warm.record import fitting, record_file, running
 from knobs.backends.warm.record.definitions import identity
 from knobs.backends.warm.record.replay import Purpose
 from knobs.backends.warm.record.report import MAX_GROUPS, Report
@@ -18,11 +18,13 @@ from knobs.namespaces import cache, release
 
 
 class Plan:
-    """The compiles of a record for the targets in `names`; without any, of each variant for its recorded target."""
+    """The compiles of a record for the targets or cards in `names`; without any, for the recorded targets."""
 
     def __init__(self, path: str, names: Iterable[str] = (), winners_only: bool = False) -> None:
         self.path, self._winners_only = os.path.abspath(os.path.expanduser(path)), winners_only
-        self._named = list(dict.fromkeys(map(targets.canonical, names)))
+        self._names = list(names)
+        self._named = list(dict.fromkeys(map(cards.target_of, self._names)))
+        self._chooses: dict[str, set[str]] = {}
         self._definitions: dict[str, record_file.Line] = {}
         self._damaged: list[int] = []
         recorded: dict[str, None] = {}
@@ -31,6 +33,9 @@ class Plan:
                 self._definitions[line["definition"]] = line
             elif line and line["of"] in self._definitions:
                 recorded[line["target"]] = None
+                with contextlib.suppress(KeyError, TypeError):
+                    chosen = set(line["tuner"]["chooses"])
+                    self._chooses.setdefault(line["of"], set()).update(chosen)
             elif len(self._damaged) < MAX_GROUPS:
                 self._damaged.append(number)
         if not recorded:
@@ -68,9 +73,26 @@ class Plan:
                     seen.add(call)
                     yield running.Task(target, number, self._definitions[line["of"]], line)
 
-    def run(self, jobs: int, timeout: float, modules: bool, advance: Callable[[], object] = lambda: None) -> Report:
+    def _cards(self, target: str) -> dict[str, cards.Card | None]:
+        """Return, by name, the cards that were named for a target; or else one of ours that has it, if any does."""
+        named = {name: cards.load(name) for name in self._names if cards.is_card(name)}
+        chosen = {name: card for name, card in named.items() if card.target == target}
+        usual = cards.for_target(target)  # Those of one target have the same limits.
+        return chosen or {target: usual[0] if usual else None}
+
+    def run(
+        self,
+        jobs: int,
+        timeout: float,
+        modules: bool,
+        advance: Callable[[], object] = lambda: None,
+        max_spills: int | None = None,
+    ) -> Report:
         """Compile every variant, with `modules` also the C modules that launch it, and return the report."""
+        if max_spills is not None and self.targets == ["cpu"]:
+            raise KnobError("--max-spills has nothing to judge: kernels for the CPU have no such figure. Add --target.")
         _check_machine()
+        judge = fitting.Judge({target: self._cards(target) for target in self.targets}, max_spills, self._chooses)
         report = Report(self.targets)
         report.damaged_lines = self._damaged
         purpose: Purpose = "kernels and modules" if modules else "kernels"
@@ -81,7 +103,10 @@ class Plan:
                 )
             rules.view_of(task.variant["variant"])  # so that this process can tell which patterns matched nothing
             report.add(task.target, task.variant["variant"], task.line, outcome)
+            if outcome.needs is not None:
+                judge.add(task, outcome.status, outcome.needs)
             advance()
+        judge.finish(report)
         return report
 
     def keys(

@@ -19,7 +19,7 @@ from knobs.backends.kernels.key import Key, Use
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SourceKey
 from knobs.backends.kernels.sources import chains
-from knobs.backends.warm.record import parts, record_file
+from knobs.backends.warm.record import parts, record_file, tuners
 from knobs.backends.warm.record.definitions import Describer
 from knobs.backends.warm.record.values import Encoder, is_large, reference
 from knobs.core import rules
@@ -50,10 +50,12 @@ class Recorder:
         call: Call,
         role: str | None,
         knobs: Snapshot | None,
+        tuner: triton.Autotuner | None = None,
     ) -> bool:
         """Record a launch, and return whether it was new.
 
-        In an autotuned call, `role` is "candidate" or "winner". `knobs` is `None` for a launch that compiled nothing.
+        In an autotuned call, `role` is "candidate" or "winner", and `tuner` is given for the launch that it chose.
+        `knobs` is `None` for a launch that compiled nothing.
         """
         if call.kernel is not None:
             # One compiled kernel serves calls that differ only in the size of a tensor, where AMD's need two.
@@ -75,6 +77,7 @@ class Recorder:
                 },
                 "options": {name: encoder.option(kwargs[name]) for name in sorted(kwargs.keys() - parameters.keys())},
                 **({"autotune": role} if role else {}),
+                **({"tuner": tuners.describe(tuner)} if tuner is not None else {}),
             }
 
         debug = kwargs.get("debug", function.debug)

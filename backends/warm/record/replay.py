@@ -16,14 +16,24 @@ from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.local import places
 from knobs.backends.cache.remote import uploads
 from knobs.backends.kernels import front_end, targets
-from knobs.backends.kernels.compiling import Compile
+from knobs.backends.kernels.compiling import Busy, Compile
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import hash_of_output
-from knobs.backends.warm.record import modules
+from knobs.backends.warm.record import modules, tuners
 from knobs.backends.warm.record.rebuilding import Functions, forms_of, is_edited, unchanged
 from knobs.backends.warm.record.record_file import Line
-from knobs.backends.warm.record.report import COMPILED, FAILED, PRESENT, REJECTED, Compiled, Interface, Outcome
+from knobs.backends.warm.record.report import (
+    BUSY,
+    COMPILED,
+    FAILED,
+    PRESENT,
+    REJECTED,
+    Compiled,
+    Interface,
+    Needs,
+    Outcome,
+)
 from knobs.backends.warm.record.values import Irreproducible, decode, resolve
 from knobs.backends.workers.absent_device import AbsentDevice
 from knobs.core import blocks, registry, rules, transfer
@@ -60,14 +70,23 @@ class Replayer:
         Compile.is_live = False
         self._driver = triton.driver() if target == "cpu" else AbsentDevice(target)
 
-    def warm(self, definition: Line, variant: Line) -> Outcome:
-        """Bring one variant into the cache, and return how that went. It does not raise."""
+    def warm(self, definition: Line, variant: Line, waits: bool) -> Outcome:
+        """Bring one variant into the cache, and return how that went. It does not raise.
+
+        Unless it `waits`, the outcome is `BUSY` if another process is compiling the variant.
+        """
         notes: list[str] = []
         found: list[Compiled] = []
+        needs, problem = None, ""
+        Compile.waits_for_others = waits
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", KnobWarning)
             try:
-                status, problem = self._warm(definition, variant, notes, found), ""
+                status, needs = self._warm(definition, variant, notes, found)
+            except Busy:
+                status = BUSY
+            except tuners.Outdated as error:
+                status, problem = FAILED, str(error)
             except Irreproducible as error:
                 status, problem = FAILED, f"cannot be reproduced: {error}"
             except Exception as error:
@@ -78,7 +97,7 @@ class Replayer:
         if self._purpose == "preload":  # This is the machine that launches, so it may differ from the record's.
             notes.clear()
         notes += [str(warning.message) for warning in caught if issubclass(warning.category, KnobWarning)]
-        return Outcome(status, problem, notes, kernels=() if problem else tuple(found))
+        return Outcome(status, problem, notes, kernels=() if problem else tuple(found), needs=needs)
 
     def keys(self, definition: Line, variant: Line) -> Outcome:
         """Return the keys that `warm` would fill, without compiling."""
@@ -113,8 +132,12 @@ class Replayer:
         self._select_device()  # again, since a module may have chosen one
         return self._last[1:]
 
-    def _warm(self, definition: Line, variant: Line, notes: list[str], found: list[Compiled]) -> str:
+    def _warm(self, definition: Line, variant: Line, notes: list[str], found: list[Compiled]) -> tuple[str, Needs]:
+        """Compile a variant, and return its status and what it needs of a card. Add to `notes` and `found`."""
         self._check_origin(definition, variant, notes)
+        if self._purpose != "preload":
+            self._select_device()
+            notes += tuners.check(definition, variant.get("tuner", {}))
         forms, remarks = self._forms(definition, variant)
         hits: list[bool] = []
 
@@ -148,7 +171,7 @@ class Replayer:
                     "The key is not the one that the recorded program asked for. A tool, the processor, a hook or "
                     "(for AMD before Triton 3.9) Triton's folder differs; `knobs why` on that machine says which."
                 )
-        return PRESENT if all(hits) else COMPILED
+        return PRESENT if all(hits) else COMPILED, Needs.of(kernel)
 
     def _select_device(self) -> None:
         triton.drivers().set_active(self._driver)

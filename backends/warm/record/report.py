@@ -1,12 +1,15 @@
-"""What warming did, in a size that does not grow with the record."""
+"""What warming did. Problems and notes are grouped, so a report stays short however long the record is."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from knobs.backends.adapters import triton
+from knobs.backends.kernels import resources
 
 COMPILED, PRESENT, REJECTED, FAILED = STATUSES = "compiled", "present", "rejected", "failed"
+BUSY = "busy"
+"""The outcome of a first try at a variant that another process is compiling. No report shows it."""
 MAX_GROUPS = 500
 _MAX_NAMES = 5
 
@@ -37,6 +40,23 @@ class Compiled(NamedTuple):
     interface: Interface
 
 
+class Needs(NamedTuple):
+    """What a compiled kernel needs of a card."""
+
+    metadata: dict[str, Any]
+    """The part of Triton's metadata that `cards.misfit` reads."""
+    registers: int | None
+    spills: int | None
+
+    @classmethod
+    def of(cls, kernel: Any) -> Needs:
+        used = resources.of_kernel(
+            {stage: kernel.asm[stage] for stage in ("cubin", "hsaco") if stage in kernel.asm}, None
+        )
+        metadata = {name: getattr(kernel.metadata, name, 0) for name in ("shared", "tmem_size", "num_warps")}
+        return cls(metadata, used.registers, used.spills)
+
+
 class Outcome(NamedTuple):
     """How one variant went. `rejected` is a candidate that does not compile, which the autotuner would pass over."""
 
@@ -45,12 +65,15 @@ class Outcome(NamedTuple):
     notes: list[str]
     keys: tuple[str, ...] = ()
     kernels: tuple[Compiled, ...] = ()
+    needs: Needs | None = None
 
 
 class Report:
     def __init__(self, targets: list[str]) -> None:
         self.counts = {target: dict.fromkeys(STATUSES, 0) for target in targets}
         self.damaged_lines: list[int] = []
+        self.misfits: list[dict[str, Any]] = []
+        """By kernel and card, the variants that do not fit or that spill too much; those that failed first."""
         self._problems: dict[tuple[str, ...], dict[str, Any]] = {}
         self._notes: dict[str, list[str]] = {}
 
@@ -78,6 +101,7 @@ class Report:
             "complete": self.complete,
             "targets": self.counts,
             "problems": sorted(self._problems.values(), key=lambda entry: (entry["line"], entry["target"])),
+            "misfits": self.misfits,
             "damaged_lines": self.damaged_lines,
             "notes": [{"note": note, "kernels": kernels} for note, kernels in self._notes.items()],
         }

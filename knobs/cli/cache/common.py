@@ -12,11 +12,13 @@ import click
 from knobs.backends.cache.local import inventory, places
 from knobs.backends.cache.local.inventory import Item, Wanted
 from knobs.backends.cache.local.store import Store
-from knobs.backends.kernels.targets import canonical
+from knobs.backends.kernels import cards
+from knobs.backends.kernels.targets import is_name
 from knobs.cli import output
-from knobs.core.errors import KnobValueError
 
-target_option = click.option("--target", "targets", multiple=True, help="Only what this target uses, such as sm90.")
+target_option = click.option(
+    "--target", "targets", multiple=True, help="Only what this target or card uses: sm90, h100."
+)
 name_option = click.option("--name", "pattern", metavar="PATTERN", help="Only names that match, such as 'matmul*'.")
 layers_option = click.option("--layers", is_flag=True, help="Also look at cache.layers. Nothing is written to them.")
 
@@ -67,10 +69,8 @@ class Row(NamedTuple):
 
 
 def target_name(text: str) -> str:
-    """Return a target's usual name. An unknown word stays: another backend's kernels are listed under its name."""
-    with contextlib.suppress(KnobValueError):
-        return canonical(text)
-    return text
+    """Return the name of a target or of a card's. An unknown word stays, since it may be another backend's name."""
+    return cards.target_of(text) if cards.is_card(text) or is_name(text) else text
 
 
 def wanted(pattern: str | None, targets: tuple[str, ...]) -> Wanted:

@@ -124,8 +124,8 @@ def test_a_mistyped_target_or_prefix_is_not_passed_over(filled, tmp_path):
     knobs.cache.remote = (tmp_path / "bucket").as_uri()
     assert "warning: no entries in file://" in run("pull")
     for command in (["export", tmp_path / "bundle.tar"], ["push"], ["pull"]):
-        said = run(*command, "--target", "h100", "--target", "sm90")
-        assert said.count("warning") == 1 and "for the target 'h100'" in said
+        said = run(*command, "--target", "tpu", "--target", "sm90")
+        assert said.count("warning") == 1 and "for the target 'tpu'" in said
 
 
 def test_layers_are_pushed_on_request_and_a_pull_keeps_the_limits(bucket, filled, new_machine):

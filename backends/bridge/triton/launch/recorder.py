@@ -29,6 +29,7 @@ class _Launch(NamedTuple):
     role: str = _USED
     compiled: list[tuple[Any, Snapshot]] | None = None  # within a launch, the kernels that it compiled
     news: list[bool] | None = None  # within an autotuned call, whether each winner was new to the record
+    tuner: triton.Autotuner | None = None  # within an autotuned call, even with one candidate, its autotuner
 
 
 _recorder: Recorder | None = None
@@ -99,7 +100,9 @@ def around_function(
             first, snapshot = compiled[0] if compiled else (None, None)
             role = "candidate" if outer.role is _BENCHMARKED else None if outer.news is None else "winner"
             original, made = getattr(function, "_knobs_original", function), _made(first if kernel is None else kernel)
-            new = recorder.launched(original, args, kwargs, made, role, snapshot)
+            is_its_choice = outer.tuner is not None and outer.role is _USED and outer.tuner.base_fn is original.fn
+            tuner = outer.tuner if is_its_choice else None
+            new = recorder.launched(original, args, kwargs, made, role, snapshot, tuner)
             if role == "winner" and outer.news is not None:
                 outer.news.append(new)
 
@@ -128,10 +131,10 @@ def _would_compile(stock: Callable[..., Any], function: triton.JITFunction, args
 
 def around_autotuner(onward: Callable[..., Any], tuner: triton.Autotuner, *args: Any, **kwargs: Any) -> Any:
     """Launch an autotuned kernel by `onward`. If its winner is new to the record, list all its candidates there."""
-    if _recorder is None or len(tuner.configs) < 2:
+    if _recorder is None:
         return onward(tuner, *args, **kwargs)
     news: list[bool] = []
-    with _within(news=news):
+    with _within(news=news if len(tuner.configs) > 1 else None, tuner=tuner):
         result = onward(tuner, *args, **kwargs)
     if any(news):
         _list_candidates(tuner, args, kwargs)
