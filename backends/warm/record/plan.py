@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from knobs.backends.cache.entry import key_of
 from knobs.backends.kernels import cards, targets
@@ -73,12 +73,14 @@ class Plan:
                     seen.add(call)
                     yield running.Task(target, number, self._definitions[line["of"]], line)
 
-    def _cards(self, target: str) -> dict[str, cards.Card | None]:
+    def _cards(self, target: str) -> Mapping[str, cards.Card | None]:
         """Return, by name, the cards that were named for a target; or else one of ours that has it, if any does."""
         named = {name: cards.load(name) for name in self._names if cards.is_card(name)}
         chosen = {name: card for name, card in named.items() if card.target == target}
+        if chosen:
+            return chosen
         usual = cards.for_target(target)  # Those of one target have the same limits.
-        return chosen or {target: usual[0] if usual else None}
+        return {target: usual[0] if usual else None}
 
     def run(
         self,
