@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.backends.kernels import cards
-from knobs.backends.workers.server import MAX_GROWTH
+from knobs.backends.workers.connection import MAX_GROWTH
 from knobs.cli.main import cli
 from tests import kernels
 from tests.backends.cache.servers import redis_server
