@@ -127,8 +127,7 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
         """Triton's own are all that we need."""
 
     def add_stages(self, stages: dict[str, Any], options: CPUOptions, language: Any = None) -> None:
-        if getattr(language, "name", "TRITON") != "TRITON":
-            raise UnsupportedError("The CPU backend does not compile Gluon, which describes a GPU's own layouts.")
+        refuse_gluon(language)
         stages["ttir"] = lambda module, metadata: make_ttir(module)
         stages["c"] = lambda module, metadata: make_c(module, metadata, options)
         stages[self.binary_ext] = lambda source, metadata: self._make_binary(source, options)
@@ -140,6 +139,12 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
         if (call := compiling.current.get()) is not None and self._keyed not in (None, toolchain.state(self.arch)):
             call.outdated = True
         return binary
+
+
+def refuse_gluon(language: Any) -> None:
+    """Raise `UnsupportedError` unless a kernel's language is Triton's own."""
+    if getattr(language, "name", "TRITON") != "TRITON":
+        raise UnsupportedError("The CPU backend does not compile Gluon, which describes a GPU's own layouts.")
 
 
 def make_ttir(module: Any) -> Any:

@@ -9,11 +9,11 @@ from pathlib import Path
 _HERE = Path(__file__).resolve().parent
 
 # These only select, load and launch, so an edit of them leaves users' kernels warm.
-_NOT_GENERATING = {"__init__.py", "compiler.py", "driver.py", "errors.py", "launch.py", "revision.py", "toolchain.py"}
+_NOT_GENERATING = {"__init__", "compiler", "driver", "errors", "from_ir", "launch", "revision", "toolchain"}
 
 
 @functools.cache
 def generator_digest() -> str:
     files = sorted(path for pattern in ("*.py", "emit/*.py", "include/*.h") for path in _HERE.glob(pattern))
-    sources = [path.read_bytes() for path in files if path.name not in _NOT_GENERATING]
+    sources = [path.read_bytes() for path in files if path.stem not in _NOT_GENERATING]
     return hashlib.sha256(b"\0".join(sources)).hexdigest()
