@@ -30,7 +30,7 @@ class CPUOptions:
 
     # What Triton's front end asks every backend. Every precision of `tl.dot` is computed in full.
     backend_name: str = "cpu"
-    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5")
+    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16")
     deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
     default_dot_input_precision: str = "ieee"
     allowed_dot_input_precisions: tuple[str, ...] = ("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6")
@@ -167,10 +167,11 @@ def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
     from knobs.backends.cpu import parse, simplify
     from knobs.backends.cpu.emit import fuse
     from knobs.backends.cpu.emit.bounds import Bounds, Checks
-    from knobs.backends.cpu.emit.kernel import emit
+    from knobs.backends.cpu.emit.kernel import emit, may_wait
 
     kernel = simplify.simplify(parse.read(module))
     metadata["name"] = kernel.text("sym_name")
     metadata["source_file"] = kernel.location.file
+    metadata["may_wait"] = may_wait(kernel)
     metadata["shared"] = 1  # There is no shared memory, but callers divide by this.
     return emit(kernel, fuse.TilePlan(kernel), Bounds(kernel, Checks(options.check_bounds)))

@@ -7,9 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from knobs.backends.adapters import triton
-from knobs.backends.cpu import compiler, launch, toolchain
+from knobs.backends.cpu import compiler, launch, parse, toolchain
 from knobs.backends.cpu.errors import UnsupportedError
 from knobs.backends.kernels import front_end
+
+_MOST_AT_ONCE = 512  # More programs than a card has processors: a grid that waits for itself is seldom larger.
+_MINIMUM_OR_MAXIMUM = (2, 3)  # The numbers by which `tt.descriptor_reduce` names them.
 
 
 def runnable(
@@ -29,9 +32,13 @@ def runnable(
     metadata: dict[str, Any] = {}
     source = _to_c(src.name, text, metadata, options)
     function = launch.load(metadata["name"], toolchain.compile_kernel(source, options))
-    launcher = launch.make_launcher(src, types.SimpleNamespace(**metadata))
+    described = types.SimpleNamespace(**metadata)
+    on_the_cores = launch.make_launcher(src, described)
+    all_at_once = launch.make_launcher(src, described, _MOST_AT_ONCE)
 
     def run(x: int, y: int, z: int, *args: Any) -> None:
+        # On a card, the programs of a small grid run at the same time, so each may wait for any other.
+        launcher = all_at_once if described.may_wait and x * y * z <= _MOST_AT_ONCE else on_the_cores
         launcher(x, y, z, 0, function, None, None, None, None, *args)
 
     return run
@@ -45,9 +52,22 @@ def _to_c(name: str, text: str, metadata: dict[str, Any], options: compiler.CPUO
     if hasattr(context, "disable_multithreading"):  # Its threads would hang a child that is forked later.
         context.disable_multithreading()
     try:
-        module = compiler.make_ttir(front_end.parse(text, context))
+        module = front_end.parse(text, context)
+        if "tt.descriptor_reduce" in text:
+            _check_descriptor_atomics(module)
+        compiler.make_ttir(module)
+    except UnsupportedError:
+        raise
     except (front_end.Unreadable, RuntimeError) as error:
         raise UnsupportedError(
             f"The CPU backend cannot run {name}: Triton cannot lower its IR without a GPU's own operations ({error})."
         ) from None
     return compiler.make_c(module, metadata, options)
+
+
+def _check_descriptor_atomics(module: Any) -> None:
+    """Raise `UnsupportedError` for the atomics that only a card has. Triton's pass would print the module and fail."""
+    for op in parse.read(module).walk():
+        compares = op.name == "tt.descriptor_reduce" and op.integer("kind") in _MINIMUM_OR_MAXIMUM
+        if compares and op.operands[1].type.is_narrow_float:
+            raise op.unsupported("an atomic minimum or maximum of 16-bit floats")

@@ -61,11 +61,12 @@ def usable_cores() -> int:
     return min(cores, math.ceil(quota / period))
 
 
-def make_launcher(source: Any, metadata: Any) -> Any:
+def make_launcher(source: Any, metadata: Any, threads: int | None = None) -> Any:
+    """Return the object that launches a kernel. While `cpu.threads` is unset it uses `threads`, or one a core."""
     signature = Signature(source, metadata)
     hook_chain = getattr(triton.settings(), "HookChain", None)
     return toolchain.runtime().Launcher(
-        signature.layout, signature, cpu, hook_chain, usable_cores(), signature.addresses_storages
+        signature.layout, signature, cpu, hook_chain, threads or usable_cores(), signature.addresses_storages
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from knobs.backends.cpu.ir import BITS, INT_BITS, Block, Op, Type, Value, make, unquote
 
 _SEARCH_DEPTH = 14
+_E2M1 = 4  # The number by which `tt.dot_scaled` names the format of 4-bit floats.
 
 
 def simplify(module: Op) -> Op:
@@ -19,7 +20,7 @@ def simplify(module: Op) -> Op:
     for op in reversed(list(kernel.walk())):
         _check_types(op)
         op.regions = [_in_flow_order(region, op) for region in op.regions]
-    for rewrite in (_carry_offsets, _follow_memory, _widen_sum, _widen_dot):
+    for rewrite in (_carry_offsets, _follow_memory, _widen_sum, _unscale_dot, _widen_dot):
         _rewrite(kernel, rewrite)
     _hoist_conversions(kernel)
     return kernel
@@ -215,6 +216,38 @@ def _widen_sum(op: Op) -> list[Op]:
     body.ops = [make("arith.addf", body.args, Value(Type("f32")), op), end]
     end.operands = [body.ops[0].result]
     return _computed_in(op, "f32")
+
+
+def _unscale_dot(op: Op) -> list[Op]:
+    """Turn `tt.dot_scaled` into a plain product of its operands, each unpacked and scaled in f32."""
+    if op.name != "tt.dot_scaled":
+        return [op]
+    left, right, addend, *given = op.operands
+    left_scales = op.integers("operandSegmentSizes")[3]
+    rank = len(op.result.type.shape)
+    before = [
+        _dequantized(op, left, given[:left_scales], rank - 1, op.integer("a_elem_type"), op.flag("lhs_k_pack")),
+        _dequantized(op, right, given[left_scales:], rank - 2, op.integer("b_elem_type"), op.flag("rhs_k_pack")),
+    ]
+    return [*before, make("tt.dot", [before[0].result, before[1].result, addend], op.result, op)]
+
+
+def _dequantized(dot: Op, tile: Value, scales: list[Value], k_axis: int, format: int, packs_k: bool) -> Op:
+    """Return the operation that gives one operand of `tt.dot_scaled` in f32. `scales` has its scale, if it has one."""
+    shape, attrs = list(tile.type.shape), {"k_axis": str(k_axis)}
+    if format == _E2M1:
+        last = len(shape) - 1
+        other_axis = last - 1 if k_axis == last else last
+        packed_axis = k_axis if packs_k else other_axis
+        shape[packed_axis] *= 2
+        attrs["packed_axis"] = str(packed_axis)
+    elif not tile.type.is_narrow_float:
+        raise dot.unsupported(f"an operand of the type {tile.type.element}")
+    for scale in scales:
+        has_rows = list(scale.type.shape[:-1]) == shape[:k_axis] + shape[k_axis + 1 :]
+        if not has_rows or scale.type.shape[-1] > shape[k_axis] or scale.type.element not in ("i8", "f8E4M3FN"):
+            raise dot.unsupported(f"{scale.type.element} scales of the shape {list(scale.type.shape)} for {shape}")
+    return make("knobs.dequantize", [tile, *scales], Value(Type("f32", tuple(shape)), tile.hint), dot, **attrs)
 
 
 def _widen_dot(op: Op) -> list[Op]:

@@ -33,7 +33,7 @@ def print_values(writer: Writer, op: Op) -> None:
 
 def _format(type: Type, text: str, is_signed: bool, in_hex: bool) -> tuple[str, str]:
     if in_hex or type.element == "ptr":
-        bits = f"{type.element}_bits({text})" if type.element in ("f32", "f64") else scalar.unsigned(type, text)
+        bits = scalar.to_bits(type, text)
         return f"0x%0{max(BITS[type.element] // 4, 1)}llx", f"(unsigned long long){bits}"
     if type.element in FLOAT_BITS:
         return "%f", f"(f64){scalar.widened(type, text)}"

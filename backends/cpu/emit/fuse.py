@@ -39,9 +39,12 @@ class Reader(NamedTuple):
 
 def writes(op: Op) -> bool:
     """Whether `op` changes memory, or waits for another program to change it."""
-    return any(
-        inner.name in _WRITES or inner.name.startswith("tt.atomic") or inner.flag("isVolatile") for inner in op.walk()
-    )
+    for inner in op.walk():
+        if inner.name in _WRITES or inner.name.startswith("tt.atomic") or inner.flag("isVolatile"):
+            return True
+        if inner.name == "tt.elementwise_inline_asm" and not inner.flag("pure"):  # It may be a barrier.
+            return True
+    return False
 
 
 def regroups(op: Op) -> bool:
@@ -127,7 +130,7 @@ class TilePlan:
                     depth[operand] = max(depth[operand], depth[result] + 1)
                 if len(fused) < len(op.results) or not op.results:
                     self._readers[operand].add(Reader(op, 0 if scalar.supports(op) or op.name == "tt.reduce" else slot))
-                if op.name in ("tt.broadcast", "tt.gather") or not spread.isdisjoint(fused):
+                if op.name in ("tt.broadcast", "tt.gather", "knobs.dequantize") or not spread.isdisjoint(fused):
                     spread.add(operand)
                 if regroups(op):
                     self._flat.add(operand)

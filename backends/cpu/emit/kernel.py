@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from knobs.backends.cpu.emit import debug, libdevice, memory, scalar, tiles
+from knobs.backends.cpu.emit import assembly, debug, libdevice, memory, scalar, tiles
 from knobs.backends.cpu.emit.bounds import Bounds
 from knobs.backends.cpu.emit.fuse import VIEWS, TilePlan, converts_halves, moves_data
 from knobs.backends.cpu.emit.writer import Writer, flatten
@@ -25,7 +25,8 @@ def emit(kernel: Op, plan: TilePlan, bounds: Bounds) -> str:
     writer = Writer(plan, bounds)
     kinds = "".join(_argument(writer, arg, slot) for slot, arg in enumerate(kernel.blocks[0].args))
     _Emitter(writer).region(kernel.regions[0], [])
-    may_wait = int(any(map(_may_wait, kernel.walk())))
+    if may_wait(kernel):
+        writer.declarations.append("u32 rounds = 0;")
     name = scalar.string(kernel.text("sym_name"))
     return "\n".join(
         [
@@ -37,13 +38,18 @@ def emit(kernel: Op, plan: TilePlan, bounds: Bounds) -> str:
             "}",
             "",
             f'KERNEL(.name = {name}, .run = run, .arguments = "{kinds}", .arena_size = {writer.arena_size},',
-            f"       .checks_bounds = {bounds.checks.name}, .may_wait = {may_wait});",
+            f"       .checks_bounds = {bounds.checks.name}, .may_wait = {int(may_wait(kernel))});",
             "",
         ]
     )
 
 
-def _may_wait(op: Op) -> bool:
+def may_wait(kernel: Op) -> bool:
+    """Return whether a program of this kernel may wait for another one."""
+    return any(map(_waits, kernel.walk()))
+
+
+def _waits(op: Op) -> bool:
     """Whether `op` may go on until another program has done something."""
     if op.name != "scf.while":
         return op.name == "tt.atomic_poll"
@@ -90,6 +96,8 @@ class _Emitter:
             "tt.scan": partial(tiles.scan, writer, apply=self.apply),
             "tt.map_elementwise": partial(tiles.map_elementwise, writer, apply=self.apply),
             "tt.dot": partial(tiles.dot, writer),
+            "knobs.dequantize": partial(tiles.dequantize, writer),
+            "tt.elementwise_inline_asm": partial(assembly.inline_assembly, writer),
             "tt.join": partial(tiles.join, writer),
             "tt.cat": partial(tiles.concatenate, writer),
             "tt.gather": partial(tiles.gather, writer),
@@ -251,7 +259,7 @@ class _Emitter:
         for result, arg in zip(op.results, body.args, strict=True):
             writer.names[result] = writer.declare(arg)
         with writer.block("for (;;)"):
-            if _may_wait(op):
+            if _waits(op):
                 writer.line("STOP_IF_FAILED();")
             condition, *values = self.operations(test).operands
             self.assign(body.args, values)

@@ -1,8 +1,9 @@
-"""libdevice on the CPU.
+"""Gives the C for the functions of NVIDIA's and AMD's device libraries, in the notation of `scalar`.
 
-Kernels call Triton's own CUDA wrappers, which choose a symbol by argument types. This is the table from those symbols
-to C, in the notation of `scalar`.
+Kernels call Triton's own wrappers, which choose a symbol by argument types. The table goes by NVIDIA's names.
 """
+
+import re
 
 from knobs.backends.cpu.ir import Op
 
@@ -70,6 +71,11 @@ _TABLE = {
     "mul64hi": "(__int128){0} * {1} >> 64",
     "umulhi": "mulhi_u32({0}, {1})",
     "umul64hi": "mulhi_u64({0}, {1})",
+    "byte_perm": "permute_bytes({0}, {1}, {2} & 0x7777)",
+    "mul24": "((i32)({u0} << 8) >> 8) * ((i32)({u1} << 8) >> 8)",
+    "umul24": "({u0} & 0xFFFFFF) * ({u1} & 0xFFFFFF)",
+    "sad": "({0} > {1} ? {0} - {1} : {1} - {0}) + {2}",
+    "usad": "({u0} > {u1} ? {u0} - {u1} : {u1} - {u0}) + {2}",
     "hadd": "((i64){0} + {1}) >> 1",
     "rhadd": "((i64){0} + {1} + 1) >> 1",
     "uhadd": "((u64){u0} + {u1}) >> 1",
@@ -94,10 +100,33 @@ _TABLE = {
     },
 }
 
+_AMD_SYMBOL = re.compile(r"(?:__ocml_|__ockl_|__triton_hip_)(\w+?)(?:_f32|_f64)?")
+# NVIDIA's names for the functions that AMD names otherwise.
+_FROM_AMD = {
+    "i0": "cyl_bessel_i0",
+    "i1": "cyl_bessel_i1",
+    "pown": "powi",
+    "iabs": "abs",
+    "isnan": "isnanf",
+    "isinf": "isinff",
+    "isfinite": "finitef",
+    "signbit": "signbitf",
+    "clz_u32": "clz",
+    "clz_u64": "clzll",
+    "popcount_u32": "popc",
+    "popcount_u64": "popcll",
+}
+
 
 def template(op: Op) -> str:
+    """Return the C template for a call of an external function. Raise `UnsupportedError` for an unknown one."""
     symbol = op.text("symbol")
-    found = _TABLE.get(symbol.removeprefix("__nv_")) if symbol.startswith("__nv_") else None
-    if found is None:
+    amd = _AMD_SYMBOL.fullmatch(symbol)
+    name = ""
+    if amd:
+        name = _FROM_AMD.get(amd[1], amd[1])
+    elif symbol.startswith("__nv_"):
+        name = symbol.removeprefix("__nv_")
+    if name not in _TABLE:
         raise op.unsupported(f"the external function {symbol}")
-    return found
+    return _TABLE[name]

@@ -12,7 +12,14 @@ from collections.abc import Callable, Sequence
 from knobs.backends.cpu.emit import libdevice
 from knobs.backends.cpu.ir import BITS, INT_BITS, Op, Type, size_of
 
-_NARROW_NAMES = {"f16": "f16", "bf16": "bf16", "f8E5M2": "e5m2", "f8E4M3FN": "e4m3"}
+_NARROW_NAMES = {
+    "f16": "f16",
+    "bf16": "bf16",
+    "f8E5M2": "e5m2",
+    "f8E4M3FN": "e4m3",
+    "f8E5M2FNUZ": "e5m2fnuz",
+    "f8E4M3FNUZ": "e4m3fnuz",
+}
 
 # {0}, {1}, {2}: the operands. {s0}, {u0}: an integer read as signed or unsigned. {f}: the float type that we compute
 # in. {x}: its suffix in libm. {w}: the result's width.
@@ -63,8 +70,8 @@ _TEMPLATES = {
     "tt.precise_sqrt": "__builtin_sqrt{x}({0})",
 }
 INT_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-_SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_FLOAT_PREDICATES = (
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+FLOAT_PREDICATES = (
     *("0", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"),
     *("({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})", "!(({0} < {1}) | ({0} > {1}))"),
     *("!({0} <= {1})", "!({0} < {1})", "!({0} >= {1})", "!({0} > {1})", "{0} != {1}"),
@@ -102,6 +109,18 @@ def narrowed(type: Type, text: str) -> str:
     """The reverse of `widened`."""
     if type.is_narrow_float:
         return f"f32_to_{_NARROW_NAMES[type.element]}({text})"
+    return f"({text}) & 1" if type.element == "i1" else text
+
+
+def to_bits(type: Type, text: str) -> str:
+    """Return the C for the bits of an element, as an unsigned integer."""
+    return f"{type.element}_bits({text})" if type.element in ("f32", "f64") else unsigned(type, text)
+
+
+def from_bits(type: Type, text: str) -> str:
+    """Return the C for the element whose bits are the lowest ones of the integer `text`."""
+    if type.element in ("f32", "f64"):
+        return f"{type.element}_from_bits({text})"
     return f"({text}) & 1" if type.element == "i1" else text
 
 
@@ -151,7 +170,7 @@ def _fill(template: str, op: Op, args: Sequence[str]) -> str:
 def _compare_integers(op: Op, args: Sequence[str]) -> str:
     predicate = INT_PREDICATES[op.integer("predicate")]
     read = unsigned if predicate.startswith("u") else signed
-    return f" {_SYMBOLS[predicate[-2:]]} ".join(read(op.operands[0].type, arg) for arg in args)
+    return f" {COMPARISONS[predicate[-2:]]} ".join(read(op.operands[0].type, arg) for arg in args)
 
 
 def _convert_float(op: Op, args: Sequence[str]) -> str:
@@ -192,7 +211,7 @@ def _add_pointer(op: Op, args: Sequence[str]) -> str:
 
 _SPECIAL: dict[str, Callable[[Op, Sequence[str]], str]] = {
     "arith.cmpi": _compare_integers,
-    "arith.cmpf": lambda op, args: _fill(_FLOAT_PREDICATES[op.integer("predicate")], op, args),
+    "arith.cmpf": lambda op, args: _fill(FLOAT_PREDICATES[op.integer("predicate")], op, args),
     "arith.select": lambda op, args: "{} ? {} : {}".format(*args),
     "arith.extf": _convert_float,
     "arith.truncf": _convert_float,

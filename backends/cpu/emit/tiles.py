@@ -205,6 +205,25 @@ def _row_table(writer: Writer, tile: Value) -> str:
     return table
 
 
+def dequantize(writer: Writer, op: Op) -> None:
+    """Write the f32 tile that an operand of `tl.dot_scaled` stands for. `simplify` makes this operation."""
+    tile, *scales = op.operands
+    shape, k_axis = op.result.type.shape, op.integer("k_axis")
+    writer.declare(op.result)
+    with writer.nest(shape, vector=True) as index:
+        if "packed_axis" in op.attrs:  # A byte holds two 4-bit floats, the first in its low bits.
+            position = index[op.integer("packed_axis")]
+            pair = writer.element(tile, with_axis(index, op.integer("packed_axis"), f"({position} >> 1)"))
+            number = f"e2m1_to_f32({pair} >> 4 * ({position} & 1))"
+        else:
+            number = scalar.widened(tile.type, writer.element(tile, index))
+        for scale in scales:
+            group = f"({index[k_axis]} / {shape[k_axis] // scale.type.shape[-1]})"
+            factor = writer.element(scale, (*_without(index, k_axis), group))
+            number += f" * e8m0_to_f32({factor})" if scale.type.element == "i8" else f" * e4m3_to_f32({factor})"
+        writer.line(f"{writer.slot(op.result, index)} = {number};")
+
+
 def transpose(writer: Writer, op: Op) -> None:
     tile = op.operands[0]
     rows, columns = tile.type.shape

@@ -36,6 +36,7 @@
 #define STOP_IF_FAILED() \
   do { \
     if (__atomic_load_n(program->launch_failed, __ATOMIC_RELAXED)) return; \
+    if (++rounds % 1024 == 0) sched_yield(); /* There may be more threads than cores. */ \
     __asm__ volatile("" ::: "memory"); \
   } while (0)
 
@@ -52,3 +53,4 @@ INLINE int in_range(struct range range, u64 address, u64 size) {
 }
 
 int dprintf(int descriptor, const char *format, ...);
+int sched_yield(void);

@@ -47,6 +47,10 @@ INLINE f32 e4m3_to_f32(u8 x) {
   return f32_from_bits(pick(magnitude == 0x7F, 0x7FC00000, widen(magnitude, 3, 7)) | (u32)(x & 0x80) << 24);
 }
 
+INLINE f32 e2m1_to_f32(u8 x) { return f32_from_bits(widen(x & 7, 1, 1) | (u32)(x & 8) << 28); }
+// A scale is a power of two from 2^-127 on, or NaN.
+INLINE f32 e8m0_to_f32(u8 x) { return f32_from_bits((u32)x << 23 | pick((x == 0) | (x == 0xFF), 0x400000, 0)); }
+
 // What is too large becomes `largest`, and infinity becomes `infinity`. As on a GPU, 8-bit floats saturate.
 #define NARROWING(name, Bits, fraction, bias, to_nearest, largest, infinity) \
   INLINE Bits name(f32 x) { \
@@ -61,6 +65,22 @@ NARROWING(f32_to_e5m2, u8, 2, 15, 1, 0x7B, 0x7B)
 NARROWING(f32_to_e5m2_rtz, u8, 2, 15, 0, 0x7B, 0x7C)
 NARROWING(f32_to_e4m3, u8, 3, 7, 1, 0x7E, 0x7E)
 NARROWING(f32_to_e4m3_rtz, u8, 3, 7, 0, 0x7E, 0x7E)
+
+// AMD's 8-bit floats have no infinity and no -0, whose bits are their NaN. What is too large but finite saturates.
+#define FNUZ_NARROWING(name, fraction, bias, to_nearest) \
+  INLINE u8 name(f32 x) { \
+    i32 magnitude = f32_bits(x) & ~SIGN, bits = narrow(magnitude, fraction, bias, to_nearest); \
+    u32 sign = pick(bits != 0, (f32_bits(x) & SIGN) >> 24, 0); \
+    return pick(magnitude >= (i32)INFINITE, 0x80, (bits < 0x7F ? bits : 0x7F) | sign); \
+  }
+#define FNUZ(name, fraction, bias) \
+  INLINE f32 name##_to_f32(u8 x) { \
+    return f32_from_bits(pick(x == 0x80, 0x7FC00000, widen(x & 0x7F, fraction, bias) | (u32)(x & 0x80) << 24)); \
+  } \
+  FNUZ_NARROWING(f32_to_##name, fraction, bias, 1) \
+  FNUZ_NARROWING(f32_to_##name##_rtz, fraction, bias, 0)
+FNUZ(e4m3fnuz, 3, 8)
+FNUZ(e5m2fnuz, 2, 16)
 
 INLINE u16 f32_to_bf16(f32 x) { return pick(x != x, ~SIGN, f32_bits(x) + 0x7FFF + (f32_bits(x) >> 16 & 1)) >> 16; }
 INLINE u16 f32_to_bf16_rtz(f32 x) { return pick(x != x, ~SIGN, f32_bits(x)) >> 16; }
@@ -108,6 +128,17 @@ FLOAT_FUNCTIONS(f64)
 
 INLINE u32 mulhi_u32(u32 a, u32 b) { return (u64)a * b >> 32; }
 INLINE u64 mulhi_u64(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
+
+// Returns four of the eight bytes of `low` and `high`. In each nibble of `choice`, three bits name a byte, and the
+// fourth asks for eight copies of that byte's sign in its place.
+INLINE u32 permute_bytes(u32 low, u32 high, u32 choice) {
+  u32 result = 0;
+  _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++, choice >>= 4) {
+    i8 byte = pick((choice & 4) != 0, high, low) >> 8 * (choice & 3);
+    result |= (u32)(u8)(choice & 8 ? byte >> 7 : byte) << 8 * i;
+  }
+  return result;
+}
 
 INLINE u64 reverse_bits(u64 x) {
   x = (x >> 1 & 0x5555555555555555) | (x & 0x5555555555555555) << 1;

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import knobs
-from tests.backends.cpu import generated, kernels
+from tests.backends.cpu import generated, kernels, ptx_cases
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +53,17 @@ def test_matmul():
 def test_attention():
     args = (*torch.randn(4, 3, 101, 32).half(), 101, 0.3, True, 32, 32, 16)
     assert_close(*on_both(kernels.attention, (4, 3), *args), atol=2e-3, rtol=2e-3)
+
+
+def test_the_card_gives_what_we_expect_of_inline_ptx():
+    """`test_assembly.py` holds the CPU to the same results. Some of the pieces need compute capability 9."""
+    words = ptx_cases.inputs()
+    cases = ptx_cases.exact(words)
+    args = ptx_cases.arguments(cases, words.cuda())
+    with knobs.runtime.scope(backend="auto"):
+        ptx_cases.each[(ptx_cases.COUNT // 128,)](*args)
+    wrong = ptx_cases.mismatches(cases, args[1].cpu())
+    assert not wrong, str(wrong)
 
 
 def test_a_gpu_tensor_is_refused():

@@ -443,7 +443,7 @@ def test_a_failure_ends_programs_that_wait_for_it():
 
 @triton.jit
 def with_assembly(x):
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return tl.inline_asm_elementwise("mov.b32 $0, %laneid;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch.testing import assert_close
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra.hip import libdevice as hip_libdevice
 
 import knobs
 from knobs.backends import cpu
@@ -174,6 +175,9 @@ LIBDEVICE = {
     "j1(x)": S.bessel_j1,
     "ldexp(x, 3)": lambda x: x * 8,
     "mul_rn(x, x)": lambda x: x * x,
+    "byte_perm((x * 16).to(tl.int32), 0x500, 0x6650)": lambda x: ((x * 16).int() & 255) + 0x500,
+    "mul24((x * 16).to(tl.int32), 0x1000003)": lambda x: x * 48,
+    "sad((x * 16).to(tl.int32), 5, tl.full((), 2, tl.uint32))": lambda x: (x * 16 - 5).abs() + 2,
     "popc(x.to(tl.int32) & 3)": lambda x: (x.int() & 1) + (x.int() >> 1 & 1),
 }
 
@@ -198,7 +202,9 @@ def test_every_libdevice_symbol_that_we_claim_builds(compiler):
     types = {"fp32": "f32", "fp64": "f64", "int32": "i32", "uint32": "i32", "int64": "i64", "uint64": "i64"}
     pattern = r'\(((?:\s*core.dtype\("\w+"\),?\s*)+)\):\s*\(("\w+"), core.dtype\("(\w+)"\)'
     functions = []
-    for arguments, symbol, returned in re.findall(pattern, inspect.getsource(cuda_libdevice)):
+    for arguments, symbol, returned in re.findall(
+        pattern, "".join(map(inspect.getsource, (cuda_libdevice, hip_libdevice)))
+    ):
         operands = [Value(Type(types[name])) for name in re.findall(r'"(\w+)"', arguments)]
         op = Op("tt.extern_elementwise", operands, [Value(Type(types[returned]))], {"symbol": symbol})
         names = "abcd"[: len(operands)]
@@ -206,7 +212,7 @@ def test_every_libdevice_symbol_that_we_claim_builds(compiler):
         with contextlib.suppress(cpu.UnsupportedError):
             body = scalar.expression(op, names)
             functions.append(f"{types[returned]} case_{len(functions)}({parameters}) {{ return {body}; }}")
-    assert len(functions) > 200
+    assert len(functions) > 320
     with knobs.build.scope(cc=compiler, cflags="-Wl,--no-undefined"):
         binary = toolchain.compile_kernel("\n".join(['#include "kernel.h"', *functions]), CPUOptions(opt_level=0))
     assert b"case_200" in binary
