@@ -1,7 +1,8 @@
 """Runs `@triton.jit` kernels on the CPU, compiled to native code.
 
 A kernel goes through `parse`, `simplify` and `emit` to C, then through `toolchain` to a shared
-object, which `launch` runs on a pool of threads. `compiler` and `driver` present these to Triton.
+object, which `launch` runs on a pool of threads. `compiler` and `driver` present these to Triton,
+and `from_ir` runs IR that was made for a GPU.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def deactivate() -> None:
 
 
 def target(arch: str | None = None) -> Any:
-    """A target for `triton.compile`, which needs no `activate()`. `arch` stands in for `cpu.arch`."""
+    """Return a target for `triton.compile`, which needs no `activate()`. `arch` stands in for `cpu.arch`."""
     from knobs.backends.cpu.compiler import make_target
 
     state.using()
@@ -42,7 +43,9 @@ def target(arch: str | None = None) -> Any:
 
 
 def launch_count() -> int:
-    """How many kernels this process has launched on the CPU."""
+    """Return how many kernels this process has launched on the CPU."""
     from knobs.backends.cpu import toolchain
 
-    return int(toolchain.runtime().launches()) if toolchain.runtime.cache_info().currsize else 0
+    if not toolchain.runtime.cache_info().currsize:  # Nothing has been launched, so do not build the runtime.
+        return 0
+    return int(toolchain.runtime().launches())

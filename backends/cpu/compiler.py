@@ -1,4 +1,4 @@
-"""The compiler half of the backend, as Triton sees it: options, and the stages `ttir`, `c` and `so`."""
+"""Presents the CPU backend's compiler to Triton: its options, and the stages `ttir`, `c` and `so`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from knobs.namespaces import cpu
 
 @dataclasses.dataclass(frozen=True)
 class CPUOptions:
+    """The options of one compile. They are also the keywords that a launch accepts."""
+
     arch: str = "native"
     opt_level: int = 2
     fast_math: bool = False
@@ -57,13 +59,16 @@ class CPUOptions:
 
 
 def make_target(arch: str | None = None) -> Any:
-    """With the machine's kind as its `arch`, a target leaves the choice of processor to `cpu.arch`."""
+    """Return a target for a processor. Without `arch`, it leaves the choice of processor to `cpu.arch`."""
     return triton.make_target("cpu", arch or platform.machine(), 1)
 
 
 class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
+    """The compiler that Triton uses for a CPU target."""
+
     supports_tensor_descriptors = True
-    _keyed: tuple[str, object] | None = None
+    #: The toolchain's state when `hash` was last called.
+    _state_in_key: tuple[str, object] | None = None
 
     @staticmethod
     def supports_target(target: Any) -> bool:
@@ -76,14 +81,17 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
 
     @property
     def arch(self) -> str:
+        """The processor to compile for: the one that the target names, or else `cpu.arch`."""
         return cpu.arch if self.target.arch in ("", None, platform.machine()) else str(self.target.arch)
 
     def hash(self) -> str:
+        """Return the backend's part of a kernel's key: the toolchain and the `cpu` knobs."""
         settings = (self.arch, cpu.opt_level, cpu.fast_math, cpu.check_bounds, self.binary_ext)
-        self._keyed = toolchain.state(self.arch)
-        return f"{self._keyed[0]}-{settings}"
+        self._state_in_key = toolchain.state(self.arch)
+        return f"{self._state_in_key[0]}-{settings}"
 
     def parse_options(self, options: dict[str, Any]) -> CPUOptions:
+        """Return the options of a compile, with the knobs as defaults. Raise for one that cannot be honoured."""
         chosen = {
             "arch": self.arch,
             "opt_level": cpu.opt_level,
@@ -92,7 +100,8 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
             "enable_fp_fusion": triton.settings().language.default_fp_fusion,
         }
         for field in dataclasses.fields(CPUOptions):
-            if (value := options.get(field.name)) is not None:
+            value = options.get(field.name)
+            if value is not None:
                 chosen[field.name] = tuple(value) if isinstance(value, list) else value
         if getattr(triton.settings().language, "force_disable_fp_fusion", False):
             chosen["enable_fp_fusion"] = False
@@ -107,7 +116,8 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
                 "The CPU backend cannot honour launch_cooperative_grid=True: it runs only as many programs at once "
                 "as it has threads. Split the kernel into two launches where it waits for the whole grid."
             )
-        if mode := chosen.get("instrumentation_mode"):
+        mode = chosen.get("instrumentation_mode")
+        if mode:
             raise KnobValueError(
                 f"compilation.instrumentation_mode={mode!r} instruments GPU code, and the CPU backend cannot apply it. "
                 "Unset it (TRITON_INSTRUMENTATION_MODE); cpu.check_bounds checks memory accesses here."
@@ -121,22 +131,26 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
         return {"min_dot_size": lambda left, right: (1, 1, 1)}
 
     def get_module_map(self) -> dict[str, ModuleType]:
+        """Return the module that stands for `libdevice`. `emit.libdevice` has the C for its functions."""
         return {"triton.language.extra.libdevice": triton.cuda_libdevice()}
 
     def load_dialects(self, context: Any) -> None:
-        """Triton's own are all that we need."""
+        """Load nothing: the backend needs only Triton's own dialects."""
 
     def add_stages(self, stages: dict[str, Any], options: CPUOptions, language: Any = None) -> None:
         refuse_gluon(language)
         stages["ttir"] = lambda module, metadata: make_ttir(module)
         stages["c"] = lambda module, metadata: make_c(module, metadata, options)
         stages[self.binary_ext] = lambda source, metadata: self._make_binary(source, options)
-        if hook := getattr(triton.settings().runtime, "add_stages_inspection_hook", None):
+        hook = getattr(triton.settings().runtime, "add_stages_inspection_hook", None)
+        if hook:
             hook(self, stages, options, language, None)
 
     def _make_binary(self, source: str, options: CPUOptions) -> bytes:
+        """Compile a kernel's C. If the toolchain has changed since the key was made, mark the compile as outdated."""
         binary = toolchain.compile_kernel(source, options)
-        if (call := compiling.current.get()) is not None and self._keyed not in (None, toolchain.state(self.arch)):
+        call = compiling.current.get()
+        if call is not None and self._state_in_key not in (None, toolchain.state(self.arch)):
             call.outdated = True
         return binary
 
@@ -148,14 +162,16 @@ def refuse_gluon(language: Any) -> None:
 
 
 def make_ttir(module: Any) -> Any:
+    """Run Triton's own passes on the front end's module, and return it."""
     from knobs.backends.cpu.parse import PASSES
 
     manager = triton.native().ir.pass_manager(module.context)
     manager.enable_debug()
     for path in PASSES:
         group, name = path.split(".")
-        if add := getattr(getattr(triton.native().passes, group), name, None):
-            add(manager)
+        add_pass = getattr(getattr(triton.native().passes, group), name, None)
+        if add_pass:
+            add_pass(manager)
     try:
         manager.run(module, "make_ttir")
     except TypeError:  # Before Triton 3.6, a pipeline has no name.
@@ -164,6 +180,7 @@ def make_ttir(module: Any) -> Any:
 
 
 def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
+    """Return the C for a module that `make_ttir` has lowered, and add what a launcher needs to `metadata`."""
     from knobs.backends.cpu import parse, simplify
     from knobs.backends.cpu.emit import fuse
     from knobs.backends.cpu.emit.bounds import Bounds, Checks

@@ -1,4 +1,4 @@
-"""The driver half of the backend, as Triton sees it."""
+"""Presents the CPU to Triton as a device: its driver, properties and timing events."""
 
 from __future__ import annotations
 
@@ -12,20 +12,25 @@ from knobs.backends.cpu.compiler import make_target
 from knobs.namespaces import cpu
 
 DEVICE = "cpu"  # The key of a kernel's `device_caches`, which must differ from every GPU's number.
-_PLENTY = 2**31 - 1
+_NO_LIMIT = 2**31 - 1
 
 
 class Utils:
+    """Loads kernels and describes the device. `displaced` is the GPU's driver that was active before, if any."""
+
     def __init__(self, displaced: Any) -> None:
         self._displaced = displaced
 
     def load_binary(self, name: str, binary: bytes, shared: int, device: Any) -> tuple[int, int, int, int, int]:
-        """The module, the function, registers (callers divide by them), spills, and the most threads a block."""
+        """Load a kernel. Return its module, function, registers, spills and the most threads in a block.
+
+        The count of registers is 1, since callers divide by it.
+        """
         function = launch.load(name, binary)
-        return function, function, 1, 0, _PLENTY
+        return function, function, 1, 0, _NO_LIMIT
 
     def unload_module(self, module: Any) -> None:
-        """Our kernels never ask, so this is a GPU's, loaded before we took over."""
+        """Unload a module of the displaced driver. The CPU's own kernels are never unloaded."""
         if self._displaced is not None:
             self._displaced.utils.unload_module(module)
 
@@ -38,11 +43,11 @@ class Utils:
         }
 
     def set_printf_fifo_size(self, size: int) -> None:
-        """`tl.device_print` has no buffer to overflow here."""
+        """Do nothing: `tl.device_print` has no buffer to overflow here."""
 
 
 class Event:
-    """A launch has ended when it returns, so an event is a reading of the clock."""
+    """Stands in for `torch.cuda.Event`. It reads the clock, since a launch has ended when it returns."""
 
     def __init__(self, enable_timing: bool = True) -> None:
         self._seconds = 0.0
@@ -58,7 +63,7 @@ class Event:
 
 
 class DeviceInterface:
-    """The part of `torch.cuda` that `triton.testing` uses."""
+    """Stands in for the part of `torch.cuda` that `triton.testing` uses."""
 
     Event = Event
 
@@ -72,6 +77,8 @@ class DeviceInterface:
 
 
 class CPUDriver(triton.backends().driver.DriverBase):  # type: ignore[misc]
+    """The driver that Triton uses while `runtime.backend` is "cpu"."""
+
     launcher_cls = staticmethod(launch.make_launcher)
 
     def __init__(self, displaced: Any = None) -> None:
@@ -103,7 +110,7 @@ class CPUDriver(triton.backends().driver.DriverBase):  # type: ignore[misc]
         return triton.default_benchmark()
 
     def get_empty_cache_for_benchmark(self) -> None:
-        """Kernels are timed with warm caches: to empty a shared last level would take longer than most of them."""
+        """Return no buffer, so that kernels are timed with warm caches. To empty those would outlast most kernels."""
 
     def clear_cache(self, cache: None) -> None:
         pass

@@ -1,4 +1,4 @@
-"""What the CPU backend raises."""
+"""The errors that the CPU backend raises."""
 
 from knobs.core.errors import KnobError
 

@@ -1,4 +1,4 @@
-"""What the C compiler is told when it compiles a kernel."""
+"""Chooses the C compiler's flags for a kernel."""
 
 from __future__ import annotations
 
@@ -10,12 +10,18 @@ _FAST_MATH = ("-DKNOBS_FAST_MATH", "-freciprocal-math", "-fno-signed-zeros")
 
 
 def arch_flags(arch: str) -> tuple[str, ...]:
+    """Return the flags that select the processor which `cpu.arch` names."""
     on_x86 = platform.machine() == "x86_64"
-    choice = () if arch == "generic" else (f"-march={arch}" if on_x86 or arch.startswith("armv") else f"-mcpu={arch}",)
-    return (*choice, "-mprefer-vector-width=512") if on_x86 else choice
+    flags = []
+    if arch != "generic":
+        flags.append(f"-march={arch}" if on_x86 or arch.startswith("armv") else f"-mcpu={arch}")
+    if on_x86:
+        flags.append("-mprefer-vector-width=512")
+    return tuple(flags)
 
 
 def kernel_flags(arch: str, opt_level: int, fp_fusion: bool, fast_math: bool) -> tuple[str, ...]:
+    """Return all flags for a kernel with these options."""
     return (
         *(f"-O{opt_level}", "-ftree-vectorize", "-std=gnu11", "-nostartfiles"),
         "-Werror=implicit-function-declaration",

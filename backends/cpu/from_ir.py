@@ -45,7 +45,7 @@ def runnable(
 
 
 def _to_c(name: str, text: str, metadata: dict[str, Any], options: compiler.CPUOptions) -> str:
-    """Return the C for the front end's output, and fill in `metadata`."""
+    """Return the C for the front end's output, and add what a launcher needs to `metadata`."""
     ir = triton.native().ir
     context = ir.context()
     ir.load_dialects(context)

@@ -1,4 +1,4 @@
-"""Triton IR as plain Python objects: what the parser makes and every later stage reads."""
+"""Holds Triton's IR as plain Python objects, which `parse` makes and the rest of the backend reads."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ BITS = {**INT_BITS, **FLOAT_BITS, "ptr": 64}
 
 
 def size_of(element: str) -> int:
-    """The bytes that one element takes in memory."""
+    """Return the bytes that one element takes in memory."""
     return max(BITS[element] // 8, 1)
 
 
 @dataclass(frozen=True)
 class Type:
-    """A scalar (empty shape) or a tile. All extents of a tile are powers of two."""
+    """The type of a scalar (empty shape) or of a tile. All extents of a tile are powers of two."""
 
     element: str
     shape: tuple[int, ...] = ()
@@ -42,12 +42,14 @@ class Type:
 
     @property
     def is_narrow_float(self) -> bool:
-        """Whether C has no such type, so that we hold its bits and compute in `float`."""
+        """Whether this is a float of under 32 bits. C has none, so we hold its bits and compute in `float`."""
         return FLOAT_BITS.get(self.element, 32) < 32
 
 
 @dataclass(frozen=True)
 class Location:
+    """A line of the user's source. It is empty where the IR names none."""
+
     file: str = ""
     line: int = 0
 
@@ -55,14 +57,14 @@ class Location:
         return f"{self.file}:{self.line}" if self.file else "an unknown line"
 
     def quoted(self) -> str:
-        """The file and line, followed by the line's text where it can be read."""
+        """Return the file and line, followed by the line's text where it can be read."""
         text = linecache.getline(self.file, self.line).strip()
         return f"{self}\n    {text}" if text else str(self)
 
 
 @dataclass(eq=False)
 class Value:
-    """The result of `op`, or an argument of a block when `op` is None."""
+    """A result of `op`, or an argument of a block if `op` is None. `hint` is its name in the user's source."""
 
     type: Type
     hint: str = ""
@@ -71,12 +73,16 @@ class Value:
 
 @dataclass(eq=False)
 class Block:
+    """A sequence of operations, the last of which returns or jumps."""
+
     args: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Op:
+    """One operation. Its attributes are kept as MLIR prints them."""
+
     name: str
     operands: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
@@ -98,27 +104,30 @@ class Op:
         return [block for region in self.regions for block in region]
 
     def integer(self, name: str) -> int:
-        """An attribute such as `4 : i32`."""
+        """Return the number in an attribute such as `4 : i32`."""
         return int(self.attrs[name].split(":")[0])
 
     def integers(self, name: str) -> list[int]:
-        """An attribute such as `array<i32: 1, 0>`."""
+        """Return the numbers in an attribute such as `array<i32: 1, 0>`."""
         return [int(item) for item in self.attrs[name].rstrip(">").partition(":")[2].split(",") if item.strip()]
 
     def flag(self, name: str) -> bool:
+        """Return whether an attribute is present and not false."""
         return self.attrs.get(name, "false") != "false"
 
     def text(self, name: str) -> str:
+        """Return the text of a string attribute."""
         return unquote(self.attrs[name])
 
     def walk(self) -> Iterator[Op]:
-        """This operation and all that it contains, in program order."""
+        """Yield this operation and all that it contains, in program order."""
         yield self
         for block in self.blocks:
             for op in block.ops:
                 yield from op.walk()
 
     def unsupported(self, what: str = "", advice: str = "") -> UnsupportedError:
+        """Return the error that names this operation and its source line. `what` is the part that is unsupported."""
         subject = f"{what} ({self.name})" if what else f"the operation {self.name}"
         return UnsupportedError(
             f"The CPU backend does not support {subject}, used at {self.location.quoted()}\n"
@@ -127,13 +136,16 @@ class Op:
 
 
 def unquote(literal: str) -> str:
-    """The text of an MLIR string, whose escapes are `\\\\` and a backslash before two hex digits."""
+    """Return the text of an MLIR string, whose escapes are `\\\\` and a backslash before two hex digits."""
     data = bytearray()
     for number, part in enumerate(literal[1:-1].replace("\\\\", "\\5C").split("\\")):
-        data += bytes.fromhex(part[:2]) + part[2:].encode() if number else part.encode()
+        if number == 0:
+            data += part.encode()
+        else:  # It follows a backslash.
+            data += bytes.fromhex(part[:2]) + part[2:].encode()
     return data.decode(errors="replace")
 
 
 def make(name: str, operands: Sequence[Value], result: Value, like: Op, **attrs: str) -> Op:
-    """A new operation that defines `result`, on the source line of `like`."""
+    """Return a new operation that defines `result`, on the source line of `like`."""
     return Op(name, list(operands), [result], attrs, location=like.location)

@@ -1,4 +1,4 @@
-"""Which arguments each pointer of a kernel is derived from.
+"""Finds the arguments that each pointer of a kernel is derived from.
 
 That decides whether a store can be checked, which tensor it is compared with first, and which one an error names.
 """
@@ -9,36 +9,40 @@ from collections.abc import Iterable, Iterator
 
 from knobs.backends.cpu.ir import Op, Value
 
-_WIDE = ("ptr", "i64")  # Only these can hold an address.
+_ADDRESS_TYPES = ("ptr", "i64")  # Only these can hold an address.
 
 
 class Origins:
+    """Traces the pointers of one kernel back to its arguments."""
+
     def __init__(self, kernel: Op) -> None:
-        self._slots = {arg: slot for slot, arg in enumerate(kernel.blocks[0].args) if arg.type.element == "ptr"}
-        #: The values that each one is made of. What has no entry, such as a loaded value, may be any address.
-        self._sources: dict[Value, list[Value]] = {arg: [] for arg in self._slots}
+        self._numbers = {arg: number for number, arg in enumerate(kernel.blocks[0].args) if arg.type.element == "ptr"}
+        #: The values that each one is made of. What is not listed, such as a loaded value, may be any address.
+        self._made_from: dict[Value, list[Value]] = {arg: [] for arg in self._numbers}
         for op in kernel.walk():
-            for value, sources in _flows(op):
-                self._sources.setdefault(value, []).extend(each for each in sources if each.type.element in _WIDE)
+            for value, parts in _flows(op):
+                self._made_from.setdefault(value, []).extend(
+                    each for each in parts if each.type.element in _ADDRESS_TYPES
+                )
         for op in kernel.walk():
             if op.name == "tt.int_to_ptr" and not self.of(op.result):  # An address made of constants, for one.
-                del self._sources[op.result]
+                del self._made_from[op.result]
 
     def of(self, pointer: Value) -> list[int]:
-        """The slots of the arguments that `pointer` may be derived from. Empty if it may come from anywhere else."""
+        """Return the numbers of the arguments that `pointer` may come from, or none if it may come from elsewhere."""
         seen, pending = {pointer}, [pointer]
         while pending:
             value = pending.pop()
-            if value not in self._sources:
+            if value not in self._made_from:
                 return []
-            new = set(self._sources[value]) - seen
+            new = set(self._made_from[value]) - seen
             seen |= new
             pending += new
-        return sorted(slot for arg, slot in self._slots.items() if arg in seen)
+        return sorted(number for arg, number in self._numbers.items() if arg in seen)
 
 
 def _flows(op: Op) -> Iterator[tuple[Value, list[Value]]]:
-    """Each value that `op` sets in a way that we can follow, and the values that go into it."""
+    """Yield each value that `op` sets in a way that we can follow, with the values that go into it."""
     ends = [block.ops[-1] for block in op.blocks]
     if op.name == "scf.for":
         for values in (op.operands[3:], ends[0].operands):
@@ -65,4 +69,5 @@ def _flows(op: Op) -> Iterator[tuple[Value, list[Value]]]:
 
 
 def _copies(targets: Iterable[Value], values: Iterable[Value]) -> Iterator[tuple[Value, list[Value]]]:
+    """Yield the flows by which each target gets one of the values."""
     return ((target, [value]) for target, value in zip(targets, values, strict=True))

@@ -1,4 +1,4 @@
-"""Stage 1: read Triton's module.
+"""Reads Triton's module into the objects of `ir`.
 
 Triton's Python bindings hide most attributes, so we read MLIR's generic text form, in which every operation is
 
@@ -36,13 +36,13 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _PUNCTUATION = re.compile(rf"{_STRING}|->|[(<\[{{]|[)>\]}}]|[, ]")
 _HEAD = re.compile(r'(?:(%[^=]+) = )?"([\w.]+)"\(([^)]*)\)(?:\[([^\]]*)\])?(.*)')
 _LABEL = re.compile(r"(\^\w+)(?:\((.*)\))?:(?:\s*//.*)?")
-_PLACE = re.compile(rf"({_STRING}):(\d+):\d+|(#loc\d*)")
+_LOCATION = re.compile(rf"({_STRING}):(\d+):\d+|(#loc\d*)")
 
 Names = ChainMap[str, Value]
 
 
 def read(module: Any) -> Op:
-    """Our form of a live MLIR module, which is left as it was."""
+    """Return a live MLIR module as an `Op`. The module is left as it was."""
     ir = triton.native().ir
     with tempfile.TemporaryDirectory(prefix="knobs-") as folder:
         path = Path(folder, "kernel.ttir")
@@ -62,16 +62,19 @@ def parse(text: str, foreign: tuple[str, ...] = ()) -> Op:
 
 
 def parse_type(text: str) -> Type:
-    if tile := re.fullmatch(r"tensor<((?:\d+x)*)(.*)>", text):
+    """Return the `Type` for a text such as `tensor<4x!tt.ptr<f32>>`."""
+    tile = re.fullmatch(r"tensor<((?:\d+x)*)(.*)>", text)
+    if tile:
         scalar = parse_type(tile[2])
         return Type(scalar.element, tuple(int(extent) for extent in tile[1].split("x")[:-1]), scalar.pointee)
-    if pointer := re.fullmatch(r'!tt\.ptr<(.*?)(?:, [\w"]+)?>', text):
+    pointer = re.fullmatch(r'!tt\.ptr<(.*?)(?:, [\w"]+)?>', text)
+    if pointer:
         return Type("ptr", (), parse_type(pointer[1]).element)
     return Type(text)
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Split at the commas or spaces that are outside all brackets and strings."""
+    """Split `text` at the commas or spaces that are outside all brackets and strings."""
     parts, depth, start = [], 0, 0
     for match in _PUNCTUATION.finditer(text):
         token = match[0]
@@ -86,6 +89,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 class _Parser:
+    """Reads operations from the lines of the generic form. `aliases` has the text of each `#loc`."""
+
     def __init__(self, lines: Iterator[str], aliases: dict[str, str], foreign: tuple[str, ...]) -> None:
         self.lines = lines
         self.aliases = aliases
@@ -93,6 +98,7 @@ class _Parser:
         self.locations: dict[str, Location] = {}
 
     def operation(self, line: str, names: Names, blocks: dict[str, Block]) -> Op:
+        """Read the operation that starts on `line`, with its regions, and add its results to `names`."""
         head = _HEAD.fullmatch(line)
         if head is None:
             raise UnsupportedError(f"The CPU backend cannot read this line of Triton's IR: {line}")
@@ -112,7 +118,8 @@ class _Parser:
         types = iter(_split(returned[1:-1], ",") if returned.startswith("(") else [returned])
         for group in _split(results, ","):
             stem, _, count = group.partition(":")
-            for result in [f"{stem}#{number}" for number in range(int(count))] if count else [stem]:
+            result_names = [f"{stem}#{number}" for number in range(int(count))] if count else [stem]
+            for result in result_names:
                 op.results.append(self.define(result, next(types), names, op))
         return op
 
@@ -122,36 +129,41 @@ class _Parser:
             names = outer.new_child()
             blocks: dict[str, Block] = defaultdict(Block)
             region: list[Block] = []
-            while not (line := next(self.lines)).startswith("}"):
-                if label := _LABEL.fullmatch(line):
+            line = next(self.lines)
+            while not line.startswith("}"):
+                label = _LABEL.fullmatch(line)
+                if label:
                     region.append(blocks[label[1]])
                     for arg in _split(label[2] or "", ","):
                         name, type_text = _split(arg, " ")[:2]
                         region[-1].args.append(self.define(name.rstrip(":"), type_text, names, None))
                 else:
-                    region = region or [Block()]
+                    if not region:  # A first block without arguments has no label.
+                        region.append(Block())
                     region[-1].ops.append(self.operation(line, names, blocks))
+                line = next(self.lines)
             op.regions.append(region)
             if line.startswith("})"):
                 return line[2:]
 
     def value(self, name: str, names: Names) -> Value:
-        """A block may be printed before the one that defines its operands, so a first use makes the value."""
+        """Return the value with this name. A use may be printed before the definition, and then makes the value."""
         return names.setdefault(name, Value(Type("undefined")))
 
     def define(self, name: str, type_text: str, names: Names, op: Op | None) -> Value:
+        """Give the value with this name its type and its operation, and return it."""
         value = self.value(name, names)
         value.type, value.op = parse_type(type_text), op
         value.hint = re.sub(r"_?\d*(#\d+)?$", "", name[1:])
         return value
 
     def location(self, text: str) -> Location:
-        """The innermost source line that the user wrote."""
+        """Return the innermost source line in a `loc(...)` that the user wrote."""
         if text not in self.locations:
-            places = (
+            nested = (
                 self.location(self.aliases[alias]) if alias else Location(unquote(file), int(line))
-                for file, line, alias in _PLACE.findall(text)
+                for file, line, alias in _LOCATION.findall(text)
             )
-            own = (place for place in places if place.file and not place.file.startswith(self.foreign))
+            own = (each for each in nested if each.file and not each.file.startswith(self.foreign))
             self.locations[text] = next(own, Location())
         return self.locations[text]

@@ -1,4 +1,4 @@
-"""The code generator's share of a CPU kernel's key: a digest of the source that decides what a kernel becomes."""
+"""Gives the code generator's part of a CPU kernel's key."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _NOT_GENERATING = {"__init__", "compiler", "driver", "errors", "from_ir", "launc
 
 @functools.cache
 def generator_digest() -> str:
+    """Return a digest of the source files that decide what C a kernel becomes."""
     files = sorted(path for pattern in ("*.py", "emit/*.py", "include/*.h") for path in _HERE.glob(pattern))
     sources = [path.read_bytes() for path in files if path.stem not in _NOT_GENERATING]
     return hashlib.sha256(b"\0".join(sources)).hexdigest()

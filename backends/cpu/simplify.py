@@ -1,4 +1,4 @@
-"""Stage 2: rewrite the module into one function with fewer kinds of operation."""
+"""Rewrites a module into one function with fewer kinds of operation."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ _E2M1 = 4  # The number by which `tt.dot_scaled` names the format of 4-bit float
 
 
 def simplify(module: Op) -> Op:
-    """The kernel's function, self-contained."""
+    """Return the kernel's function, rewritten so that it needs nothing else of the module."""
     functions = {op.text("sym_name"): op for op in module.blocks[0].ops if op.name == "tt.func"}
     kernel = next(op for op in functions.values() if op.attrs.get("sym_visibility", '"public"') == '"public"')
     _inline_calls(kernel, functions, ())
     for op in reversed(list(kernel.walk())):
         _check_types(op)
         op.regions = [_in_flow_order(region, op) for region in op.regions]
-    for rewrite in (_carry_offsets, _follow_memory, _widen_sum, _unscale_dot, _widen_dot):
+    for rewrite in (_carry_offsets, _transpose_column_major, _widen_sum, _unscale_dot, _widen_dot):
         _rewrite(kernel, rewrite)
     _hoist_conversions(kernel)
     return kernel
@@ -35,6 +35,7 @@ def _rewrite(parent: Op, rewrite: Callable[[Op], list[Op]]) -> None:
 
 
 def _check_types(op: Op) -> None:
+    """Raise `UnsupportedError` if `op` defines a value of a type that the backend lacks."""
     for value in (*op.results, *(arg for block in op.blocks for arg in block.args)):
         for element in (value.type.element, value.type.pointee):
             if element and element not in BITS:
@@ -46,7 +47,8 @@ def _inline_calls(function: Op, functions: dict[str, Op], callers: tuple[str, ..
     for op in list(function.walk()):
         if op.name == "tt.call":
             name = op.attrs["callee"].removeprefix("@")
-            name = unquote(name) if name.startswith('"') else name
+            if name.startswith('"'):
+                name = unquote(name)
             if name in callers:
                 raise op.unsupported("recursion")
             callee = _clone(functions[name], {}, {})
@@ -55,24 +57,26 @@ def _inline_calls(function: Op, functions: dict[str, Op], callers: tuple[str, ..
 
 
 def _clone(op: Op, values: dict[Value, Value], blocks: dict[Block, Block]) -> Op:
-    def twin(value: Value) -> Value:
+    """Return a deep copy of `op`. `values` and `blocks` collect the copy of each value and block."""
+
+    def copy_of(value: Value) -> Value:
         return values.setdefault(value, copy.copy(value))
 
     for block in op.blocks:
-        blocks[block] = Block([twin(arg) for arg in block.args])
+        blocks[block] = Block([copy_of(arg) for arg in block.args])
     for block in op.blocks:
         blocks[block].ops = [_clone(inner, values, blocks) for inner in block.ops]
     return replace(
         op,
-        operands=[twin(operand) for operand in op.operands],
-        results=[twin(result) for result in op.results],
+        operands=[copy_of(operand) for operand in op.operands],
+        results=[copy_of(result) for result in op.results],
         regions=[[blocks[block] for block in region] for region in op.regions],
         successors=[blocks[block] for block in op.successors],
     )
 
 
 def _in_flow_order(region: list[Block], owner: Op) -> list[Block]:
-    """The reachable blocks, ordered so that every jump goes forward."""
+    """Return the reachable blocks of a region, ordered so that every jump goes forward."""
     order: list[Block] = []
 
     def visit(block: Block, path: tuple[Block, ...]) -> None:
@@ -100,20 +104,22 @@ def _carry_offsets(loop: Op) -> list[Op]:
     end = body.ops[-1]
     before: list[Op] = []
     after: list[Op] = []
-    for slot, tile in enumerate(body.args[1:]):
-        steps = _uniform_steps(end.operands[slot], tile) if tile.type.shape else None
+    for number, tile in enumerate(body.args[1:]):
+        if not tile.type.shape:
+            continue
+        steps = _uniform_steps(end.operands[number], tile)
         if steps is None:
             continue
         is_pointer = tile.type.element == "ptr"
         scalar = Type("i64" if is_pointer else tile.type.element)
-        first, last = loop.operands[3 + slot], loop.results[slot]
+        first, last = loop.operands[3 + number], loop.results[number]
 
         before.append(make("arith.constant", [], Value(scalar), loop, value="0"))
-        loop.operands[3 + slot] = before[-1].result
-        total = body.args[1 + slot] = Value(scalar, "offset")
-        loop.results[slot] = Value(scalar, "offset", loop)
+        loop.operands[3 + number] = before[-1].result
+        total = body.args[1 + number] = Value(scalar, "offset")
+        loop.results[number] = Value(scalar, "offset", loop)
         body.ops[:0] = _shifted(first, total, tile, loop)
-        after += _shifted(first, loop.results[slot], last, loop)
+        after += _shifted(first, loop.results[number], last, loop)
         for step in steps:
             added = [make("tt.unsplat", [step], Value(Type(step.type.element)), loop)]
             if step.type.element != scalar.element:
@@ -121,12 +127,12 @@ def _carry_offsets(loop: Op) -> list[Op]:
             added.append(make("arith.addi", [total, added[-1].result], Value(scalar), loop))
             body.ops[-1:-1] = added
             total = added[-1].result
-        end.operands[slot] = total
+        end.operands[number] = total
     return [*before, loop, *after]
 
 
 def _uniform_steps(value: Value, start: Value) -> list[Value] | None:
-    """The tiles of one repeated number whose sum with `start` is `value`, or None if it is no such sum."""
+    """Return the tiles of one repeated number whose sum with `start` is `value`, or None if it is no such sum."""
     steps = []
     while value is not start:
         if value.op is None or value.op.name not in ("tt.addptr", "arith.addi"):
@@ -139,31 +145,34 @@ def _uniform_steps(value: Value, start: Value) -> list[Value] | None:
 
 
 def _shifted(tile: Value, offset: Value, result: Value, like: Op) -> list[Op]:
+    """Return the operations that define `result` as `tile` plus a scalar `offset`."""
     splat = make("tt.splat", [offset], Value(Type(offset.type.element, tile.type.shape)), like)
     name = "tt.addptr" if tile.type.element == "ptr" else "arith.addi"
     return [splat, make(name, [tile, splat.result], result, like)]
 
 
-def _follow_memory(op: Op) -> list[Op]:
-    """Access a tile that is column-major in memory as its transpose, whose rows are contiguous."""
-    shape = op.operands[0].type.shape if op.name in ("tt.load", "tt.store") else ()
+def _transpose_column_major(op: Op) -> list[Op]:
+    """Turn the load or store of a column-major tile into one of its transpose, whose rows are contiguous."""
+    if op.name not in ("tt.load", "tt.store"):
+        return [op]
+    shape = op.operands[0].type.shape
     if len(shape) != 2 or min(shape) < 4:
         return [op]
     steps = [_fixed_step(op.operands[0], axis, _SEARCH_DEPTH) for axis in (0, 1)]
     if steps[0] != 1 or steps[1] in (0, 1):
         return [op]
 
-    def turned(value: Value) -> Value:
+    def transposed(value: Value) -> Value:
         return Value(replace(value.type, shape=shape[::-1]), value.hint)
 
     order = "array<i32: 1, 0>"
-    before = [make("tt.trans", [operand], turned(operand), op, order=order) for operand in op.operands]
-    access = replace(op, operands=[trans.result for trans in before], results=[turned(tile) for tile in op.results])
+    before = [make("tt.trans", [operand], transposed(operand), op, order=order) for operand in op.operands]
+    access = replace(op, operands=[trans.result for trans in before], results=[transposed(tile) for tile in op.results])
     return [*before, access, *(make("tt.trans", access.results, tile, op, order=order) for tile in op.results)]
 
 
 def _fixed_step(value: Value, axis: int, depth: int) -> int | None:
-    """What `value` seems to grow by along `axis`, if that is a constant. Only speed depends on the answer."""
+    """Return what `value` seems to grow by along `axis`, if that is a constant. Only speed depends on the answer."""
     op, shape = value.op, value.type.shape
     if shape[axis] == 1 or (op and op.name in ("tt.splat", "arith.constant")):
         return 0
@@ -186,21 +195,22 @@ def _fixed_step(value: Value, axis: int, depth: int) -> int | None:
 
 
 def _computed_in(op: Op, element: str) -> list[Op]:
-    """`op` between conversions of its operands to `element` and of its result back."""
+    """Return `op` between conversions of its operands to `element` and of its result back."""
     before, after = [], []
-    for slot, operand in enumerate(op.operands):
+    for number, operand in enumerate(op.operands):
         if operand.type.element != element:
             name = "arith.extsi" if element in INT_BITS else "arith.extf"
             before.append(make(name, [operand], Value(Type(element, operand.type.shape)), op, hoist=""))
-            op.operands[slot] = before[-1].result
+            op.operands[number] = before[-1].result
     if op.result.type.element != element:
-        narrow, op.results[0] = op.result, Value(Type(element, op.result.type.shape), op.result.hint, op)
+        narrow = op.result
+        op.results[0] = Value(Type(element, narrow.type.shape), narrow.hint, op)
         after.append(make("arith.truncf", [op.result], narrow, op))
     return [*before, op, *after]
 
 
 def _widen_sum(op: Op) -> list[Op]:
-    """Add 16-bit floats in 32 bits: our chains of additions are longer than a GPU's, and would lose more."""
+    """Make a sum of 16-bit floats add in 32 bits: our chains of additions are longer than a GPU's, and lose more."""
     if op.name not in ("tt.reduce", "tt.scan") or len(op.results) != 1 or not op.result.type.is_narrow_float:
         return [op]
     body = op.blocks[0]
@@ -251,7 +261,7 @@ def _dequantized(dot: Op, tile: Value, scales: list[Value], k_axis: int, format:
 
 
 def _widen_dot(op: Op) -> list[Op]:
-    """Leave only the three kinds of product that `dot.h` has."""
+    """Make a product compute in i32, f32 or f64, the only types that `dot.h` has."""
     if op.name != "tt.dot":
         return [op]
     return _computed_in(op, "f32" if op.result.type.is_narrow_float else op.result.type.element)
@@ -259,9 +269,12 @@ def _widen_dot(op: Op) -> list[Op]:
 
 def _hoist_conversions(kernel: Op) -> None:
     """Move the conversions that we added up to their operands' definitions, and so out of loops."""
-    homes = {op: block for parent in kernel.walk() for block in parent.blocks for op in block.ops}
-    for op, block in homes.items():
-        source = op.operands[0].op if "hoist" in op.attrs else None
-        if source is not None and homes[source] is not block:
+    block_of = {op: block for parent in kernel.walk() for block in parent.blocks for op in block.ops}
+    for op, block in block_of.items():
+        if "hoist" not in op.attrs:
+            continue
+        definition = op.operands[0].op
+        if definition is not None and block_of[definition] is not block:
             block.ops.remove(op)
-            homes[source].ops.insert(homes[source].ops.index(source) + 1, op)
+            outer = block_of[definition].ops
+            outer.insert(outer.index(definition) + 1, op)

@@ -1,4 +1,4 @@
-"""Stage 6: from C to machine code, through the builder and so through the cache."""
+"""Compiles C to machine code, through the builder and so through the cache."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _RUNTIME = _HERE / "runtime"
 
 
 def compile_kernel(source: str, options: Any) -> bytes:
-    """The shared object for a kernel's C."""
+    """Return the bytes of the shared object for a kernel's C."""
     flags = kernel_flags(options.arch, options.opt_level, options.enable_fp_fusion, options.fast_math)
     try:
         path = build.build_library("kernel", source, include_dirs=[_INCLUDE], libraries=["m"], flags=flags)
@@ -34,7 +34,7 @@ def compile_kernel(source: str, options: Any) -> bytes:
 
 @functools.cache
 def runtime() -> ModuleType:
-    """The module that loads and launches kernels. A process has one, and so one pool of threads."""
+    """Return the C module that loads and launches kernels. A process has one, and so one pool of threads."""
     source = (_RUNTIME / "module.c").read_text(encoding="utf-8")
     return build.load_module(
         "knobs_cpu", source, include_dirs=[_RUNTIME, _INCLUDE], flags=["-O1", "-pthread"], libraries=["dl"]
@@ -42,11 +42,11 @@ def runtime() -> ModuleType:
 
 
 def identity(arch: str) -> str:
-    """A digest of the code generator, the C compiler, its flags, their files and the processor."""
+    """Return a digest of the code generator, the C compiler, its flags, their files and the processor."""
     return state(arch)[0]
 
 
 def state(arch: str) -> tuple[str, object]:
-    """`identity`, and what shows that one of its files has changed, even if that was undone."""
+    """Return `identity(arch)` and its files' stamps, which show a change even if it was undone."""
     digest, stamps = toolchain_state("c", arch_flags(arch))
     return hashlib.sha256(f"{generator_digest()}-{platform.machine()}-{digest}".encode()).hexdigest(), stamps

@@ -1,1 +1,1 @@
-"""Stage 5: write the kernel as C. `kernel.emit` is the way in."""
+"""Writes a kernel as C. Callers start at `kernel.emit`."""

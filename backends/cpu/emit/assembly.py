@@ -41,7 +41,7 @@ def inline_assembly(writer: Writer, op: Op) -> None:
             type = share.value.type
             for position, index in enumerate(share.elements):
                 bits = f"{register.name} >> {position * BITS[type.element]}"
-                writer.line(f"{writer.slot(share.value, index)} = {scalar.from_bits(type, bits)};")
+                writer.line(f"{writer.lvalue(share.value, index)} = {scalar.from_bits(type, bits)};")
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def _packs(writer: Writer, op: Op) -> Iterator[list[Index]]:
     if size & (size - 1):
         raise op.unsupported(f"a pack of {size} elements")
     with ExitStack() as stack:
-        stack.enter_context(writer.block())
+        stack.enter_context(writer.braces())
         positions = []
         for axis, (extent, step) in enumerate(zip(shape, steps, strict=True)):
             vector = op.flag("pure") and axis == op.result.type.row_axis
@@ -77,9 +77,9 @@ def _shares(values: Sequence[Value], pack: list[Index]) -> list[_Share]:
 def _bind(writer: Writer, op: Op, outputs: list[_Share], inputs: list[_Share]) -> list[ptx.Register]:
     """Return the registers `$0`, `$1` and so on, with the inputs loaded into theirs."""
     written = [each.strip() for each in op.text("constraints").split(",")]
-    constraints = [each.lstrip("=&") for each in written if not each.startswith("~")]
-    expected = [True] * len(outputs) + [False] * len(inputs)
-    if [each.startswith("=") for each in written if not each.startswith("~")] != expected:
+    written = [each for each in written if not each.startswith("~")]  # Those only say what else may change.
+    constraints = [each.lstrip("=&") for each in written]
+    if [each.startswith("=") for each in written] != [True] * len(outputs) + [False] * len(inputs):
         raise op.unsupported(
             f"the constraints {op.text('constraints')!r}",
             f"With this pack, the results take {len(outputs)} registers and the arguments {len(inputs)}.",
@@ -107,10 +107,12 @@ def _bind(writer: Writer, op: Op, outputs: list[_Share], inputs: list[_Share]) -
 
 
 def _declare(writer: Writer, bits: int) -> ptx.Register:
+    """Declare a register that starts as zero."""
     return ptx.Register(writer.let("u32" if bits == 1 else f"u{bits}", "0", "register"), bits)
 
 
 def _write_statements(writer: Writer, op: Op, bound: list[ptx.Register]) -> None:
+    """Write the C for each statement of the PTX. `bound` are the registers `$0`, `$1` and so on."""
     registers = ChainMap({f"${number}": register for number, register in enumerate(bound)})
     text = re.sub(r"\$\{(\d+)\}", r"$\1", _COMMENT.sub(" ", op.text("asm_string")))
     for spaced in _STATEMENT.findall(text):
@@ -127,6 +129,7 @@ def _write_statements(writer: Writer, op: Op, bound: list[ptx.Register]) -> None
 
 
 def _write_statement(writer: Writer, op: Op, statement: str, registers: ChainMap[str, ptx.Register]) -> None:
+    """Write the C for one declaration or instruction. Raise `ptx.NotTranslated` for an unknown one."""
     declaration = _DECLARATION.fullmatch(statement)
     if declaration:
         for name in _declared_names(declaration[2]):
@@ -136,14 +139,14 @@ def _write_statement(writer: Writer, op: Op, statement: str, registers: ChainMap
     instruction = _INSTRUCTION.fullmatch(statement)
     if instruction is None:
         raise ptx.NotTranslated
-    guard, opcode, operands = instruction.groups()
+    predicate, opcode, operands = instruction.groups()
     if opcode == "trap":
         message = scalar.string(f"Inline PTX reached a trap, at {op.location.quoted()}")
         code = f"FAIL(ASSERTION, {message});"
     else:
         code = ptx.translate(opcode, [each.strip() for each in _OPERAND.findall(operands)], registers)
-    if code and guard:
-        writer.line(f"if ({ptx.condition(guard, registers)}) {code}")
+    if code and predicate:
+        writer.line(f"if ({ptx.condition(predicate, registers)}) {code}")
     elif code:
         writer.line(code)
 

@@ -1,4 +1,4 @@
-"""Stage 3: decide which tiles exist in memory.
+"""Decides which tiles exist in memory.
 
 A *fused* tile is only a formula: whoever needs an element computes it, inside their own loop. A *borrowed* tile is a
 loaded one whose rows stay in the caller's tensor where they can. Every other tile gets a buffer in the thread's arena.
@@ -13,7 +13,7 @@ from knobs.backends.cpu.emit import scalar
 from knobs.backends.cpu.ir import Block, Op, Value
 
 # Operations that only say where an element comes from.
-VIEWS = frozenset(
+REARRANGING = frozenset(
     {"tt.splat", "tt.make_range", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.split"}
     | {"arith.constant", "ub.poison"}
 )
@@ -31,14 +31,22 @@ MIN_RUN = 8  # Shorter rows are not worth treating as rows.
 
 
 class Reader(NamedTuple):
-    """A loop that reads a tile: that of `op` for its operand number `slot`."""
+    """A loop that reads a tile: that of `op` for its operand with this number."""
 
     op: Op
-    slot: int
+    number: int
+
+
+class _Site(NamedTuple):
+    """Where an operation stands: at `position` in `block`, which belongs to `parent`."""
+
+    parent: Op
+    block: Block
+    position: int
 
 
 def writes(op: Op) -> bool:
-    """Whether `op` changes memory, or waits for another program to change it."""
+    """Return whether `op` changes memory, or waits for another program to change it."""
     for inner in op.walk():
         if inner.name in _WRITES or inner.name.startswith("tt.atomic") or inner.flag("isVolatile"):
             return True
@@ -48,43 +56,46 @@ def writes(op: Op) -> bool:
 
 
 def regroups(op: Op) -> bool:
-    """Whether `op` is a reshape that does more than add or drop axes of length 1."""
+    """Return whether `op` is a reshape that does more than add or drop axes of length 1."""
     if op.name != "tt.reshape":
         return False
     before, after = ([extent for extent in value.type.shape if extent > 1] for value in (*op.operands, op.result))
     return before != after
 
 
-def moves_data(op: Op) -> bool:
-    """Whether `op` is a transposition that is better done once, in blocks, than by reading across rows."""
+def transposes_in_blocks(op: Op) -> bool:
+    """Return whether `op` is a transposition that is better done once, in blocks, than by reading across rows."""
     if op.name != "tt.trans" or op.integers("order") != [1, 0] or min(op.result.type.shape) < 4:
         return False
-    source = op.operands[0].op
-    return source is None or source.name not in VIEWS | _INDEXING
+    definition = op.operands[0].op
+    return definition is None or definition.name not in REARRANGING | _INDEXING
 
 
 def converts_halves(op: Op) -> bool:
-    """Whether `op` converts rows between f16 and f32. Processors can, but C compilers do not find it in a loop."""
+    """Return whether `op` converts rows between f16 and f32. C compilers do not find the instruction for that."""
     if op.name not in ("arith.extf", "arith.truncf") or op.result.type.shape[-1:] < (MIN_RUN,):
         return False
     return {op.operands[0].type.element, op.result.type.element} == {"f16", "f32"}
 
 
 class TilePlan:
+    """Says for each tile of a kernel whether it is fused, borrowed or stored in a buffer."""
+
     def __init__(self, kernel: Op) -> None:
         self.fused: set[Value] = set()
         self.borrowed: set[Value] = set()
         #: For an operation that writes, the borrowed tiles that are still needed when it runs.
-        self.endangered: dict[Op, list[Value]] = defaultdict(list)
+        self.borrowed_during: dict[Op, list[Value]] = defaultdict(list)
         #: Products that are accumulated straight into the loop-carried tile that they replace.
         self.in_place: dict[Value, Value] = {}
 
         self._readers: dict[Value, set[Reader]] = defaultdict(set)
-        self._flat: set[Value] = set()
-        self._sources: dict[Value, dict[Value, bool]] = {}
+        #: Tiles that a reshape regroups. It reads them as one flat buffer.
+        self._regrouped: set[Value] = set()
+        self._stored_inputs: dict[Value, dict[Value, bool]] = {}
         ops = list(kernel.walk())
-        self._places = {
-            op: (parent, block, position)
+        self._sites = {
+            op: _Site(parent, block, position)
             for parent in ops
             for block in parent.blocks
             for position, op in enumerate(block.ops)
@@ -96,86 +107,92 @@ class TilePlan:
             elif op.name == "scf.for":
                 self._accumulate_in_place(op.blocks[0])
 
-    def sources(self, value: Value) -> dict[Value, bool]:
-        """The stored tiles that `value` is computed from, and for each whether only at the element's own index."""
+    def stored_inputs(self, value: Value) -> dict[Value, bool]:
+        """Return the stored tiles that `value` is computed from, and for each whether only at the same index."""
         if value not in self.fused or value.op is None:
             return {value: True} if value.type.shape else {}
-        if value not in self._sources:
-            found = self._sources[value] = {}
+        if value not in self._stored_inputs:
+            found = self._stored_inputs[value] = {}
             for operand in value.op.operands:
-                for source, aligned in self.sources(operand).items():
-                    found[source] = found.get(source, True) and aligned and value.op.name not in VIEWS
-        return self._sources[value]
+                for tile, aligned in self.stored_inputs(operand).items():
+                    found[tile] = found.get(tile, True) and aligned and value.op.name not in REARRANGING
+        return self._stored_inputs[value]
 
     def _fuse(self, ops: list[Op]) -> None:
+        """Choose the fused tiles: those that are cheap to compute again, and those that only one loop reads."""
         cost: dict[Value, int] = defaultdict(int)
         repeatable = set()
         for op in ops:
-            total = sum(cost[operand] for operand in op.operands) + (op.name not in VIEWS)
-            if (op.name in VIEWS and not moves_data(op)) or (op.name in _INDEXING and total <= _MAX_INDEXING_COST):
+            total = sum(cost[operand] for operand in op.operands) + (op.name not in REARRANGING)
+            if (op.name in REARRANGING and not transposes_in_blocks(op)) or (
+                op.name in _INDEXING and total <= _MAX_INDEXING_COST
+            ):
                 repeatable.add(op)
                 cost.update({result: total for result in op.results if result.type.shape})
 
         depth: dict[Value, int] = defaultdict(int)
-        spread: set[Value] = set()  # Tiles of which a reader needs each element more than once.
+        reread: set[Value] = set()  # Tiles of which a reader needs each element more than once.
         for op in reversed(ops):
             for result in op.results:
-                allowed = result.type.shape and result not in self._flat and depth[result] < _MAX_DEPTH
-                if allowed and (op in repeatable or (result not in spread and self._has_one_reader(op))):
+                allowed = result.type.shape and result not in self._regrouped and depth[result] < _MAX_DEPTH
+                if allowed and (op in repeatable or (result not in reread and self._has_one_reader(op))):
                     self.fused.add(result)
             fused = [result for result in op.results if result in self.fused]
-            for slot, operand in enumerate(op.operands):
+            for number, operand in enumerate(op.operands):
                 for result in fused:
                     self._readers[operand] |= self._readers[result]
                     depth[operand] = max(depth[operand], depth[result] + 1)
                 if len(fused) < len(op.results) or not op.results:
-                    self._readers[operand].add(Reader(op, 0 if scalar.supports(op) or op.name == "tt.reduce" else slot))
-                if op.name in ("tt.broadcast", "tt.gather", "knobs.dequantize") or not spread.isdisjoint(fused):
-                    spread.add(operand)
+                    has_one_loop = scalar.supports(op) or op.name == "tt.reduce"
+                    self._readers[operand].add(Reader(op, 0 if has_one_loop else number))
+                if op.name in ("tt.broadcast", "tt.gather", "knobs.dequantize") or not reread.isdisjoint(fused):
+                    reread.add(operand)
                 if regroups(op):
-                    self._flat.add(operand)
+                    self._regrouped.add(operand)
 
     def _has_one_reader(self, op: Op) -> bool:
-        """Whether computing `op` where it is read does no more work, and no slower work, than storing it."""
+        """Return whether computing `op` where it is read does no more work, and no slower work, than storing it."""
         if not scalar.supports(op) or converts_halves(op):
             return False
         readers = self._readers[op.result]
         costly = op.name.startswith("math.") or op.name == "tt.extern_elementwise"
         return len(readers) <= 1 and all(
-            self._places[reader.op][1] is self._places[op][1]
+            self._sites[reader.op].block is self._sites[op].block
             and reader.op.name != "tt.scan"
             and not (costly and reader.op.name == "tt.reduce")
             for reader in readers
         )
 
     def _position(self, op: Op, block: Block) -> int | None:
-        """Where in `block` the operation is that is or contains `op`."""
-        while op in self._places:
-            op, home, position = self._places[op]
-            if home is block:
+        """Return the position in `block` of the operation that is or contains `op`, or None if there is none."""
+        while op in self._sites:
+            op, own_block, position = self._sites[op]
+            if own_block is block:
                 return position
         return None
 
     def _borrow(self, load: Op) -> None:
+        """Borrow a loaded tile if its rows are long enough, and note the writes that happen while it is needed."""
         tile = load.result
-        if tile.type.row_length < MIN_RUN or tile in self._flat or load.flag("isVolatile"):
+        if tile.type.row_length < MIN_RUN or tile in self._regrouped or load.flag("isVolatile"):
             return
-        _, block, start = self._places[load]
+        _, block, start = self._sites[load]
         reads = [self._position(reader.op, block) for reader in self._readers[tile]]
         if None not in reads:
             self.borrowed.add(tile)
             for op in block.ops[start + 1 : max(filter(None, reads), default=0) + 1]:
                 if writes(op):
-                    self.endangered[op].append(tile)
+                    self.borrowed_during[op].append(tile)
 
     def _accumulate_in_place(self, body: Block) -> None:
+        """Find the products in a loop's body that may overwrite the carried tile which they replace."""
         for carried, product in zip(body.args[1:], body.ops[-1].operands, strict=True):
             dot = product.op
-            if dot is None or dot.name != "tt.dot" or self._places[dot][1] is not body or product in self.in_place:
+            if dot is None or dot.name != "tt.dot" or self._sites[dot].block is not body or product in self.in_place:
                 continue
             earlier = all(
-                reader == (dot, 2) or (self._position(reader.op, body) or 0) < self._places[dot][2]
+                reader == (dot, 2) or (self._position(reader.op, body) or 0) < self._sites[dot].position
                 for reader in self._readers[carried]
             )
-            if earlier and self.sources(dot.operands[2]).get(carried, True):
+            if earlier and self.stored_inputs(dot.operands[2]).get(carried, True):
                 self.in_place[product] = carried

@@ -1,4 +1,4 @@
-"""The kernel as a whole: its arguments, its control flow, and which writer each operation goes to."""
+"""Writes a whole kernel: its arguments and control flow here, and each other operation through its handler."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from knobs.backends.cpu.emit import assembly, debug, libdevice, memory, scalar, tiles
 from knobs.backends.cpu.emit.bounds import Bounds
-from knobs.backends.cpu.emit.fuse import VIEWS, TilePlan, converts_halves, moves_data
+from knobs.backends.cpu.emit.fuse import REARRANGING, TilePlan, converts_halves, transposes_in_blocks
 from knobs.backends.cpu.emit.writer import Writer, flatten
 from knobs.backends.cpu.ir import FLOAT_BITS, Block, Location, Op, Value
 
@@ -21,9 +21,9 @@ _IGNORED = (
 
 
 def emit(kernel: Op, plan: TilePlan, bounds: Bounds) -> str:
-    """A C file that defines `knobs_kernel`, as `abi.h` describes it."""
+    """Return a C file that defines `knobs_kernel`, as `abi.h` describes it."""
     writer = Writer(plan, bounds)
-    kinds = "".join(_argument(writer, arg, slot) for slot, arg in enumerate(kernel.blocks[0].args))
+    kinds = "".join(_argument(writer, arg, number) for number, arg in enumerate(kernel.blocks[0].args))
     _Emitter(writer).region(kernel.regions[0], [])
     if may_wait(kernel):
         writer.declarations.append("u32 rounds = 0;")
@@ -50,7 +50,7 @@ def may_wait(kernel: Op) -> bool:
 
 
 def _waits(op: Op) -> bool:
-    """Whether `op` may go on until another program has done something."""
+    """Return whether `op` may go on until another program has done something."""
     if op.name != "scf.while":
         return op.name == "tt.atomic_poll"
     changing: set[Value] = set()  # What may differ from one round to the next.
@@ -64,16 +64,23 @@ def _waits(op: Op) -> bool:
     return False
 
 
-def _argument(writer: Writer, arg: Value, slot: int) -> str:
-    """Read one argument, and return the letter by which the launcher knows its kind."""
+def _argument(writer: Writer, arg: Value, number: int) -> str:
+    """Write the line that reads one argument, and return the letter by which the launcher knows its kind."""
     type = arg.type
-    kind = "f" if type.element in FLOAT_BITS else "p" if type.element == "ptr" else "i"
-    text = f"program->arguments[{slot}].{'real' if kind == 'f' else 'integer'}"
+    if type.element in FLOAT_BITS:
+        kind = "f"
+    elif type.element == "ptr":
+        kind = "p"
+    else:
+        kind = "i"
+    text = f"program->arguments[{number}].{'real' if kind == 'f' else 'integer'}"
     writer.names[arg] = writer.let(f"const {scalar.register_type(type)}", scalar.narrowed(type, text), arg.hint)
     return kind
 
 
 class _Emitter:
+    """Walks through a kernel's blocks and writes each operation."""
+
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.location = Location()
@@ -118,23 +125,25 @@ class _Emitter:
                 self.location = op.location
                 self.writer.line(f"// {scalar.string(Path(op.location.file).name)}, line {op.location.line}")
             if op.name != "tt.store":
-                memory.detach(self.writer, op)
-            if moves_data(op):
+                memory.copy_borrowed(self.writer, op)
+            if transposes_in_blocks(op):
                 tiles.transpose(self.writer, op)
             elif converts_halves(op):
                 tiles.convert_halves(self.writer, op)
             elif op.name in self.handlers:
                 self.handlers[op.name](op)
-            elif op.name in VIEWS or scalar.supports(op):
+            elif op.name in REARRANGING or scalar.supports(op):
                 self.compute(op)
             else:
                 raise op.unsupported()
         return block.ops[-1]
 
     def define(self, value: Value, text: str) -> None:
+        """Write a constant C variable for a scalar, with `text` as its value."""
         self.writer.names[value] = self.writer.let(f"const {scalar.register_type(value.type)}", text, value.hint)
 
     def compute(self, op: Op) -> None:
+        """Write the results of an element-wise or rearranging operation, except those that are fused."""
         writer = self.writer
         for result in op.results:
             if not result.type.shape:
@@ -142,19 +151,22 @@ class _Emitter:
             elif result not in writer.plan.fused:
                 writer.declare(result)
                 with writer.nest(result.type.shape, vector=True) as index:
-                    writer.line(f"{writer.slot(result, index)} = {writer.formula(result, index)};")
+                    writer.line(f"{writer.lvalue(result, index)} = {writer.formula(result, index)};")
 
     def unsplat(self, op: Op) -> None:
+        """Write the scalar that is the first element of a tile."""
         tile = op.operands[0]
         self.writer.declare(op.result)
         with self.writer.nest([1] * len(tile.type.shape)) as index:
             self.writer.line(f"{self.writer.names[op.result]} = {self.writer.element(tile, index)};")
 
     def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
-        """Set all `targets` at once: each value is what it was before any of them changed."""
+        """Write the copy of `values` to `targets`, as if all happened at once: a value may read a target."""
         writer = self.writer
         pairs = [
-            pair for pair in zip(targets, values, strict=True) if writer.names[pair[0]] != writer.names.get(pair[1])
+            (target, value)
+            for target, value in zip(targets, values, strict=True)
+            if writer.names[target] != writer.names.get(value)
         ]
         changing = {writer.names[target] for target, _ in pairs}
         direct, copies = [], []
@@ -162,8 +174,8 @@ class _Emitter:
             if not value.type.shape:
                 copies.append((target, writer.let(scalar.register_type(value.type), writer.names[value], "next")))
             elif any(
-                writer.names[source] in changing and not (source is target and aligned)
-                for source, aligned in writer.plan.sources(value).items()
+                writer.names[tile] in changing and not (tile is target and aligned)
+                for tile, aligned in writer.plan.stored_inputs(value).items()
             ):
                 copies.append((target, writer.buffer(value.type, "next")))
                 writer.fill(copies[-1][1], value)
@@ -174,15 +186,16 @@ class _Emitter:
         for target, copy in copies:
             with writer.nest(target.type.shape, vector=True) as index:
                 element = f"{copy}[{flatten(target.type.shape, index)}]" if index else copy
-                writer.line(f"{writer.slot(target, index)} = {element};")
+                writer.line(f"{writer.lvalue(target, index)} = {element};")
 
     def receive(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
+        """Declare `targets`, and write the copy of `values` to them."""
         for target in targets:
             self.writer.declare(target)
         self.assign(targets, values)
 
     def region(self, blocks: list[Block], results: Sequence[Value]) -> None:
-        """Write blocks whose entry arguments have names already, and leave what they return in `results`."""
+        """Write blocks and leave what they return in `results`. The first block's arguments must have names already."""
         writer = self.writer
         labels = {block: writer.fresh("block") for block in blocks[1:]}
         done = writer.fresh("done") if labels else ""
@@ -206,7 +219,7 @@ class _Emitter:
                 jump(end.successors[0], end.operands)
             elif end.name == "cf.cond_br":
                 split = 1 + len(end.successors[0].args)
-                with writer.block(f"if ({writer.names[end.operands[0]]})"):
+                with writer.braces(f"if ({writer.names[end.operands[0]]})"):
                     jump(end.successors[0], end.operands[1:split])
                 jump(end.successors[1], end.operands[split:])
             else:
@@ -215,7 +228,7 @@ class _Emitter:
             writer.line(f"{done}:;")
 
     def apply(self, op: Op, args: Sequence[str]) -> list[str]:
-        """Write the scalar region of `op`, such as a combiner, for `args`."""
+        """Write the scalar region of `op`, such as a combiner, for `args`. Return the names of its results."""
         end = next(block.ops[-1] for block in op.blocks if block.ops[-1].name in _RETURNS)
         for arg, text in zip(op.blocks[0].args, args, strict=True):
             self.define(arg, text)
@@ -227,38 +240,44 @@ class _Emitter:
         return names
 
     def call(self, op: Op) -> None:
+        """Write the body of a helper function where it is called."""
         for result in op.results:
             self.writer.declare(result)
-        with self.writer.block():
+        with self.writer.braces():
             self.receive(op.blocks[0].args, op.operands)
             self.region(op.regions[0], op.results)
 
     def branch(self, op: Op) -> None:
+        """Write an `if` and its `else`."""
         for result in op.results:
             self.writer.declare(result)
         for head, region in zip((f"if ({self.writer.names[op.operands[0]]})", "else"), op.regions, strict=True):
-            with self.writer.block(head):
+            with self.writer.braces(head):
                 self.region(region, op.results)
 
     def counted_loop(self, op: Op) -> None:
-        writer, (counter, *carried) = self.writer, op.blocks[0].args
+        """Write a `for` loop over a range."""
+        writer = self.writer
+        counter, *carried = op.blocks[0].args
         read = scalar.unsigned if op.flag("unsignedCmp") else scalar.signed
         start, stop, step = (read(value.type, writer.names[value]) for value in op.operands[:3])
         self.receive(carried, op.operands[3:])
         # The counter is wider than its type, so that the last step cannot wrap it.
         wide = writer.fresh("count")
         c_type = "__int128" if counter.type.element == "i64" else "i64"
-        with writer.block(f"for ({c_type} {wide} = {start}; {wide} < {stop}; {wide} += {step})"):
+        with writer.braces(f"for ({c_type} {wide} = {start}; {wide} < {stop}; {wide} += {step})"):
             self.define(counter, wide)
             self.region(op.regions[0], carried)
         writer.names.update({result: writer.names[arg] for result, arg in zip(op.results, carried, strict=True)})
 
     def conditional_loop(self, op: Op) -> None:
-        writer, (test, body) = self.writer, op.blocks
+        """Write a `while` loop."""
+        writer = self.writer
+        test, body = op.blocks
         self.receive(test.args, op.operands)
         for result, arg in zip(op.results, body.args, strict=True):
             writer.names[result] = writer.declare(arg)
-        with writer.block("for (;;)"):
+        with writer.braces("for (;;)"):
             if _waits(op):
                 writer.line("STOP_IF_FAILED();")
             condition, *values = self.operations(test).operands

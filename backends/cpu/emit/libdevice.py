@@ -19,7 +19,7 @@ _LIBM = {
 _BOTH = {
     **{name: name + "_{f}({0})" for name in _OURS.split()},
     **{
-        name: f"__builtin_{name}{{x}}({', '.join(f'{{{slot}}}' for slot in range(arity))})"
+        name: f"__builtin_{name}{{x}}({', '.join(f'{{{number}}}' for number in range(arity))})"
         for arity, names in _LIBM.items()
         for name in names.split()
     },

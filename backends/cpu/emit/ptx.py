@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from knobs.backends.cpu.emit import scalar
 
-_Entry = TypeVar("_Entry")
+_Item = TypeVar("_Item")
 
 
 class NotTranslated(Exception):
@@ -54,6 +54,8 @@ class Type(NamedTuple):
 
 
 class _Float(NamedTuple):
+    """How the numbers of one float format are read and written."""
+
     bits: int
     #: The C function that gives the number for its bits.
     decoder: str
@@ -170,6 +172,7 @@ _FLOAT_FLAGS = frozenset({"ftz", "sat", "relu", "satfinite"})
 
 
 def type_named(name: str) -> Type:
+    """Return the type with this name, such as `f16x2`. Raise `NotTranslated` for an unknown one."""
     return _look_up(_TYPES, name)
 
 
@@ -222,6 +225,7 @@ class _Instruction(NamedTuple):
     registers: Registers
 
     def compute(self, name: str) -> str:
+        """Return the result of any instruction but `setp` and `cvt`."""
         key = ".".join([name, *self.modifiers])
         if key == "mov" and len(self.sources) == 1:
             return self._bits(self.sources[0])
@@ -260,6 +264,7 @@ class _Instruction(NamedTuple):
         return self._to_integer(target, numbers[0], rounding)
 
     def _to_float(self, target: Type, number: str, rounding: str) -> str:
+        """Return the bits of `number` converted to a float type."""
         source = self.type
         if source.is_float and rounding in _TO_WHOLE:
             number, rounding = self._whole(number, rounding), "rn"
@@ -274,6 +279,7 @@ class _Instruction(NamedTuple):
         return _encoded(target, number, rounding or "rn", flags)
 
     def _to_integer(self, target: Type, number: str, rounding: str) -> str:
+        """Return `number` converted to an integer type."""
         source = self.type
         if source.is_float:
             converted = f"{source.c_type}_to_{target.c_type}({self._whole(number, rounding)})"
@@ -283,11 +289,13 @@ class _Instruction(NamedTuple):
         if rounding:
             raise NotTranslated
         if "sat" in self.flags:
-            low, high = (f"INT{target.bits}_MIN", "INT") if target.format == "s" else ("0", "UINT")
-            number = f"clamp_integer({number}, {low}, {high}{target.bits}_MAX)"
+            bits = target.bits
+            limits = f"INT{bits}_MIN, INT{bits}_MAX" if target.format == "s" else f"0, UINT{bits}_MAX"
+            number = f"clamp_integer({number}, {limits})"
         return f"({target.c_type}){number}"
 
     def _whole(self, number: str, rounding: str) -> str:
+        """Return a float rounded to a whole number, in the way that a modifier such as `rni` names."""
         return f"__builtin_{_look_up(_TO_WHOLE, rounding)}{'' if self.type.bits == 64 else 'f'}({number})"
 
     def _fill(self, template: str, sources: Sequence[str]) -> list[str]:
@@ -321,7 +329,8 @@ class _Instruction(NamedTuple):
         return f"{_literal_bits(items[0], self.type):#x}u"
 
 
-def _look_up(table: Mapping[str, _Entry], key: str) -> _Entry:
+def _look_up(table: Mapping[str, _Item], key: str) -> _Item:
+    """Return what `table` has for `key`, or raise `NotTranslated`."""
     if key not in table:
         raise NotTranslated
     return table[key]

@@ -1,4 +1,4 @@
-"""The C expression for one element of an element-wise operation.
+"""Gives the C expression for one element of an element-wise operation.
 
 Integers are signed C types, compiled to wrap. A pointer is an `i64`. An `i1` is 0 or 1. A float narrower than 32 bits
 is held as its bits, and each operation on it computes in `float` and rounds once.
@@ -80,7 +80,7 @@ FLOAT_PREDICATES = (
 
 
 def c_type(type: Type) -> str:
-    """The C type of one element in memory."""
+    """Return the C type of one element in memory."""
     element = type.element
     if type.is_narrow_float or element == "i1":
         return f"u{8 * size_of(element)}"
@@ -88,25 +88,27 @@ def c_type(type: Type) -> str:
 
 
 def register_type(type: Type) -> str:
-    """The C type of one element in a variable. A mask as wide as a float keeps vectors of both the same length."""
+    """Return the C type of one element in a variable. A mask is as wide as a float, so that their vectors match."""
     return "i32" if type.element == "i1" else c_type(type)
 
 
 def signed(type: Type, text: str) -> str:
+    """Return the C for an integer element read as signed. A true `i1` is then -1."""
     return f"(-{text})" if type.element == "i1" else text
 
 
 def unsigned(type: Type, text: str) -> str:
+    """Return the C for an integer element read as unsigned."""
     return text if type.element == "i1" else f"(u{BITS[type.element]}){text}"
 
 
 def widened(type: Type, text: str) -> str:
-    """An element as a number that C can compute with."""
+    """Return the C for an element as a number that C can compute with."""
     return f"{_NARROW_NAMES[type.element]}_to_f32({text})" if type.is_narrow_float else text
 
 
 def narrowed(type: Type, text: str) -> str:
-    """The reverse of `widened`."""
+    """Return the C that turns a computed number back into an element of this type."""
     if type.is_narrow_float:
         return f"f32_to_{_NARROW_NAMES[type.element]}({text})"
     return f"({text}) & 1" if type.element == "i1" else text
@@ -125,13 +127,14 @@ def from_bits(type: Type, text: str) -> str:
 
 
 def string(text: str) -> str:
-    """A C string literal. Nothing in `text` can end it, or form a trigraph or a comment."""
+    """Return `text` as a C string literal. Nothing in it can end the literal, or form a trigraph or a comment."""
     plain = frozenset(b" !#$%&'()+,-./:;<=>@[]^_`{|}~")
     safe = (chr(byte) if bytes([byte]).isalnum() or byte in plain else f"\\{byte:03o}" for byte in text.encode())
     return f'"{"".join(safe)}"'
 
 
 def constant(op: Op) -> str:
+    """Return the C for a scalar constant, or for the one value that a constant tile repeats."""
     type = op.result.type
     if op.name == "ub.poison":
         return "0"
@@ -140,7 +143,9 @@ def constant(op: Op) -> str:
     if not re.fullmatch(r"-?[\d.]+([eE][-+]?\d+)?|0x[\dA-F]+", text):
         raise op.unsupported("a constant tile of several values")
     if type.element in INT_BITS:
-        return f"(i64){int(text) % 2**64}u" if type.element == "i64" else f"({text})" if "-" in text else text
+        if type.element == "i64":
+            return f"(i64){int(text) % 2**64}u"
+        return f"({text})" if "-" in text else text
     if text.startswith("0x"):
         return text if type.is_narrow_float else f"{type.element}_from_bits({text}u)"
     literal = repr(float(text)) + ("" if type.element == "f64" else "f")
@@ -148,22 +153,25 @@ def constant(op: Op) -> str:
 
 
 def supports(op: Op) -> bool:
+    """Return whether `op` is an element-wise operation for which `expression` has the C."""
     return op.name in _TEMPLATES or op.name in _SPECIAL
 
 
 def expression(op: Op, args: Sequence[str]) -> str:
-    """`op` applied to `args`, which are names or literals."""
+    """Return the C for `op` applied to `args`, which are names or literals."""
     special = _SPECIAL.get(op.name)
     return special(op, args) if special else _fill(_TEMPLATES[op.name], op, args)
 
 
 def _fill(template: str, op: Op, args: Sequence[str]) -> str:
+    """Return a template filled in with the operands of `op`, and narrowed to its result's type."""
     types = [operand.type for operand in op.operands]
     result = op.result.type
     double = any(type.element == "f64" for type in (*types, result))
     fields = {"f": "f64" if double else "f32", "x": "" if double else "f", "w": str(BITS[result.element])}
-    for slot, (type, arg) in enumerate(zip(types, args, strict=True)):
-        fields[f"s{slot}"], fields[f"u{slot}"] = signed(type, arg), unsigned(type, arg)
+    for number, (type, arg) in enumerate(zip(types, args, strict=True)):
+        fields[f"s{number}"] = signed(type, arg)
+        fields[f"u{number}"] = unsigned(type, arg)
     return narrowed(result, template.format(*map(widened, types, args), **fields))
 
 
@@ -174,19 +182,24 @@ def _compare_integers(op: Op, args: Sequence[str]) -> str:
 
 
 def _convert_float(op: Op, args: Sequence[str]) -> str:
+    """Return the C that converts one float type to another, with a single rounding."""
     source, target = op.operands[0].type, op.result.type
     text = widened(source, args[0])
     toward_zero = op.name == "tt.fp_to_fp" and "rounding" in op.attrs and op.integer("rounding") == 0
     if source.element == "f64" and target.element != "f64":
-        # Rounding to odd first keeps a second rounding from going the wrong way.
-        how = "_rtz" if toward_zero else "_odd" if target.is_narrow_float else ""
-        text = f"f64_to_f32{how}({text})"
+        if toward_zero:
+            text = f"f64_to_f32_rtz({text})"
+        elif target.is_narrow_float:  # Rounding to odd first keeps a second rounding from going the wrong way.
+            text = f"f64_to_f32_odd({text})"
+        else:
+            text = f"f64_to_f32({text})"
     if toward_zero and target.is_narrow_float:
         return f"f32_to_{_NARROW_NAMES[target.element]}_rtz({text})"
     return narrowed(target, text)
 
 
 def _convert_integer(op: Op, args: Sequence[str]) -> str:
+    """Return the C that converts an integer to a float. A large one would be rounded twice on its way to bf16."""
     source, target = op.operands[0].type, op.result.type
     if target.element != "bf16" or BITS[source.element] < 32:
         return _fill(_TEMPLATES[op.name], op, args)

@@ -1,4 +1,4 @@
-"""Operations in which an element of the result depends on other elements than its own."""
+"""Writes the operations in which an element of the result depends on other elements than its own."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def _assign(writer: Writer, targets: Sequence[str], values: Sequence[str]) -> No
 
 
 def _at(arrays: Sequence[str], position: str) -> list[str]:
+    """Return the C for the element at `position` of each array."""
     return [f"{array}[{position}]" for array in arrays]
 
 
@@ -31,17 +32,18 @@ def _without(items: Index, axis: int) -> Index:
 
 
 def _collapsed(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """Return `shape` with an extent of 1 along `axis`."""
     return (*shape[:axis], 1, *shape[axis + 1 :])
 
 
 def _is_pure(op: Op) -> bool:
-    """Whether the region of `op` is only arithmetic, which may run for several elements at once."""
+    """Return whether the region of `op` is only arithmetic, which may run for several elements at once."""
     body = op.blocks[0].ops[:-1]
     return len(op.blocks) == 1 and all(scalar.supports(inner) or inner.name == "arith.constant" for inner in body)
 
 
 def reduce(writer: Writer, op: Op, apply: Apply) -> None:
-    """Like a GPU, this takes the combiner to be associative and commutative."""
+    """Write a reduction. As on a GPU, its combiner is taken to be associative and commutative."""
     type, axis = op.operands[0].type, op.integer("axis")
     for result in op.results:
         writer.declare(result)
@@ -50,7 +52,7 @@ def reduce(writer: Writer, op: Op, apply: Apply) -> None:
         return
 
     def outputs(index: Index) -> list[str]:
-        return [writer.slot(result, _without(index, axis)) for result in op.results]
+        return [writer.lvalue(result, _without(index, axis)) for result in op.results]
 
     rest = _collapsed(type.shape, axis)
     with writer.nest(rest, vector=True) as index:
@@ -61,7 +63,7 @@ def reduce(writer: Writer, op: Op, apply: Apply) -> None:
 
 
 def _reduce_rows(writer: Writer, op: Op, apply: Apply) -> None:
-    """Bring each row down to a few lanes, then fold those."""
+    """Write a reduction along rows, which brings each row down to a few lanes and then combines those."""
     type, axis = op.operands[0].type, op.integer("axis")
     total, vector = type.shape[axis], _is_pure(op)
     rows = type.count // total
@@ -71,7 +73,7 @@ def _reduce_rows(writer: Writer, op: Op, apply: Apply) -> None:
     span = min(total, lanes * _LONGEST_CHAIN)
 
     def partials(row: Index, first: str) -> list[str]:
-        """Arrays of lanes, into which `span` elements from `first` on are combined."""
+        """Write the combining of `span` elements from `first` on into arrays of lanes, and return those."""
         arrays = [writer.fresh("partial") for _ in op.results]
         for array, result in zip(arrays, op.results, strict=True):
             writer.line(f"{scalar.register_type(result.type)} {array}[{lanes}];")
@@ -92,25 +94,27 @@ def _reduce_rows(writer: Writer, op: Op, apply: Apply) -> None:
                     _assign(writer, _at(arrays, lane), apply(op, _at(arrays, lane) + _at(more, lane)))
         if trees:
             with writer.loop(lanes, vector=True, short=True) as lane:
-                place = flatten((*type.shape[:axis], lanes), (*row[:axis], lane))
-                _assign(writer, _at(trees, f"{rows * lanes} + {place}"), _at(arrays, lane))
+                leaf = flatten((*type.shape[:axis], lanes), (*row[:axis], lane))
+                _assign(writer, _at(trees, f"{rows * lanes} + {leaf}"), _at(arrays, lane))
         else:
-            while lanes := lanes // 2:
+            while lanes > 1:
+                lanes //= 2
                 with writer.loop(lanes, vector=vector, short=True) as lane:
                     _assign(writer, _at(arrays, lane), apply(op, _at(arrays, lane) + _at(arrays, f"{lane} + {lanes}")))
-            _assign(writer, [writer.slot(result, _without(row, axis)) for result in op.results], _at(arrays, "0"))
+            _assign(writer, [writer.lvalue(result, _without(row, axis)) for result in op.results], _at(arrays, "0"))
     if trees:
         _fold_neighbours(writer, op, apply, trees, rows * lanes)
 
 
 def _fold_neighbours(writer: Writer, op: Op, apply: Apply, trees: list[str], leaves: int) -> None:
-    """Halve the lanes of all rows at once, until one is left of each. Unlike one row's, these loops fill vectors.
+    """Write the loops that halve the lanes of all rows at once, until one is left of each.
 
-    As in a heap, the children of node n are 2n and 2n + 1, and a level of `width` nodes starts at `width`.
+    Unlike the loops of a single row, these fill vectors. As in a heap, the children of node n are 2n and 2n + 1, and a
+    level of `width` nodes starts at `width`.
     """
     rows, width = op.result.type.count, writer.fresh("width")
     with (
-        writer.block(f"for (i64 {width} = {leaves // 2}; {width} >= {rows}; {width} /= 2)"),
+        writer.braces(f"for (i64 {width} = {leaves // 2}; {width} >= {rows}; {width} /= 2)"),
         writer.loop(f"({width} & -{rows})", vector=_is_pure(op)) as i,
     ):
         node = f"({width} + {i})"
@@ -120,6 +124,7 @@ def _fold_neighbours(writer: Writer, op: Op, apply: Apply, trees: list[str], lea
 
 
 def scan(writer: Writer, op: Op, apply: Apply) -> None:
+    """Write a scan, which combines each element with the result for the one before it."""
     type, axis = op.operands[0].type, op.integer("axis")
     total, reverse = type.shape[axis], op.flag("reverse")
     for result in op.results:
@@ -129,7 +134,7 @@ def scan(writer: Writer, op: Op, apply: Apply) -> None:
         return with_axis(index, axis, f"({total - 1} - {count})" if reverse else count)
 
     def outputs(index: Index) -> list[str]:
-        return [writer.slot(result, index) for result in op.results]
+        return [writer.lvalue(result, index) for result in op.results]
 
     with writer.nest(type.shape[:axis]) as outer:
         with writer.nest(type.shape[axis + 1 :], vector=True) as inner:
@@ -141,6 +146,7 @@ def scan(writer: Writer, op: Op, apply: Apply) -> None:
 
 
 def map_elementwise(writer: Writer, op: Op, apply: Apply) -> None:
+    """Write a loop that applies the region of `op` to each pack of elements."""
     type, pack = op.result.type, op.integer("pack")
     if type.row_length % pack:
         raise op.unsupported(f"a pack of {pack} elements on rows of {type.row_length}")
@@ -150,16 +156,17 @@ def map_elementwise(writer: Writer, op: Op, apply: Apply) -> None:
     with writer.nest(_collapsed(type.shape, axis)) as row, writer.loop(type.row_length, 0, pack) as start:
         group = [with_axis(row, axis, f"({start} + {offset})") for offset in range(pack)]
         elements = [writer.element(operand, index) for operand in op.operands for index in group]
-        _assign(writer, [writer.slot(result, index) for result in op.results for index in group], apply(op, elements))
+        _assign(writer, [writer.lvalue(result, index) for result in op.results for index in group], apply(op, elements))
 
 
 def dot(writer: Writer, op: Op) -> None:
-    """Lay the operands out as `dot.h` wants them: the left one as a table of rows, the right one in panels."""
+    """Write a matrix product. `dot.h` wants the left operand as a table of rows, and the right one in panels."""
     left, right, addend = op.operands
     *batches, m, k = left.type.shape
     n, element = right.type.shape[-1], op.result.type.element
     writer.preamble['#include "dot.h"'] = None
-    if carried := writer.plan.in_place.get(op.result):
+    carried = writer.plan.in_place.get(op.result)
+    if carried:
         writer.names[op.result] = writer.names[carried]
     else:
         writer.declare(op.result)
@@ -191,13 +198,15 @@ def _is_zero(constant: Op) -> bool:
 
 
 def _row_table(writer: Writer, tile: Value) -> str:
-    """An array of pointers, one to each line of `tile` along its last axis."""
+    """Return the name of a C array that points to each line of `tile` along its last axis."""
     type = tile.type
-    if tile in writer.views and type.row_axis == len(type.shape) - 1:
-        return f"{writer.views[tile]}.rows"
-    data = writer.names.get(tile) if tile not in writer.views else None
-    if data is None:
-        writer.fill(data := writer.buffer(type, tile.hint), tile)
+    if tile in writer.borrowings and type.row_axis == len(type.shape) - 1:
+        return f"{writer.borrowings[tile]}.rows"
+    if tile in writer.names and tile not in writer.borrowings:
+        data = writer.names[tile]
+    else:
+        data = writer.buffer(type, tile.hint)
+        writer.fill(data, tile)
     count = type.count // type.shape[-1]
     table = writer.allocate("const void *", 8 * count, "rows")
     with writer.loop(count) as row:
@@ -221,10 +230,11 @@ def dequantize(writer: Writer, op: Op) -> None:
             group = f"({index[k_axis]} / {shape[k_axis] // scale.type.shape[-1]})"
             factor = writer.element(scale, (*_without(index, k_axis), group))
             number += f" * e8m0_to_f32({factor})" if scale.type.element == "i8" else f" * e4m3_to_f32({factor})"
-        writer.line(f"{writer.slot(op.result, index)} = {number};")
+        writer.line(f"{writer.lvalue(op.result, index)} = {number};")
 
 
 def transpose(writer: Writer, op: Op) -> None:
+    """Write the transposition of a 2-D tile into a buffer."""
     tile = op.operands[0]
     rows, columns = tile.type.shape
     table = _row_table(writer, tile)
@@ -232,6 +242,7 @@ def transpose(writer: Writer, op: Op) -> None:
 
 
 def convert_halves(writer: Writer, op: Op) -> None:
+    """Write the conversion of a tile between f16 and f32, a row at a time."""
     tile = op.operands[0]
     table, length = _row_table(writer, tile), tile.type.shape[-1]
     function = f"rows_to_{op.result.type.element}"
@@ -239,32 +250,36 @@ def convert_halves(writer: Writer, op: Op) -> None:
 
 
 def join(writer: Writer, op: Op) -> None:
+    """Write `tl.join`, which pairs the elements of two tiles along a new last axis."""
     writer.declare(op.result)
     with writer.nest(op.operands[0].type.shape, vector=True) as index:
-        _assign(writer, [writer.slot(op.result, (*index, side)) for side in "01"], writer.operands(op, index))
+        _assign(writer, [writer.lvalue(op.result, (*index, side)) for side in "01"], writer.operands(op, index))
 
 
 def concatenate(writer: Writer, op: Op) -> None:
+    """Write `tl.cat`, which puts one tile after the other."""
     out = writer.declare(op.result)
     writer.fill(out, op.operands[0])
     writer.fill(f"({out} + {op.operands[0].type.count})", op.operands[1])
 
 
 def gather(writer: Writer, op: Op) -> None:
-    source, positions = op.operands
+    """Write `tl.gather`. An index outside the tile wraps around, unless all bounds are checked."""
+    tile, positions = op.operands
     axis = op.integer("axis")
     writer.declare(op.result)
     with writer.nest(op.result.type.shape) as index:
-        position, extent = writer.element(positions, index), source.type.shape[axis]
+        position, extent = writer.element(positions, index), tile.type.shape[axis]
         if writer.bounds.checks is Checks.CHECK_ALL:
             message = scalar.string(f"tl.gather got an index outside 0 to {extent - 1}, at {op.location.quoted()}")
             writer.line(f"if ((u64){position} >= {extent}) FAIL(OUT_OF_BOUNDS, {message});")
-        with writer.block():
-            element = writer.element(source, with_axis(index, axis, f"({position} & {extent - 1})"))
-            writer.line(f"{writer.slot(op.result, index)} = {element};")
+        with writer.braces():
+            element = writer.element(tile, with_axis(index, axis, f"({position} & {extent - 1})"))
+            writer.line(f"{writer.lvalue(op.result, index)} = {element};")
 
 
 def histogram(writer: Writer, op: Op) -> None:
+    """Write `tl.histogram`. Values outside the bins are not counted."""
     out, bins = writer.declare(op.result), op.result.type.count
     writer.line(f"__builtin_memset({out}, 0, {bins * size_of(op.result.type.element)});")
     with writer.nest(op.operands[0].type.shape) as index:

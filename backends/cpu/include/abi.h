@@ -1,4 +1,4 @@
-// What a compiled kernel and the runtime know about each other.
+// The types through which a compiled kernel and the runtime talk to each other.
 #pragma once
 #include <stdint.h>
 
@@ -55,7 +55,7 @@ struct program {
   char *arena; // this thread's memory for tiles, aligned to 64 bytes
   const struct range *ranges; // one for each argument, if the kernel checks bounds
   const struct bounds *bounds; // for `allows`
-  // Whether each element of a run lies in some argument. If one does not, it sets `failure`.
+  // Returns whether each element of a run lies in some argument. If one does not, it sets `failure`.
   int (*allows)(struct program *, const struct access *, u64 address, i64 step, i64 length);
   const int *launch_failed;
   struct failure failure;

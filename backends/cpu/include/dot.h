@@ -17,7 +17,7 @@
 #define CONTRACTED __attribute__((optimize("fp-contract=fast")))
 #endif
 
-// ROWS rows of c from row m on, in the panel that starts at column n.
+// Computes ROWS rows of c from row m on, in the panel that starts at column n.
 #define DOT_BLOCK(T, N, K, ROWS, from_zero) \
   { \
     Vector sum[8][VECTORS]; \

@@ -1,4 +1,4 @@
-// What every generated kernel includes. It reads no large system header: they would double the time of a compile.
+// The header that every generated kernel includes. It reads no large system header: that doubles a compile's time.
 #pragma once
 #include "abi.h"
 
@@ -6,8 +6,8 @@
 #define OUTLINE static __attribute__((noinline, unused))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-// The iterations of the next loop do not depend on each other. A short loop is unrolled once it is vector code, so
-// that the arrays which it touches can live in registers.
+// These promise that the iterations of the next loop are independent. A short loop is unrolled once it is vector code,
+// so that the arrays which it touches can live in registers.
 #ifdef __clang__
 #define VECTORIZE _Pragma("clang loop vectorize(assume_safety)")
 #define VECTORIZE_SHORT
@@ -25,14 +25,15 @@
   __attribute__((visibility("default"))) const struct kernel knobs_kernel = { \
       .abi = KNOBS_ABI, .features = FEATURES, __VA_ARGS__}
 
+// Ends the program with a `struct failure`.
 #define FAIL(...) \
   do { \
     program->failure = (struct failure){__VA_ARGS__}; \
     return; \
   } while (0)
 
-// Each round of a loop that waits for another program. That one may have failed, and will then never finish. If it
-// has not, it may have changed memory, so the compiler must not reuse what it loaded in the last round.
+// Ends the program if the launch has failed. It stands in each round of a loop that waits for another program, which
+// would then never finish. That one may also have changed memory, so the compiler must load everything again.
 #define STOP_IF_FAILED() \
   do { \
     if (__atomic_load_n(program->launch_failed, __ATOMIC_RELAXED)) return; \
@@ -46,6 +47,7 @@
     if (!LIKELY(settled) && !program->allows(program, access, address, step, length)) return; \
   } while (0)
 
+// Returns whether `size` bytes at `address` lie in one piece of `range`.
 INLINE int in_range(struct range range, u64 address, u64 size) {
   u64 offset = address - range.start, last = range.piece - size;
   if (!LIKELY(range.piece >= size)) return 0;

@@ -1,4 +1,4 @@
-// The processor that we are compiling for.
+// Describes the processor that we are compiling for.
 #pragma once
 
 #if defined(__AVX512F__)

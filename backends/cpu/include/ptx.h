@@ -1,15 +1,15 @@
-// What PTX instructions need beyond numbers.h. emit/ptx.py calls these.
+// The functions that PTX instructions need beyond numbers.h. emit/ptx.py calls these.
 #pragma once
 
 // Returns the bits of a float, or only its sign if it is subnormal.
 INLINE u32 flush_subnormal(u32 bits, u32 exponent, u32 sign) {
-  return bits & pick((bits & exponent) != 0, 2 * sign - 1, sign);
+  return bits & choose((bits & exponent) != 0, 2 * sign - 1, sign);
 }
 
 // Return the lesser or the greater number, with -0 below +0. A NaN is the answer only if both are.
 #define SKIPPING_NAN(name, Float) \
   INLINE Float name##_skipping_nan_##Float(Float a, Float b) { \
-    return name##imum_##Float(pick_##Float(a != a, b, a), pick_##Float(b != b, a, b)); \
+    return name##imum_##Float(choose_##Float(a != a, b, a), choose_##Float(b != b, a, b)); \
   }
 SKIPPING_NAN(min, f32)
 SKIPPING_NAN(max, f32)
@@ -30,7 +30,7 @@ INLINE f32 fma_to_odd(f64 a, f64 b, f64 c) {
 }
 
 // Return the bits of x with 10 places after the point. `half` is what is added before the rest is cut off.
-INLINE u32 f32_to_tf32(f32 x, u32 half) { return pick(x != x, ~SIGN, f32_bits(x) + half) & ~0x1FFFu; }
+INLINE u32 f32_to_tf32(f32 x, u32 half) { return choose(x != x, ~SIGN, f32_bits(x) + half) & ~0x1FFFu; }
 INLINE u32 f32_to_tf32_rn(f32 x) { return f32_to_tf32(x, 0xFFF + (f32_bits(x) >> 13 & 1)); }
 INLINE u32 f32_to_tf32_rna(f32 x) { return f32_to_tf32(x, 0x1000); }
 INLINE u32 f32_to_tf32_rz(f32 x) { return f32_to_tf32(x, 0); }
@@ -38,14 +38,14 @@ INLINE u32 f32_to_tf32_rz(f32 x) { return f32_to_tf32(x, 0); }
 // Returns the nearest 4-bit float. It saturates, and NaN becomes the largest positive one.
 INLINE u8 f32_to_e2m1(f32 x) {
   u32 bits = narrow(f32_bits(x) & ~SIGN, 1, 1, 1);
-  return pick(x != x, 7, pick(bits < 7, bits, 7) | (f32_bits(x) & SIGN) >> 28);
+  return choose(x != x, 7, choose(bits < 7, bits, 7) | (f32_bits(x) & SIGN) >> 28);
 }
 
 // Return the power of two next below or above the size of x. The smallest, 2^-127, is a subnormal f32.
 INLINE u8 f32_to_e8m0_rtz(f32 x) { return f32_bits(x) >> 23; }
 INLINE u8 f32_to_e8m0_up(f32 x) {
   u32 magnitude = f32_bits(x) & ~SIGN;
-  return pick(magnitude >= INFINITE, 0xFF, pick(magnitude <= 0x400000, 0, (magnitude + 0x7FFFFF) >> 23));
+  return choose(magnitude >= INFINITE, 0xFF, choose(magnitude <= 0x400000, 0, (magnitude + 0x7FFFFF) >> 23));
 }
 
 INLINE __int128 clamp_integer(__int128 x, __int128 low, __int128 high) { return x < low ? low : x > high ? high : x; }

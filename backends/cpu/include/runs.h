@@ -1,12 +1,14 @@
-// Moving runs of elements between tensors and tiles. runs.py says what a run is.
+// Moves runs of elements between tensors and tiles. runs.py says what a run is.
 #pragma once
 
-// Each of these shortens a run of `length` elements, whose values are first, first + step, and so on.
+// Each of these returns the length of a run, shortened if need be. Its values are first, first + step, and so on.
 
+// Keeps all of the values from `low` to `high`. `stay_within` calls it only if the whole run does not fit.
 OUTLINE i64 steps_within(i64 length, i64 first, i64 step, i64 low, i64 high) {
   if (first < low || first > high) return 1;
   u64 room = step > 0 ? (u64)high - first : (u64)first - low, stride = step > 0 ? step : -(u64)step;
-  u64 steps = stride == 1 ? room : stride ? room / stride : UINT64_MAX;
+  if (!stride) return length;
+  u64 steps = stride == 1 ? room : room / stride;
   return steps < (u64)length ? (i64)steps + 1 : length;
 }
 
@@ -17,7 +19,7 @@ INLINE i64 stay_within(i64 length, i64 first, i64 step, i64 low, i64 high) {
   return steps_within(length, first, step, low, high);
 }
 
-// All of the values are below `bound`, or none is.
+// Keeps all of the values below `bound`, or none of them.
 INLINE i64 stay_below_or_not(i64 length, i64 first, i64 step, i64 bound) {
   return stay_within(length, first, step, first < bound ? INT64_MIN : bound, first < bound ? bound - 1 : INT64_MAX);
 }
@@ -26,7 +28,7 @@ INLINE i64 stay_above_or_not(i64 length, i64 first, i64 step, i64 bound) {
   return stay_within(length, first, step, first > bound ? bound + 1 : INT64_MIN, first > bound ? INT64_MAX : bound);
 }
 
-// All of the values have the same quotient by `period`.
+// Keeps the quotient by `period` the same for all of the values.
 INLINE i64 stay_in_period(i64 length, i64 first, i64 step, i64 period) {
   if (first < 0 || period <= 0) return 1;
   return stay_within(length, first < period ? first : first % period, step, 0, period - 1);
@@ -38,7 +40,7 @@ INLINE i64 stay_in_period(i64 length, i64 first, i64 step, i64 period) {
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Four){__VA_ARGS__})
 #endif
 
-// Between a run and a part of a tile's row, and from a table of rows to the transposed tile.
+// Defines, for one size of element, the copies between a run and a tile's row, and the transposition of rows.
 #define MOVES(size, Bits) \
   OUTLINE void gather##size(void *tile, i64 address, i64 step, i64 length) { \
     if (step == size) __builtin_memcpy(tile, (void *)address, length * size); \
@@ -88,24 +90,25 @@ CONVERSION(f32, f32, u16)
 CONVERSION(f16, u16, f32)
 
 // A loaded tile that is not copied: each row is read from the tensor if it is whole there, and else from `buffer`.
-struct view {
+struct borrowing {
   const void **rows;
   char *buffer;
   i64 count, row_size;
   u64 start, end; // the borrowed rows lie between these addresses
 };
 
-INLINE struct view view_of(const void **rows, void *buffer, i64 count, i64 row_size) {
-  return (struct view){rows, buffer, count, row_size, UINT64_MAX, 0};
+INLINE struct borrowing borrowing_of(const void **rows, void *buffer, i64 count, i64 row_size) {
+  return (struct borrowing){rows, buffer, count, row_size, UINT64_MAX, 0};
 }
 
-INLINE void view_borrow(struct view *view, i64 row, u64 address) {
-  view->rows[row] = (const void *)address;
+// Makes the row at `address` in the tensor a row of the tile.
+INLINE void borrow_row(struct borrowing *tile, i64 row, u64 address) {
+  tile->rows[row] = (const void *)address;
   // The processor does not foresee short rows that lie far apart.
-  if (view->count > 1 && view->row_size <= 512)
-    for (i64 offset = 0; offset < view->row_size; offset += 64) __builtin_prefetch((char *)address + offset);
-  view->start = address < view->start ? address : view->start;
-  view->end = address + view->row_size > view->end ? address + view->row_size : view->end;
+  if (tile->count > 1 && tile->row_size <= 512)
+    for (i64 offset = 0; offset < tile->row_size; offset += 64) __builtin_prefetch((char *)address + offset);
+  tile->start = address < tile->start ? address : tile->start;
+  tile->end = address + tile->row_size > tile->end ? address + tile->row_size : tile->end;
 }
 
 OUTLINE void copy_rows(const void **rows, char *buffer, i64 count, i64 row_size) {
@@ -114,13 +117,13 @@ OUTLINE void copy_rows(const void **rows, char *buffer, i64 count, i64 row_size)
 }
 
 // Takes a copy of the borrowed rows, because the tensor is about to change.
-INLINE void view_detach(struct view *view) {
-  if (view->end) copy_rows(view->rows, view->buffer, view->count, view->row_size);
-  view->start = UINT64_MAX, view->end = 0;
+INLINE void copy_borrowed(struct borrowing *tile) {
+  if (tile->end) copy_rows(tile->rows, tile->buffer, tile->count, tile->row_size);
+  tile->start = UINT64_MAX, tile->end = 0;
 }
 
-// The same, if a store to this run could change them.
-INLINE void view_protect(struct view *view, u64 address, i64 step, i64 length, i64 size) {
+// Takes a copy of the borrowed rows if a store to this run could change them.
+INLINE void copy_borrowed_if_hit(struct borrowing *tile, u64 address, i64 step, i64 length, i64 size) {
   u64 last = address + step * (length - 1);
-  if ((step < 0 ? last : address) < view->end && (step < 0 ? address : last) + size > view->start) view_detach(view);
+  if ((step < 0 ? last : address) < tile->end && (step < 0 ? address : last) + size > tile->start) copy_borrowed(tile);
 }

@@ -1,6 +1,6 @@
 // Asks a pointer argument which memory is its own. This is part of every checked launch, which is why it is in C.
 //
-// Each way of asking gives 1 if the object answered. If not it gives 0, perhaps with a Python error set.
+// Each `measure_` function returns 1 if the object answered. If not it returns 0, perhaps with a Python error set.
 #pragma once
 #include <Python.h>
 
@@ -20,7 +20,7 @@ static int set_up_measuring(void) {
   return PyErr_Occurred() ? -1 : 0;
 }
 
-// Drops an error that only says that an object is of the wrong sort. Any other, such as Ctrl-C's, stays and gives 0.
+// Clears an error that only says that an object is of the wrong sort. Returns 0 if another remains, such as Ctrl-C's.
 static int drop_mismatch(void) {
   if (PyErr_ExceptionMatches(PyExc_AttributeError) || PyErr_ExceptionMatches(PyExc_TypeError) ||
       PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_OverflowError))
@@ -28,35 +28,39 @@ static int drop_mismatch(void) {
   return !PyErr_Occurred();
 }
 
-// Takes over `number`, which may be NULL. Gives -1 if it is no size.
+// Returns the size that `number` holds, or else -1. Releases `number`, which may be NULL.
 static i64 as_size(PyObject *number) {
   i64 size = number ? PyLong_AsLongLong(number) : -1;
   Py_XDECREF(number);
   return size;
 }
 
-// Takes over `sequence`, which may be NULL. Gives its length, or -1 if it is no sequence of integers.
+// Reads a sequence of integers and returns its length, or else -1. Releases `sequence`, which may be NULL.
 static i64 as_integers(PyObject *sequence, i64 integers[MAX_RANK]) {
   PyObject *tuple = sequence && !PyTuple_Check(sequence) ? PySequence_Tuple(sequence) : Py_XNewRef(sequence);
   i64 count = tuple && PyTuple_GET_SIZE(tuple) <= MAX_RANK ? PyTuple_GET_SIZE(tuple) : -1;
-  for (i64 i = 0; i < count; i++)
-    if ((integers[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i))) == -1 && PyErr_Occurred()) count = -1;
+  for (i64 i = 0; i < count; i++) {
+    integers[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i));
+    if (integers[i] == -1 && PyErr_Occurred()) count = -1;
+  }
   Py_XDECREF(tuple);
   Py_XDECREF(sequence);
   return count;
 }
 
-// All of the storage of one of torch's tensors, whichever part of it the tensor views.
+// Measures all of the storage of one of torch's tensors, whichever part of it the tensor views.
 static int measure_storage(PyObject *object, struct tensor *tensor) {
   PyObject *storage = PyObject_CallMethodNoArgs(object, untyped_storage_name);
   i64 start = storage ? as_size(PyObject_CallMethodNoArgs(storage, data_ptr_name)) : -1;
   i64 size = start >= 0 ? as_size(PyObject_CallMethodNoArgs(storage, nbytes_name)) : -1;
   Py_XDECREF(storage);
-  if (size >= 0) set_contiguous(tensor, size), tensor->start = start;
-  return size >= 0;
+  if (size < 0) return 0;
+  set_contiguous(tensor, size);
+  tensor->start = start;
+  return 1;
 }
 
-// Most of torch's tensors, for which this is the quickest way.
+// Measures a contiguous tensor of torch's. Most are, and this is the quickest way.
 static int measure_contiguous(PyObject *object, struct tensor *tensor) {
   PyObject *is_contiguous = PyObject_CallMethodNoArgs(object, is_contiguous_name);
   i64 size = is_contiguous == Py_True ? as_size(PyObject_GetAttr(object, nbytes_name)) : -1;
@@ -65,7 +69,7 @@ static int measure_contiguous(PyObject *object, struct tensor *tensor) {
   return size >= 0;
 }
 
-// torch's other tensors, and what imitates them, such as `triton.reinterpret`.
+// Measures torch's other tensors, and what imitates them, such as `triton.reinterpret`.
 static int measure_strided(PyObject *object, struct tensor *tensor) {
   i64 shape[MAX_RANK], strides[MAX_RANK];
   i64 rank = as_integers(PyObject_GetAttr(object, shape_name), shape);
@@ -77,7 +81,7 @@ static int measure_strided(PyObject *object, struct tensor *tensor) {
   return 1;
 }
 
-// Arrays of numpy, ctypes and `array`. A buffer counts only if it is the memory that the kernel gets.
+// Measures an array of numpy, ctypes or `array`. A buffer counts only if it is the memory that the kernel gets.
 static int measure_buffer(PyObject *object, struct tensor *tensor) {
   Py_buffer buffer;
   if (!PyObject_CheckBuffer(object) || PyObject_GetBuffer(object, &buffer, PyBUF_STRIDES)) return 0;
@@ -89,16 +93,20 @@ static int measure_buffer(PyObject *object, struct tensor *tensor) {
   return is_same;
 }
 
-// Fills in `tensor`, whose `pointer` is set. Gives -1 for an error that must reach the caller.
+// Fills in `tensor`, whose `pointer` is set. Returns -1 for an error that must reach the caller.
 static int measure(PyObject *object, struct tensor *tensor, int whole_storage) {
   static int (*const ways[])(PyObject *, struct tensor *) = {measure_storage, measure_contiguous, measure_strided,
                                                              measure_buffer};
-  if (!tensor->pointer) return set_contiguous(tensor, 0), 0; // A tensor whose storage was freed keeps its shape.
+  if (!tensor->pointer) { // A tensor whose storage was freed keeps its shape.
+    set_contiguous(tensor, 0);
+    return 0;
+  }
   for (size_t i = whole_storage ? 0 : 1; i < sizeof ways / sizeof *ways; i++) {
     if (ways[i](object, tensor)) return 0;
     // This is how an object declines that has the method, as a nested tensor does when asked for its shape.
     if (PyErr_ExceptionMatches(PyExc_RuntimeError) || PyErr_ExceptionMatches(PyExc_BufferError)) PyErr_Clear();
     if (!drop_mismatch()) return -1;
   }
-  return set_unknown(tensor), 0;
+  set_unknown(tensor);
+  return 0;
 }

@@ -36,11 +36,11 @@ struct reader {
   const char *layout;
   union argument *values;
   struct tensor *tensors; // one for each value, or NULL if the kernel checks no bounds
-  Py_ssize_t position, slot; // how many of the user's arguments and of the kernel's values are read
+  Py_ssize_t position, filled; // how many of the user's arguments and of the kernel's values are read
 };
 
-// What does not say where it lives is taken to be here. `triton.reinterpret` wraps the tensor that says.
-// An error also gives 1.
+// Returns 1 if a tensor is on another device, or on an error. An object that does not say is taken to be on the CPU.
+// `triton.reinterpret` keeps the tensor that says in its `base`.
 static int is_elsewhere(PyObject *object) {
   PyObject *is_cpu = PyObject_GetAttr(object, is_cpu_name);
   if (!is_cpu && drop_mismatch()) {
@@ -52,8 +52,12 @@ static int is_elsewhere(PyObject *object) {
   return is_cpu ? is_cpu == Py_False : !drop_mismatch();
 }
 
+// Reads the address of a tensor, a number or None. Like each `read_` function, it returns 0, or -1 if it cannot.
 static int read_pointer(PyObject *object, i64 *address) {
-  if (object == Py_None) return *address = 0, 0;
+  if (object == Py_None) {
+    *address = 0;
+    return 0;
+  }
   if (!PyLong_Check(object) && is_elsewhere(object)) return -1;
   PyObject *number = PyLong_Check(object) ? Py_NewRef(object) : PyObject_CallMethodNoArgs(object, data_ptr_name);
   if (!number) return -1;
@@ -62,7 +66,7 @@ static int read_pointer(PyObject *object, i64 *address) {
   return *address == -1 && PyErr_Occurred() ? -1 : 0;
 }
 
-// Has `Signature` raise the error, in words.
+// Calls a method of `Signature` that raises an error, and returns -1.
 static int refuse(Launcher *self, const char *method, PyObject *arguments) {
   PyObject *callable = arguments ? PyObject_GetAttrString(self->signature, method) : NULL;
   if (callable) Py_XDECREF(PyObject_CallObject(callable, arguments));
@@ -71,24 +75,34 @@ static int refuse(Launcher *self, const char *method, PyObject *arguments) {
   return -1;
 }
 
+// Reads the kernel's next value, and measures it if it is a tensor whose bounds are checked.
 static int read_value(struct reader *reader, PyObject *object) {
-  char kind = reader->kernel->arguments[reader->slot];
+  char kind = reader->kernel->arguments[reader->filled];
   if (!kind) return -1;
-  union argument *value = &reader->values[reader->slot];
-  struct tensor *tensor = reader->tensors ? &reader->tensors[reader->slot] : NULL;
-  reader->slot++;
+  union argument *value = &reader->values[reader->filled];
+  struct tensor *tensor = reader->tensors ? &reader->tensors[reader->filled] : NULL;
+  reader->filled++;
   if (tensor) tensor->state = NO_POINTER;
-  if (kind == 'f') return (value->real = PyFloat_AsDouble(object)) == -1 && PyErr_Occurred() ? -1 : 0;
-  if (kind == 'i') return (value->integer = PyLong_AsUnsignedLongLongMask(object)) == -1 && PyErr_Occurred() ? -1 : 0;
+  if (kind == 'f') {
+    value->real = PyFloat_AsDouble(object);
+    return value->real == -1 && PyErr_Occurred() ? -1 : 0;
+  }
+  if (kind == 'i') {
+    value->integer = PyLong_AsUnsignedLongLongMask(object);
+    return value->integer == -1 && PyErr_Occurred() ? -1 : 0;
+  }
   if (read_pointer(object, &value->integer)) return -1;
   if (!tensor) return 0;
   tensor->position = reader->position, tensor->pointer = value->integer;
   return measure(object, tensor, reader->launcher->whole_storage);
 }
 
+// Reads one of the user's arguments, which gives the kernel no value, one or several.
 static int read_argument(struct reader *reader, PyObject *object) {
   int status = 0;
-  switch (*reader->layout ? *reader->layout++ : 0) {
+  char code = *reader->layout;
+  if (code) reader->layout++;
+  switch (code) {
   case '-':
     return 0;
   case 'v':
@@ -97,7 +111,9 @@ static int read_argument(struct reader *reader, PyObject *object) {
     if (!PyTuple_Check(object)) return -1;
     for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(object); i++)
       status = read_argument(reader, PyTuple_GET_ITEM(object, i));
-    return status || *reader->layout != ')' ? -1 : (reader->layout++, 0);
+    if (status || *reader->layout != ')') return -1;
+    reader->layout++;
+    return 0;
   case 'd': {
     PyObject *parts = PyObject_CallMethod(reader->launcher->signature, "descriptor_parts", "(O)", object);
     if (!parts) return -1;
@@ -111,17 +127,18 @@ static int read_argument(struct reader *reader, PyObject *object) {
   }
 }
 
+// Reads all of the user's arguments, and raises for one that does not fit.
 static int read_arguments(struct reader *reader, PyObject *const *args, Py_ssize_t count) {
   for (; reader->position < count; reader->position++)
     if (read_argument(reader, args[reader->position])) {
       if (!drop_mismatch()) return -1;
       return refuse(reader->launcher, "refuse_argument", Py_BuildValue("nO", reader->position, args[reader->position]));
     }
-  if (*reader->layout || reader->kernel->arguments[reader->slot])
+  if (*reader->layout || reader->kernel->arguments[reader->filled])
     return refuse(reader->launcher, "refuse_count", Py_BuildValue("(n)", count));
-  for (Py_ssize_t slot = 0; reader->kernel->checks_bounds == CHECK_ALL && slot < reader->slot; slot++)
-    if (reader->tensors[slot].state == UNKNOWN_SIZE) {
-      int position = reader->tensors[slot].position;
+  for (Py_ssize_t i = 0; reader->kernel->checks_bounds == CHECK_ALL && i < reader->filled; i++)
+    if (reader->tensors[i].state == UNKNOWN_SIZE) {
+      int position = reader->tensors[i].position;
       return refuse(reader->launcher, "refuse_unknown_size", Py_BuildValue("iO", position, args[position]));
     }
   return 0;
@@ -141,7 +158,10 @@ static int read_grid(Launcher *self, PyObject *const *args, struct job *job) {
 }
 
 static int read_threads(Launcher *self, struct job *job) {
-  if (job->total < 2) return job->threads = 1, 0;
+  if (job->total < 2) {
+    job->threads = 1;
+    return 0;
+  }
   PyObject *threads = PyObject_GetAttr(self->settings, threads_name);
   if (!threads) return -1;
   job->threads = threads == Py_None ? self->default_threads : PyLong_AsLongLong(threads);
@@ -150,6 +170,7 @@ static int read_threads(Launcher *self, struct job *job) {
   return PyErr_Occurred() ? -1 : 0;
 }
 
+// Calls a launch hook of Triton's, if there is one. Returns -1 if it raised.
 static int call_hook(Launcher *self, PyObject *hook, PyObject *metadata) {
   if (hook == Py_None) return 0;
   if ((PyObject *)Py_TYPE(hook) == self->hook_chain) { // usually empty, and then not worth a call into Python
@@ -163,8 +184,8 @@ static int call_hook(Launcher *self, PyObject *hook, PyObject *metadata) {
   return result ? 0 : -1;
 }
 
-// Runs the handlers of the signals that have come, and says whether one raised. Python runs them in its main thread
-// alone, so no other takes the GIL for this.
+// Runs the handlers of the signals that have come, and returns whether one raised. Python runs them in its main
+// thread alone, so no other takes the GIL for this.
 static int handler_raised(struct watch *watch) {
   if (syscall(SYS_gettid) != getpid()) return 0;
   PyEval_RestoreThread(watch->context);
@@ -173,6 +194,7 @@ static int handler_raised(struct watch *watch) {
   return raised;
 }
 
+// Raises the error for a program that failed, and returns -1.
 static int report(Launcher *self, const struct program *culprit) {
   const i32 *id = culprit->id;
   struct failure failure = culprit->failure;
@@ -187,10 +209,11 @@ static int report(Launcher *self, const struct program *culprit) {
                               access->file, access->line, tensor));
 }
 
+// Runs the grid without the GIL. Returns -1 if a program failed or a signal handler raised.
 static int run(Launcher *self, struct function *function, struct job *job, const struct reader *reader) {
-  struct bounds bounds = {reader->tensors, reader->tensors ? reader->slot : 0};
+  struct bounds bounds = {reader->tensors, reader->tensors ? reader->filled : 0};
   struct range ranges[bounds.count + 1];
-  for (i64 slot = 0; slot < bounds.count; slot++) ranges[slot] = range_of(&bounds.tensors[slot]);
+  for (i64 i = 0; i < bounds.count; i++) ranges[i] = range_of(&bounds.tensors[i]);
   job->first.ranges = ranges, job->first.bounds = &bounds, job->first.allows = allows;
   launch_count++;
   struct watch watch = {handler_raised};
@@ -205,6 +228,7 @@ static int run(Launcher *self, struct function *function, struct job *job, const
   return watch.gave_up ? -1 : report(self, &job->culprit);
 }
 
+// Launches a kernel. Triton calls it as
 // launcher(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *arguments)
 static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
   Launcher *self = (Launcher *)callable;
@@ -215,9 +239,9 @@ static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagge
   if (!function) return PyErr_Format(PyExc_TypeError, "%R is not a kernel that the CPU backend has loaded.", args[4]);
 
   const struct kernel *kernel = function->kernel;
-  size_t slots = strlen(kernel->arguments);
-  union argument values[slots + 1];
-  struct tensor tensors[slots + 1];
+  size_t value_count = strlen(kernel->arguments);
+  union argument values[value_count + 1];
+  struct tensor tensors[value_count + 1];
   struct job job = {.kernel = kernel, .first = {.arguments = values, .launch_failed = &job.failed}};
   struct reader reader = {self, kernel, PyBytes_AS_STRING(self->layout), values};
   if (kernel->checks_bounds != CHECK_NOTHING) reader.tensors = tensors;
@@ -227,7 +251,7 @@ static PyObject *launch(PyObject *callable, PyObject *const *args, size_t flagge
   return failed ? NULL : Py_NewRef(Py_None);
 }
 
-// Launcher(layout, signature, settings, hook_chain, default_threads, whole_storage)
+// Makes a launcher: Launcher(layout, signature, settings, hook_chain, default_threads, whole_storage)
 static PyObject *new_launcher(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   PyObject *layout, *signature, *settings, *hook_chain;
   long long threads;
@@ -262,7 +286,7 @@ static PyTypeObject launcher_type = {
     .tp_dealloc = free_launcher,
 };
 
-// load(path) -> (function, the instruction sets that it needs)
+// Loads the kernel at `path`. Returns its handle, and the instruction sets that it needs.
 static PyObject *load(PyObject *module, PyObject *path) {
   if (!PyBytes_Check(path)) return PyErr_Format(PyExc_TypeError, "The path must be bytes.");
   void *library = dlopen(PyBytes_AS_STRING(path), RTLD_NOW | RTLD_LOCAL);
