@@ -26,7 +26,9 @@ def make_stored(machine):
     machine.knobs("tune", "export", "tuned.json")
     for command in ("cache ls --sort=name", "cache stats", "tune ls", "why"):
         said[command] = machine.knobs(*command.split())
-    machine.run("job.py", "--fixed-digest", "objects", KNOBS_CACHE_RECORD="kernels.jsonl", TRITON_CACHE_DIR=WORK / "recorded")
+    machine.run(
+        "job.py", "--fixed-digest", "objects", KNOBS_CACHE_RECORD="kernels.jsonl", TRITON_CACHE_DIR=WORK / "recorded"
+    )
     shutil.rmtree(machine.folder / "cache/.knobs/memo-v1")  # It is of this machine's files, and of no other's.
     return said
 
