@@ -1,8 +1,8 @@
 """Results of `@triton.autotune` that persist, travel, and agree on every rank.
 
-`picks` is what a kernel remembers by key. When a key has no pick, `choosing` takes a stored one from `results/` or has
-`search/` find one. `distributed/` is how ranks talk, `manual` has the functions that a program calls, and `calls` says
-what the bridge must provide.
+`picks` is what a kernel remembers by key. When a key has no pick, `choosing` takes one from `results/` or
+`presets/`, or has `search/` find one. `distributed/` is how ranks talk, `manual` has the functions that a program
+calls, and `calls` says what the bridge must provide.
 """
 
 from typing import TYPE_CHECKING

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -13,8 +14,8 @@ from typing import TYPE_CHECKING
 from knobs.backends import log
 from knobs.backends.adapters import triton
 from knobs.backends.autotune import misses, picks
-from knobs.backends.autotune.results import configuration, naming, session, store
-from knobs.backends.autotune.results.model import Address, Result, Unwritable
+from knobs.backends.autotune.results import configuration, former, naming, session, store
+from knobs.backends.autotune.results.model import OTHER_CODE, Address, Origin, Result, Unwritable
 from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.cache.local import counters
 from knobs.core.errors import KnobError, warn, warn_once
@@ -48,13 +49,14 @@ def choose(call: Call) -> bool:
     """Give the kernel a pick or a guess for this call. Return whether that took no benchmark."""
     choice = _Choice(call)
     reused = choice.make()
-    for message in choice.contest.warnings:  # only now: as errors, they would leave the choice half made
+    # Only now: as errors, they would leave the choice half made.
+    for message in dict.fromkeys(choice.contest.warnings):
         warn(message)
     return reused
 
 
 class _Choice:
-    """The steps by which one call gets its pick: reuse a result, or else guess, or else tune."""
+    """The steps by which one call gets its pick: reuse a result or a preset, or else guess, or else tune."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -82,20 +84,22 @@ class _Choice:
 
     def make(self) -> bool:
         """Make the choice. Return whether that took no benchmark."""
-        contest, address = self.contest, self.contest.address
+        contest = self.contest
         if autotuning.together != "off":
             from knobs.backends.autotune.search import together
 
-            result, mode = together.agree_on_hit(contest, self._find)
+            result, mode = together.agree_on_hit(contest, self._find_result_or_preset)
+            is_preset = result is not None and bool(result.preset) and contest.channel is not None
+            if is_preset and any(contest.on_every_rank("Looking for a result of", lambda: self._find() is not None)):
+                result, mode = together.agree_on_hit(contest, self._find)
         else:
-            result, mode = self._find(), autotuning.on_miss
-        if result is not None and self._reuse(result):
+            result, mode = self._find_result_or_preset(), autotuning.on_miss
+        if result is not None and (self._use_preset(result) if result.preset else self._reuse(result)):
             return True
         if result is not None and autotuning.together != "off":  # The ranks have not compared their `on_miss`.
             mode = together.agree_on_hit(contest, lambda: None)[1]
         if mode in ("warn", "error"):
-            reason = misses.explain(address, self._call.persistent) if address else str(self._naming_error)
-            misses.report(contest, reason if result is None else "the stored pick is wrong or unfit for this call")
+            misses.report(contest, self._reason_for_miss(result))
         left_out = self._guess.close() if self._guess else None
         if left_out is not None and mode == "background":
             contest.skipped |= left_out
@@ -105,6 +109,35 @@ class _Choice:
         with counters.timing("seconds tuning"):
             self._tune()
         return False
+
+    def _reason_for_miss(self, rejected: Result | None) -> str:
+        from knobs.backends.autotune.presets import matching
+
+        address, call = self.contest.address, self._call
+        if address is None:
+            return str(self._naming_error)
+        if rejected is not None:
+            pick = "the winner of its preset" if rejected.preset else "the stored pick"
+            return f"{pick} is wrong or unfit for this call"
+        reasons = [
+            misses.explain(address, self._former_addresses, call.persistent),
+            matching.explain_miss(address, call.function.__module__),
+        ]
+        return ", and ".join(filter(None, reasons))
+
+    @functools.cached_property
+    def _former_addresses(self) -> list[Address]:
+        assert self.contest.address is not None
+        return former.addresses(self.contest.address, self._call.function, self._call.key, self.contest.configs)
+
+    def _find_result_or_preset(self) -> Result | None:
+        address = self.contest.address
+        result = self._find()
+        if result is not None or address is None:
+            return result
+        from knobs.backends.autotune.presets import matching
+
+        return matching.result_for(address, self._call.function.__module__)
 
     def _find(self) -> Result | None:
         """Return this call's result from the session or the store, also under an earlier release's address."""
@@ -117,13 +150,41 @@ class _Choice:
             session.persistent.add(address)
         if self._withdrawn and address in session.known:
             return session.known[address]
-        former = address._replace(configuration=configuration.as_first_released(address.configuration))
-        unmasked = naming.name_key(self._call.key, masks=False)
-        for each in dict.fromkeys([address, former, address._replace(key=unmasked), former._replace(key=unmasked)]):
-            result = session.given.get(each) or (store.find(each) if self._call.persistent else None)
-            if result and (each.configuration == address.configuration or not result.code):
-                return result
-        return None
+        result = session.given.get(address) or session.given_presets.get(address)
+        if result is None and session.given:
+            result = former.find(address, self._former_addresses, session.given.get)
+        if result is None and self._call.persistent:
+            result = store.find(address) or self._take_over_former_result(address)
+        return result
+
+    def _take_over_former_result(self, address: Address) -> Result | None:
+        """Return what an earlier release stored for this call, and store it under the address that outlasts an edit."""
+        result = former.find(address, self._former_addresses, store.find)
+        if result is not None:
+            result = self._as_of_now(result._replace(code=naming.name_code(self._call.function)))
+            store.keep_quietly({address: result})
+        return result
+
+    def _as_of_now(self, result: Result) -> Result:
+        return result._replace(origin=Origin(str(self._call.function.__module__), round(time.time(), 3)))
+
+    def _use_preset(self, result: Result) -> bool:
+        """Take a preset's winner as the pick. Return `False` if the kernel must be tuned after all."""
+        contest, call = self.contest, self._call
+        winner = contest.configs[result.winner]
+        if call.trial is not None:
+            if not all(contest.on_every_rank("Loading", lambda: _fits(contest, winner))):
+                log.info("passing over the preset of %s: its winner does not compile or fit for this call", contest)
+                return False
+            if autotuning.check or (result.preset == OTHER_CODE and autotuning.check is None):
+                from knobs.backends.autotune.search import with_presets
+
+                if not with_presets.passes_check(contest, winner):
+                    return False
+        log.info("%s takes the winner of its preset", contest)
+        self._settle(winner, result, resets=self._is_first)
+        call.tuner.configs_timings = {}
+        return True
 
     def _reuse(self, result: Result) -> bool:
         """Take a result's winner as the pick. Return `False` if the kernel must be tuned after all."""
@@ -145,7 +206,7 @@ class _Choice:
                 return False
             if contest.check:
                 winner = right
-                result = contest.result(right)
+                result = self._as_of_now(contest.result(right))
         self._settle(winner, result, resets=self._is_first)
         if call.persistent and (result != stored or (contest.channel is not None and store.find(address) != result)):
             self._save(result, is_new=result != stored)
@@ -164,11 +225,11 @@ class _Choice:
         return False
 
     def _make_a_guess(self, mode: str) -> None:
-        from knobs.backends.autotune.search import guessing, searching
+        from knobs.backends.autotune.search import guessing, searching, with_presets
         from knobs.backends.autotune.search.arrivals import Arrivals
 
         contest, call = self.contest, self._call
-        config = searching.first_right(contest, lambda: guessing.in_order(contest, mode)) or call.configs[0]
+        config = searching.first_right(contest, lambda: with_presets.guesses(contest, mode)) or call.configs[0]
         guess = guessing.Guess(config, guessing.asking_knobs(), searching.should_check())
         if mode == "background":
             guess.others = Arrivals(contest.trial.compiles(list(dict.fromkeys(call.configs))))
@@ -205,7 +266,7 @@ class _Choice:
         try:
             if self._naming_error is not None:
                 raise self._naming_error
-            result = None if winner is None else contest.result(winner)
+            result = None if winner is None else self._as_of_now(contest.result(winner))
         except Unwritable as error:
             session.unwritable[call.function.__name__] = message = _cannot_save_message(call, error)
             if call.persistent:

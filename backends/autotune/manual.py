@@ -75,7 +75,8 @@ def sync(group: Any = None) -> int:
         complaint = session.unwritable_message()
         if complaint:
             raise KnobError(complaint)
-        return document.dumps(session.known.copy()) if session.known else None
+        held = session.known | session.from_presets
+        return document.dumps(held) if held else None
 
     text = ranks.step(channel, what, offer)[0]
     if text is None:
@@ -91,7 +92,8 @@ def sync(group: Any = None) -> int:
     before = session.known.copy()
     session.impose(results)
     session.agreed |= {(at.kernel, at.key): at.configuration for at in results}
-    persistent = {at: result for at, result in results.items() if autotuning.cache or at in session.persistent}
+    tuned = {at: result for at, result in results.items() if not result.preset}
+    persistent = {at: result for at, result in tuned.items() if autotuning.cache or at in session.persistent}
     store.keep(persistent)
     # What this rank tuned may have replaced rank 0's result in the remote tier.
     store.publish({at: result for at, result in persistent.items() if before.get(at, result) != result})

@@ -28,7 +28,8 @@ def note_lost_agreement(address: Address) -> None:
     """
     then = session.agreed.get((address.kernel, address.key))
     now = address.configuration
-    if then is not None and address not in session.given and then._replace(knobs=now.knobs) == now:
+    is_given = address in session.given or address in session.given_presets
+    if then is not None and not is_given and then._replace(knobs=now.knobs) == now:
         warn_once(
             ("autotune-agreement", now),
             f"A knob that changes code is not as it was at sync(), so each rank now picks for itself for {address}, "
@@ -36,10 +37,15 @@ def note_lost_agreement(address: Address) -> None:
         )
 
 
-def explain(address: Address, persistent: bool) -> str:
-    """Return how `address` differs from the nearest one that has a result."""
+def explain(address: Address, former: list[Address], persistent: bool) -> str:
+    """Return how `address` differs from the nearest one that has a result. `former` are its former addresses."""
     held = [*store.everything(layers=True), *session.known.copy()]
-    same_name = [other for other in held if other.kernel.name == address.kernel.name]
+    renamed = {each.kernel.source: address.kernel.source for each in former}
+    same_name = [
+        other._replace(kernel=other.kernel._replace(source=renamed.get(other.kernel.source, other.kernel.source)))
+        for other in held
+        if other.kernel.name == address.kernel.name
+    ]
     if not same_name:
         return "this kernel has none at all" if persistent else "this kernel has none, and autotuning.cache is off"
     nearest = min(same_name, key=lambda other: (len(_differences(other, address)), other.key != address.key))

@@ -1,7 +1,7 @@
 """Describes Python code by its text and by the values that it names, without running it.
 
-A description may miss what a function computes or fetches, so it never decides which binary a kernel gets. It names
-tuning results, finds the entries of knobs 0.2, and keys code that is no kernel if it finds nothing to doubt there.
+A description may miss what a function computes or fetches, so it never decides which binary a kernel gets. It finds the
+entries and tuning results of knobs 0.2, and keys code that is no kernel if it finds nothing to doubt there.
 Stored data holds its texts, so they must not change.
 """
 
@@ -54,7 +54,7 @@ def describe(code: Any, *, skips_state: bool = False) -> Description:
     With `skips_state`, lists, sets and dictionaries are taken for running state, such as a log, and left out.
     """
     try:
-        walk = _complete_walk(None, {"": code}, StatelessDescriber if skips_state else WholeDescriber)
+        walk = complete_walk(None, {"": code}, StatelessDescriber if skips_state else WholeDescriber)
     except Exception as error:  # A value's own code may raise anything.
         return Description("", f"it cannot be read ({type(error).__name__})", [])
     used = walk.describer.library_objects
@@ -75,7 +75,7 @@ def unkeyed(kernel: triton.JITFunction, constants: Mapping[str, Any] | None = No
     """A text for each value that a kernel names and Triton's hash leaves out, by the name under which it is read."""
     reads.of(kernel)  # It has Triton hash the kernel, and raises if that fails.
     try:
-        return _complete_walk(kernel, constants or {}).found
+        return complete_walk(kernel, constants or {}).found
     except Exception as error:  # A value's own code may raise anything.
         log.info("cannot tell all that %s reads (%s)", kernel.__name__, type(error).__name__)
         return {}
@@ -95,17 +95,23 @@ def source_digest(function: Any) -> str:
     return digest_of_texts({**found, "": function.cache_key}) if found else str(function.cache_key)
 
 
-def _complete_walk(
-    kernel: triton.JITFunction | None, constants: Mapping[str, Any], describer: type[Describer] = Describer
-) -> _Walk:
+def complete_walk(
+    kernel: triton.JITFunction | None,
+    constants: Mapping[str, Any],
+    describer: type[Describer] = Describer,
+    kind: type[Walk] | None = None,
+) -> Walk:
+    """Return a walk that knew, from its start, every attribute that the code names."""
     names: set[str] = set()
     while True:  # A function that is found late may name more attributes of an object that was described early.
-        known, walk = len(names), _Walk(names, kernel, constants, describer)
+        known, walk = len(names), (kind or Walk)(names, kernel, constants, describer)
         if len(names) == known or not walk.describer.used_names:
             return walk
 
 
-class _Walk:
+class Walk:
+    """One pass over code and all that it names. `found` gets the text of each value, by the name that reads it."""
+
     def __init__(
         self,
         names: set[str],
@@ -130,19 +136,26 @@ class _Walk:
         for function, keyed in self._pending:
             self._visit(function, keyed, called=True)
 
+    def follows(self, function: Any) -> bool:
+        """Return whether the values that this function names are described too."""
+        return not is_library(function)
+
+    def code_of(self, function: Any) -> str:
+        """Return the text that stands for a function's own code."""
+        if triton.is_jit(function):
+            return repr((function.src, function.starting_line_number, getattr(function, "noinline", None)))
+        plain: Any = python_function(function)
+        return repr((_python_source(plain.__code__),))
+
     def _queue(self, function: Any, keyed: bool) -> None:
-        if id(function) not in self._seen and not is_library(function):
+        if id(function) not in self._seen and self.follows(function):
             self._seen.add(id(function))
             self._pending.append((function, keyed))
 
     def _meet(self, function: Any) -> str:
         """The text for a function that Triton does not hash."""
         self._queue(function, False)
-        if triton.is_jit(function):
-            parts = (function.src, function.starting_line_number, getattr(function, "noinline", None))
-        else:
-            parts = (_python_source(python_function(function).__code__),)  # type: ignore[assignment,union-attr]
-        return f"function {function.__name__} ({digest(repr(parts))})"
+        return f"function {function.__name__} ({digest(self.code_of(function))})"
 
     def _note(self, label: str, value: Any) -> None:
         text = self.describer.text(value)
@@ -250,7 +263,8 @@ def _python_source(code: types.CodeType) -> str:
 
 def _imports(code: types.CodeType) -> Iterator[str]:
     """The modules that a function imports in its own body."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # far quicker than listing the instructions
+        yield from (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _imports(inner)

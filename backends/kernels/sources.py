@@ -30,7 +30,7 @@ def among_threads(parse: Callable[..., ast.AST]) -> Callable[..., ast.AST]:
     return alone
 
 
-_parse = among_threads(ast.parse)
+parse = among_threads(ast.parse)
 
 
 def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.AST, Chain]:
@@ -54,7 +54,7 @@ def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.
 def mentions(source: str) -> list[tuple[str, Chain, bool]]:
     """Each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
     found, inner = [], set[ast.AST]()
-    for node in ast.walk(_parse(source)):
+    for node in ast.walk(parse(source)):
         whole, (start, steps) = node not in inner, follow(node, inner)
         if isinstance(start, ast.Name):
             found.append((start.id, steps, whole))
@@ -87,7 +87,7 @@ class Source(NamedTuple):
 
 @functools.lru_cache(1024)
 def analyse(source: str) -> Source:
-    tree, free, assigned, inner = _parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
+    tree, free, assigned, inner = parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
 
     def visit(node: ast.AST, bound: set[str]) -> None:
         """`bound` has the names that are certain to be local by now."""

@@ -27,6 +27,18 @@ def _matching(results: Results, pattern: str | None) -> Results:
     return {at: result for at, result in results.items() if fnmatch.fnmatchcase(at.kernel.name, pattern or "*")}
 
 
+def _without_copies(results: Results) -> Results:
+    """Return the results, less those of an earlier release that this one has stored again under its own address."""
+    present = {
+        (at.kernel.name, at.key, repr(each.timings)) for at, each in results.items() if not at.kernel.has_former_source
+    }
+    return {
+        at: each
+        for at, each in results.items()
+        if not (at.kernel.has_former_source and (at.kernel.name, at.key, repr(each.timings)) in present)
+    }
+
+
 def _row(address: Address, result: Result) -> dict[str, Any]:
     from knobs.backends.autotune.results.model import described
 
@@ -60,7 +72,7 @@ def ls(pattern: str | None, as_json: bool) -> None:
     from knobs.backends.autotune.results import store
     from knobs.backends.autotune.results.model import PASSED
 
-    rows = [_row(*item) for item in sorted(_matching(store.everything(layers=True), pattern).items())]
+    rows = [_row(*item) for item in sorted(_without_copies(_matching(store.everything(layers=True), pattern)).items())]
     if as_json:
         output.print_json(rows)
         return
@@ -96,9 +108,10 @@ def ls(pattern: str | None, as_json: bool) -> None:
 
 @command.command()
 @click.argument("file", type=click.Path(dir_okay=False))
+@click.option("--preset", is_flag=True, help="Write only the winners, which hold across edits and Triton releases.")
 @_kernel_option
 @output.json_option
-def export(file: str, pattern: str | None, as_json: bool) -> None:
+def export(file: str, preset: bool, pattern: str | None, as_json: bool) -> None:
     """Write the results for every device model to FILE, beside those that it already holds."""
     from knobs.backends.autotune import manual
     from knobs.backends.autotune.results import store
@@ -107,11 +120,26 @@ def export(file: str, pattern: str | None, as_json: bool) -> None:
     if not results:
         fix = f" match {pattern!r}" if pattern else ". Run your program with autotuning.cache on first"
         raise KnobError(f"Nothing to export: no autotune results in {store.root()}{fix}.")
-    manual.write_file(os.path.expanduser(file), results)
-    if as_json:
-        output.print_json({"file": file, "results": len(results)})
+    count = len(results)
+    if preset:
+        count = _write_presets(os.path.expanduser(file), results)
     else:
-        output.echo(f"Exported {output.counted(len(results), 'result')} to {file}.")
+        manual.write_file(os.path.expanduser(file), results)
+    if as_json:
+        output.print_json({"file": file, "results": count})
+    else:
+        output.echo(f"Exported {output.counted(count, 'winner' if preset else 'result')} to {file}.")
+
+
+def _write_presets(file: str, results: Results) -> int:
+    from knobs.backends.autotune.presets import preset_file
+    from knobs.backends.autotune.results import document, store
+
+    with store.reporting("save presets to", file):
+        try:
+            return preset_file.add(file, results)
+        except document.Unreadable as error:
+            raise KnobError(f"Cannot add presets to {file}: {error}. Mend it, or name another file.") from None
 
 
 @command.command(name="import")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from knobs.core.hooks import env_hook
 from knobs.core.kinds import env_bool, env_choice, env_opt_bool, env_str
 from knobs.core.lean import TYPE_CHECKING
-from knobs.core.paths import env_opt_path
+from knobs.core.paths import env_opt_path, env_path_list
 from knobs.core.quantities import env_duration
 from knobs.namespaces.base import triton_namespace
 
@@ -32,6 +32,16 @@ class autotuning_knobs(triton_namespace):
         "KNOBS_AUTOTUNING_TAG",
         help="Any text, such as the hash of a framework's configuration. A result serves only the tag that it was "
         "tuned under.",
+    )
+    presets = env_path_list(
+        "KNOBS_AUTOTUNING_PRESETS",
+        help="Files from `knobs tune export --preset`, or folders of them. They count in this order, and before those "
+        "that libraries ship.",
+    )
+    presets_enabled = env_bool(
+        "KNOBS_AUTOTUNING_PRESETS_ENABLED",
+        True,
+        help="Let a preset answer a key that has no result. False ignores them all, also those that libraries ship.",
     )
     on_miss = env_choice(
         "KNOBS_AUTOTUNING_ON_MISS",

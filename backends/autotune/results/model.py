@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import math
@@ -11,6 +12,7 @@ from itertools import chain, islice
 from types import MappingProxyType
 from typing import NamedTuple
 
+from knobs.backends.kernels import code_digest
 from knobs.core.errors import KnobError
 
 Timing = tuple[float, ...] | None
@@ -18,6 +20,8 @@ Timing = tuple[float, ...] | None
 
 PASSED = "passed"
 LOST = "its compile crashed or hung"
+SAME_CODE = "same code"
+OTHER_CODE = "other code"
 _NONE: Mapping[str, str] = MappingProxyType({})
 
 
@@ -40,7 +44,7 @@ def describe(settings: dict[str, str]) -> str:
     return knobs
 
 
-describe({})
+DEFAULT_KNOBS = describe({})
 
 
 class Configuration(NamedTuple):
@@ -83,10 +87,15 @@ class Kernel(NamedTuple):
 
     name: str
     source: str
-    """A digest of the function, and of all that it calls and reads."""
+    """A digest of the function's code, and of all that it calls and reads. See `kernels/code_digest.py`."""
     keyed_by: tuple[str, ...]
     candidates: tuple[str, ...]
     """After pruning, sorted."""
+
+    @property
+    def has_former_source(self) -> bool:
+        """Whether `source` is the digest that knobs 0.1 and 0.2 took, which every edit changes."""
+        return len(self.source) != code_digest.LENGTH
 
 
 class Address(NamedTuple):
@@ -131,6 +140,15 @@ class Timings:
         return self._widths[index] > 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where and when a kernel was tuned, for making presets. Results that differ only in this are equal."""
+
+    module: str = dataclasses.field(default="", compare=False)
+    time: float = dataclasses.field(default=0.0, compare=False)
+    """In seconds since 1970. A file keeps only the latest of each kernel."""
+
+
 class Result(NamedTuple):
     """The winner for one address, with every candidate's timing."""
 
@@ -145,6 +163,9 @@ class Result(NamedTuple):
     """By candidate, the error that `autotuning.check` found."""
     check: str = ""
     """`PASSED`, or why the check could not tell. Empty if there was none."""
+    preset: str = ""
+    """For the winner of a preset, `SAME_CODE` or `OTHER_CODE`. Such a result has no timings, and is never saved."""
+    origin: Origin = Origin()
 
     def time(self) -> float:
         """Return the winner's time."""

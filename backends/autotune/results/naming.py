@@ -9,12 +9,12 @@ import numbers
 import re
 import types
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from knobs.backends.adapters import triton
 from knobs.backends.autotune.results.model import Kernel, Unwritable, digest
-from knobs.backends.kernels import functions
+from knobs.backends.kernels import code_digest, functions
 from knobs.backends.kernels.python_code import source_digest, unkeyed
 from knobs.backends.kernels.values import is_library
 from knobs.core.digests import content_digest
@@ -23,43 +23,57 @@ _DEEPEST = 16
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def name_key(key: Iterable[object], *, masks: bool = True) -> str:
-    """Return the text of a tuning key.
+class Style(NamedTuple):
+    """How a release of knobs names things."""
 
-    With `masks`, a text inside an object stands as its digest, since it may be a secret. Version 0.2 masked nothing.
-    """
-    return ", ".join(_name(value, masks=masks) for value in key)
+    source: Callable[[Any], str]
+    """Gives the digest of a `@triton.jit` function."""
+    masks: bool
+    """Whether a text inside an object of a key stands as its digest, since it may be a secret."""
+    has_paths: bool
+    """Whether a candidate's text has the path of its `ir_override`, beside the digest of that file."""
+
+
+PRESENT = Style(code_digest.of, masks=True, has_paths=False)
+FORMER = Style(source_digest, masks=False, has_paths=True)
+"""The style of knobs 0.1 and 0.2."""
+
+
+def name_key(key: Iterable[object], style: Style = PRESENT) -> str:
+    """Return the text of a tuning key."""
+    return ", ".join(_name(value, style) for value in key)
 
 
 def name_kernel(
-    function: triton.JITFunction, keyed_by: Iterable[str], configs: Sequence[triton.Config]
+    function: triton.JITFunction, keyed_by: Iterable[str], configs: Sequence[triton.Config], style: Style = PRESENT
 ) -> tuple[Kernel, list[Any]]:
     """Return the kernel, and `configs` in the order of its candidates. A pruner may return them in any order."""
     seen = Counter[str]()
     named = {}
     for config in configs:
-        text = _name_config(config)
+        text = _name_config(config, style._replace(masks=False))
         seen[text] += 1
         named[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
     candidates = tuple(sorted(named))
     try:
-        kernel = Kernel(function.__name__, source_digest(function), tuple(keyed_by), candidates)
+        kernel = Kernel(function.__name__, style.source(function), tuple(keyed_by), candidates)
     except AttributeError as error:  # A candidate's hook may yet set it.
         raise Unwritable(f"Triton cannot hash it before its launch ({error})") from None
     return kernel, [named[text] for text in candidates]
 
 
 def name_code(function: triton.JITFunction) -> str:
-    """Return a digest of a kernel's code without line numbers, so that a new candidate above it changes nothing."""
+    """Return a digest of a kernel's text without line numbers. By it, a search draws on the results of knobs 0.2."""
     values = sorted(unkeyed(function).items())
     own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
     texts = [(each.src, getattr(each, "noinline", None), functions.globals_of(each)) for each in own]
     return digest([texts, values])[:32]
 
 
-def _name_config(config: triton.Config) -> str:
+def _name_config(config: triton.Config, style: Style) -> str:
     """Return the text of a candidate. A hook is only named: whoever reuses the result has the function itself."""
-    parts = [f"{name}={_name(value, masks=False)}" for name, value in config.all_kwargs().items()]
+    values = {name: value for name, value in config.all_kwargs().items() if style.has_paths or name != "ir_override"}
+    parts = [f"{name}={_name(value, style)}" for name, value in values.items()]
     path = getattr(config, "ir_override", None)
     if path:
         parts.append(f"holding {content_digest(str(path))[:16]}")
@@ -69,14 +83,14 @@ def _name_config(config: triton.Config) -> str:
     return ", ".join(parts)
 
 
-def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = False) -> str:
+def _name(value: Any, style: Style, depth: int = 0, *, is_field: bool = False) -> str:
     """Return the text of a value in a key or candidate. Raises `Unwritable` if it has no lasting one."""
     kind = type(value)
     if depth > _DEEPEST:
         raise Unwritable(f"a value in its key or candidates is nested more than {_DEEPEST} deep. Flatten it")
     has_fields = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
-    inner = functools.partial(_name, depth=depth + 1, masks=masks, is_field=is_field or has_fields)
-    if masks and is_field and kind in (str, bytes):
+    inner = functools.partial(_name, style=style, depth=depth + 1, is_field=is_field or has_fields)
+    if style.masks and is_field and kind in (str, bytes):
         return _masked(repr(value))
     if value is None or kind in (bool, int, float, str, bytes):
         return repr(value)
@@ -93,7 +107,7 @@ def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = Fa
     if kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
         return inner(value.value)
     if hasattr(kind, "cache_key") and hasattr(value, "fn"):  # a @triton.jit function
-        return f"{value.fn.__name__}@{source_digest(value)[:16]}"
+        return f"{value.fn.__name__}@{style.source(value)[:16]}"
     if dataclasses.is_dataclass(value):
         fields = [field.name for field in dataclasses.fields(value) if field.compare]
         return f"{kind.__qualname__}({', '.join(f'{name}={inner(getattr(value, name))}' for name in fields)})"
@@ -101,7 +115,7 @@ def _name(value: Any, depth: int = 0, *, masks: bool = True, is_field: bool = Fa
     text = None if hasattr(value, "data_ptr") else repr(value)
     if text is not None and not _MEMORY_ADDRESS.search(text):
         may_hold_anything = isinstance(value, Mapping | types.SimpleNamespace) or not is_library(kind)
-        return f"{kind.__qualname__}({_masked(text)})" if masks and may_hold_anything else text
+        return f"{kind.__qualname__}({_masked(text)})" if style.masks and may_hold_anything else text
     raise Unwritable(
         f"its key or candidates hold a {kind.__qualname__}, which has no name that lasts beyond this process. "
         "Use numbers, text or dtypes there, or give the class a __repr__ that tells its values apart"

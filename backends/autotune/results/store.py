@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from knobs.backends.autotune.results import document, merging
 from knobs.backends.autotune.results.document import Unreadable
@@ -146,6 +146,13 @@ def keep(results: Results) -> None:
                 merging.add(path, share)
         except KnobError as error:
             warn_once(("autotune-file", path), f"{error} They last only as long as this process.")
+
+
+def keep_quietly(results: Results) -> None:
+    """Add each result to its file if that can be written. For results that the store has under another address too."""
+    for path, share in _by_file(results).items():
+        with suppress(KnobError), reporting("save autotune results to", path):
+            merging.add(path, share)
 
 
 def _by_file(results: Results) -> dict[str, Results]:

@@ -17,10 +17,11 @@ import triton
 import knobs
 from knobs.backends import autotune, cpu
 from knobs.backends.autotune.distributed import channels
+from knobs.backends.autotune.presets import preset_file
 from knobs.backends.autotune.results import configuration, document, session, store
 from knobs.backends.autotune.search import copies
 from tests import process_state
-from tests.backends.autotune import test_backups
+from tests.backends.autotune import test_backups, test_presets
 from tests.backends.autotune.kernels import BLOCKS, Tuned, made_up
 from tests.backends.autotune.test_checking import Faulty
 
@@ -332,6 +333,47 @@ def kernels_that_may_communicate(rank):
         kernel(x.share_memory_() if is_shared else x, 1)
         found.append(float(x.sum()) == 64)
     return found
+
+
+def preset_on(rank, owner, *, is_current=True):
+    """Give only the rank `owner` a preset whose winner is 64. Every rank begins with no result."""
+    Tuned(64)()
+    if rank == owner:
+        path = store.root() + ".json"
+        results = session.known.items()
+        preset_file.add(path, {at if is_current else test_presets.on_triton(at, "3.0.0"): each for at, each in results})
+        knobs.autotuning.presets = [path]
+    process_state.forget_tuning()
+
+
+@scene
+def sync_passes_on_a_preset(rank):
+    preset_on(rank, 0)
+    kernel, later = Tuned(BLOCKS[rank]), Tuned(BLOCKS[rank])
+    before = kernel()
+    knobs.autotuning.cache = True
+    autotune.sync()
+    return [before, kernel(), later(), later.timed, len(store.everything())]
+
+
+@scene
+def a_preset_on_one_rank_serves_all(rank):
+    preset_on(rank, 2, is_current=False)
+    knobs.autotuning.together = "share"
+    knobs.autotuning.on_miss = "error" if rank == 1 else "tune"
+    kernel = Tuned(16)
+    return [kernel(), kernel.timed]
+
+
+@scene
+def a_result_on_any_rank_beats_a_preset(rank):
+    preset_on(rank, 0)
+    knobs.autotuning.cache = True
+    if rank == 3:
+        Tuned(128)()
+    knobs.autotuning.together = "share"
+    kernel = Tuned(16)
+    return [kernel(), kernel.timed]
 
 
 @scene

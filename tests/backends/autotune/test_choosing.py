@@ -398,7 +398,8 @@ def test_names_of_values(value, text):
 
 
 def test_a_jit_function_is_named_by_its_source():
-    assert naming.name_key([double]) == f"double@{double.cache_key[:16]}"
+    assert naming.name_key([double]) != naming.name_key([double_by_adding]).replace("_by_adding", "")
+    assert naming.name_key([double], naming.FORMER) == f"double@{double.cache_key[:16]}"
 
 
 def test_values_that_have_no_name():

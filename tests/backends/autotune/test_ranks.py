@@ -88,6 +88,12 @@ def test_no_rank_restores_in_lockstep_or_if_one_has_shared_memory(seen):
     assert the_one(seen["kernels_that_may_communicate"]) == [True, False, False]
 
 
+def test_ranks_agree_on_presets(seen):
+    assert seen["sync_passes_on_a_preset"] == [[before, 64, 64, [], 0] for before in (64, 32, 64, 128)]
+    assert the_one(seen["a_preset_on_one_rank_serves_all"]) == [64, []]
+    assert the_one(seen["a_result_on_any_rank_beats_a_preset"]) == [128, []]
+
+
 def test_rank_0_may_exit_right_after_sync(seen):
     assert seen["last"] == [[16, 16]] * 4
 
