@@ -37,12 +37,14 @@ Origin = tuple[int, int, int]
 
 
 class Access(NamedTuple):
+    """The arguments that a kernel may read and write."""
+
     reads: frozenset[ArgumentPath]
     writes: frozenset[ArgumentPath]
     reads_through: frozenset[ArgumentPath] = frozenset()
     """The arguments that hold addresses from which it loads: tables, or plain numbers."""
     writes_through: frozenset[ArgumentPath] = frozenset()
-    """Those that hold addresses to which it stores. `()` stands for a number."""
+    """The arguments that hold addresses to which it stores. `()` stands for a number."""
     updates_elsewhere: bool = False
     """Whether it loads and stores through one such address."""
     depends_on_order: bool = False
@@ -52,7 +54,10 @@ class Access(NamedTuple):
 
 
 def of(kernel: triton.CompiledKernel) -> Access | None:
-    """`None` if there is no telling, as for a kernel from a bundle of binaries."""
+    """Return the arguments that a compiled kernel may read and write.
+
+    Return `None` if its IR does not tell, as for a kernel from a bundle of binaries.
+    """
     text = kernel.asm.get("ttir") or kernel.asm.get("ttgir")
     pointers = tuple(path for name, kind in kernel.src.signature.items() for path in _pointers((name,), kind))
     return _analyse(text, pointers) if text else None
@@ -104,6 +109,7 @@ class _Flow:
         self._propagate()
 
     def origins_of(self, values: set[int]) -> set[Origin]:
+        """Return every origin that one of these values may have."""
         return set().union(*(self._origins[value] for value in values))
 
     def _new(self, name: str = "") -> int:
@@ -121,15 +127,17 @@ class _Flow:
         for name, kind in _PARAMETER.findall(line):
             value, is_pointer = self._new(name), "tensordesc" in kind or kind.startswith("!tt.ptr")
             self._origins[value].add((_POINTER if is_pointer else _DATA, value, value))
-            self.pointers += [value] * is_pointer
+            if is_pointer:
+                self.pointers.append(value)
 
     def _take(self, line: str) -> None:
+        operation = _OPERATION.match(line)
         if line.startswith("^"):
             self._connect([self._new(name) for name, _ in _PARAMETER.findall(line)], [self._branched])
         elif line.startswith("}"):
             if not line.endswith("{") and self._open:  # and not `} else {`
                 self._open.pop()
-        elif operation := _OPERATION.match(line):
+        elif operation:
             self._take_operation(operation["name"], operation["results"] or "", _TEXT.sub("", operation["rest"]))
         elif line.endswith("{"):  # a region in a syntax of its own, such as a partition of warps
             self._connect([self._new(name) for name, _ in _PARAMETER.findall(line)], [self._branched])
@@ -155,7 +163,8 @@ class _Flow:
         elif name.startswith(("scf.", "cf.")) or rest.endswith("{"):  # Their positions are not told apart.
             self._connect([self._branched], operands)
             self._connect([*results, *(self._new(inner) for inner, _ in carried)], [self._branched])
-            self._open += [[]] if rest.endswith("{") else []
+            if rest.endswith("{"):
+                self._open.append([])
             if not _HARMLESS.fullmatch(name) and not name.startswith("tt."):
                 self._take_effects(name, operands, results, rest)
         else:
@@ -197,6 +206,6 @@ class _Flow:
 
 
 def _result_names(text: str) -> Iterator[str]:
-    """`%a, %b:2` stands for `%a`, `%b#0` and `%b#1`."""
+    """Yield the name of each result of an operation: for `%a, %b:2` they are `%a`, `%b#0` and `%b#1`."""
     for name, count in re.findall(r"(%[\w$.-]+)(?::(\d+))?", text):
         yield from (f"{name}#{number}" for number in range(int(count))) if count else [name]

@@ -24,9 +24,9 @@ class Miss:
         self.key = key
         self.name = name
         self.reason = reason
-        """Counted by `knobs cache stats`. A listener that knows better may replace it."""
+        """Why it missed, as `knobs cache stats` counts it. A listener that knows better may replace it."""
         self.notes: dict[str, bytes] = {}
-        """Stored with the entry. They travel with it, and a hit does not read them."""
+        """Files to store with the entry. They travel with it, and a hit does not read them."""
 
 
 class Reach(enum.Enum):
@@ -51,7 +51,7 @@ class Compile:
         preset = _preset.get()
         self.preset = preset if preset is not None and preset.src is src else Preset(src)
         self.source: SourceKey | None = None
-        """`None` for a file of IR."""
+        """The key of the source; `None` for a file of IR."""
         self.reach = Reach.COMPILE
         self.under_former_hash = False
         """Whether the present look-up is under one of the source's `former_hashes`."""
@@ -69,7 +69,7 @@ class Compile:
         self.checked: dict[str, bytes] = {}
         """By path, the files that our cache has checked. Triton reads these, whatever happens to the disk meanwhile."""
         self.clean_ups: list[Callable[[bool], None]] = []
-        """One for each cache manager of ours that took part. Called at the end, with whether the compile failed."""
+        """A function for each of knobs' cache managers that took part. It is told at the end if the compile failed."""
         self.waiting: Callable[[], None] = lambda: None
         """Called now and then while our cache waits for someone else who makes this kernel. It may raise."""
 
@@ -82,23 +82,23 @@ class Delivered(Exception):
 
 
 class Listener:
-    """Made for each compile, and called in its thread. One that raises refuses the compile."""
+    """Hears the events of one compile, in its thread. A listener that raises refuses the compile."""
 
     def __init__(self, call: Compile) -> None:
         self.call = call
 
     def missed(self, miss: Miss) -> None:
-        """Our cache does not have the kernel. Another cache manager does not tell."""
+        """React to a kernel that our cache does not have. Another cache manager does not report its misses."""
 
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
-        """The cache has answered for the group `name`. A knob may force a compile though the kernel was `found`."""
+        """React to the cache's answer for the group `name`. A knob may force a compile of a kernel that was `found`."""
 
     def result(self, kernel: triton.CompiledKernel) -> Any:
-        """The kernel for the caller: this one, or an equal one."""
+        """Return the kernel that the caller gets: this one, or an equal one."""
         return kernel
 
     def ended(self, kernel: triton.CompiledKernel | None) -> None:
-        """`kernel` is `None` after an error."""
+        """React to the end of the compile. `kernel` is `None` after an error."""
 
 
 class NotCached(Exception):
@@ -123,6 +123,7 @@ class Preset:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Make these settings count for a compile of `src` within the block."""
         token = _preset.set(self)
         try:
             yield
@@ -139,6 +140,8 @@ _preset: ContextVar[Preset | None] = ContextVar("knobs.preset", default=None)
 
 
 def report(miss: Miss) -> None:
-    if (call := current.get()) is not None:
+    """Tell the listeners of this thread's compile that it has missed the cache."""
+    call = current.get()
+    if call is not None:
         for listener in call.listeners:
             listener.missed(miss)

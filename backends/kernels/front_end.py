@@ -50,22 +50,23 @@ class Output:
         )
 
     def serves(self, options: Any) -> bool:
+        """Return whether the front end would give this same output under `options`."""
         return all(repr(getattr(options, name, None)) == repr(value) for name, value in self.options_read.items())
 
 
 def digest_of(text: str) -> str:
-    """A SHA-256 of the front end's output, which is equal wherever the kernel's files lie."""
+    """Return a SHA-256 of the front end's output, which is equal wherever the kernel's files lie."""
     return hashlib.sha256(comparable(text).encode(errors="backslashreplace")).hexdigest()
 
 
 def comparable(text: str) -> str:
-    """The IR with each helper named by its position, and each place in the source by its line alone."""
+    """Return the IR with each helper named by its position, and each place in the source by its line alone."""
     renamed = _with_helpers_renamed(text, keep=lambda symbol, rest: False)
     return _FILE_LOCATION.sub(lambda match: f"line {match[1]}" if match[1] else match[0], renamed)
 
 
 def first_difference(before: str, after: str) -> tuple[int, str, str]:
-    """The number of the first line of `after` that differs from `before`, and that line of each, cut short."""
+    """Return the number of the first line of `after` that differs from `before`, and that line of each, cut short."""
     old, new = ([_LOCATION.sub("", line).strip() for line in comparable(text).splitlines()] for text in (before, after))
     pairs = enumerate(itertools.zip_longest(old, new, fillvalue=""), 1)
     return next(((number, was[:120], now[:120]) for number, (was, now) in pairs if was != now), (1, "", ""))
@@ -104,14 +105,13 @@ def noting_visits() -> Iterator[set[Any]]:
     visited: set[Any] = set()
 
     def note(frame: types.FrameType, event: str, _: object) -> None:
-        if (
-            event == "call"
-            and frame.f_code.co_name == "visit"
-            and isinstance(node := frame.f_locals.get("node"), ast.AST)
-        ):
-            visited.add(
-                node.value if isinstance(node, ast.Constant) else getattr(node, "id", getattr(node, "attr", ""))
-            )
+        if event != "call" or frame.f_code.co_name != "visit":
+            return
+        node = frame.f_locals.get("node")
+        if isinstance(node, ast.Constant):
+            visited.add(node.value)
+        elif isinstance(node, ast.AST):
+            visited.add(getattr(node, "id", getattr(node, "attr", "")))
 
     sys.setprofile(note)
     try:
@@ -121,7 +121,7 @@ def noting_visits() -> Iterator[set[Any]]:
 
 
 def _noting_reads(options: Any, names: set[str]) -> Any:
-    """A copy of the options that adds to `names` each attribute that is read of it."""
+    """Return a copy of the options that adds to `names` each attribute that is read of it."""
     watched: Any = object.__new__(_watched_class(options.__class__))
     object.__setattr__(watched, "__dict__", dict(vars(options)))
     object.__setattr__(watched, "_knobs_names", names)
@@ -138,7 +138,7 @@ def _watched_class(kind: type) -> type:
 
 
 def parse(text: str, context: Any) -> Any:
-    """The module for a text, as `make_ir` would return it."""
+    """Return the module for a text, as `make_ir` would return it."""
     parse_file = triton.native().ir.parse_mlir_module
     with open(os.memfd_create("knobs-ir"), "w", encoding="utf-8") as file:  # Triton parses only files.
         file.write(text)
@@ -152,13 +152,16 @@ def parse(text: str, context: Any) -> Any:
 
 
 def arguments_of(src: triton.Source) -> tuple[object, ...]:
-    """Equal for two sources only if they are the same function, called alike. It lasts while the sources live."""
+    """Return a value that is equal for two sources only if they are the same function, called alike.
+
+    It holds object ids, so it is valid only while the sources live.
+    """
     constants = [(path, repr(value) if reads.is_plain(value) else id(value)) for path, value in src.constants.items()]
     return id(src.fn), type(src), repr((src.signature, src.attrs, constants))
 
 
 def interface_of(src: triton.Source) -> dict[str, Any]:
-    """All that the later stages and a launcher read of an `ASTSource`, as JSON."""
+    """Return all that the later stages and a launcher read of an `ASTSource`, as JSON data."""
     return {
         "name": src.name,
         "ext": src.ext,
@@ -170,7 +173,7 @@ def interface_of(src: triton.Source) -> dict[str, Any]:
 
 
 def source_from(text: str, interface: dict[str, Any], source_hash: str) -> Any:
-    """An `ASTSource` with no Python behind it, whose front end gives `text`."""
+    """Return an `ASTSource` with no Python behind it, whose front end gives `text`."""
     src: Any = object.__new__(_text_source_class())
     src.text, src.source_hash = text, source_hash
     src.name, src.ext = interface["name"], interface["ext"]
@@ -182,7 +185,7 @@ def source_from(text: str, interface: dict[str, Any], source_hash: str) -> Any:
 
 
 def is_text(src: triton.Source) -> bool:
-    """Whether `source_from` made it."""
+    """Return whether `source_from` made this source."""
     return isinstance(src, _text_source_class())
 
 

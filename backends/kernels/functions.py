@@ -14,7 +14,10 @@ PLACEHOLDER = "recursion:"
 
 
 def cache_key(function: triton.JITFunction) -> str:
-    """Triton's hash of a function. If that raises, it raises next time too, and does not give the placeholder."""
+    """Return Triton's hash of a function.
+
+    If that raises, it raises next time too, and does not give the placeholder.
+    """
     try:
         return str(function.cache_key)
     except Exception:
@@ -25,12 +28,12 @@ def cache_key(function: triton.JITFunction) -> str:
 
 
 def hash_afresh(function: triton.JITFunction) -> str:
-    """The hash that Triton would give a function if it had not hashed it before."""
+    """Return the hash that Triton would give a function if it had not hashed it before."""
     return str(clone(function, hash=None).cache_key)
 
 
 def clone(original: Any, **attributes: Any) -> Any:
-    """A shallow copy with some other attributes, made without asking its class."""
+    """Return a shallow copy with some other attributes, made without asking its class."""
     made = object.__new__(type(original))
     vars(made).update(vars(original), **attributes)
     return made
@@ -43,7 +46,7 @@ class Stop(Exception):
 def stopping_at_the_compile(
     function: triton.JITFunction, call_hook: Callable[..., None], compile: Callable[..., None]
 ) -> Any:
-    """A copy of a `@triton.jit` function whose `run` calls these in place of Triton's hook and of `triton.compile`."""
+    """Return a copy of a function whose `run` calls these in place of Triton's hook and of `triton.compile`."""
     return clone(
         function,
         _knobs_original=function,
@@ -55,17 +58,18 @@ def stopping_at_the_compile(
 
 
 def is_tritons(function: object) -> bool:
+    """Return whether a function belongs to the `triton` package."""
     return str(function.__module__).partition(".")[0] == "triton"
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    """The variables that a Python function takes from the functions around it."""
+    """Return the variables that a Python function takes from the functions around it."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
 
 def keyed_globals() -> tuple[type, ...]:
-    """The types of the globals whose text is in a key. Triton 3.4 has none there, so the bridge adds them."""
+    """Return the types of the globals whose text is in a key. Triton 3.4 has none there, so the bridge adds them."""
     language = triton.language()
     if triton.hashes_globals():
         return (language.constexpr,)
@@ -73,7 +77,7 @@ def keyed_globals() -> tuple[type, ...]:
 
 
 def helpers_of(function: triton.JITFunction) -> Iterator[Any]:
-    """The JIT functions that one names. Triton does not look behind `tl.`: its own key covers that."""
+    """Yield the `@triton.jit` functions that a function names, except those behind `tl.`, which Triton's key covers."""
     scope, closure = function.fn.__globals__, closure_of(function.fn)
     for first, steps, _ in mentions(function.src):
         if first in function.fn.__code__.co_varnames:
@@ -87,7 +91,7 @@ def helpers_of(function: triton.JITFunction) -> Iterator[Any]:
 
 
 def reachable(roots: Iterable[Any]) -> list[Any]:
-    """These functions, and then all that they use."""
+    """Return the `roots`, and then every `@triton.jit` function that they use."""
     found = list({id(root): root for root in roots}.values())
     seen = set(map(id, found))
     for function in found:
@@ -99,17 +103,18 @@ def reachable(roots: Iterable[Any]) -> list[Any]:
 
 
 def constexpr_globals(function: triton.JITFunction) -> dict[tuple[str, int], Any]:
-    """Those in a function's hash, by name and scope."""
+    """Return the `constexpr` globals in a function's hash, by name and scope."""
     constexpr = triton.language().constexpr
     return {key: value.value for key, (value, _) in function.used_global_vals.items() if isinstance(value, constexpr)}
 
 
 def call_name(caller: Any, helper: Any) -> str:
+    """Return the text that names a call of `helper` from `caller`."""
     return f"{caller.fn.__qualname__} {helper.fn.__qualname__}"
 
 
 def hashed_late(roots: Iterable[Any]) -> list[str]:
-    """The calls whose helper was hashed too late for its globals to enter the caller's hash."""
+    """Return the calls whose helper was hashed too late for its globals to enter the caller's hash."""
     if not triton.hash_depends_on_order():
         return []
     return sorted(
@@ -123,7 +128,10 @@ def hashed_late(roots: Iterable[Any]) -> list[str]:
 
 
 def globals_of(function: triton.JITFunction) -> list[tuple[str, str]]:
-    """Those that the bridge keys on Triton 3.4. Its own list also has those of helpers that were hashed earlier."""
+    """Return the name and text of each global of a function that the bridge keys on Triton 3.4.
+
+    Triton's own list also has the globals of helpers that were hashed earlier.
+    """
     _ = function.cache_key  # which makes that list
     names = {name for name, _ in function.used_global_vals} & chains(function.src).keys()
     closure, scope = closure_of(function.fn), function.fn.__globals__

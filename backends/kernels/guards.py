@@ -33,11 +33,12 @@ class Guard:
         """False if `seen` only led to those, so that any object which has the same ones will do."""
 
     def holds(self) -> bool:
+        """Return whether the guarded value is still the one that was seen, or one that compiles alike."""
         now = read(self.holder, self.key)
         return now is self.seen or self.accepts(now)
 
     def accepts(self, other: Any) -> bool:
-        """Whether the reader would have made the same of `other` as of the value that it saw."""
+        """Return whether the reader would have made the same of `other` as of the value that it saw."""
         try:
             return self._accepts(other)
         except Exception:  # A value's own code may raise anything, and an object may contain itself.
@@ -58,7 +59,7 @@ class Guard:
         return True
 
     def for_c(self, exact: bool = False) -> tuple[Any, ...]:
-        """The form that the short launch path checks. If it is `exact`, only the very same object will do."""
+        """Return the guard as the short launch path checks it. If it is `exact`, only the very same object will do."""
         return self.holder, self.key, self.seen, None if exact else self.holds
 
 
@@ -79,7 +80,7 @@ class Contents:
 
 
 def read(holder: Any, key: Any) -> Any:
-    """The value that a guard with this holder and key looks at."""
+    """Return the value that a guard with this holder and key looks at."""
     if type(holder) is dict:
         return holder.get(key, ABSENT)
     try:
@@ -89,7 +90,7 @@ def read(holder: Any, key: Any) -> Any:
 
 
 def hold(guards: Iterable[Guard]) -> bool:
-    """Whether all of them hold. Nearly every guard is on a global that is still the same object."""
+    """Return whether all the guards hold. Nearly every guard is on a global that is still the same object."""
     for guard in guards:
         holder = guard.holder
         if (type(holder) is not dict or holder.get(guard.key, ABSENT) is not guard.seen) and not guard.holds():
@@ -98,7 +99,7 @@ def hold(guards: Iterable[Guard]) -> bool:
 
 
 def are_alike(one: Any, other: Any) -> bool:
-    """Whether two values compile alike. Unlike `==`, it tells 100 from 100.0, 1 from True, and 0.0 from -0.0."""
+    """Return whether two values compile alike. Unlike `==`, it tells 100 from 100.0, 1 from True, and 0.0 from -0.0."""
     if one is other:
         return True
     kind = type(one)

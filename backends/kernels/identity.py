@@ -10,13 +10,15 @@ from knobs.namespaces import release
 
 
 def digest(text: str, length: int = 12) -> str:
+    """Return the first `length` hexadecimal digits of a text's SHA-256."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 def digest_of_texts(texts: Mapping[str, str]) -> str:
-    """A whole SHA-256 of named texts, in whatever order they come."""
+    """Return a whole SHA-256 of named texts, in whatever order they come."""
     return digest(ascii(sorted(texts.items())), 64)
 
 
 def triton_build() -> str:
+    """Return Triton's version with a digest of its files, for a message."""
     return f"{release.full_version()} (build {digest(triton.own_key())})"

@@ -20,7 +20,10 @@ outdated: ContextVar[dict[str, Any] | None] = ContextVar("knobs.outdated", defau
 
 
 def own_attribute(kernel: object, name: str, default: Any = None) -> Any:
-    """`getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch."""
+    """Return an attribute of the kernel object itself.
+
+    `getattr` would wait for an asynchronous compile, and `vars` would slow the kernel's every launch.
+    """
     try:
         return object.__getattribute__(kernel, name)
     except AttributeError:
@@ -45,7 +48,7 @@ class Kernels(dict[Any, Any]):
         self.states: dict[Any, list[tuple[Reads, Any]]] = {}
         """By key, each kernel that has guards, with them; the latest first."""
         self.by_hash: dict[str, Any] = {}
-        """Those kernels for good. Freeing one would unload it, perhaps while it runs or a CUDA graph holds it."""
+        """Every guarded kernel. Freeing one would unload it, perhaps while it runs or a CUDA graph holds it."""
         self.latest_keys = {id(kernel): key for key, kernel in self.items()}
         """By its `id`, the key under which each kernel was last kept or found."""
         self.stages: dict[Any, dict[str, Any]] = {}
@@ -67,7 +70,8 @@ class Kernels(dict[Any, Any]):
         if reads is not None and (reads.guards or reads.arguments):
             self._guard(key, reads, kernel)
         self.put(key, kernel)
-        if stages := own_attribute(kernel, "asm"):
+        stages = own_attribute(kernel, "asm")
+        if stages:
             self.stages[key] = dict(stages)
 
     def put(self, key: Any, kernel: triton.CompiledKernel) -> None:
@@ -76,7 +80,7 @@ class Kernels(dict[Any, Any]):
         self.latest_keys[id(kernel)] = key
 
     def key_of(self, kernel: triton.CompiledKernel) -> Any:
-        """The key for which this table has just given `kernel`, or `None`."""
+        """Return the key for which this table has just given `kernel`, or `None`."""
         key = self.latest_keys.get(id(kernel))
         return key if dict.get(self, key) is kernel else None
 
@@ -88,7 +92,7 @@ class Kernels(dict[Any, Any]):
             self.__class__ = GuardedKernels
 
     def guards_of(self, key: Any, kernel: triton.CompiledKernel) -> list[Any]:
-        """Those under which `kernel` was last found for this key."""
+        """Return the guards under which `kernel` was last found for this key."""
         return next((reads.guards for reads, each in self.states.get(key, ()) if each is kernel), [])
 
 
@@ -118,7 +122,7 @@ _launch = threading.local()
 
 
 def _accepts(reads: Reads, arguments: dict[Path, Any] | None) -> bool:
-    """Whether this launch's constant objects are like those that a kernel was compiled for."""
+    """Return whether this launch's constant objects are like those that a kernel was compiled for."""
     for path, guard in reads.arguments.items() if arguments is not None else ():
         value = arguments.get(path, ABSENT)  # type: ignore[union-attr]
         if value is not guard.seen and not guard.accepts(value):

@@ -28,7 +28,7 @@ HOOK = "runtime.add_stages_inspection_hook"
 
 
 class Use(enum.Flag):
-    """Who takes a part."""
+    """What a part of the key is used for."""
 
     DISK = enum.auto()
     """A kernel's entry, in every tier of the cache."""
@@ -65,13 +65,16 @@ class Key:
         self._items: dict[str, list[Item]] = {}
 
     def part(self, name: str) -> list[Item]:
-        """The items of one part. They are found once, so all who use this key see the same ones."""
+        """Return the items of one part. They are found once, so all who use this key see the same ones."""
         if name not in self._items:
             self._items[name] = list(PARTS[name].find(self))
         return self._items[name]
 
     def select(self, use: Use) -> list[Item]:
-        """All that this user takes. Tuning and graphs leave out the tools that Inductor picks at its first compile."""
+        """Return the items for one use.
+
+        Tuning and graphs leave out the tools that Inductor picks at its first compile.
+        """
         items = [item for name in _PARTS_BY_USE[use] for item in self.part(name)]
         if use in (Use.TUNING, Use.GRAPH):
             return [item for item in items if not (item.source and chosen_by_inductor(item.source.slot))]
@@ -83,10 +86,10 @@ class Key:
 
 
 def _of_knobs(entries: Iterable[Entry]) -> Iterator[Item]:
-    for name, text, layer, backend in entries:
-        variable = layer.slot.knob.key
+    for name, text, source, backend in entries:
+        variable = source.slot.knob.key
         is_fit = variable.isidentifier() and variable.isupper() and variable[0] != "_"
-        yield Item(name, text, variable if is_fit else "KNOBS_" + re.sub(r"\W", "_", name), backend, layer)
+        yield Item(name, text, variable if is_fit else "KNOBS_" + re.sub(r"\W", "_", name), backend, source)
 
 
 def _knobs(key: Key) -> Iterator[Item]:
@@ -94,12 +97,12 @@ def _knobs(key: Key) -> Iterator[Item]:
 
 
 def _knobs_that_dump(key: Key) -> Iterator[Item]:
-    """Those that force a compile and also show in its files, though not in the binary's speed."""
+    """Yield the knobs that force a compile and also show in its files, though not in the binary's speed."""
     return _of_knobs(each for each in key.snapshot.key if each in key.snapshot.forcing)
 
 
 def _c_compiler(key: Key) -> Iterator[Item]:
-    """On disk, the CPU backend's own hash has it."""
+    """Yield the knobs of the C compiler. A key on disk needs none, since the CPU backend's own hash has them."""
     snapshot = key.snapshot
     return _of_knobs(each for each in snapshot.entries if each not in snapshot.key and each not in snapshot.forcing)
 
@@ -117,29 +120,32 @@ def _files_in_options(key: Key) -> Iterator[Item]:
 
 
 def _files(option: str, text: Any, backend: str | None) -> Iterator[Item]:
-    """Triton keys these files by their names alone."""
-    if paths := named_files.files_in(text):
+    """Yield an item for the content of the files that an option names. Triton keys them by their names alone."""
+    paths = named_files.files_in(text)
+    if paths:
         contents = ",".join(map(file_digest, paths))
         yield Item(f"the file in {option}", contents, f"KNOBS_FILES_IN_{option}", backend)
 
 
 def _override_files(key: Key) -> Iterator[Item]:
-    """The item that takes the knob's place on disk. Without a file for this kernel, its text is empty."""
+    """Yield the item that stands on disk for `compilation.override`. Its text is empty if this kernel has no file."""
     if key.kernel is not None and any(entry.name == "compilation.override" for entry in key.snapshot.key):
         yield Item("the override files", named_files.override_key(key.kernel), "TRITON_KERNEL_OVERRIDE")
 
 
 def stages_hook() -> Any:
+    """Return `runtime.add_stages_inspection_hook`, or `None` if this Triton never calls it."""
     return runtime.add_stages_inspection_hook if triton.calls_stages_hook() else None
 
 
 def _hooks_own_key() -> str:
-    """From Triton 3.7, the hook gives a key when it is called without arguments, and Triton adds that to its own."""
+    """Return the key that the stages hook gives when it is called without arguments. Triton uses it from 3.7."""
     return str(stages_hook()()[0]) if stages_hook() and triton.keys_stages_hook() else ""
 
 
 def _hook_by_its_own_key(key: Key) -> Iterator[Item]:
-    if text := _hooks_own_key():
+    text = _hooks_own_key()
+    if text:
         yield Item(HOOK, digest(text))
 
 
@@ -149,18 +155,24 @@ def _hook_by_its_code(key: Key) -> Iterator[Item]:
 
 
 def _hook_itself(key: Key) -> Iterator[Item]:
-    if hook := stages_hook():
+    hook = stages_hook()
+    if hook:
         yield Item(HOOK, f"{id(getattr(hook, '__func__', hook))} {id(getattr(hook, '__self__', None))}")
 
 
 def _replaced_stages(key: Key) -> Iterator[Item]:
-    if replaced := key.replaced_stages:
+    replaced = key.replaced_stages
+    if replaced:
         yield Item("replaced stages", _digest_of_replaced(replaced), "KNOBS_REPLACED_STAGES")
 
 
 def _replaced_front_end(key: Key) -> Iterator[Item]:
-    """A kernel's own key has the front end's output then. A graph is found before any front end runs."""
-    if replaced := replacements.in_front_end():
+    """Yield an item for what the program has replaced in the front end.
+
+    Only a graph needs it: that is found before any front end runs, while a kernel's key has the front end's output.
+    """
+    replaced = replacements.in_front_end()
+    if replaced:
         yield Item("replaced front end", _digest_of_replaced(replaced))
 
 
@@ -170,7 +182,7 @@ def _digest_of_replaced(replaced: replacements.Replaced) -> str:
 
 
 def _own_members(cls: type) -> list[tuple[str, Any]]:
-    """What a class of the program's adds to Triton's or overrides. Triton may call any of it."""
+    """Return what a class of the program's adds to Triton's or overrides. Triton may call any of it."""
     members = [each for base in cls.__mro__ if not replacements.is_stock(base) for each in vars(base).items()]
     unwrapped = [(name, getattr(value, "__func__", getattr(value, "fget", value))) for name, value in members]
     return [(name, value) for name, value in unwrapped if callable(value) or not name.startswith(("__", "_abc"))]
@@ -180,7 +192,7 @@ _THIS_PROCESS = os.urandom(16).hex()
 
 
 def _digest_of_code(what: str, code: Any) -> str:
-    """A digest of Python code and of all that it reads. If that cannot be told, no other process shares the digest."""
+    """Return a digest of Python code and of all that it reads. If that is not known, no other process shares it."""
     from knobs.backends.kernels import python_code
 
     described = python_code.describe(code)
@@ -200,11 +212,13 @@ def _cpu_threads(key: Key) -> Iterator[Item]:
 
 
 def _rules(key: Key) -> Iterator[Item]:
-    """A graph is keyed before its kernels have names, so it takes the settings for every single kernel."""
+    """Yield the settings of the rules for all kernels, since a graph is keyed before its kernels have names."""
     return (Item(*text.partition("=")[::2]) for text in rules.of_compiles())
 
 
 class Part(NamedTuple):
+    """One part of the key: what it is used for, and the function that finds its items."""
+
     uses: Use
     find: Callable[[Key], Iterable[Item]]
 

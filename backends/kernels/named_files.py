@@ -20,30 +20,31 @@ _MAY_NAME_FILES = ("ir_override", "_options", "_flags", "_file", "_path")
 
 
 def options_that_may_name_files(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the compile options whose name and value could be those of a file."""
     named = {name: text for name, text in options.items() if text and name.endswith(_MAY_NAME_FILES)}
     return {name: text for name, text in named.items() if isinstance(text, str | os.PathLike)}
 
 
 def overrides(kernel: str) -> list[str]:
-    """The files in the override folder that are named after this kernel."""
+    """Return the files in the override folder that are named after this kernel."""
     pattern = os.path.join(glob.escape(cache.override_dir), "**", f"{glob.escape(kernel[:150])}.*")
     return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
 
 
 def override_key(kernel: str) -> str:
-    """Stands for those files in its key. Empty if there are none: the binary is then the usual one."""
+    """Return a digest of a kernel's override files. It is empty if there are none: the binary is then the usual one."""
     listed = [(os.path.relpath(path, cache.override_dir), file_digest(path)) for path in overrides(kernel)]
     return hashlib.sha256(ascii(listed).encode()).hexdigest() if listed else ""
 
 
 def files_in(text: str | os.PathLike[str]) -> list[str]:
-    """A path, or the files among a tool's arguments, as in `--options-file=flags.txt`."""
+    """Return the files that a text names: as a path, or among a tool's arguments, as in `--options-file=flags.txt`."""
     whole = os.fspath(text)
     return [word for word in dict.fromkeys([whole, *re.split(r"[\s,=@]+", whole)]) if os.path.isfile(word)]
 
 
 def stamps(snapshot: Snapshot, options: dict[str, Any]) -> dict[str, object]:
-    """Something for each file that goes into the binary. It changes even if the file is replaced and put back."""
+    """Return a stamp for each file that goes into the binary. It changes even if the file is replaced and put back."""
     in_options = [path for text in options_that_may_name_files(options).values() for path in files_in(text)]
     found: dict[str, object] = {}
     for path in (*in_options, *_by_knobs(snapshot), *dict(options.get("extern_libs") or ()).values()):
@@ -55,17 +56,19 @@ def stamps(snapshot: Snapshot, options: dict[str, Any]) -> dict[str, object]:
 
 
 def _by_knobs(snapshot: Snapshot) -> Iterator[str]:
-    for name, _, layer, _ in snapshot.key:
+    for name, _, source, _ in snapshot.key:
         paths: Any = ()
         if name == "compilation.override":
             paths = [cache.override_dir]
         elif name == "nvidia.ptxas_options":
-            paths = files_in(layer.value() or "")
-        elif layer.slot.knob.kind in ("path", "tool", "list of paths") and not layer.slot.knob.recompiles:
-            paths = getattr(value := layer.value(), "path", value) or ()
+            paths = files_in(source.value() or "")
+        elif source.slot.knob.kind in ("path", "tool", "list of paths") and not source.slot.knob.recompiles:
+            value = source.value()
+            paths = getattr(value, "path", value) or ()
         for path in [paths] if isinstance(paths, str) else paths:
             yield from (os.path.join(top, each) for top, _, names in os.walk(path) for each in names)
-            yield from () if os.path.isdir(path) else (path,)
+            if not os.path.isdir(path):
+                yield path
 
 
 def warn_of_misplaced_override(kernel: str, folder: str) -> None:

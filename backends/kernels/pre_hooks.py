@@ -15,6 +15,7 @@ _EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "DELET
 
 
 def only_sets_block_shapes(hook: Any) -> bool:
+    """Return whether a hook's code can have no effect but to set the `block_shape` of descriptors."""
     if type(hook) is not types.FunctionType or not all(is_plain(cell.cell_contents) for cell in hook.__closure__ or ()):
         return False
     if not all(map(is_plain, hook.__defaults__ or ())):

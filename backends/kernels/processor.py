@@ -8,7 +8,7 @@ import itertools
 
 @functools.cache
 def cpuinfo() -> list[str]:
-    """The lines of `/proc/cpuinfo` for the first core."""
+    """Return the lines of `/proc/cpuinfo` for the first core."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
             return list(itertools.takewhile(str.strip, lines))
@@ -17,6 +17,6 @@ def cpuinfo() -> list[str]:
 
 
 def field(*labels: str) -> str:
-    """The first that has one of these labels, which differ between architectures."""
+    """Return the first field of `cpuinfo` that has one of these labels, which differ between architectures."""
     fields = (line.partition(":") for line in cpuinfo())
     return next((text.strip() for label, _, text in fields if label.strip() in labels), "")

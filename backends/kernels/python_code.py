@@ -41,6 +41,8 @@ _IMPURE_BUILTINS = {"open", "eval", "exec", "input", "getattr", "hasattr", "vars
 
 
 class Description(NamedTuple):
+    """A digest of Python code, with what is uncertain about it."""
+
     digest: str
     doubt: str
     """Why equal digests may not mean equal behaviour. Empty if they do."""
@@ -72,7 +74,7 @@ def _doubt_about(library_object: Any) -> str:
 
 
 def unkeyed(kernel: triton.JITFunction, constants: Mapping[str, Any] | None = None) -> dict[str, str]:
-    """A text for each value that a kernel names and Triton's hash leaves out, by the name under which it is read."""
+    """Return a text for each value that a kernel names and Triton's hash leaves out, by the name that reads it."""
     reads.of(kernel)  # It has Triton hash the kernel, and raises if that fails.
     try:
         return complete_walk(kernel, constants or {}).found
@@ -82,12 +84,12 @@ def unkeyed(kernel: triton.JITFunction, constants: Mapping[str, Any] | None = No
 
 
 def unkeyed_in(src: triton.Source) -> dict[str, str]:
-    """`unkeyed` for an `ASTSource`."""
+    """Return what `unkeyed` finds for the kernel and the constants of an `ASTSource`."""
     return unkeyed(src.fn, {reads.label_of(src.fn, path): value for path, value in src.constants.items()})
 
 
 def source_digest(function: Any) -> str:
-    """Triton's hash of a `@triton.jit` function, with the values that it names and which that leaves out."""
+    """Return Triton's hash of a `@triton.jit` function, with the values that it names and which that leaves out."""
     found = unkeyed(function)
     if not triton.hashes_globals():  # Triton 3.4's has no globals at all.
         own = [each for each in functions.reachable([function]) if not functions.is_tritons(each)]
@@ -129,7 +131,8 @@ class Walk:
             self._seen.add(id(kernel))
             self._visit(kernel, keyed=True, called=False)
         for name, value in constants.items():
-            if triton.is_jit(inner := getattr(value, "value", value)) and hasattr(value, "cache_key"):
+            inner = getattr(value, "value", value)
+            if triton.is_jit(inner) and hasattr(value, "cache_key"):
                 self._queue(inner, True)
             elif not self.describer.shows_whole(value):
                 self._note(f"argument {name}", value)
@@ -153,7 +156,7 @@ class Walk:
             self._pending.append((function, keyed))
 
     def _meet(self, function: Any) -> str:
-        """The text for a function that Triton does not hash."""
+        """Queue a function that Triton does not hash, and return its text."""
         self._queue(function, False)
         return f"function {function.__name__} ({digest(self.code_of(function))})"
 
@@ -163,7 +166,10 @@ class Walk:
             self.found[label] += f" and {text}"
 
     def _visit(self, function: Any, keyed: bool, called: bool) -> None:
-        """`keyed` says whether Triton's key has this function, and with it what Triton finds from there."""
+        """Describe the values that a function names.
+
+        `keyed` says whether Triton's key has this function, and with it what Triton finds from there.
+        """
         jit = triton.is_jit(function)
         plain: Any = function.fn if jit else python_function(function)
         source = sources.analyse(function.src) if jit else sources.of_code(plain.__code__)
@@ -215,7 +221,7 @@ class Walk:
             self._note(label, value)
 
     def _is_usual(self, label: str, value: Any) -> bool:
-        """Whether the name itself says which of Triton's or Python's own things this is, as `exp` does for `tl.exp`."""
+        """Return whether a name tells which of Triton's or Python's own things it holds, as `exp` does for `tl.exp`."""
         name = label.rpartition(".")[2]
         usual = getattr(self._language, name, _ABSENT)
         if usual is not _ABSENT and not isinstance(value, types.ModuleType):
@@ -223,23 +229,24 @@ class Walk:
         return is_library(value) and str(getattr(value, "__name__", "")).rpartition(".")[2] == name
 
     def _hashed_by_triton(self, caller: Any, label: str, value: Any) -> bool:
-        members = [value]
-        if isinstance(value, type) and (members := list(getattr(value, "hash_attrs", ()))):  # an aggregate
+        """Return whether Triton's hash of `caller` covers this function or aggregate. If so, follow its functions."""
+        members = list(getattr(value, "hash_attrs", ())) if isinstance(value, type) else [value]
+        if isinstance(value, type) and members:  # an aggregate
             for name, member in self.describer.members(value, "__init__").items():
                 if not (triton.is_jit(member) and member in members) and not (callable(member) and is_library(member)):
                     self._note(f"{label}.{name}", member)
         elif not triton.is_jit(value):
             return False
-        for place, helper in enumerate(filter(triton.is_jit, members)):
+        for position, helper in enumerate(filter(triton.is_jit, members)):
             # Triton hashes a function once. A helper that has been replaced or edited since is not in that hash.
             first = vars(caller).setdefault("_knobs_helpers", {})
-            if first.setdefault((caller.cache_key, label, place), helper.cache_key) != helper.cache_key:
+            if first.setdefault((caller.cache_key, label, position), helper.cache_key) != helper.cache_key:
                 return False
             self._queue(helper, True)
         return True
 
     def _keyed_as_text(self, caller: Any, name: str, value: Any) -> bool:
-        """Whether the key has this global, with the value that it has now. On Triton 3.4 the bridge puts it there."""
+        """Return whether the key has this global, with its present value. On Triton 3.4 the bridge puts it there."""
         if not isinstance(value, functions.keyed_globals()) or not self.describer.shows_whole(value):
             return False
         _ = caller.cache_key  # which makes the list
@@ -249,20 +256,20 @@ class Walk:
 
 
 def _stands_in(name: str, module: Any) -> bool:
-    """A program may choose between `tl` and `libdevice`, which have the same functions, by giving either one name."""
+    """Return whether `libdevice` goes by another name, as in a program that chooses between it and `tl`."""
     return isinstance(module, types.ModuleType) and module.__name__.endswith(".libdevice") and "device" not in name
 
 
 @functools.lru_cache(256)
 def _python_source(code: types.CodeType) -> str:
-    """The file may have been edited since it was loaded, so this is the code itself, without its lines and its path."""
+    """Return a function's bytecode as text, without its lines and path. Its file may have changed since the import."""
     constants = [_python_source(each) if isinstance(each, types.CodeType) else each for each in code.co_consts]
     stable = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in constants]
     return repr((code.co_code, stable, code.co_names, code.co_varnames, code.co_freevars))
 
 
 def _imports(code: types.CodeType) -> Iterator[str]:
-    """The modules that a function imports in its own body."""
+    """Yield the modules that a function imports in its own body."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # far quicker than listing the instructions
         yield from (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
     for inner in code.co_consts:

@@ -62,7 +62,10 @@ class Reads:
         return Reads, ()  # Modules cannot be copied, and a copy of a kernel is never launched through its function.
 
     def drop_volatile_guards(self) -> None:
-        """Call this after the front end has run. A function that counts its calls must not void its own kernel."""
+        """Drop the guards that the front end's own run has broken.
+
+        A function that counts its calls must not void its own kernel.
+        """
         self._drop({id(guard) for guard in self.volatile if not guard.holds()})
 
     def drop_unvisited_guards(self, visited: set[Any]) -> None:
@@ -76,7 +79,7 @@ class Reads:
 
 
 def of(kernel: triton.JITFunction, constants: Mapping[Path, Any] | None = None) -> Reads:
-    """What `kernel` reads with these constant arguments. Raises what Triton raises when it hashes the kernel."""
+    """Return what `kernel` reads with these constant arguments. Raises what Triton raises when it hashes the kernel."""
     names: set[str] = set()
     while True:  # A function that is found late may name more attributes of an object that was found early.
         known, walk = len(names), _Walk(names)
@@ -92,13 +95,13 @@ def of(kernel: triton.JITFunction, constants: Mapping[Path, Any] | None = None) 
 
 
 def note_as_hashed_now(hashed: Iterable[Any]) -> None:
-    """Say that these functions have just been hashed, so that their hashes cover the helpers which they have now."""
+    """Note that these functions have just been hashed, so that their hashes cover the helpers which they have now."""
     for function in hashed:
         vars(function)[_HELPERS_AT_HASHING] = _HASHED_NOW
 
 
 def is_plain(value: Any) -> bool:
-    """Whether this is a number, text, `None` or dtype, or a tuple or `constexpr` of those."""
+    """Return whether this is a number, text, `None` or dtype, or a tuple or `constexpr` of those."""
     kind, language = type(value), triton.language()
     if kind is tuple:
         return all(map(is_plain, value))
@@ -108,7 +111,7 @@ def is_plain(value: Any) -> bool:
 
 
 def has_text_in_a_tuple(value: Any, is_member: bool = False) -> bool:
-    """`is_member` says that the value itself is part of a tuple."""
+    """Return whether a value has a text inside a tuple. `is_member` says that the value itself is part of one."""
     if type(value) is triton.language().constexpr:
         return has_text_in_a_tuple(value.value, is_member)
     if isinstance(value, tuple | list):
@@ -117,6 +120,7 @@ def has_text_in_a_tuple(value: Any, is_member: bool = False) -> bool:
 
 
 def label_of(kernel: triton.JITFunction, path: Path) -> str:
+    """Return the name of a constant argument, with its position within tuples."""
     return f"{kernel.arg_names[path[0]]}{list(path[1:]) or ''}"
 
 
@@ -138,10 +142,13 @@ class _Walk:
         self._in_python = False
 
     def doubt(self, reason: str) -> None:
+        """Note a reason why the key needs the front end. Only the first is kept."""
         self.reads.doubt = self.reads.doubt or reason
 
     def visit_kernel(self, kernel: triton.JITFunction, constants: Mapping[Path, Any]) -> None:
-        if replaced := replacements.in_front_end():
+        """Follow all that a kernel and its constant arguments lead to."""
+        replaced = replacements.in_front_end()
+        if replaced:
             self.doubt(f"the program has replaced {next(iter(replaced))}")
             self.reads.runs_python = True
         if getattr(kernel, "_repr", None) is not None:
@@ -224,7 +231,7 @@ class _Walk:
                     self._take_default(python, name, source.computed_defaults[name], parameter.default)
 
     def _may_be_read(self, value: Any) -> bool:
-        """Whether the front end would read a global with this value, and not raise."""
+        """Return whether the front end would read a global with this value, and not raise."""
         if triton.settings().compilation.allow_non_constexpr_globals:
             return True
         if isinstance(value, types.ModuleType) or callable(value) or hasattr(value, "_fields"):
@@ -280,7 +287,7 @@ class _Walk:
         return self._take_object(label, guard)
 
     def _check_is_stored(self, holder: Any, name: str, label: str, guard: Guard) -> None:
-        """For an attribute that is not simply an item of a `__dict__`."""
+        """Doubt an attribute that is computed, and so is neither an item of a `__dict__` nor a slot."""
         static = inspect.getattr_static(holder, name, None)
         if isinstance(static, staticmethod | types.MemberDescriptorType):
             return
@@ -288,7 +295,7 @@ class _Walk:
         self.reads.volatile.append(guard)
 
     def _guard(self, holder: Any, key: Any) -> Guard:
-        """The guard on one variable, item or attribute."""
+        """Return the guard on one variable, item or attribute."""
         members = self._inner.setdefault(id(holder), [])
         if isinstance(holder, types.ModuleType) and key in vars(holder):
             holder = vars(holder)  # which is quicker to check
@@ -308,7 +315,7 @@ class _Walk:
         self.reads.unkeyed[label] = text
 
     def _take_data(self, function: Any, name: str | None, label: str, value: Any, chain: Chain) -> None:
-        """`name` is that of the variable which holds `value`, if it is held by one directly."""
+        """Note plain data that a function reads. `name` is the variable that holds `value` directly, if one does."""
         if name is not None and isinstance(value, functions.keyed_globals()) and id(function) in self._helpers:
             self._keyed_globals.append((function, name, value))
             return
@@ -320,7 +327,7 @@ class _Walk:
         self._note(label, self._describer.text(value))
 
     def _is_in_library(self, value: Any) -> bool:
-        """Whether this is a module, class, function or enum member of Triton's, or part of `math`."""
+        """Return whether this is a module, class, function or enum member of Triton's, or part of `math`."""
         if isinstance(value, types.ModuleType):
             return value is math or value.__name__.partition(".")[0] == "triton"
         if isinstance(value, self._language.constexpr) or not is_stock(value):
@@ -333,7 +340,7 @@ class _Walk:
         return str(getattr(value, "__module__", "")).startswith("triton") and is_stock(value)
 
     def _take_from_library(self, label: str, value: Any, chain: Chain, usual: bool) -> None:
-        """Take what is read of Triton itself. Its key covers that, as long as the source says which thing is meant."""
+        """Note what is read of Triton itself. Its key covers that, as long as the source says which thing is meant."""
         for kind, step in chain:
             if is_plain(value):
                 break
@@ -359,7 +366,7 @@ class _Walk:
             self._note(label, str(value))
 
     def _is_what_it_says(self, label: str, value: Any) -> bool:
-        """Whether an expression such as `exp` or `libdevice.exp` stands for the one thing of Triton's that it names."""
+        """Return whether an expression such as `libdevice.exp` stands for the one thing of Triton's that it names."""
         *holders, name = label.split(".")
         in_language = _step(self._language, "attribute", holders[-1]) if holders else self._language
         in_language = in_language if isinstance(in_language, type) else self._language
@@ -444,7 +451,7 @@ class _Walk:
 
 
 def _is_called_unnamed(name: str, method: Any) -> bool:
-    """Whether this is a handwritten method behind an operator or a call."""
+    """Return whether this is a handwritten method behind an operator or a call."""
     return bool(values.UNNAMED.fullmatch(name)) and inspect.isfunction(method) and method.__code__.co_filename[0] != "<"
 
 
@@ -460,7 +467,7 @@ def _step(value: Any, kind: str, step: Any) -> Any:
 
 
 def _covers(function: Any, helpers: list[Any]) -> bool:
-    """Whether Triton's hash of a function, which it computes only once, is still the one that it would compute now."""
+    """Return whether Triton's hash of a function, which it computes only once, is what it would compute now."""
     if function.hash.startswith(functions.PLACEHOLDER):
         return False
     now = [function.hash, *(helper.hash for helper in helpers)]

@@ -38,10 +38,10 @@ _ALSO_CODE = (property, classmethod, functools.partialmethod, types.ModuleType)
 _MAX_WRAPPERS = 32
 
 SOURCE_METHODS = ("parse", "repr", "get_capture_scope")
-"""Those of a `@triton.jit` function through which the front end gets its code, its name and its globals."""
+"""The methods of a `@triton.jit` function through which the front end gets its code, its name and its globals."""
 
 Replaced = dict[str, Any]
-"""What stands in the place of Triton's own, by the full name of that place."""
+"""What stands in the place of Triton's own, by the full name of what it replaces."""
 
 
 class _Owner:
@@ -52,6 +52,7 @@ class _Owner:
         self._searched: tuple[dict[str, Any], Replaced] = ({}, {})
 
     def replaced(self) -> Replaced:
+        """Return what the program has replaced here, by its full name."""
         try:
             if self._attributes == self._searched[0]:
                 return self._searched[1]
@@ -89,7 +90,7 @@ class _Owner:
         return inner.__name__.strip("_") != name.strip("_") and self._defines(name)
 
     def _is_another_constant(self, name: str, value: Any) -> bool:
-        """Whether one of C++'s constants, such as a level of optimisation, stands under the name of another."""
+        """Return whether one of C++'s constants, such as a level of optimisation, stands under another's name."""
         if not type(value).__module__.startswith(_NATIVE):
             return False
         if hasattr(value, "name"):
@@ -97,7 +98,7 @@ class _Owner:
         return sum(each is value for each in self._attributes.values()) > 1
 
     def _defines(self, name: str) -> bool:
-        """Whether Triton has a function of this name here, so that another in its place is no alias of Triton's."""
+        """Return whether Triton has a function of this name here, so that another in its place is no alias."""
         if self._module.startswith(_NATIVE) or name in getattr(self._owner, "__all__", ()):
             return True
         return self._source_has(rf"\bdef {name}\(")
@@ -108,7 +109,7 @@ class _Owner:
 
 
 def _wrappers(value: Any) -> Iterator[Any]:
-    """The value, and then each function that it wraps."""
+    """Yield the value, and then each function that it wraps."""
     for _ in range(_MAX_WRAPPERS):
         yield value
         if isinstance(value, type | types.ModuleType):
@@ -126,12 +127,12 @@ def _wrappers(value: Any) -> Iterator[Any]:
 
 
 def is_stock(value: Any) -> bool:
-    """Whether a function, class or module comes from Triton, knobs or Python, with all that it wraps."""
+    """Return whether a function, class or module comes from Triton, knobs or Python, with all that it wraps."""
     return all(_home(each).partition(".")[0] in _PACKAGES for each in _wrappers(value))
 
 
 def _home(value: Any) -> str:
-    """The module that defined it. A function's `__module__` will not do, since `functools.wraps` copies that."""
+    """Return the name of the module that defined a value. A function's `__module__` may be a copy by `wraps`."""
     if isinstance(value, types.ModuleType):
         return value.__name__
     if isinstance(value, types.FunctionType):
@@ -159,11 +160,13 @@ class _Search:
         self._owners: tuple[int, list[_Owner]] = (0, [])  # and how many modules Python had when they were listed
 
     def replaced(self) -> Replaced:
+        """Return what the program has replaced here, by its full name."""
         if self._owners[0] != len(sys.modules):
             self._list_owners()
         found: Replaced = {}
         for owner in self._owners[1]:
-            if replaced := owner.replaced():
+            replaced = owner.replaced()
+            if replaced:
                 found.update(replaced)
         return found
 
@@ -187,17 +190,18 @@ _later_stages = {
 
 
 def in_front_end() -> Replaced:
-    """What the program has replaced in Triton's language and front end."""
+    """Return what the program has replaced in Triton's language and front end."""
     found, compiler = _front_end.replaced(), triton.compiler()
     function = triton.jit().JITFunction
     for owner, name in ((compiler.ASTSource, "make_ir"), *((function, name) for name in SOURCE_METHODS)):
-        if not is_stock(method := getattr(owner, name, None)):
+        method = getattr(owner, name, None)
+        if not is_stock(method):
             found[f"triton.{owner.__name__}.{name}"] = method
     return found
 
 
 def in_later_stages(backend: str | None) -> Replaced:
-    """What the program has replaced in the stages that turn the front end's output into a binary for `backend`."""
+    """Return what the program has replaced in the stages that turn IR into a binary for `backend`."""
     found = _later_stages[None].replaced()
     if backend in ("cuda", "hip"):
         found |= _later_stages[backend].replaced()
@@ -212,7 +216,10 @@ def in_later_stages(backend: str | None) -> Replaced:
 
 
 def instrumentation(backend: str | None) -> Replaced:
-    """The callbacks that a profiler such as Proton has registered with the later stages. A worker would lack them."""
+    """Return the callbacks that a profiler such as Proton has registered with the later stages.
+
+    A worker would lack them.
+    """
     callbacks = triton.instrumentation_callbacks()
     found = {f"the instrumentation at {point}": callback for (point, _), callback in callbacks.items()}
     for name, compiler in _backend_classes(backend).items():
@@ -222,7 +229,7 @@ def instrumentation(backend: str | None) -> Replaced:
 
 
 def _backend_classes(backend: str | None) -> dict[str, Any]:
-    """The registered backends by name, less those that are known to be for another kind of device."""
+    """Return the registered backends by name, less those that are known to be for another kind of device."""
     registered = triton.backends().backends
     return {
         name: each.compiler for name, each in registered.items() if _BACKEND_OF_FOLDER.get(name, backend) == backend

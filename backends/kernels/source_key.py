@@ -23,7 +23,7 @@ from knobs.backends.kernels.in_memory import outdated
 Runs = dict[Hashable, list[tuple[Output, reads.Reads]]]
 """Runs of the front end, by their arguments."""
 SharedRuns = dict[str, Runs]
-"""Those for the candidates of one tuning, by the knobs. Another thread may change one that C++ reads meanwhile."""
+"""The runs for one tuning's candidates, by the knobs: another thread may meanwhile change one that C++ reads."""
 
 
 class SourceKey:
@@ -49,14 +49,14 @@ class SourceKey:
 
     @functools.cached_property
     def hash(self) -> str:
-        """What stands in Triton's key in place of `src.hash()`."""
+        """The hash that stands in Triton's key in place of `src.hash()`."""
         if not self.is_direct:
             return hash_of_output(self._src.name, self.output().digest)
         return with_values(self._stock_hash, self.reads.unkeyed)
 
     @functools.cached_property
     def _stock_hash(self) -> str:
-        """Triton's. That of release 3.4 has no globals at all, so they are added."""
+        """Triton's own hash of the source. That of release 3.4 has no globals at all, so they are added."""
         digest, src = str(self._src.hash()), self._src
         if triton.hashes_globals():
             return digest
@@ -86,7 +86,7 @@ class SourceKey:
         return self._output is not None
 
     def output(self) -> Output:
-        """The front end's output. It runs at the first call, unless a run for another candidate serves this one."""
+        """Return the front end's output. It runs at the first call, unless a run for another candidate serves."""
         if self._output is None:
             backend = triton.compiler().make_backend(self._target)
             options = backend.parse_options({**(self._options or {}), **self._src.parse_options()})
@@ -99,22 +99,22 @@ class SourceKey:
         return self._output
 
     def text(self) -> str:
-        """The IR that the later stages get, and that is stored."""
+        """Return the IR that the later stages get, and that is stored."""
         return self.output().text if self.is_direct else self.output().anonymous
 
     def is_outdated(self) -> bool:
-        """Whether a direct key no longer says what the front end would make, since another thread changed a value."""
+        """Return whether another thread has changed a value, so that a direct key no longer tells the output."""
         return self.is_direct and (not guards.hold(self.reads.guards) or bool(replacements.in_front_end()))
 
     def agrees_with(self, digest: str) -> bool:
-        """Whether the front end's output has this digest. If it raises, the compile that follows will too."""
+        """Return whether the front end's output has this digest. If it raises, the compile that follows will too."""
         try:
             return self.output().digest == digest
         except Exception:
             return False
 
     def stand_in(self, source_hash: str) -> Any:
-        """The source to give to Triton's `compile`: it has this hash, and does not run the front end a second time."""
+        """Return the source for Triton's `compile`: it has this hash, and does not run the front end again."""
         src = self._src
         if not (self.has_output or self.may_have_former_hashes) and triton.hashes_globals():
             return src
@@ -124,7 +124,7 @@ class SourceKey:
         return clone
 
     def _module(self, *arguments: Any) -> Any:
-        """`make_ir`, for a front end that has already run."""
+        """Stand in for `make_ir`: return the module of a front end that has already run."""
         try:
             return front_end.parse(self.text(), arguments[-1])
         except front_end.Unreadable:
@@ -151,10 +151,12 @@ class TextKey(SourceKey):
 
 
 def hash_of_output(kernel: str, digest: str) -> str:
+    """Return the hash of a kernel that is keyed by the digest of its front end's output."""
     return digest_of_texts({"kernel": kernel, "front end": digest})
 
 
 def with_values(stock_hash: str, values: dict[str, str]) -> str:
+    """Return Triton's hash of a source, combined with the values that it leaves out, if there are any."""
     return digest_of_texts({**values, "": stock_hash}) if values else stock_hash
 
 

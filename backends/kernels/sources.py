@@ -21,7 +21,10 @@ os.register_at_fork(after_in_child=_parsing._at_fork_reinit)  # type: ignore[att
 
 
 def among_threads(parse: Callable[..., ast.AST]) -> Callable[..., ast.AST]:
-    """Before Python 3.11.8 and 3.12.2, `ast.parse` raises `SystemError` if another thread parses meanwhile."""
+    """Return `parse` behind a lock.
+
+    Before Python 3.11.8 and 3.12.2, `ast.parse` raises `SystemError` if another thread parses meanwhile.
+    """
 
     def alone(*args: Any) -> ast.AST:
         with _parsing:
@@ -34,7 +37,10 @@ parse = among_threads(ast.parse)
 
 
 def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.AST, Chain]:
-    """Where an expression such as `a.b["c"]` starts, and its steps. The nodes on the way are added to `inner`."""
+    """Return where an expression such as `a.b["c"]` starts, and its steps.
+
+    The nodes on the way are added to `inner`.
+    """
     steps: list[tuple[str, Any]] = []
     while True:
         match node:
@@ -52,7 +58,7 @@ def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.
 
 @functools.lru_cache(256)
 def mentions(source: str) -> list[tuple[str, Chain, bool]]:
-    """Each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
+    """Return each of `a`, `a.b` and `a.b["c"]` in a function's source, and whether it goes no further than that."""
     found, inner = [], set[ast.AST]()
     for node in ast.walk(parse(source)):
         whole, (start, steps) = node not in inner, follow(node, inner)
@@ -63,7 +69,7 @@ def mentions(source: str) -> list[tuple[str, Chain, bool]]:
 
 @functools.lru_cache(256)
 def chains(source: str) -> dict[str, list[Chain]]:
-    """For each name in a function's source, how far each mention of it goes."""
+    """Return, for each name in a function's source, the steps of each mention of it."""
     found: dict[str, list[Chain]] = {}
     for name, steps, whole in mentions(source):
         if whole:
@@ -72,6 +78,8 @@ def chains(source: str) -> dict[str, list[Chain]]:
 
 
 class Source(NamedTuple):
+    """What the source of one function mentions."""
+
     free: dict[str, list[Chain]]
     """The names that its body may read from outside. Unlike Python, Triton looks there for a local that is not set."""
     assigned: frozenset[str]
@@ -87,17 +95,19 @@ class Source(NamedTuple):
 
 @functools.lru_cache(1024)
 def analyse(source: str) -> Source:
+    """Return the names, attributes and defaults that a function's source mentions."""
     tree, free, assigned, inner = parse(source), dict[str, list[Chain]](), set[str](), set[ast.AST]()
 
     def visit(node: ast.AST, bound: set[str]) -> None:
-        """`bound` has the names that are certain to be local by now."""
+        """Note the names that a node reads and assigns. `bound` has those that are certain to be local by now."""
         start, steps = (node, ()) if node in inner else follow(node, inner, gets=True)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             bound.add(node.id)
             assigned.add(node.id)
         elif isinstance(start, ast.Name) and node not in inner and start.id not in bound:
             known = free.setdefault(start.id, [])
-            known += [steps] * (steps not in known)
+            if steps not in known:
+                known.append(steps)
         if isinstance(node, ast.If):
             visit(node.test, bound)
             bound |= block(node.body, bound) & block(node.orelse, bound)
@@ -116,6 +126,7 @@ def analyse(source: str) -> Source:
                 visit(child, bound)
 
     def block(nodes: list[Any], bound: set[str]) -> set[str]:
+        """Visit the nodes of a block, and return the names that are local after it."""
         own = set(bound)
         for node in nodes:
             visit(node, own)
@@ -143,7 +154,7 @@ def analyse(source: str) -> Source:
 
 @functools.lru_cache(256)
 def of_code(code: types.CodeType) -> Source:
-    """`analyse` for a Python function."""
+    """Return what `analyse` finds in the source of a Python function."""
     try:
         return analyse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):  # generated code, or a lambda in the middle of an expression: all is read whole

@@ -26,6 +26,7 @@ def canonical(text: str) -> str:
 
 
 def backend_of(name: str) -> str:
+    """Return Triton's name for the backend of a target: cuda, hip or cpu."""
     return "cuda" if name.startswith("sm") else "hip" if name.startswith("gfx") else name
 
 

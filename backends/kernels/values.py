@@ -24,28 +24,35 @@ UNNAMED = re.compile(r"__(?!(init|new|post_init|repr|hash|del|reduce|reduce_ex|[
 
 
 def python_function(value: Any) -> types.FunctionType | None:
-    """The function under a decorator. Triton 3.4's `constexpr_function` even takes on Triton's module name."""
+    """Return the Python function under a value's decorators, or `None`.
+
+    Triton 3.4's `constexpr_function` is such a decorator, and even takes on Triton's module name.
+    """
     inner = inspect.unwrap(value) if callable(value) and not isinstance(value, type) else None
     return inner if isinstance(inner, types.FunctionType) else None
 
 
 def home_of(value: Any) -> str:
-    """The name of the module that defined a function, a class or an object's class; for a module, its own."""
+    """Return the name of the module that defined a function, a class or an object's class; for a module, its own."""
     if isinstance(value, types.ModuleType):
         return value.__name__
-    if function := python_function(value.fn if triton.is_jit(value) else value):
+    function = python_function(value.fn if triton.is_jit(value) else value)
+    if function:
         return str(function.__globals__.get("__name__"))
     return str(getattr(value, "__module__", None) or type(value).__module__)
 
 
 def is_library(value: Any) -> bool:
-    """Whether a module, class or function is Triton's, which its own key covers, or is taken to be as fixed."""
+    """Return whether a module, class or function belongs to Triton, torch, numpy, knobs or Python.
+
+    Triton's own key covers the first, and the others are taken to be fixed.
+    """
     module = home_of(value)
     return module.partition(".")[0] in _LIBRARIES and not module.startswith("torch._inductor")
 
 
 class Describer:
-    """An object is described by those of its attributes that `names` has, since code reads no others.
+    """Gives the text of values. An object is described by its attributes in `names`, since code reads no others.
 
     Each function on the way goes to `meet`, which gives its text and may add to `names`.
     """
@@ -62,14 +69,16 @@ class Describer:
         self._constexpr, self._dtype, self._tuple = language.constexpr, language.dtype, language.tuple
 
     def outermost(self, value: Any) -> Any:
-        """What is described in place of a value that code names."""
+        """Return what is described in place of a value that code names."""
         return value
 
     def text(self, value: Any) -> str:
+        """Return the text of a value."""
         if type(value) in PLAIN or isinstance(value, self._dtype):
             return str(value) if isinstance(value, self._dtype) else repr(value)
         if id(value) in self._open or len(self._open) > MAX_DEPTH or type(value).__name__ == "_Environ":
-            self.doubts += [] if id(value) in self._open else [f"it uses a whole {type(value).__name__}"]
+            if id(value) not in self._open:
+                self.doubts.append(f"it uses a whole {type(value).__name__}")
             return "..."
         self._open.append(id(value))
         try:
@@ -121,7 +130,7 @@ class Describer:
         return "[" + ", ".join(f"{name}={self.text(each)}" for name, each in self.members(value, *also).items()) + "]"
 
     def members(self, value: Any, *also: str) -> dict[str, Any]:
-        """The attributes that code may read, and a dataclass's fields, which it may compare."""
+        """Return the attributes that code may read, and a dataclass's fields, which it may compare."""
         self.used_names = True
         kind = value if isinstance(value, type) else type(value)
         names = {*self._names, *also, *(field.name for field in getattr(kind, "__dataclass_fields__", {}).values())}
@@ -140,7 +149,7 @@ class Describer:
         return {name: member for name, member in found.items() if not inspect.isbuiltin(member)}
 
     def shows_whole(self, value: Any) -> bool:
-        """Whether `str(value)`, which is all that Triton puts in its key, tells it from every other value."""
+        """Return whether `str(value)`, which is all that Triton puts in its key, tells it from every other value."""
         if isinstance(value, str) and type(value) is str:
             return not _LOOKS_OTHERWISE.fullmatch(value)
         return self._repr_is_whole(value)
@@ -172,7 +181,7 @@ class WholeDescriber(Describer):
         self._bare: dict[Any, types.FunctionType] = {}
 
     def outermost(self, value: Any) -> Any:
-        """A wrapper of the program's own without the name that `functools.wraps` gave it; a method with its owner."""
+        """Return a program's wrapper without the name that `functools.wraps` gave it, or a method with its owner."""
         if isinstance(value, types.MethodType) and not is_library(value.__self__):
             return value.__self__, value.__func__
         if type(value) is not types.FunctionType or "__wrapped__" not in vars(value):
@@ -210,7 +219,7 @@ class StatelessDescriber(WholeDescriber):
 
 
 def _may_steer(value: Any) -> bool:
-    """Whether a variable in a library's closure came from the program."""
+    """Return whether a variable in a library's closure came from the program."""
     return type(value) in PLAIN or inspect.isfunction(value) or type(value).__name__ == "dtype" or not is_library(value)
 
 
@@ -232,5 +241,5 @@ def _is_handwritten(method: Any) -> bool:
 
 
 def _stable(value: Any) -> str:
-    """A `repr` without the address, which would make each process's key its own."""
+    """Return a `repr` without the address, which would make each process's key its own."""
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

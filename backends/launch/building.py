@@ -22,18 +22,18 @@ def _request() -> Request:
 
 
 def cached() -> ModuleType | None:
-    """The module, if a folder of the cache has it. It waits for nothing."""
+    """Return the C module if a folder of the cache has it. This waits for nothing."""
     built = store.find(_request())
     return None if built is None else loader.load(built)
 
 
 def here() -> ModuleType:
-    """The module, built in this thread if need be."""
+    """Return the C module, built in this thread if need be."""
     return loader.load(store.get_or_build(_request()))
 
 
 def can_be_elsewhere() -> bool:
-    """Another process would lack the program's own builder or cache manager."""
+    """Return whether another process can build the module. It would lack the program's builder or cache manager."""
     return build.impl is None and cache.manager_class is None
 
 
@@ -53,7 +53,7 @@ class Elsewhere:
         atexit.register(self.leave)
 
     def has_ended(self) -> bool:
-        """Quick enough for a launch."""
+        """Return whether the build has ended. This is quick enough for a launch."""
         now = time.monotonic()
         if now < self._next_look:
             return False
@@ -61,7 +61,7 @@ class Elsewhere:
         return self._process.poll() is not None
 
     def module(self) -> ModuleType:
-        """What it has built, once it has ended. Raises `BuildError` if that failed."""
+        """Return the module, once the build has ended. Raises `BuildError` if that failed."""
         self._result.seek(0)
         self._said.seek(0)
         data, said = self._result.read(), self._said.read().decode(errors="replace")
@@ -71,14 +71,14 @@ class Elsewhere:
         return cached() or loader.load(store.uncached("knobs_launch", data))
 
     def leave(self) -> None:
-        """Let it finish alone."""
+        """Stop waiting for the build, and let its process finish alone."""
         self._process.returncode = self._process.returncode or 0
         self._result.close()
         self._said.close()
 
 
 def main() -> None:
-    """The other process. The cache may be read-only, so it also hands the module back."""
+    """Build the module, as the other process. The cache may be read-only, so also write it to the parent's file."""
     try:
         data = store.get_or_build(_request()).data
     except BuildError as error:

@@ -22,6 +22,7 @@ class Names(NamedTuple):
 
 
 def names_for(kernel: Any) -> Names:
+    """Make the `Names` of an autotuner or of heuristics, and keep them on it."""
     places = {name: place for place, name in enumerate(kernel.arg_names)}
     kernel._knobs_names = found = Names(copy.copy(kernel.arg_names), places, [None])
     return found
@@ -33,6 +34,6 @@ class DtypeTexts(dict[Any, str]):
 
 
 def known_all_kwargs(config: triton.Config) -> Any:
-    """`Config.all_kwargs`, if it only adds `CONFIG_OPTIONS` to `kwargs`."""
+    """Return `Config.all_kwargs`, if it only adds `CONFIG_OPTIONS` to `kwargs`."""
     method = config.all_kwargs
     return method if names_in(method.__code__) == {"kwargs", *CONFIG_OPTIONS} else None

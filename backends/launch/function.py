@@ -41,6 +41,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(function: triton.JITFunction) -> Plan:
+    """Make the `Plan` of a function, and keep it on the function."""
     parameters, params = function.signature.parameters.values(), function.params
     odd = [
         f"it has the parameter {str(each).partition(':')[0]}"
@@ -48,7 +49,8 @@ def plan_for(function: triton.JITFunction) -> Plan:
         if each.name in (*KNOB_OPTIONS, "debug", "grid", "warmup", "self")
         or each.kind not in (each.POSITIONAL_OR_KEYWORD, each.POSITIONAL_ONLY)
     ]
-    odd += ["too_many"] * (len(params) > MAX_PARAMETERS)
+    if len(params) > MAX_PARAMETERS:
+        odd.append("too_many")
     function._knobs_plan = plan = Plan(
         params,
         odd[0] if odd else None,
@@ -63,7 +65,7 @@ def plan_for(function: triton.JITFunction) -> Plan:
 
 
 class FactMakers(dict[type, Any]):
-    """For the rarer values, by their type: what gives a value's fact, or `None` if there is no telling its variant."""
+    """Maps each rarer type to the function that gives a value's fact, or to `None` if its variant cannot be told."""
 
     def __init__(self, *, are_constants: bool) -> None:
         self._are_constants = are_constants
@@ -85,13 +87,18 @@ class FactMakers(dict[type, Any]):
         return self.setdefault(kind, (lambda value: (kind, value)) if is_named else self._known.get(kind))
 
     def _wrapped(self, value: Any) -> Args | None:
-        kind = type(inner := value.value)
-        fact = (kind, repr(inner)) if kind in _SCALARS else (make := self[kind]) and make(inner)
+        """Return the fact of a `tl.constexpr`, from that of the value in it."""
+        inner = value.value
+        kind = type(inner)
+        if kind in _SCALARS:
+            return type(value), (kind, repr(inner))
+        make = self[kind]
+        fact = make and make(inner)
         return fact and (type(value), fact)
 
 
 def _is_like_a_tensor(kind: type) -> bool:
-    """Such as a subclass of torch's, or what `triton.reinterpret` gives."""
+    """Return whether a type is a subclass of torch's tensor, or what `triton.reinterpret` gives."""
     names = {base.__name__ for base in kind.__mro__}
     return callable(getattr(kind, "data_ptr", None)) and bool(names & {"Tensor", "TensorWrapper"})
 
@@ -102,7 +109,10 @@ def _is_descriptor(kind: type) -> bool:
 
 
 def _descriptor_facts(kind: type) -> Callable[[Any], Args]:
-    """Its memory, extents and strides go to the launcher. All else may decide the variant."""
+    """Return the function that gives the facts of a tensor descriptor.
+
+    Its memory, extents and strides go to the launcher. All else may decide the variant.
+    """
     others = sorted({field.name for field in dataclasses.fields(kind)} - {"base", "shape", "strides", "block_shape"})
     read = operator.attrgetter("__class__", "base.dtype", *others)
     if set(others) <= {"padding", "round_f32_to_tf32"}:
@@ -111,7 +121,7 @@ def _descriptor_facts(kind: type) -> Callable[[Any], Args]:
 
 
 class OwnRules(dict[type, Any]):
-    """By its type, how to ask a backend about a tensor and about an integer. `None` where it has Triton's base rules.
+    """Maps a backend's type to its rules for a tensor and for an integer, or to `None` if it has Triton's base rules.
 
     AMD's has a rule of its own, for tensors under 2 GiB.
     """
@@ -129,7 +139,10 @@ def _rule(backend: type, kind: str) -> Any:
 
 
 def changed(constexpr: Any, used: dict[tuple[str, int], tuple[Any, Kwargs]]) -> bool:
-    """Whether a global has changed since the compile, which Triton then reports. Comparing two constexprs is slow."""
+    """Return whether a global has changed since the compile, which Triton then reports.
+
+    Comparing two constexprs is slow, so their values are compared.
+    """
     for (name, _), (then, scope) in used.items():
         now = scope.get(name, ABSENT)
         if now.value != then.value if type(now) is constexpr is type(then) else now != then:
@@ -143,8 +156,11 @@ def learn(function: triton.JITFunction, compiled: triton.CompiledKernel, plan: P
     if not all(str(getattr(each, "__module__", "")).startswith("triton.") for each in (rule, function.create_binder)):
         return say(function, "its arguments are specialised by code that is not Triton's")
     if type(compiled) is not triton.compiler().CompiledKernel or not isinstance(kernels, Kernels):
-        return None if compiled is None else say(function, f"its kernel is a {type(compiled).__name__}")
-    if (key := kernels.key_of(compiled)) is not None:
+        if compiled is not None:
+            say(function, f"its kernel is a {type(compiled).__name__}")
+        return None
+    key = kernels.key_of(compiled)
+    if key is not None:
         if len(plan.variants) >= SPARE_VARIANTS + 4 * len(kernels):
             plan.variants.clear()
         guards = tuple(each.for_c() for each in kernels.guards_of(key, compiled))

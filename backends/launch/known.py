@@ -42,5 +42,5 @@ CONFIG_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override
 
 
 def names_in(code: CodeType) -> set[str]:
-    """The globals and attributes that a function uses."""
+    """Return the globals and attributes that a function uses."""
     return set(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))

@@ -19,11 +19,14 @@ _WORK = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")  # With 
 
 
 class Variant(NamedTuple):
-    """A launch is `callee(*before, x, y, z, stream, function, *after, *arguments)`. It holds no kernel alive."""
+    """How one variant is launched: by `callee(*before, x, y, z, stream, function, *after, *arguments)`.
+
+    It keeps no kernel alive.
+    """
 
     facts: Args
     key: Any
-    """Under which Triton keeps the kernel."""
+    """The key under which Triton keeps the kernel."""
     launcher: Any
     metadata: Any
     python: Any
@@ -34,7 +37,7 @@ class Variant(NamedTuple):
     nests: bool
     """Whether the arguments go in as one tuple."""
     guards: Args
-    """On the values that the kernel read when it was compiled."""
+    """The guards on the values that the kernel read when it was compiled."""
 
 
 @functools.lru_cache(8)
@@ -43,6 +46,7 @@ def _is_known(python: FunctionType) -> bool:
 
 
 def variant_of(facts: Args, key: Any, compiled: triton.CompiledKernel, guards: Args) -> Variant:
+    """Return the quickest way to launch a loaded kernel, for calls with these facts."""
     launcher, metadata = compiled.run, compiled.packed_metadata
     python, after = type(launcher).__call__, (metadata, None, None, None)  # no launch metadata, and no hooks
     known = isinstance(python, FunctionType) and _is_known(python)

@@ -32,5 +32,6 @@ def renew(source: CachedRead, memo: list[Any], kernel: Any) -> Any:
     # The guards come first, so a write by another thread during the read spoils the memo.
     guards = tuple(Guard(holder, key).for_c(exact=True) for holder, key in source.inputs(kernel))
     value = source.read(kernel)
-    memo[0] = (value if source.is_stable(kernel, value) else ABSENT, kernel, type(kernel), guards)
+    kept = value if source.is_stable(kernel, value) else ABSENT
+    memo[0] = (kept, kernel, type(kernel), guards)
     return value

@@ -36,6 +36,7 @@ class Run:
         self.path, self.number = path, number
 
     def take_over(self, original: Callable[..., Any]) -> Run:
+        """Keep the method's original body, and return this object as its replacement."""
         self.original = original
         return self
 
@@ -88,7 +89,7 @@ class ShortPath:
         os.register_at_fork(after_in_child=self._start_again)
 
     def open(self, known: Mapping[int, Callable[..., Any]], steps_for: StepsFor | None) -> None:
-        """Say which methods the C half may stand in for, and what a launch must pass before."""
+        """Set the methods that the C half may stand in for, and the steps that a launch must pass before."""
         self.known[:] = map(known.get, range(len(RUNS)))
         self.steps_for[0] = steps_for
 
@@ -109,9 +110,12 @@ class ShortPath:
         self._take(building.here)
 
     def _take(self, get: Callable[[], Any]) -> None:
-        """`get` gives the C half, or `None` if it is not there yet."""
+        """Start to use the C half that `get` gives. `get` gives `None` if that is not there yet."""
         try:
-            if self._native is None and (native := get()) is not None:
+            if self._native is not None:
+                return
+            native = get()
+            if native is not None:
                 native.configure(self._settings(self))
                 self._native = native
                 native.configure(self._torch)
@@ -135,7 +139,7 @@ class ShortPath:
         return building.here()
 
     def _start_again(self) -> None:
-        """A forked child cannot wait for its parent's build, but will find it in the cache."""
+        """Forget the build in a forked child, which cannot wait for it but will find its module in the cache."""
         if self._build is not None:
             self._build.leave()
         self._build, self._launches, self._loading = None, 0, threading.Lock()

@@ -25,7 +25,10 @@ class _Said(set[Any]):
 
 
 def say(kernel: Any, reason: Any) -> None:
-    """A type is that of an argument, and a function is a `run` that is not Triton's."""
+    """Log once why a kernel does not take the short path.
+
+    The `reason` is a text, the type of an argument, or a `run` function that is not Triton's.
+    """
     said = getattr(kernel, "_knobs_said", ())
     if reason in said or len(said) >= MAX_REASONS or not hasattr(kernel, "__dict__"):
         return None
@@ -33,7 +36,8 @@ def say(kernel: Any, reason: Any) -> None:
     name = getattr(triton.function_of(kernel), "__name__", kernel)
     if isinstance(reason, type):
         reason = f"the short path does not know an argument of type {reason.__name__} in this place"
-    if code := getattr(reason, "__code__", None):
+    code = getattr(reason, "__code__", None)
+    if code:
         place = f"{code.co_filename}:{code.co_firstlineno}"
         return log.info("%s has another `run` (%s). The short path goes on where that calls Triton's", name, place)
     return log.info("%s takes Triton's own launch path: %s", name, _WORDS.get(reason, reason))

@@ -24,6 +24,7 @@ def settings_for(
     """
 
     def elsewhere(run: Any, kernel: Any, args: Args, kwargs: Kwargs, grid: Any) -> Any:
+        """Launch through a `run` that the short path does not stand in for, and log that."""
         reason = getattr(run, "__func__", "it has another `run`")
         if path.known[0] and reason not in path.known:
             say(kernel, reason)

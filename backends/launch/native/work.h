@@ -22,7 +22,7 @@ static struct { NAMES(FIELD) } names;
 
 enum method { FUNCTION, AUTOTUNER, HEURISTICS, METHODS }; // the order of `RUNS` in known.py
 
-// A call of one method's `run`. `kwargs` is ours to change. `grid` is `given.absent` if it is among the keywords.
+// A call of one method's `run`. `kwargs` may be changed. `grid` is `given.absent` if it is among the keywords.
 struct call {
   long method;
   PyObject *kernel, *args, *kwargs, *grid;
