@@ -250,6 +250,17 @@ def has_default_driver() -> bool:
     return vars(drivers()).get("_default") is not None
 
 
+def forget_device_limits() -> None:
+    """Make Triton ask its driver again how much shared memory a device has."""
+    getattr(getattr(compiler(), "max_shared_mem", None), "cache_clear", bool)()
+
+
+def allocator() -> Callable[[int, int, int], Any]:
+    """Return the function that `triton.set_allocator` was given, or Triton's own, which raises."""
+    held = _module("triton.runtime._allocation")._allocator
+    return held.get() if hasattr(held, "get") else held  # type: ignore[no-any-return]
+
+
 def current_target() -> Target:
     return driver().get_current_target()
 

@@ -11,9 +11,9 @@ import os
 
 from knobs.backends.bridge import children, status
 from knobs.backends.bridge.importing import when_imported
-from knobs.core import state
+from knobs.core import observers, state
 from knobs.core.errors import warn_after, warn_once
-from knobs.namespaces import release
+from knobs.namespaces import release, runtime
 
 __all__ = ["attach", "install", "installed", "uninstall"]
 
@@ -31,6 +31,8 @@ def attach() -> None:
         if not _is_waiting:
             _is_waiting = True
             when_imported("triton", lambda: warn_after(_attach_now))
+            observers.observe(_follow_pretend, lambda slot: slot.name in ("runtime.pretend", "runtime.skip_launches"))
+            _follow_pretend()  # Unlike all else, it cannot wait for Triton: a program may ask torch for a GPU first.
 
 
 def install() -> None:
@@ -71,6 +73,7 @@ def _attach_now() -> None:
         _update_groups()
         for module, names in catalog.TORCH.items():
             when_imported(module, lambda names=names: declare_for_torch(names))  # type: ignore[misc]
+    _follow_pretend()
     if not triton.is_known_release():
         first, *_, last = (f"{major}.{minor}" for major, minor in release.KNOWN)
         warn_once(
@@ -78,6 +81,15 @@ def _attach_now() -> None:
             f"Triton {getattr(triton.package(), '__version__', '?')} is not one of the releases that knobs "
             f"was tested with ({first} to {last}). It drives only what it could verify.",
         )
+
+
+def _follow_pretend(_: object = None) -> None:
+    if runtime.pretend or status.pretended_card:
+        from knobs.backends.bridge import pretending
+
+        pretending.update(has_triton=_is_attached)
+    elif _is_attached and runtime.skip_launches:
+        warn_once("skip_launches", "runtime.skip_launches has no effect while runtime.pretend names no card.")
 
 
 def _update_groups() -> None:

@@ -38,6 +38,8 @@ def all_groups() -> list[Group]:
     declare("triton", TRITON)
     for names in TORCH.values():
         declare("torch", names)
+    for library in ("triton", "torch"):
+        declare(library, ("pretended",))  # Otherwise only `runtime.pretend` imports them.
     return groups
 
 

@@ -1,5 +1,7 @@
-"""Holds what the parts of the bridge need to know of `install()`, and of torch's precompile artifacts."""
+"""Holds what the parts of the bridge need to know of `install()`, torch's precompile artifacts and pretending."""
 
 installed = False
 captures_artifact = False
 has_loaded_artifact = False
+pretended_card: str | None = None
+"""The value of `runtime.pretend` that is in force."""

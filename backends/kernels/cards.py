@@ -113,6 +113,11 @@ def load(text: str) -> Card:
     raise KnobValueError(f"{text!r} is not a card. {did_you_mean(text, names())} {advice}".replace("  ", " "))
 
 
+def from_anywhere(text: str) -> str:
+    """Return a card's name as it is, or its path in a form that does not depend on the working folder."""
+    return text if _plain(text) in names() else os.path.abspath(os.path.expanduser(text))
+
+
 def for_target(target: str) -> list[Card]:
     """Return the cards that come with knobs and have this target."""
     return [card for card in map(load, names()) if card.target == target]

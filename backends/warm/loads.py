@@ -49,6 +49,8 @@ def begin(path: str, winners: bool, at_launch: bool) -> Preload:
 
     if not is_supported:
         raise KnobError("Kernels cannot be preloaded with this Triton, as an earlier warning said.")
+    if runtime.pretend:
+        raise KnobError("Kernels cannot be preloaded onto a pretended card (runtime.pretend).")
     for prepare in before_preloading:
         prepare()
     moves.read_all_from_now_on()
@@ -74,7 +76,7 @@ def handles_for(kernel: triton.CompiledKernel, device: Any) -> Handles:
     follow_the_knob()
     name = getattr(kernel.src, "name", kernel.name)
     with rules.applied(name):
-        policy = runtime.on_load
+        policy = "allow" if runtime.pretend else runtime.on_load
     ours = [each for each in preloads if each.serves(device)]
     for each in ours:
         handles = each.handles_for(kernel, wait=policy == "error")

@@ -6,11 +6,11 @@ import functools
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
-from knobs.cli import options, output
+from knobs.cli import options, output, pretending
 from knobs.core import environ, registry
 from knobs.namespaces import cache
 
@@ -18,8 +18,9 @@ from knobs.namespaces import cache
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--record", type=click.Path(), metavar="FILE", help="Add each kernel variant used to FILE, for `warm`.")
 @click.option("--summary", is_flag=True, help="End with a few lines on what the job compiled, reused and saved.")
+@pretending.options
 @click.argument("argv", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(argv: tuple[str, ...], record: str | None, summary: bool) -> None:
+def command(argv: tuple[str, ...], record: str | None, summary: bool, **about_a_card: Any) -> None:
     """Run a program with these knobs, our cache and our builder.
 
     The program needs no change, and the processes that it starts get the same. It takes the place of this process, so
@@ -32,11 +33,12 @@ def command(argv: tuple[str, ...], record: str | None, summary: bool) -> None:
             output.warning(message)
     if record is not None:
         registry.find("cache.record").knob.parse(record, source="the command line", variable="--record")
+    start = pretending.around(functools.partial(_exec, argv), **about_a_card)
     if summary:
         from knobs.cli.summary import run_and_sum_up
 
-        run_and_sum_up(functools.partial(_exec, argv), environment(record))
-    _exec(argv, environment(record))
+        run_and_sum_up(start, environment(record))
+    start(environment(record))
 
 
 def environment(record: str | None = None) -> dict[str, str]:

@@ -270,6 +270,8 @@ class _runtime_knobs(runtime_knobs):
         interpret: bool | Env = ...,
         override_arch: str | Env | None = ...,
         backend: Literal["auto", "cpu"] | Env = ...,
+        pretend: str | Env | None = ...,
+        skip_launches: bool | Env = ...,
         on_load: Literal["allow", "warn", "error"] | Env = ...,
         fast_launch: bool | Env = ...,
         log: Literal["off", "info", "debug"] | Env = ...,

@@ -35,6 +35,19 @@ class runtime_knobs(triton_namespace):
         local=False,
         help="Where kernels run: auto leaves it to Triton, cpu selects our CPU backend.",
     )
+    pretend = env_opt_str(
+        "KNOBS_RUNTIME_PRETEND",
+        local=False,
+        for_workers=False,
+        help="Pretend to have this card, such as h100, or the one in this file. Tensors say cuda and live on the CPU; "
+        "kernels are compiled for the card and run on the CPU.",
+    )
+    skip_launches = env_bool(
+        "KNOBS_RUNTIME_SKIP_LAUNCHES",
+        local=False,
+        for_workers=False,
+        help="While a card is pretended, compile each kernel and run none. Their outputs are zeros.",
+    )
     on_load = env_choice(
         "KNOBS_RUNTIME_ON_LOAD",
         "allow",

@@ -37,6 +37,8 @@ _first_loads: weakref.WeakKeyDictionary[pytest.Config, _Load] = weakref.WeakKeyD
 def pytest_addoption(parser: pytest.Parser) -> None:
     about = "Fail a test that leaves a knob changed."
     parser.getgroup("knobs").addoption("--knobs-leaks", action="store_true", help=about)
+    pretending = "Pretend to have this GPU, such as h100. Kernels are compiled for it, and run on the CPU."
+    parser.getgroup("knobs").addoption("--knobs-pretend", metavar="CARD", help=pretending)
     parser.addini("knobs_leaks", about, type="bool", default=False)
     parser.addini("knobs_leaks_ignore", "The knobs that a test may leave changed.", type="args", default=[])
     parser.addini("knobs_file", "A settings file: the tests run as under `knobs run --file`.")
@@ -44,7 +46,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Obey `knobs_file` before a conftest.py can import Triton, which reads some knobs only then."""
+    """Obey `knobs_file` and `--knobs-pretend` before a conftest.py can import Triton, or ask torch for a GPU."""
+    _obey_the_file(early_config)
+    _pretend(early_config, early_config.known_args_namespace.knobs_pretend)
+
+
+def _pretend(config: pytest.Config, name: str | None) -> None:
+    if name is None:
+        name = knobs.runtime.pretend or None
+    if name is None or config.pluginmanager.has_plugin("knobs-pretend"):
+        return
+    from knobs.testing.pretending import Pretending
+
+    try:
+        config.pluginmanager.register(Pretending(config, name), "knobs-pretend")
+    except knobs.KnobError as error:
+        raise pytest.UsageError(f"--knobs-pretend: {error}") from None
+
+
+def _obey_the_file(early_config: pytest.Config) -> None:
     name = early_config.getini("knobs_file")
     if not name:
         return
@@ -71,6 +91,7 @@ def _load(file: Path) -> _Load:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _pretend(config, config.getoption("knobs_pretend"))  # A conftest.py may have loaded this plugin.
     config.addinivalue_line(
         "markers", "knobs(values, ...): set knobs for the test, as {'runtime.debug': True}; it runs once for each dict."
     )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class _Installer(object):  # noqa: UP004
-    """A finder that makes `import triton` end by installing knobs.
+    """A finder that makes `import triton` end by installing knobs; and `import torch` too, if a card is pretended.
 
     Its loader does that, not the finder: a finder runs under the import lock, and also for a mere `find_spec`.
     """
@@ -26,7 +26,8 @@ class _Installer(object):  # noqa: UP004
     def find_spec(self, name, path=None, target=None):
         # type: (str, object, object) -> object
         finders = list(sys.meta_path)  # type: list[Any]
-        if name != "triton" or self not in finders:
+        is_awaited = name == "triton" or (name == "torch" and os.environ.get("KNOBS_RUNTIME_PRETEND"))
+        if not is_awaited or self not in finders:
             return None
         for finder in finders[finders.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

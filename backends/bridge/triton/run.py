@@ -1,9 +1,10 @@
 """Owns the `run` methods of a kernel's decorators. A launch passes, in this order:
 
 1. the rules that are for this kernel, if there are any;
-2. the recorder, while `cache.record` is set;
-3. the short path, after `install()` and while `runtime.fast_launch` is on;
-4. Triton's own `run`.
+2. pretending, while `runtime.pretend` is set;
+3. the recorder, while `cache.record` is set;
+4. the short path, after `install()` and while `runtime.fast_launch` is on;
+5. Triton's own `run`.
 
 Until one of these is needed, nothing is replaced. Then each method stays the object that it is, and gets another body.
 So another library's wrapper, from before or after, goes on around all of this. `torch.compile` is shown Triton's code.
@@ -41,6 +42,7 @@ rules_and_records = Group("rules and records", lost=_LOST)
 short_path = Group("short path", lost="a launch takes as long as without knobs", stage=Stage.INSTALLED)
 
 _wants_short_path = False
+_pretending: dict[int, Callable[..., Any]] = {}  # by the number of a `run`, its step for a pretended card
 _known: dict[int, Callable[..., Any]] = {}  # by its number, each `run` that the short path may stand in for
 
 
@@ -128,9 +130,16 @@ def _want_short_path(is_wanted: bool) -> None:
     _update()
 
 
+def pretend_by(steps: dict[int, Callable[..., Any]]) -> None:
+    """Have launches pass these steps, by the number of a `run`. Each gets the way onward, and then the call."""
+    global _pretending
+    _pretending = steps
+    _update()
+
+
 def _update() -> None:
     """Replace the methods or put them back, and choose the steps of a launch, by what is needed now."""
-    has_steps = bool(rules.everything()) or recorder.is_on()
+    has_steps = bool(rules.everything() or _pretending) or recorder.is_on()
     methods.set_active(has_steps or _wants_short_path)  # Only that shows whether the short path knows them.
     is_short = _wants_short_path and FUNCTION in _known
     methods.set_active(has_steps or is_short)
@@ -139,11 +148,11 @@ def _update() -> None:
 
 
 def _steps_for(number: int, kernel: Any) -> Callable[..., Any] | None:
-    """Return the function that takes this launch through its rules and the recorder, or `None` if neither applies."""
+    """Return the function that takes this launch through its steps, or `None` if none applies."""
     if number not in (FUNCTION, AUTOTUNER):
         return None
     name = kernel.__name__ if number == FUNCTION else kernel.base_fn.__name__
-    if rules.view_of(name) is None and state.local_writes.get() is None and not recorder.is_on():
+    if rules.view_of(name) is None and state.local_writes.get() is None and not recorder.is_on() and not _pretending:
         return None
     return functools.partial(_with_steps, number, name)
 
@@ -151,6 +160,9 @@ def _steps_for(number: int, kernel: Any) -> Callable[..., Any] | None:
 def _with_steps(number: int, name: str, onward: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     with rules.applied(name):
         record = recorder.around_function if number == FUNCTION else recorder.around_autotuner
+        pretend = _pretending.get(number)
+        if pretend is not None:
+            return pretend(functools.partial(record, onward), kernel, *args, **kwargs)
         return record(onward, kernel, *args, **kwargs)
 
 

@@ -78,9 +78,17 @@ def _once_for_each_compile(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile_ahead(
-    tuner: triton.Autotuner, configs: Sequence[triton.Config], args: Sequence[Any], kwargs: Mapping[str, Any]
+    tuner: triton.Autotuner,
+    configs: Sequence[triton.Config],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    at_once: bool = False,
 ) -> Compiles:
-    """Begin to compile a tuner's candidates, and launch nothing. `args` and `kwargs` are those of `tuner.run`."""
+    """Begin to compile a tuner's candidates, and launch nothing. `args` and `kwargs` are those of `tuner.run`.
+
+    With `at_once`, workers begin even if they would not pay, since the caller goes on meanwhile.
+    """
     from knobs.backends.workers.compiles import InPlace
 
     if not group.is_applied:
@@ -116,7 +124,7 @@ def compile_ahead(
                 job.candidate.deliver(job.kernel, None)
         raise
     chosen = compilation.jobs
-    eager = chosen != 1 and (autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
+    eager = chosen != 1 and (at_once or autotuning.on_miss == "background" or (chosen is not None and len(jobs) > 2))
     return Batch(jobs, lost, most, eager)
 
 

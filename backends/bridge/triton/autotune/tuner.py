@@ -126,6 +126,10 @@ def _choose(
             if tuning_key in self.cache:  # Another thread came first.
                 return True
             call = Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache))
+            if status.pretended_card:
+                from knobs.backends.bridge.triton import pretended
+
+                return pretended.choose(call)
             if status.captures_artifact or status.has_loaded_artifact:
                 return _choose_with_artifacts(self, tuning_key, configs, lambda: choose(call))
             return choose(call)

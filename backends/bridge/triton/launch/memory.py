@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from knobs.backends.adapters import triton
+from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Group, Misfit
 from knobs.backends.bridge.replacing import Changes, getter_of
 from knobs.backends.kernels.compiling import Listener
@@ -97,6 +98,8 @@ def identity_of(snapshot: Snapshot) -> str:
     key = Key(snapshot)
     forcing = key.part("knobs that force a compile")
     lines = [f"{item.backend} {item[:2]}{again if item in forcing else ''}" for item in key.select(Use.MEMORY)]
+    if status.pretended_card:  # Its kernels are loaded on no real device.
+        lines.append(f"None pretending {status.pretended_card!r}")
     return sys.intern("\n".join([*lines, f"in {cache.dir!r}"]))
 
 
@@ -146,6 +149,11 @@ def _value_changed(slot: Slot | None) -> None:
     if slot is not None:
         _written[slot] = None
         _era, _identity = object(), None
+
+
+def forget_identity() -> None:
+    """Have the next launch work out the identity again."""
+    _knob_changed()
 
 
 def _knob_changed(slot: Slot | None = None) -> None:

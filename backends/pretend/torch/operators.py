@@ -1,0 +1,127 @@
+"""Sees each operator that torch runs, as a `TorchDispatchMode`, and puts its results where the card would have them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from knobs.backends.adapters import torch, torch_modes
+from knobs.backends.pretend import pretence
+from knobs.backends.pretend.errors import refusal
+from knobs.backends.pretend.torch import calls, places, random
+from knobs.backends.pretend.torch.places import Place, is_on_card, tensors_in
+from knobs.namespaces import runtime
+
+_torch = torch.package()
+_LOW_PRECISION = (_torch.float16, _torch.bfloat16)
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_ON_ONE_DEVICE = (*_PRODUCTS, "cat", "embedding", "gather", "index_select", "convolution", "native_layer_norm")
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+
+
+class _Traits(NamedTuple):
+    """What decides how an operator is run."""
+
+    name: str
+    is_custom: bool
+    makes_tensors: bool
+    """Whether its results have memory of their own."""
+    is_random: bool
+    wants_one_device: bool
+
+
+@functools.cache
+def _traits(operator: Any) -> _Traits:
+    name, tags = operator.__name__.partition(".")[0], getattr(operator, "tags", ())
+    return _Traits(
+        name,
+        torch_modes.is_custom_operator(operator),
+        name == "lift_fresh" or not torch_modes.returns_an_input(operator),
+        _torch.Tag.nondeterministic_seeded in tags,
+        name in _ON_ONE_DEVICE or (_torch.Tag.pointwise in tags and not name.startswith("copy")),
+    )
+
+
+class Operators(torch_modes.dispatch_mode_class()):  # type: ignore[misc]
+    """It does nothing once its pretence is over, like `calls.Calls`."""
+
+    def __init__(self, owner: pretence.Pretence) -> None:
+        super().__init__()
+        self._owner = owner
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with places.as_they_are():
+            if self._owner is not pretence.current:
+                return operator(*args, **kwargs)
+            traits = _traits(operator)
+            if not _runs_on_card(traits, args, kwargs):
+                return operator(*args, **kwargs)
+            if not (traits.is_custom and _has_portable_kernel(operator)):
+                return _run_on_cpu(operator, traits, args, kwargs)
+        with torch_modes.dispatch_mode_pushed(self):
+            return calls.with_calls_seen(torch_modes.call_cuda_kernel, operator, args, kwargs)
+
+
+def _runs_on_card(traits: _Traits, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether the card would run this call. Raise what torch raises if its tensors are in both places."""
+    place = places.this_thread.place
+    if place is Place.HOST:
+        return False
+    tensors = list(tensors_in((*args, *kwargs.values())))
+    on_host = [each for each in tensors if not is_on_card(each)]
+    if len(on_host) == len(tensors):
+        return place is Place.CARD or (place is Place.BACKWARD and not tensors)
+    if place is Place.CARD and traits.wants_one_device and any(each.dim() and each.is_cpu for each in on_host):
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
+        )
+    return True
+
+
+def _has_portable_kernel(operator: Any) -> bool:
+    """Return whether a library's operator has code for `cuda` that only calls torch and Triton.
+
+    Raise if all that it has is a CUDA extension's.
+    """
+    if torch_modes.has_native_kernel(operator, "CUDA"):
+        if not torch_modes.has_kernel(operator, "CPU"):
+            raise refusal(f"The operator {operator}, which a CUDA extension implements,")
+        return False
+    return torch_modes.has_kernel(operator, "CUDA")
+
+
+def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        if traits.name in _PRODUCTS and not traits.is_custom:
+            result = _multiply(operator, traits.name, args, kwargs)
+        elif traits.is_random and kwargs.get("generator") is None:
+            with random.drawing_from_the_card():
+                result = operator(*args, **kwargs)
+        else:
+            result = operator(*args, **kwargs)
+    except NotImplementedError as error:
+        cause = str(error).split(". ")[0]
+        raise refusal(f"The operator {operator}, which torch cannot run on the CPU ({cause}),") from None
+    if traits.makes_tensors:
+        for tensor in tensors_in([result]):
+            places.put_on_card(tensor)
+        if traits.name in _UNINITIALISED and runtime.skip_launches and is_on_card(result):
+            result.untyped_storage().fill_(0)  # No kernel will write it.
+    return result
+
+
+def _multiply(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Multiply matrices of 16 bits in 32, as the card does. Most processors take far longer over the short types."""
+    tensors = [each for each in args if torch.is_tensor(each)]
+    given = [each for each in (*args, *kwargs.values()) if isinstance(each, _torch.dtype)]  # `out_dtype`
+    same_types = tensors[-2:] if given else tensors
+    is_short = tensors[-1].dtype in _LOW_PRECISION and len({each.dtype for each in same_types}) == 1
+    out = kwargs.get("out")
+    if not given and (not is_short or (out is not None and out.dtype != tensors[-1].dtype)):
+        return operator(*args, **kwargs)
+    scales = {key: kwargs[key] for key in ("alpha", "beta") if key in kwargs}
+    product = getattr(_torch, name)(*[each.float() for each in tensors], **scales)
+    if out is None:
+        return product.to(given[0] if given else tensors[-1].dtype)
+    return out.resize_(product.shape).copy_(product) if out.shape != product.shape else out.copy_(product)
