@@ -6,6 +6,7 @@ Importing this module does not import torch. Calling a function does.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
@@ -147,6 +148,17 @@ def has_native_kernel(operator: Any, device: str) -> bool:
     has_own = package()._C._dispatch_has_kernel_for_dispatch_key(operator.name(), device)
     name = operator.name().replace("::", "/")
     return has_own and not {f"{name}/{device}", f"{name}.default/{device}"} & package().library._impls
+
+
+@functools.cache
+def is_left_alone_by_autocast(name: str) -> bool:
+    """Return whether torch has an operator of this name, and CUDA's autocast has no rule for any overload of it."""
+    native = package()._C
+    overloads = [
+        f"{schema.name}.{schema.overload_name}" for schema in native._jit_get_schemas_for_operator(f"aten::{name}")
+    ]
+    known = [each.rstrip(".") for each in overloads if native._dispatch_has_kernel(each.rstrip("."))]
+    return bool(known) and not any(native._dispatch_has_kernel_for_dispatch_key(each, "AutocastCUDA") for each in known)
 
 
 def call_cuda_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

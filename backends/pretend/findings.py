@@ -135,7 +135,7 @@ def _failures(finding: Finding, max_spills: int | None) -> Iterator[str]:
     elif outcomes and not finding.was_awaited and all(each.misfit for each in outcomes):
         yield f"no candidate of {kernel} fits: the first {outcomes[0].misfit}"
     if spills and max_spills is not None and min(spills) > max_spills:
-        yield f"{kernel} has no variant within --max-spills {max_spills} for one of its calls: the least is {min(spills)}"
+        yield f"{kernel} spills at least {min(spills)} registers in one of its calls, and --max-spills is {max_spills}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Shows torch a pretended card. Whatever is not replaced here and would reach a GPU passes `_lazy_init`, which raises."""
+"""Shows torch a pretended card. All else that would reach a GPU passes `_lazy_init`, which raises."""
 
 from __future__ import annotations
 

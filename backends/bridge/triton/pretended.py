@@ -10,6 +10,7 @@ from knobs.backends.bridge import status
 from knobs.backends.bridge.patching import Group, Stage
 from knobs.backends.bridge.replacing import Changes
 from knobs.backends.kernels.functions import clone
+from knobs.backends.launch.known import AUTOTUNER, FUNCTION
 from knobs.backends.pretend import pretence
 from knobs.namespaces import runtime
 
@@ -50,6 +51,7 @@ group.replace("triton.testing:do_bench_cudagraph", ["fn"])(_untimed)
 @group.setup
 def _follow_launches_and_compiles(changes: Changes) -> None:
     from knobs.backends.bridge.triton import run
+    from knobs.backends.bridge.triton.autotune import tuner
     from knobs.backends.bridge.triton.launch import memory
     from knobs.backends.pretend import compiles
 
@@ -61,7 +63,8 @@ def _follow_launches_and_compiles(changes: Changes) -> None:
     assert pretence.current is not None
     settings = {"card": pretence.card(), "builds_modules": lambda: status.installed}
     changes.listen(type("Follower", (compiles.Follower,), settings))
-    run.pretend_by({run.FUNCTION: _around_function, run.AUTOTUNER: _around_autotuner})
+    changes.append(tuner.other_choosers, _choose)
+    run.pretend_by({FUNCTION: _around_function, AUTOTUNER: _around_autotuner})
     changes.on_undo(lambda: run.pretend_by({}))
     forget_the_device()
     changes.on_undo(forget_the_device)
@@ -96,7 +99,7 @@ def _around_function(onward: Callable[..., Any], function: triton.JITFunction, /
     return launch.run_the_pick(lambda: onward(function, *args, **kwargs))
 
 
-def choose(call: Call) -> bool:
+def _choose(call: Call) -> bool:
     """Stand in for `choosing.choose`: give the kernel a guess. Return whether that took no benchmark."""
     from knobs.backends.pretend import tuning
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from knobs.backends.adapters import torch
+from knobs.backends.adapters import torch, torch_modes
 from knobs.backends.pretend.torch.places import is_on_card, tensors_in
 
 _TO_LOW_PRECISION = frozenset(
@@ -31,6 +31,7 @@ _TO_FLOAT32_WITHOUT_DTYPE = frozenset(
 _TO_WIDEST = frozenset(
     """addcdiv addcmul atan2 bilinear cross dot vdot grid_sample index_put tensordot scatter_add""".split()  # noqa: SIM905
 )
+_MADE_OF_OTHERS = ("square", "linalg_matmul")
 
 
 def cast(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -49,6 +50,8 @@ def cast(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[st
         dtypes = [each.dtype for each in tensors_in((*args, *kwargs.values())) if _is_cast(each)]
         dtype = functools.reduce(package.promote_types, dtypes, package.get_autocast_dtype("cuda"))
     else:
+        return args, kwargs
+    if name not in _MADE_OF_OTHERS and torch_modes.is_left_alone_by_autocast(name):  # Releases differ.
         return args, kwargs
     return _converted(args, dtype), {key: _converted(value, dtype) for key, value in kwargs.items()}
 
