@@ -30,7 +30,7 @@ class CPUOptions:
 
     # What Triton's front end asks every backend. Every precision of `tl.dot` is computed in full.
     backend_name: str = "cpu"
-    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5")
+    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16")
     deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
     default_dot_input_precision: str = "ieee"
     allowed_dot_input_precisions: tuple[str, ...] = ("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6")
@@ -127,8 +127,7 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
         """Triton's own are all that we need."""
 
     def add_stages(self, stages: dict[str, Any], options: CPUOptions, language: Any = None) -> None:
-        if getattr(language, "name", "TRITON") != "TRITON":
-            raise UnsupportedError("The CPU backend does not compile Gluon, which describes a GPU's own layouts.")
+        refuse_gluon(language)
         stages["ttir"] = lambda module, metadata: make_ttir(module)
         stages["c"] = lambda module, metadata: make_c(module, metadata, options)
         stages[self.binary_ext] = lambda source, metadata: self._make_binary(source, options)
@@ -140,6 +139,12 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
         if (call := compiling.current.get()) is not None and self._keyed not in (None, toolchain.state(self.arch)):
             call.outdated = True
         return binary
+
+
+def refuse_gluon(language: Any) -> None:
+    """Raise `UnsupportedError` unless a kernel's language is Triton's own."""
+    if getattr(language, "name", "TRITON") != "TRITON":
+        raise UnsupportedError("The CPU backend does not compile Gluon, which describes a GPU's own layouts.")
 
 
 def make_ttir(module: Any) -> Any:
@@ -162,10 +167,11 @@ def make_c(module: Any, metadata: dict[str, Any], options: CPUOptions) -> str:
     from knobs.backends.cpu import parse, simplify
     from knobs.backends.cpu.emit import fuse
     from knobs.backends.cpu.emit.bounds import Bounds, Checks
-    from knobs.backends.cpu.emit.kernel import emit
+    from knobs.backends.cpu.emit.kernel import emit, may_wait
 
     kernel = simplify.simplify(parse.read(module))
     metadata["name"] = kernel.text("sym_name")
     metadata["source_file"] = kernel.location.file
+    metadata["may_wait"] = may_wait(kernel)
     metadata["shared"] = 1  # There is no shared memory, but callers divide by this.
     return emit(kernel, fuse.TilePlan(kernel), Bounds(kernel, Checks(options.check_bounds)))

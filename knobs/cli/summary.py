@@ -3,43 +3,28 @@
 from __future__ import annotations
 
 import os
-import resource
-import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 from knobs.backends.timeline import FILE, JOB_FOLDER, breakdown, chrome, spans
-from knobs.cli import output
+from knobs.cli import output, parent
 from knobs.core.errors import KnobError
 
-_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_AWAITED = {*_PASSED_ON, signal.SIGCHLD}
 _COSTLIEST = 5
 _NEGLIGIBLE = 0.005  # seconds, which would show as 0.00
 
 
-def run_and_sum_up(
-    start: Callable[[dict[str, str]], NoReturn], variables: dict[str, str], *, summary: bool, trace: str | None
-) -> NoReturn:
+def run_and_sum_up(start: parent.Start, variables: dict[str, str], *, summary: bool, trace: str | None) -> NoReturn:
     """Run the program in a child, report on it, and exit as it did. `start` replaces the child by the program."""
     if trace is not None:
         chrome.check(trace)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would discard the status
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     with tempfile.TemporaryDirectory(prefix="knobs-summary-", ignore_cleanup_errors=True) as folder:
         timeline = os.path.join(folder, FILE)
         open(timeline, "wb").close()
         began = time.monotonic_ns()
-        child = os.fork()
-        if not child:
-            try:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                start(variables | {JOB_FOLDER: folder})
-            except BaseException as error:
-                os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-        status = _wait(child)
+        status = parent.run_in_a_child(start, variables | {JOB_FOLDER: folder})
         recorded = spans.read(timeline)
         if summary and status not in (126, 127):
             for line in (*_time_lines(breakdown.of(recorded, began)), *_count_lines(folder)):
@@ -49,24 +34,7 @@ def run_and_sum_up(
                 chrome.write(trace, recorded, began)
             except KnobError as error:  # The status stays the program's.
                 output.warning(str(error))
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would be the program's
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
-        signal.raise_signal(-status)
-    raise SystemExit(status)
-
-
-def _wait(child: int) -> int:
-    """Wait for the child, passing signals on to it. Return its exit status, or minus the signal that ended it."""
-    while True:
-        ended, status = os.waitpid(child, os.WNOHANG)
-        if ended:
-            return os.waitstatus_to_exitcode(status)
-        info = signal.sigwaitinfo(_AWAITED)
-        if info.si_signo in _PASSED_ON and info.si_code <= 0:  # The terminal's signals reach the program anyway.
-            os.kill(child, info.si_signo)
+    parent.exit_with(status)
 
 
 def _time_lines(found: breakdown.Breakdown | None) -> Iterator[str]:

@@ -34,6 +34,8 @@ _situations: dict[tuple[object, ...], str] = {}
 _last: tuple[Any, ...] = (None,) * 5  # the identity, tag, driver, threads and situation of the latest launch
 KNOBS_OF_PICKS = ("autotuning.tag", "autotuning.check", "cpu.threads")  # beside the identity and the driver
 _choosing: ContextVar[Any] = ContextVar("knobs.choosing", default=None)  # the tuner whose miss this thread is answering
+other_choosers: list[Callable[[Any], bool]] = []
+"""While a card is pretended, the function that stands in for `choosing.choose`."""
 _change_token = object()  # replaced after a write to one of `KNOBS_OF_PICKS`
 CHANGE_TOKEN = (globals(), "_change_token")  # where the short launch path looks for it
 # What we keep on a tuner that an assignment to its `cache` outdates. The last is the short launch path's.
@@ -126,6 +128,8 @@ def _choose(
             if tuning_key in self.cache:  # Another thread came first.
                 return True
             call = Call(self, function, tuning_key, configs, bench_fn, bool(asked or autotuning.cache))
+            if other_choosers:
+                return other_choosers[-1](call)
             if status.captures_artifact or status.has_loaded_artifact:
                 return _choose_with_artifacts(self, tuning_key, configs, lambda: choose(call))
             return choose(call)
