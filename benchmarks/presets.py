@@ -17,8 +17,9 @@ import time
 from pathlib import Path
 
 JOBS = Path(__file__).resolve().parent / "tuning"
-PARTS = ("preset", "edit", "reading")
-TARGETS = {"preset": 0.06}  # as a share of stock's cold start
+KNOBS = (sys.executable, "-m", "knobs")
+PARTS = ("preset", "pretended", "edit", "reading")
+TARGETS = {"preset": 0.06, "pretended": 0.005}  # as a share of stock's cold start
 
 
 def be_the_job(name):
@@ -66,8 +67,8 @@ def environment(cache, path=JOBS, **variables):
 class Job:
     """A process that does its imports and waits for its turn."""
 
-    def __init__(self, name, env):
-        command = [sys.executable, __file__, "--be-the-job", "--job", name]
+    def __init__(self, name, env, through=()):
+        command = [*through, sys.executable, __file__, "--be-the-job", "--job", name]
         self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def read(self, word):
@@ -99,6 +100,25 @@ def commented_copy(folder):
         if b"triton" in file.read_bytes():
             file.write_bytes(b"# A comment.\n" + file.read_bytes())
     return folder
+
+
+def pretended_build(options, folder, env):
+    """Run the job on a pretended card, with the real one hidden. Return its report, with the seconds of all of it."""
+    card = options.card
+    if card is None:
+        card = folder / "card.json"
+        described = subprocess.run(
+            [*KNOBS, "doctor", "--card"], env=environment(folder / "doctor"), stdout=subprocess.PIPE
+        )
+        card.write_bytes(described.stdout)
+        if described.returncode:
+            card = "h100"
+    began = time.perf_counter()
+    through = [*KNOBS, "run", "--pretend", card, "--skip-launches", "--"]
+    report = in_turns({"build": Job(options.job, env | {"CUDA_VISIBLE_DEVICES": ""}, through)})["build"]
+    if "seconds" in report:
+        report |= {"seconds": time.perf_counter() - began, "right": None, "card": Path(card).name}
+    return report
 
 
 def reading(folder):
@@ -135,9 +155,13 @@ def measure(options, folder):
     if not options.cache:
         report |= in_turns({"tuning": Job(options.job, environment(cache))})
     preset = folder / "preset.json"
-    export = [sys.executable, "-m", "knobs", "tune", "export", "--preset", preset, "--json"]
+    export = [*KNOBS, "tune", "export", "--preset", preset, "--json"]
     report["winners"] = json.loads(subprocess.check_output(export, env=environment(cache)))["results"]
     jobs = {}
+    if "pretended" in options.parts:
+        image = environment(folder / "image", KNOBS_AUTOTUNING_PRESETS=preset)
+        report["build"] = pretended_build(options, folder, image)
+        jobs["pretended"] = Job(options.job, image)
     if "preset" in options.parts:
         jobs["preset"] = Job(options.job, environment(folder / "empty", KNOBS_AUTOTUNING_PRESETS=preset))
     if "edit" in options.parts:
@@ -158,13 +182,15 @@ def show(report):
     labels = {
         "tuning": "Tuned from an empty cache",
         "preset": "With presets and an empty cache",
+        "build": "The build on a pretended card, with its imports",
+        "pretended": "With presets and that build",
         "edit": "After a comment at the top of each kernel file",
     }
     for part, label in labels.items():
         found = report.get(part, {})
         if "seconds" in found:
             ratio = f"; {found['of_stock']:.3g} x stock (target {found['target']} x)" if "target" in found else ""
-            wrong = "" if found["right"] else "; WRONG RESULT"
+            wrong = "; WRONG RESULT" if found["right"] is False else ""
             counts = f"{found['benchmarks']} benchmarks, {found['compiles']} compiles"
             print(f"{label}: {found['seconds']:.3f} s, {counts}{ratio}{wrong}")
         elif found:
@@ -177,6 +203,7 @@ if __name__ == "__main__":
     parser.add_argument("--job", default="model", help="a job of tuning/jobs.py; matmul needs no GPU")
     parser.add_argument("--cache", type=Path, help="a cache in which knobs has tuned the job; else it is tuned first")
     parser.add_argument("--stock", type=float, metavar="SECONDS", help="stock's cold start on this machine")
+    parser.add_argument("--card", help="the card to pretend; by default this machine's, or else h100")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--be-the-job", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.cache.local import counters
 from knobs.backends.timeline import spans
 from knobs.core.errors import KnobError, warn, warn_once
-from knobs.namespaces import autotuning
+from knobs.namespaces import autotuning, cache
 
 if TYPE_CHECKING:
     from knobs.backends.autotune.calls import Call
@@ -49,7 +49,12 @@ def tuning_lock(tuner: triton.Autotuner, name: str) -> Iterator[None]:
 @spans.around(spans.PICK, lambda call: call.function.__name__)
 def choose(call: Call) -> bool:
     """Give the kernel a pick or a guess for this call. Return whether that took no benchmark."""
-    choice = _Choice(call)
+    channel = None
+    if autotuning.together != "off":
+        from knobs.backends.autotune.search import together
+
+        channel = together.channel()
+    choice = _Choice(call, channel)
     reused = choice.make()
     # Only now: as errors, they would leave the choice half made.
     for message in dict.fromkeys(choice.contest.warnings):
@@ -57,22 +62,42 @@ def choose(call: Call) -> bool:
     return reused
 
 
+def compile_for_preset(call: Call, fits: Callable[[triton.Config], bool]) -> triton.Config | None:
+    """Compile by `fits` just what `choose` would need to answer this call from a preset, and return that winner.
+
+    Return `None` if no preset would answer it, or if every candidate would be needed. Nothing is launched or picked.
+    """
+    from knobs.backends.autotune.search import with_presets
+
+    choice = _Choice(call, None)
+    result = choice.find_result_or_preset()
+    if result is None or not result.preset or autotuning.check:
+        return None
+    winner = choice.contest.configs[result.winner]
+    if not fits(winner):
+        return None
+    if _needs_check(result) and cache.on_miss != "error":
+        with_presets.witnesses(choice.contest, winner, lambda configs: list(filter(fits, configs)))
+    return winner
+
+
+def _needs_check(preset: Result) -> bool:
+    return bool(autotuning.check) or (preset.preset == OTHER_CODE and autotuning.check is None)
+
+
 class _Choice:
     """The steps by which one call gets its pick: reuse a result or a preset, or else guess, or else tune."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, channel: Channel | None) -> None:
         self._call = call
         self._naming_error: Unwritable | None = None
-        channel: Channel | None = None
-        if autotuning.together != "off":
-            from knobs.backends.autotune.search import together
-
-            channel = together.channel()
         try:
             kernel, configs = naming.name_kernel(call.function, call.tuner.keys, call.configs)
             address = Address(configuration.current(), kernel, naming.name_key(call.key))
         except Unwritable as error:
             if channel is not None:
+                from knobs.backends.autotune.search import together
+
                 together.refuse(channel, _cannot_save_message(call, error))
             self.contest = Contest(call, None, call.configs, None)
             self._naming_error = error
@@ -90,12 +115,12 @@ class _Choice:
         if autotuning.together != "off":
             from knobs.backends.autotune.search import together
 
-            result, mode = together.agree_on_hit(contest, self._find_result_or_preset)
+            result, mode = together.agree_on_hit(contest, self.find_result_or_preset)
             is_preset = result is not None and bool(result.preset) and contest.channel is not None
             if is_preset and any(contest.on_every_rank("Looking for a result of", lambda: self._find() is not None)):
                 result, mode = together.agree_on_hit(contest, self._find)
         else:
-            result, mode = self._find_result_or_preset(), autotuning.on_miss
+            result, mode = self.find_result_or_preset(), autotuning.on_miss
         if result is not None and (self._use_preset(result) if result.preset else self._reuse(result)):
             return True
         if result is not None and autotuning.together != "off":  # The ranks have not compared their `on_miss`.
@@ -132,7 +157,8 @@ class _Choice:
         assert self.contest.address is not None
         return former.addresses(self.contest.address, self._call.function, self._call.key, self.contest.configs)
 
-    def _find_result_or_preset(self) -> Result | None:
+    def find_result_or_preset(self) -> Result | None:
+        """Return this call's result, or else the winner of its preset as one."""
         address = self.contest.address
         result = self._find()
         if result is not None or address is None:
@@ -178,7 +204,7 @@ class _Choice:
             if not all(contest.on_every_rank("Loading", lambda: _fits(contest, winner))):
                 log.info("passing over the preset of %s: its winner does not compile or fit for this call", contest)
                 return False
-            if autotuning.check or (result.preset == OTHER_CODE and autotuning.check is None):
+            if _needs_check(result):
                 from knobs.backends.autotune.search import with_presets
 
                 if not with_presets.passes_check(contest, winner):

@@ -16,6 +16,12 @@ Chain = tuple[tuple[str, Any], ...]
 """The steps from a name to what is read: `("attribute", name)`, `("item", key)` or, for `.get(key)`, `("get", key)`."""
 
 
+_STEPS = (ast.Attribute, ast.Subscript, ast.Call)
+_LEAVES = (ast.expr_context, ast.operator, ast.cmpop, ast.unaryop, ast.boolop, ast.Constant)
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
+_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign)
+
 _parsing = threading.RLock()
 os.register_at_fork(after_in_child=_parsing._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -41,6 +47,8 @@ def follow(node: ast.AST, inner: set[ast.AST], gets: bool = False) -> tuple[ast.
 
     The nodes on the way are added to `inner`.
     """
+    if type(node) not in _STEPS:  # Most nodes are none, and this is far quicker than the `match`.
+        return node, ()
     steps: list[tuple[str, Any]] = []
     while True:
         match node:
@@ -100,6 +108,8 @@ def analyse(source: str) -> Source:
 
     def visit(node: ast.AST, bound: set[str]) -> None:
         """Note the names that a node reads and assigns. `bound` has those that are certain to be local by now."""
+        if isinstance(node, _LEAVES):
+            return
         start, steps = (node, ()) if node in inner else follow(node, inner, gets=True)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             bound.add(node.id)
@@ -108,21 +118,21 @@ def analyse(source: str) -> Source:
             known = free.setdefault(start.id, [])
             if steps not in known:
                 known.append(steps)
+        if isinstance(node, ast.Name):
+            return
         if isinstance(node, ast.If):
             visit(node.test, bound)
             bound |= block(node.body, bound) & block(node.orelse, bound)
-        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+        elif isinstance(node, _FUNCTIONS):
             parameters = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
             block(node.body if isinstance(node.body, list) else [node.body], bound | parameters)
-        elif isinstance(node, ast.For | ast.While | ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp):
+        elif isinstance(node, _LOOPS):
             block([*getattr(node, "generators", ()), *ast.iter_child_nodes(node)], bound)
         else:
             if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
                 visit(ast.Name(node.target.id, ast.Load()), bound)
             children = list(ast.iter_child_nodes(node))
-            for child in (
-                reversed(children) if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) else children
-            ):
+            for child in reversed(children) if isinstance(node, _ASSIGNMENTS) else children:
                 visit(child, bound)
 
     def block(nodes: list[Any], bound: set[str]) -> set[str]:

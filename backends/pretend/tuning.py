@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from knobs.backends.adapters import triton
-from knobs.backends.autotune import picks
+from knobs.backends.autotune import choosing, picks
 from knobs.backends.pretend import compiles, driver, pretence
 from knobs.backends.pretend.compiles import Need, Variant
 from knobs.backends.workers.compiles import Compiles, InPlace
@@ -47,9 +47,13 @@ class Trial(Protocol):
         """Launch a candidate between the kernel's hooks. Return `False` if it does not compile or fit."""
 
 
-def candidates_to_compile(call: Call) -> list[triton.Config]:
-    """Return the candidates that the card may need for a key. The first of them that fits is run."""
-    return list(dict.fromkeys(call.configs))
+def candidates_to_compile(call: Call, trial: Trial) -> list[triton.Config]:
+    """Return the candidates that the card may need for a key. The first of them that fits is run.
+
+    For a key with a preset that is only its winner, and what the card needs to check it is compiled here.
+    """
+    winner = choosing.compile_for_preset(call, lambda config: _fits(trial, config))
+    return list(dict.fromkeys(call.configs)) if winner is None else [winner]
 
 
 def _compiles_all() -> bool:
@@ -106,7 +110,8 @@ class Launch:
         is_first = earlier is None and not (isinstance(memory, picks.Picks) and memory.has_run(call.key))
         if earlier is not None:
             earlier.close()
-        self.guess = guess = Guess(candidates_to_compile(call))
+        with _setting(compiles.serving, self._need):
+            self.guess = guess = Guess(candidates_to_compile(call, self._trial()))
         self._begin(may_run_hooks=is_first)
         if self._waits():
             with _setting(compiles.serving, self._need):

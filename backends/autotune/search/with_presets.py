@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from knobs.backends.adapters import triton
 from knobs.backends.autotune.presets import matching
@@ -32,20 +32,26 @@ def passes_check(contest: Contest, winner: triton.Config) -> bool:
     if autotuning.check:
         searching.first_right(contest, lambda: [winner])
     else:
+
+        def that_fit(configs: list[triton.Config]) -> list[triton.Config]:
+            return [config for config in contest.compile(configs) if searching.fits(contest, config)]
+
         with searching._backed_up(contest) as backups:
             check = Check(contest, backups)
-            check.vote(lambda: [winner, *witnesses(contest, winner)])
+            check.vote(lambda: [winner, *witnesses(contest, winner, that_fit)])
             check.first_steady([winner])
     return winner not in contest.wrong
 
 
-def witnesses(contest: Contest, winner: triton.Config) -> list[triton.Config]:
-    """Compile and return the two candidates that fit, against which a preset's winner is checked."""
+def witnesses(
+    contest: Contest, winner: triton.Config, that_fit: Callable[[list[triton.Config]], list[triton.Config]]
+) -> list[triton.Config]:
+    """Return the two candidates against which a preset's winner is checked. `that_fit` compiles and sifts some."""
     others = _most_unlike_first(contest, winner)
     found: list[triton.Config] = []
     while others and len(found) < _WITNESSES:
         count = _WITNESSES - len(found)
-        found += [config for config in contest.compile(others[:count]) if searching.fits(contest, config)]
+        found += that_fit(others[:count])
         others = others[count:]
     return found
 
