@@ -16,6 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
+if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+    del sys.path[0]  # The scripts here would hide packages of the same names.
+
 JOBS = Path(__file__).resolve().parent / "tuning"
 KNOBS = (sys.executable, "-m", "knobs")
 PARTS = ("preset", "pretended", "edit", "reading")
