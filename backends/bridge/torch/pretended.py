@@ -65,7 +65,6 @@ _FUNCTIONS: dict[str, dict[str, Any]] = {
     },
     "torch.cuda.graphs": {"is_current_stream_capturing": _returning(False), "graph_pool_handle": _returning((0, 0))},
     "torch.cuda.nvtx": dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), "cuda.nothing"),
-    "torch.backends.cuda": {"is_built": _returning(True)},
     "torch.backends.cudnn": {"m.is_acceptable": _returning(False)},  # `m` is the module behind a proxy.
 }
 
@@ -114,6 +113,7 @@ card.assign("torch.version:hip", lambda real: _ours("cuda.version_of_hip")(real)
 
 for _target, _name in (
     ("torch.autograd.graph:_engine_run_backward", "calls.run_backward"),
+    ("torch._C:_autograd._push_saved_tensors_default_hooks", "calls.push_hooks_for_saved_tensors"),
     ("torch.serialization:location_tag", "calls.location_of"),
     ("torch.serialization:default_restore_location", "calls.restore"),
 ):

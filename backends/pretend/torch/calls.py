@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -122,6 +123,11 @@ def run_backward(engine: Any, outputs: Any, /, *args: Any, **kwargs: Any) -> Any
     tensors = list(tensors_in(outputs))
     place = Place.BACKWARD if not tensors or any(map(is_on_card, tensors)) else Place.OF_INPUTS
     return with_calls_seen(call_in, place, engine, outputs, *args, **kwargs)
+
+
+def push_hooks_for_saved_tensors(push: Any, *hooks: Any) -> None:
+    """Have these hooks of the program's run under our mode, although torch calls them while that handles a call."""
+    push(*(functools.partial(with_calls_seen, hook) for hook in hooks))
 
 
 @_handles(_torch.device, torch_modes.parser_of_to())

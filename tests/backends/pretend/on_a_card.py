@@ -118,18 +118,26 @@ def test_too_many_threads_raise():
 
 
 def test_forward_and_backward():
-    host = torch.arange(4.0, requires_grad=True)
+    host = torch.arange(1.0, 5.0, requires_grad=True)
     layer, seen = torch.nn.Linear(4, 4).cuda(), []
     moved = host.cuda()
     moved.register_hook(lambda gradient: seen.append(gradient.device))
-    twice = torch.utils.checkpoint.checkpoint(lambda x: Double.apply(x)[0], moved, use_reentrant=False)
+    twice = torch.utils.checkpoint.checkpoint(lambda x: Double.apply(x.abs())[0], moved, use_reentrant=False)
     (twice[1:].sum() + 0 * layer(moved).sum()).backward()
-    assert twice.tolist() == [0, 2, 4, 6] and host.grad.tolist() == [0, 2, 2, 2]
+    assert twice.tolist() == [2, 4, 6, 8] and host.grad.tolist() == [0, 2, 2, 2]
     assert seen == [CARD] and host.grad.is_cpu and layer.weight.grad.is_cuda
     torch.nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
     optimizer = torch.optim.AdamW(layer.parameters())
     optimizer.step()
     assert optimizer.state[layer.weight]["exp_avg"].is_cuda
+
+
+def test_saved_tensors_may_wait_on_the_host():
+    card = torch.full((2,), 3.0, device="cuda", requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        square = card * card
+    square.sum().backward()
+    assert card.grad.is_cuda and card.grad.tolist() == [6, 6]
 
 
 def test_autocast():
