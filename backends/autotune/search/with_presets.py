@@ -38,7 +38,7 @@ def passes_check(contest: Contest, winner: triton.Config) -> bool:
 
         with searching._backed_up(contest) as backups:
             check = Check(contest, backups)
-            check.vote(lambda: [winner, *witnesses(contest, winner, that_fit)])
+            contest.trial.within_own_bench(lambda: check.vote(lambda: [winner, *witnesses(contest, winner, that_fit)]))
             check.first_steady([winner])
     return winner not in contest.wrong
 

@@ -133,7 +133,7 @@ class _Trial:
     def compile_in_workers(self, configs: Sequence[triton.Config]) -> Compiles:
         from knobs.backends.bridge.triton.autotune import precompile
 
-        return precompile.compile_ahead(self._tuner, configs, *self._call, at_once=True)
+        return precompile.compile_ahead(self._tuner, configs, *self._call, is_awaited=False)
 
     def compile(self, config: triton.Config) -> Any:
         from knobs.backends.bridge.triton.autotune import precompile
