@@ -84,10 +84,10 @@ class Batch:
     Either way, a candidate that another process is compiling is waited for last.
     """
 
-    def __init__(self, width: int, eager: bool) -> None:
+    def __init__(self, width: int, eager: bool, is_awaited: bool = True) -> None:
         self.lost: list[triton.Config] = []
         self.spilling: dict[triton.Config, float] = {}
-        self._width, self._is_eager = width, eager
+        self._width, self._is_eager, self._is_awaited = width, eager, is_awaited
         self._uses_workers = False
         self._jobs: dict[int, Job] = {}
         self._pending: list[Job] = []
@@ -188,8 +188,8 @@ class Batch:
             _dispatch()
 
     def _has_room(self) -> bool:
-        """Return whether another job may work. A batch may always run one, so no launch waits behind the background."""
-        return len(_working) < self._width or _working.isdisjoint(self._pending)
+        """Return whether another job may work. An awaited batch may always run one, and so never queues last."""
+        return len(_working) < self._width or (self._is_awaited and _working.isdisjoint(self._pending))
 
     def _run(self, job: Job) -> None:
         """Run one job in its own thread, and make it ready."""

@@ -16,8 +16,9 @@ _OUTPUT_LINES = 8
 @click.option(
     "--launch", is_flag=True, help="Also run a kernel on the GPU, and wait for a torch that is slow to import."
 )
+@click.option("--card", is_flag=True, help="Only print the file that describes this GPU, for `knobs run --pretend`.")
 @output.json_option
-def command(launch: bool, as_json: bool) -> None:
+def command(launch: bool, card: bool, as_json: bool) -> None:
     """Check Python, Triton, torch, our patches to them, the GPU, the tools, the cache and the settings.
 
     Each failure comes with its fix, and makes the exit status 1. The report holds no secrets.
@@ -25,6 +26,11 @@ def command(launch: bool, as_json: bool) -> None:
     from knobs.backends.doctor import FORMAT, diagnose
     from knobs.sources.checks import findings
 
+    if card:
+        from knobs.backends.doctor.card import of_this_gpu
+
+        options.apply_settings(runs_code=True)
+        return click.echo(of_this_gpu().text())
     problems = []
     try:
         options.apply_settings(runs_code=launch)

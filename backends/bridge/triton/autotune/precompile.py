@@ -104,10 +104,12 @@ def compile_ahead(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     limits: Limits | None = None,
+    *,
+    is_awaited: bool = True,
 ) -> Compiles:
     """Begin to compile a tuner's candidates, and launch nothing. `args` and `kwargs` are those of `tuner.run`.
 
-    A candidate that is past the `limits` is stopped early.
+    A candidate that is past the `limits` is stopped early. Unless the batch `is_awaited`, it goes to workers at once.
     """
     from knobs.backends.workers.compiles import InPlace
 
@@ -128,7 +130,8 @@ def compile_ahead(
     is_background = autotuning.on_miss == "background"
     if is_background and chosen is None:
         most = max(most - 1, 1)  # A launch that waits for its own compile gets a free core.
-    batch = Batch(most, eager=chosen != 1 and (is_background or (chosen is not None and len(configs) > 2)))
+    is_eager = chosen != 1 and (is_background or not is_awaited or (chosen is not None and len(configs) > 2))
+    batch = Batch(most, is_eager, is_awaited)
     shared_runs = SharedRuns()
     has_missed = False
     try:
