@@ -116,9 +116,13 @@ def is_shared(tensor: Any) -> bool:
     if is_symmetric is not None and is_symmetric(tensor):
         return True
     # Symmetric memory, and what a library has mapped from another rank, does not come from torch's allocator.
+    return has_ranks() and not storage.resizable()
+
+
+def has_ranks() -> bool:
+    """Return whether this process is a rank of a distributed job."""
     ranks = distributed()
-    has_ranks = (ranks is not None and ranks.is_initialized()) or getenv("WORLD_SIZE") not in (None, "", "1")
-    return has_ranks and not storage.resizable()
+    return (ranks is not None and ranks.is_initialized()) or getenv("WORLD_SIZE") not in (None, "", "1")
 
 
 def distributed() -> Any:

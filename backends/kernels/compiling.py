@@ -72,6 +72,8 @@ class Compile:
         """One for each cache manager of ours that took part. Called at the end, with whether the compile failed."""
         self.waiting: Callable[[], None] = lambda: None
         """Called now and then while our cache waits for someone else who makes this kernel. It may raise."""
+        self.is_given_up: Callable[[], bool] = lambda: False
+        """Tells whether a tuning has stopped this compile, which is no failure."""
 
 
 class Delivered(Exception):

@@ -6,11 +6,14 @@ import itertools
 import math
 import re
 
-_TENSOR = re.compile(r"tensor<((?:\d+x)+)(!tt\.ptr<)?(?:bf|f|i)(\d+)")
+_TENSOR = re.compile(r"(?<!tensordesc<)tensor<((?:\d+x)+)(!tt\.ptr<)?(?:bf|f|i)(\d+)")
 _OPERATION = re.compile(r"\s*(?:(%[\w.$-]+)(?::\d+)? = )?\"?([\w.]+)")
 _VALUE = re.compile(r"%[\w.$-]+")
-# Their results are constants, addresses or views, which the compiler folds into their users.
-_FREE = ("arith.constant", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.make_range", "tt.addptr", "ttg.local_load")
+# Their results are constants, addresses or views, which the compiler folds into their users. So it does with
+# arithmetic on nothing but these, such as an outer product.
+_FOLDED = ("arith.constant", "ub.poison", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.make_range", "tt.addptr")
+_ELEMENTWISE = ("arith.", "math.", "tt.extern_elementwise", "tt.elementwise_inline_asm", "tt.fp_to_fp", "tt.clampf")
+_DOTS = ("tt.dot", "ttng.warp_group_dot")
 _NVIDIA_REGISTERS, _AMD_REGISTERS = (255, 65536), (512, 131072)  # the most for a thread, and for a block
 _BESIDE_A_TILE = 1.5  # To work on a tile takes registers too.
 _ELSEWHERE = ("ttng.tmem_", "ttg.warp_specialize")  # The tiles lie in tensor memory, or belong to other warps.
@@ -39,30 +42,44 @@ def _attribute(ttgir: str, name: str) -> int:
 
 def _bits_in_use(lines: list[str]) -> tuple[int, int]:
     """Return the bits of the largest tile, and the most bits of all tiles between their making and their last use."""
-    spans: list[list[int]] = []  # the bits, the first line and the last line of each tile
+    operations = [found for found in map(_OPERATION.match, lines) if found]
+    spans: list[list[int]] = []  # the bits, the first operation and the last operation of each tile
     by_name: dict[str, list[int]] = {}
-    for number, line in enumerate(lines):
-        operation = _OPERATION.match(line)
-        if operation is None:
-            continue
-        for name in _VALUE.findall(line, operation.end()):
+    folded: dict[str, bool] = {}
+    for number, operation in enumerate(operations):
+        result, kind = operation.groups()
+        operands = _VALUE.findall(operation.string, operation.end())
+        for name in operands:
             if name in by_name:
                 by_name[name][2] = number
-        if operation[1]:
-            by_name[operation[1]] = [_result_bits(operation[2], line), number, number]
-            spans.append(by_name[operation[1]])
-    changes = [0] * len(lines)
+        if result:
+            folded[result] = kind in _FOLDED or (kind.startswith(_ELEMENTWISE) and all(map(folded.get, operands)))
+            by_name[result] = [0 if folded[result] else _result_bits(kind, operation.string), number, number]
+            spans.append(by_name[result])
+    changes = [0] * len(operations)
     for bits, first, last in spans:
         changes[first] += bits
         changes[last] -= bits
-    return max((bits for bits, _, _ in spans), default=0), max(itertools.accumulate(changes), default=0)
+    fused = _within_an_epilogue([operation[2] for operation in operations])
+    in_use = [bits for number, bits in enumerate(itertools.accumulate(changes)) if number not in fused]
+    return max((bits for bits, _, _ in spans), default=0), max(in_use, default=0)
 
 
-def _result_bits(operation: str, line: str) -> int:
+def _within_an_epilogue(kinds: list[str]) -> set[int]:
+    """Return the numbers of the elementwise operations after the last matrix product that another such one follows.
+
+    An activation is worked out an element at a time, so the tiles in the middle of it never exist as a whole.
+    """
+    last_dot = max((number for number, kind in enumerate(kinds) if kind in _DOTS), default=len(kinds))
+    is_fusable = [kind in _FOLDED or kind.startswith(_ELEMENTWISE) for kind in kinds]
+    return {number for number in range(last_dot, len(kinds) - 1) if is_fusable[number] and is_fusable[number + 1]}
+
+
+def _result_bits(kind: str, line: str) -> int:
     """Return the size of the tile that an operation makes. Tiles of integers are mostly indexes, and do not count."""
     tensors = list(_TENSOR.finditer(line.rpartition("->")[2]))
-    if not tensors or operation in _FREE or operation.startswith(("scf.", "arith.cmp")):
+    if not tensors or kind == "ttg.local_load" or kind.startswith(("scf.", "arith.cmp")):
         return 0
     last = tensors[-1]
-    is_index = last[0].endswith(("i1", "i32", "i64")) and operation not in ("tt.load", "tt.dot", "ttng.warp_group_dot")
+    is_index = last[0].endswith(("i1", "i32", "i64")) and kind not in ("tt.load", *_DOTS)
     return 0 if is_index else math.prod(map(int, last[1].split("x")[:-1])) * int(last[3])

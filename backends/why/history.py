@@ -21,7 +21,7 @@ from knobs.backends.why.ingredients import Ingredients, is_table
 FILE_SIZE = 2 << 20
 _MAX_DAMAGED = 10_000
 
-COMPILED, TUNED, FAILED, REFUSED = "compiled", "tuned", "failed", "refused"
+COMPILED, TUNED, FAILED, REFUSED, STOPPED = "compiled", "tuned", "failed", "refused", "stopped"
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 

@@ -72,7 +72,8 @@ class Explained:
         """Add the compile to the history, with its outcome and its time."""
         event = self._event
         if event:
-            outcome = history.COMPILED if succeeded else event.outcome
+            unfinished = history.STOPPED if self._call.is_given_up() else event.outcome
+            outcome = history.COMPILED if succeeded else unfinished
             history.append(event._replace(outcome=outcome, seconds=round(max(time.time() - event.time, 0), 4)))
 
     def _pointing_at_the_ir(self, change: Change, against: str | None, miss: Miss) -> Change:

@@ -111,7 +111,7 @@ class Batch:
 
     def seconds(self, config: triton.Config) -> float:
         job = self._jobs.get(id(config))
-        return job.seconds if job else 0.0
+        return job.seconds if job and not job.is_past_a_limit else 0.0
 
     def pressure(self, config: triton.Config) -> float | None:
         job = self._jobs.get(id(config))

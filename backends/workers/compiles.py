@@ -38,7 +38,7 @@ class Compiles(Protocol):
         """
 
     def seconds(self, config: triton.Config) -> float:
-        """Return how long a candidate has compiled ahead: 0 if it is cached, unbegun, or left to its launch."""
+        """Return how long a candidate has compiled ahead: 0 if it is cached, unbegun, stopped or left to launch."""
 
     def pressure(self, config: triton.Config) -> float | None:
         """Return a candidate's register pressure, if its compile has shown that by now."""

@@ -176,6 +176,7 @@ class _Judging:
 
     def __init__(self, job: Job, call: compiling.Compile, manager: Any) -> None:
         self._job, self._call, self._manager = job, call, manager
+        call.is_given_up = lambda: job.is_past_a_limit or job.cancelled
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._manager, name)

@@ -34,7 +34,8 @@ class Limits(NamedTuple):
         if self == NO_LIMITS:
             return Needs()
         text = str(ttgir)
-        pressure = None if self.pressure is None else registers.pressure(text)
+        is_overridden = (call.options or {}).get("ir_override")  # The binary may not come from this TTGIR.
+        pressure = None if self.pressure is None or is_overridden else registers.pressure(text)
         if self.shared_memory is None:
             return Needs(None, pressure)
         return Needs(shared_memory.needed(text, ttgir.context, call.target, call.options), pressure)

@@ -61,5 +61,7 @@ class SharedCompiles:
     def join(self, candidate: object, request: Request, ttgir_digest: str) -> SharedCompile:
         """Return the compile of all that this request has in common with others. The first to ask is its owner."""
         options = {name: value for name, value in (request.options or {}).items() if name != MAY_DIFFER}
+        if options.get("ir_override"):  # The metadata so far comes from IR that the digest may not stand for.
+            return SharedCompile(candidate)
         inputs = repr((ttgir_digest, options, request.target, request.own_knobs, request.folder, request.variables))
         return self._by_input.setdefault(inputs, SharedCompile(candidate))

@@ -96,7 +96,8 @@ def _rows(entry: _Entry) -> list[tuple[object, ...]]:
     """Return the table's rows for one entry: one for each change, with the other columns filled in the first."""
     event = entry.event
     when = time.strftime("%b %d %H:%M:%S", time.localtime(event.time))
-    took = output.duration(event.seconds) if event.outcome in ("compiled", "tuned") else Styled(event.outcome, "bad")
+    unfinished = Styled(event.outcome, "dim" if event.outcome == "stopped" else "bad")
+    took = output.duration(event.seconds) if event.outcome in ("compiled", "tuned") else unfinished
     first = (when, Styled(event.kernel, "name"), entry.target, took)
     texts = [change.text.replace(f"set at {os.getcwd()}/", "set at ") for change in entry.changes]
     blank = ("", "", "", "")

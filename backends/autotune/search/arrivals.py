@@ -35,7 +35,7 @@ def worth_timing(contest: Contest, configs: Sequence[triton.Config], *, on_arriv
     most_pressure = MOST_PRESSURE
     spilling: dict[triton.Config, float] = {}
     while configs:
-        with contest.trial.compiles(configs, most_pressure) as compiles:
+        with contest.trial.compiles(list(dict.fromkeys(configs)), most_pressure) as compiles:
             arrivals = Arrivals(compiles)
             for config in arrivals.until_stragglers(contest.trial.loads):
                 contest.compiled += 1
@@ -51,9 +51,16 @@ def worth_timing(contest: Contest, configs: Sequence[triton.Config], *, on_arriv
         usual = contest.trial.pressure(leaders[0]) if leaders else min(spilling.values())
         most_pressure = MOST_PRESSURE * max(usual or 1, 1)
         configs = [config for config in contest.order if config in spilling and spilling[config] <= most_pressure]
-        for config in configs:
-            del spilling[config]
+        spilling = {config: pressure for config, pressure in spilling.items() if pressure > most_pressure}
     contest.skipped |= dict.fromkeys(spilling, _SPILLS)
+
+
+def _surely(loads: Callable[[triton.Config], object], config: triton.Config) -> bool:
+    """Return whether a candidate loads. An error is left to its benchmark, which may tolerate it."""
+    try:
+        return bool(loads(config))
+    except Exception:
+        return False
 
 
 def _stragglers_lose() -> bool:
@@ -77,7 +84,7 @@ class Arrivals:
             config = self._next(_POLL_SECONDS)
             if config is not None:
                 yield config
-            elif self._only_stragglers() and any(map(loads, self._arrived)):
+            elif self._only_stragglers() and any(_surely(loads, config) for config in self._arrived):
                 return
 
     def are_over(self) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from knobs.backends.adapters import triton
+from knobs.backends.adapters import torch, triton
 from knobs.backends.autotune.search import arrivals, progress, racing
 from knobs.backends.autotune.search.backups import Backups, WouldSpoil
 from knobs.backends.autotune.search.checking import Check
@@ -113,12 +113,14 @@ def _by_timing(contest: Contest, backups: Backups) -> list[triton.Config]:
         return racing.race(contest)
     # A benchmark of the kernel's own may use the host's clock, so no compile runs beside it.
     trial = contest.trial
-    if not trial.may_race or autotuning.together != "off":
-        for config in contest.compile(contest.order):
-            contest.timings[config] = trial.time(config)
-        return contest.by_speed()
-    entrants = [config for config in contest.order if config not in contest.skipped]
-    with trial.default_bench(brief_benchmark) if trial.own_bench else contextlib.nullcontext():
-        for config in arrivals.worth_timing(contest, entrants, on_arrival=False):
+    may_hurry = trial.may_race and autotuning.together == "off"
+    configs: Iterable[triton.Config]
+    if may_hurry and not torch.has_ranks():
+        entrants = [config for config in contest.order if config not in contest.skipped]
+        configs = arrivals.worth_timing(contest, entrants, on_arrival=False)
+    else:  # The benchmark may wait for the other ranks, so all must call it equally often.
+        configs = contest.compile(contest.order)
+    with trial.default_bench(brief_benchmark) if may_hurry and trial.own_bench else contextlib.nullcontext():
+        for config in configs:
             contest.timings[config] = trial.time(config)
     return contest.by_speed()

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import triton
@@ -89,6 +90,16 @@ def test_an_own_benchmark_that_only_wraps_the_default_races_and_is_around_the_la
     assert default() == 64 and Counter(kernel.launched) == Counter(default.launched)
     assert set(Counter(kernel.launched) - Counter(wrapped)) <= {64}
     assert triton.runtime.driver.active.get_benchmarker() is triton.testing.do_bench
+
+
+def test_an_own_benchmark_that_meets_other_ranks_is_called_once_for_each_candidate():
+    def wrapper(launch, quantiles):
+        ranks.barrier()
+        return triton.runtime.driver.active.get_benchmarker()(launch, quantiles=quantiles)
+
+    ranks, kernel = Mock(), Paced(TIMES)
+    kernel.kernel._do_bench = wrapper
+    assert kernel() == 64 and ranks.barrier.call_count == len(TIMES)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from triton.runtime.jit import MockTensor
 import knobs
 from knobs.backends.autotune.results import store
 from knobs.backends.kernels import front_end, registers
+from knobs.backends.why import history
 from knobs.backends.workers import sending
 from tests import kernels, process_state
 
@@ -91,7 +92,24 @@ def test_a_stopped_candidate_is_not_begun_again(compiled, monkeypatch):
     tune()
     monkeypatch.setattr(front_end, "run", lambda *_: pytest.fail("the front end ran"))
     tune()
+    with knobs.cache.scope(on_miss="error"):
+        tune()
     assert len(compiled) == 2
+    assert sorted(event.outcome for event in history.events()) == ["compiled", "compiled", "stopped", "stopped"]
+
+
+def test_a_candidate_may_be_listed_twice_and_all_spill(compiled):
+    kernel = tuned(double, blocks(8192, 8192, 32768))
+    kernel[(1,)](SINGLE)
+    assert kernel.best_config.kwargs == {"BLOCK": 8192} and len(compiled) == 1
+
+
+def test_a_rank_calls_its_own_benchmark_for_every_candidate(compiled, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(registers, "pressure", lambda ttgir: 9.0 if "tensor<64x" in ttgir else 0.1)
+    kernel = tuned(double, blocks(64, 32))
+    kernel[(1,)](SINGLE)
+    assert list(kernel.configs_timings.values()) == [[1.0] * 3] * 2
 
 
 def test_if_none_fits_the_launch_says_so(compiled):
@@ -123,6 +141,34 @@ def test_the_pressure_is_read_from_the_layouts(absent_gpu):
     absent_gpu("sm80")
     ttgir = triton.jit(double).warmup(SINGLE, BLOCK=512, num_warps=2, grid=(1,)).asm["ttgir"]
     assert registers.pressure(ttgir) == pytest.approx(1.5 * 8 / 255)
+
+
+def with_activation(left, right, out, depth):
+    rows, columns, along = tl.arange(0, 128)[:, None], tl.arange(0, 256), tl.arange(0, 16)
+    tile = tl.dot(tl.load(left + rows * 16 + along), tl.load(right + along[:, None] * 256 + columns))
+    tl.store(out + rows * 256 + columns, 0.5 * tile * tl.sigmoid(tile + 0.04 * tile * tile * tile))
+
+
+def with_outer_product(left, right, out, depth):
+    rows, columns = tl.load(left + tl.arange(0, 256)), tl.load(right + tl.arange(0, 256))
+    tl.store(out + tl.arange(0, 256), tl.sum(rows.to(tl.float32)[:, None] * columns.to(tl.float32), 1))
+
+
+def with_descriptor(left, right, out, depth):
+    tiles = tl.make_tensor_descriptor(out, [depth, depth], [depth, 1], [256, 256])
+    tiles.store([0, 0], tl.zeros((256, 256), tl.float32))
+
+
+@pytest.mark.parametrize("function", [with_activation, with_outer_product, with_descriptor])
+def test_tiles_that_never_lie_in_registers_do_not_count(absent_gpu, monkeypatch, function):
+    def stop(backend, module, *_):
+        raise InterruptedError(str(module))
+
+    absent_gpu("sm90")
+    monkeypatch.setattr(type(triton.compiler.make_backend(kernels.TARGETS["sm90"])), "make_llir", stop)
+    with pytest.raises(InterruptedError) as stopped:
+        triton.jit(function).warmup(HALF, HALF, SINGLE, 256, num_warps=8, grid=(1,))
+    assert registers.pressure(str(stopped.value)) < 1
 
 
 def entries(folder):

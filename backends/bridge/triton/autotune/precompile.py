@@ -119,6 +119,8 @@ def compile_ahead(
     from knobs.backends.workers.limits import NO_LIMITS
 
     most, chosen = width.jobs(), compilation.jobs
+    if cache.on_miss == "error":  # Nothing may compile, but a candidate that was stopped before is no miss.
+        most = chosen = 1
     reason = _reason_not_to_precompile(tuner)
     if reason:
         log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
@@ -138,8 +140,10 @@ def compile_ahead(
                 batch.lost.append(config)
                 continue
             job = Job(config, candidate, limits or NO_LIMITS)
-            job.prepare()  # at once, since the next candidate's heuristics may change what the front end reads
-            batch.add(job)
+            try:
+                job.prepare()  # at once, since the next candidate's heuristics may change what the front end reads
+            finally:
+                batch.add(job)  # also after Ctrl-C, to be cancelled with the rest
             if job.needs_compiling and not has_missed and workers_pay(len(configs) - done, most):
                 sending.start_workers()
             has_missed = has_missed or job.needs_compiling
@@ -171,8 +175,8 @@ def _reason_not_to_precompile(tuner: triton.Autotuner) -> str | None:
     reason = sending.changed_stage(Key(snapshot))
     if reason:  # A changed stage may go by its thread, or not be safe in several.
         return reason
-    if compilation.override or compilation.use_ir_loc or cache.on_miss == "error":
-        return "compilation.override, compilation.use_ir_loc or cache.on_miss is set"
+    if compilation.override or compilation.use_ir_loc:
+        return "compilation.override or compilation.use_ir_loc is set"
     if triton.is_compiling_asynchronously():
         return "an AsyncCompileMode is active"
     return _own_run(tuner)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from knobs.backends.workers.compiles import Compiles
 
 _QUANTILES = (0.5, 0.2, 0.8)  # what Triton asks of a benchmark
+_COLLECTIVE = re.compile("barrier|reduce|gather|broadcast")  # in the name of what a benchmark calls
 _LAUNCH_OPTIONS = (
     *("num_warps", "num_ctas", "shared", "cluster_dims", "global_scratch_size"),
     *("launch_cooperative_grid", "launch_pdl"),
@@ -185,6 +187,8 @@ class Trial:
         code = getattr(self.own_bench, "__code__", None)
         if self.own_bench is None or code is None or "get_benchmarker" not in code.co_names:
             return False  # Any other is not called more often than Triton would call it.
+        if any(map(_COLLECTIVE.search, code.co_names)):
+            return False  # In a race, the ranks would not call it equally often.
         launches: list[object] = []
         timing = [1.0] * len(_QUANTILES)
 
@@ -204,11 +208,15 @@ class Trial:
         if self.own_bench is None or not (self.may_race and self.has_default_bench):
             return work()
         outcome: Future[T] = Future()
+        synchronize = triton.driver().get_device_interface().synchronize
 
         def bench(launch: object, quantiles: Sequence[float]) -> list[float]:
             token = _benchmark.set(None)
             try:
-                outcome.set_result(work())
+                synchronize()  # as Triton's benchmark does: the wrapper may have chosen another stream
+                result = work()
+                synchronize()
+                outcome.set_result(result)
             except Exception as error:  # The wrapper might take it for a candidate's.
                 outcome.set_exception(error)
             finally:
@@ -301,7 +309,10 @@ class Trial:
         return None if kernel is None else access.of(kernel)
 
     def pressure(self, config: triton.Config) -> float | None:
-        kernel = self._load(config)
+        try:
+            kernel = self._load(config)
+        except triton.rejections():  # Its timing is from another call.
+            return None
         return None if kernel is None else registers.pressure(kernel.asm.get("ttgir", ""))
 
     def identity(self, config: triton.Config) -> Hashable:
