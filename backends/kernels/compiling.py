@@ -74,6 +74,8 @@ class Compile:
         """A function for each of knobs' cache managers that took part. It is told at the end if the compile failed."""
         self.waiting: Callable[[], None] = (lambda: None) if self.waits_for_others else _raise_busy
         """Called now and then while our cache waits for someone else who makes this kernel. It may raise."""
+        self.is_given_up: Callable[[], bool] = lambda: False
+        """Tells whether a tuning has stopped this compile, which is no failure."""
 
 
 class Busy(BaseException):
