@@ -28,6 +28,7 @@ nav:
   - tutorial.md
   - Guides:
       - testing.md
+      - without-a-gpu.md
       - autotuning.md
       - image.md
       - cache-sharing.md

@@ -2,7 +2,8 @@
 
 Usage: python examples/tour.py [FOLDER]
 
-FOLDER keeps the cache between runs. Without it a temporary one is used, and a cold autotuned start is timed too.
+FOLDER keeps the cache between runs. Without it a temporary one is used, a cold autotuned start is timed too, and a
+program for a GPU runs on a pretended one.
 """
 
 import hashlib
@@ -117,6 +118,18 @@ def start_cold(folder: Path) -> None:
             sys.exit(status)
 
 
+def pretend(folder: Path) -> None:
+    print("\n== A program that says cuda, on a pretended H100", flush=True)
+    if importlib.util.find_spec("torch") is None:
+        print("It is left out: it needs torch")
+        return
+    env = {**os.environ, "TRITON_CACHE_DIR": str(folder / "cache"), "TRITON_DEFAULT_FP_FUSION": "1"}
+    program = [sys.executable, Path(__file__).with_name("says_cuda.py")]
+    status = subprocess.call([sys.executable, "-m", "knobs", "run", "--pretend", "h100", "--", *program], env=env)
+    if status:
+        sys.exit(status)
+
+
 def main(folder: Path) -> None:
     knobs.install()
     knobs.cache.dir = folder / "cache"
@@ -140,3 +153,4 @@ if __name__ == "__main__":
                 if status := subprocess.call([sys.executable, __file__, temporary]):
                     sys.exit(status)
             start_cold(Path(temporary))
+            pretend(Path(temporary))

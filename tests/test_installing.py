@@ -96,10 +96,11 @@ def test_a_git_url_an_sdist_and_a_zip_give_one_wheel_and_it_runs_the_tour(checko
     assert place_of_the_backends(python, tmp_path).startswith(str(tmp_path / "venv"))
     assert place_of_the_backends(python, checkout).startswith(str(checkout))
     assert_run_survives_a_new_pythonpath(python, tmp_path)
-    _, first, second, tuning = run(python, ROOT / "examples/tour.py", cwd=tmp_path).split("\n== ")
+    _, first, second, tuning, pretended = run(python, ROOT / "examples/tour.py", cwd=tmp_path).split("\n== ")
     assert_is_a_cold_tour(first)
     assert second.rstrip().endswith("0 compiled, 17 hits")
     assert tuning.count(" s   12 candidates") == 2
+    assert "The product is right, on cuda:0: NVIDIA H100" in pretended
 
 
 @pytest.mark.parametrize("linked", [True, False], ids=["a clone", "an unpacked zip"])
