@@ -210,7 +210,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     names = parser.parse_args().parts or [name for name in PARTS if name not in NEED_A_GPU]
-    if unknown := set(names) - set(PARTS):
+    unknown = set(names) - set(PARTS)
+    if unknown:
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     import knobs.backends
 

@@ -152,9 +152,11 @@ def scale(folder, _):
         """Most entries are links to another's files: listing them costs the same, and making them far less."""
         for index in range(size):
             if index % 10_000 == 0:
-                store(model := new_key())
+                model = new_key()
+                store(model)
                 continue
-            os.mkdir(copy := os.path.join(root, new_key()))
+            copy = os.path.join(root, new_key())
+            os.mkdir(copy)
             for name in ("k.json", "__grp__k.json"):
                 os.link(os.path.join(root, model, name), os.path.join(copy, name))
 
@@ -174,7 +176,8 @@ def scale(folder, _):
     stores, hits = {size: [] for size in roots}, {size: [] for size in roots}
     for _, size in itertools.product(range(200), roots):
         with knobs.cache.scope(dir=roots[size], max_entries=2 * size):
-            stores[size].append(timed(store, key := new_key()))
+            key = new_key()
+            stores[size].append(timed(store, key))
             hits[size].append(timed(lambda key=key: FileCacheManager(key).get_group("k.json")))
     for what, times in (("look-up", hits), ("store", stores)):
         large, small = (statistics.median(times[size]) * 1e3 for size in roots)
@@ -203,7 +206,8 @@ def main():
         help="kernels for each rank; 18, or 4 on a machine with fewer cores than ranks",
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
+    unknown = set(arguments.parts) - set(parts)
+    if unknown:
         parser.error(f"no such part: {', '.join(unknown)}")
     print(f"Triton {triton.__version__}, Python {sys.version.split()[0]}, {cores} cores")
     for name in arguments.parts or parts:

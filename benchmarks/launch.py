@@ -167,7 +167,11 @@ def serve(side):
                 vars(function).pop("_knobs_plan", None)
             print(timed(cases[name], 1) - without, flush=True)
         elif "launch hook" in name:
-            triton.knobs.runtime.launch_enter_hook.add(hook := lambda metadata: None)
+
+            def hook(metadata):
+                pass
+
+            triton.knobs.runtime.launch_enter_hook.add(hook)
             print(timed(cases[name], LAUNCHES), flush=True)
             triton.knobs.runtime.launch_enter_hook.remove(hook)
         else:
@@ -190,9 +194,8 @@ def main():
         best = list(map(min, zip(*(list(ask(processes, case)) for _ in range(ROUNDS)), strict=True)))
         ours, stock = statistics.median(best[::2]), statistics.median(best[1::2])
         line = f"{case:42} {ours * 1e6:7.2f} us against {stock * 1e6:7.2f}: {ours / stock:.3f} x"
-        if (target := (TARGETS | DESCRIPTORS | UNUSUAL).get(case)) and not (
-            "--step" in sys.argv and "autotuned" in case
-        ):
+        target = (TARGETS | DESCRIPTORS | UNUSUAL).get(case)
+        if target and not ("--step" in sys.argv and "autotuned" in case):
             line += f", target {target} {'met' if ours / stock <= target else 'MISSED'}"
         print(line)
     for case in TARGETS:

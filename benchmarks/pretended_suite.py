@@ -174,7 +174,8 @@ def main():
     report = {"tests": len(results), **Counter(each["outcome"] for each in results.values()), "not passed": others}
     if not options.no_faults:
         with tempfile.TemporaryDirectory() as folder:
-            plant_faults(spoilt := shutil.copytree(source, Path(folder, "source")))
+            spoilt = shutil.copytree(source, Path(folder, "source"))
+            plant_faults(spoilt)
             launching = [test for test in passed(results) if results[test]["kernels"]]
             with_faults = run(options, spoilt, launching, pretend=True)
             unnoticed = passed(with_faults)

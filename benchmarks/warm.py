@@ -52,7 +52,8 @@ print(best)
 
 
 def python(folder, code, *arguments, **variables):
-    with open(script := os.path.join(folder, "script.py"), "w") as file:
+    script = os.path.join(folder, "script.py")
+    with open(script, "w") as file:
         file.write(KERNEL + code)
     environment = {**os.environ, "TRITON_CACHE_DIR": os.path.join(folder, "cache"), **variables}
     return subprocess.check_output([sys.executable, "-W", "ignore", script, *arguments], env=environment)

@@ -114,7 +114,8 @@ def start_cold(folder: Path) -> None:
         return
     for flags in ([], ["--install"]):
         env = {**os.environ, "TRITON_CACHE_DIR": tempfile.mkdtemp(dir=folder), "TRITON_DEFAULT_FP_FUSION": "1"}
-        if status := subprocess.call([sys.executable, Path(__file__).with_name("cold_start.py"), *flags], env=env):
+        status = subprocess.call([sys.executable, Path(__file__).with_name("cold_start.py"), *flags], env=env)
+        if status:
             sys.exit(status)
 
 
@@ -150,7 +151,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as temporary:
             for title in ("The first run", "A second run, in a new process"):
                 print(f"\n== {title}", flush=True)
-                if status := subprocess.call([sys.executable, __file__, temporary]):
+                status = subprocess.call([sys.executable, __file__, temporary])
+                if status:
                     sys.exit(status)
             start_cold(Path(temporary))
             pretend(Path(temporary))

@@ -99,7 +99,8 @@ class Job:
             return
         if event != "fcntl.flock" and not (event in OPERATIONS and str(arguments[0]).startswith(str(self.cache))):
             return
-        if key := KEY.search(str(arguments[0])):
+        key = KEY.search(str(arguments[0]))
+        if key:
             self.key = self.key or key[0]
         creates = event == "open" and arguments[2] & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY
         self.armed = False
@@ -124,7 +125,8 @@ class Job:
         return self.pick((self.cache / str(self.key)).iterdir())
 
     def pick(self, paths):
-        if not (found := sorted(path for path in paths if path.is_file() and path.stat().st_size)):
+        found = sorted(path for path in paths if path.is_file() and path.stat().st_size)
+        if not found:
             raise FileNotFoundError
         return self.random.choice(found)
 
@@ -157,7 +159,8 @@ class Job:
 
     def full_disk(self):
         """Just before a file is made and written. The disk stays full until this request ends."""
-        if not (free := os.statvfs(self.disk).f_bavail):
+        free = os.statvfs(self.disk).f_bavail
+        if not free:
             return False
         with open(self.disk / f"filler-{os.getpid()}", "ab") as filler:
             os.posix_fallocate(filler.fileno(), filler.tell(), free * os.statvfs(self.disk).f_frsize)

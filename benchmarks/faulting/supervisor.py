@@ -59,7 +59,8 @@ class Supervisor:
 
     def start_job(self):
         seed = self.random.getrandbits(64)
-        if pid := os.fork():
+        pid = os.fork()
+        if pid:
             self.deadlines[pid] = time.monotonic() + DEADLINE
             return
         try:
