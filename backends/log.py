@@ -17,7 +17,10 @@ _shown: tuple[str, Handler | None] = ("off", None)
 
 
 def _logger() -> Logger | None:
-    """Return the logger, or `None` while nobody can be listening, so that `logging` stays unloaded."""
+    """Return the logger, or `None` while nobody can be listening, so that `logging` stays unloaded.
+
+    It also adds or removes our handler, as `runtime.log` says.
+    """
     global _shown
     wanted = runtime.log
     if wanted == "off" and "logging" not in sys.modules:
@@ -55,6 +58,7 @@ def info(message: str, *values: object) -> None:
 
 
 def _write(level: int, message: str, values: tuple[object, ...]) -> None:
+    """Log a message with its passwords masked and its control characters escaped."""
     logger = _logger()
     if logger and logger.isEnabledFor(level):
         logger.log(level, printable(message % values if values else message, keep=""), stacklevel=3)

@@ -38,6 +38,8 @@ __all__ = [
 
 
 class _Hardware(NamedTuple):
+    """The compute capability of the NVIDIA GPU, (0, 0) without one, and whether there is an Intel GPU."""
+
     nvidia: tuple[int, int] = (0, 0)  # the compute capability; never that of an AMD GPU
     xpu: bool = False
 
@@ -52,11 +54,13 @@ def _module(name: str) -> Any:
 
 
 def _has(module: str, *names: str) -> bool:
+    """Return whether Triton is installed, and this module of it has all these names."""
     return has_triton_package() and all(hasattr(_module(module), name) for name in names)
 
 
 @functools.cache
 def _hardware() -> _Hardware:
+    """Ask torch, once, which GPUs there are. This starts CUDA."""
     torch = _module("torch")
     if torch is None:
         return _Hardware()
@@ -66,6 +70,7 @@ def _hardware() -> _Hardware:
 
 
 def _host_tma_device() -> bool:
+    """Return whether the device takes descriptors from the host: an NVIDIA GPU from sm90, or a fit CPU backend."""
     return has_triton_package() and (_hardware().nvidia >= (9, 0) or _cpu_has_descriptors())
 
 
@@ -115,6 +120,7 @@ def has_triton() -> bool:
 
 @functools.cache
 def _is_capable(interface: Any) -> bool:
+    """Return whether one of Dynamo's device interfaces has a device that is new enough for Triton."""
     try:
         return bool(interface.is_available() and interface.is_triton_capable())
     except (NotImplementedError, AttributeError, RuntimeError):
@@ -122,6 +128,7 @@ def _is_capable(interface: Any) -> bool:
 
 
 def _has_backend(interface: Any) -> bool:
+    """Return whether Triton has a backend for one of Dynamo's device interfaces."""
     try:
         interface.raise_if_triton_unavailable()
     except (RuntimeError, ImportError):
@@ -148,6 +155,7 @@ def has_triton_tma() -> bool:
 
 
 def _device_tma_device() -> bool:
+    """Return whether a kernel on this device could make descriptors: as `_host_tma_device`, or on an Intel GPU."""
     return _host_tma_device() or (has_triton_package() and _hardware().xpu)
 
 
@@ -189,6 +197,7 @@ def triton_backend() -> Any:
 
 @functools.lru_cache(16)
 def _backend(target: Any, registered: tuple[type, ...]) -> Any:
+    """Return the compiler backend for a target. `registered` is there only to key the memo."""
     return _module("triton.compiler.compiler").make_backend(target)
 
 

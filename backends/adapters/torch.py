@@ -54,6 +54,7 @@ def _module(name: str) -> Any:
 
 
 def package() -> Any:
+    """Return the module `torch`, and import it if need be."""
     return _module("torch")
 
 
@@ -143,6 +144,7 @@ def current_device_in_c() -> Any:
 
 
 def has_context(device: int) -> bool:
+    """Return whether this process already has a CUDA context on the device. Asking makes none."""
     return bool(package()._C._cuda_hasPrimaryContext(device))
 
 

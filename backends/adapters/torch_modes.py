@@ -46,6 +46,7 @@ def leave_modes(*classes: type) -> None:
 
 
 def _take_modes() -> tuple[list[Any], list[Any]]:
+    """Empty this thread's two stacks, and return its function modes and its dispatch modes, outermost first."""
     native = package()._C
     functions = [native._pop_torch_function_stack() for _ in range(native._len_torch_function_stack())]
     dispatches = [native._pop_torch_dispatch_stack(None) for _ in range(native._len_torch_dispatch_stack())]
@@ -53,6 +54,7 @@ def _take_modes() -> tuple[list[Any], list[Any]]:
 
 
 def _put_modes(functions: list[Any], dispatches: list[Any]) -> None:
+    """Push modes onto this thread's two stacks, outermost first."""
     for mode in functions:
         package()._C._push_on_torch_function_stack(mode)
     for mode in dispatches:
@@ -102,6 +104,7 @@ def memory_of(tensor: Any) -> Any:
 
 
 def is_really_on_cpu(tensor: Any) -> bool:
+    """Return whether a tensor's memory is on the CPU, whatever device a function mode pretends for it."""
     with without_function_modes():
         return bool(tensor.is_cpu)
 
@@ -112,6 +115,7 @@ def text_of(tensor: Any, **options: Any) -> str:
 
 
 def forget_the_device_module() -> None:
+    """Make `torch.get_device_module` look again, where it remembers its answer."""
     getattr(package().get_device_module, "cache_clear", bool)()
 
 

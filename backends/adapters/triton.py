@@ -154,10 +154,12 @@ def _module(name: str) -> Any:
 
 
 def package() -> Any:
+    """Return the module `triton`, and import it if need be."""
     return _module("triton")
 
 
 def settings() -> Any:
+    """Return the module `triton.knobs`."""
     return _module("triton.knobs")
 
 
@@ -166,14 +168,17 @@ def language() -> Any:
 
 
 def jit() -> Any:
+    """Return the module `triton.runtime.jit`, not the decorator."""
     return _module("triton.runtime.jit")
 
 
 def autotuner() -> Any:
+    """Return the module `triton.runtime.autotuner`."""
     return _module("triton.runtime.autotuner")
 
 
 def compiler() -> Any:
+    """Return the module `triton.compiler.compiler`."""
     return _module("triton.compiler.compiler")
 
 
@@ -188,18 +193,22 @@ def native() -> Any:
 
 
 def cache() -> Any:
+    """Return the module `triton.runtime.cache`."""
     return _module("triton.runtime.cache")
 
 
 def builder() -> Any:
+    """Return the module `triton.runtime.build`."""
     return _module("triton.runtime.build")
 
 
 def errors() -> Any:
+    """Return the module `triton.runtime.errors`."""
     return _module("triton.runtime.errors")
 
 
 def interpreter() -> Any:
+    """Return the module of Triton's interpreter."""
     return _module(INTERPRETER)
 
 
@@ -230,6 +239,7 @@ def if_imported(name: str) -> Any:
 
 
 def folder() -> str:
+    """Return the folder of the `triton` package."""
     return os.path.dirname(os.path.abspath(str(package().__file__)))
 
 
@@ -242,6 +252,7 @@ def drivers() -> Any:
 
 
 def driver() -> Driver:
+    """Return the active driver. This starts one if there is none yet, and raises `RuntimeError` without a device."""
     return drivers().active  # type: ignore[no-any-return]
 
 
@@ -262,6 +273,7 @@ def allocator() -> Callable[[int, int, int], Any]:
 
 
 def current_target() -> Target:
+    """Return the target of the current device. Like `driver`, this may start a driver or raise."""
     return driver().get_current_target()
 
 
@@ -395,6 +407,7 @@ def front_end_takes_target() -> bool:
 
 
 def has_own_key_in_cache() -> bool:
+    """Return whether `triton_key` is in `triton.runtime.cache`, and not in the compiler's module."""
     return hasattr(cache(), "triton_key")
 
 
@@ -469,6 +482,7 @@ def ptxas_for(capability: int) -> Any:
 
 
 def has_ptxas_options() -> bool:
+    """Return whether this release has the knob `nvidia.ptxas_options`."""
     return hasattr(type(settings().nvidia), "ptxas_options")
 
 
@@ -483,6 +497,7 @@ def builds_from_files() -> bool:
 
 
 def remembers_c_compiler() -> bool:
+    """Return whether Triton's builder looks for the C compiler only once."""
     return hasattr(builder(), "_find_compiler")
 
 
@@ -513,4 +528,5 @@ def has_known_remote_manager() -> bool:
 
 
 def links_amd_kernels_by_a_program() -> bool:
+    """Return whether the AMD backend starts a linker as a process of its own."""
     return hasattr(amd_compiler(), "subprocess")

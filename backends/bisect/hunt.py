@@ -46,6 +46,7 @@ class Hunt:
 
     @property
     def trials(self) -> int:
+        """The number of different settings with which the command has been run."""
         return len(self._known)
 
     def run(self) -> Finding:

@@ -55,6 +55,10 @@ class Command:
         return telling[-1]._replace(seconds=sum(each.seconds for each in outcomes))
 
     def _run(self, variables: Mapping[str, str]) -> Outcome:
+        """Run the command once, and return how it ended.
+
+        A timeout or a signal counts as a failure. Raises `KnobError` if the command cannot be started.
+        """
         started, status = time.monotonic(), None
         with open(self._log, "wb+") as log:
             try:

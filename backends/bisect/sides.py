@@ -25,6 +25,8 @@ class Setting(NamedTuple):
 
 
 class Value(NamedTuple):
+    """What one side gives a setting, with the file and line that give it and those that lock it."""
+
     text: str = ""
     """The value as text; blank for the default."""
     where: str = "knobs bisect"
@@ -105,6 +107,7 @@ def text_for(settings: Settings, slot: Slot, kernel: str | None) -> str:
 
 
 def can_be_for_one_kernel(slot: Slot) -> bool:
+    """Return whether a rule may set this knob for some kernels only."""
     try:
         rules.make("*", slot, "file", Write(None, ""))
     except KnobError:

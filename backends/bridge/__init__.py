@@ -58,6 +58,10 @@ def installed() -> bool:
 
 
 def _attach_now() -> None:
+    """Apply the patches to a Triton that has been imported, and arrange for those to torch.
+
+    It warns if the release is not a tested one.
+    """
     global _is_attached
     from knobs.backends.adapters import triton
     from knobs.backends.bridge import catalog
@@ -84,6 +88,7 @@ def _attach_now() -> None:
 
 
 def _follow_pretend(_: object = None) -> None:
+    """Begin, change or end the pretence as `runtime.pretend` says. Warn of `skip_launches` without one."""
     if runtime.pretend or status.pretended_card:
         from knobs.backends.bridge import pretending
 

@@ -13,6 +13,7 @@ FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 
 
 def _other_paths() -> list[str]:
+    """Return the entries of PYTHONPATH without our own startup folder."""
     paths = environ.getenv("PYTHONPATH")
     return [path for path in paths.split(os.pathsep) if path != FOLDER] if paths else []
 
@@ -23,7 +24,7 @@ def variables() -> dict[str, str]:
 
 
 def include() -> None:
-    """Make child processes install knobs."""
+    """Make child processes install knobs, by changing this process's environment and `sys.path`."""
     for name, text in variables().items():
         environ.setenv(name, text)
     start_dir.keep()

@@ -32,6 +32,10 @@ class _Finder:
             _asking.discard(question)
 
     def _find(self, waiting: dict[_Watcher, str], name: str, path: Any, target: Any) -> Any:
+        """Return the spec that the later finders give for an awaited module, with its loader wrapped; or else `None`.
+
+        For a submodule of an awaited package, the watcher joins the package's running import.
+        """
         for watcher in reversed(waiting):
             if name.startswith(f"{watcher.name}."):
                 watcher.join()  # Another thread may have been past the finders when we came.
@@ -84,6 +88,7 @@ class _Watcher:
         spec.__class__ = type(usual.__name__, (usual,), {"__setattr__": __setattr__, "__slots__": ()})
 
     def finish(self) -> None:
+        """Stop waiting and call the callback, unless it has been called or cancelled already."""
         try:
             callback = self._callbacks.pop()
         except IndexError:
@@ -97,6 +102,8 @@ class _Watcher:
 
 
 class _Loader:
+    """Wraps a module's loader, and finishes the watcher once the module's code has run."""
+
     def __init__(self, loader: Any, watcher: _Watcher) -> None:
         self._loader = loader
         self._watcher = watcher

@@ -97,6 +97,7 @@ class Group:
 
     @property
     def after(self) -> str:
+        """The module whose import the group waits for."""
         return self._after or (self.patches[0].target.partition(":")[0] if self.patches else "triton")
 
     def wrap(self, target: str, params: Sequence[str] = (), when: Capability | None = None) -> Callable[[F], F]:
@@ -156,6 +157,7 @@ class Group:
             self._changes.undo()
 
     def _apply(self) -> None:
+        """Apply the patches and run the setups. If one fails, undo them all, set `fault` and warn once."""
         try:
             for patch in self.patches:
                 if patch.when is None or patch.when():
@@ -172,6 +174,8 @@ class Group:
 
 
 def _calling(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Return a function that calls `wrapper` with `original` in front of its own arguments."""
+
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 

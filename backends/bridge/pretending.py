@@ -29,6 +29,7 @@ def update(*, has_triton: bool) -> None:
 
 
 def _begin(name: str | None) -> None:
+    """Begin to pretend the named card, if any. Raises `KnobValueError` for an unknown card or the CPU backend."""
     if name is None:
         return
     try:
@@ -43,6 +44,7 @@ def _begin(name: str | None) -> None:
 
 
 def _end() -> None:
+    """Wait for the pretence's compiles, report on them, and take its patches back."""
     try:
         finish()
     finally:
@@ -64,6 +66,7 @@ def finish(*, waits: bool = True) -> None:
 
 
 def _finish_at_exit() -> None:
+    """Report on the pretence at exit. After an uncaught exception, do not wait for its compiles."""
     finish(waits=not hasattr(sys, "last_value"))  # Python sets that for an error that ends the program.
 
 

@@ -22,6 +22,7 @@ listeners: list[type[Listener]] = []
 
 
 def _redirect(*args: Any, _knobs_target: Callable[..., Any], **kwargs: Any) -> Any:
+    """Pass a call on to `_knobs_target`. This is the code that `swap_body` gives a function by default."""
     return _knobs_target(*args, **kwargs)
 
 
@@ -32,6 +33,7 @@ class Changes:
         self._undo: list[Callable[[], object]] = []
 
     def undo(self) -> None:
+        """Undo every change, the latest first."""
         while self._undo:
             self._undo.pop()()
 
@@ -63,6 +65,7 @@ class Changes:
         self.on_undo(lambda: items.remove(item))
 
     def listen(self, listener: type[Listener]) -> None:
+        """Have each compile make a listener of this class, until `undo`."""
         self.append(listeners, listener)
 
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:

@@ -14,6 +14,8 @@ from knobs.namespaces import build
 
 
 class Language(NamedTuple):
+    """How one language is built: its knobs, its usual compilers, its files' suffixes and its own flags."""
+
     title: str
     knob: str
     flags_knob: str
@@ -106,6 +108,7 @@ def with_response_files(words: Iterable[str]) -> list[str]:
 
 
 def get_language(language: str) -> Language:
+    """Return the language "c" or "c++". Raises `KnobValueError` for any other name."""
     if not isinstance(language, str) or language not in LANGUAGES:
         raise KnobValueError(f"language={language!r} is not one that the builder compiles. Use 'c' or 'c++'.")
     return LANGUAGES[language]
@@ -120,7 +123,10 @@ def language_of(path: str) -> str:
 
 
 def find_compiler(language: str = "c") -> Compiler:
-    """Return the compiler for `language`: the knob's, else the first of the usual ones on PATH."""
+    """Return the compiler for `language`: the knob's, else the first of the usual ones on PATH.
+
+    Raises `NoCompiler` if there is none, and `BuildError` if the knob's cannot be run.
+    """
     spec = get_language(language)
     flags = tuple(_words(spec.flags_knob))
     words = _words(spec.knob)
@@ -191,6 +197,7 @@ def _programs_behind(word: str) -> Iterator[str]:
 
 
 def _describe(path: str) -> tuple[str, int, int]:
+    """Return a program's real path, size and time of modification."""
     status = stamp(path)
     return os.path.realpath(path), status.size, status.modified_ns
 

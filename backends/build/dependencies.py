@@ -36,6 +36,7 @@ def read_rule(text: str) -> list[str]:
 
 
 def _words(request: Request, compiler: Compiler | None) -> list[str]:
+    """Return the compiler's arguments and the request's flags, with those in each `@file`."""
     return with_response_files([*(compiler.command[1:] + compiler.flags if compiler else ()), *request.flags])
 
 
@@ -106,6 +107,7 @@ def _values(words: Sequence[str], *options: str) -> Iterator[str]:
 
 
 def _folders_in(compiler: Compiler | None, variables: Iterable[str]) -> list[str]:
+    """Return the folders that these search-path variables name, as the compiler sees them."""
     values = [compiler.getenv(name) for name in variables] if compiler else []
     return [folder or "." for value in values if value for folder in value.split(os.pathsep)]
 

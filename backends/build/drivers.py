@@ -35,13 +35,17 @@ def building_ahead() -> Iterator[None]:
 
 
 def libcuda_dirs() -> list[str]:
+    """Return the folder of libcuda in a list, which is empty while building for another machine."""
     from knobs.backends.build.libcuda import find_libcuda
 
     return [] if _for_another_machine.get() else [os.path.dirname(find_libcuda())]
 
 
 def module(arguments: Arguments) -> ModuleType:
-    """Build and import a module, as Triton's `compile_module_from_src` and `compile_module_from_file` do."""
+    """Build and import a module, as Triton's `compile_module_from_src` and `compile_module_from_file` do.
+
+    Within `building_ahead`, it raises `BuiltAhead` in place of the import.
+    """
     request = _request(arguments, arguments.get("src_path"))
     if _for_another_machine.get():
         store.get_or_build(_unlinked(request))
@@ -83,6 +87,7 @@ def _prebuilt_unlinked(request: Request) -> loader.Built | None:
 
 
 def _load_libcuda(mode: int) -> None:
+    """Load libcuda into this process with these `dlopen` flags. Raises `LoadError` or `BuildError`."""
     import ctypes
 
     from knobs.backends.build import libcuda

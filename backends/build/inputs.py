@@ -80,6 +80,7 @@ def changes(inputs: Iterable[Input], names: Iterable[str]) -> list[tuple[str, st
 
 
 def _text(status: Stamp) -> str:
+    """Return the short cut for a stamp, as it is stored with an input."""
     return f"{status.inode} {status.size} {status.changed_ns}"
 
 

@@ -64,6 +64,7 @@ def link_name(folders: Iterable[str]) -> str | None:
 
 
 def _candidates() -> Iterator[str]:
+    """Yield the paths where libcuda may be, in the order in which they are tried."""
     yield from (os.path.join(folder, NAME) for folder in (getenv("LD_LIBRARY_PATH") or "").split(":") if folder)
     yield from _in_loader_cache()
     yield from (os.path.join(folder, NAME) for folder in _USUAL_DIRS)
@@ -88,6 +89,7 @@ def _elf_kind(path: str) -> bytes:
 
 @functools.cache
 def _own_kind() -> bytes:
+    """Return the `_elf_kind` of this Python."""
     return _elf_kind("/proc/self/exe")
 
 

@@ -33,6 +33,7 @@ os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-d
 
 
 def is_noexec(path: str) -> bool:
+    """Return whether `path` is on a file system that is mounted noexec."""
     try:
         return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
     except OSError:
@@ -55,7 +56,7 @@ def load(built: Built) -> ModuleType:
 
 
 def loadable_path(built: Built) -> str:
-    """Return a path from which the dynamic loader accepts `built`."""
+    """Return a path from which the dynamic loader accepts `built`. That may be a copy, which is deleted at exit."""
     return built.path if built.path and not is_noexec(built.path) else _private_copy(built)
 
 
@@ -71,6 +72,7 @@ def _import_anywhere(built: Built) -> ModuleType:
 
 
 def _import(name: str, path: str) -> ModuleType:
+    """Import the extension at `path`, and leave `sys.modules` as it was."""
     # CPython enters an old-style extension in sys.modules by itself, and would pour a later one into that entry.
     previous = sys.modules.get(name)
     loader = ExtensionFileLoader(name, path)

@@ -34,6 +34,7 @@ def find_headers() -> str | None:
 
 
 def missing_headers() -> BuildError:
+    """Return the error for a Python without `Python.h`."""
     return BuildError(
         f"Python.h is not in {' or '.join(header_folders())}. Install Python's headers with {install_hint('python')}, "
         "or add -I and their folder to build.cflags (KNOBS_BUILD_CFLAGS)."

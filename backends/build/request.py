@@ -14,6 +14,8 @@ MAX_NAME = 128
 
 
 class Request(NamedTuple):
+    """What to build: the module's name, its source, and how to compile and link it."""
+
     name: str
     source: bytes
     path: str | None  # where the source lies, if it came from a file: "quoted" includes are looked up beside it

@@ -42,6 +42,7 @@ def compile_apart(request: Request, compiler: Compiler | None) -> tuple[bytes, l
 
 
 def _no_scratch(error: OSError) -> BuildError:
+    """Return the error for a build that has no temporary folder."""
     return BuildError(f"There is no temporary folder to build in: {error}. Set TMPDIR to a writable folder with room.")
 
 
@@ -75,7 +76,10 @@ def compile_file(request: Request, compiler: Compiler | None, src: str, folder: 
 
 
 def execute(command: Sequence[str], compiler: Compiler, timeout: float | None) -> tuple[int, str]:
-    """Run `command` without a shell. Return its exit status and all that it printed."""
+    """Run `command` without a shell. Return its exit status and all that it printed.
+
+    It gets no secret knob. Raises `BuildError` if it cannot be started, or is killed after `timeout`.
+    """
     try:
         process = subprocess.Popen(
             command,
@@ -114,6 +118,7 @@ def _headers(rule: str, src: str) -> list[str] | None:
 
 
 def _failure(request: Request, command: list[str], status: int, output: str) -> BuildError:
+    """Return the error for a compiler that failed, with any advice, its command and its output."""
     if status < 0:
         cause = f"the compiler was killed by signal {-status}"
     else:

@@ -37,6 +37,8 @@ _SYSTEM = ("/usr/include/", "/usr/local/include/", "/usr/lib/", "/usr/lib64/", "
 
 
 class _Entry(NamedTuple):
+    """A cached module, with the digest of the compiler that made it and the inputs that have changed since."""
+
     built: Built
     maker: str
     changes: list[tuple[str, str]]
@@ -133,6 +135,7 @@ def _files_behind_flags(probe: Request, compiler: Compiler) -> list[str]:
 
 
 def _stamps(paths: list[str]) -> list[Stamp]:
+    """Return the files' stamps; none at all if one file is missing."""
     with suppress(OSError):
         return list(map(stamp, paths))
     return []
@@ -148,6 +151,7 @@ def _maker(compiler: Compiler | None) -> str:
 
 
 def _first_key(request: Request, by_impl: bool) -> bytes:
+    """Return the key at the start of the chain, which covers the request, the settings and Python's ABI."""
     described = request._replace(source=hashlib.sha256(request.source).digest())
     return _digest(FORMAT, described, by_impl, compilers.settings(request.language, request.flags), python.ABI)
 
@@ -202,10 +206,12 @@ def _look_up(name: str, key: bytes, *, only_looks: bool = False) -> tuple[Any, _
 
 
 def _filename(name: str, data: bytes) -> str:
+    """Return a module's file name, which holds a digest of its bytes."""
     return f"{name}-{hashlib.sha256(data).hexdigest()[:24]}{python.SUFFIX}"
 
 
 def build_uncached(request: Request, compiler: Compiler | None) -> Built:
+    """Build a module without reading or writing the cache."""
     return _build(request, compiler, None, "")
 
 

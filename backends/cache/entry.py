@@ -160,6 +160,7 @@ def is_kernel(manifest: str) -> bool:
 
 
 def _digests(files: dict[str, bytes]) -> dict[str, tuple[int, str]]:
+    """Return each file's size and SHA-256, by name."""
     return {name: (len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()}
 
 

@@ -112,6 +112,10 @@ class FileCacheManager(CacheManager):
         return self._get_group(filename, Reach.FOLDERS)
 
     def _get_group(self, filename: str, reach: Reach) -> dict[str, str] | None:
+        """Look a group up as far as `reach` goes, or as the running compile's does, and count the hit or miss.
+
+        After a miss under `Reach.COMPILE`, the key's lock stays held.
+        """
         manifest = GROUP + check_name(filename)
         if self._plain:
             return self._plain.get_group(manifest)
@@ -207,6 +211,7 @@ class FileCacheManager(CacheManager):
         return call
 
     def _end(self, failed: bool) -> None:
+        """Release the locks and let the entry be evicted. If the work `failed`, first remove its unfinished files."""
         if failed:
             self.abort()
         self._release()
@@ -214,6 +219,7 @@ class FileCacheManager(CacheManager):
         self._found = None
 
     def _release(self) -> None:
+        """Release the key's lock and any lease, so that those who wait for it go on."""
         self._storage.release()
         self._home.unlock()
 

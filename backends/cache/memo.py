@@ -65,6 +65,7 @@ def keep(label: str, value: str) -> None:
 
 
 def _keep(store: Store, name: str, value: str) -> None:
+    """Write a value with its digest, and delete the oldest values past `_KEPT`."""
     data = value.encode(errors="surrogateescape")
     store.write_state(f"{_FOLDER}/{name}", _seal(name, data) + b"\n" + data)
     files.keep_newest(store.state(_FOLDER), _KEPT)
@@ -80,4 +81,5 @@ def _recall(store: Store, name: str) -> str | None:
 
 
 def _seal(name: str, data: bytes) -> bytes:
+    """Return the digest that shows a stored value to be whole."""
     return hashlib.sha256(name.encode() + data).hexdigest().encode()

@@ -35,6 +35,7 @@ class RedisBackend(RemoteCacheBackend):
         return {} if members and len(found) < len(names) else found
 
     def put(self, filename: str, data: bytes) -> None:
+        """Store a file on the server, if that may be used. A failure is only a warning."""
         if self._server.admit():
             self._server.put_blob(self._key, filename + self._suffix, data)
 

@@ -47,7 +47,10 @@ def seal(key: str, name: str, data: bytes) -> bytes:
 
 
 def unseal(key: str, name: str, blob: object, limit: int) -> bytes:
-    """Return the data in a sealed blob. Nothing is unpacked before digest and signature have passed."""
+    """Return the data in a sealed blob. Nothing is unpacked before digest and signature have passed.
+
+    Raises `Damaged` or `NewerFormat`.
+    """
     if isinstance(blob, bytearray | memoryview):
         blob = bytes(blob)
     if not isinstance(blob, bytes) or not blob.startswith(_MAGIC) or len(blob) < _HEADER_SIZE:

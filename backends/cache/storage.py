@@ -88,6 +88,7 @@ class Storage:
         """The tier of the last hit."""
 
     def _tiers(self) -> Iterator[Tier]:
+        """Yield every tier in the order of a look-up: `cache.dir`, layers, other folders, and last the servers."""
         yield from self._folders
         yield from map(MovedFolder, moves.also_read(places.shared_store()))
         yield from (OtherFolder(Store(root)) for find in other_folders for root in find())

@@ -34,13 +34,14 @@ class Tier:
     """What its hits are counted as."""
 
     def get(self, item: Any) -> Any:
+        """Return the item's value, or `None` at a miss."""
         raise NotImplementedError
 
     def put(self, item: Any, value: Any) -> None:
-        pass
+        """Store the item's value, if this tier can be written."""
 
     def remove(self, item: Any) -> None:
-        pass
+        """Delete the item's value, if this tier can be written."""
 
     def claim(self, item: Any, deadline: float, arrived: Callable[[], bool]) -> Release | None:
         """Become the one to make the value, and return the function that gives that up.

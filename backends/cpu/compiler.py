@@ -55,6 +55,7 @@ class CPUOptions:
     fpsan_homomorphic_casts: bool = False
 
     def hash(self) -> str:
+        """Return a digest of the options and of the toolchain for their processor."""
         return hashlib.sha256(f"{self}-{toolchain.identity(self.arch)}".encode()).hexdigest()
 
 
@@ -76,6 +77,7 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
 
     @property
     def binary_ext(self) -> str:
+        """The name of the last stage: `so`, or under `store_binary_only` one that Triton still stores."""
         # Told to store only binaries, Triton keeps two extensions. One of them is for ELF shared objects like ours.
         return "hsaco" if triton.settings().compilation.store_binary_only else "so"
 
@@ -138,6 +140,7 @@ class CPUBackend(triton.backends().compiler.BaseBackend):  # type: ignore[misc]
         """Load nothing: the backend needs only Triton's own dialects."""
 
     def add_stages(self, stages: dict[str, Any], options: CPUOptions, language: Any = None) -> None:
+        """Add the stages `ttir`, `c` and `so`, and call the stages hook. Raises `UnsupportedError` for Gluon."""
         refuse_gluon(language)
         stages["ttir"] = lambda module, metadata: make_ttir(module)
         stages["c"] = lambda module, metadata: make_c(module, metadata, options)

@@ -35,6 +35,7 @@ class Utils:
             self._displaced.utils.unload_module(module)
 
     def get_device_properties(self, device: Any = DEVICE) -> dict[str, int]:
+        """Return the CPU's properties in a GPU's terms. Each thread counts as a multiprocessor."""
         return {
             "multiprocessor_count": cpu.threads or launch.usable_cores(),
             "max_shared_mem": 2**16,

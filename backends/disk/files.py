@@ -51,6 +51,7 @@ def read_file(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
 
 
 def read_or_empty(path: str, limit: int = MAX_FILE_SIZE) -> bytes:
+    """Return a file's bytes; none if it cannot be read, or is longer than `limit`."""
     try:
         return read_file(path, limit)
     except OSError:
@@ -103,6 +104,7 @@ def _copy_access(model: str, fd: int) -> None:
 
 
 def write_file(path: str, data: bytes, scratch: str) -> None:
+    """Replace the file at `path` in one step, by way of a temporary one in the folder `scratch`."""
     with replacing(path, scratch) as file:
         file.write(data)
 
@@ -116,6 +118,7 @@ def delete(path: str) -> None:
 
 
 def delete_at_exit(path: str) -> None:
+    """Delete `path` when this process exits. The exit of a forked child leaves it."""
     pid = os.getpid()
     atexit.register(lambda: delete(path) if pid == os.getpid() else None)  # a forked child leaves it
 
@@ -165,6 +168,7 @@ def owner() -> str:
 
 
 def unique_name() -> str:
+    """Return a name for a temporary file, which begins with `owner()` so that a sweep can tell whose it is."""
     return f"{owner()}-{os.urandom(6).hex()}"
 
 

@@ -98,6 +98,7 @@ class _Descriptor:
 
 
 def _forget_in_child() -> None:
+    """Close a forked child's copies of its parent's locks, without unlocking them."""
     _listing.release()
     for descriptor in list(_open):
         descriptor.close(unlock=False)
@@ -195,6 +196,7 @@ class Lock:
         return _holders.get(self._path) == threading.get_ident()
 
     def _open(self) -> int:
+        """Open the lock's file, and make it if need be. One of another user's is opened for reading."""
         try:
             return files.create(self._path, os.O_RDWR)
         except PermissionError:
@@ -203,6 +205,7 @@ class Lock:
         return files.create(self._path, os.O_RDWR)
 
     def release(self) -> None:
+        """Delete the lock's file and unlock it, if this object took the lock."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None and descriptor.fd >= 0:
             _holders.pop(self._path, None)

@@ -68,6 +68,7 @@ def diagnose(findings: Sequence[tuple[str, bool]] = (), launch: bool = False, pa
 
 
 def _check_settings(findings: Sequence[tuple[str, bool]]) -> list[Check]:
+    """Return a check for each finding about the settings, or a single `ok` if there is none."""
     fix = "Correct or remove the setting; `knobs explain NAME` says what it takes."
     checks = [from_error("settings", message, "fail" if fault else "warn", fix) for message, fault in findings]
     return checks or [Check("settings", "ok", "no invalid or misspelt variable")]

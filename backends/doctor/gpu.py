@@ -26,6 +26,7 @@ _INIT_FAILURES = {
 
 
 def check_gpus(cuda: Facts) -> list[Check]:
+    """Return the checks of NVIDIA's and AMD's drivers and GPUs, with a note if there is no GPU."""
     checks = [*_nvidia(cuda), *_amd()]
     if not any(check.name == "gpu" or check.status == "fail" for check in checks):
         summary = 'none found; kernels still compile for any target, and run with runtime.backend = "cpu"'
@@ -34,6 +35,7 @@ def check_gpus(cuda: Facts) -> list[Check]:
 
 
 def _nvidia(facts: Facts) -> Iterator[Check]:
+    """Yield the checks of the NVIDIA driver and its GPUs, from the facts of the trial `cuda`."""
     expected = os.path.exists(NVIDIA_DEVICE) or bool(nvidia.libcuda_path)
     if "path" not in facts:
         if expected:
@@ -63,6 +65,7 @@ def _nvidia(facts: Facts) -> Iterator[Check]:
 
 
 def _amd() -> Iterator[Check]:
+    """Yield the checks of the AMD GPUs that Linux lists, of their device file and of `amd.libhip_path`."""
     targets: Counter[str] = Counter()
     for path in glob.glob(f"{glob.escape(AMD_NODES)}/*/properties"):
         try:

@@ -20,6 +20,8 @@ _ASSIGNMENT = re.compile(rf"\b({_SECRET_NAME}=)('[^']*'|\"[^\"]*\"|[^\s'\"]+)", 
 
 
 class Check(NamedTuple):
+    """One line of the report. `fix` says what to do, and `output` is that of a command which failed."""
+
     name: str
     status: Status
     summary: str

@@ -19,15 +19,18 @@ _DISTRIBUTIONS = ("triton", "pytorch-triton", "pytorch-triton-rocm", "triton-roc
 
 
 def minor_release(version: str) -> tuple[int, ...]:
+    """Return the major and minor numbers of a version, such as (3, 6) for "3.6.0"."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def check_python() -> Check:
+    """Return the line that names this Python and system. It never fails."""
     system = " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip()
     return Check("python", "ok", f"{platform.python_version()} on {system}, {sys.executable}")
 
 
 def check_triton(facts: Facts) -> Iterator[Check]:
+    """Yield the checks that Triton imports, has backends, is a known release and is installed only once."""
     if facts.get("missing") == "triton":
         yield Check("triton", "fail", "is not installed for this Python", f"{sys.executable} -m pip install {_RANGE}")
     elif "error" in facts:
@@ -53,6 +56,7 @@ def check_triton(facts: Facts) -> Iterator[Check]:
 
 
 def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
+    """Yield the checks that torch imports, was made for this Triton, and sees the GPU."""
     if facts.get("missing") == "torch":
         yield Check("torch", "note", "is not installed; kernels compile without it, but most need its tensors to run")
         return
@@ -90,6 +94,7 @@ def check_torch(facts: Facts, triton: Facts, cuda: Facts) -> Iterator[Check]:
 
 
 def check_kernel(torch: Facts, triton: Facts) -> Iterator[Check]:
+    """Yield the check of the trial kernel, from the facts of the trial that launched it."""
     if not torch.get("sees_gpu") or "version" not in triton:
         yield Check("trial kernel", "note", "not possible without Triton, and a torch that sees a GPU")
         return
@@ -114,6 +119,7 @@ def _described_torch() -> Facts:
 
 
 def _import_fix(package: str, error: str) -> str:
+    """Return the advice for a package whose import fails with this error."""
     if "GLIBCXX" in error or "CXXABI" in error:
         return "The C++ runtime is too old: `conda install conda-forge::libstdcxx-ng`, or upgrade libstdc++6."
     if "failed to map segment" in error:
@@ -122,6 +128,7 @@ def _import_fix(package: str, error: str) -> str:
 
 
 def _distribution(name: str) -> metadata.Distribution | None:
+    """Return the installed distribution of this name, or `None`."""
     try:
         return metadata.distribution(name)
     except metadata.PackageNotFoundError:

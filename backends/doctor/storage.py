@@ -61,6 +61,7 @@ def check_cache() -> Iterator[Check]:
 
 
 def check_layers() -> Iterator[Check]:
+    """Yield a check for each of `cache.layers`, that it can be read and has entries."""
     for layer in cache.layers:
         named = f"the layer {layer} ({origin('cache.layers')})"
         if not (os.path.isdir(layer) and os.access(layer, os.X_OK)):

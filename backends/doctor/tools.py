@@ -23,6 +23,7 @@ _VERSION_TIMEOUT = 10.0
 
 
 def check_compiler(language: str) -> Check:
+    """Find the compiler for a language, run it with `--version`, and return the check. Only C's can fail."""
     spec = LANGUAGES[language]
     name, source = f"{spec.title} compiler", origin(f"build.{spec.knob}", "found on PATH")
     try:
@@ -42,6 +43,7 @@ def check_compiler(language: str) -> Check:
 
 
 def check_headers(trial: Facts) -> Check:
+    """Return the check that `Python.h` is in a usual folder, or that the trial build found it."""
     folder = python.find_headers()
     if folder:
         return Check("Python.h", "ok", folder)
@@ -51,6 +53,7 @@ def check_headers(trial: Facts) -> Check:
 
 
 def check_trial_build(trial: Facts, cause_is_known: bool) -> Check:
+    """Return the check of the trial build. A failure is only a note if another check shows its cause."""
     name = "trial build"
     if trial.get("loaded"):
         return Check(name, "ok", "a C module was built and loaded")
@@ -63,6 +66,7 @@ def check_trial_build(trial: Facts, cause_is_known: bool) -> Check:
 
 
 def check_nvidia_tools(triton: Facts, cuda: Facts) -> Iterator[Check]:
+    """Yield a check for each of NVIDIA's programs, if Triton has that backend."""
     if "nvidia" not in triton.get("backends", ()):
         return
     capabilities = sorted({capability for _, capability in cuda.get("devices", ())})
@@ -74,6 +78,10 @@ def check_nvidia_tools(triton: Facts, cuda: Facts) -> Iterator[Check]:
 
 
 def _check_tool(knob: str, capabilities: list[int], driver: list[int] | None, known: list[int] | None) -> Check:
+    """Run one of NVIDIA's programs, and return the check that it fits these GPUs, the driver and Triton.
+
+    `known` are the CUDA releases that Triton knows.
+    """
     setting = explain(f"nvidia.{knob}")
     try:
         tool = getattr(nvidia, knob)

@@ -48,7 +48,10 @@ def run(trial: str, patience: float | None = None) -> Facts:
 
 
 def serve(trial: str) -> None:
-    """Run a trial in the child that `run` started, and print its facts."""
+    """Run a trial in the child that `run` started, and print its facts.
+
+    Except after the trial `build`, it then ends the process at once.
+    """
 
     def send(facts: Facts) -> None:
         print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
@@ -66,6 +69,7 @@ def serve(trial: str) -> None:
 
 
 def _triton() -> Iterator[Facts]:
+    """Import Triton, and yield its path, version, backends and the CUDA releases that it knows."""
     package = triton.package()
     yield {"path": getattr(package, "__file__", None) or next(iter(package.__path__))}
     if hasattr(package, "jit"):
@@ -84,12 +88,14 @@ def _knows(compiler: Any, cuda: int) -> bool:
 
 
 def _torch() -> Iterator[Facts]:
+    """Import torch, and yield its versions and whether it sees a GPU."""
     package = torch.package()
     yield {"version": package.__version__, "cuda": package.version.cuda, "hip": package.version.hip}
     yield {"sees_gpu": package.cuda.is_available()}
 
 
 def _kernel() -> Iterator[Facts]:
+    """Yield the facts of torch and, if it sees a GPU, whether a kernel runs there."""
     for facts in _torch():
         yield facts
     if facts["sees_gpu"]:
@@ -99,6 +105,7 @@ def _kernel() -> Iterator[Facts]:
 
 
 def _build() -> Iterator[Facts]:
+    """Build and load a small C module without the cache, and yield how far that got."""
     from knobs.backends.build import impl, loader, store
     from knobs.backends.build.request import make_request
 
@@ -109,6 +116,7 @@ def _build() -> Iterator[Facts]:
 
 
 def _cuda() -> Iterator[Facts]:
+    """Load and start the NVIDIA driver, and yield its path, version, status and devices."""
     import ctypes
 
     from knobs.backends.build.libcuda import find_libcuda

@@ -25,16 +25,21 @@ def enabled() -> bool:
 
 
 class Address(NamedTuple):
+    """Where a value is stored: its key, and the name of its manifest."""
+
     key: str
     record: str
 
     @classmethod
     def of(cls, kind: str, *parts: object) -> Address:
+        """Return the address of the value of this kind that `parts` identify."""
         digest = hashlib.sha256(ascii(("inductor", VERSION, kind, *parts)).encode())
         return cls(key_of(digest.hexdigest()), INDUCTOR + kind)
 
 
 class Answer(NamedTuple):
+    """The result of a look-up: the entry or `None`, and the folder that has it."""
+
     entry: Entry | None
     label: str
     """The tier that has the entry, or else why none has."""
@@ -63,4 +68,5 @@ def put(entry: Entry, *, made_here: bool = True) -> None:
 
 
 def count(kind: str, label: str, seconds: float = 0.0) -> None:
+    """Count a "hit" by its tier or a "miss" by its reason, in this process's cache folder."""
     counters.count(places.own_store(), kind, label, seconds)

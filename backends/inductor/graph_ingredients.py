@@ -61,6 +61,7 @@ def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
 
 
 def _input(value: Any) -> str:
+    """Return a graph's input as text, such as `float32[8, 16] on cuda:0`."""
     if not torch.is_tensor(value):
         return type(value).__name__
     sizes = "nested" if value.is_nested else ", ".join(map(str, value.shape))

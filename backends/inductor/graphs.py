@@ -65,6 +65,7 @@ class Lookup:
 
     @property
     def _address(self) -> entries.Address:
+        """The address of the variant that is being tried, or that is to be stored next."""
         return entries.Address.of(self._kind, self._key, self._number)
 
     def variants(self) -> Iterator[bytes]:
@@ -85,6 +86,7 @@ class Lookup:
         self._label = ABSENT
 
     def hit(self) -> None:
+        """Count a hit for the variant that was yielded last."""
         entries.count("hit", self._label, self._seconds)
 
     def adopt(self, content: bytes, made_of: Ingredients | None) -> None:
@@ -114,6 +116,7 @@ class Lookup:
             missed.end(seconds)
 
     def _put(self, content: bytes, made_of: Ingredients | None, seconds: float, made_here: bool = True) -> None:
+        """Store a graph as the present variant, unless it loads code from Inductor's own folder."""
         if _LOADS_FROM_INDUCTORS_FOLDER not in content:
             files = {_PICKLE: content, _NEEDS: _needs(content)}
             entries.put(Entry(*self._address, files, notes(made_of), seconds), made_here=made_here)

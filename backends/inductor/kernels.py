@@ -37,11 +37,13 @@ class FromWorker:
 
 
 def _arrived(result: Any, roots: list[str]) -> Any:
+    """Return a worker's result as it is unpickled, and remember the worker's folders."""
     _of_workers.update({root: Store(root) for root in roots})
     return result
 
 
 def _own() -> list[Store]:
+    """Return the folders that this process reads: `cache.dir`, its private ones and the layers."""
     return [places.own_store(), *places.private_stores(), *places.layers()]
 
 

@@ -26,6 +26,7 @@ _REWORDED = {
 
 
 def ingredients(name: str, origin: str, **tables: dict[str, str]) -> Ingredients:
+    """Build `Ingredients` from the tables that are given. The others are empty."""
     return Ingredients(name, origin, *(tables.get(field, {}) for field in Ingredients._fields[2:]))
 
 
@@ -42,16 +43,20 @@ class Missed:
         self._event: history.Event | None = None
 
     def report_compile(self) -> None:
+        """Count and explain the miss of a graph. Warn or raise `KnobError`, as `cache.on_miss` says."""
         self._report("cache.on_miss", "compile", "is not in the cache", "Compiling it")
 
     def report_tuning(self) -> None:
+        """Count and explain the miss of a result. Warn or raise `KnobError`, as `autotuning.on_miss` says."""
         self._report("autotuning.on_miss", "tune", "has no result in the cache", "Benchmarking")
 
     def end(self, seconds: float) -> None:
+        """Add the reported miss to the history of `knobs why`, with the time that making the value took."""
         if self._event:
             history.append(self._event._replace(outcome=history.COMPILED, seconds=round(seconds, 4)))
 
     def _report(self, knob: str, allowing: str, fault: str, doing: str) -> None:
+        """Count and explain the miss, and obey the policy in `knob`. The other arguments word the message."""
         slot, name = registry.find(knob), self.made_of.kernel
         policy = slot.read()
         against, changes = self._explain(thorough=policy in ("warn", "error"))
@@ -69,6 +74,7 @@ class Missed:
         self._event = event
 
     def _explain(self, thorough: bool) -> tuple[str | None, list[Change]]:
+        """Return the key of the nearest earlier entry, if any, and what has changed since."""
         if self._reason in _KNOWN:
             return None, [Change(self._reason, _KNOWN[self._reason])]
         against, changes = nearest.explain(*self._address, self._reason, self.made_of, thorough)

@@ -49,7 +49,7 @@ def of_graph(graph: Any, inputs: Any, is_traced: bool) -> Operators:
 
 
 class _CannotKey(Exception):
-    pass
+    """Some code that goes into a graph cannot be put in its key. The text says why."""
 
 
 def _texts(graph: Any, inputs: Any, is_traced: bool) -> dict[str, str]:
@@ -105,6 +105,7 @@ def _traced_code(operator: Any) -> list[Any]:
 
 
 def _layout(value: Any) -> str:
+    """Return a tensor's dtype, device, shape, strides and offset as text; any other value's `str`."""
     if not torch.is_tensor(value):
         return str(value)
     return f"{value.dtype} {value.device} {tuple(value.shape)} {value.stride()} {value.storage_offset()}"

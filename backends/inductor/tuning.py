@@ -20,6 +20,7 @@ _FILE = "result.json"
 
 
 def _made_of(kernel: str, target: str) -> Ingredients:
+    """Return the ingredients by which `knobs why` lists a tuning of this kernel."""
     return ingredients(f"tuning:{kernel}", "", system={"target": target})
 
 
@@ -27,6 +28,7 @@ _CONFIG_NOTES = notes(_made_of("config", ANY_TARGET))  # A worker stores these t
 
 
 def _get(address: entries.Address) -> bytes | None:
+    """Return a stored result's bytes from any tier, and count the hit; or else `None`."""
     entry, tier, _ = entries.get(address)
     if entry is None:
         return None
@@ -60,6 +62,7 @@ def save_best_config(name: str, data: bytes) -> None:
 
 
 def _choice(data: bytes) -> dict[str, Any]:
+    """Return a stored best configuration without its time."""
     return {**json.loads(data), "time_taken_ms": None}
 
 
@@ -83,6 +86,7 @@ class Timings:
         self._since = time.monotonic()
 
     def get(self) -> dict[Any, float] | None:
+        """Return the stored time of each candidate, and count the hit; or `None` if no tier has them."""
         data = _get(self.address)
         if data is None:
             return None

@@ -64,6 +64,7 @@ def of(kernel: triton.CompiledKernel) -> Access | None:
 
 
 def _pointers(path: ArgumentPath, kind: Any) -> Iterator[ArgumentPath]:
+    """Yield the paths of the pointers and descriptors in an argument of this type."""
     if isinstance(kind, tuple):
         for position, member in enumerate(kind):
             yield from _pointers((*path, position), member)
@@ -73,6 +74,7 @@ def _pointers(path: ArgumentPath, kind: Any) -> Iterator[ArgumentPath]:
 
 @functools.lru_cache(64)
 def _analyse(text: str, pointers: tuple[ArgumentPath, ...]) -> Access | None:
+    """Return the access in a kernel's IR, or `None` if its pointer parameters do not match `pointers`."""
     flow = _Flow(text)
     if len(flow.pointers) != len(pointers):
         return None
@@ -113,17 +115,21 @@ class _Flow:
         return set().union(*(self._origins[value] for value in values))
 
     def _new(self, name: str = "") -> int:
+        """Add a value with no origins yet, and return its number."""
         self._origins.append(set())
         self._names[name] = len(self._origins) - 1
         return self._names[name]
 
     def _values(self, text: str) -> list[int]:
+        """Return the numbers of the known values that a text names."""
         return [self._names[name] for name in _VALUE.findall(text) if name in self._names]
 
     def _connect(self, targets: list[int], sources: list[int], becomes: int | None = None) -> None:
+        """Note that each target is made from each source. `becomes` changes the kind of origin on the way."""
         self._edges += [(target, source, becomes) for target in targets for source in sources]
 
     def _take_parameters(self, line: str) -> None:
+        """Add the parameters in the function's first line, each as its own origin."""
         for name, kind in _PARAMETER.findall(line):
             value, is_pointer = self._new(name), "tensordesc" in kind or kind.startswith("!tt.ptr")
             self._origins[value].add((_POINTER if is_pointer else _DATA, value, value))
@@ -131,6 +137,7 @@ class _Flow:
                 self.pointers.append(value)
 
     def _take(self, line: str) -> None:
+        """Add what one line of IR does: it begins a block, ends a region, or is an operation."""
         operation = _OPERATION.match(line)
         if line.startswith("^"):
             self._connect([self._new(name) for name, _ in _PARAMETER.findall(line)], [self._branched])
@@ -144,6 +151,7 @@ class _Flow:
             self._open.append([])
 
     def _take_operation(self, name: str, results_text: str, rest: str) -> None:
+        """Add an operation's results, and connect the values that its loops and branches carry."""
         carried = _BINDING.findall(rest.partition("iter_args")[2] if name == "scf.for" else rest)
         operands = self._values(_BINDING.sub(r"\2", rest))
         starts = [self._values(start) for _, start in carried]
@@ -171,6 +179,7 @@ class _Flow:
             self._take_effects(name, operands, results, rest)
 
     def _take_effects(self, name: str, operands: list[int], results: list[int], rest: str) -> None:
+        """Note which operands an operation reads or writes through, and what its results are made from."""
         address = operands[:1]
         if _HARMLESS.fullmatch(name):
             self._connect(results, operands, _INDIRECT if name == "tt.int_to_ptr" else None)
@@ -187,6 +196,7 @@ class _Flow:
             self._connect(results, touched, _DATA if _ATOMICS.fullmatch(name) else None)
 
     def _propagate(self) -> None:
+        """Pass origins along the connections until no value gains one."""
         changed = True
         while changed:
             changed = False
@@ -202,6 +212,7 @@ class _Flow:
                     changed = True
 
     def _integers(self, value: int) -> set[Origin]:
+        """Return a value's origins; none if the kernel also loads through that value."""
         return set() if value in self.read else self._origins[value]
 
 

@@ -104,7 +104,10 @@ def is_card(text: str) -> bool:
 
 
 def load(text: str) -> Card:
-    """Return the card with this name, or the one in the file at this path."""
+    """Return the card with this name, or the one in the file at this path.
+
+    Raises `KnobValueError` for an unknown name or a bad file.
+    """
     if _plain(text) in names():
         return _read(os.path.join(_FOLDER, f"{_plain(text)}.json"))
     if _is_path(text):
@@ -134,6 +137,7 @@ def for_target(target: str) -> list[Card]:
 
 
 def _plain(text: str) -> str:
+    """Return a card's name in lower case, without spaces, dashes and underscores."""
     return re.sub(r"[\s_-]", "", text.lower())
 
 
@@ -142,6 +146,8 @@ def _is_path(text: str) -> bool:
 
 
 def _read(path: str) -> Card:
+    """Read a card's file. Raises `KnobValueError` if it is unreadable, too large, newer or invalid."""
+
     def refused(cause: str) -> KnobValueError:
         return KnobValueError(f"The card file {path} {cause}. {_HOW_TO_MAKE}")
 

@@ -39,6 +39,8 @@ class Reach(enum.Enum):
 
 
 class Compile:
+    """One call of `triton.compile`, with all that the bridge and the cache know of it so far."""
+
     is_live = True
     """False in a process that rebuilds kernels from a record. What it stores is for the program to confirm."""
     waits_for_others = True

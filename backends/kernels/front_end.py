@@ -37,6 +37,7 @@ class Output:
 
     @functools.cached_property
     def digest(self) -> str:
+        """The SHA-256 of the text, as `digest_of` gives it."""
         return digest_of(self.text)
 
     @functools.cached_property
@@ -73,6 +74,7 @@ def first_difference(before: str, after: str) -> tuple[int, str, str]:
 
 
 def _with_helpers_renamed(text: str, keep: Callable[[str, str], bool]) -> str:
+    """Return the IR with each helper named `@helper.N`, unless `keep(symbol, rest of its line)` is true."""
     helpers = enumerate(_HELPER.findall(text))
     names = {symbol: f"@helper.{position}" for position, (symbol, rest) in helpers if not keep(symbol, rest)}
     return _SYMBOL_OR_TEXT.sub(lambda match: names.get(match[0], match[0]), text) if names else text
@@ -130,6 +132,8 @@ def _noting_reads(options: Any, names: set[str]) -> Any:
 
 @functools.lru_cache(8)
 def _watched_class(kind: type) -> type:
+    """Return a subclass of an options class that adds each attribute that is read to `_knobs_names`."""
+
     def __getattribute__(self: Any, name: str) -> Any:
         object.__getattribute__(self, "_knobs_names").add(name)
         return object.__getattribute__(self, name)
@@ -138,7 +142,7 @@ def _watched_class(kind: type) -> type:
 
 
 def parse(text: str, context: Any) -> Any:
-    """Return the module for a text, as `make_ir` would return it."""
+    """Return the module for a text, as `make_ir` would return it. Raises `Unreadable`."""
     parse_file = triton.native().ir.parse_mlir_module
     with open(os.memfd_create("knobs-ir"), "w", encoding="utf-8") as file:  # Triton parses only files.
         file.write(text)
@@ -204,11 +208,14 @@ def is_text(src: triton.Source) -> bool:
 
 
 def _as_tuples(kind: Any) -> Any:
+    """Return a type from JSON with its lists turned back into tuples."""
     return tuple(map(_as_tuples, kind)) if isinstance(kind, list | tuple) else kind
 
 
 @functools.cache
 def _text_source_class() -> type:
+    """Return the subclass of `ASTSource` whose front end only parses its `text`."""
+
     def make_ir(src: Any, *arguments: Any) -> Any:
         src.options, _, _, context = arguments[-4:]
         return parse(src.text, context)

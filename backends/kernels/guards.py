@@ -71,6 +71,7 @@ class Contents:
         self.members = self._list()
 
     def _list(self) -> tuple[Any, ...]:
+        """Return the container's members now: for a dictionary, its keys and then its values."""
         container = self._container
         return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
 

@@ -60,6 +60,7 @@ class Kernels(dict[Any, Any]):
         return Kernels, (unguarded,), {"identity": self.identity, "folder": self.folder}
 
     def __setitem__(self, key: Any, kernel: triton.CompiledKernel) -> None:
+        """Keep a new kernel with its guards. One that was compiled under other knobs is only kept alive."""
         if self.identity not in (None, own_attribute(kernel, "_knobs_identity", self.identity)):
             self.pop(key, None)
             self.strays.append(kernel)
@@ -85,6 +86,7 @@ class Kernels(dict[Any, Any]):
         return key if dict.get(self, key) is kernel else None
 
     def _guard(self, key: Any, reads: Reads, kernel: triton.CompiledKernel) -> None:
+        """Add a kernel and its guards to the key's states. The first turns this table into `GuardedKernels`."""
         earlier = self.states.get(key, []) if key in self else []
         self.states[key] = [(reads, kernel), *earlier[: MAX_STATES - 1]]
         self.by_hash[kernel.hash] = kernel
@@ -100,6 +102,7 @@ class GuardedKernels(Kernels):
     """A table in which some kernel read a value that may change. It gives a kernel only while its guards hold."""
 
     def get(self, key: Any, default: Any = None) -> Any:
+        """Return the key's kernel whose guards hold. If none does, set `outdated` and return `default`."""
         kernel, states = dict.get(self, key, default), self.states.get(key)
         if states is None or kernel is default:
             return kernel

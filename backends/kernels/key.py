@@ -86,6 +86,7 @@ class Key:
 
 
 def _of_knobs(entries: Iterable[Entry]) -> Iterator[Item]:
+    """Yield an item for each knob. On disk it is named by its variable, if that can be a field's name."""
     for name, text, source, backend in entries:
         variable = source.slot.knob.key
         is_fit = variable.isidentifier() and variable.isupper() and variable[0] != "_"
@@ -93,6 +94,7 @@ def _of_knobs(entries: Iterable[Entry]) -> Iterator[Item]:
 
 
 def _knobs(key: Key) -> Iterator[Item]:
+    """Yield the knobs that change generated code, other than those that force a compile."""
     return _of_knobs(each for each in key.snapshot.key if each not in key.snapshot.forcing)
 
 
@@ -108,6 +110,7 @@ def _c_compiler(key: Key) -> Iterator[Item]:
 
 
 def _files_in_ptxas_options(key: Key) -> Iterator[Item]:
+    """Yield the content of the files that `nvidia.ptxas_options` names, unless the launch has its own options."""
     if not key.options.get("ptx_options"):
         for entry in key.snapshot.key:
             if entry.name == "nvidia.ptxas_options":
@@ -115,6 +118,7 @@ def _files_in_ptxas_options(key: Key) -> Iterator[Item]:
 
 
 def _files_in_options(key: Key) -> Iterator[Item]:
+    """Yield the content of the files that the compile's options name."""
     for option, text in named_files.options_that_may_name_files(key.options).items():
         yield from _files(option, text, None)
 
@@ -144,23 +148,27 @@ def _hooks_own_key() -> str:
 
 
 def _hook_by_its_own_key(key: Key) -> Iterator[Item]:
+    """Yield a digest of the key that the stages hook gives for itself, if it gives one."""
     text = _hooks_own_key()
     if text:
         yield Item(HOOK, digest(text))
 
 
 def _hook_by_its_code(key: Key) -> Iterator[Item]:
+    """Yield a digest of the stages hook's code, if it gives no key of its own."""
     if stages_hook() and not _hooks_own_key():
         yield Item(HOOK, _digest_of_code(HOOK, stages_hook()), "KNOBS_STAGES_HOOK")
 
 
 def _hook_itself(key: Key) -> Iterator[Item]:
+    """Yield which object the stages hook is. That holds only within this process."""
     hook = stages_hook()
     if hook:
         yield Item(HOOK, f"{id(getattr(hook, '__func__', hook))} {id(getattr(hook, '__self__', None))}")
 
 
 def _replaced_stages(key: Key) -> Iterator[Item]:
+    """Yield a digest of what the program has replaced in the later stages, if anything."""
     replaced = key.replaced_stages
     if replaced:
         yield Item("replaced stages", _digest_of_replaced(replaced), "KNOBS_REPLACED_STAGES")
@@ -207,6 +215,7 @@ def _digest_of_code(what: str, code: Any) -> str:
 
 
 def _cpu_threads(key: Key) -> Iterator[Item]:
+    """Yield `cpu.threads` if it is set and the backend is the CPU's."""
     if key.snapshot.backend == "cpu" and cpu.threads is not None:
         yield Item("cpu.threads", str(cpu.threads), backend="cpu")
 

@@ -56,6 +56,7 @@ def stamps(snapshot: Snapshot, options: dict[str, Any]) -> dict[str, object]:
 
 
 def _by_knobs(snapshot: Snapshot) -> Iterator[str]:
+    """Yield the files that the knobs in the key name, and all those below the folders that they name."""
     for name, _, source, _ in snapshot.key:
         paths: Any = ()
         if name == "compilation.override":

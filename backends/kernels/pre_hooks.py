@@ -24,6 +24,7 @@ def only_sets_block_shapes(hook: Any) -> bool:
 
 
 def _is_harmless(step: dis.Instruction, scope: dict[str, Any]) -> bool:
+    """Return whether an instruction only reads plain data, or sets a `block_shape`."""
     if step.opname == "STORE_ATTR":
         return bool(step.argval == "block_shape")
     if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):

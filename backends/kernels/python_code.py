@@ -65,6 +65,7 @@ def describe(code: Any, *, skips_state: bool = False) -> Description:
 
 
 def _doubt_about(library_object: Any) -> str:
+    """Return why a library's object may behave differently from run to run, or "" if it is taken not to."""
     home = home_of(library_object)
     if hasattr(type(library_object), "data_ptr"):
         return "it uses a tensor"
@@ -151,6 +152,7 @@ class Walk:
         return repr((_python_source(plain.__code__),))
 
     def _queue(self, function: Any, keyed: bool) -> None:
+        """Have a function visited later, once, if the walk follows it."""
         if id(function) not in self._seen and self.follows(function):
             self._seen.add(id(function))
             self._pending.append((function, keyed))
@@ -161,6 +163,7 @@ class Walk:
         return f"function {function.__name__} ({digest(self.code_of(function))})"
 
     def _note(self, label: str, value: Any) -> None:
+        """Add a value's text to `found`. If the label already has another text, it gets both."""
         text = self.describer.text(value)
         if self.found.setdefault(label, text) != text:  # The same name means something else in another function.
             self.found[label] += f" and {text}"
@@ -190,6 +193,7 @@ class Walk:
                     self._note(f"the default of {name} in {plain.__name__}", parameter.default)
 
     def _read(self, caller: Any, name: str, value: Any, chain: Chain, seen_by_triton: bool) -> None:
+        """Follow one mention such as `config.block` from `value`, and note its end unless Triton's key has that."""
         root = value = self.describer.outermost(value)
         label = name
         fixed = not isinstance(root, types.ModuleType) and self._is_usual(name, root)

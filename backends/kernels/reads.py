@@ -74,6 +74,7 @@ class Reads:
         self._drop(set(map(id, unvisited)) - set(map(id, self.volatile)))
 
     def _drop(self, ids: set[int]) -> None:
+        """Remove the guards with these ids, also from inside other guards."""
         for guards in (self.guards, *(guard.inner for guard in (*self.guards, *self.arguments.values()))):
             guards[:] = [guard for guard in guards if id(guard) not in ids]
 
@@ -165,6 +166,10 @@ class _Walk:
                 self.doubt(f"{label} means different things in its functions")
 
     def _take_argument(self, label: str, path: Path, value: Any) -> None:
+        """Note a constant argument.
+
+        Plain data is keyed as text; a function is followed; any other object is a doubt.
+        """
         if is_plain(value):
             if has_text_in_a_tuple(value, len(path) > 1):  # It may be a field that the kernel never reads.
                 self.doubt(f"its argument {label} has a text inside a tuple")
@@ -181,6 +186,7 @@ class _Walk:
             self._explore(value)
 
     def _take_fields(self, kernel: triton.JITFunction, name: str, argument: Any) -> None:
+        """Add to `reads.fields` the plain data that the kernel's source names in a constant object."""
         for chain in sources.chains(kernel.src).get(name, ()):
             label, value = name, argument
             for kind, step in chain:
@@ -198,11 +204,13 @@ class _Walk:
         self._queue(helper)
 
     def _queue(self, function: Any) -> None:
+        """Have a function visited later, once."""
         if id(function) not in self._seen:
             self._seen[id(function)] = function
             self._pending.append(function)
 
     def _visit_function(self, function: Any, is_called: bool) -> None:
+        """Follow each outer name that a function mentions and, if it `is_called`, its computed defaults."""
         self._in_python = not isinstance(function, self._jit.JITFunction)
         self.reads.runs_python |= self._in_python
         python = function.fn if triton.is_jit(function) else function
@@ -239,6 +247,7 @@ class _Walk:
         return any(kind.__module__.startswith("triton.") for kind in type(value).__mro__)
 
     def _take_default(self, function: Any, name: str, spelling: str, value: Any) -> None:
+        """Note a parameter's computed default, unless it is the dtype that it spells. An object is a doubt."""
         label = f"the default of {name} in {function.__name__}"
         if not is_plain(value):
             self.doubt(f"{label} is a {type(value).__name__}")
@@ -311,6 +320,7 @@ class _Walk:
         return guard
 
     def _note(self, label: str, text: str) -> None:
+        """Add plain data that Triton's key leaves out to `reads.unkeyed`."""
         self._texts.setdefault(label, set()).add(text)
         self.reads.unkeyed[label] = text
 
@@ -335,6 +345,7 @@ class _Walk:
         return getattr(math, str(getattr(value, "__name__", "")), None) is value or self._is_tritons(value)
 
     def _is_tritons(self, value: Any) -> bool:
+        """Return whether this is one of Triton's own functions or classes, or a constant of its C++."""
         if not callable(value):
             return type(value).__module__.startswith("triton._C")
         return str(getattr(value, "__module__", "")).startswith("triton") and is_stock(value)
@@ -375,6 +386,7 @@ class _Walk:
         return getattr(triton.if_imported("language.extra.libdevice"), name, ABSENT) is value
 
     def _take_object(self, label: str, guard: Guard) -> None:
+        """Doubt a value that the front end gets whole, and guard all that it leads to."""
         guard.used_whole = True
         self.doubt(f"{label} is a {type(guard.seen).__name__}")
         self._explore(guard.seen)
@@ -456,10 +468,12 @@ def _is_called_unnamed(name: str, method: Any) -> bool:
 
 
 def _extended(label: str, kind: str, step: Any) -> str:
+    """Return a label with one more step: `label.step` or `label[step]`."""
     return f"{label}.{step}" if kind == "attribute" else f"{label}[{step!r}]"
 
 
 def _step(value: Any, kind: str, step: Any) -> Any:
+    """Return an attribute or item of a value, or `ABSENT` if that fails or the step is a `get`."""
     try:
         return getattr(value, step) if kind == "attribute" else value[step] if kind == "item" else ABSENT
     except Exception:  # as it would for the kernel

@@ -36,6 +36,7 @@ def pressure(ttgir: str) -> float | None:
 
 
 def _attribute(ttgir: str, name: str) -> int:
+    """Return the number in a module attribute such as `ttg.num-warps`, or 0 if there is none."""
     found = re.search(rf'"ttg\.{name}" = (\d+)', ttgir)
     return int(found[1]) if found else 0
 

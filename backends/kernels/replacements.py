@@ -65,6 +65,7 @@ class _Owner:
         return found
 
     def _is_foreign(self, name: str, value: Any) -> bool:
+        """Return whether the attribute `name` holds something other than what Triton put there."""
         kind = type(value)
         if kind is types.FunctionType and not hasattr(value, "__wrapped__"):  # by far the most frequent
             if value.__name__ == name and value.__globals__.get("__name__") == self._module:
@@ -104,6 +105,7 @@ class _Owner:
         return self._source_has(rf"\bdef {name}\(")
 
     def _source_has(self, pattern: str) -> bool:
+        """Return whether the source file of this module matches the pattern."""
         file = getattr(sys.modules[self._module], "__file__", None) or ""
         return file.endswith(".py") and bool(re.search(pattern, "".join(linecache.getlines(file))))
 
@@ -146,6 +148,7 @@ def _home(value: Any) -> str:
 
 
 def _owners_in(name: str, module: Any) -> list[_Owner]:
+    """Return a module and the classes that it defines, other than enums, each ready to be searched."""
     members = list(vars(module).values())
     classes = [each for each in members if isinstance(each, type) and each.__module__ == name]
     return [_Owner(each, name) for each in (module, *classes) if not isinstance(each, enum.EnumMeta)]
@@ -171,6 +174,7 @@ class _Search:
         return found
 
     def _list_owners(self) -> None:
+        """Add the modules that have been loaded since. One that is still being imported is left for the next time."""
         modules = sys.modules.copy()
         count = len(modules)
         for name in modules:

@@ -43,6 +43,7 @@ def machine_code(elf: bytes) -> list[bytes]:
 
 
 def _sections(elf: bytes) -> dict[bytes, memoryview]:
+    """Return the sections of a 64-bit ELF file, by name."""
     (table,), (step, count, names) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<3H", elf, 58)
     headers = [struct.unpack_from("<I20xQQ", elf, table + index * step) for index in range(count)]
     found = {}
@@ -70,6 +71,7 @@ def _of_cubin(sections: dict[bytes, memoryview]) -> tuple[int, int, bool]:
 
 
 def _attributes(section: memoryview, wanted: int) -> Iterator[memoryview]:
+    """Yield the body of each attribute with the number `wanted` in a cubin's `.nv.info` section."""
     at = 0
     while at < len(section):
         form, attribute, size = struct.unpack_from("<BBH", section, at)

@@ -92,6 +92,10 @@ def changed_knobs(sources: Iterable[ValueSource]) -> list[Entry]:
 
 
 def _take(backend: str | None) -> list[Entry]:
+    """Return the knobs that affect compiles and are off their default, marked where Triton sees another value.
+
+    An invalid knob raises, unless it belongs to another backend.
+    """
     global _watched
     slots = registry.slots()
     if _watched[0] is not slots:

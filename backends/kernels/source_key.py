@@ -66,6 +66,7 @@ class SourceKey:
 
     @property
     def may_have_former_hashes(self) -> bool:
+        """Whether stock Triton or an earlier knobs could have stored this variant under another hash."""
         return not self.is_direct or bool(self.reads.unkeyed) or self.reads.skipped_a_global
 
     @functools.cached_property
@@ -83,6 +84,7 @@ class SourceKey:
 
     @property
     def has_output(self) -> bool:
+        """Whether the front end has run for this key already."""
         return self._output is not None
 
     def output(self) -> Output:
@@ -161,6 +163,7 @@ def with_values(stock_hash: str, values: dict[str, str]) -> str:
 
 
 def _doubt_about(src: triton.Source) -> str:
+    """Return why this source object rules out a direct key, or "" if it does not."""
     if not replacements.is_stock(type(src)) or vars(src).keys() & {"hash", "make_ir"}:
         return "its source is no plain ASTSource"
     for position, *_ in src.constants:  # Triton's hash does not say which arguments the constants are for.

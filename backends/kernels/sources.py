@@ -178,6 +178,7 @@ def _is_singleton(node: ast.AST) -> bool:
 
 
 def _is_literal(node: ast.AST) -> bool:
+    """Return whether an expression names no variable, so that the source alone tells its value."""
     if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("constexpr"):
         return all(map(_is_literal, node.args))
     return not any(isinstance(each, ast.Name) and each.id != "float" for each in ast.walk(node))

@@ -11,6 +11,7 @@ _NAME = re.compile(r"sm([5-9]\d|[12]\d\d)|gfx(9|1\d)[0-9a-f]{2}|cpu")
 
 
 def name_of(backend: str, arch: object) -> str:
+    """Return a target's usual name, such as sm90, from Triton's backend and architecture."""
     return f"sm{arch}" if backend == "cuda" else str(arch if backend == "hip" else backend)
 
 

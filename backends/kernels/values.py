@@ -87,6 +87,7 @@ class Describer:
             self._open.pop()
 
     def _compound(self, value: Any) -> str:
+        """Return the text of a value that is not plain: a container, function, class, module or other object."""
         text, kind = self.text, type(value)
         if isinstance(value, self._constexpr):
             return text(value.value)
@@ -127,6 +128,7 @@ class Describer:
         return f"{kind.__name__}{items}{self._members(value)}"
 
     def _members(self, value: Any, *also: str) -> str:
+        """Return the text of `members`, as `[name=text, ...]`."""
         return "[" + ", ".join(f"{name}={self.text(each)}" for name, each in self.members(value, *also).items()) + "]"
 
     def members(self, value: Any, *also: str) -> dict[str, Any]:
@@ -155,6 +157,7 @@ class Describer:
         return self._repr_is_whole(value)
 
     def _repr_is_whole(self, value: Any) -> bool:
+        """Return whether a value's `repr` shows all that code could read of it."""
         kind = type(value)
         if kind in PLAIN or isinstance(value, self._dtype):
             return True
@@ -228,15 +231,18 @@ _LOOKS_OTHERWISE = re.compile(r"None|True|False|inf|nan|b['\"].*|\d[\d.e+]*|(u?i
 
 
 def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
+    """Return the fields of a dataclass's instance; none for any other value."""
     return dataclasses.fields(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else ()
 
 
 def _is_generated(value: Any) -> bool:
+    """Return whether a function has no source file, as with those that `dataclasses` writes."""
     function = python_function(value)
     return function is not None and function.__code__.co_filename.startswith("<")
 
 
 def _is_handwritten(method: Any) -> bool:
+    """Return whether the program's author wrote this method, and no library or generator did."""
     return not (_is_generated(method) or is_library(method))
 
 

@@ -17,6 +17,7 @@ _NATIVE = Path(__file__).resolve().parent / "native"
 
 
 def _request() -> Request:
+    """Return the request that builds the C module."""
     source = (_NATIVE / "module.c").read_text(encoding="utf-8")
     return make_request("knobs_launch", [_NATIVE], (), (), ["-O2"], "c", source=source).with_run_path()
 

@@ -29,6 +29,8 @@ def names_for(kernel: Any) -> Names:
 
 
 class DtypeTexts(dict[Any, str]):
+    """Maps each dtype to its `str`, which is worked out once."""
+
     def __missing__(self, dtype: Any) -> str:
         return self.setdefault(dtype, str(dtype))
 

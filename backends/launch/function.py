@@ -104,6 +104,7 @@ def _is_like_a_tensor(kind: type) -> bool:
 
 
 def _is_descriptor(kind: type) -> bool:
+    """Return whether a type is one of Triton's tensor descriptors."""
     is_tritons = kind.__module__.startswith("triton.") and kind.__name__.startswith("TensorDescriptor")
     return is_tritons and dataclasses.is_dataclass(kind)
 
@@ -132,6 +133,7 @@ class OwnRules(dict[type, Any]):
 
 
 def _rule(backend: type, kind: str) -> Any:
+    """Return a backend's own rule for specialising a "tensor" or an "int", or `None` if it has only Triton's."""
     for name, more in (("get_arg_specialization", (kind,)), (f"get_{kind}_specialization", ())):  # the second from 3.6
         if hasattr(backend, name) and getattr(backend, name).__module__ != "triton.backends.compiler":
             return lambda backend, value: getattr(backend, name)(value, *more, align=True)

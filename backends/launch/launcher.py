@@ -42,6 +42,7 @@ class Variant(NamedTuple):
 
 @functools.lru_cache(8)
 def _is_known(python: FunctionType) -> bool:
+    """Return whether this is NVIDIA's or AMD's `__call__`, and uses only the names that we know."""
     return python.__globals__.get("__name__") in _MODULES and names_in(python.__code__) <= set(LAUNCHER.split())
 
 

@@ -40,5 +40,6 @@ def _keys_read(code: CodeType) -> tuple[str, ...] | None:
 
 
 def _is_lookup(key: dis.Instruction, use: dis.Instruction | None = None) -> bool:
+    """Return whether these two instructions subscript a value by a constant text."""
     subscripts = use is not None and (use.opname == "BINARY_SUBSCR" or (use.opname, use.argrepr) == ("BINARY_OP", "[]"))
     return subscripts and key.opname == "LOAD_CONST" and type(key.argval) is str

@@ -49,6 +49,7 @@ class Run:
         return steps(lambda kernel, /, *args, **kwargs: self._onward(kernel, args, kwargs), kernel, *args, **kwargs)
 
     def _onward(self, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Pass a launch to the C half if that stands in for this method; any other call to Triton's own `run`."""
         path = self.path
         if path.run is not None and path.known[self.number] is not None and not kwargs.get("warmup", True):
             return path.run(kernel, args, kwargs, self.number)
@@ -110,7 +111,10 @@ class ShortPath:
         self._take(building.here)
 
     def _take(self, get: Callable[[], Any]) -> None:
-        """Start to use the C half that `get` gives. `get` gives `None` if that is not there yet."""
+        """Start to use the C half that `get` gives. `get` gives `None` if that is not there yet.
+
+        If it fails, the next launch gives the short path up.
+        """
         try:
             if self._native is not None:
                 return
@@ -126,6 +130,10 @@ class ShortPath:
             self.has_failed, self.launch = True, self._give_up_and_launch
 
     def _next_step(self) -> Any:
+        """Return the C module if it can be had now; or else `None`, perhaps after starting its build elsewhere.
+
+        Where no other process can build it, this thread does.
+        """
         from knobs.backends.launch import building
 
         if self._build is not None:
@@ -145,6 +153,7 @@ class ShortPath:
         self._build, self._launches, self._loading = None, 0, threading.Lock()
 
     def _count_and_launch(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> Any:
+        """Launch by Triton's own way. At the second launch look for the C half, and later have it built."""
         self._launches += 1
         is_due = self._launches == LAUNCHES_BEFORE_LOOKING or self._launches >= LAUNCHES_BEFORE_BUILDING
         if is_due and (self._build is None or self._build.has_ended()) and self._loading.acquire(blocking=False):
@@ -155,5 +164,6 @@ class ShortPath:
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
     def _give_up_and_launch(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> Any:
+        """Remove the short path's patches, and launch by Triton's own way."""
         self._give_up()
         return kernel.run(*args, grid=grid, warmup=False, **kwargs)

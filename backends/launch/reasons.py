@@ -20,6 +20,8 @@ _WORDS = {
 
 
 class _Said(set[Any]):
+    """The reasons that have been logged for a kernel. A copy of the kernel starts without them."""
+
     def __reduce__(self) -> Any:
         return UNSHARED
 

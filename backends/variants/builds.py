@@ -19,6 +19,8 @@ INSTALLED = "installed"
 
 
 class Build(NamedTuple):
+    """One build of Triton: its version, and the start of the digest of its files."""
+
     version: str
     digest: str = ""
     """Empty for an entry that stock Triton wrote, which tells only the version."""
@@ -33,6 +35,7 @@ class Build(NamedTuple):
         return f"{self.version} (build {self.digest})" if self.digest else self.version
 
     def is_installed(self) -> bool:
+        """Return whether this is the installed Triton. Without a digest, only the version is compared."""
         same_version = self.version == Build.parse(release.full_version() or "").version
         return same_version and (not self.digest or self == _installed())
 

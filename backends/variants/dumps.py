@@ -25,6 +25,7 @@ class AlsoByName:
         return getattr(self._manager, name)
 
     def put(self, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        """Write a file through the dump manager, and return its path. A failure of the copy is only a warning."""
         data = data if isinstance(data, bytes) else str(data)
         path = self._manager.put(data, filename, *args, **kwargs)
         try:
@@ -38,6 +39,7 @@ class AlsoByName:
         return path
 
     def _copy(self, data: bytes, filename: str) -> None:
+        """Write a file to the variant's own folder, which is named at the first call."""
         if not self._folder:
             kernel = filename.rpartition(".")[0]
             variant = folder_name(gather(kernel, self._call), key_of(self._call.hash))

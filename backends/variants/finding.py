@@ -63,6 +63,7 @@ def only(entries: Sequence[Listed], asked: str) -> Variant:
 
 
 def _read(entry: Listed) -> Variant:
+    """Read an entry's variant. Raises `KnobError` if it is damaged, newer or unreadable."""
     try:
         return variant.read(*entry)
     except (Damaged, NewerFormat, OSError) as error:

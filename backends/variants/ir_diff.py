@@ -41,6 +41,8 @@ _DEFINES = re.compile(r"(?:, %[\w$.-]+)*(?::\d+)? = |: ")
 
 
 class _Line(NamedTuple):
+    """One line of IR, split into what counts in a comparison and the names that do not."""
+
     text: str
     shape: str
     """The text without its names."""
@@ -55,6 +57,7 @@ def without_locations(data: bytes, stage: str) -> list[str]:
 
 
 def _lines(data: bytes, stage: str) -> list[_Line]:
+    """Parse a stage into its lines, without locations."""
     name, lines, defined = re.compile(_NAMES.get(stage, _VALUE)), [], Counter[str]()
     for text in without_locations(data, stage):
         names = []
@@ -77,6 +80,7 @@ def _alike(old: list[_Line], new: list[_Line], aligned: Iterator[tuple[int, int]
 
 
 def _differ(old: bytes, new: bytes, stage: str) -> bool:
+    """Return whether two files of a stage differ in more than locations and names; binaries, in their code."""
     if old == new:
         return False
     if stage in stages.BINARIES:

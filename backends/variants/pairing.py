@@ -29,16 +29,20 @@ class Pair(NamedTuple):
         return (self.before.made_of, self.after.made_of) if noted else (self.before.plain, self.after.plain)
 
     def changes(self) -> list[Change]:
+        """Return what differs between the ingredients of the two variants' keys."""
         return changes.between(*self.ingredients())
 
     def amounts(self, resource: str) -> tuple[int | None, int | None]:
+        """Return how much of a resource the old and the new variant use. `None` stands for not known."""
         return getattr(self.before.resources, resource), getattr(self.after.resources, resource)
 
     def rise(self, resource: str) -> int:
+        """Return how much more of a resource the new variant uses; 0 if either amount is not known."""
         before, after = self.amounts(resource)
         return 0 if before is None or after is None else after - before
 
     def rises(self, among: Collection[str] = RESOURCES) -> list[str]:
+        """Return the resources, of those `among`, of which the new variant uses more."""
         return [resource for resource in RESOURCES if resource in among and self.rise(resource) > 0]
 
     def harm(self, watched: Collection[str]) -> tuple[float, ...]:
@@ -52,6 +56,8 @@ class Pair(NamedTuple):
 
 
 class Paired(NamedTuple):
+    """The variants of two caches: those that have a counterpart, and those that only one side has."""
+
     pairs: list[Pair]
     only_before: list[Variant]
     only_after: list[Variant]
@@ -116,6 +122,7 @@ def _same_options(pair: Pair) -> bool:
 
 
 def _distance(old: Ingredients, new: Ingredients) -> Iterable[int]:
+    """Yield how many ingredients differ in each table, the weightiest first."""
     yield old.module != new.module
     for table in ("hints", "globals", "functions", "knobs", "variables", "system", "options"):
         yield len(getattr(old, table).items() ^ getattr(new, table).items())
@@ -128,10 +135,12 @@ class _Outline(NamedTuple):
     words: Counter[str]
 
     def distance(self, other: _Outline) -> int:
+        """Return the number of operations and constants that only one of the two has."""
         return ((self.words - other.words) + (other.words - self.words)).total()
 
 
 def _outline(variant: Variant) -> _Outline:
+    """Read a variant's first IR, and return its outline."""
     files = variant.files()
     text = "\n".join(ir_diff.without_locations(files.get("ttir") or files.get("ttgir", b""), "ttir"))
     header = "".join(re.findall(r"tt\.func public .*", text))

@@ -13,10 +13,12 @@ BINARIES = ("cubin", "hsaco", "so")
 
 
 def names(variant: Variant) -> list[str]:
+    """Return the names of a variant's stages, with `sass` if it has a cubin."""
     return [*variant.stages, *["sass"] * ("cubin" in variant.stages)]
 
 
 def content(variant: Variant, stage: str) -> bytes:
+    """Return the bytes of one stage. `sass` runs nvdisasm. Raises `KnobError` for a stage that the variant lacks."""
     known = names(variant)
     if stage not in known:
         hint = did_you_mean(stage, known)
@@ -28,6 +30,7 @@ def content(variant: Variant, stage: str) -> bytes:
 
 
 def _disassembled(cubin: bytes) -> bytes:
+    """Run nvdisasm on a cubin, and return its SASS. Raises `KnobError` if that fails."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

@@ -22,6 +22,8 @@ _RESULTS = ("hash", "name", "target", "triton_version", "shared", "tensordesc_me
 
 
 class Variant(NamedTuple):
+    """A cached kernel: what its key was made of, what it uses of a GPU, and where it lies."""
+
     kernel: str
     key: str
     target: str
@@ -89,6 +91,7 @@ def read(store: Store, key: str, kernel: str) -> Variant:
 
 
 def _load(store: Store, key: str, kernel: str) -> Entry:
+    """Return a kernel's checked entry with its notes. Raises `FileNotFoundError` if it is gone, or `Damaged`."""
     entry = store.load(key, f"{GROUP}{kernel}.json", notes=True)
     if entry is None:
         raise FileNotFoundError(f"{store.folder(key)} was removed while it was being read.")
@@ -96,10 +99,12 @@ def _load(store: Store, key: str, kernel: str) -> Entry:
 
 
 def _by_stage(entry: Entry) -> dict[str, bytes]:
+    """Return an entry's files by their suffix, without the metadata."""
     return {name.rpartition(".")[2]: data for name, data in entry.files.items() if not name.endswith(".json")}
 
 
 def _from_metadata(kernel: str, target: str, metadata: dict[str, Any]) -> Ingredients:
+    """Return the few ingredients that Triton's own metadata tells."""
     texts = {name: str(value) for name, value in metadata.items() if name not in _RESULTS}
     return Ingredients(kernel, "", *({} for _ in Ingredients._fields[2:]))._replace(
         options={name: text for name, text in texts.items() if not name.isupper()},
@@ -110,6 +115,7 @@ def _from_metadata(kernel: str, target: str, metadata: dict[str, Any]) -> Ingred
 
 
 def _typed(table: Table) -> dict[str, Any]:
+    """Return a table with each text that spells a number, a boolean or `None` turned into that."""
     return {name: _value(text) for name, text in table.items()}
 
 

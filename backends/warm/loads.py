@@ -32,14 +32,15 @@ _undecided: dict[tuple[str, str], list[Fetch]] = {}  # by the warning and the ke
 _HELPERS = ("/knobs", "/knobs/__main__.py", "/compile_worker/__main__.py")
 
 
-def _forget() -> None:
+def _forget_in_child() -> None:
+    """Drop the parent's preloads in a forked child. They stay alive, so that none of their kernels is unloaded."""
     _parents.extend(preloads)
     preloads.clear()
     _begun.clear()
     _undecided.clear()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def begin(path: str, winners: bool, at_launch: bool) -> Preload:
@@ -72,7 +73,10 @@ def follow_the_knob() -> None:
 
 
 def handles_for(kernel: triton.CompiledKernel, device: Any) -> Handles:
-    """Return the device handles of the kernel's preloaded copy, or `{}` if the caller has to load it."""
+    """Return the device handles of the kernel's preloaded copy, or `{}` if the caller has to load it.
+
+    That load is warned of or refused with `KnobError`, as `runtime.on_load` says.
+    """
     follow_the_knob()
     name = getattr(kernel.src, "name", kernel.name)
     with rules.applied(name):

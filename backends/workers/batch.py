@@ -29,7 +29,7 @@ _working: set[Job] = set()  # the jobs that count towards the width, which a job
 _seconds_lost = 0.0  # the seconds that workers would have saved so far
 
 
-def _forget() -> None:
+def _forget_in_child() -> None:
     """Reset the batches in a forked child, leaving their candidates to their launches."""
     global _changed
     _changed = threading.Condition()
@@ -40,7 +40,7 @@ def _forget() -> None:
         each.clear()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 @atexit.register
@@ -155,6 +155,7 @@ class Batch:
         self.cancel()
 
     def _pays(self, each: float) -> bool:
+        """Return whether workers would finish the unbegun jobs sooner, if each takes this many seconds."""
         return workers_pay(len(self._unbegun), self._width, each)
 
     def _compile_here(self) -> None:

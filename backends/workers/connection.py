@@ -42,11 +42,13 @@ def ask_the_caller(question: object) -> Any:
 
 
 def _send(kind: int, content: object) -> None:
+    """Send the caller one message of this kind."""
     data = pickle.dumps((kind, content))
     _caller.sendall(HEADER.pack(len(data)) + data)
 
 
 def _receive() -> Any:
+    """Wait for the caller's next message, and return it. Raises `EOFError` once the connection has closed."""
     header = _caller.recv(HEADER.size, socket.MSG_WAITALL)
     if not header:
         raise EOFError

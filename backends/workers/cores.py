@@ -47,13 +47,14 @@ def _take(core: int, stack: contextlib.ExitStack) -> bool:
 
 
 def _take_the_spare(stack: contextlib.ExitStack) -> bool:
+    """Try to hold this process's one turn that needs no core, until `stack` closes. Return whether that worked."""
     is_taken = _spare.acquire(blocking=False)
     if is_taken:
         stack.callback(_spare.release)
     return is_taken
 
 
-def _forget() -> None:
+def _forget_in_child() -> None:
     """Release, in a forked child, the cores that its parent holds."""
     global _spare
     _spare = threading.Lock()
@@ -61,4 +62,4 @@ def _forget() -> None:
         _held.pop().close()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget_in_child)

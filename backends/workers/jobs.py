@@ -86,6 +86,7 @@ class Job:
 
     @property
     def seconds(self) -> float:
+        """How long the compile has run, or ran; 0 before it begins."""
         return (self._ended or time.monotonic()) - self._began if self._began else 0.0
 
     def begin(self) -> None:
@@ -106,11 +107,13 @@ class Job:
             self._raise_if_past_a_limit(needs)
 
     def _raise_if_past_a_limit(self, needs: Needs) -> None:
+        """If these needs are past a limit, mark the job so and raise `OutOfResources` or `WouldSpill`."""
         if self.limits.error_for(needs) is not None:
             self.needs, self.is_past_a_limit = needs, True
             raise self.limits.error_for(needs)  # type: ignore[misc]
 
     def _recall(self, key: str) -> None:
+        """Raise if an earlier compile of this key was stopped for needs that are past this job's limits too."""
         if self.limits != NO_LIMITS:
             self._raise_if_past_a_limit(limits.recall(key))
 
@@ -182,6 +185,7 @@ class _Judging:
         return getattr(self._manager, name)
 
     def put(self, data: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        """Store a file. Raise if the job was cancelled, or if the file is a TTGIR that is past a limit."""
         self._job.check()
         path = self._manager.put(data, filename, *args, **kwargs)  # first, since it may find the key outdated
         if filename.endswith(".ttgir"):
@@ -206,6 +210,11 @@ class _Delegating(_Judging):
         self._stack, self._shared, self._pause, self._resume = stack, shared, pause, resume
 
     def get_group(self, filename: str) -> Any:
+        """Return the cached files.
+
+        At a miss, end the compile with a worker's files by raising `Delivered`. If no worker can make them, return the
+        miss, so that this thread compiles.
+        """
         self._job.check()
         self._call.waiting = self._waiting
         group = self._manager.get_group(filename)
@@ -223,6 +232,7 @@ class _Delegating(_Judging):
         return group
 
     def _waiting(self) -> None:
+        """Start the job's clock, and give its turn to another job while someone else has the kernel's lock."""
         self._job.begin()
         self._pause()
 

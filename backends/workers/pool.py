@@ -37,6 +37,7 @@ class Pool:
 
     @property
     def running(self) -> bool:
+        """Whether the process that forks workers has been started, and the pool not closed since."""
         return self._server is not None
 
     def call(
@@ -95,6 +96,7 @@ class Pool:
             self._running_server()
 
     def _running_server(self) -> Server:
+        """Return the process that forks workers, and start it if need be. The caller holds the lock."""
         server = self._server
         if server is None:
             server = self._server = Server(self._variables)
@@ -103,6 +105,7 @@ class Pool:
         return server
 
     def _start_watching(self, server: Server) -> None:
+        """Start the thread that runs `_watch`. If that fails, close the pool and raise `Unavailable`."""
         try:
             threading.Thread(target=self._watch, args=(server, self._closed), name="knobs", daemon=True).start()
         except RuntimeError as error:
@@ -123,6 +126,7 @@ class Pool:
             self._close()
 
     def _close(self) -> None:
+        """End the server and the idle workers. The caller holds the lock."""
         self._closed.set()
         server, self._server = self._server, None
         if server is not None:
@@ -151,16 +155,19 @@ def shared(variables: Mapping[str, str]) -> Pool:
 
 
 def is_running() -> bool:
+    """Return whether any of the shared pools has started its process."""
     return any(pool.running for pool in list(_shared.values()))
 
 
 @atexit.register
 def close() -> None:
+    """End the workers of all shared pools."""
     while _shared:
         _shared.popitem()[1].close()
 
 
 def _disown() -> None:
+    """Drop every pool in a forked child, and leave its workers to the parent."""
     while _pools:
         _pools.pop().disown()
     _shared.clear()

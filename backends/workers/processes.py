@@ -35,7 +35,7 @@ class Lost(Exception):
 
 
 class Hung(Lost):
-    pass
+    """The worker did not answer within the call's timeout."""
 
 
 class Answer(NamedTuple):
@@ -60,6 +60,7 @@ def _last_line(file: IO[bytes]) -> list[str]:
 
 
 def _sockets(timeout: float) -> tuple[socket.socket, socket.socket]:
+    """Return a connected pair: the parent's end, which has this timeout, and the child's, which blocks."""
     parent_end, child_end = socket.socketpair()
     parent_end.settimeout(timeout)
     child_end.settimeout(None)  # whatever the program has made the default
@@ -96,6 +97,7 @@ class Server:
             return self._answer(lambda: self._control.sendmsg([b"%d" % request], rights, socket.MSG_NOSIGNAL))
 
     def _answer(self, send: Callable[[], object]) -> int:
+        """Call `send`, and return the number that answers. After one fault, every call raises `Unavailable`."""
         if not self._fault:
             try:
                 send()
@@ -106,6 +108,7 @@ class Server:
         raise Unavailable(self._fault)
 
     def close(self) -> None:
+        """End the process and its workers, by closing its socket and then by killing it."""
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         with self._lock:

@@ -22,6 +22,7 @@ _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 
 def _local_ranks() -> int:
+    """Return the number of the job's ranks on this host, as its launcher's variables say; or else 1."""
     counts = (re.match(r"[1-9]\d{0,5}", environ.getenv(name) or "") for name in _LOCAL_RANKS)
     return next((int(count[0]) for count in counts if count), 1)
 
@@ -52,6 +53,7 @@ def _cores_of_the_job() -> int:
 
 
 def _spare_descriptors() -> int:
+    """Return how many more files this process may open, less a reserve for the program."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         return limit - len(os.listdir("/proc/self/fd")) - _DESCRIPTORS_FOR_THE_PROGRAM
@@ -101,6 +103,7 @@ def _number(path: Path, after: str = "") -> float:
 
 
 def _text(path: Path) -> str:
+    """Return a file's text, or "" if it cannot be read."""
     with contextlib.suppress(OSError):
         return path.read_text()
     return ""

@@ -36,15 +36,18 @@ class _Collector:
         self.has_begun = False
 
     def manager(self, call: compiling.Compile, manager: Any) -> _Collector:
+        """Keep the compile, and return this object in place of its cache manager."""
         self._call = call
         return self
 
     def get_group(self, filename: str) -> None:
+        """Report a miss. End the compile if its key here is not the one that was asked for."""
         if self._call.hash != self._key:
             raise _Done(Reply(refusal="a worker finds another key for it"))
         self.has_begun = True
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        """Keep a file in memory. After the TTGIR, if there are limits, ask the caller whether to go on."""
         self._files[filename] = data if isinstance(data, bytes) else str(data).encode()
         if filename.endswith(".ttgir") and self._limits is not None:
             digest = hashlib.sha256(self._files[filename]).hexdigest()
@@ -54,9 +57,11 @@ class _Collector:
         return filename
 
     def get_file(self, filename: str) -> str:
+        """End the compile with a refusal, since no file has been written."""
         raise _Done(Reply(refusal="the compile reads its own files back from the cache"))
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
+        """Store nothing. End the compile with a refusal if a tool has changed meanwhile."""
         if self._call.outdated:
             raise _Done(Reply(refusal="a tool changed during the compile"))
 
@@ -96,6 +101,7 @@ def _take_over(request: Request) -> None:
 
 
 def _compile(request: Request, collector: _Collector) -> None:
+    """Call `triton.compile` for a request, with a driver for an absent GPU. The collector ends it by `_Done`."""
     if request.target.backend != "cpu":  # A stage may ask the driver for its target.
         triton.drivers().set_active(AbsentDevice(request.target))
     source = request.source if isinstance(request.source, str) else front_end.source_from(*request.source)

@@ -38,6 +38,7 @@ class _Side(NamedTuple):
 
 
 def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    """Parse the value of `--timeout` into seconds, or `None` if it is not given."""
     try:
         seconds = None if text is None else parse_duration(text)
     except ValueError:
@@ -147,6 +148,7 @@ def _report(number: int, label: str, outcome: runs.Outcome) -> None:
 
 
 def _print(finding: Finding, line: str, hunt: Hunt, as_json: bool) -> None:
+    """Print what the bisection found, and `line`, the command that reproduces it."""
     names = list(dict.fromkeys(setting.slot.name for setting in finding.knobs))
     if as_json:
         found = {"knobs": names, "kernels": finding.kernels, "set": finding.assignments, "command": line}

@@ -107,6 +107,7 @@ def _store(path: str) -> Store:
 
 
 def _count(number: int) -> str:
+    """Return a count with its noun: `1 variant`, `2 variants`."""
     return output.counted(number, "variant")
 
 
@@ -209,6 +210,7 @@ def _labels(everything: list[Variant]) -> dict[str, str]:
 
 
 def _print_pairs(pairs: list[Pair], first: dict[str, str | None], label: dict[str, str]) -> None:
+    """Print the table of the pairs that differ, and the totals. By key, `first` has the first stage that differs."""
     reasons = Counter(
         each.text for pair in pairs for each in pair.changes() if each.kind in ("triton", "tools", "knob")
     )

@@ -57,4 +57,5 @@ def command(name: str, kernel: str | None, as_json: bool) -> None:
 
 
 def _value(knob: Declaration[Any, Any], source: ShownSource) -> Styled:
+    """Return the cell that shows a source's value: its text, `-` or `invalid`."""
     return Styled("invalid", "bad") if source.error else Styled(report.as_text(knob, source.value) or "-", "bold")

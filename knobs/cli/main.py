@@ -49,6 +49,7 @@ class _Commands(click.Group):
 
 
 def _print_our_warnings_plainly() -> None:
+    """Replace `warnings.showwarning`, so that a `KnobWarning` is one line without a file name."""
     original = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

@@ -49,6 +49,7 @@ def complete_knob(ctx: click.Context, param: click.Parameter, start: str) -> lis
 
 
 def _complete_profile(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    """Complete a profile's name, from the named settings files or else the nearest."""
     from knobs.sources import discover, files
 
     named = ctx.meta.get(_CHOICES, {}).get("settings_file") or [discover.nearest(pass_over=True)]
@@ -109,6 +110,7 @@ def with_settings(command: click.Command) -> click.Command:
 
 
 def _command_name() -> str:
+    """Return the name of the running subcommand, such as `cache ls`."""
     context = click.get_current_context()
     return context.command_path.removeprefix(context.find_root().command_path).strip()
 

@@ -32,6 +32,7 @@ class Styled(NamedTuple):
 
 
 def _has_colour(stream: TextIO) -> bool:
+    """Return whether to print colour: on a terminal, unless NO_COLOR or FORCE_COLOR decides."""
     if getenv("NO_COLOR"):
         return False
     return bool(getenv("FORCE_COLOR")) or (stream.isatty() and getenv("TERM") != "dumb")
@@ -90,6 +91,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Co
 
 
 def _cell(value: object) -> Styled:
+    """Return a value as a table's cell, on one line and safe to show. `None` is blank."""
     if not isinstance(value, Styled):
         value = Styled("" if value is None else str(value), "")
     return Styled(printable(value.text, keep=""), value.style)

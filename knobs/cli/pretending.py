@@ -48,6 +48,7 @@ def around(start: parent.Start, pretend: str | None, skip_launches: bool, max_sp
 
 
 def _run_and_report(start: parent.Start, card: Any, max_spills: int | None, variables: dict[str, str]) -> NoReturn:
+    """Run the program in a child, print the report on the card, and exit as it did; with 1 if a kernel failed."""
     from knobs.backends.pretend import findings, pretence
 
     def say(line: str) -> None:

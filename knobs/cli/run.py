@@ -43,7 +43,10 @@ def command(argv: tuple[str, ...], record: str | None, summary: bool, trace: str
 
 
 def environment(record: str | None = None) -> dict[str, str]:
-    """Return the program's variables, without what Python's start-up changed for its own sake."""
+    """Return the program's variables, without what Python's start-up changed for its own sake.
+
+    If a record is to be taken, this also checks or creates its file.
+    """
     from knobs.backends import start_dir
     from knobs.backends.bridge import children
 

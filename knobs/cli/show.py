@@ -54,6 +54,7 @@ def command(namespace: str | None, changed: bool, form: str | None, as_json: boo
 
 
 def _row(name: str, slot: Slot, top: ShownSource) -> list[object]:
+    """Return a knob's cells: its name, value, origin and variable."""
     value = Styled("invalid", "bad") if top.error else report.as_text(slot.knob, top.value) or Styled("-", "dim")
     origin = top.origin
     if origin == "file" and top.where:

@@ -24,6 +24,7 @@ def command() -> None:
 
 
 def _matching(results: Results, pattern: str | None) -> Results:
+    """Return the results of the kernels whose name matches the pattern; without one, all."""
     return {at: result for at, result in results.items() if fnmatch.fnmatchcase(at.kernel.name, pattern or "*")}
 
 
@@ -40,6 +41,7 @@ def _without_copies(results: Results) -> Results:
 
 
 def _row(address: Address, result: Result) -> dict[str, Any]:
+    """Return one result as `knobs tune ls --json` prints it."""
     from knobs.backends.autotune.results.model import described
 
     kernel = address.kernel
@@ -132,6 +134,7 @@ def export(file: str, preset: bool, pattern: str | None, as_json: bool) -> None:
 
 
 def _write_presets(file: str, results: Results) -> int:
+    """Add the results' winners to a preset file, and return how many were written."""
     from knobs.backends.autotune.presets import preset_file
     from knobs.backends.autotune.results import document, store
 

@@ -55,6 +55,7 @@ def read(entries: Sequence[Listed]) -> list[Variant]:
 
 
 def amount(number: int | None) -> str:
+    """Return a number as text, or `-` if it is not known."""
     return "-" if number is None else str(number)
 
 
@@ -76,6 +77,8 @@ def _in_natural_order(text: str) -> list[object]:
 
 
 def _print_kernels(variants: list[Variant]) -> None:
+    """Print a table of variants for each kernel."""
+
     def kernel(variant: Variant) -> tuple[str, str]:
         return variant.kernel, variant.made_of.module
 
@@ -99,6 +102,7 @@ def _print_kernels(variants: list[Variant]) -> None:
 
 
 def _print_one(variant: Variant) -> None:
+    """Print all that is known of one variant."""
     made_of = variant.made_of
     options = {name: text for name, text in made_of.options.items() if name in ("num_warps", "num_stages")}
     tables = {"constants": made_of.constants, "options": options | made_of.chosen}
@@ -119,6 +123,7 @@ def _print_one(variant: Variant) -> None:
 
 
 def _print_stage(variant: Variant, stage: str, as_json: bool) -> None:
+    """Print one stage of a variant. A binary stage raises `KnobError`, unless it goes to a file or pipe."""
     data = stages.content(variant, stage)
     if stage in stages.BINARIES and (as_json or sys.stdout.isatty()):
         raise KnobError(f"The stage {stage} is binary. Send it to a file, without --json: > {variant.kernel}.{stage}")

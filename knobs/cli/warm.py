@@ -75,6 +75,7 @@ def command(
 
 
 def _print(record: str, result: dict[str, Any]) -> None:
+    """Print the report: the counts by target, then the problems, the notes and the variants that do not fit."""
     columns = ("compiled", "present", "rejected", "failed")
     rows = [(target, *(counts[column] for column in columns)) for target, counts in result["targets"].items()]
     output.table(("target", *columns), rows, right=columns)

@@ -105,6 +105,7 @@ def _rows(entry: _Entry) -> list[tuple[object, ...]]:
 
 
 def _print_churn(churn: Churn) -> None:
+    """Print why a kernel keeps compiling or tuning, and what to do about it."""
     name = churn.kernel if churn.verb == "compiled" else _without_prefix(churn.kernel)
     cost = f"{churn.compiles} times ({output.duration(churn.seconds)})"
     output.echo("\n", Styled("churn: ", "warn"), Styled(name, "name"), f" {churn.verb} {cost} because {churn.cause}.")

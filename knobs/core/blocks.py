@@ -72,6 +72,7 @@ class Override:
             raise
 
     def _exit(self, *_: object) -> None:
+        """Close the block that this thread or task entered last. This is what `__exit__` calls."""
         entered = self._entered
         if len(entered) == 1:
             block = entered[0]
@@ -135,6 +136,7 @@ class Override:
         return prepared
 
     def _open(self, block: state.Block, prepared: Prepared) -> None:
+        """Begin `block`, and commit the prepared writes as its own."""
         raise NotImplementedError
 
     def _close(self, block: state.Block) -> None:
@@ -151,6 +153,7 @@ class Override:
             state.set_locals({slot: log for slot, log in logs.items() if log}, local.frozen)
 
     def __call__(self, function: F) -> F:
+        """Decorate a function, so that each of its calls runs in a new block like this one."""
         from knobs.core.decorating import decorate
 
         where = caller()
@@ -184,6 +187,7 @@ class Scope(Override):
                     slot._commit(write, block)
 
     def _close(self, block: state.Block) -> None:
+        """Undo the block's writes and the direct changes that it owns, and tell the observers."""
         scopes = state.scopes
         undone = False
         with state.lock:

@@ -38,6 +38,7 @@ _MAX_BYTES = 130_000  # Linux refuses to start a child with a variable of more t
 
 
 def require_fits_a_variable(text: str) -> None:
+    """Raise `Invalid` if the text has a NUL, or is too long for an environment variable."""
     if "\0" in text or len(text) > _MAX_TEXT or len(text.encode(errors="replace")) > _MAX_BYTES:
         fix = f"Use no NUL, and at most {_MAX_TEXT} characters in {_MAX_BYTES} bytes."
         raise Invalid("does not fit in a variable", fix)

@@ -36,6 +36,7 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: str) -> Stamp:
+    """Return the present stamp of the file at `path`. Raises `OSError`."""
     found = os.stat(path)
     return Stamp(found.st_dev, found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
@@ -58,8 +59,10 @@ def hash_file(path: str) -> str:
     digest = hashlib.sha256()
     descriptor = os.open(path, os.O_RDONLY)  # for a build's hundreds of headers, this takes half the time of `open`
     try:
-        while chunk := os.read(descriptor, 1 << 16):
+        chunk = os.read(descriptor, 1 << 16)
+        while chunk:
             digest.update(chunk)
+            chunk = os.read(descriptor, 1 << 16)
     finally:
         os.close(descriptor)
     return digest.hexdigest()

@@ -98,6 +98,7 @@ def _still(key: bytes, start: Seen, present: Seen) -> bool:
 
 
 def _restore(key: bytes, seen: Seen) -> None:
+    """Put a variable back as it was `seen`. Under a newer mirror, only the covered text changes."""
     raw, overwritten = seen
     if key in mirrors and mirrors[key][0] != overwritten:
         text, _, writers = mirrors[key]

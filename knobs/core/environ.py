@@ -86,6 +86,7 @@ def reported(write: Callable[..., None], key: Any, *text: Any) -> None:
 
 
 def _tell(key: bytes, raw: bytes | None) -> None:
+    """Tell each watcher of a variable's new text, which is `None` if it is unset."""
     for watcher in tuple(watchers.values()):
         watcher(key, raw)
 
@@ -145,6 +146,7 @@ class shown_briefly:
 
 
 def _write_native(key: bytes, raw: bytes | None) -> None:
+    """Set or unset a variable for C alone. `os.environ` does not change."""
     if raw is None:
         posix.unsetenv(key)
     else:

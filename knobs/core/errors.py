@@ -57,6 +57,7 @@ _INTERNAL_MODULES = ("knobs.", "contextlib.")
 
 
 def _is_internal(frame: FrameType) -> bool:
+    """Return whether a frame belongs to knobs or to `contextlib`."""
     return f"{frame.f_globals.get('__name__')}.".startswith(_INTERNAL_MODULES)
 
 

@@ -100,6 +100,7 @@ class Explanation:
 
     @property
     def overwritten(self) -> str | None:
+        """The variable's text at start-up, masked, if other code has changed it since; or else `None`."""
         slot = self._slot
         original = environ.at_startup(slot.knob.key) if slot._key else None
         texts = [mirrors.outside(slot._key, slot), *(write.text for write in slot._files)]

@@ -39,6 +39,7 @@ _latest = _Index(())
 
 
 def _index() -> _Index:
+    """Return the index of the registered knobs. It is made again after a namespace registers."""
     global _latest
     slots = registry.slots()
     if _latest.slots is not slots:

@@ -43,11 +43,13 @@ class HookChain(Generic[F]):
         self._proxy: Any = None
 
     def add(self, func: F) -> None:
+        """Add a function, unless the chain has it. The enclosing scope or `local` undoes that."""
         if not callable(func):
             raise KnobValueError(f"{func!r} cannot be added to a hook chain: it is not callable. Add a function.")
         self._change(func, True)
 
     def remove(self, func: F) -> None:
+        """Remove a function, if the chain has it. The enclosing scope or `local` undoes that."""
         self._change(func, False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -106,6 +108,7 @@ class HookChain(Generic[F]):
         return self._slot
 
     def _copy(self, slot: Slot) -> HookChain[F]:
+        """Return a new chain with the same functions, which belongs to `slot`."""
         copy: HookChain[F] = HookChain(self.reversed)
         copy.calls = list(self.calls)
         copy._slot = slot
@@ -123,6 +126,7 @@ def proxy_of(chain: HookChain[Any], make: Callable[[], Any] | None = None) -> An
 
 
 def _apply(calls: list[F], func: F, present: bool) -> None:
+    """Add `func` to the list or remove it, so that it is there exactly if `present`."""
     if present and func not in calls:
         calls.append(func)
     elif not present and func in calls:
@@ -130,6 +134,8 @@ def _apply(calls: list[F], func: F, present: bool) -> None:
 
 
 class _hook(env_base[SetType, GetType]):
+    """The base of knobs that hold a function, and so have no variable."""
+
     kind = "hook"
     optional = True
 
@@ -156,6 +162,7 @@ class env_hook_chain(_hook["F | HookChain[F] | None", "HookChain[F]"]):
         self.reversed = reversed
 
     def default_for(self, holder: Any) -> Any:
+        """Return the namespace's own chain, which is made at the first need."""
         slot = slot_of(holder, self)
         with state.lock:
             if slot._chain is None:

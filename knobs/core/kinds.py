@@ -39,6 +39,8 @@ BOOLEANS = {
 
 
 class _text(env_base[SetType, GetType]):
+    """The base of text knobs. An assigned `Path` becomes its text."""
+
     kind = "text"
 
     def check(self, val: Any) -> Any:
@@ -55,6 +57,8 @@ class env_str(_text[str, str]):
 
 
 class env_str_callable_default(env_str):
+    """Text whose default is what `default_factory` returns, at each read."""
+
     def __init__(self, key: str, default_factory: Callable[..., str], **options: Unpack[Options]) -> None:
         super().__init__(key, default_factory, **options)
         self.default_factory = default_factory
@@ -89,6 +93,8 @@ class env_secret(env_opt_str):
 
 
 class _boolean(env_base[SetType, GetType]):
+    """The base of boolean knobs. A variable may be 1, true, yes, on or y, or their opposites, in any letter case."""
+
     kind = "boolean"
 
     def from_env(self, val: str) -> Any:
@@ -228,6 +234,7 @@ class env_choice(env_base[T, T]):
         self._by_text = {str(getattr(choice, "value", choice)): choice for choice in self.choices}
 
     def _unknown(self, val: Any) -> Invalid:
+        """Return the complaint about a value that is none of the choices."""
         return Invalid(f"is not one of {', '.join(self._by_text)}", did_you_mean(str(val), self._by_text))
 
     def from_env(self, val: str) -> T:
@@ -296,6 +303,8 @@ class listing(env_base[SetType, list[str]]):
 
 
 class env_list(listing["Sequence[str]"]):
+    """A list of texts, written `a,b` or as a JSON array in the variable."""
+
     kind = "list"
 
 
@@ -310,6 +319,7 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
         self.type = type
 
     def from_env(self, val: str) -> Any:
+        """Import the class that `MODULE:CLASS` names, and return it. One that must not be tried stays text."""
         module, _, path = (part.strip() for part in val.partition(":"))
         if not module or not path:
             raise Invalid("is not of the form MODULE:CLASS", "Write it as package.module:ClassName.")
@@ -329,6 +339,7 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
         return self.from_env(val) if isinstance(val, str) else self._subclass(val)
 
     def transform(self, val: Any) -> Any:
+        """Return the class. For one that must not be tried, warn and return `None`."""
         if not isinstance(val, str):
             return val
         if untried.includes(val):
@@ -337,6 +348,7 @@ class env_class(env_opt_base["type[T] | str", "type[T]"]):
         return self.from_env(val)
 
     def _subclass(self, val: Any) -> Any:
+        """Return `val` if one of its base classes is named `type`. Raise `Invalid` otherwise."""
         if not any(base.__name__ == self.type for base in getattr(val, "__mro__", ())):
             raise Invalid(f"is not of type {self.type!r}", f"Name a class that inherits from {self.type}.")
         return val

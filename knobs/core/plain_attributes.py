@@ -30,6 +30,10 @@ def refuse_plain_attributes(cls: type) -> None:
 
 
 def _looks_like_a_setting(name: str, value: object, annotation: set[str]) -> bool:
+    """Return whether a class attribute is public data, and not code or a constant.
+
+    `annotation` has its type's words.
+    """
     if name.startswith("_") or annotation & {"ClassVar", "Final"} or callable(value) or hasattr(value, "__get__"):
         return False
     if value is None:  # Triton declares a hook this way, with the type of a function.

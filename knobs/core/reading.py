@@ -80,6 +80,7 @@ class Traceable(property):
         self._trace(lambda _: getattr(opaque, name))
 
     def _trace(self, getter: Callable[[Any], Any]) -> None:
+        """Give `torch.compile` this getter to trace. Python goes on calling the first one."""
         self.fget = getter
 
 

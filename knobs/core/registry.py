@@ -115,6 +115,7 @@ def slots(holder: Holder | None = None) -> tuple[Slot, ...]:
 
 
 def name_of(holder: Holder) -> str:
+    """Return the name under which a namespace is registered, or else that which its class gives it."""
     return holder._name
 
 
@@ -130,7 +131,7 @@ def variables(holder: Any) -> set[bytes]:
 
 
 def find(name: str) -> Slot:
-    """Return the slot of the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`."""
+    """Return the slot of the knob called `name`: either `cache.dir` or `TRITON_CACHE_DIR`. Raises `KnobNameError`."""
     prefix, dot, rest = str(name).partition(".")
     if dot:
         return namespace(prefix)._slot(rest)

@@ -63,6 +63,10 @@ def everything() -> list[Rule]:
 
 
 def _parse(raw: bytes) -> Iterator[Rule]:
+    """Yield the rules in the text of `KNOBS_KERNELS`.
+
+    Unknown knobs are passed over; any other fault warns and ends it.
+    """
     try:
         received = json.loads(raw)
         if received["version"] != 1:
@@ -86,6 +90,7 @@ def as_text(rules: Iterable[Rule]) -> str | None:
 
 
 def source_of(rule: Rule) -> ValueSource:
+    """Return a rule as a source of its knob's value."""
     return ValueSource(rule.slot, rule.origin, rule.write, rule.pattern)
 
 
@@ -247,6 +252,8 @@ def view_of(kernel: str) -> state.Locals | None:
     """Return the rules that a thread sees while it compiles or launches this kernel, or `None` if there are none.
 
     The answer is remembered, since each launch asks.
+
+    The kernel then counts as used, for the warning of patterns that matched nothing.
     """
     try:
         return _by_kernel[kernel]

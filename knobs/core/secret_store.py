@@ -41,7 +41,10 @@ def is_handle(text: bytes | None) -> bool:
 
 
 def conceal(secret: bytes) -> bytes:
-    """Return the handle of a secret. If no store can be written, only this process and its forks can reveal it."""
+    """Return the handle of a secret. If no store can be written, only this process and its forks can reveal it.
+
+    The first secret also starts a small shell process, the store's keeper.
+    """
     if is_handle(secret):
         return secret
     if secret not in _handles:
@@ -78,6 +81,7 @@ def _name(seed: bytes) -> str:
 
 
 def _has_open(process: str, name: str, descriptor: int) -> bool:
+    """Return whether a process, named as in `/proc`, has the store `name` open at this descriptor."""
     try:
         return name in os.readlink(f"/proc/{process}/fd/{descriptor}")
     except OSError:
@@ -103,6 +107,7 @@ def _own_store() -> tuple[str, int]:
 
 
 def _memory_file(name: str) -> int:
+    """Make a file in memory and return its descriptor, also on a Python that lacks `os.memfd_create`."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     import ctypes  # A Python that was built for old systems, as conda's and uv's can be, lacks that function.

@@ -259,6 +259,10 @@ class Slot:
     def _unlocked_sources(
         self, writes: tuple[Write, ...], files: tuple[Write, ...], raw: bytes | None
     ) -> Iterator[ValueSource]:
+        """Yield the sources in the order local, assigned, environment, file.
+
+        A rule comes before others of its origin.
+        """
         local = state.local_writes.get()
         rules = []
         log = None if local is None else local.get(self)
@@ -320,6 +324,7 @@ class Slot:
         return ValueSource(self, "default")
 
     def default(self) -> ValueSource:
+        """Return the default as a source."""
         return ValueSource(self, "default")
 
     def read(self) -> Any:

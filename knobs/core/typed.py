@@ -65,6 +65,7 @@ class env_typed(env_base[T, T]):
 
     @functools.cached_property
     def adapter(self) -> TypeAdapter[T]:
+        """The pydantic adapter that checks this type. Raises `KnobError` if pydantic cannot make one."""
         from pydantic import PydanticUserError, TypeAdapter
 
         try:
@@ -119,6 +120,7 @@ class env_typed(env_base[T, T]):
         return checked
 
     def _invalid(self, error: ValidationError) -> Invalid:
+        """Return pydantic's error as our own complaint, without a secret's value."""
         return Invalid(f"is not a valid {self.kind}", " ".join(complaints(error, secret=self.secret)))
 
     def transform(self, val: T) -> T:
@@ -169,6 +171,7 @@ def complaints(error: ValidationError, *, secret: bool) -> list[str]:
 
 
 def _unannotated(annotation: Any) -> Any:
+    """Return `T` for `Annotated[T, ...]`, and any other type as it is."""
     return annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation
 
 

@@ -25,17 +25,19 @@ class loading:
 
 
 def forget() -> None:
+    """Let every tool and class be tried again."""
     _files.clear()
 
 
 def includes(name: str) -> bool:
-    """Whether this tool or class must not be tried."""
+    """Whether this tool or class must not be tried. Within `loading`, asking is what marks it so."""
     if _loading:
         _files.setdefault(name, _loading[-1])
     return name in _files
 
 
 def message(subject: str, file: str) -> str:
+    """Return the sentence which says that `subject` is not tried, and how to allow it."""
     return f"{subject} is not tried, since this command runs no code of a file that it found. Add --file {file}."
 
 

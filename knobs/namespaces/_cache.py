@@ -33,6 +33,8 @@ def _in_triton_dir(name: str) -> Callable[[cache_knobs], str]:
 
 
 class _env_bucket_url(env_opt_str):
+    """The URL of a bucket: `s3://`, `gs://`, `az://` or `file://`, without a query or `..`."""
+
     def from_env(self, val: str) -> str:
         import re
 

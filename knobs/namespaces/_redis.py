@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class _env_redis_url(env_secret):
+    """The URL of a Redis server: `redis://`, `rediss://` or `unix://`. It is secret, since it may hold a password."""
+
     def from_env(self, val: str) -> str:
         from urllib.parse import urlsplit
 

@@ -27,7 +27,7 @@ def content(path: str) -> str:
     return content_digest(path)
 
 
-def _same(one: str, other: str) -> bool:
+def _is_same_file(one: str, other: str) -> bool:
     return one == other or os.path.realpath(one) == os.path.realpath(other)
 
 
@@ -39,7 +39,11 @@ class env_input(env_opt_path):
         self.bundled = bundled
 
     def key_text(self, val: Any, holder: Any) -> str | None:
-        return None if val is None or (self.bundled and _same(val, release.bundled(self.bundled))) else content(val)
+        return (
+            None
+            if val is None or (self.bundled and _is_same_file(val, release.bundled(self.bundled)))
+            else content(val)
+        )
 
 
 class env_inputs(env_path_list):
@@ -70,6 +74,7 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
 
     @property
     def default_path(self) -> str:
+        """The path of the tool that Triton bundles."""
         return release.bundled(f"backends/nvidia/bin/{self.binary}")
 
     def _inherited(self, holder: Any) -> str:
@@ -83,18 +88,20 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
         return self.default_path
 
     def _probe(self, path: str) -> NvidiaTool:
+        """Run the program at `path` with `--version`, and return it. Raises `Invalid` unless it is this tool."""
         from knobs.namespaces.tools import probe
 
         return probe(path, self.binary.partition("-")[0])[0]
 
     def _checked_path(self, path: str) -> str:
+        """Return the tool's absolute path, after running it unless it must not be tried. Raises `Invalid`."""
         from knobs.namespaces.tools import executable
 
         return executable(path) if untried.includes(path) else self._probe(path).path
 
     def chosen(self, path: str) -> str | None:
         """Return the checked path of a tool; `None` for the bundled tool, and with a warning for a broken one."""
-        if _same(path, self.default_path):
+        if _is_same_file(path, self.default_path):
             return None
         try:
             return self._checked_path(path)
@@ -110,6 +117,7 @@ class env_nvidia_tool(path_base["str | os.PathLike[str] | NvidiaTool", "NvidiaTo
         return path if path == self.default_path else self._checked_path(path)
 
     def transform(self, val: Any) -> NvidiaTool:
+        """Return the tool, or with a warning the bundled one if it is broken. Raises `KnobError` if neither works."""
         path = self.chosen(val) or self.default_path
         if path != self.default_path and untried.includes(path):
             untried.warn(path)

@@ -79,6 +79,7 @@ def _ask(path: str) -> tuple[str, str] | Invalid:
 
 
 def _located(path: str) -> str:
+    """Return a program's absolute path. A bare name is looked for on PATH."""
     return os.path.abspath(path if os.sep in path else shutil.which(path) or path)
 
 

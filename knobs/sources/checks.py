@@ -90,6 +90,7 @@ def _value(name: str) -> Any:
 
 
 def _is_set(name: str) -> bool:
+    """Return whether something gives the knob a valid value other than `None`."""
     return registry.find(name).top().origin != "default" and _value(name) is not None
 
 
@@ -176,6 +177,7 @@ def misspelt(names: Iterable[tuple[str, str]]) -> Iterator[Finding]:
 
 
 def _variables(slot: Slot) -> list[str]:
+    """Return every variable that can set a knob, former ones included."""
     return [key for key in (slot.knob.key, slot.knob.file_key, *slot.knob.old_keys) if key]
 
 
@@ -192,6 +194,7 @@ def misspelt_in(file: str) -> list[Finding]:
 
 
 def _letters(name: str) -> str:
+    """Return a name in upper case, without its underscores and dashes."""
     return name.upper().replace("_", "").replace("-", "")
 
 

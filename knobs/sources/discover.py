@@ -35,6 +35,7 @@ def nearest(*, pass_over: bool = False) -> str | None:
 
 
 def _candidates(folder: str) -> Iterator[str]:
+    """Yield a folder's settings files: `knobs.toml`, and then a `pyproject.toml` that has our table."""
     own = os.path.join(folder, "knobs.toml")
     project = os.path.join(folder, "pyproject.toml")
     if os.path.lexists(own):
@@ -44,6 +45,7 @@ def _candidates(folder: str) -> Iterator[str]:
 
 
 def _has_our_table(path: str) -> bool:
+    """Return whether a `pyproject.toml` has `[tool.knobs]`, even a faulty one."""
     from knobs.sources import toml
 
     problems: list[text.Problem] = []

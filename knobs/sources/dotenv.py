@@ -76,6 +76,7 @@ class _Inherited(_NoValue):
 
     @classmethod
     def of(cls, reason: _NoValue, line: int) -> _NoValue:
+        """Return the fault for whatever refers to the variable that failed on this line."""
         return reason if isinstance(reason, cls) else cls(f"depends on line {line}, whose variable {reason}")
 
 
@@ -113,7 +114,10 @@ def scan(file: str, text: str, problems: list[Problem]) -> Iterator[Assignment]:
     """Yield each variable that the text sets or may set. A line that is about no variable is added to `problems`."""
     line = 1
     start = end = count = 0
-    while match := _LINE.search(text, end):
+    while True:
+        match = _LINE.search(text, end)
+        if match is None:
+            return
         line += text.count("\n", start, match.start())
         start, end = match.span()
         head = _ASSIGNMENT.match(text, match.start(1))
@@ -172,6 +176,7 @@ def _without_comment(text: str) -> str:
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    """Return where the pattern's match at `start` ends, or `start` if it does not match."""
     match = pattern.match(text, start)
     return match.end() if match else start
 

@@ -23,7 +23,7 @@ _Chosen = dict[Slot, tuple[str, str] | None]  # each knob's text, and its file a
 
 
 class _UnknownNamespace(KnobNameError):
-    pass
+    """A table's name is not like that of any namespace, so the program may yet register it."""
 
 
 class _Given(NamedTuple):
@@ -112,6 +112,7 @@ def apply(paths: Sequence[str | os.PathLike[str]], profile: str | None, *, stric
 
 
 def _setting(slot: Slot, entry: tuple[str, str] | None) -> Any:
+    """Return the setting in a file's text and location, or for `None` the knob's default."""
     return slot.parse(*entry) if entry else slot.default().setting()
 
 
@@ -228,12 +229,17 @@ def format_of(file: str, text: str) -> str:
 
 
 def _read(file: str, problems: list[Problem]) -> list[Statement]:
+    """Read a settings file of any format into statements. Faults in single lines are added to `problems`."""
     text = texts.read_text(file)
     readers = {"toml": _read_toml, "json": json.read, "env": _read_dotenv}
     return readers[format_of(file, text)](file, text, problems)
 
 
 def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]:
+    """Return the statements under `[tool.knobs]` if the file has any, or else those of the whole file.
+
+    A `pyproject.toml` without that table raises `FileError`.
+    """
     from knobs.sources import toml
 
     earlier = len(problems)
@@ -252,6 +258,7 @@ def _read_toml(file: str, text: str, problems: list[Problem]) -> list[Statement]
 
 
 def _read_dotenv(file: str, text: str, problems: list[Problem]) -> list[Statement]:
+    """Return a statement for each knob that a `.env` file sets, by any of its names. The last line wins."""
     from knobs.sources import dotenv
 
     registry.discover()

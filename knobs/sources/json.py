@@ -76,6 +76,7 @@ def _key_lines(file: str, text: str, problems: list[Problem]) -> Iterator[tuple[
 
 
 def _name(path: list[str]) -> str:
+    """Return a key's path as dotted text, cut short for a message."""
     return ".".join(filter(None, path))[:200]
 
 

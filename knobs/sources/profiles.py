@@ -56,6 +56,7 @@ class Profiles:
             self._check_ancestry(name)
 
     def _add(self, statement: Statement) -> None:
+        """File one statement under its profile, or take it as the version or an `extends`. Report a misplaced one."""
         path, value, line = statement
         if not path:
             if value != {}:
@@ -82,10 +83,12 @@ class Profiles:
                 own.append(statement._replace(path=path[2:]))
 
     def _report(self, line: int, message: str) -> None:
+        """Add a problem. Raises `FileError` once there are too many."""
         self._problems.append(Problem(self._file, line, message))
         texts.give_up_if_hopeless(self._file, self._problems)
 
     def report_unknown(self, name: str, line: int = 0) -> None:
+        """Add the problem that no profile has this name, with the nearest one that exists."""
         known = [each[:60] for each in self.names.values()][:50]
         hint = did_you_mean(name, known, f"Use {', '.join(known)}.")
         self._report(line, f"no profile is called {name[:200]!r}. {hint}")
@@ -99,6 +102,7 @@ class Profiles:
         return chain
 
     def _check_ancestry(self, name: str) -> None:
+        """Report a profile that extends an unknown one, or itself in a circle. Raises `FileError` if it is too deep."""
         chain = self._ancestry(name)
         statement = self._parents[name]
         if len(chain) > texts.MAX_DEPTH:

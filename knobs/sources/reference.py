@@ -41,6 +41,7 @@ def notes(slot: Slot) -> list[str]:
 
 
 def _row(slot: Slot) -> str:
+    """Return a knob's row of the Markdown table."""
     knob = slot.knob
     default = "" if knob.secret else report.as_text(knob, report.portable_default(slot))
     bundled = knob.releases and knob.kind in ("tool", "path") and not knob.optional
@@ -55,6 +56,7 @@ def _row(slot: Slot) -> str:
 
 
 def _escape(text: str) -> str:
+    """Return text with each character that Markdown or HTML would act on as an entity."""
     return re.sub(r"[&<>|\[\]\\`]", lambda match: f"&#{ord(match[0])};", text)
 
 

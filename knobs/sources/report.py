@@ -17,10 +17,12 @@ from knobs.sources import values
 
 
 def _setting(found: ValueSource) -> Any:
+    """Return a source's value as it is set, as plain data."""
     return values.to_data(found.slot.knob, found.setting())
 
 
 def _value(found: ValueSource) -> Any:
+    """Return a source's value as it is read, as plain data."""
     return values.to_data(found.slot.knob, found.value())
 
 

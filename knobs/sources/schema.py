@@ -24,6 +24,8 @@ _TEXT_FORMS = {
 
 
 class _Generator(GenerateJsonSchema):
+    """A generator of schemas without titles, in which a type that JSON cannot describe takes any value."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 

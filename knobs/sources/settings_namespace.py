@@ -101,6 +101,7 @@ class _settings_knobs(base_knobs):
         return last[1:]
 
     def _to_model(self) -> pydantic.BaseModel:
+        """Return an instance of the class with the present values. Raises `KnobValueError` if it refuses them."""
         for name in self._declared:
             getattr(self, name)  # a field's own fault names its knob and variable
         try:
@@ -152,6 +153,8 @@ class _env_field(env_typed[Any]):
         self.old_keys = tuple(others)
 
     def _default_of(self, field: FieldInfo) -> Any:
+        """Return a field's default as a knob takes it. That of a required field is a function which raises."""
+
         def missing() -> Any:
             raise KnobValueError(f"{self.full_name} has no default and is not set. Set {self.key}.")
 
@@ -204,6 +207,7 @@ class _env_field(env_typed[Any]):
             raise self._refusal(f"{self.full_name} = {self.shown(value)}", error, "") from None
 
     def reads(self, variable: str) -> bool:
+        """Return whether the class takes this variable for the field, or for a part of it."""
         return any(self.reader.reads(variable, key) for key in (self.key, *self.old_keys))
 
     def found_in(self) -> str | None:

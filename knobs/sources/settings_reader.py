@@ -80,6 +80,7 @@ class SettingsReader:
             self._untyped = pydantic.create_model(settings.__name__, __config__=options, **fields)
 
     def _customise_sources(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Return the class's sources without the command line. The first call keeps them, and raises `_Found`."""
         sources = tuple(each for each in self._choose(*args, **kwargs) if not isinstance(each, CliSettingsSource))
         for source in sources:
             if isinstance(source, EnvSettingsSource):
@@ -169,6 +170,7 @@ class SettingsReader:
         return last[1]
 
     def _file_states(self) -> Iterator[object]:
+        """Yield the path, inode, size and time of each file that the class reads."""
         for paths in filter(None, map(self.config.get, _FILE_OPTIONS)):
             for path in map(os.path.expanduser, map(str, paths if isinstance(paths, list | tuple) else [paths])):
                 with contextlib.suppress(OSError):

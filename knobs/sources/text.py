@@ -89,18 +89,22 @@ def give_up_if_hopeless(file: str, problems: list[Problem]) -> None:
 
 
 def too_deep(file: str, line: int) -> FileError:
+    """Return the error for a file that is nested past `MAX_DEPTH`."""
     return FileError(Problem(file, line, f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."))
 
 
 def too_many(file: str, line: int) -> FileError:
+    """Return the error for a file of more than `MAX_STATEMENTS` statements."""
     return FileError(Problem(file, line, f"more than the limit of {MAX_STATEMENTS} statements. Split the file."))
 
 
 def too_many_items(file: str, line: int) -> FileError:
+    """Return the error for a file of more than `MAX_ITEMS` values."""
     return FileError(Problem(file, line, f"more than the limit of {MAX_ITEMS} values and items. Split the file."))
 
 
 def refuse_newer(file: str, line: int, version: str) -> None:
+    """Raise `FileError` if `version` is that of a later release's format."""
     if version.isdecimal() and formats.is_newer(int(version), FORMAT_VERSION):
         raise FileError(Problem(file, line, formats.refusal("the file", version, FORMAT_VERSION) + "."))
 

@@ -77,7 +77,10 @@ def _scan(file: str, text: str, problems: list[Problem], table: tuple[str, ...])
     arrays: dict[_Path, int] = {}
     line = 1
     start = end = items = 0
-    while match := _STATEMENT.search(text, end):
+    while True:
+        match = _STATEMENT.search(text, end)
+        if match is None:
+            return
         line += text.count("\n", start, match.start())
         start, end = match.span()
         if len(problems) > texts.MAX_STATEMENTS:
@@ -113,6 +116,7 @@ def _folded(path: _Path, table: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _split(key: str) -> _Path:
+    """Return the parts of a dotted key, without their quotes."""
     parts = re.findall(_PART, key)[: 2 * texts.MAX_DEPTH]
     return tuple(_unquoted(part) if part[0] in "\"'" else part for part in parts)
 
@@ -160,6 +164,7 @@ def _extent(text: str, start: int, line_end: int) -> tuple[int, int, int]:
 
 
 def _parsed(source: str) -> Any:
+    """Return the data of one value, as `tomllib` reads it. Raises `ValueError`."""
     return tomllib.loads(f"value = {source}", parse_float=texts.SpeltFloat)["value"]
 
 

@@ -86,6 +86,7 @@ def anchored(knob: Declaration[Any, Any], setting: Any, folder: str) -> Any:
 
 
 def _from_folder(path: str, folder: str) -> str:
+    """Return a path with `~` expanded, and made absolute from `folder`."""
     path = os.path.expanduser(path)
     return path if os.path.isabs(path) else os.path.abspath(os.path.join(folder, path))
 

@@ -52,6 +52,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def _pretend(config: pytest.Config, name: str | None) -> None:
+    """Begin to pretend the named card, or else that of `runtime.pretend`, unless that has begun already."""
     if name is None:
         name = knobs.runtime.pretend or None
     if name is None or config.pluginmanager.has_plugin("knobs-pretend"):
@@ -65,6 +66,7 @@ def _pretend(config: pytest.Config, name: str | None) -> None:
 
 
 def _obey_the_file(early_config: pytest.Config) -> None:
+    """Load the file in `knobs_file`, if any, and install knobs. One that a parent has loaded is not read again."""
     name = early_config.getini("knobs_file")
     if not name:
         return
@@ -79,6 +81,7 @@ def _obey_the_file(early_config: pytest.Config) -> None:
 
 
 def _load(file: Path) -> _Load:
+    """Apply a settings file, and return its warnings for later. A fault is a usage error of pytest's."""
     from knobs.sources.files import apply
 
     with warnings.catch_warnings(record=True) as caught:
@@ -91,6 +94,10 @@ def _load(file: Path) -> _Load:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker, and print the settings file's warnings.
+
+    The file is loaded again if a conftest.py has registered a namespace since.
+    """
     _pretend(config, config.getoption("knobs_pretend"))  # A conftest.py may have loaded this plugin.
     config.addinivalue_line(
         "markers", "knobs(values, ...): set knobs for the test, as {'runtime.debug': True}; it runs once for each dict."
@@ -123,6 +130,7 @@ def _label(values: Mapping[str, Any], index: int) -> str:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Run a test once for each combination of the dicts in its `knobs` markers."""
     marks = [mark for mark in metafunc.definition.iter_markers("knobs") if len(mark.args) > 1]
     if marks:
         cases = list(itertools.product(*(enumerate(_alternatives(mark)) for mark in marks)))

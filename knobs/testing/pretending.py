@@ -77,6 +77,7 @@ def _skipping_what_needs_the_card() -> Iterator[None]:
 
 
 def _causes(error: BaseException) -> list[BaseException]:
+    """Return an error, and all the errors that caused it or were being handled when it was raised."""
     chain = [error]
     for each in chain:
         chain += [cause for cause in (each.__cause__, each.__context__) if cause is not None and cause not in chain]

@@ -39,6 +39,8 @@ class _Installer(object):  # noqa: UP004
 
 
 class _Loader(object):  # noqa: UP004
+    """Wraps a module's loader. Once the module's code has run, it removes the finder and installs knobs."""
+
     def __init__(self, loader):
         # type: (Any) -> None
         self._loader = loader
@@ -56,6 +58,7 @@ class _Loader(object):  # noqa: UP004
 
 
 def _install():
+    """Install knobs if KNOBS_INSTALL is 1. Do nothing if this Python has no knobs, or another package of that name."""
     # type: () -> None
     if os.environ.get("KNOBS_INSTALL") != "1":
         return
@@ -112,6 +115,7 @@ def _time_imports(path):
 
 
 def _run_hidden():
+    """Import the `sitecustomize` that Python would have found without our folder on its path, if any."""
     # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     paths, own = list(sys.path), sys.modules.pop("sitecustomize")

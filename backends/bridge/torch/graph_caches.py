@@ -51,6 +51,7 @@ _written: ContextVar[list[bytes] | None] = ContextVar("knobs.graph_written", def
 @graphs.setup
 @autograd.setup
 def _require_our_keys(changes: Changes) -> None:
+    """Raise `Misfit` unless the knobs are in the graphs' keys, and have the operators added to those keys."""
     if keys.graphs.fault:
         raise Misfit("the knobs are not in its keys")
     if _key_the_operators not in keys.after_graph_key:
@@ -58,6 +59,7 @@ def _require_our_keys(changes: Changes) -> None:
 
 
 def _key_the_operators(details: torch.GraphDetails) -> None:
+    """Add the digest of the program's operators to a graph's key, and keep the key's details for `_find`."""
     is_traced = type(details) is torch.codecache().FxGraphHashDetails
     found = operators.of_graph(details.gm, details.example_inputs, is_traced)
     if found.digest and enabled():  # in torch's own key, or its folder would hand us a stale graph
@@ -145,6 +147,7 @@ autograd.wrap(f"{_AUTOGRAD}.find_guarded_entry", ["key", "local", "remote_cache"
 @graphs.wrap(f"{_GRAPHS}._write_to_local_cache", ["key", "content"])
 @autograd.wrap(f"{_AUTOGRAD}._write_to_local_cache", ["key", "content"])
 def _noting_the_pickle(original: Callable[[str, bytes], None], key: str, content: bytes) -> None:
+    """Let torch write a graph to its folder, and keep the bytes for `_saving_to_our_tiers_too`."""
     written = _written.get()
     if written is not None:
         written.append(content)
@@ -166,4 +169,5 @@ def _saving_to_our_tiers_too(original: Callable[..., None], key: str, *args: Any
 
 @autograd.setup
 def _join_the_owner_of_save(changes: Changes) -> None:
+    """Have `keys`, which owns the patch of AOTAutograd's `save`, call our wrapper too."""
     changes.append(keys.around_autograd_save, _saving_to_our_tiers_too)

@@ -24,6 +24,7 @@ def _watch_once_preloading_begins(changes: Changes) -> None:
 
 
 def _watch() -> None:
+    """Apply the patches that tell of each capture."""
     cuda.set_active(True)
     accelerator.set_active(True)
 
@@ -31,6 +32,7 @@ def _watch() -> None:
 @cuda.wrap("torch.cuda.graphs:CUDAGraph.capture_begin")
 @accelerator.wrap("torch.accelerator.graphs:Graph.capture_begin")
 def _begin(original: Callable[..., object], graph: object, *args: Any, **kwargs: Any) -> object:
+    """Begin a capture, after waiting for the load under way. Preloading pauses until the capture ends."""
     from knobs.backends.warm.preloading import devices
 
     try:
@@ -44,6 +46,7 @@ def _begin(original: Callable[..., object], graph: object, *args: Any, **kwargs:
 @cuda.wrap("torch.cuda.graphs:CUDAGraph.capture_end")
 @accelerator.wrap("torch.accelerator.graphs:Graph.capture_end")
 def _end(original: Callable[..., object], graph: object, *args: Any, **kwargs: Any) -> object:
+    """End a capture, and let preloading go on."""
     from knobs.backends.warm.preloading import devices
 
     try:

@@ -61,6 +61,7 @@ def _while_enabled(wrapper: Function) -> Function:
 
 @contextmanager
 def _looking_in(root: str | None) -> Iterator[None]:
+    """Make Inductor's `triton_cache_dir` answer `root` within the block; for `None`, our own folder."""
     token = _root.set(root)
     try:
         yield
@@ -95,11 +96,13 @@ def _inductors_own_folders() -> list[str]:
 
 
 def _safe_to_copy_from() -> list[str]:
+    """Return those of Inductor's own kernel folders that no other user can write to."""
     return [folder for folder in _inductors_own_folders() if not is_open_to_others(folder)] if enabled() else []
 
 
 @group.setup
 def _take_over_inductors_folders(changes: Changes) -> None:
+    """Search Inductor's kernel folders after ours, and unset `TRITON_CACHE_DIR` if Inductor set it to one."""
     changes.append(storage.other_folders, _safe_to_copy_from)
     text = environ.getenv(_VARIABLE)
     if text in _inductors_own_folders() and text != environ.at_startup(_VARIABLE) and enabled():
@@ -125,6 +128,10 @@ def _taking_the_variable_back(original: Function, *args: Any, **kwargs: Any) -> 
 @group.wrap(f"{_HEURISTICS}:StaticTritonCompileResult.can_statically_launch", ["kernel"])
 @_while_enabled
 def _looking_where_it_is(original: Function, kernel: triton.CompiledKernel, *args: Any, **kwargs: Any) -> object:
+    """Let Inductor try its static launcher, with the folder that has the kernel.
+
+    If no folder has it, the kernel is first stored from memory.
+    """
     key = key_of(kernel.hash)
     if kernels.root_of(key) is None:  # evicted since the compile
         from knobs.backends.cache.filling import fill
@@ -137,6 +144,7 @@ def _looking_where_it_is(original: Function, kernel: triton.CompiledKernel, *arg
 @group.wrap(f"{_HEURISTICS}:StaticTritonCompileResult.reload_cubin_path")
 @_while_enabled
 def _finding_the_binary(original: Function, result: Any) -> None:
+    """Give a static kernel its binary and that file's path, from any tier. Raises `RuntimeError` if none has it."""
     kernel: torch.StaticKernel = result.kernel
     key = key_of(kernel.hash)
     if kernel.cubin_raw is not None:  # from a worker, which has checked it
@@ -177,6 +185,7 @@ def _loading_checked_bytes(original: Function, kernel: torch.StaticKernel, *args
 @group.wrap(f"{_HEURISTICS}:TritonBundler.put", ["kernel_hash", "device"])
 @_while_enabled
 def _packing_from_where_it_is(original: Function, kernel_hash: str, device: int) -> None:
+    """Note a kernel for packing into a graph, with the cache folder that has it."""
     with _looking_in(kernels.root_of(kernel_hash)):
         original(kernel_hash, device)
 
@@ -184,6 +193,7 @@ def _packing_from_where_it_is(original: Function, kernel_hash: str, device: int)
 @group.wrap(f"{_HEURISTICS}:TritonBundler.read_and_emit", ["bundle"])
 @_while_enabled
 def _unpacking_into_our_cache(original: Function, bundle: Any) -> object:
+    """Store the kernels of a trusted graph in our cache, and let Inductor read the bundle without them."""
     names = []
     if torch.bundles_kernels() and kernels.graph_is_trusted.get():
         for kernel in bundle.kernel_artifacts:

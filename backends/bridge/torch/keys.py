@@ -29,6 +29,7 @@ _salts: dict[str, str] = {}  # by AOTAutograd's key, the knobs under which it wa
 
 @graphs.wrap("torch._inductor.codecache:FxGraphHashDetails.__init__", ["gm"])
 def _salted_graph_key(original: Callable[..., None], details: torch.GraphDetails, *args: Any, **kwargs: Any) -> None:
+    """Let torch collect what a graph's key is made of, and add the knobs and what `after_graph_key` adds."""
     original(details, *args, **kwargs)
     salt = surroundings.salt()
     if salt:
@@ -71,6 +72,7 @@ kernels.assign("torch._inductor.codegen.triton:TritonKernel.inductor_meta_common
 
 @backward.wrap(f"{_AUTOGRAD}:autograd_cache_key")
 def _noting_the_knobs(original: Callable[..., tuple[str, object]], *args: Any, **kwargs: Any) -> object:
+    """Return AOTAutograd's key, and note the knobs under which it was taken for `_saving_if_unchanged`."""
     found = original(*args, **kwargs)
     _salts[found[0]] = surroundings.salt()
     return found

@@ -16,6 +16,7 @@ from knobs.backends.pretend.errors import refusal
 
 
 def _group(name: str, lost: str, after: str) -> Group:
+    """Declare a group that is applied only while a card is pretended, once the module `after` is imported."""
     return Group(name, lost=lost, stage=Stage.ON_DEMAND, after=after, when=lambda: pretence.current is not None)
 
 
@@ -32,10 +33,12 @@ def _ours(path: str) -> Any:
 
 
 def _returning(value: object) -> Callable[..., Any]:
+    """Return a function that takes any arguments and returns `value`."""
     return lambda *_, **__: value
 
 
 def _generator() -> Any:
+    """Return the pretended card's default generator of random numbers."""
     return _ours("random.default")
 
 
@@ -91,13 +94,14 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
 }
 
 
-def _found(stand_in: Any) -> Any:
+def _resolved(stand_in: Any) -> Any:
+    """Return a stand-in from the tables above. One that is a text is looked up by `_ours`."""
     return _ours(stand_in) if isinstance(stand_in, str) else stand_in
 
 
 def _fresh(stand_in: Any) -> Callable[[Any], Callable[..., Any]]:
     """Return the maker of a replacement. Each gets a function of its own, since it takes the original's name."""
-    return lambda _: lambda *args, **kwargs: _found(stand_in)(*args, **kwargs)
+    return lambda _: lambda *args, **kwargs: _resolved(stand_in)(*args, **kwargs)
 
 
 for _module, _stand_ins in _FUNCTIONS.items():
@@ -105,7 +109,7 @@ for _module, _stand_ins in _FUNCTIONS.items():
         card.replace(f"{_module}:{_name}")(_fresh(_stand_in))
 for _module, _stand_ins in _ATTRIBUTES.items():
     for _name, _stand_in in _stand_ins.items():
-        card.assign(f"{_module}:{_name}", lambda _, each=_stand_in: _found(each), is_new=True)  # type: ignore[misc]
+        card.assign(f"{_module}:{_name}", lambda _, each=_stand_in: _resolved(each), is_new=True)  # type: ignore[misc]
 
 card.assign("torch.cuda:default_generators", lambda _: (_generator(),))
 card.assign("torch.version:cuda", lambda real: _ours("cuda.version_of_cuda")(real))
@@ -122,12 +126,14 @@ for _target, _name in (
 
 @card.wrap("torch.distributed.distributed_c10d:_new_process_group_helper", when=lambda: bool(torch.distributed()))
 def _refusing_nccl(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Make a process group, but raise `CannotPretend` for one that uses NCCL."""
     if "nccl" in str(args[3:4]).lower():
         raise refusal("A process group with NCCL, unlike one with gloo,")
     return original(*args, **kwargs)
 
 
 def _enter_the_modes() -> None:
+    """Put this thread under the pretence's function mode and dispatch mode, if a card is pretended."""
     owner = pretence.current
     if owner is not None:
         torch_modes.enter_modes(_ours("calls.Calls")(owner), _ours("operators.Operators")(owner))
@@ -147,12 +153,17 @@ def _also_in_new_threads(original: Callable[..., None], thread: Any) -> None:
 
 @card.wrap("importlib.machinery:ExtensionFileLoader.exec_module")
 def _guarding_extensions(original: Callable[..., None], loader: object, module: types.ModuleType) -> None:
+    """Import a C extension, and guard its functions against tensors on the pretended card."""
     original(loader, module)
     _ours("extensions.guard")(module)
 
 
 @card.setup
 def _pretend_in_this_thread(changes: Changes) -> None:
+    """Guard the loaded C extensions, clear what torch remembers of devices, and enter the modes.
+
+    It also prints the announcement of the pretence.
+    """
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType and isinstance(
             vars(module).get("__loader__"), machinery.ExtensionFileLoader
@@ -172,6 +183,7 @@ eager.assign("torch._dynamo.eval_frame:_stance", lambda _: torch_modes.eager_sta
 
 @eager.wrap("torch._dynamo.eval_frame:_callback_from_stance", ["callback"])
 def _never_compiling(original: Callable[..., Any], callback: Any) -> None:
+    """Give Dynamo no callback, so that compiled functions run eagerly, and say so once."""
     if callback:
         pretence.say_once(
             "functions under torch.compile run eagerly while pretending; their graphs still need the card"
@@ -180,6 +192,7 @@ def _never_compiling(original: Callable[..., Any], callback: Any) -> None:
 
 @building.wrap("torch.utils.cpp_extension:_join_cuda_home")
 def _refusing_to_build(original: Callable[..., str], *paths: str) -> str:
+    """Return a path in the CUDA toolkit, or raise `CannotPretend` if there is no toolkit."""
     try:
         return original(*paths)
     except OSError:

@@ -31,6 +31,10 @@ _is_generated = re.compile(r".*/[a-z2-7]{2}/\w{52,}\.(py|best_config)").fullmatc
 
 @best_configs.wrap(f"{_LOCAL_CACHE}._backend_get", ["key"])
 def _get_best_config(original: Callable[..., object], own_cache: object, key: str) -> object:
+    """Return a generated kernel's best configuration from our tiers, or else from Inductor's folder.
+
+    While a record is taken, only Inductor's folder is asked.
+    """
     from knobs.backends.inductor import tuning
 
     def in_inductors_folder() -> Any:
@@ -44,6 +48,7 @@ def _get_best_config(original: Callable[..., object], own_cache: object, key: st
 
 @best_configs.wrap(f"{_LOCAL_CACHE}._backend_put", ["key", "data"])
 def _put_best_config(original: Callable[..., None], own_cache: object, key: str, data: bytes) -> None:
+    """Store a generated kernel's best configuration in our tiers, and in Inductor's folder if that works."""
     from knobs.backends.inductor import tuning
 
     if not (enabled() and _is_generated(key)):
@@ -81,6 +86,7 @@ def _remembering_timings(
 
 @kernels.wrap(f"{_HEURISTICS}:CoordescTuner.autotune")
 def _reporting_a_descent(original: Callable[..., object], tuner: Any, *args: Any, **kwargs: Any) -> object:
+    """Run Inductor's coordinate descent as a reported benchmark, which `autotuning.on_miss` may refuse."""
     from knobs.backends.inductor import tuning
 
     if not enabled():

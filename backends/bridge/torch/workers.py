@@ -37,6 +37,7 @@ def _as_asked() -> Job:
 @processes.wrap(f"{_COMPILE}:TrackedProcessPoolExecutor.submit", when=torch.has_tracked_process_pool)
 @processes.wrap(f"{_COMPILE}:SubprocPool.submit")
 def _submitting_with_knobs(original: Job, pool: object, job: Job, /, *args: Any, **kwargs: Any) -> object:
+    """Submit a job to a worker process. One that compiles runs there with the caller's knobs."""
     if getattr(job, "__name__", None) not in _COMPILING_JOBS:
         return original(pool, job, *args, **kwargs)
     work, variables, *more = args
@@ -72,6 +73,7 @@ def _submitting_to_a_thread(original: Job, pool: object, job: Any, /, *args: Any
 
 
 def _run_with(local: Any, frozen: FrozenKnobs, job: Job, /, *args: Any, **kwargs: Any) -> object:
+    """Run a job in this thread, with another thread's local values and frozen knobs."""
     token = state.local_writes.set(local)
     try:
         with frozen:

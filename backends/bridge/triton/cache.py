@@ -37,6 +37,7 @@ def _remember_digests(changes: Changes) -> None:
 
 
 def _hash_large_file(path: str) -> str:
+    """Return a file's SHA-256. After `install()` it is remembered in the cache, for other processes too."""
     if not status.installed:
         return digests.hash_file(path)
     from knobs.backends.cache.memo import remembered
@@ -59,6 +60,7 @@ manager.wrap("triton.runtime.cache:get_cache_manager", ["key"])(_choose_manager)
 
 @folders.wrap("triton.runtime.cache:get_dump_manager", ["key"])
 def _also_dumping_by_name(original: MakeManager, key: str) -> Any:
+    """Return the dump manager. Within a compile, it also writes each file to a folder named for the variant."""
     from knobs.backends.variants.dumps import AlsoByName
 
     dumps, call = _choose_manager(original, key, dump=True), current.get()
@@ -67,6 +69,7 @@ def _also_dumping_by_name(original: MakeManager, key: str) -> Any:
 
 @folders.wrap("triton.runtime.cache:get_override_manager", ["key"])
 def _checking_the_overrides(original: MakeManager, key: str) -> Any:
+    """Return the override manager, and warn if the kernel's override file lies in the wrong folder."""
     overrides = _choose_manager(original, key, override=True)
     name, folder = getattr(getattr(current.get(), "src", None), "name", None), getattr(overrides, "cache_dir", None)
     if name and folder:
@@ -77,6 +80,7 @@ def _checking_the_overrides(original: MakeManager, key: str) -> Any:
 @manager.replace("triton.runtime.cache:triton_key", when=triton.has_own_key_in_cache)
 @manager.replace("triton.compiler.compiler:triton_key", when=lambda: not triton.has_own_key_in_cache())
 def _remembering(original: Any) -> Callable[[], str]:
+    """Return a `triton_key` whose answer is kept in the cache, so that few processes hash Triton's files."""
     compute, cache_info = original.__wrapped__, original.cache_info
 
     @functools.lru_cache
@@ -94,6 +98,7 @@ class _CheckedPath(PosixPath):
     """A path that reads the bytes which the cache has checked. Triton reads an entry's files again after that check."""
 
     def _checked(self) -> bytes | None:
+        """Return this file's bytes as the cache checked them for the running compile, or `None`."""
         call = current.get()
         return None if call is None else call.checked.get(str(self))
 

@@ -39,6 +39,7 @@ def _activate(changes: Changes, module: object, name: str) -> None:
 
 
 def _untimed(original: object) -> Callable[..., Any]:
+    """Return a benchmark that launches once, times nothing, and always gives one millisecond."""
     from knobs.backends.pretend import driver
 
     return lambda fn, *args, **kwargs: driver.benchmark(fn, *args, **kwargs)
@@ -50,6 +51,10 @@ group.replace("triton.testing:do_bench_cudagraph", ["fn"])(_untimed)
 
 @group.setup
 def _follow_launches_and_compiles(changes: Changes) -> None:
+    """Lead launches, compiles and tunings through the pretence, and print its announcement.
+
+    What Triton and torch remember of the device is cleared, now and at the end.
+    """
     from knobs.backends.bridge.triton import run
     from knobs.backends.bridge.triton.autotune import tuner
     from knobs.backends.bridge.triton.launch import memory

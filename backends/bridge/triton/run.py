@@ -63,6 +63,7 @@ def _getitem(self: Any, grid: Any, *, _knobs_target: ShortPath) -> Any:
 
 
 def _take_run(number: int, changes: Changes, owner: type, name: str) -> None:
+    """Give one class's `run` the body `_run`, and note whether the short path may stand in for it."""
     run, method = path.methods[number], inspect.unwrap(getattr(owner, name))
     if not _is_tritons(owner, method):
         method = _forwarding(getattr(owner, name))
@@ -78,6 +79,7 @@ for _number, _class in enumerate(_TARGETS):
 
 @brackets.custom("triton.runtime.jit:KernelInterface.__getitem__")
 def _take_brackets(changes: Changes, owner: type, name: str) -> None:
+    """Give `kernel[grid]` the body `_getitem`, if it is the method that we know."""
     method = inspect.unwrap(getattr(owner, name))
     if _is_known(owner, method, "run"):
         changes.swap_body(method, lambda _: path, _getitem)
@@ -89,6 +91,7 @@ def _forwarding(other_run: Callable[..., Any]) -> types.FunctionType:
 
 
 def _is_tritons(owner: type, method: object) -> bool:
+    """Return whether a method is still the one that its class's own module defines."""
     scope = getattr(method, "__globals__", {})
     return scope.get("__name__") == owner.__module__ and not getattr(method, "__closure__", None)
 
@@ -125,6 +128,7 @@ def _follow_the_knob(changes: Changes) -> None:
 
 
 def _want_short_path(is_wanted: bool) -> None:
+    """Turn the short path on or off, and replace or restore Triton's methods to match."""
     global _wants_short_path
     _wants_short_path = is_wanted
     _update()
@@ -158,6 +162,7 @@ def _steps_for(number: int, kernel: Any) -> Callable[..., Any] | None:
 
 
 def _with_steps(number: int, name: str, onward: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """Launch a kernel by `onward` under its rules, through pretending and the recorder."""
     with rules.applied(name):
         record = recorder.around_function if number == FUNCTION else recorder.around_autotuner
         pretend = _pretending.get(number)

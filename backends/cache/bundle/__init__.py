@@ -150,6 +150,7 @@ def _folders_of_earlier(path: str, sections: Sections) -> set[str]:
 
 
 def _refuse_to_replace_newer(path: str, header: bytes) -> None:
+    """Raise `KnobError` if this header is that of a bundle in a newer format."""
     try:
         check_version(parse_json(header, HEADER), "it")
     except NewerFormat as error:
@@ -195,6 +196,7 @@ def _others(sections: Sections, summary: Summary) -> Iterator[tuple[str, bytes]]
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    """Write one file to the archive, which then keeps no list of its members in memory."""
     member = tarfile.TarInfo(name)
     member.size = len(data)
     tar.addfile(member, io.BytesIO(data))
@@ -305,6 +307,7 @@ def _import_entry(source: Store, config: places.Config, key: str, summary: Summa
 
 
 def _import_sections(folder: str, sections: Sections, summary: Summary) -> None:
+    """Hand each unpacked file to its section. Unknown sections and refused files are listed as skipped."""
     for section in sorted(set(files.names_in(folder)) - {HEADER, SEAL, ENTRIES}):
         if section not in sections:
             summary.skipped.append(f"{section}: this triton-knobs does not know the section")

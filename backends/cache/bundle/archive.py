@@ -63,6 +63,7 @@ def members(file: IO[bytes], max_size: int, progress: Callable[[int], None]) -> 
 
 
 def _checked_path(member: tarfile.TarInfo) -> str:
+    """Return a member's path. Raise `Damaged` if it leaves the bundle, is too deep, or the file is sparse."""
     if member.issparse():
         raise Damaged("it has a sparse file")
     path = member.name.removeprefix("./")
@@ -72,5 +73,6 @@ def _checked_path(member: tarfile.TarInfo) -> str:
 
 
 def is_plain_path(path: str) -> bool:
+    """Return whether a path stays inside the bundle, and is at most `MAX_DEPTH` names long."""
     parts = path.split("/")
     return len(parts) <= MAX_DEPTH and all(map(is_plain_name, parts))

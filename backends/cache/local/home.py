@@ -35,6 +35,10 @@ class Home(Tier):
     # Finding
 
     def get(self, item: EntryItem) -> Entry | None:
+        """Return the entry from `cache.dir` or a private folder, or `None`.
+
+        A damaged one is set aside, with a warning.
+        """
         try:
             return self._load(item) or self._load_private(item)
         except Damaged:
@@ -201,6 +205,7 @@ class Home(Tier):
             places.write_to_spare("cache.dir", self._home.root, error, attempt)
 
     def remove(self, item: EntryItem) -> None:
+        """Evict the key's whole folder, unless someone else is using it."""
         self._pin = item.pin = None
         self.target.evict(self._key)
 

@@ -116,6 +116,7 @@ class Wanted(NamedTuple):
         return self.pattern is None or fnmatch.fnmatchcase(name, self.pattern)
 
     def has(self, label: Label) -> bool:
+        """Return whether an entry is selected. One that serves any target passes every `--target`."""
         serves_all = label.target == ANY_TARGET or label.name.endswith(".module")
         return self.has_name(label.name) and (not self.targets or serves_all or label.target in self.targets)
 

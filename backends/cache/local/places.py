@@ -41,7 +41,10 @@ def with_destinations() -> list[Store]:
 
 
 def own_store() -> Store:
-    """Return the folder that this process writes to."""
+    """Return the folder that this process writes to.
+
+    With `cache.per_process` that is one of its own, which is made here and marked with its owner.
+    """
     if not cache.per_process:
         return shared_store()
     store = Store(f"{absolute(cache.dir)}_{os.getpid()}")
@@ -73,7 +76,10 @@ class Config(NamedTuple):
 
 
 def config(home: Store | None = None) -> Config:
-    """Read the knobs that storage goes by. `home` is the folder to write to, if not this process's own."""
+    """Read the knobs that storage goes by. `home` is the folder to write to, if not this process's own.
+
+    If the program has moved `cache.dir`, this also notes that in the start folder.
+    """
     moves.note(shared_store())
     return Config(home or own_store(), layers(), cache.lock_timeout, cache.max_size, cache.max_entries)
 
@@ -121,7 +127,10 @@ def _collect_private(parent: str) -> None:
 
 
 def write_to_spare(knob: str, root: str, error: OSError, write: Callable[[Store], object]) -> None:
-    """Call `write` with the first private folder where it works, and warn that `root` failed with `error`."""
+    """Call `write` with the first private folder where it works, and warn that `root` failed with `error`.
+
+    Raises `KnobError` if it works in none.
+    """
     for spare in spare_stores():
         with suppress(OSError):
             write(spare)

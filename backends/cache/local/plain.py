@@ -21,10 +21,13 @@ class PlainFolder:
         self.folder = os.path.join(self._root, key)
 
     def get_file(self, name: str) -> str | None:
+        """Return the path of a file in the folder, or `None` if it is not there. Nothing is checked."""
         path = os.path.join(self.folder, name)
         return path if os.path.exists(path) else None
 
     def put(self, data: bytes, name: str) -> str:
+        """Write a file and return its path. If the folder fails, a private one takes its place, with a warning."""
+
         def write(spare: Store | None = None) -> None:
             self.folder = spare.state(f"{self._knob}/{self._key}") if spare else self.folder
             files.write_file(os.path.join(self.folder, name), data, scratch=self.folder)
@@ -36,6 +39,7 @@ class PlainFolder:
         return os.path.join(self.folder, name)
 
     def get_group(self, manifest: str) -> dict[str, str] | None:
+        """Return the paths of a group's files, or `None` unless its manifest and all of them are there."""
         try:
             names = Record(self._key, manifest, files.read_file(os.path.join(self.folder, manifest))).digests
         except (Damaged, OSError):
@@ -44,4 +48,5 @@ class PlainFolder:
         return paths if all(map(os.path.exists, paths.values())) else None
 
     def put_group(self, manifest: str, group: dict[str, str]) -> str:
+        """Write a group's manifest as stock Triton would, and return its path."""
         return self.put(json.dumps({"child_paths": group}).encode(), manifest)

@@ -43,6 +43,7 @@ class Store:
         return f"{self.root}/{STATE}/{name}"
 
     def lock(self, name: str) -> Lock:
+        """Return the lock of this name, such as a key, without taking it."""
         return Lock(self.state(f"locks/{name}"))
 
     def read_state(self, name: str) -> bytes:
@@ -54,6 +55,7 @@ class Store:
         return logs.take(self.state(name), self.state("tmp"), MAX_STATE_SIZE)
 
     def write_state(self, name: str, data: bytes) -> None:
+        """Replace one of our own files beside the entries, in one step."""
         os.makedirs(os.path.dirname(self.state(name)), exist_ok=True)
         files.write_file(self.state(name), data, self.state("tmp"))
 
@@ -73,6 +75,7 @@ class Store:
         return pin
 
     def read(self, key: str, name: str, limit: int = files.MAX_FILE_SIZE) -> bytes:
+        """Return the bytes of one of a key's files, unchecked. Raises `Damaged` if it is no plain file or too long."""
         try:
             return files.read_file(f"{self.root}/{key}/{name}", limit)
         except files.NotPlainFile as error:
@@ -172,6 +175,7 @@ class Store:
             self._replace(key, name, data)
 
     def _replace(self, key: str, name: str, data: bytes) -> None:
+        """Replace one of a key's files in one step. If `.knobs` cannot be written, go around it and warn once."""
         try:
             files.write_file(self.path(key, name), data, self.state("tmp"))
         except PermissionError:

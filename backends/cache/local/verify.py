@@ -11,6 +11,8 @@ from knobs.backends.cache.local.store import Store
 
 
 class Verdict(NamedTuple):
+    """What a check found of one key."""
+
     key: str
     state: str
     """"ok", "not adopted", "adopted", "damaged", "set aside", "unreadable", or "skipped" for what is no entry."""
@@ -30,6 +32,7 @@ def verify(store: Store, key: str, *, repair: bool = False) -> Verdict:
 
 
 def _check(store: Store, key: str, *, repair: bool) -> Verdict:
+    """Return the verdict on a key. With `repair`, the caller holds its lock, and it is set aside or adopted."""
     try:
         entries = inventory.load_all(store, key)
     except Damaged as damage:

@@ -22,6 +22,8 @@ _UNMET = ("AlreadyExistsError", "FileExistsError", "PreconditionError", *_ABSENT
 
 
 class _Object(NamedTuple):
+    """An object as it was read from the bucket."""
+
     data: bytes
     """The object's bytes, or none if it is too large."""
     written: float
@@ -156,6 +158,7 @@ def _quoted(name: str) -> str:
 
 
 def _lease(token: bytes, seconds: float) -> bytes:
+    """Return the content of a lease's object."""
     return b"%s %.3f" % (token, seconds)
 
 

@@ -76,6 +76,7 @@ class Client:
             return self._control
 
     def _spawn(self) -> socket.socket:
+        """Start the process, wait until it is ready, and return its socket. Raises `KnobError` without obstore."""
         if not self._url.startswith("file:") and importlib.util.find_spec("obstore") is None:
             raise KnobError("the obstore package is missing; pip install 'triton-knobs[s3]'")
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -109,6 +110,7 @@ class Client:
 
 
 def _patience() -> float:
+    """Return the seconds that one request may take."""
     return max(redis.timeout, cache.transfer_timeout)
 
 

@@ -117,6 +117,7 @@ def _never_waiting(path: str, flags: int) -> int:
 
 
 def _revision(status: os.stat_result) -> dict[str, str]:
+    """Return what tells this state of a file from a later one, in the form of a put's `mode`."""
     return {"version": f"{status.st_ino} {status.st_mtime_ns}"}
 
 
@@ -154,6 +155,7 @@ def _serve(bucket: _Bucket | _Folder | Exception, descriptor: int) -> None:
 
 
 def _main(descriptor: str, url: str, seconds: str) -> None:
+    """Serve each socket that arrives on `descriptor` in a thread, until the job closes its end."""
     try:
         bucket: _Bucket | _Folder | Exception = _Folder() if url.startswith("file:") else _Bucket(url, float(seconds))
     except Exception as error:

@@ -104,6 +104,7 @@ class Server(Tier):
             work()
 
     def is_down(self) -> bool:
+        """Return whether the server has failed, and has not answered since."""
         return self._down
 
     def was_refused(self, key: str) -> bool:
@@ -129,6 +130,7 @@ class Server(Tier):
             self.call(lambda: self.transport.remove(item.key, item.name), writing=True)
 
     def claim(self, item: Item[T], deadline: float, arrived: Callable[[], bool]) -> Release | None:
+        """Wait for the value's lease and return the function that ends it; or `None` to go on without one."""
         address = item.key, f"__lease__{item.name.removeprefix('__entry__')}"
         if not self.transport.has_leases or self._leased.get(address) == threading.get_ident():
             return None
@@ -263,6 +265,7 @@ class Server(Tier):
                 self._prober = in_background(probe)
 
     def writable(self) -> bool:
+        """Return whether a job may write now: the server is up, has not just refused a write, and is not read-only."""
         return not (self._down or redis.read_only) and time.monotonic() >= self._write_again_at
 
     def _refuse(self, key: str, name: str, error: Exception) -> None:
@@ -275,5 +278,6 @@ class Server(Tier):
         self._warn("junk", f"returned a value for {key} that is ignored: {error}.")
 
     def _warn(self, kind: str, text: str) -> None:
+        """Log a fault of the server, and warn the first time for each `kind`."""
         log.info("the remote cache %s %s", self.transport.name, text)
         warn_once(f"cache-remote-{kind}:{self.transport.name}", f"The remote cache {self.transport.name} {text}")

@@ -40,9 +40,14 @@ class Tunings(Protocol):
     VALUE_NAME: str
     MAX_VALUE_SIZE: int
 
-    def values(self, *, layers: bool = ..., moved: bool = ...) -> dict[str, bytes]: ...
-    def in_value(self, key: str, data: bytes) -> dict[Any, Any]: ...
-    def write(self, results: dict[Any, Any]) -> None: ...
+    def values(self, *, layers: bool = ..., moved: bool = ...) -> dict[str, bytes]:
+        """Return each stored result as a server would keep it, by key."""
+
+    def in_value(self, key: str, data: bytes) -> dict[Any, Any]:
+        """Return the results in a server's value."""
+
+    def write(self, results: dict[Any, Any]) -> None:
+        """Add results to the store."""
 
 
 @dataclass
@@ -186,6 +191,7 @@ class Transfer:
         return self._tunings.in_value(key, signing.unseal(key, name, blob, self._tunings.MAX_VALUE_SIZE))
 
     def _verdict(self, listed: Listed) -> Verdict:
+        """Download one value, and return whether it passes its checks."""
         try:
             return Verdict(listed.key, "skipped" if self._fetch(listed) is None else "ok")
         except NewerFormat as error:

@@ -40,9 +40,11 @@ class Transport:
     else after `cache.transfer_timeout`."""
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
+        """Return the key's values by name. A missing one is left out, or is `None`."""
         raise NotImplementedError
 
     def put(self, key: str, name: str, data: bytes) -> None:
+        """Store a value, in place of any that the key has under this name."""
         raise NotImplementedError
 
     def remove(self, key: str, name: str) -> None:
@@ -133,6 +135,7 @@ class RedisTransport(Transport):
                 raise KnobError("the redis package is missing; pip install 'triton-knobs[redis]'") from None
 
     def _connect(self) -> Any:
+        """Return the client, which is made at the first need."""
         with self._connecting:
             if self._client is None:
                 self.prepare()

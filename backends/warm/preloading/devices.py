@@ -56,6 +56,7 @@ def capture_begins(graph: Any) -> None:
 
 
 def capture_ended(graph: Any) -> None:
+    """Let loads go on, unless another graph is still being captured."""
     _captures.discard(graph)
 
 

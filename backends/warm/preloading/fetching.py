@@ -38,6 +38,7 @@ class Fetch:
         self.ended: Future[None] = Future()
 
     def start(self, target: str) -> None:
+        """Begin to fetch for this target, in a thread. If no thread can be started, end with that problem."""
         self.target = target
         try:
             threading.Thread(target=self._run, args=(target,), name="knobs", daemon=True).start()
@@ -64,6 +65,7 @@ class Fetch:
             yield from new
 
     def _run(self, target: str) -> None:
+        """Have workers fetch or compile each variant, and then set `ended`. An error is added to `problems`."""
         try:
             triton.own_key()  # A first launch needs it, and so does each worker.
             tasks = self._plan.tasks(target, everything=target not in self._plan.targets)

@@ -105,6 +105,7 @@ class Preload:
                 self._settled.set()
 
     def _run(self) -> None:
+        """Wait for a device, load each kernel onto it as it arrives, and report. This is the preload's own thread."""
         try:
             self._await_a_device()
             for preloaded in self.fetch:
@@ -134,6 +135,7 @@ class Preload:
                 self._finish("nothing is loaded yet, since the program uses no device; loading begins once it does")
 
     def _finish(self, *more: str) -> None:
+        """Give the future its report, once, and warn of the first problem. `more` are problems to list first."""
         if self.future.done():
             return
         kernels = list(self.fetch.kernels.values())

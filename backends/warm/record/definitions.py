@@ -37,6 +37,7 @@ class Describer:
         self.functions = [] if kernel is None else [kernel]  # A file of IR has no function.
 
     def _index(self, function: triton.JITFunction) -> int:
+        """Return a function's position in the definition. A new function is added."""
         for index, known in enumerate(self.functions):
             if known is function:
                 return index
@@ -58,6 +59,7 @@ class Describer:
         return {"definition": identity(body), **body}
 
     def _describe(self, function: triton.JITFunction) -> Line:
+        """Return all that is needed to make one function again, as JSON. The helpers that it names are added."""
         plain, constant = function.fn, self.encoder.constant
         code, scope, closure = plain.__code__, plain.__globals__, uses.closure_of(plain)
         names = chains(function.src).keys() - {*code.co_varnames, *closure}

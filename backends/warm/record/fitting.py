@@ -16,6 +16,8 @@ PASSED_OVER = "passed over"
 
 
 class _Variant(NamedTuple):
+    """A warmed variant: its kernel, its line in the record, its outcome and what it needs of a card."""
+
     kernel: str
     line: int
     status: str
@@ -44,6 +46,7 @@ class Judge:
         self._calls: dict[tuple[str, str], list[_Variant]] = {}
 
     def add(self, task: Task, status: str, needs: Needs) -> None:
+        """Keep a warmed variant, together with the other candidates of its call."""
         call = task.target, identity(self._call(task.definition, task.variant) or task.line)
         self._calls.setdefault(call, []).append(_Variant(task.variant["variant"], task.line, status, needs))
 
@@ -78,6 +81,7 @@ class Judge:
         report.misfits = [_row(*group, faults) for group, faults in sorted(found.items())]
 
     def _fault(self, card: Card | None, needs: Needs) -> _Fault | None:
+        """Return why a variant does not fit the card or spills too much, or `None`."""
         misfit = cards.misfit(card, needs.metadata, needs.registers) if card else None
         if misfit:
             return _Fault(True, misfit.required, str(misfit))
@@ -87,6 +91,7 @@ class Judge:
 
 
 def _row(status: str, kernel: str, target: str, card: str, faults: list[tuple[_Fault, int]]) -> dict[str, Any]:
+    """Return the report's row for a kernel's faults on one card, which words the nearest miss."""
     nearest, line = min(faults)
     return {
         "kernel": kernel,

@@ -45,9 +45,11 @@ class Plan:
 
     @property
     def total(self) -> int:
+        """The number of compiles. Each use reads the record again."""
         return sum(1 for _ in self._tasks())
 
     def _tasks(self) -> Iterator[running.Task]:
+        """Yield the compiles for all of the plan's targets, one target after another."""
         for target in self.targets:
             yield from self.tasks(target, everything=bool(self._named))
 

@@ -42,6 +42,7 @@ class Functions:
         """The globals that could not be made. They matter only if the kernel does not come out as recorded."""
 
     def __call__(self, index: int) -> Any:
+        """Return the definition's function at this index: imported if it may be, or else made from its source."""
         if index not in self._made:
             described = self._described[index]
             if self._recorded or not described["import"] or not self._import(index, described):
@@ -67,6 +68,7 @@ class Functions:
         return True
 
     def _compare_globals(self, function: Any, recorded: Line) -> None:
+        """Add to `altered` each global that differs from the recorded one, and make the helpers among them."""
         for name, data in recorded.items():
             describer = Describer(None)
             now = describer.variables(function, {name: function.fn.__globals__.get(name)})[name]
@@ -202,4 +204,5 @@ def _function(described: Line, scope: dict[str, Any], cells: dict[str, types.Cel
 
 
 def _code(within: types.CodeType, name: str) -> types.CodeType:
+    """Return the code of the function `name` that is defined directly inside `within`."""
     return next(each for each in within.co_consts if isinstance(each, types.CodeType) and each.co_name == name)

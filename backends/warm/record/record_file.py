@@ -38,10 +38,12 @@ def _header() -> bytes:
 
 
 def _too_much(path: str, what: str) -> KnobError:
+    """Return the error for a file that is past one of the limits."""
     return KnobError(f"{path} has {what}, so it is no record. Record again.")
 
 
 def _lines(file: IO[bytes], path: str) -> Iterator[bytes]:
+    """Yield a file's lines without byte order marks and spaces around them. Raises `KnobError` past a limit."""
     if os.fstat(file.fileno()).st_size > MAX_SIZE:
         raise _too_much(path, f"more than {MAX_SIZE >> 30} GiB")
     for _ in range(MAX_LINES + 1):
@@ -55,6 +57,7 @@ def _lines(file: IO[bytes], path: str) -> Iterator[bytes]:
 
 
 def _parse(line: bytes) -> Line | None:
+    """Return the JSON object in a line, or `None` if it holds none."""
     with suppress(ValueError, RecursionError):
         data = json.loads(line.decode())
         if isinstance(data, dict):
@@ -63,6 +66,7 @@ def _parse(line: bytes) -> Line | None:
 
 
 def _check_header(data: Line | None, path: str) -> None:
+    """Raise `KnobError` unless this is the header of a record that this release can read."""
     version = data.get("version") if data and data.get("format") == FORMAT else None
     if formats.is_newer(version, VERSION):
         raise KnobError(f"{formats.refusal(path, version, VERSION)}, or record to another file.")
@@ -74,6 +78,7 @@ def _check_header(data: Line | None, path: str) -> None:
 
 
 def _open(path: str, flags: int, mode: str) -> IO[bytes]:
+    """Open a record. Raises `KnobError` if that fails, or if it is no regular file."""
     try:
         fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
     except OSError as error:
@@ -116,6 +121,10 @@ class Writer:
         self._patience = min(_LONGEST_WAIT, cache.lock_timeout)
 
     def add(self, *lines: Line) -> None:
+        """Append those of the lines that the file lacks, under its lock.
+
+        A new file gets its header first. Raises `KnobError` if a line is too long, or the file is no record.
+        """
         encoded = [json.dumps(line).encode() for line in lines]
         if any(len(line) >= MAX_LINE for line in encoded):
             raise KnobError(f"its description takes more than {MAX_LINE >> 20} MiB")

@@ -38,6 +38,8 @@ class Call(NamedTuple):
 
 
 class Recorder:
+    """Adds the variants that this process uses to one record, each once."""
+
     def __init__(self, path: str) -> None:
         self._writer = record_file.Writer(path)
         self._seen: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
@@ -59,7 +61,10 @@ class Recorder:
         """
         if call.kernel is not None:
             # One compiled kernel serves calls that differ only in the size of a tensor, where AMD's need two.
-            traits, seen = (role, *_sizes((*args, *kwargs.values()))), self._seen.setdefault(call.kernel, set())
+            traits, seen = (
+                (role, *_which_are_large((*args, *kwargs.values()))),
+                self._seen.setdefault(call.kernel, set()),
+            )
             if traits in seen:
                 return False
             seen.add(traits)
@@ -167,16 +172,17 @@ def _front_end(call: Call, target: triton.Target, encoder: Encoder, is_candidate
 
 @functools.lru_cache(8)
 def recorder(path: str) -> Recorder:
+    """Return the one recorder for this path."""
     return Recorder(path)
 
 
-def _sizes(values: Iterable[Any]) -> Iterable[bool]:
+def _which_are_large(values: Iterable[Any]) -> Iterable[bool]:
     """Yield, for each tensor among the values, whether it is too large for 32-bit addresses."""
     for value in values:
         if hasattr(value, "data_ptr"):
             yield is_large(value)
         elif isinstance(value, tuple):
-            yield from _sizes(value)
+            yield from _which_are_large(value)
 
 
 def _chosen(options: dict[str, Any] | None, kernel: triton.CompiledKernel) -> list[tuple[str, Any]]:

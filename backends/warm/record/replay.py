@@ -52,6 +52,8 @@ class _Asked(BaseException):
 
 
 class _AskingOnly(FileCacheManager):
+    """A cache manager that ends each compile at its look-up, to show the key."""
+
     def get_group(self, filename: str) -> NoReturn:
         raise _Asked(self.key)
 
@@ -125,6 +127,7 @@ class Replayer:
             raise _with_advice(error, variant) from None
 
     def _rebuilt_forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
+        """Return a definition's forms and notes. The latest are remembered, since variants come in runs."""
         if self._last[0] != definition["definition"]:
             quick = unchanged(definition) if self._purpose == "preload" else None
             forms, remarks = ([quick], []) if quick else forms_of(definition)
@@ -174,6 +177,7 @@ class Replayer:
         return PRESENT if all(hits) else COMPILED, Needs.of(kernel)
 
     def _select_device(self) -> None:
+        """Make our driver the active one again. An imported module may have set another."""
         triton.drivers().set_active(self._driver)
 
     def _check_origin(self, definition: Line, variant: Line, notes: list[str]) -> None:
@@ -239,6 +243,7 @@ class Replayer:
         return triton.compiler().compile(source, target=self._driver.get_current_target(), options=options)
 
     def _compile(self, functions: Functions | None, variant: Line) -> Any:
+        """Compile one form of a variant as it was recorded, and return the kernel. Raises `Irreproducible`."""
         if functions is None:
             return self._compile_output(variant)
 
@@ -269,6 +274,7 @@ class Replayer:
 
 
 def _with_advice(error: Irreproducible, variant: Line) -> Irreproducible:
+    """Return the error, with a sentence on what can still be warmed if the variant holds its front end's output."""
     if "output" not in variant:
         return error
     return Irreproducible(f"{error}. So it can be warmed only for {variant['target']}, and as it was recorded")

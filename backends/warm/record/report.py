@@ -23,12 +23,14 @@ class Interface(NamedTuple):
 
     @classmethod
     def of(cls, src: triton.Source) -> Interface:
+        """Return the interface of one of Triton's sources."""
         names = list(src.fn.arg_names) if hasattr(src, "fn") else None
         signature = [(name, _plain(kind)) for name, kind in src.signature.items()]
         return cls(names, signature, list(getattr(src, "constants", ())))
 
 
 def _plain(kind: Any) -> Any:
+    """Return a type of a signature with its named tuples turned into plain ones."""
     return tuple(map(_plain, kind)) if isinstance(kind, tuple) else kind
 
 
@@ -50,6 +52,7 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Any) -> Needs:
+        """Return what a compiled kernel needs, from its binary and its metadata."""
         used = resources.of_kernel(
             {stage: kernel.asm[stage] for stage in ("cubin", "hsaco") if stage in kernel.asm}, None
         )
@@ -69,6 +72,8 @@ class Outcome(NamedTuple):
 
 
 class Report:
+    """The counts by target, the problems and the notes of one `knobs warm`."""
+
     def __init__(self, targets: list[str]) -> None:
         self.counts = {target: dict.fromkeys(STATUSES, 0) for target in targets}
         self.damaged_lines: list[int] = []
@@ -93,6 +98,7 @@ class Report:
 
     @property
     def complete(self) -> bool:
+        """Whether no variant has failed, and no line was damaged."""
         return not self.damaged_lines and not any(counts[FAILED] for counts in self.counts.values())
 
     def to_json(self) -> dict[str, Any]:

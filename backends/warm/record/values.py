@@ -53,6 +53,7 @@ def reference(value: Any) -> str | None:
 
 
 def is_importable(module: str) -> bool:
+    """Return whether another process could import this loaded module by its name. A script cannot be."""
     return module not in SCRIPTS and getattr(sys.modules.get(module), "__spec__", None) is not None
 
 
@@ -97,6 +98,7 @@ def is_large(tensor: Any) -> bool:
 
 
 def _integer_type(value: int) -> str:
+    """Return the type that Triton gives an integer argument: i32, i64 or u64."""
     if -(1 << 31) <= value < 1 << 31:
         return "i32"
     return "u64" if value >= 1 << 63 else "i64"
@@ -124,9 +126,11 @@ class Encoder:
         return {"dict": [[self.constant(key), self.constant(member)] for key, member in items.items()]}
 
     def option(self, value: Any) -> Any:
+        """Encode the value of a compile option exactly. It may be a dictionary."""
         return self.table(value) if type(value) is dict else self.constant(value)
 
     def reference(self, value: Any) -> str | None:
+        """Return `module:name` for an importable object, and note its module; or else `None`."""
         name = reference(value)
         if name:
             self.modules.add(name.partition(":")[0])
@@ -186,6 +190,7 @@ class Encoder:
         return self.opaque(what)
 
     def sequence(self, value: Any, members: list[Any]) -> Any:
+        """Encode a tuple, list or subclass of those, given its members already encoded."""
         kind = type(value)
         if kind in (tuple, list):
             return {kind.__name__: members}
@@ -196,6 +201,7 @@ class Encoder:
         return {"sequence": members, "class": name} if name else self.opaque(f"an object of type {kind.__name__}")
 
     def _member(self, value: enum.Enum, inner: Callable[[Any], Any]) -> Any:
+        """Encode a member of an enum. An enum that cannot be imported is spelt out, unless it has code of its own."""
         kind = type(value)
         name = self.reference(kind)
         if name:
@@ -235,6 +241,8 @@ _enums: dict[str, Any] = {}  # Members are equal only if they are of the very sa
 
 
 class _Tensor:
+    """A stand-in for a tensor, with only the traits that a backend specialises on."""
+
     def __init__(self, dtype: str, aligned: bool, large: bool) -> None:
         self.dtype = dtype
         self.data_ptr = lambda: 16 if aligned else 8
@@ -300,6 +308,7 @@ def decode(data: Any, function: Callable[[int], Any]) -> Any:
 
 
 def _class(name: str, base: type | tuple[type, ...]) -> Any:
+    """Import the named class. Raises `Irreproducible` unless it derives from `base`."""
     found = resolve(name)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise Irreproducible(f"{name} is no longer the class that it was")

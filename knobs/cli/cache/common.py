@@ -37,6 +37,7 @@ def folders(layers: bool) -> list[Store]:
 
 
 def roots(stores: list[Store]) -> str:
+    """Return the folders' paths as one text, for a message."""
     return ", ".join(store.root for store in stores)
 
 
@@ -50,6 +51,7 @@ def each_key(store: Store, description: str) -> Iterator[str]:
 
 
 def items_of(store: Store) -> Iterator[Item]:
+    """Yield a folder's entries, with a progress bar."""
     for key in each_key(store, "Reading"):
         item = inventory.inspect(store.root, key)
         if item:
@@ -74,6 +76,7 @@ def target_name(text: str) -> str:
 
 
 def wanted(pattern: str | None, targets: tuple[str, ...]) -> Wanted:
+    """Return what `--name` and `--target` select. A card stands for its target."""
     return Wanted(pattern, set(map(target_name, targets)))
 
 
@@ -114,10 +117,12 @@ def warn_of_skipped(skipped: Iterable[str]) -> None:
 
 
 def entries(count: int) -> str:
+    """Return a count with its noun: `1 entry`, `2 entries`."""
     return f"{count} {'entry' if count == 1 else 'entries'}"
 
 
 def ago(seconds: float) -> str:
+    """Return an age as people read it: `just now`, `3.5 h ago`."""
     return "just now" if seconds < 1 else f"{output.duration(seconds)} ago"
 
 

@@ -85,6 +85,7 @@ def _on_each_server(
 
 
 def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition: str) -> None:
+    """Print what a push or a pull did with each server, and warn of what it skipped."""
     rows: list[dict[str, Any]] = [
         {"server": server, **{name: len(keys) for name, keys in vars(summary).items()}, "skipped": summary.skipped}
         for server, summary in summaries.items()
@@ -151,6 +152,7 @@ def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool
 
 
 def _refuse_layers(layers: bool) -> None:
+    """Raise a usage error if `--layers` was given along with `--remote`."""
     if layers:
         raise click.UsageError("--remote and --layers contradict each other. Give one.")
 

@@ -67,6 +67,7 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
 
 
 def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Yield the label and the value of each row of the table."""
     hits = facts["hits"]
     most_entries = facts["max_entries"]
     most_size = facts["max_size"]

@@ -287,7 +287,7 @@ def _run_as(
 
 
 def _nothing(arguments: dict[str, Any]) -> None:
-    pass
+    """Stand in for the `pre_hook` of a candidate that has none."""
 
 
 def _copied(value: Any) -> Any:
@@ -320,6 +320,7 @@ class _Candidate:
         raise Stop
 
     def is_lost(self) -> bool:
+        """Return whether this compile has crashed or hung a worker before. With `compilation.jobs` at 1, none has."""
         return self._id in _announced and _announced[self._id].is_lost and compilation.jobs != 1
 
     def announce(self) -> bool:

@@ -61,6 +61,7 @@ def _follow_the_knobs(changes: Changes) -> None:
 
 
 def _note_a_change(_: object) -> None:
+    """Replace the token that the short path watches, so that it reads a tuner's picks again."""
     global _change_token
     _change_token = object()
 
@@ -208,6 +209,7 @@ def _arguments(tuner: triton.Autotuner) -> Any:
 
 
 def _set_arguments(tuner: triton.Autotuner, arguments: Any) -> None:
+    """Set a tuner's `nargs` for this thread. `None` drops this thread's."""
     attributes = tuner.__dict__
     attributes["nargs"] = attributes.setdefault("_knobs_nargs", {})[get_ident()] = arguments
     if arguments is None:
@@ -277,7 +279,10 @@ def is_tuner_cache_stable(tuner: triton.Autotuner, picks: Any) -> bool:
 
 
 def _situation() -> str:
-    """Return the text of all that decides which picks apply: the knobs, the tag and the device model."""
+    """Return the text of all that decides which picks apply: the knobs, the tag and the device model.
+
+    It starts the driver, and so raises `RuntimeError` without a device.
+    """
     global _one_model
     from knobs.backends.autotune.results import configuration
 

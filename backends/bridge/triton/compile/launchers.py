@@ -32,6 +32,11 @@ def note_compile(function: triton.JITFunction, is_warmup: bool) -> None:
 
 
 class _BuildsTheLauncher(Listener):
+    """Builds the launcher of a new signature in a thread, while a kernel that will be launched compiles.
+
+    The end of the compile waits for that thread.
+    """
+
     _thread: threading.Thread | None = None
 
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:

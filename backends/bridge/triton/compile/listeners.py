@@ -109,6 +109,7 @@ class _Why(Listener):
     _was_told = False  # by our cache, of this look-up
 
     def _begin(self) -> Explained:
+        """Make and keep the object that explains this compile, and return it."""
         from knobs.backends.why.missing import Explained
 
         self._explained = Explained(self.call)

@@ -33,6 +33,7 @@ group = Group(
 
 @group.setup
 def _add_to_the_key(changes: Changes) -> None:
+    """Have each snapshot include the plugins and LLVM's switches that are in force."""
     if triton.keeps_llvm_switches():
         changes.listen(_Switches)
     changes.append(snapshot.mismatches, _in_force)
@@ -41,6 +42,8 @@ def _add_to_the_key(changes: Changes) -> None:
 @group.replace("triton._C.libtriton:ir.extend_dialects_with", when=triton.loads_dialect_plugins)
 @group.replace("triton._C.libtriton:passes.plugin.extend_with", when=triton.loads_pass_plugins)
 def _noting_the_plugin(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a loader of plugins that also notes each one's content for the key, and tells the observers."""
+
     def load(path: str) -> Any:
         content = content_digest(os.fspath(path))
         result = stock(path)

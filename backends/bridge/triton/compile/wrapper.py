@@ -38,6 +38,8 @@ class _Changed(Exception):
 
 
 class _Watched(Compile):
+    """A compile that notices if something in its key changes while it runs."""
+
     watch: Watch
     at_start: object
 
@@ -57,17 +59,24 @@ parsing.replace("triton.runtime.jit:JITFunction.parse", when=lambda: not triton.
 
 @group.setup
 def _list_the_variables(changes: Changes) -> None:
+    """Note which variables belong to knobs, and which of those C++ reads for a compile."""
     _known.update(slot.knob.key for slot in registry.slots() if release.has(slot.knob.releases))
     _read_by_cpp.update(slot.knob.key for slot in registry.slots() if slot.knob.native and slot.in_key)
 
 
 @group.wrap("triton.compiler.compiler:get_cache_invalidating_env_vars")
 def _variables_for_the_key(original: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """Return the variables for Triton's key, with the knobs in place of their own variables."""
     return _keyed(_with_hidden(original))
 
 
 @group.replace("triton.compiler.compiler:compile", ["src", "target", "options"])
 def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the replacement for `triton.compile`, which takes our key and tells the listeners.
+
+    A compile whose inputs change meanwhile starts again. After `_ATTEMPTS` such changes it gets a random key.
+    """
+
     def compile(src: triton.Source, target: Any = None, options: Any = None, _env_vars: Any = None, **more: Any) -> Any:
         if target is None:
             target = triton.current_target()
@@ -102,11 +111,13 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _options_of(call: Compile) -> Any:
+    """Return a compile's options, with those that knobs imply under the caller's own."""
     implied = call.snapshot.options()
     return implied | (call.options or {}) if implied else call.options
 
 
 def _take_the_key(call: _Watched) -> None:
+    """Take a snapshot of the knobs, and set the compile's key and source key from it. That may run the front end."""
     call.snapshot = Snapshot(getattr(call.target, "backend", None))
     call.key = Key(call.snapshot, getattr(call.src, "name", None), call.options)
     call.needs_a_worker = beyond_this_process(call.snapshot.backend)
@@ -115,6 +126,7 @@ def _take_the_key(call: _Watched) -> None:
 
 
 def _for_the_caller(call: Compile, kernel: triton.CompiledKernel) -> Any:
+    """Return the kernel that the caller gets, with the caller's own source on it. A listener may swap it."""
     if call.source is not None:
         kernel.src = call.src  # in place of its stand-in
     for listener in call.listeners:
@@ -123,6 +135,10 @@ def _for_the_caller(call: Compile, kernel: triton.CompiledKernel) -> Any:
 
 
 def _source_key(call: Compile) -> SourceKey | None:
+    """Return the key of a compile's source, or `None` for a file of IR or an invalid target.
+
+    Raises `LeftToTheLaunch` if the key was prepared under other knobs.
+    """
     preset = call.preset
     if not isinstance(call.src, triton.compiler().ASTSource):
         return None
@@ -163,6 +179,7 @@ def _sources_to_try(call: _Watched) -> Iterator[Any]:
 
 
 def _is_forced(call: Compile) -> bool:
+    """Return whether a knob makes Triton compile even a kernel that the cache has."""
     return bool(call.snapshot.forcing) or compilation.always_compile
 
 
@@ -229,6 +246,11 @@ class _Manager:
         return getattr(self._manager, name)
 
     def get_group(self, filename: str) -> Any:
+        """Look the kernel up, tell the listeners, and return its files' paths or `None`.
+
+        A look-up that may not compile raises `NotCached` at a miss. A compile that needs a worker is done there, and
+        ends with `Delivered`.
+        """
         call, group = self._call, self._manager.get_group(filename)
         if call.reach is not Reach.COMPILE and not self._may_serve(group or {}, filename):
             raise NotCached
@@ -259,6 +281,7 @@ class _Manager:
         return call.source.agrees_with(front_end.digest_of(stored))
 
     def put(self, *args: Any, **kwargs: Any) -> Any:
+        """Store one file. If something in the key has changed meanwhile, drop all files and raise `_Changed`."""
         call = self._call
         now = _unfrozen_state(call, Key(Snapshot(call.snapshot.backend)))
         changed = now != call.at_start or call.watch.saw_a_change()

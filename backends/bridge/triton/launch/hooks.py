@@ -16,6 +16,8 @@ group = Group("launch hooks", lost="a launch takes a few percent longer")
 
 @group.replace("triton.knobs:HookChain.__call__", when=triton.has_hook_chains)
 def _unless_empty(original: Callable[..., None]) -> Callable[..., None]:
+    """Return a `__call__` that does nothing for a chain without hooks."""
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> None:
         if self.calls:
             original(self, *args, **kwargs)
@@ -25,6 +27,7 @@ def _unless_empty(original: Callable[..., None]) -> Callable[..., None]:
 
 @group.replace("triton.compiler.compiler:CompiledKernel.launch_metadata", ["grid", "stream"], triton.has_hook_chains)
 def _unless_unheard(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `launch_metadata` that gives `None` for a loaded kernel while there is no launch hook."""
     settings = triton.settings()
     chain = settings.HookChain
 

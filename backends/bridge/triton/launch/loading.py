@@ -15,6 +15,11 @@ group = Group("loading", lost="kernels cannot be preloaded, and runtime.on_load 
 
 @group.replace("triton.compiler.compiler:CompiledKernel._init_handles")
 def _asking_preloading_first(original: Callable[..., None]) -> Callable[..., None]:
+    """Return an `_init_handles` that borrows a preloaded copy's handles, and else loads the kernel.
+
+    It raises `KnobError` if `runtime.on_load` forbids that load.
+    """
+
     def _init_handles(self: triton.CompiledKernel) -> None:
         if self.module is None:
             load(self)
@@ -42,5 +47,6 @@ def _unloading_only_its_own(original: Callable[..., None], kernel: triton.Compil
 
 @group.setup
 def _offer_preloading(changes: Changes) -> None:
+    """Mark preloading as supported, and begin it whenever `cache.preload` names a record."""
     changes.set_item(vars(loads), "is_supported", True)
     changes.follow("cache.preload", loads.follow_the_knob)

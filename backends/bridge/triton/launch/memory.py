@@ -66,6 +66,7 @@ group.assign("triton.runtime.jit:JITFunction.device_caches", lambda _: property(
 
 @group.setup
 def _follow_the_knobs(changes: Changes) -> None:
+    """Note the knobs under which earlier kernels were compiled, and observe every later change."""
     global _before_attach
     if not hasattr(triton.jit().JITFunction, "create_binder"):
         raise Misfit("JITFunction keeps no device_caches")
@@ -145,6 +146,7 @@ def _stands_alone(slot: Slot) -> bool:
 
 
 def _value_changed(slot: Slot | None) -> None:
+    """Drop the present identity after a write to a knob that `_stands_alone`. The next may be a remembered one."""
     global _identity, _era
     if slot is not None:
         _written[slot] = None
@@ -157,6 +159,7 @@ def forget_identity() -> None:
 
 
 def _knob_changed(slot: Slot | None = None) -> None:
+    """Drop the present identity, and have the next one worked out from a new snapshot."""
     global _identity, _last, _era, _switches
     if slot is not None and slot.knob.recompiles:
         _switches += 1
@@ -165,6 +168,7 @@ def _knob_changed(slot: Slot | None = None) -> None:
 
 @group.wrap("triton.runtime.jit:JITFunction._pack_args", when=triton.packs_arguments_apart)
 def _noting_the_identity(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    """Let a launch work out its compile's options, and note the knobs under which it did."""
     _options_under.set(present_identity())
     return original(*args, **kwargs)
 
@@ -188,6 +192,7 @@ class _Marker(Listener):
         return earlier
 
     def ended(self, kernel: triton.CompiledKernel | None) -> None:
+        """Mark a new kernel with what it read and with its identity, which is `None` if the knobs changed meanwhile."""
         outdated.set(None)
         if kernel is None:
             return
@@ -223,6 +228,7 @@ class _Filling(GuardedKernels):
     first: Kernels
 
     def get(self, key: Any, default: Any = None) -> Any:
+        """Return the kernel that `first` has for this key. The first time, also store its entry in `cache.dir`."""
         kernel = self.first.get(key)
         if kernel is None:
             return default if key in self.first else dict.get(self, key, default)
@@ -250,6 +256,7 @@ class _Devices(defaultdict[Any, Any]):
     identity: str
 
     def __missing__(self, device: Any) -> Any:
+        """Make a device's entry, or share that of an identity which is the same for this device's backend."""
         entries = filter(None, [other.get(device) for other in list(self.function._knobs_memory.values())])
         alike = [entry for entry in entries if getattr(entry[0], "identity", None) == self._narrowed(entry)]
         if not alike:
@@ -268,6 +275,7 @@ class _Devices(defaultdict[Any, Any]):
         return self.setdefault(device, (kernels, *(Keys() for _ in stock[1:_TARGET]), *stock[_TARGET:]))
 
     def _narrowed(self, entry: tuple[Any, ...]) -> str:
+        """Return the lines of this identity that matter to the entry's backend."""
         return _for_backend(self.identity, entry[_TARGET].backend)
 
     def clear(self) -> None:
@@ -280,6 +288,7 @@ class _Devices(defaultdict[Any, Any]):
 
 
 def _devices(function: triton.JITFunction, identity: str, stock: dict[Any, Any]) -> _Devices:
+    """Build a function's `device_caches` for one identity, from the entries in Triton's own."""
     devices = _Devices()
     devices.function, devices.identity = _functions.setdefault(id(function), function), identity
     for device, entry in stock.items():

@@ -38,6 +38,7 @@ _launch = ContextVar("knobs.launch", default=_Launch())  # noqa: B039
 
 @contextlib.contextmanager
 def _within(**changes: Any) -> Iterator[None]:
+    """Change these fields of this thread's `_Launch` for the block."""
     token = _launch.set(_launch.get()._replace(**changes))
     try:
         yield
@@ -69,10 +70,13 @@ def _follow_the_knob(changes: Changes) -> None:
 
 
 def is_on() -> bool:
+    """Return whether `cache.record` is in force."""
     return _recorder is not None
 
 
 class _Compiles(Listener):
+    """Records a direct compile, and hands one that a launch makes to that launch."""
+
     def ended(self, kernel: triton.CompiledKernel | None) -> None:
         recorder = _recorder
         if kernel is not None and recorder is not None:
@@ -119,6 +123,7 @@ def around_function(
 
 
 def _made(kernel: triton.CompiledKernel | None) -> Call:
+    """Return the `Call` for a kernel that is at hand."""
     from knobs.backends.warm.record.recording import Call
 
     return Call(own_attribute(kernel, "src"), None, kernel)

@@ -41,6 +41,7 @@ def _reporting(original: Callable[..., None]) -> Callable[..., None]:
 
 @group.setup
 def _show_the_knobs(changes: Changes) -> None:
+    """Show C++ the knobs' values, now and after each change."""
     _slots.update({slot.knob.raw_key: slot for slot in registry.slots() if slot.knob.native and slot.knob.releases})
     _wanted.update(_slots.values())
     changes.observe(lambda _: _align(), _wanted.__contains__)
@@ -169,6 +170,7 @@ class Watch:
         environ.watchers.pop(self, None)
 
     def _note(self, key: bytes, raw: bytes | None) -> None:
+        """Remember a write to a variable in the key, unless the compile itself makes it."""
         slot = _slots.get(key) or next((each for each in snapshot.unregistered if each.knob.raw_key == key), None)
         if slot and slot.in_key and current.get() is not self._call:
             self._written.add((slot, raw))

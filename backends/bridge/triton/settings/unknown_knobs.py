@@ -23,6 +23,7 @@ group = Group("unknown knobs", lost="a knob that is new in this Triton is not in
 
 @group.setup
 def _compare_the_namespaces(changes: Changes) -> None:
+    """Take Triton's defaults for the knobs that we know, and put those that we do not know in the key."""
     settings, namespaces = triton.settings(), registry.by_name()
     for name, target in list(vars(settings).items()):
         if not isinstance(target, settings.base_knobs):

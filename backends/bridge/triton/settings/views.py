@@ -37,6 +37,7 @@ group = Group("views", lost="Triton sees only the knobs that reach it through th
 
 
 def _make_a_view(changes: Changes, settings: Any, name: str) -> None:
+    """Turn the namespace `name` of `triton.knobs` into a view of ours."""
     view = View(settings, getattr(settings, name), registry.by_name()[name], changes)
     changes.set_item(_views, name, view.target)
     _hooks.update({slot: (view, hook) for hook, slot in view.slots.items() if not slot.knob.key})
@@ -86,6 +87,7 @@ def _refresh() -> None:
 
 
 def _always_compile(_: object) -> bool:
+    """Return what Triton reads as `always_compile`: the knob, or true in a compile that another knob forces."""
     call = current.get()
     return namespaces.compilation.always_compile or (call is not None and bool(call.snapshot.forcing))
 
@@ -136,6 +138,7 @@ class _Attributes(dict[str, Any]):
         return vars(self.view.holder)[self.view.slots[name].knob.name]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
+        """Take the items, and turn those that are knobs into assignments."""
         super().update(*args, **kwargs)
         self.view.adopt()
 
@@ -166,10 +169,13 @@ class View:
         self.adopt()
 
     def _undo(self) -> None:
+        """Give Triton's object its own class again, with the values that it shows now."""
         object.__setattr__(self.target, "__dict__", self._assigned())
         object.__setattr__(self.target, "__class__", self.stock)
 
     def _methods(self) -> dict[str, Any]:
+        """Return the members of the view's class, which pass writes, copies and scopes on to our namespace."""
+
         def write(target: Any, name: str, value: Any) -> None:
             if name in self.slots:
                 frame, slot = sys._getframe(1), self.slots[name]

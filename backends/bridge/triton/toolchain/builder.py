@@ -32,6 +32,7 @@ _taken: dict[str, Callable[[], object]] = {}
 
 @choice.setup
 def _choose(changes: Changes) -> None:
+    """Activate our builder; or, with another vendor's, only warn of the knobs that then have no effect."""
     if triton.has_vendors_builder():
         for knob in _ADDED_KNOBS:
             changes.follow(f"build.{knob}", _warn_of_unused_knobs)

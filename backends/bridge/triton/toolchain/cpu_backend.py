@@ -22,6 +22,7 @@ selection = Group("CPU driver", lost=_LOST, stage=Stage.ON_DEMAND)
 
 @compiling.wrap("triton.compiler.compiler:make_backend", ["target"])
 def _knowing_our_target(original: Callable[[triton.Target], object], target: triton.Target) -> object:
+    """Return the backend for a target: ours for the CPU, unless one named `cpu` is registered."""
     if target.backend != "cpu" or "cpu" in triton.backends().backends:
         return original(target)
     from knobs.backends.cpu.compiler import CPUBackend
@@ -31,6 +32,7 @@ def _knowing_our_target(original: Callable[[triton.Target], object], target: tri
 
 @compiling.wrap("triton.compiler.compiler:parse", ["full_name", "ext"])
 def _reading_our_stages(original: Callable[..., object], full_name: str, ext: str, context: object) -> object:
+    """Read the override file of a stage, also of the CPU backend's stages `c` and `so`."""
     if ext == "c":
         return Path(full_name).read_text(encoding="utf-8-sig", errors="replace")
     return Path(full_name).read_bytes() if ext == "so" else original(full_name, ext, context)
@@ -43,6 +45,7 @@ def _follow_the_knob(changes: Changes) -> None:
 
 @selection.custom("triton.backends:backends")
 def _register(changes: Changes, backends: Any, name: str) -> None:
+    """Add the CPU backend to Triton's registered backends."""
     from knobs.backends.cpu.compiler import CPUBackend
     from knobs.backends.cpu.driver import CPUDriver
 

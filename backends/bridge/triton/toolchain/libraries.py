@@ -35,6 +35,7 @@ libcuda.replace("triton.backends.nvidia.driver:library_dirs")(without_memo)
 
 @libhip.replace("triton.backends.amd.driver:_get_path_to_hip_runtime_dylib")
 def _remembered_by_knob(memo: Any) -> Callable[[], Any]:
+    """Return Triton's search for libhip, remembered for each value of `amd.libhip_path` and not for good."""
     search = memo.__wrapped__
     remembered = functools.lru_cache(lambda _: search())
     return like_a_memo(lambda: remembered(amd.libhip_path))
@@ -43,6 +44,7 @@ def _remembered_by_knob(memo: Any) -> Callable[[], Any]:
 @nvidia_libraries.replace("triton.backends.nvidia.compiler:file_hash", ["path"])
 @amd_libraries.replace("triton.backends.amd.compiler:file_hash", ["path"], triton.hashes_amd_libraries)
 def _by_present_content(_: object) -> Callable[[str], str]:
+    """Return a `file_hash` that notices when a file changes."""
     return like_a_memo(lambda path: file_digest(os.fspath(path)))
 
 
@@ -70,5 +72,6 @@ class _Subprocess:
 @secrets.custom("triton.backends.nvidia.compiler:subprocess")
 @secrets.custom("triton.runtime.build:subprocess")
 def _without_secrets(changes: Changes, module: Any, name: str) -> None:
+    """Give a module of Triton's a `subprocess` that leaves the secret knobs out of the environment."""
     if getattr(module, name) is subprocess:
         changes.assign(module, name, _Subprocess())

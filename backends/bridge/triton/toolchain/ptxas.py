@@ -28,6 +28,7 @@ group.replace(f"{_MODULE}:CUDABackend.hash")(without_memo)
 
 @group.wrap(f"{_MODULE}:ptx_get_version", ["cuda_version"])
 def _explaining_an_unknown_version(original: Callable[[str], int], cuda_version: str) -> int:
+    """Return the PTX version of a CUDA release. For an unknown one, raise an error that names the fix."""
     try:
         return original(cuda_version)
     except RuntimeError:
@@ -40,6 +41,7 @@ def _explaining_an_unknown_version(original: Callable[[str], int], cuda_version:
 def _checking_ptxas(
     original: Callable[..., object], backend: Any, stages: object, options: Any, *more: Any, **named: Any
 ) -> object:
+    """Add the NVIDIA stages. First raise `BuildError` if ptxas or `ptx_version` does not fit the target."""
     from knobs.backends.build import ptxas
 
     target = backend.target.arch
@@ -53,6 +55,7 @@ def _checking_ptxas(
 
 @group.wrap(f"{_MODULE}:CUDABackend.parse_options", ["opts"], triton.has_ptxas_options)
 def _with_ptxas_options(original: Callable[..., object], backend: object, opts: dict[str, Any]) -> object:
+    """Parse a compile's options, with the present `nvidia.ptxas_options` unless the caller gave its own."""
     options = original(backend, opts)
     if opts.get("ptx_options") is None:  # Triton's default is the variable's text at import.
         object.__setattr__(options, "ptx_options", nvidia.ptxas_options)
