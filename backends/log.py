@@ -41,12 +41,6 @@ def _logger() -> Logger | None:
     return logger
 
 
-def enabled(level: int) -> bool:
-    """Return whether messages of this level are shown. Ask before working out what only a message needs."""
-    logger = _logger()
-    return logger is not None and logger.isEnabledFor(level)
-
-
 def debug(message: str, *values: object) -> None:
     """Log what happens all the time: a key's parts, a hit."""
     _write(DEBUG, message, values)

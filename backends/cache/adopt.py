@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 
-from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, Damaged, Entry, is_kernel, is_key, key_of, parse_json
+from knobs.backends.cache.entry import GROUP, MAX_MANIFEST_SIZE, Damaged, Entry, is_kernel, is_key, key_of, parse_json
 
 TEXT_SUFFIXES = frozenset({".source", ".ttir", ".ttgir", ".glir", ".llir", ".ptx", ".amdgcn", ".sass"})
 ELF_SUFFIXES = frozenset({".cubin", ".hsaco", ".so"})
@@ -20,21 +20,21 @@ def check_unvouched(entry: Entry) -> None:
         suffix = os.path.splitext(name)[1]
         if not data:
             raise Damaged(f"{name} is empty")
-        if suffix == ".json" and len(data) <= MAX_RECORD_SIZE:
+        if suffix == ".json" and len(data) <= MAX_MANIFEST_SIZE:
             parse_json(data, name)
         elif suffix in ELF_SUFFIXES and not _is_whole_elf(data):
             raise Damaged(f"{name} is not a whole ELF file")
         elif suffix in TEXT_SUFFIXES and not _is_text(data):
             raise Damaged(f"{name} is not text")
-    if is_kernel(entry.record):
+    if is_kernel(entry.manifest_name):
         _check_kernel(entry)
 
 
 def _check_kernel(entry: Entry) -> None:
     """Raise `Damaged` unless the kernel's metadata has its key, and its binary holds its name."""
-    name = entry.record.removeprefix(GROUP)
+    name = entry.manifest_name.removeprefix(GROUP)
     if name not in entry.files:
-        raise Damaged(f"{entry.record} does not list {name}")
+        raise Damaged(f"{entry.manifest_name} does not list {name}")
     metadata = parse_json(entry.files[name], name)
     try:
         backend, _, _ = (metadata["target"][field] for field in ("backend", "arch", "warp_size"))
@@ -49,7 +49,7 @@ def _check_kernel(entry: Entry) -> None:
         return
     binary = name.removesuffix(".json") + suffix
     if binary not in entry.files:
-        raise Damaged(f"{entry.record} does not list {binary}")
+        raise Damaged(f"{entry.manifest_name} does not list {binary}")
     if symbol + b"\0" not in entry.files[binary]:
         raise Damaged(f"{binary} does not hold the kernel that {name} describes")
 

@@ -28,7 +28,7 @@ INDUCTOR = f"{GROUP}inductor-"
 """The manifests of `torch.compile`'s graphs and tuning results."""
 MANIFEST_PREFIXES = (GROUP, SINGLE)
 RESERVED = (GROUP, SINGLE, NOTE)
-MAX_RECORD_SIZE = 1 << 20
+MAX_MANIFEST_SIZE = 1 << 20
 """The most bytes of a manifest, a kernel's metadata or other JSON of ours. Parsing takes up to 25 times as many."""
 MAX_ENTRY_SIZE = 512 << 20
 MAX_NAME_BYTES = 255 - len(NOTE)
@@ -89,8 +89,8 @@ def check_name(name: str) -> str:
 
 def parse_json(data: bytes, what: str) -> dict[str, Any]:
     """Return the JSON object in `data`, or raise `Damaged`. `what` names it in the error."""
-    if len(data) > MAX_RECORD_SIZE:
-        raise Damaged(f"{what} is longer than {MAX_RECORD_SIZE} bytes")
+    if len(data) > MAX_MANIFEST_SIZE:
+        raise Damaged(f"{what} is longer than {MAX_MANIFEST_SIZE} bytes")
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
@@ -111,7 +111,7 @@ def check_version(document: dict[str, Any], what: str) -> None:
 class Entry:
     """The files of one group, or one single file, held in memory."""
 
-    __slots__ = ("files", "front_end", "key", "notes", "origin", "record", "seconds", "vouched")
+    __slots__ = ("files", "front_end", "key", "manifest_name", "notes", "origin", "seconds", "vouched")
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class Entry:
         seconds: float = 0,
     ) -> None:
         self.key = key
-        self.record = manifest
+        self.manifest_name = manifest
         """The name of the manifest file."""
         self.files = files
         self.notes = notes or {}
@@ -137,7 +137,7 @@ class Entry:
     def contents(self, folder: str = "") -> dict[str, bytes]:
         """Return every file of the entry as it lies in `folder`, the manifest last."""
         document: dict[str, Any] = {}
-        if self.record.startswith(GROUP):
+        if self.manifest_name.startswith(GROUP):
             document["child_paths"] = {name: os.path.join(folder, name) for name in self.files}
         document["knobs"] = {
             "version": VERSION,
@@ -146,12 +146,12 @@ class Entry:
             "files": _digests(self.files),
             "notes": _digests(self.notes),
         }
-        if is_kernel(self.record):
+        if is_kernel(self.manifest_name):
             document["knobs"]["origin"] = self.origin
             if self.front_end:
                 document["knobs"]["front_end"] = self.front_end
         notes = {NOTE + name: data for name, data in self.notes.items()}
-        return {**self.files, **notes, self.record: json.dumps(document).encode()}
+        return {**self.files, **notes, self.manifest_name: json.dumps(document).encode()}
 
 
 def is_kernel(manifest: str) -> bool:
@@ -164,7 +164,7 @@ def _digests(files: dict[str, bytes]) -> dict[str, tuple[int, str]]:
     return {name: (len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()}
 
 
-class Record:
+class Manifest:
     """A parsed manifest file. `digests` maps a name to its size and SHA-256, or to None if stock Triton wrote it."""
 
     __slots__ = ("digests", "front_end", "key", "name", "notes", "origin", "seconds", "vouched")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from knobs.backends.adapters import triton
 from knobs.backends.cache.copying import add_missing, copy_entry
 from knobs.backends.cache.entry import GROUP, Entry, key_of
-from knobs.backends.cache.local import limits, places
+from knobs.backends.cache.local import cache_folders, limits
 
 
 def fill(kernel: triton.CompiledKernel, stages: Mapping[str, str | bytes]) -> None:
@@ -25,6 +25,6 @@ def fill(kernel: triton.CompiledKernel, stages: Mapping[str, str | bytes]) -> No
     contents = {**stages, "json": json.dumps(kernel.metadata._asdict(), default=vars)}
     files = {f"{name}.{kind}": data if isinstance(data, bytes) else data.encode() for kind, data in contents.items()}
     with suppress(OSError):  # The launch needs none of this.
-        config = places.config()
+        config = cache_folders.config()
         if add_missing(config, key, [Entry(key, f"{GROUP}{name}.json", files)]):
             limits.after_store(config, key)

@@ -21,7 +21,7 @@ from knobs.backends.cache.entry import (
     is_kernel,
     key_of,
 )
-from knobs.backends.cache.local import counters, places, removals
+from knobs.backends.cache.local import cache_folders, counters, removals
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.plain import PlainFolder
@@ -55,7 +55,7 @@ class FileCacheManager(CacheManager):
         self._group_since: float | None = None
         self._found: EntryItem | None = None
         self._origin = UNCONFIRMED
-        self._config = places.config()
+        self._config = cache_folders.config()
         self._home = Home(key, self._config)
         self._storage = Storage(self._home, self._config)
         call = compiling.current.get()
@@ -96,7 +96,7 @@ class FileCacheManager(CacheManager):
             return self._plain.put(content, filename)
         if self._group_since is not None and not self._written and self._found:
             # A forced recompile is no miss, so it keeps the notes of the entry that it replaces.
-            self._notes = self._found.store.notes(self.key, self._found.record) or self._notes
+            self._notes = self._found.store.notes(self.key, self._found.manifest_name) or self._notes
         self._written[filename] = content
         self._lent.discard(filename)
         if self._group_since is not None:
@@ -246,7 +246,7 @@ class FileCacheManager(CacheManager):
 
     def _publish(self, entry: Entry) -> dict[str, str]:
         """Store the entry in every tier, release the key's lock, and return the paths of its files."""
-        item = EntryItem(self.key, entry.record)
+        item = EntryItem(self.key, entry.manifest_name)
         self._storage.put(item, entry)
         self._release()
         return _serve(item.store.folder(self.key), entry.files)

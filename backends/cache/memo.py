@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from knobs.backends import log
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
 from knobs.backends.disk.deadlines import reraise_interruption
@@ -28,7 +28,7 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
         return compute()
     state = [(os.fspath(p), s.size, s.inode, s.modified_ns, s.changed_ns) for p, s in zip(paths, stamps, strict=True)]
     name = hashlib.sha256(repr((label, state)).encode()).hexdigest()
-    store = places.shared_store()  # also under cache.per_process: these files check themselves
+    store = cache_folders.shared_store()  # also under cache.per_process: these files check themselves
     value = _recall(store, name)
     if value is not None:
         return value
@@ -55,13 +55,13 @@ def remembered(label: str, paths: Sequence[str], compute: Callable[[], str]) -> 
 
 def recall(label: str) -> str | None:
     """Return what some process has given to `keep` for this label, if that is still there."""
-    return _recall(places.shared_store(), hashlib.sha256(label.encode()).hexdigest())
+    return _recall(cache_folders.shared_store(), hashlib.sha256(label.encode()).hexdigest())
 
 
 def keep(label: str, value: str) -> None:
     """Store a value that depends on nothing but its label. A failure is silent, since it costs only time."""
     with suppress(OSError):
-        _keep(places.shared_store(), hashlib.sha256(label.encode()).hexdigest(), value)
+        _keep(cache_folders.shared_store(), hashlib.sha256(label.encode()).hexdigest(), value)
 
 
 def _keep(store: Store, name: str, value: str) -> None:
@@ -73,7 +73,7 @@ def _keep(store: Store, name: str, value: str) -> None:
 
 def _recall(store: Store, name: str) -> str | None:
     """Return the stored value of this name from `store` or a layer, if one has it intact."""
-    for source in (store, *places.layers()):
+    for source in (store, *cache_folders.layers()):
         seal, _, data = source.read_state(f"{_FOLDER}/{name}").partition(b"\n")
         if seal == _seal(name, data):
             return data.decode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""`get`, `put` and `remove` over an ordered list of tiers: the folder that is written, the layers, the servers."""
+"""Finds and stores values over an ordered list of tiers: the folder that is written, the layers, the servers."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from knobs.backends import log
-from knobs.backends.cache.local import moves, places
-from knobs.backends.cache.local.places import Config
+from knobs.backends.cache.local import cache_folders, moves
+from knobs.backends.cache.local.cache_folders import Config
 from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.tiers import Item, Release, T, Tier
 from knobs.backends.disk import files
@@ -90,7 +90,7 @@ class Storage:
     def _tiers(self) -> Iterator[Tier]:
         """Yield every tier in the order of a look-up: `cache.dir`, layers, other folders, and last the servers."""
         yield from self._folders
-        yield from map(MovedFolder, moves.also_read(places.shared_store()))
+        yield from map(MovedFolder, moves.also_read(cache_folders.shared_store()))
         yield from (OtherFolder(Store(root)) for find in other_folders for root in find())
         yield from self._servers()
 
@@ -143,11 +143,6 @@ class Storage:
         """Store the value in every tier that can be written."""
         for tier in self._servers() if servers_only else self._tiers():
             tier.put(item, value)
-
-    def remove(self, item: Item[T]) -> None:
-        """Take the value out of every tier that allows it."""
-        for tier in self._tiers():
-            tier.remove(item)
 
     def release(self) -> None:
         """Let those who wait for a value that `get` claimed go on."""

@@ -40,9 +40,6 @@ class Tier:
     def put(self, item: Any, value: Any) -> None:
         """Store the item's value, if this tier can be written."""
 
-    def remove(self, item: Any) -> None:
-        """Delete the item's value, if this tier can be written."""
-
     def claim(self, item: Any, deadline: float, arrived: Callable[[], bool]) -> Release | None:
         """Become the one to make the value, and return the function that gives that up.
 

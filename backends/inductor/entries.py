@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.entry import INDUCTOR, Entry, key_of
-from knobs.backends.cache.local import counters, places, removals
+from knobs.backends.cache.local import cache_folders, counters, removals
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.storage import Storage
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     """Where a value is stored: its key, and the name of its manifest."""
 
     key: str
-    record: str
+    manifest_name: str
 
     @classmethod
     def of(cls, kind: str, *parts: object) -> Address:
@@ -48,7 +48,7 @@ class Answer(NamedTuple):
 
 def get(address: Address) -> Answer:
     """Look an entry up in every tier. Wait for nobody: ranks may talk to each other while they compile a graph."""
-    config, item = places.config(), EntryItem(*address)
+    config, item = cache_folders.config(), EntryItem(*address)
     with closing(Home(address.key, config)) as home:
         storage = Storage(home, config)
         entry = storage.get(item)
@@ -61,12 +61,12 @@ def put(entry: Entry, *, made_here: bool = True) -> None:
     """Store an entry. One that was only found in Inductor's folder is not uploaded: nobody here knows what made it."""
     if any(len(data) > MAX_FILE_SIZE for data in entry.files.values()):
         return
-    config = places.config()
+    config = cache_folders.config()
     with closing(Home(entry.key, config)) as home:
         destination = Storage(home, config) if made_here else home
-        destination.put(EntryItem(entry.key, entry.record), entry)
+        destination.put(EntryItem(entry.key, entry.manifest_name), entry)
 
 
 def count(kind: str, label: str, seconds: float = 0.0) -> None:
     """Count a "hit" by its tier or a "miss" by its reason, in this process's cache folder."""
-    counters.count(places.own_store(), kind, label, seconds)
+    counters.count(cache_folders.own_store(), kind, label, seconds)

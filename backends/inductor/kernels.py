@@ -9,8 +9,8 @@ from typing import Any
 
 from knobs.backends import log
 from knobs.backends.cache.adopt import check_unvouched
-from knobs.backends.cache.entry import GROUP, STOCK, UNCONFIRMED, Damaged, Record, check_key, is_kernel
-from knobs.backends.cache.local import places
+from knobs.backends.cache.entry import GROUP, STOCK, UNCONFIRMED, Damaged, Manifest, check_key, is_kernel
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk.formats import NewerFormat
 from knobs.backends.inductor import entries
@@ -29,8 +29,8 @@ class FromWorker:
     """A worker's result. Unpickled, it is the result itself, and tells of the folders that only the worker has."""
 
     def __init__(self, result: Any) -> None:
-        own = [places.own_store()] if cache.per_process else []
-        self._arguments = result, [store.root for store in (*own, *places.private_stores())]
+        own = [cache_folders.own_store()] if cache.per_process else []
+        self._arguments = result, [store.root for store in (*own, *cache_folders.private_stores())]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrived, self._arguments
@@ -44,12 +44,12 @@ def _arrived(result: Any, roots: list[str]) -> Any:
 
 def _own() -> list[Store]:
     """Return the folders that this process reads: `cache.dir`, its private ones and the layers."""
-    return [places.own_store(), *places.private_stores(), *places.layers()]
+    return [cache_folders.own_store(), *cache_folders.private_stores(), *cache_folders.layers()]
 
 
 def root_of(key: str) -> str | None:
     """Return the first cache folder that has an entry under this key. Nothing is checked."""
-    return next((store.root for store in (*_own(), *_of_workers.copy().values()) if store.record_names(key)), None)
+    return next((store.root for store in (*_own(), *_of_workers.copy().values()) if store.manifest_names(key)), None)
 
 
 def binary(key: str, kernel: str) -> tuple[str, bytes] | None:
@@ -73,7 +73,7 @@ def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
         try:
             if any(_has_adopted(store, key, name) for store in _own()):
                 return []
-            entry = Record(key, name, files[name]).load(lambda file, _: files[file], notes=True)
+            entry = Manifest(key, name, files[name]).load(lambda file, _: files[file], notes=True)
             if not entry.vouched:
                 check_unvouched(entry)
         except NewerFormat as error:
@@ -91,6 +91,6 @@ def unpack(key: str, files: Mapping[str, bytes]) -> list[str]:
 def _has_adopted(store: Store, key: str, name: str) -> bool:
     """Return whether the folder has this kernel, other than as stock Triton stored it."""
     with suppress(Damaged, OSError):
-        manifest = store.record(key, name)
+        manifest = store.manifest(key, name)
         return manifest is not None and manifest.origin != STOCK
     return False

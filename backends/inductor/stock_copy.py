@@ -19,10 +19,10 @@ def copy_as_stock(source: str, target: str, binaries: tuple[str, ...]) -> None:
             warn(f"Passing over the damaged cache entry {original.folder(key)}: {damage}.")
             continue
         for entry in entries:
-            if entry.record.startswith(SINGLE):
+            if entry.manifest_name.startswith(SINGLE):
                 for name, data in entry.files.items():
                     copy.write(key, name, data)
-            elif is_kernel(entry.record) and any(name.endswith(binaries) for name in entry.files):
+            elif is_kernel(entry.manifest_name) and any(name.endswith(binaries) for name in entry.files):
                 entry.notes = {}
                 copy.save(entry)
     files.delete(f"{target}/{STATE}")

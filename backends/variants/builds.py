@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, Damaged, parse_json
+from knobs.backends.cache.entry import GROUP, MAX_MANIFEST_SIZE, Damaged, parse_json
 from knobs.backends.cache.local.store import Store
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.why.nearest import NOTE
@@ -60,7 +60,7 @@ def of_kernel(store: Store, key: str, kernel: str) -> Build | None:
     with suppress(Damaged, OSError, LookupError, TypeError):
         return Build.parse(str(parse_json(store.notes(key, GROUP + name)[NOTE], NOTE)["system"]["triton"]))
     with suppress(Damaged, OSError, LookupError):
-        return Build.parse(str(parse_json(store.read(key, name, MAX_RECORD_SIZE), name)["triton_version"]))
+        return Build.parse(str(parse_json(store.read(key, name, MAX_MANIFEST_SIZE), name)["triton_version"]))
     return None
 
 

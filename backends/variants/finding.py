@@ -33,8 +33,8 @@ def listing(stores: Sequence[Store], key: str = "") -> list[Listed]:
     for store in stores:
         for name in inventory.keys(store.root):
             if name.startswith(start) and name not in found:
-                for record in filter(is_kernel, store.record_names(name)):
-                    found[name] = Listed(store, name, record.removeprefix(GROUP).removesuffix(".json"))
+                for manifest in filter(is_kernel, store.manifest_names(name)):
+                    found[name] = Listed(store, name, manifest.removeprefix(GROUP).removesuffix(".json"))
     return sorted(found.values(), key=lambda each: (each.kernel, each.key))
 
 

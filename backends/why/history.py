@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
-from knobs.backends.cache.local import places
-from knobs.backends.cache.local.places import state_dir
+from knobs.backends.cache.local import cache_folders
+from knobs.backends.cache.local.cache_folders import state_dir
 from knobs.backends.cache.local.store import OWNER, STATE
 from knobs.backends.disk import files, logs
 from knobs.backends.why import shared
@@ -127,7 +127,7 @@ def of_all_processes() -> list[Event]:
 def _state_folders() -> list[str]:
     """Return the state folders of `cache.dir`, of where programs moved it, and of their `cache.per_process` folders."""
     folders = []
-    for store in places.with_destinations():
+    for store in cache_folders.with_destinations():
         marks = glob.glob(f"{glob.escape(store.root)}_[0-9]*/{STATE}/{OWNER}")
         folders += [os.path.join(store.root, STATE), *map(os.path.dirname, marks)]
     return list(dict.fromkeys(folders))

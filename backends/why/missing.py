@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from knobs.backends.cache.entry import Damaged, key_of
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.removals import ABSENT
 from knobs.backends.kernels import front_end
 from knobs.backends.kernels.compiling import Compile, Miss
@@ -82,7 +82,7 @@ class Explained:
         source = self._call.source
         if not (against and source):
             return change
-        for store in (places.own_store(), *places.layers()):
+        for store in (cache_folders.own_store(), *cache_folders.layers()):
             with suppress(OSError, Damaged):
                 before = store.read(against, name).decode(errors="replace")
                 line, old, new = front_end.first_difference(before, source.text())

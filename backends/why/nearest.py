@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
-from knobs.backends.cache.local import inventory, places
+from knobs.backends.cache.local import cache_folders, inventory
 from knobs.backends.cache.local.removals import ABSENT, DAMAGED, DIFFERS, EVICTED, NOT_ADOPTED, UNREADABLE
 from knobs.backends.cache.storage import configured_servers
 from knobs.backends.why import history, shared
@@ -77,7 +77,7 @@ def _explain(key: str, file: str, reason: str, new: Ingredients, thorough: bool)
 def _is_variant(old: Ingredients, new: Ingredients) -> bool:
     """Return whether both are variants of one kernel.
 
-    The name does not tell: kernels can share one, and all graphs of `torch.compile` share the name of their record.
+    The name does not tell: kernels can share one, and all graphs of `torch.compile` share the name of their manifest.
     """
     return old.kernel == new.kernel and (old.module == new.module or _body(old) == _body(new))
 
@@ -100,7 +100,7 @@ def _earlier(file: str, kernel: str, thorough: bool) -> Iterator[tuple[str, Ingr
         if event.outcome == history.COMPILED and event.key not in seen:
             seen.add(event.key)
             yield event.key, event.ingredients
-    stores = [*places.layers(), *([places.own_store()] if thorough or not seen else [])]
+    stores = [*cache_folders.layers(), *([cache_folders.own_store()] if thorough or not seen else [])]
     deadline = time.monotonic() + seconds
     for store in stores:
         with suppress(OSError):
@@ -115,6 +115,6 @@ def _earlier(file: str, kernel: str, thorough: bool) -> Iterator[tuple[str, Ingr
 def of_entry(key: str) -> Ingredients | None:
     """Return the ingredients that are stored with an entry, if any."""
     try:
-        return Ingredients.from_json(json.loads(places.read_note(key, NOTE) or b"null"))
+        return Ingredients.from_json(json.loads(cache_folders.read_note(key, NOTE) or b"null"))
     except (ValueError, RecursionError):
         return None

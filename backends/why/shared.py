@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from itertools import islice, product
 from typing import TYPE_CHECKING
 
-from knobs.backends.cache.entry import MAX_RECORD_SIZE, VERSION, check_version, key_of, parse_json
+from knobs.backends.cache.entry import MAX_MANIFEST_SIZE, VERSION, check_version, key_of, parse_json
 from knobs.backends.cache.storage import configured_servers
 from knobs.backends.why.ingredients import Ingredients
 
@@ -29,7 +29,7 @@ Variants = dict[str, Ingredients]
 class VariantsItem:
     """The cache item that lists one kernel's variants."""
 
-    name, max_size = "variants.json", MAX_RECORD_SIZE
+    name, max_size = "variants.json", MAX_MANIFEST_SIZE
 
     def __init__(self, kernel: str) -> None:
         self.key = key_of(hashlib.sha256(f"variants of {kernel!a}".encode()).hexdigest())

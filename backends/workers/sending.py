@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from knobs.backends import log, start_dir
 from knobs.backends.adapters import triton
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.kernels import front_end, replacements
 from knobs.backends.kernels.compiling import Compile, Delivered
 from knobs.backends.kernels.key import HOOK, Key, stages_hook
@@ -100,7 +100,10 @@ def send(request: Request, **callbacks: Any) -> Answer:
 def variables() -> dict[str, str]:
     """Return the environment that gives a worker the knobs of this thread, and its cache."""
     fixed = {slot.knob.key: None for slot in transfer.not_for_workers()}
-    folder = {registry.find("cache.dir").knob.key: places.own_store().root, start_dir.VARIABLE: start_dir.if_moved()}
+    folder = {
+        registry.find("cache.dir").knob.key: cache_folders.own_store().root,
+        start_dir.VARIABLE: start_dir.if_moved(),
+    }
     decided = dict.fromkeys([handoff.VARIABLE, handoff.LOCKS_VARIABLE])  # The values say it all.
     texts = {**environ.snapshot(), **transfer.variables(), **folder, **fixed, **decided}
     return {name: text for name, text in texts.items() if text is not None}

@@ -12,7 +12,7 @@ import click
 
 from knobs.backends.cache import bundle
 from knobs.backends.cache.entry import is_key
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.store import Store
 from knobs.backends.kernels.cards import target_of
 from knobs.backends.variants import finding, ir_diff, labels, pairing, stages
@@ -89,7 +89,7 @@ def _side(name: str) -> _Side:
     if os.path.exists(parent or path):
         stores = [_store(parent or os.curdir)]
     else:
-        stores = [] if parent else [*places.with_destinations(), *places.layers()]
+        stores = [] if parent else [*cache_folders.with_destinations(), *cache_folders.layers()]
     entries = finding.listing(stores, key) if key else []
     if not entries:
         where = f" in {parent or ', '.join(store.root for store in stores)}" if stores else ""

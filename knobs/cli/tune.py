@@ -153,12 +153,12 @@ def import_(file: str, pattern: str | None, as_json: bool) -> None:
     """Add the results in FILE to the store. They replace those for the same kernel and key."""
     from knobs.backends.autotune import manual
     from knobs.backends.autotune.results import store
-    from knobs.backends.cache.local import moves, places
+    from knobs.backends.cache.local import cache_folders, moves
 
     results = _matching(manual.read_file(os.path.expanduser(file)), pattern)
     before = store.everything(moved=False)
     store.write(results)
-    moves.mark_as_filled(places.shared_store())
+    moves.mark_as_filled(cache_folders.shared_store())
     replaced = sum(before.get(address, result) != result for address, result in results.items())
     if as_json:
         output.print_json({"file": file, "results": len(results), "replaced": replaced, "dir": store.root()})

@@ -56,7 +56,7 @@ def command(
 
     This imports the kernels' modules and runs code from the record: warm only a record that you trust.
     """
-    from knobs.backends.cache.local import moves, places
+    from knobs.backends.cache.local import cache_folders, moves
     from knobs.backends.warm.record.plan import Plan
     from knobs.backends.workers import width
 
@@ -64,7 +64,7 @@ def command(
     plan = Plan(record, targets, winners)
     with output.progress("Warming", plan.total) as advance:
         report = plan.run(jobs or width.jobs(), timeout, not no_modules, advance, max_spills)
-    moves.mark_as_filled(places.shared_store())
+    moves.mark_as_filled(cache_folders.shared_store())
     result = {**report.to_json(), "dir": cache.dir, "seconds": round(time.monotonic() - started, 2)}
     if as_json:
         output.print_json(result)

@@ -11,7 +11,7 @@ from knobs.backends import log
 from knobs.backends.autotune.presets import preset_file
 from knobs.backends.autotune.presets.preset_file import OtherFormat, Preset
 from knobs.backends.autotune.results.document import Unreadable
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.disk.deadlines import reraise_interruption
 from knobs.core.digests import Stamp, while_unchanged
 from knobs.core.errors import warn_once
@@ -28,7 +28,7 @@ def of_kernel(module: str, name: str) -> list[Preset]:
     """Return the presets for kernels of this name, the first to count first. What cannot be read costs a warning."""
     if not autotuning.presets_enabled:
         return []
-    paths = [(places.absolute(path), "autotuning.presets") for path in autotuning.presets]
+    paths = [(cache_folders.absolute(path), "autotuning.presets") for path in autotuning.presets]
     paths += _shipped_for(module.partition(".")[0], tuple(sys.path))
     return [preset for path, named_by in paths for preset in _by_name(path, named_by).get(name, ())]
 

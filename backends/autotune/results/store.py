@@ -11,7 +11,7 @@ from knobs.backends.autotune.results.document import Unreadable
 from knobs.backends.autotune.results.merging import STORE_FILE
 from knobs.backends.autotune.results.model import Address, Configuration, Indexed, Result, Results
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import moves, places
+from knobs.backends.cache.local import cache_folders, moves
 from knobs.backends.cache.storage import Storage
 from knobs.backends.cache.tiers import Tier
 from knobs.backends.disk import files
@@ -27,12 +27,12 @@ MAX_VALUE_SIZE = 4 << 20
 
 def root() -> str:
     """Return the folder to which results are written."""
-    return places.absolute(autotuning.dir or os.path.join(cache.dir, _FOLDER))
+    return cache_folders.absolute(autotuning.dir or os.path.join(cache.dir, _FOLDER))
 
 
 def _roots() -> list[str]:
     """Return every folder from which results are read, the first to count first."""
-    others = *places.layers(), *moves.also_read(places.shared_store())
+    others = *cache_folders.layers(), *moves.also_read(cache_folders.shared_store())
     return [root(), *(os.path.join(store.root, _FOLDER) for store in others)]
 
 
@@ -84,7 +84,7 @@ def stored(configuration: Configuration, key: str | None = None) -> Results:
 def everything(*, layers: bool = False, moved: bool = True) -> Results:
     """Return the results of all configurations. `moved` adds the folders to which programs moved `cache.dir`."""
     found: Results = {}
-    tops = [os.path.join(store.root, _FOLDER) for store in moves.destinations(places.shared_store()) if moved]
+    tops = [os.path.join(store.root, _FOLDER) for store in moves.destinations(cache_folders.shared_store()) if moved]
     for top in reversed(tops + (_roots() if layers else [root()])):
         for name in sorted(files.names_in(top)):
             if os.path.isdir(os.path.join(top, name)):
@@ -128,7 +128,7 @@ class _Root(Tier):
 
 def find(address: Address) -> Result | None:
     """Return the stored result for an address. It never raises: what cannot be read is a miss."""
-    return Storage(_Root(), places.config()).get(_Item(address))
+    return Storage(_Root(), cache_folders.config()).get(_Item(address))
 
 
 def write(results: Results) -> None:
@@ -164,7 +164,7 @@ def _by_file(results: Results) -> dict[str, Results]:
 
 def publish(results: Results) -> None:
     """Send each result to the servers."""
-    storage = Storage(_Root(), places.config())
+    storage = Storage(_Root(), cache_folders.config())
     for address, result in results.items():
         storage.put(_Item(address), result, servers_only=True)
 

@@ -58,8 +58,8 @@ class _Loader(object):  # noqa: UP004
 
 
 def _install():
-    """Install knobs if KNOBS_INSTALL is 1. Do nothing if this Python has no knobs, or another package of that name."""
     # type: () -> None
+    """Install knobs if KNOBS_INSTALL is 1. Do nothing if this Python has no knobs, or another package of that name."""
     if os.environ.get("KNOBS_INSTALL") != "1":
         return
     from importlib.util import find_spec
@@ -115,8 +115,8 @@ def _time_imports(path):
 
 
 def _run_hidden():
-    """Import the `sitecustomize` that Python would have found without our folder on its path, if any."""
     # type: () -> None
+    """Import the `sitecustomize` that Python would have found without our folder on its path, if any."""
     here = os.path.dirname(os.path.abspath(__file__))
     paths, own = list(sys.path), sys.modules.pop("sitecustomize")
     own_paths = [path for path in paths if os.path.abspath(path) == here]

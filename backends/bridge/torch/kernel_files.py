@@ -22,7 +22,7 @@ from knobs.backends.bridge.replacing import Changes
 from knobs.backends.bridge.torch import fresh_folder
 from knobs.backends.cache import storage
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.disk import files
 from knobs.backends.inductor import kernels
 from knobs.backends.inductor.entries import enabled
@@ -72,7 +72,7 @@ def _looking_in(root: str | None) -> Iterator[None]:
 @group.wrap("torch._inductor.runtime.cache_dir_utils:triton_cache_dir", ["device"])
 @_while_enabled
 def _folder_of_the_current_kernel(original: Function, device: object) -> str:
-    return _root.get() or places.own_store().root
+    return _root.get() or cache_folders.own_store().root
 
 
 @group.wrap(f"{_HEURISTICS}:CachingAutotuner.__init__")
@@ -117,7 +117,7 @@ def _taking_the_variable_back(original: Function, *args: Any, **kwargs: Any) -> 
     Under `compile_on_one_rank`, Inductor sets an unset variable to `triton_cache_dir()`, which is our folder.
     """
     was_unset = environ.getenv(_VARIABLE) is None
-    folder = places.own_store().root
+    folder = cache_folders.own_store().root
     try:
         return original(*args, **kwargs)
     finally:
@@ -149,7 +149,7 @@ def _finding_the_binary(original: Function, result: Any) -> None:
     key = key_of(kernel.hash)
     if kernel.cubin_raw is not None:  # from a worker, which has checked it
         name = getattr(kernel, "cubin_filename", f"{kernel.name}.cubin")
-        kernel.cubin_path = f"{kernels.root_of(key) or places.own_store().root}/{key}/{name}"
+        kernel.cubin_path = f"{kernels.root_of(key) or cache_folders.own_store().root}/{key}/{name}"
         return
     found = kernels.binary(key, kernel.name)
     if not found:  # Inductor then compiles it.

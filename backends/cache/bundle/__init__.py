@@ -26,7 +26,7 @@ from knobs.backends.cache.adopt import ELF_SUFFIXES
 from knobs.backends.cache.bundle import archive
 from knobs.backends.cache.copying import add_missing
 from knobs.backends.cache.entry import VERSION, Damaged, Entry, check_version, is_kernel, is_key, parse_json
-from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local import cache_folders, inventory, limits
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
 from knobs.backends.disk.formats import NewerFormat
@@ -180,7 +180,7 @@ def _entries(
 def _drop_stages(entry: Entry) -> None:
     """Drop all of a kernel's files but its binary and metadata, unless we cannot tell which is the binary."""
     kept = {name: data for name, data in entry.files.items() if name.endswith((".json", *ELF_SUFFIXES))}
-    if is_kernel(entry.record) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
+    if is_kernel(entry.manifest_name) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
         entry.front_end, entry.files = trust.front_end_digest(entry), kept
 
 
@@ -205,7 +205,7 @@ def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
 
 def import_bundle(store: Store, path: str, sections: Sections, progress: Progress) -> Summary:
     """Add a bundle's entries to `store`. Nothing is written before all of it has passed its checks."""
-    summary, config = Summary(signed=bool(cache.signing_key)), places.config(store)
+    summary, config = Summary(signed=bool(cache.signing_key)), cache_folders.config(store)
     staging = Store(store.state(f"tmp/{files.unique_name()}"))
     if path != STREAM and not os.path.isfile(path):
         raise KnobError(f"Cannot read the bundle {path}: there is no such regular file.")
@@ -291,7 +291,7 @@ def _unpacked(members: Iterable[tuple[str, bytes]], folder: str) -> Iterator[tup
         yield name, data
 
 
-def _import_entry(source: Store, config: places.Config, key: str, summary: Summary) -> None:
+def _import_entry(source: Store, config: cache_folders.Config, key: str, summary: Summary) -> None:
     """Move one key's entries from the unpacked bundle into the cache, and count them in `summary`."""
     where = ""
     try:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from knobs.backends.cache.entry import MANIFEST_PREFIXES, MAX_RECORD_SIZE, Damaged, is_plain_name
+from knobs.backends.cache.entry import MANIFEST_PREFIXES, MAX_MANIFEST_SIZE, Damaged, is_plain_name
 from knobs.backends.disk.files import MAX_FILE_SIZE
 
 MAX_MEMBERS = 2_000_000
@@ -47,7 +47,7 @@ def members(file: IO[bytes], max_size: int, progress: Callable[[int], None]) -> 
                 path = _checked_path(member)
                 # A bundle's own files lie at its top. Like the manifests, they are small JSON.
                 small = "/" not in path or path.rpartition("/")[2].startswith(MANIFEST_PREFIXES)
-                limit = MAX_RECORD_SIZE if small else MAX_FILE_SIZE
+                limit = MAX_MANIFEST_SIZE if small else MAX_FILE_SIZE
                 if not 0 <= member.size <= limit:
                     raise Damaged(f"{path!r} is larger than the limit of {limit >> 20} MiB for such a file")
                 if total > max_size:

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from knobs.backends.cache.entry import Damaged, parse_json
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import logs
 from knobs.backends.timeline import JOB_FOLDER
@@ -80,7 +80,7 @@ def count(store: Store, kind: str, label: str, seconds: float = 0.0) -> None:
 def add(name: Amount, amount: float = 1) -> None:
     """Add `amount` to the named count."""
     with suppress(KnobError):  # whoever uses an invalid cache.dir reports it
-        _note(places.own_store(), f"{name}\t+\t{amount:.4f}\n", {name: amount})  # earlier releases pass over it
+        _note(cache_folders.own_store(), f"{name}\t+\t{amount:.4f}\n", {name: amount})  # earlier releases pass over it
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from knobs.backends import log
 from knobs.backends.cache.entry import Damaged, Entry
-from knobs.backends.cache.local import counters, places, removals
+from knobs.backends.cache.local import cache_folders, counters, removals
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.store import BRIEF_WAIT, Store
 from knobs.backends.cache.tiers import Release, Tier
@@ -23,7 +23,7 @@ from knobs.core.errors import warn, warn_once
 class Home(Tier):
     """One key's folder in `cache.dir`, or in a private folder if that fails. It is not evicted until `close`."""
 
-    def __init__(self, key: str, config: places.Config) -> None:
+    def __init__(self, key: str, config: cache_folders.Config) -> None:
         self._key, self._config, self._home = key, config, config.home
         self.target = config.home
         """The folder that is written to."""
@@ -74,7 +74,7 @@ class Home(Tier):
 
     def _load_private(self, item: EntryItem) -> Entry | None:
         """Return the entry from the first private folder that has it."""
-        for store in places.private_stores():
+        for store in cache_folders.private_stores():
             with suppress(OSError):
                 entry = item.read(store.root)
                 if entry:
@@ -98,7 +98,7 @@ class Home(Tier):
     def note_origin(self, entry: Entry, store: Store) -> None:
         """Store the new origin of an entry that was found in `store`, if that takes no waiting."""
         with suppress(OSError, Damaged), store.lock(self._key).held() as ours:
-            stored = store.load(self._key, entry.record, notes=True) if ours else None
+            stored = store.load(self._key, entry.manifest_name, notes=True) if ours else None
             if stored and stored.files == entry.files and not os.path.islink(store.folder(self._key)):
                 stored.origin = entry.origin
                 store.save(stored)
@@ -202,12 +202,7 @@ class Home(Tier):
             attempt(self.target)
         except OSError as error:
             reraise_interruption(error)
-            places.write_to_spare("cache.dir", self._home.root, error, attempt)
-
-    def remove(self, item: EntryItem) -> None:
-        """Evict the key's whole folder, unless someone else is using it."""
-        self._pin = item.pin = None
-        self.target.evict(self._key)
+            cache_folders.write_to_spare("cache.dir", self._home.root, error, attempt)
 
     def drop_unfinished(self) -> None:
         """Remove the files that were written, unless they are already a published entry."""

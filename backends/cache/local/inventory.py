@@ -13,7 +13,7 @@ from knobs.backends.cache.entry import (
     GROUP,
     INDUCTOR,
     MANIFEST_PREFIXES,
-    MAX_RECORD_SIZE,
+    MAX_MANIFEST_SIZE,
     NOTE,
     SINGLE,
     Damaged,
@@ -39,7 +39,7 @@ class Item(NamedTuple):
     last_use: float
     key: str
     size: int
-    record: str
+    manifest_name: str
     """Its main manifest, present or (for a single file of stock Triton's) to be. Empty if it is unfinished."""
 
 
@@ -124,18 +124,22 @@ class Wanted(NamedTuple):
 def describe(store: Store, item: Item) -> Label:
     """Return the label of a key folder, without checking its files."""
     about = b""
-    if item.record.startswith(INDUCTOR):
-        about = store.notes(item.key, item.record).get(_NOTE, b"")
-    elif is_kernel(item.record):
+    if item.manifest_name.startswith(INDUCTOR):
+        about = store.notes(item.key, item.manifest_name).get(_NOTE, b"")
+    elif is_kernel(item.manifest_name):
         with suppress(Damaged, OSError):
-            about = store.read(item.key, item.record.removeprefix(GROUP), MAX_RECORD_SIZE)
-    return label_of(item.record, about)
+            about = store.read(item.key, item.manifest_name.removeprefix(GROUP), MAX_MANIFEST_SIZE)
+    return label_of(item.manifest_name, about)
 
 
 def describe_entry(entry: Entry) -> Label:
     """Return the label of an entry in memory."""
-    about = entry.files.get(entry.record.removeprefix(GROUP)) if is_kernel(entry.record) else entry.notes.get(_NOTE)
-    return label_of(entry.record, about or b"")
+    about = (
+        entry.files.get(entry.manifest_name.removeprefix(GROUP))
+        if is_kernel(entry.manifest_name)
+        else entry.notes.get(_NOTE)
+    )
+    return label_of(entry.manifest_name, about or b"")
 
 
 def label_of(manifest: str, about: bytes = b"") -> Label:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from knobs.backends.cache.entry import MAX_RECORD_SIZE, Damaged, Entry, Record, parse_json
+from knobs.backends.cache.entry import MAX_MANIFEST_SIZE, Damaged, Entry, Manifest, parse_json
 from knobs.backends.cache.local import removals
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk.files import MAX_FILE_SIZE
@@ -32,14 +32,14 @@ class EntryItem:
 
     def __init__(self, key: str, manifest: str, objection: Objection = lambda entry, root: None) -> None:
         self._objection = objection
-        self.key, self.record, self.name = key, manifest, ENTRY + manifest
+        self.key, self.manifest_name, self.name = key, manifest, ENTRY + manifest
 
     def load(self, store: Store) -> Entry | None:
         """Return the entry from `store` if it may be served, and keep it from being evicted. Raises `Damaged`."""
         pin = store.pin(self.key)
         if pin is None:
             return None
-        entry = store.load(self.key, self.record)
+        entry = store.load(self.key, self.manifest_name)
         if entry is None or not self._may_serve(entry, store.root):
             return None
         self.store, self.pin = store, pin
@@ -67,15 +67,15 @@ class EntryItem:
 
     def unpack(self, data: bytes) -> Entry | None:
         """Return the entry in a server's value, if it may be served. Raises `Damaged` or `NewerFormat`."""
-        header = data[: MAX_RECORD_SIZE + 1].partition(b"\n")[0]
+        header = data[: MAX_MANIFEST_SIZE + 1].partition(b"\n")[0]
         contents, offset = {}, len(header) + 1
         for name, size in parse_json(header, "its table of contents").items():
             if type(size) is not int or size < 0:
                 raise Damaged("its table of contents is not valid")
             contents[name] = data[offset : offset + size]
             offset += size
-        manifest = Record(self.key, self.record, contents.get(self.record, b""))
+        manifest = Manifest(self.key, self.manifest_name, contents.get(self.manifest_name, b""))
         if not manifest.vouched:
-            raise Damaged(f"{self.record} has no digests")
+            raise Damaged(f"{self.manifest_name} has no digests")
         entry = manifest.load(lambda name, _: contents[name], notes=True)
         return entry if self._may_serve(entry, None) else None

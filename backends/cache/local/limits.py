@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 
-from knobs.backends.cache.local.places import Config
+from knobs.backends.cache.local.cache_folders import Config
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files, logs
 from knobs.backends.disk.deadlines import in_background

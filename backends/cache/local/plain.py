@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 
-from knobs.backends.cache.entry import Damaged, Record
-from knobs.backends.cache.local import places
+from knobs.backends.cache.entry import Damaged, Manifest
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
 from knobs.namespaces import cache
@@ -17,7 +17,7 @@ class PlainFolder:
 
     def __init__(self, knob: str, key: str) -> None:
         self._knob, self._key = f"cache.{knob}", key
-        self._root = places.absolute(getattr(cache, knob))
+        self._root = cache_folders.absolute(getattr(cache, knob))
         self.folder = os.path.join(self._root, key)
 
     def get_file(self, name: str) -> str | None:
@@ -35,13 +35,13 @@ class PlainFolder:
         try:
             write()
         except OSError as error:
-            places.write_to_spare(self._knob, self._root, error, write)
+            cache_folders.write_to_spare(self._knob, self._root, error, write)
         return os.path.join(self.folder, name)
 
     def get_group(self, manifest: str) -> dict[str, str] | None:
         """Return the paths of a group's files, or `None` unless its manifest and all of them are there."""
         try:
-            names = Record(self._key, manifest, files.read_file(os.path.join(self.folder, manifest))).digests
+            names = Manifest(self._key, manifest, files.read_file(os.path.join(self.folder, manifest))).digests
         except (Damaged, OSError):
             return None
         paths = {name: os.path.join(self.folder, name) for name in names}

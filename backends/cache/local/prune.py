@@ -32,7 +32,7 @@ def evict(
     size, count, now = sum(item.size for item in queue), len(queue), time.time()
     for item in queue:
         idle = now - item.last_use
-        if item.record:
+        if item.manifest_name:
             wanted = (
                 item.key in unwanted
                 or (max_size is not None and size > max_size)
@@ -55,7 +55,7 @@ def _evict_unless_used(store: Store, item: Item) -> bool:
         return True  # another prune took it
     if not store.evict(item.key):
         return False
-    if item.record:
+    if item.manifest_name:
         removals.note_removal(store, item.key, removals.EVICTED)
     return True
 

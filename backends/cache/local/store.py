@@ -8,7 +8,16 @@ import os
 import time
 from contextlib import suppress
 
-from knobs.backends.cache.entry import GROUP, MANIFEST_PREFIXES, MAX_RECORD_SIZE, SINGLE, Damaged, Entry, Record, is_key
+from knobs.backends.cache.entry import (
+    GROUP,
+    MANIFEST_PREFIXES,
+    MAX_MANIFEST_SIZE,
+    SINGLE,
+    Damaged,
+    Entry,
+    Manifest,
+    is_key,
+)
 from knobs.backends.disk import files, logs
 from knobs.backends.disk.deadlines import attempts
 from knobs.backends.disk.locks import EntryLock, Lock
@@ -81,28 +90,28 @@ class Store:
         except files.NotPlainFile as error:
             raise Damaged(str(error)) from None
 
-    def record_names(self, key: str) -> list[str]:
+    def manifest_names(self, key: str) -> list[str]:
         """Return the names of the key's manifests."""
         return sorted(name for name in files.names_in(self.folder(key)) if name.startswith(MANIFEST_PREFIXES))
 
-    def record(self, key: str, name: str) -> Record | None:
+    def manifest(self, key: str, name: str) -> Manifest | None:
         """Return the key's manifest of this name, or None if there is none. Raises `Damaged`."""
         try:
-            return Record(key, name, self.read(key, name, MAX_RECORD_SIZE))
+            return Manifest(key, name, self.read(key, name, MAX_MANIFEST_SIZE))
         except FileNotFoundError:
             return None
 
     def notes(self, key: str, manifest_name: str) -> dict[str, bytes]:
         """Return those of an entry's notes that are intact."""
         with suppress(Damaged, OSError):
-            manifest = self.record(key, manifest_name)
+            manifest = self.manifest(key, manifest_name)
             if manifest:
                 return manifest.read_notes(functools.partial(self.read, key))
         return {}
 
     def load(self, key: str, manifest_name: str, *, notes: bool = False) -> Entry | None:
         """Return the checked entry, or None if there is none. Raises `Damaged`."""
-        manifest = self.record(key, manifest_name)
+        manifest = self.manifest(key, manifest_name)
         if manifest is None and not manifest_name.startswith(SINGLE):
             return None
         try:
@@ -123,9 +132,9 @@ class Store:
     def _load_without_manifest(self, key: str, manifest_name: str) -> Entry | None:
         """Return the entry of a file that has no manifest of its own: a member of a group, or stock Triton's."""
         name = manifest_name.removeprefix(SINGLE)
-        for other in self.record_names(key):
+        for other in self.manifest_names(key):
             if other.startswith(GROUP):
-                group = self.record(key, other)
+                group = self.manifest(key, other)
                 if group and name in group.digests:
                     return self.load(key, other)
         try:
@@ -163,9 +172,9 @@ class Store:
             return
         path = self.path(key, name)
         if os.path.lexists(path) and not name.startswith(MANIFEST_PREFIXES):
-            for manifest_name in self.record_names(key):
+            for manifest_name in self.manifest_names(key):
                 with suppress(Damaged, FileNotFoundError):
-                    manifest = self.record(key, manifest_name)
+                    manifest = self.manifest(key, manifest_name)
                     if manifest and name in manifest.digests:
                         os.unlink(self.path(key, manifest_name))
         try:
@@ -195,10 +204,10 @@ class Store:
     def save(self, entry: Entry) -> None:
         """Publish an entry, writing whatever of it the folder does not hold yet. The manifest comes last."""
         with suppress(Damaged):
-            self.record(entry.key, entry.record)  # refuses a newer format
+            self.manifest(entry.key, entry.manifest_name)  # refuses a newer format
         for name, data in entry.contents(self.folder(entry.key)).items():
             self.write(entry.key, name, data)
-        if entry.record.startswith(GROUP):
+        if entry.manifest_name.startswith(GROUP):
             for name in entry.files:
                 with suppress(OSError):
                     os.unlink(self.path(entry.key, SINGLE + name))
@@ -232,7 +241,7 @@ class Store:
 
         Raises `OSError` for a folder that may be no entry at all.
         """
-        if not is_key(key) and not self.record_names(key):
+        if not is_key(key) and not self.manifest_names(key):
             raise OSError(errno.EEXIST, f"{key} is not recognisably a cache entry, so it stays")
         try:
             os.utime(self._move(key, "damaged", f"{key[:200]}.{os.urandom(4).hex()}"), follow_symlinks=False)
@@ -247,7 +256,7 @@ class Store:
         if not is_key(key):  # it could be anybody's folder
             with suppress(OSError):
                 os.rmdir(self.folder(key))
-        elif not self.record_names(key) and not os.path.islink(self.folder(key)):
+        elif not self.manifest_names(key) and not os.path.islink(self.folder(key)):
             self.evict(key)
 
     def sweep(self) -> None:
@@ -280,6 +289,6 @@ class Store:
         This is for a folder that cannot move: on a full disk, or in the lower part of an overlay mount.
         """
         if not os.path.islink(self.folder(key)):
-            for name in self.record_names(key):
+            for name in self.manifest_names(key):
                 os.unlink(self.path(key, name))
         return self.folder(key)

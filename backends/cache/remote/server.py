@@ -125,10 +125,6 @@ class Server(Tier):
             if len(data) < item.max_size:
                 self.put_blob(item.key, item.name, data)
 
-    def remove(self, item: Item[T]) -> None:
-        if self.writable():
-            self.call(lambda: self.transport.remove(item.key, item.name), writing=True)
-
     def claim(self, item: Item[T], deadline: float, arrived: Callable[[], bool]) -> Release | None:
         """Wait for the value's lease and return the function that ends it; or `None` to go on without one."""
         address = item.key, f"__lease__{item.name.removeprefix('__entry__')}"

@@ -20,7 +20,7 @@ from knobs.backends.cache.entry import (
     is_key,
     is_plain_name,
 )
-from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local import cache_folders, inventory, limits
 from knobs.backends.cache.local.inventory import Wanted
 from knobs.backends.cache.local.items import ENTRY, EntryItem
 from knobs.backends.cache.local.store import Store
@@ -102,9 +102,9 @@ class Transfer:
                     send(key, self._tunings.VALUE_NAME, results[key], self._tunings.MAX_VALUE_SIZE, summary.results)
                     return
                 for entry in inventory.load_all(folders[key], key):
-                    if is_kernel(entry.record) and entry.origin == STOCK:
+                    if is_kernel(entry.manifest_name) and entry.origin == STOCK:
                         raise Damaged("Triton stored it without knobs; `knobs cache verify --repair` adopts it")
-                    item = EntryItem(key, entry.record)
+                    item = EntryItem(key, entry.manifest_name)
                     send(key, item.name, item.pack(entry), item.max_size, summary.entries)
 
         self._each(push_one, [*folders, *results])
@@ -112,7 +112,7 @@ class Transfer:
 
     def pull(self, store: Store, wanted: Wanted) -> Summary:
         """Download the wanted entries and the results that `store` lacks."""
-        config, known, summary = places.config(store), self._tunings.values(moved=False), self._summary
+        config, known, summary = cache_folders.config(store), self._tunings.values(moved=False), self._summary
         results: dict[Any, Any] = {}
 
         def pull_one(listed: Listed) -> None:

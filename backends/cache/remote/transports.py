@@ -47,9 +47,6 @@ class Transport:
         """Store a value, in place of any that the key has under this name."""
         raise NotImplementedError
 
-    def remove(self, key: str, name: str) -> None:
-        """Delete a value, on a server where we may."""
-
     def listing(self) -> Iterator[Listed]:
         """Yield every value, in no order. Each page must come within a time limit."""
         raise NotImplementedError
@@ -198,9 +195,6 @@ class RedisTransport(Transport):
         ttl = settings.ttl
         self._run(lambda client: client.set(self._address(key, name), data, px=_milliseconds(ttl) if ttl else None))
 
-    def remove(self, key: str, name: str) -> None:
-        self._run(lambda client: client.pexpire(self._address(key, name), 0))
-
     def listing(self) -> Iterator[Listed]:
         shape = self._address("\0", "\1")
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", shape).replace("\0", "*").replace("\1", "*")
@@ -232,7 +226,7 @@ class RedisTransport(Transport):
         else:
             with suppress(self._library.ResponseError):  # an ACL may leave PTTL out
                 if self._run(lambda client: client.pttl(address)) == -1:
-                    self.remove(key, name)
+                    self._run(lambda client: client.pexpire(address, 0))
         return False
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:

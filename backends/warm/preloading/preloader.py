@@ -92,7 +92,7 @@ class Preload:
         """Decide on `device`, which is this thread's current one, and fetch for its target."""
         if self._settled.is_set():
             return
-        found = _driver().get_current_target()
+        found = triton.driver().get_current_target()
         target = targets.name_of(found.backend, found.arch)
         with self._lock:
             if not self._settled.is_set():
@@ -112,7 +112,7 @@ class Preload:
                 with devices.between_captures():
                     if (runtime.backend == "cpu") != (self.fetch.target == "cpu"):
                         raise KnobError("runtime.backend has changed")
-                    _driver().set_current_device(self._device)
+                    triton.driver().set_current_device(self._device)
                     preloaded.load()
         except Exception as error:
             self.fetch.problems.insert(0, f"loading has stopped ({type(error).__name__}: {error})")
@@ -129,7 +129,7 @@ class Preload:
             device = devices.in_use(current=False) if self._device is None else self._device
             if device is not None:
                 with devices.between_captures():
-                    _driver().set_current_device(device)
+                    triton.driver().set_current_device(device)
                     self._settle(device)
             elif self.future.is_awaited and (self.fetch.target is None or self.fetch.ended.done()):
                 self._finish("nothing is loaded yet, since the program uses no device; loading begins once it does")
@@ -148,7 +148,3 @@ class Preload:
             self.future.set_result(
                 Preloaded(sum(bool(each.handles) for each in kernels), self.fetch.compiled, problems)
             )
-
-
-def _driver() -> Any:
-    return triton.driver()

@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn
 
 from knobs.backends.adapters import triton
 from knobs.backends.cache import FileCacheManager
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.remote import uploads
 from knobs.backends.kernels import front_end, targets
 from knobs.backends.kernels.compiling import Busy, Compile
@@ -159,7 +159,7 @@ class Replayer:
                 with contextlib.suppress(Exception):  # The form that the program used is in the cache.
                     hashes.append(self._compile(functions, variant).hash)
         notes += [*remarks, *(forms[0].notes if forms[0] else ())]
-        if places.private_stores():
+        if cache_folders.private_stores():
             raise KnobError(f"{cache.dir} (cache.dir) cannot be written to, so the kernel was not kept.")
         expected = variant.get("hash", hashes[0])
         if definition["triton"] != triton_build():

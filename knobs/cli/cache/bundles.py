@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from knobs.backends.cache.entry import GROUP, is_kernel
-from knobs.backends.cache.local import moves, places
+from knobs.backends.cache.local import cache_folders, moves
 from knobs.backends.cache.local.store import Store
 from knobs.cli import output
 from knobs.cli.cache.common import (
@@ -69,8 +69,8 @@ def export(
     piped = file == STREAM
     if piped and (as_json or sys.stdout.isatty()):
         raise click.UsageError("With `-` the bundle is the standard output: send it to a file or pipe, without --json.")
-    store = places.shared_store()
-    rows = one_for_each_key(matching(places.with_destinations(), pattern, targets))
+    store = cache_folders.shared_store()
+    rows = one_for_each_key(matching(cache_folders.with_destinations(), pattern, targets))
     selection = Selection(rows, tritons, records)
     chosen = {row.key: row.dir for row in rows if row.key not in selection.left_out}
     elsewhere = {key: Store(folder) for key, folder in chosen.items() if folder != store.root}
@@ -105,7 +105,7 @@ def import_(file: str, as_json: bool) -> None:
 
     if file == STREAM and sys.stdin.isatty():
         raise click.UsageError("With `-` the bundle is the standard input: send it from a file or pipe.")
-    store = places.shared_store()
+    store = cache_folders.shared_store()
     results = BundleSection()
     with percent("Importing") as progress:
         summary = import_bundle(store, file, {"autotune": results}, progress)
@@ -122,9 +122,9 @@ def _warn_of_other_tritons(store: Store, keys: Iterable[str], results: Iterable[
     from knobs.backends.variants import builds
 
     kernels = Counter(
-        builds.of_kernel(store, key, record.removeprefix(GROUP).removesuffix(".json"))
+        builds.of_kernel(store, key, manifest.removeprefix(GROUP).removesuffix(".json"))
         for key in keys
-        for record in filter(is_kernel, store.record_names(key))
+        for manifest in filter(is_kernel, store.manifest_names(key))
     )
     tuned = Counter(builds.Build.parse(address.configuration.triton) for address in results)
     for build in sorted(filter(None, {*kernels, *tuned})):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import click
 
-from knobs.backends.cache.local import inventory, places
+from knobs.backends.cache.local import cache_folders, inventory
 from knobs.backends.cache.local.inventory import Item, Wanted
 from knobs.backends.cache.local.store import Store
 from knobs.backends.kernels import cards
@@ -25,10 +25,10 @@ layers_option = click.option("--layers", is_flag=True, help="Also look at cache.
 
 def folders(layers: bool) -> list[Store]:
     """Return `cache.dir`, the folders to which programs have moved it, and the layers if asked."""
-    stores = places.with_destinations()
+    stores = cache_folders.with_destinations()
     if not layers:
         return stores
-    for layer in places.layers():
+    for layer in cache_folders.layers():
         if os.path.isdir(layer.root):
             stores.append(layer)
         else:
@@ -92,7 +92,7 @@ def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...])
 
 def one_for_each_key(rows: Iterable[Row]) -> list[Row]:
     """Return the finished entries. Of a key in several folders, the one used last counts, and a layer's least."""
-    layers = {layer.root for layer in places.layers()}
+    layers = {layer.root for layer in cache_folders.layers()}
     ordered = sorted(rows, key=lambda row: (row.dir not in layers, row.last_use))
     return list({row.key: row for row in ordered if row.kind != "unfinished"}.values())
 

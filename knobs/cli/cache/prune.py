@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import click
 
-from knobs.backends.cache.local import limits, places
+from knobs.backends.cache.local import cache_folders, limits
 from knobs.backends.cache.local import prune as pruning
 from knobs.cli import output
 from knobs.cli.cache.common import (
@@ -59,7 +59,7 @@ def prune(
     Safe while jobs run. With no limit, no entry is evicted. BUILD is `installed`, a version, or a
     digest that `knobs cache show --json` gives. FILE is a record that you trust: it is run as by `knobs warm`.
     """
-    store = places.shared_store()
+    store = cache_folders.shared_store()
     size_limit = cache.max_size if max_size is None else max_size
     count_limit = cache.max_entries if max_entries is None else max_entries
     items = list(items_of(store))
@@ -90,7 +90,7 @@ def prune(
     freed = sum(item.size for item in evicted)
     left = len(items) - len(evicted)
     size = sum(item.size for item in items) - freed
-    if limits.is_over(size, left, places.config(store)._replace(max_size=size_limit, max_entries=count_limit)):
+    if limits.is_over(size, left, cache_folders.config(store)._replace(max_size=size_limit, max_entries=count_limit)):
         output.warning(f"{store.root} is still over the limit: the rest is in use, or this user cannot remove it.")
     if as_json:
         keys = [item.key for item in evicted]

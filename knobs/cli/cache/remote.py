@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from knobs.backends.cache.local import moves, places
+from knobs.backends.cache.local import cache_folders, moves
 from knobs.cli import output
 from knobs.cli.cache.common import (
     ago,
@@ -138,7 +138,7 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
 @output.json_option
 def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool) -> None:
     """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
-    store = places.shared_store()
+    store = cache_folders.shared_store()
     summaries = dict(
         _on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs, needs_all=False)
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from knobs.backends.cache.local import counters, moves, places
+from knobs.backends.cache.local import cache_folders, counters, moves
 from knobs.cli import output
 from knobs.cli.cache.common import items_of
 from knobs.core.printable import printable
@@ -37,7 +37,7 @@ def stats(zero: bool, form: str | None, as_json: bool) -> None:
     """Show the cache's size, its hits and misses, and the time spent and saved."""
     if as_json and form not in (None, "json"):
         raise click.UsageError(f"--json and --format {form} disagree. Give one of them.")
-    store = places.shared_store()
+    store = cache_folders.shared_store()
     sizes = [item.size for item in items_of(store)]
     counts = counters.of_folder(store)
     if zero:

@@ -7,7 +7,7 @@ from collections import Counter
 
 import click
 
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local import verify as checks
 from knobs.backends.cache.local.removals import NOT_ADOPTED
 from knobs.cli import output
@@ -32,7 +32,7 @@ def verify(repair: bool, layers: bool, on_remote: bool, as_json: bool) -> None:
     if on_remote:
         return remote.verify(repair, layers, as_json)
     stores = folders(layers)
-    own = {store.root for store in places.with_destinations()}
+    own = {store.root for store in cache_folders.with_destinations()}
     states: Counter[str] = Counter()
     problems = []
     for store in stores:

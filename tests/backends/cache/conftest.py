@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import knobs
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.remote import uploads
 from knobs.backends.kernels import compiling
 from knobs.core.errors import KnobWarning
@@ -25,7 +25,7 @@ def strict_and_fresh(monkeypatch):
         warnings.simplefilter("error", KnobWarning)
         yield
         uploads.finish()
-    places._private.clear()
+    cache_folders._private.clear()
     process_state.forget_servers()
 
 

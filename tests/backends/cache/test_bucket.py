@@ -9,8 +9,8 @@ import pytest
 
 import knobs
 from knobs.backends.cache import FileCacheManager, remote, stats
-from knobs.backends.cache.local import counters, places
-from knobs.backends.cache.local.places import read_note
+from knobs.backends.cache.local import cache_folders, counters
+from knobs.backends.cache.local.cache_folders import read_note
 from knobs.backends.cache.remote import uploads
 from knobs.backends.cache.remote.bucket import BucketTransport
 from knobs.backends.disk import files
@@ -68,7 +68,7 @@ def test_an_entry_is_one_object_and_a_hit_is_one_request(bucket, relay, new_mach
     assert fetch() == fetch() == contents()
     assert [method for method, _ in relay.seen] == ["GET"]
     assert read_note(key(), "why") == b"note"
-    assert counters.of_folder(places.own_store()).hits == {"remote": 1, "local": 1}
+    assert counters.of_folder(cache_folders.own_store()).hits == {"remote": 1, "local": 1}
 
 
 def test_any_name_travels(either, new_machine):

@@ -10,19 +10,19 @@ import pytest
 
 import knobs
 from knobs.backends.cache import FileCacheManager, bundle
-from knobs.backends.cache.local import inventory, places
-from knobs.backends.cache.local.places import read_note
+from knobs.backends.cache.local import cache_folders, inventory
+from knobs.backends.cache.local.cache_folders import read_note
 from tests.backends.cache.support import contents, fetch, key, key_folders, miss_listeners, root, store
 
 
 def export(path, **sections):
     return bundle.export_bundle(
-        places.shared_store(), list(inventory.keys(str(root()))), str(path), sections, lambda *_: None
+        cache_folders.shared_store(), list(inventory.keys(str(root()))), str(path), sections, lambda *_: None
     )
 
 
 def load(path, **sections):
-    return bundle.import_bundle(places.shared_store(), str(path), sections, lambda *_: None)
+    return bundle.import_bundle(cache_folders.shared_store(), str(path), sections, lambda *_: None)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 import knobs
 from knobs.backends.cache import FileCacheManager
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.disk import files
 from knobs.backends.doctor import storage
 from knobs.core.errors import KnobWarning
@@ -138,7 +138,7 @@ def test_files_that_are_busy_wait_for_the_next_sweep(monkeypatch):
 
     assert finished(start(busy_store)) == [0]
     assert key_folders() == {key(1)} and os.listdir(root() / ".knobs/tmp")
-    places.own_store().sweep()
+    cache_folders.own_store().sweep()
     assert os.listdir(root() / ".knobs/tmp") == os.listdir(root() / ".knobs/locks") == []
 
 
@@ -171,9 +171,9 @@ def test_with_no_writable_folder_the_error_says_what_to_do(monkeypatch):
 
 def test_the_private_folder_of_a_dead_process_is_collected(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert finished(start(lambda: (next(places.spare_stores()), os._exit(0)))) == [0]  # without cleaning up
+    assert finished(start(lambda: (next(cache_folders.spare_stores()), os._exit(0)))) == [0]  # without cleaning up
     [left] = tmp_path.glob("triton-knobs-private-*")
-    ours = next(places.spare_stores())
+    ours = next(cache_folders.spare_stores())
     assert not left.exists() and files.owner() in ours.root
 
 
@@ -191,7 +191,7 @@ def test_a_second_user_of_an_open_folder_keeps_entries_as_with_stock():
             os.setuid(65534)
         with one_warning("cannot write to .*/.knobs"):
             store(1)
-        assert not places.private_stores()
+        assert not cache_folders.private_stores()
         assert [check.status for check in storage.check_cache() if ".knobs" in check.summary] == ["warn"]
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # one that the second user can reach

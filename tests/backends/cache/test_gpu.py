@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import knobs
-from knobs.backends.cache.local import counters, inventory, places, verify
+from knobs.backends.cache.local import cache_folders, counters, inventory, verify
 
 PROGRAM = """
 import knobs
@@ -43,7 +43,7 @@ if __name__ == "__main__":
 def test_torch_compile_with_its_workers_compiles_each_kernel_once_and_is_then_warm(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     knobs.cache.dir = tmp_path / "cache"
-    store = places.shared_store()
+    store = cache_folders.shared_store()
 
     def rank(name):
         """Each has an empty Inductor folder, so that only our cache can make it warm."""

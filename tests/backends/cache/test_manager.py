@@ -9,8 +9,8 @@ import pytest
 
 import knobs
 from knobs.backends.cache import FileCacheManager
-from knobs.backends.cache.local import counters, places
-from knobs.backends.cache.local.places import read_note
+from knobs.backends.cache.local import cache_folders, counters
+from knobs.backends.cache.local.cache_folders import read_note
 from knobs.core.errors import KnobWarning
 from tests.backends.cache.support import (
     contents,
@@ -117,21 +117,21 @@ def test_no_change_to_a_record_serves_other_bytes_or_raises():
     good = (root() / key() / GROUP).read_bytes()
     changed = [good[:at] + bytes([good[at] ^ 1 << at % 7]) + good[at + 1 :] for at in range(0, len(good), 3)]
     shapes = [b"", b"[]", b"null", b"{}", b'{"knobs": 1}', b'{"knobs": {"version": 1}}', b"[" * 100_000]
-    for record in changed + shapes:
+    for manifest in changed + shapes:
         shutil.rmtree(root() / key(), ignore_errors=True)
         (root() / key()).mkdir()
-        for name, data in {**contents(), GROUP: record}.items():
+        for name, data in {**contents(), GROUP: manifest}.items():
             (root() / key() / name).write_bytes(data)
-        with pytest.warns(KnobWarning) if record in shapes else knobs.scope():
+        with pytest.warns(KnobWarning) if manifest in shapes else knobs.scope():
             assert fetch() in (None, contents())
     assert len(os.listdir(root() / ".knobs/damaged")) == 16
 
 
 def test_a_record_that_lists_too_much_and_a_file_longer_than_listed_are_refused_unread():
     store(0), store(1)
-    record = json.loads((root() / key(0) / GROUP).read_text())
-    record["knobs"]["files"] |= {f"more{number}": [200 << 20, ""] for number in range(3)}
-    (root() / key(0) / GROUP).write_text(json.dumps(record))
+    manifest = json.loads((root() / key(0) / GROUP).read_text())
+    manifest["knobs"]["files"] |= {f"more{number}": [200 << 20, ""] for number in range(3)}
+    (root() / key(0) / GROUP).write_text(json.dumps(manifest))
     os.truncate(root() / key(1) / "k.cubin", 200 << 20)
     for number, cause in enumerate(["lists more than 512 MiB", "k.cubin is longer than 160 bytes"]):
         with one_warning(cause):
@@ -140,8 +140,8 @@ def test_a_record_that_lists_too_much_and_a_file_longer_than_listed_are_refused_
 
 def test_an_entry_in_a_newer_format_is_neither_served_nor_overwritten():
     store()
-    record = root() / key() / GROUP
-    record.write_text(record.read_text().replace('"version": 1', '"version": 2'))
+    manifest = root() / key() / GROUP
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
     before = tree(root() / key())
     with pytest.warns(KnobWarning, match="has format version 2.*Upgrade"):
         assert read(store(binary=b"new")) == contents(binary=b"new")
@@ -297,7 +297,7 @@ def test_a_listener_can_relabel_and_refuse_a_miss():
         manager.get_group("k.json")
     assert os.listdir(root() / ".knobs/locks") == []
     assert manager.get_group("module.inputs") is None
-    assert counters.of_folder(places.own_store()).misses == {"new constant": 1}
+    assert counters.of_folder(cache_folders.own_store()).misses == {"new constant": 1}
 
 
 def test_counters_add_up_across_processes_and_stay_small(monkeypatch):
@@ -308,7 +308,7 @@ def test_counters_add_up_across_processes_and_stay_small(monkeypatch):
     finish(manager, contents())
     for _ in range(3):
         assert finished(start(lambda: [fetch() for _ in range(50)])) == [0]
-    counts = counters.of_folder(places.own_store())
+    counts = counters.of_folder(cache_folders.own_store())
     assert (counts.hits, counts.misses) == ({"local": 150}, {"absent": 1})
     assert counts.seconds_saved >= 300
     assert sum(path.stat().st_size for path in (root() / ".knobs").glob("counts*")) < 700

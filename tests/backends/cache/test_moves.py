@@ -11,7 +11,7 @@ import pytest
 
 import knobs
 from knobs.backends import start_dir
-from knobs.backends.cache.local import counters, moves, places
+from knobs.backends.cache.local import cache_folders, counters, moves
 from knobs.backends.cache.local.store import Store
 from tests.backends.cache.real import compile_fill
 from tests.support import ROOT
@@ -70,7 +70,7 @@ def test_the_commands_follow_a_move_from_a_folder_that_the_user_has_named(on, tm
 
 
 def hits():
-    return sum(counters.of_folder(places.own_store()).hits.values())
+    return sum(counters.of_folder(cache_folders.own_store()).hits.values())
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def start(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     knobs.install()
     compile_fill()
-    return places.shared_store()
+    return cache_folders.shared_store()
 
 
 def test_a_program_that_names_an_empty_folder_starts_cold_unless_a_command_filled_the_cache(start):
@@ -104,7 +104,7 @@ def test_an_assignment_is_no_move_here_or_for_a_child(start, tmp_path):
 
 
 def test_install_sees_a_move_that_came_before_it(tmp_path):
-    start = places.shared_store()
+    start = cache_folders.shared_store()
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path)
     knobs.install()
     compile_fill()
@@ -113,7 +113,7 @@ def test_install_sees_a_move_that_came_before_it(tmp_path):
 
 def move_to(name):
     os.environ["TRITON_CACHE_DIR"] = name
-    places.config()
+    cache_folders.config()
 
 
 def test_notes_are_bounded_and_those_of_deleted_folders_go_first(start, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 import knobs
 from knobs.backends.cache import FileCacheManager
-from knobs.backends.cache.local import inventory, limits, places, prune
+from knobs.backends.cache.local import cache_folders, inventory, limits, prune
 from tests.backends.cache.support import (
     FORK,
     contents,
@@ -27,7 +27,7 @@ from tests.backends.cache.support import (
 
 
 def evict(**goals):
-    folder = places.shared_store()
+    folder = cache_folders.shared_store()
     return [item.key for item in prune.evict(folder, inventory.scan(folder.root), **goals)]
 
 
@@ -116,7 +116,7 @@ def test_entries_in_use_or_being_written_are_passed_over():
     path = writing.put(b"ir", "k.ttir")
     make_old(root() / key(2), 10_000)
     assert evict(max_entries=0) == [key(1)]
-    prune.sweep_everything(places.own_store())
+    prune.sweep_everything(cache_folders.own_store())
     assert read(group) == contents(0) and os.path.exists(path)
 
 
@@ -139,7 +139,7 @@ def test_only_cache_entries_are_deleted_from_a_home_folder(tmp_path):
         store(6)
     (root() / key(6)).symlink_to(tmp_path / "other" / key(6))
     assert evict(max_size=0) == [key(0)]
-    prune.sweep_everything(places.own_store())
+    prune.sweep_everything(cache_folders.own_store())
     assert all((root() / name).read_text() == "mine" for name in mine)
     assert fetch(6) == contents(6)
 
@@ -168,7 +168,7 @@ def test_what_stock_triton_abandoned_goes_once_it_is_old():
     for path in (key(0), key(1), f"{key(3)}/tmp.pid_1_a", key(3)):
         make_old(root() / path, 7200)
     evict()
-    prune.sweep_everything(places.own_store())
+    prune.sweep_everything(cache_folders.own_store())
     assert key_folders() == {key(2), key(3)}
     assert os.listdir(root() / key(3)) == ["cuda_utils.so"]
 
@@ -184,7 +184,7 @@ def test_per_process_folders_are_separate_and_those_of_the_dead_are_collected():
         backup = Path(f"{root()}_20240101")
         with knobs.cache.scope(dir=backup, per_process=False):
             store()
-        [found] = prune.dead_process_stores(places.shared_store())
+        [found] = prune.dead_process_stores(cache_folders.shared_store())
         prune.remove_store(found)
         assert found.root == f"{root()}_{dead.pid}" and not os.path.exists(found.root)
     finally:
@@ -197,21 +197,21 @@ def test_a_per_process_folder_of_another_machine_goes_after_a_day_unused():
         store()
     (other / ".knobs/owner").write_text("0123456789ab-7")
     make_old(other, 90_000)
-    assert prune.dead_process_stores(places.shared_store()) == []
+    assert prune.dead_process_stores(cache_folders.shared_store()) == []
     make_old(other / ".knobs/counts-v1.log", 90_000)
-    assert [each.root for each in prune.dead_process_stores(places.shared_store())] == [str(other)]
+    assert [each.root for each in prune.dead_process_stores(cache_folders.shared_store())] == [str(other)]
 
 
 def test_a_per_process_folder_is_collected_even_if_nothing_was_stored():
     knobs.cache.per_process = True
     assert finished(start(fetch)) == [0]
-    assert len(prune.dead_process_stores(places.shared_store())) == 1
+    assert len(prune.dead_process_stores(cache_folders.shared_store())) == 1
 
 
 def test_a_store_during_anothers_eviction_does_not_wait_and_is_still_counted():
     knobs.cache.max_entries = 3
     fill(1)
-    with places.own_store().lock(".tally").held():
+    with cache_folders.own_store().lock(".tally").held():
         assert finished(start(lambda: (store(1), store(2)))) == [0]
     store(3)
     assert key_folders() == {key(1), key(2), key(3)}

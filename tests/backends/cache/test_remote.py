@@ -14,9 +14,9 @@ import redis
 import knobs
 from knobs.backends.cache import FileCacheManager, RedisBackend, remote, signing
 from knobs.backends.cache.entry import Damaged, Entry
-from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local import cache_folders, counters
+from knobs.backends.cache.local.cache_folders import read_note
 from knobs.backends.cache.local.items import EntryItem
-from knobs.backends.cache.local.places import read_note
 from knobs.backends.cache.redis_backend import RemoteCacheBackend
 from knobs.backends.disk import files
 from knobs.core.errors import KnobWarning
@@ -68,7 +68,7 @@ def test_an_entry_travels_as_one_value_and_a_hit_is_one_command(server, new_mach
     assert fetch() == fetch() == contents()
     assert server.commands() == {"mget": 1}
     assert read_note(key(), "why") == b"note"
-    assert counters.of_folder(places.own_store()).hits == {"remote": 1, "local": 1}
+    assert counters.of_folder(cache_folders.own_store()).hits == {"remote": 1, "local": 1}
 
 
 def test_single_files_and_blobs_travel_too(server, new_machine):

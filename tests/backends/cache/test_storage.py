@@ -6,10 +6,10 @@ import knobs
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.copying import copy_entry
 from knobs.backends.cache.entry import Entry
-from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local import cache_folders, counters
+from knobs.backends.cache.local.cache_folders import read_note
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
-from knobs.backends.cache.local.places import read_note
 from knobs.backends.cache.storage import Storage
 from tests.backends.cache.servers import redis_server
 from tests.backends.cache.support import (
@@ -26,10 +26,10 @@ from tests.backends.cache.support import (
 )
 
 
-def test_get_put_and_remove_span_the_tiers_and_spare_the_layers(tmp_path):
+def test_get_and_put_span_the_tiers(tmp_path):
     def storage(folder, *layers):
         with knobs.cache.scope(dir=tmp_path / folder, layers=[tmp_path / layer for layer in layers]):
-            config = places.config()
+            config = cache_folders.config()
         return Storage(Home(key(), config), config)
 
     def tier_of(storage):
@@ -37,11 +37,9 @@ def test_get_put_and_remove_span_the_tiers_and_spare_the_layers(tmp_path):
 
     item = EntryItem(key(), "__grp__k.json")
     with redis_server() as server, knobs.redis.scope(url=server.url, timeout=30):
-        storage("a").put(item, Entry(key(), item.record, contents()))
+        storage("a").put(item, Entry(key(), item.manifest_name, contents()))
         found = [tier_of(each) for each in (storage("a"), storage("b", "a"), storage("b"), storage("b", "a"))]
         assert found == ["local", "layer", "remote", "local"]
-        storage("b", "a").remove(item)
-        assert server.client.keys() == [] and tier_of(storage("b")) is None and tier_of(storage("b", "a")) == "layer"
 
 
 def test_an_entry_is_copied_whole_or_not_at_all_and_is_not_counted(tmp_path):
@@ -52,7 +50,7 @@ def test_an_entry_is_copied_whole_or_not_at_all_and_is_not_counted(tmp_path):
     before = tree(source)
     assert [copy_entry(key(number), str(source)) for number in (0, 0, 1, 2)] == [True, True, False, False]
     assert key_folders() == {key(0)} and tree(source) == before
-    assert not any(counters.of_folder(places.own_store()).values())
+    assert not any(counters.of_folder(cache_folders.own_store()).values())
     assert fetch(0) == contents(0) and read_note(key(0), "why") == b"note"
     knobs.cache.dir = os.devnull
     assert not copy_entry(key(0), str(source))

@@ -5,7 +5,7 @@ import traceback
 import warnings
 
 import knobs
-from knobs.backends.cache.local import inventory, places, prune, verify
+from knobs.backends.cache.local import cache_folders, inventory, prune, verify
 from tests.backends.cache.real import compile_fill
 from tests.backends.cache.support import root, start, tallied, tally, wait_until
 
@@ -33,7 +33,7 @@ def test_eight_processes_killed_damaged_and_pruned_serve_only_right_binaries(tmp
         except BaseException:
             tally(failures, traceback.format_exc())
 
-    rng, store = random.Random(SEED), places.own_store()
+    rng, store = random.Random(SEED), cache_folders.own_store()
 
     def damage():
         paths = sorted(root().glob("[A-Z2-7]*/*"))

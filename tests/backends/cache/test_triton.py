@@ -14,7 +14,7 @@ import triton
 import knobs
 from knobs.backends.cache import FileCacheManager
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.verify import verify
 from knobs.core import digests
 from knobs.core.errors import KnobWarning
@@ -38,19 +38,19 @@ def folder_of(kernel):
     return root() / key_of(kernel.hash)
 
 
-def record(folder):
+def manifest(folder):
     return json.loads((folder / "__grp__fill.json").read_text())
 
 
 @pytest.mark.parametrize("target", [pytest.param(SM90, marks=contract), GFX942], ids=["sm90", "gfx942"])
 def test_ours_is_warm_for_stock_and_stocks_once_it_is_adopted(compiles, target):
     by_stock = compile_fill(1, target)
-    assert "knobs" not in record(folder_of(by_stock))
+    assert "knobs" not in manifest(folder_of(by_stock))
     knobs.install()
     assert knobs.cache.manager_class is triton.knobs.cache.manager_class is None
-    assert verify(places.own_store(), folder_of(by_stock).name, repair=True).state == "adopted"
+    assert verify(cache_folders.own_store(), folder_of(by_stock).name, repair=True).state == "adopted"
     assert compile_fill(1, target).asm == by_stock.asm
-    assert "knobs" in record(folder_of(by_stock))
+    assert "knobs" in manifest(folder_of(by_stock))
     by_us = compile_fill(2, target)
     stock_names = {name for name in os.listdir(folder_of(by_us)) if not name.startswith("__note-")}
     assert stock_names == set(os.listdir(folder_of(by_stock)))
@@ -124,7 +124,7 @@ def test_every_file_that_stock_hashes_is_watched(monkeypatch):
 @contract
 def test_a_manager_that_the_user_chose_stays_in_charge(installed):
     knobs.cache.manager_class = triton.runtime.cache.FileCacheManager
-    assert "knobs" not in record(folder_of(compile_fill()))
+    assert "knobs" not in manifest(folder_of(compile_fill()))
 
 
 def test_a_forced_recompile_and_use_ir_loc_leave_a_whole_entry(installed, compiles, tmp_path):
@@ -201,7 +201,7 @@ def test_the_manager_works_alone_through_tritons_variable():
     code = "from tests.backends.cache.real import *; print(compile_fill().hash)"
     env = {**os.environ, "TRITON_CACHE_MANAGER": "knobs.backends.cache:FileCacheManager"}
     digest = subprocess.check_output([sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[3], text=True)
-    assert "knobs" in record(root() / key_of(digest.strip()))
+    assert "knobs" in manifest(root() / key_of(digest.strip()))
 
 
 def test_an_entry_survives_inductors_bundler(installed, compiles, tmp_path):
@@ -216,14 +216,14 @@ def test_an_entry_survives_inductors_bundler(installed, compiles, tmp_path):
         bundle, _ = TritonBundler.collect()
         knobs.cache.dir = tmp_path / "elsewhere"
         TritonBundler.read_and_emit(bundle)
-    assert "knobs" in record(root() / folder_of(good).name)
+    assert "knobs" in manifest(root() / folder_of(good).name)
     assert compile_fill().kernel == good.kernel and compiles() == 1
 
 
 def test_a_flipped_bit_cannot_make_our_record_pass_for_stocks_and_so_hide_another(installed):
     right = kernels.compile_for().kernel
-    (record,), (cubin,) = root().glob("*/__grp__*"), root().glob("*/*.cubin")
-    record.write_bytes(record.read_bytes().replace(b'"knobs":', b'"Knobs":'))
+    (manifest,), (cubin,) = root().glob("*/__grp__*"), root().glob("*/*.cubin")
+    manifest.write_bytes(manifest.read_bytes().replace(b'"knobs":', b'"Knobs":'))
     middle = len(right) // 2
     cubin.write_bytes(right[:middle] + bytes([right[middle] ^ 1]) + right[middle + 1 :])
     with one_warning("is damaged"):

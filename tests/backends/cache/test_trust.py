@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.backends.cache.entry import CONFIRMED, STOCK, UNCONFIRMED, key_of
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.store import Store
 from knobs.backends.cache.storage import configured_servers
@@ -21,7 +21,7 @@ from tests.backends.cache.real import SM90, compile_fill
 from tests.backends.cache.servers import redis_server
 from tests.support import run_python
 
-RECORD = "__grp__fill.json"
+MANIFEST = "__grp__fill.json"
 
 
 @pytest.fixture
@@ -32,13 +32,13 @@ def front_ends(monkeypatch):
 
 
 def origin(kernel, folder=None):
-    return (Store(str(folder)) if folder else places.own_store()).load(key_of(kernel.hash), RECORD).origin
+    return (Store(str(folder)) if folder else cache_folders.own_store()).load(key_of(kernel.hash), MANIFEST).origin
 
 
 def forge(kernel, made_like=None, origin=UNCONFIRMED):
     """Turn a kernel's entry into one that the program did not make, perhaps with another kernel's code."""
-    store = places.own_store()
-    entry = store.load(key_of(kernel.hash), RECORD, notes=True)
+    store = cache_folders.own_store()
+    entry = store.load(key_of(kernel.hash), MANIFEST, notes=True)
     if made_like is not None:
         entry.files |= {"fill.source": made_like.asm["source"].encode(), "fill.cubin": made_like.kernel}
     entry.origin = origin
@@ -59,7 +59,7 @@ def test_an_entry_is_confirmed_once_and_keeps_its_notes(installed, front_ends, c
     notes = forge(kernel).notes
     compile_fill(), compile_fill()
     assert (origin(kernel), len(front_ends), compile_counter.count) == (CONFIRMED, 1, 1)
-    assert places.own_store().notes(key_of(kernel.hash), RECORD) == notes != {}
+    assert cache_folders.own_store().notes(key_of(kernel.hash), MANIFEST) == notes != {}
 
 
 @pytest.mark.parametrize("tier", ["folder", "layer", "server"])
@@ -72,12 +72,12 @@ def test_an_entry_that_differs_is_never_served_and_is_replaced(installed, new_ma
             new_machine()
             knobs.cache.layers, knobs.redis.url = ([first], None) if tier == "layer" else ([], server.url)
         for each in configured_servers():
-            each.put(EntryItem(entry.key, RECORD), entry)
+            each.put(EntryItem(entry.key, MANIFEST), entry)
         with knobs.cache.scope(on_miss="error"), pytest.raises(knobs.KnobError, match="differs"):
             compile_fill(1)
         assert compile_fill(1).kernel == right.kernel
         for each in configured_servers():
-            assert each.get(EntryItem(entry.key, RECORD)).files["fill.cubin"] == right.kernel
+            assert each.get(EntryItem(entry.key, MANIFEST)).files["fill.cubin"] == right.kernel
 
 
 def test_a_confirmation_reaches_the_server_and_never_a_layer(installed, new_machine, front_ends):
@@ -88,7 +88,7 @@ def test_a_confirmation_reaches_the_server_and_never_a_layer(installed, new_mach
     assert (origin(kernel, layer), len(front_ends)) == (UNCONFIRMED, 2)
     with redis_server() as server:
         knobs.redis.url = server.url
-        configured_servers()[0].put(EntryItem(entry.key, RECORD), entry)
+        configured_servers()[0].put(EntryItem(entry.key, MANIFEST), entry)
         for _ in range(2):
             new_machine()
             compile_fill()

@@ -20,8 +20,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner, StaticTr
 from torch._inductor.utils import clear_caches, fresh_cache
 
 import knobs
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.cache.local import counters as our_counters
-from knobs.backends.cache.local import places
 from knobs.backends.why import history
 
 DEVICE = sys.argv[1]
@@ -57,14 +57,14 @@ def scene(name, inductors_folder=None, **settings):
         forget()
     with knobs.cache.scope(**settings), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        our_counters.reset(places.own_store())
+        our_counters.reset(cache_folders.own_store())
         error, earlier = None, len(list(history.events()))
         try:
             yield
         except Exception as raised:
             if "on_miss is 'error'" not in (error := str(raised)):
                 raise
-        counts = our_counters.of_folder(places.own_store())
+        counts = our_counters.of_folder(cache_folders.own_store())
         report[name] = {
             "graphs compiled": counters["inductor"]["fxgraph_cache_miss"],
             "traced": counters["aot_autograd"]["autograd_cache_miss"],

@@ -10,7 +10,7 @@ import pytest
 
 import knobs
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local import cache_folders, counters
 from knobs.core import rules
 from tests.backends.cache.real import compile_fill
 
@@ -149,7 +149,7 @@ def test_inductors_own_folder_is_still_read_and_never_written(tmp_path):
     with knobs.cache.scope(on_miss="error"), pytest.warns(knobs.KnobWarning, match="stored without knobs"):
         compile_fill()
     compile_fill(1)
-    assert counters.of_folder(places.own_store()).hits == {"layer": 1}
+    assert counters.of_folder(cache_folders.own_store()).hits == {"layer": 1}
     assert Path(knobs.cache.dir, key, "fill.cubin").exists()
     assert shipped == {path: path.read_bytes() for path in tmp_path.glob("inductor/triton/3/*/*")}
 

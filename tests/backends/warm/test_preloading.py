@@ -11,7 +11,7 @@ import triton
 
 import knobs
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import places
+from knobs.backends.cache.local import cache_folders
 from knobs.backends.warm import loads, preload
 from knobs.backends.warm.preloading import devices
 from knobs.testing import count_compiles
@@ -87,7 +87,7 @@ def test_a_warning_waits_for_the_record_and_the_launch_does_not(tmp_path):
     launch(load(tmp_path), 16)
     early, unrecorded = load(tmp_path), load(tmp_path)
     kernel = early.step.warmup(out := torch.ones(64), 64, (2, out), BLOCK=8, THEN=None, grid=(1,))
-    knobs.runtime.on_load, store = "warn", places.own_store()
+    knobs.runtime.on_load, store = "warn", cache_folders.own_store()
     key = key_of(kernel.hash)
     assert store.evict(key)
     with pytest.warns(knobs.KnobWarning, match="does not have this variant") as said:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import knobs
-from knobs.backends.cache.local.places import state_dir
+from knobs.backends.cache.local.cache_folders import state_dir
 from knobs.backends.why import churn, history
 from knobs.backends.why.changes import Change
 from knobs.backends.why.ingredients import Ingredients

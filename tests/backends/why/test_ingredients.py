@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local import cache_folders, counters
 from knobs.backends.why import history, nearest
 from knobs.cli.main import cli
 from knobs.namespaces import release
@@ -86,7 +86,7 @@ def test_a_change_is_named_alone(tmp_path, kind, text, start, change):
     (found,) = latest().changes
     assert found.kind == kind and re.fullmatch(text, found.text), found
     assert [latest().against, latest().key] == keys
-    assert counters.of_folder(places.own_store()).misses == {"first compile": 1, kind: 1}
+    assert counters.of_folder(cache_folders.own_store()).misses == {"first compile": 1, kind: 1}
 
 
 def test_another_ptxas(tmp_path):

@@ -6,7 +6,7 @@ import triton
 
 import knobs
 from knobs.backends.build import load_module
-from knobs.backends.cache.local.places import state_dir
+from knobs.backends.cache.local.cache_folders import state_dir
 from knobs.backends.why import missing
 from knobs.core.errors import KnobWarning
 from tests.backends.why.support import SOURCE, latest, launch, reasons

@@ -15,7 +15,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 
 import knobs
 from knobs.backends.cache.entry import key_of
-from knobs.backends.cache.local import counters, places
+from knobs.backends.cache.local import cache_folders, counters
 from knobs.backends.cache.trust import Judge
 from knobs.backends.kernels import front_end
 from knobs.backends.why import history
@@ -67,7 +67,7 @@ def test_a_worker_makes_the_files_that_this_process_would(target, absent_gpu, ca
 
 @pytest.mark.contract
 def test_everyone_sees_each_compile_once(caplog):
-    tuner, seen, store = tuned(fresh(), (8, 16, 1024)), collections.Counter(), places.own_store()
+    tuner, seen, store = tuned(fresh(), (8, 16, 1024)), collections.Counter(), cache_folders.own_store()
     tuner.fn.add_pre_run_hook(lambda *args, **kwargs: seen.update(["run"]))
     knobs.runtime.jit_cache_hook = lambda *, is_manual_warmup, **_: seen.update([("before", is_manual_warmup)])
     knobs.runtime.jit_post_compile_hook = lambda **_: seen.update(["after"])
@@ -244,7 +244,7 @@ def test_a_lock_held_elsewhere_is_waited_for_last(jobs, request):
     request.addfinalizer((elsewhere := ThreadPoolExecutor(1)).shutdown)
     knobs.compilation.jobs = jobs
     tuner = tuned(fresh(), (4, 8, 16, 32))
-    store = places.own_store()
+    store = cache_folders.own_store()
     keys = [key_of(load(tuner, config).hash) for config in tuner.configs[:2]]
     tuner.fn.device_caches.clear()
     locks = [store.lock(key) for key in keys]

@@ -158,13 +158,13 @@ def compile_ahead(
 
 def _cache_has_fewer_entries_than(count: int) -> bool:
     """Return whether the only tier is too empty to hold `count` candidates, so that misses are to come."""
-    from knobs.backends.cache.local import inventory, places
+    from knobs.backends.cache.local import cache_folders, inventory
     from knobs.backends.workers import pool
 
     if pool.is_running() or cache.layers or cache.remote or redis.url:
         return False
     with contextlib.suppress(OSError):
-        return len(list(itertools.islice(inventory.keys(places.own_store().root), count))) < count
+        return len(list(itertools.islice(inventory.keys(cache_folders.own_store().root), count))) < count
     return False
 
 

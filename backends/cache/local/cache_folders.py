@@ -92,7 +92,7 @@ def private_stores() -> list[Store]:
 def read_note(key: str, name: str) -> bytes | None:
     """Return a note that a listener left with the entry of `key`, from the first folder that has it intact."""
     for store in (own_store(), *private_stores(), *layers(), *moves.destinations(shared_store())):
-        for manifest_name in store.record_names(key):
+        for manifest_name in store.manifest_names(key):
             note = store.notes(key, manifest_name).get(name)
             if note is not None:
                 return note
