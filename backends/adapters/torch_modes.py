@@ -68,6 +68,13 @@ def dispatch_mode_pushed(mode: Any) -> Iterator[None]:
         package()._C._pop_torch_dispatch_stack(None)
 
 
+def is_tracing() -> bool:
+    """Return whether torch is running the program's code on fake tensors, or making a graph of it."""
+    native = package()._C
+    keys = native._TorchDispatchModeKey
+    return any(native._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[Any]:
     """Return a block in which neither a function mode nor a subclass of `Tensor` sees a call."""
     return package()._C.DisableTorchFunction()  # type: ignore[no-any-return]
@@ -90,6 +97,11 @@ def default_device() -> Any:
 def parser_of_to() -> Any:
     """Return the function by which `Module.to` reads its arguments."""
     return package()._C._nn._parse_to
+
+
+def packers_of_sequences() -> tuple[Any, ...]:
+    """Return the functions whose second result, the lengths of sequences, is on the CPU whatever their input."""
+    return package()._pack_padded_sequence, package()._pad_packed_sequence
 
 
 def memory_of(tensor: Any) -> Any:
@@ -131,21 +143,32 @@ def is_custom_operator(value: object) -> bool:
     return isinstance(value, operators.OpOverload) and value.namespace != "aten"
 
 
-def returns_an_input(operator: Any) -> bool:
-    """Return whether an operator gives a view of an argument, or an argument that it has written to."""
-    results = operator._schema.returns if hasattr(operator, "_schema") else ()
-    return any(result.alias_info is not None for result in results)
+def composite_overload(operator: Any) -> Any:
+    """Return the overload that a call of an operator means, if that is certain and it only calls other operators."""
+    if isinstance(operator, package()._ops.OpOverloadPacket):
+        names = operator.overloads()
+        if len(names) != 1:
+            return None
+        operator = getattr(operator, names[0])
+    name = operator.name()
+    return operator if _is_registered(name, "CompositeImplicitAutograd") and not _is_registered(name, "CUDA") else None
+
+
+def _is_registered(name: str, key: str) -> bool:
+    """Return whether the dispatcher knows an operator, unlike TorchScript's own, and has a kernel under this key."""
+    native = package()._C
+    return bool(native._dispatch_has_kernel(name) and native._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def has_kernel(operator: Any, device: str) -> bool:
     """Return whether an operator can run on "CPU" or "CUDA", also by a kernel for all devices."""
     keys = (device, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    return any(package()._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
+    return any(_is_registered(operator.name(), key) for key in keys)
 
 
 def has_native_kernel(operator: Any, device: str) -> bool:
     """Return whether an operator has a kernel for just this device, and that was not registered from Python."""
-    has_own = package()._C._dispatch_has_kernel_for_dispatch_key(operator.name(), device)
+    has_own = _is_registered(operator.name(), device)
     name = operator.name().replace("::", "/")
     return has_own and not {f"{name}/{device}", f"{name}.default/{device}"} & package().library._impls
 
@@ -158,7 +181,7 @@ def is_left_alone_by_autocast(name: str) -> bool:
         f"{schema.name}.{schema.overload_name}" for schema in native._jit_get_schemas_for_operator(f"aten::{name}")
     ]
     known = [each.rstrip(".") for each in overloads if native._dispatch_has_kernel(each.rstrip("."))]
-    return bool(known) and not any(native._dispatch_has_kernel_for_dispatch_key(each, "AutocastCUDA") for each in known)
+    return bool(known) and not any(_is_registered(each, "AutocastCUDA") for each in known)
 
 
 def call_cuda_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -55,6 +56,7 @@ _FUNCTIONS: dict[str, dict[str, Any]] = {
     "torch.cuda.memory": {
         "mem_get_info": "cuda.free_and_total_memory",
         "memory_stats": "cuda.memory_statistics",
+        "memory_summary": _returning("The memory of a pretended card is not counted."),
         "memory_stats_as_nested_dict": lambda device=None: {},
         **dict.fromkeys(("empty_cache", "set_per_process_memory_fraction"), "cuda.nothing"),
         **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats"), "cuda.nothing"),
@@ -121,10 +123,14 @@ for _target, _name in (
 
 
 @card.wrap("torch.distributed.distributed_c10d:_new_process_group_helper", when=lambda: bool(torch.distributed()))
-def _refusing_nccl(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if "nccl" in str(args[3:4]).lower():
-        raise refusal("A process group with NCCL, unlike one with gloo,")
-    return original(*args, **kwargs)
+def _with_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Make a group that would use NCCL with gloo, which takes tensors on the CPU."""
+    bound = inspect.signature(original).bind(*args, **kwargs).arguments
+    if "nccl" in bound["backend"] or bound["backend"] == "undefined":
+        bound["backend"] = torch.distributed().Backend("gloo")
+        bound.pop("backend_options", None)
+    bound.pop("device_id", None)
+    return original(**bound)
 
 
 def _enter_the_modes() -> None:

@@ -38,7 +38,11 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that needs no handler of its own, with the place that its arguments imply."""
     if getattr(function, "__name__", None) == "__get__":
         return function(*args)
-    device = None if torch_modes.is_custom_operator(function) else _device_argument(function, kwargs)
+    is_custom = torch_modes.is_custom_operator(function)
+    composite = torch_modes.composite_overload(function) if is_custom else None
+    if composite is not None:  # It is the program's code, which must not be told that its tensors are on the CPU.
+        return with_calls_seen(torch_modes.call_cuda_kernel, composite, args, kwargs)
+    device = None if is_custom else _device_argument(function, kwargs)
     if device is None and function in _FACTORIES and function not in _FROM_DATA:
         place = Place.HOST
     elif device is None:
@@ -112,7 +116,11 @@ _handlers[Tensor.is_pinned] = lambda function, tensor, *_, **__: places.is_pinne
 def with_calls_seen(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` under our mode. torch takes a mode away while that handles a call."""
     owner = pretence.current
-    if owner is None or any(isinstance(mode, Calls) for mode in torch_modes.function_modes()):
+    if (
+        owner is None
+        or torch_modes.is_tracing()
+        or any(isinstance(mode, Calls) for mode in torch_modes.function_modes())
+    ):
         return function(*args, **kwargs)
     with Calls(owner):
         return function(*args, **kwargs)
@@ -140,6 +148,24 @@ def _name_a_device(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@_handles(_torch.nn.functional.scaled_dot_product_attention)
+def _attend(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Let torch fall back to plain operators, also where the program allows only kernels that the CPU lacks."""
+    switches = _torch.backends.cuda
+    was_allowed = switches.math_sdp_enabled()
+    switches.enable_math_sdp(True)
+    try:
+        return _call(function, *args, **kwargs)
+    finally:
+        switches.enable_math_sdp(was_allowed)
+
+
+@_handles(*torch_modes.packers_of_sequences())
+def _with_lengths_on_the_host(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    data, lengths = _call(function, *args, **kwargs)
+    return data, _copy(lengths, False)
+
+
 # Moving tensors
 
 
@@ -156,9 +182,9 @@ def _moved(tensor: Any, to_card: bool, convert: Callable[[], Any]) -> Any:
     return result
 
 
-def _copy(gradient: Any, to_card: bool) -> Any:
+def _copy(tensor: Any, to_card: bool) -> Any:
     with places.as_they_are():
-        return None if gradient is None else _moved(gradient, to_card, lambda: gradient)
+        return None if tensor is None else _moved(tensor, to_card, lambda: tensor)
 
 
 @_handles(Tensor.to)

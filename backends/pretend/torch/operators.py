@@ -24,8 +24,6 @@ class _Traits(NamedTuple):
 
     name: str
     is_custom: bool
-    makes_tensors: bool
-    """Whether its results have memory of their own."""
     is_random: bool
     wants_one_device: bool
 
@@ -36,7 +34,6 @@ def _traits(operator: Any) -> _Traits:
     return _Traits(
         name,
         torch_modes.is_custom_operator(operator),
-        name == "lift_fresh" or not torch_modes.returns_an_input(operator),
         _torch.Tag.nondeterministic_seeded in tags,
         name in _ON_ONE_DEVICE or (_torch.Tag.pointwise in tags and not name.startswith("copy")),
     )
@@ -52,24 +49,25 @@ class Operators(torch_modes.dispatch_mode_class()):  # type: ignore[misc]
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with places.as_they_are():
-            if self._owner is not pretence.current:
+            if self._owner is not pretence.current or torch_modes.is_tracing():
                 return operator(*args, **kwargs)
             traits = _traits(operator)
-            if not _runs_on_card(traits, args, kwargs):
-                return operator(*args, **kwargs)
-            if not (traits.is_custom and _has_portable_kernel(operator)):
-                return _run_on_cpu(operator, traits, args, kwargs)
+            tensors = list(tensors_in((*args, *kwargs.values())))
+            on_host = [each for each in tensors if not is_on_card(each)]
+            is_for_card = _runs_on_card(traits, tensors, on_host)
+            if not (traits.is_custom and (is_for_card or not tensors) and _has_portable_kernel(operator)):
+                return (
+                    _run_on_cpu(operator, traits, args, kwargs, on_host) if is_for_card else operator(*args, **kwargs)
+                )
         with torch_modes.dispatch_mode_pushed(self):
             return calls.with_calls_seen(torch_modes.call_cuda_kernel, operator, args, kwargs)
 
 
-def _runs_on_card(traits: _Traits, args: Any, kwargs: dict[str, Any]) -> bool:
+def _runs_on_card(traits: _Traits, tensors: list[Any], on_host: list[Any]) -> bool:
     """Return whether the card would run this call. Raise what torch raises if its tensors are in both places."""
     place = places.this_thread.place
     if place is Place.HOST:
         return False
-    tensors = list(tensors_in((*args, *kwargs.values())))
-    on_host = [each for each in tensors if not is_on_card(each)]
     if len(on_host) == len(tensors):
         return place is Place.CARD or (place is Place.BACKWARD and not tensors)
     if place is Place.CARD and traits.wants_one_device and any(each.dim() and each.is_cpu for each in on_host):
@@ -91,7 +89,8 @@ def _has_portable_kernel(operator: Any) -> bool:
     return torch_modes.has_kernel(operator, "CUDA")
 
 
-def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], on_host: list[Any]) -> Any:
+    """Run an operator, and mark its results, unless they are views of its inputs that are `on_host`."""
     try:
         if traits.name in _PRODUCTS and not traits.is_custom:
             result = _multiply(operator, traits.name, args, kwargs)
@@ -103,11 +102,14 @@ def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
     except NotImplementedError as error:
         cause = str(error).split(". ")[0]
         raise refusal(f"The operator {operator}, which torch cannot run on the CPU ({cause}),") from None
-    if traits.makes_tensors:
-        for tensor in tensors_in([result]):
+    of_host = (
+        [] if traits.name == "lift_fresh" else list(map(torch_modes.memory_of, on_host))
+    )  # `torch.tensor` ends so.
+    for tensor in tensors_in([result]):
+        if not any(torch_modes.memory_of(tensor) is memory for memory in of_host):
             places.put_on_card(tensor)
-        if traits.name in _UNINITIALISED and runtime.skip_launches and is_on_card(result):
-            result.untyped_storage().fill_(0)  # No kernel will write it.
+    if traits.name in _UNINITIALISED and runtime.skip_launches and is_on_card(result):
+        result.untyped_storage().fill_(0)  # No kernel will write it.
     return result
 
 

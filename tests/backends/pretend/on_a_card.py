@@ -8,6 +8,7 @@ import threading
 import numpy
 import pytest
 import torch
+import torch.nn.attention
 import torch.nn.functional as F
 import torch.utils.checkpoint
 import triton
@@ -54,7 +55,13 @@ def test_the_device():
     assert 0 <= torch.cuda.max_memory_allocated() < torch.cuda.mem_get_info()[1]
 
 
-def test_each_tensor_says_where_it_was_put():
+@pytest.fixture(params=[torch.enable_grad, torch.inference_mode])
+def each_mode(request):
+    with request.param():
+        yield
+
+
+def test_each_tensor_says_where_it_was_put(each_mode):
     host, card = torch.ones(2, 3), torch.ones(2, 3, device="cuda")
     on_card = [
         *(host.cuda(), host.to("cuda"), host.to(0), host.to(card), host.to(device=CARD, dtype=torch.half)),
@@ -63,6 +70,7 @@ def test_each_tensor_says_where_it_was_put():
         *(card.new_zeros(1), card.new_tensor([1]), card.new(2), torch.empty_like(card), torch.cat([card, card])),
         *(torch.tensor([1], device="cuda"), torch.as_tensor(host, device="cuda"), torch.as_tensor(card)),
         *(copy.deepcopy(card), torch.nn.Parameter(card), card.to_sparse(), *card.max(0), F.pad(card, (1, 1))),
+        *(card.T.reshape(6), card.T.contiguous()),
         torch.vmap(lambda row: row.to(row.device) * 2)(card),
     ]
     on_host = [
@@ -206,8 +214,19 @@ def test_an_operator_that_is_only_for_cuda():
     def operator(tensor: torch.Tensor) -> torch.Tensor:
         return doubled(tensor) + torch.ones(1, device=tensor.device)
 
-    out = operator(torch.ones(4, device="cuda"))
-    assert out.is_cuda and out.tolist() == [3] * 4
+    library = torch.library.Library("on_a_card", "FRAGMENT")
+    library.define("composite(Tensor tensor) -> Tensor")
+    library.impl("composite", lambda tensor: operator(tensor.cuda()), "CompositeImplicitAutograd")
+    for out in (operator(torch.ones(4, device="cuda")), torch.ops.on_a_card.composite(torch.ones(4))):
+        assert out.is_cuda and out.tolist() == [3] * 4
+
+
+def test_attention_and_sequences():
+    values = torch.ones(1, 2, 8, 16, device="cuda", dtype=torch.half)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        torch.testing.assert_close(F.scaled_dot_product_attention(values, values, values), values)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(values[0], [2] * 8)
+    assert packed.data.is_cuda and packed.batch_sizes.is_cpu
 
 
 def test_a_data_loader_that_pins():

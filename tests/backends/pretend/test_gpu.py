@@ -27,9 +27,9 @@ properties = torch.cuda.get_device_properties(0)
 answers = {
     "card": of_this_gpu()._asdict(),
     "properties of Triton": sorted(triton.runtime.driver.active.utils.get_device_properties(0)),
-    "properties of torch": [properties.shared_memory_per_block, properties.warp_size, properties.regs_per_multiprocessor],
+    "of torch": [properties.shared_memory_per_block, properties.warp_size, properties.regs_per_multiprocessor],
     "kernels": [[each.hash, each.n_regs, each.n_spills] for each in compiled],
-    "status of the tests": int(pytest.main(["-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]])),
+    "tests": int(pytest.main(["-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]])),
     "has a context": torch._C._cuda_hasPrimaryContext(0),
 }
 with open(sys.argv[2], "w") as file:
@@ -54,4 +54,4 @@ def test_a_pretended_card_answers_as_the_real_one(tmp_path):
     for field in VARYING:
         del real["card"][field], pretended["card"][field]
     assert (real.pop("has a context"), pretended.pop("has a context")) == (True, False)
-    assert pretended == real and real["status of the tests"] == 0
+    assert pretended == real and real["tests"] == 0

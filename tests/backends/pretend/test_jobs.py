@@ -49,6 +49,10 @@ def test_compiled_functions_run_eagerly():
     function = torch.compile(lambda x: (doubled(x), torch.compiler.is_compiling()), fullgraph=True)
     out, was_compiled = function(torch.ones(2, device="cuda"))
     assert out.is_cuda and out.tolist() == [2, 2] and not was_compiled
+    from torch.nn.attention.flex_attention import flex_attention
+    values = torch.ones(1, 1, 4, 16, device="cuda", requires_grad=True)
+    torch.compile(flex_attention)(values, values, values).sum().backward()
+    assert values.grad.is_cuda
 """
 
 

@@ -117,7 +117,7 @@ def test_on_miss_first_compiles_only_what_runs():
 
 
 def test_an_error_in_any_candidate_is_raised_as_a_tuning_would():
-    with pretending(skip_launches=True), pytest.raises(triton.CompilationError, match="power of 2"):
+    with pretending(skip_launches=True), pytest.raises(triton.CompilationError, match=r"tl\.arange"):
         launch(tuned((32, 1), (33, 1)))
 
 
@@ -163,11 +163,21 @@ def test_what_cannot_be_pretended_says_so():
             "A CUDA graph": torch.cuda.CUDAGraph,
             "This call of torch": torch.cuda.cudart,
             "DLPack": lambda: torch.from_dlpack(tensor),
-            "NCCL": lambda: torch.distributed.init_process_group(
-                "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
-            ),
         }
         for words, attempt in attempts.items():
             with pytest.raises(CannotPretend, match=words):
                 attempt()
         assert extension.same(1) == 1 and "KNOBS_JOB_FINDINGS" not in os.environ
+
+
+def test_gloo_stands_in_for_nccl():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with pretending():
+        ranks, tensor = torch.distributed, torch.ones(2, device="cuda")
+        ranks.init_process_group("nccl", store=ranks.HashStore(), rank=0, world_size=1, device_id=tensor.device)
+        try:
+            ranks.all_reduce(tensor)
+            ranks.barrier()
+        finally:
+            ranks.destroy_process_group()
+        assert tensor.is_cuda and tensor.tolist() == [1, 1]
