@@ -7,7 +7,6 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import os
 import re
 import sys
 import types
@@ -16,6 +15,7 @@ from typing import Any
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels import reads
+from knobs.core.secret_store import memory_file
 
 _HELPER = re.compile(r'^\s*tt\.func private (@"(?:[^"\\]|\\.)*"|@[\w.$]+)(.*)$', re.MULTILINE)
 _SYMBOL_OR_TEXT = re.compile(r'@?"(?:[^"\\]|\\.)*"|@[\w.$]+')
@@ -144,7 +144,7 @@ def _watched_class(kind: type) -> type:
 def parse(text: str, context: Any) -> Any:
     """Return the module for a text, as `make_ir` would return it. Raises `Unreadable`."""
     parse_file = triton.native().ir.parse_mlir_module
-    with open(os.memfd_create("knobs-ir"), "w", encoding="utf-8") as file:  # Triton parses only files.
+    with open(memory_file("knobs-ir"), "w", encoding="utf-8") as file:  # Triton parses only files.
         file.write(text)
         file.flush()
         try:

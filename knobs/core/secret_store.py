@@ -98,7 +98,7 @@ def _own_store() -> tuple[str, int]:
         import fcntl
 
         seed = os.urandom(_SEED_SIZE)
-        descriptor = _inheritable(_memory_file(_name(seed)))
+        descriptor = _inheritable(memory_file(_name(seed)))
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # Forks add to it too.
         os.write(descriptor, seed)
         _store = _name(seed), descriptor
@@ -106,14 +106,14 @@ def _own_store() -> tuple[str, int]:
     return _store
 
 
-def _memory_file(name: str) -> int:
+def memory_file(name: str) -> int:
     """Make a file in memory and return its descriptor, also on a Python that lacks `os.memfd_create`."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     import ctypes  # A Python that was built for old systems, as conda's and uv's can be, lacks that function.
 
     create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    descriptor: int = -1 if create is None else create(name.encode(), 0)
+    descriptor: int = -1 if create is None else create(name.encode(), 1)  # closed on exec
     if descriptor < 0:
         raise OSError("memfd_create failed")
     return descriptor

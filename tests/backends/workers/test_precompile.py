@@ -381,3 +381,12 @@ def test_a_kernel_that_cannot_be_hashed_fails_each_time():
     for _ in range(2):
         with pytest.raises((RuntimeError, AssertionError), match="stayed"):
             finish(tuned(unhashable))
+
+
+def test_a_python_without_memfd_create_compiles_ahead_too(monkeypatch, caplog):
+    monkeypatch.delattr(os, "memfd_create")
+    pool.close()
+    caplog.set_level("INFO", "knobs")
+    assert sorted(finish(tuned(fresh()))) == [8, 16, 32] and not stayed(caplog)
+    with knobs.compilation.scope(jobs=1):
+        assert list(finish(tuned(fresh()))) == [8, 16, 32]
