@@ -50,8 +50,8 @@ class Compile:
 
     def __init__(self, src: Any, target: triton.Target, options: dict[str, Any] | None) -> None:
         self.src, self.target, self.options = src, target, options
-        preset = _preset.get()
-        self.preset = preset if preset is not None and preset.src is src else Preset(src)
+        setup = _setup.get()
+        self.setup = setup if setup is not None and setup.src is src else Setup(src)
         self.source: SourceKey | None = None
         """The key of the source; `None` for a file of IR."""
         self.reach = Reach.COMPILE
@@ -118,7 +118,7 @@ class NotCached(Exception):
 
 
 @dataclasses.dataclass
-class Preset:
+class Setup:
     """What the caller of `triton.compile` has settled for the compile of `src`."""
 
     src: Any
@@ -138,11 +138,11 @@ class Preset:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Make these settings count for a compile of `src` within the block."""
-        token = _preset.set(self)
+        token = _setup.set(self)
         try:
             yield
         finally:
-            _preset.reset(token)
+            _setup.reset(token)
 
 
 class LeftToTheLaunch(Exception):
@@ -150,7 +150,7 @@ class LeftToTheLaunch(Exception):
 
 
 current: ContextVar[Compile | None] = ContextVar("knobs.compile", default=None)
-_preset: ContextVar[Preset | None] = ContextVar("knobs.preset", default=None)
+_setup: ContextVar[Setup | None] = ContextVar("knobs.setup", default=None)
 
 
 def report(miss: Miss) -> None:

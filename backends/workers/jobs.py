@@ -45,7 +45,7 @@ class Candidate(Protocol):
         """
 
     def compile(self, manager: Callable[[compiling.Compile, Any], Any]) -> Any:
-        """Call `triton.compile` in the context of the launch. `manager` is that of a `compiling.Preset`."""
+        """Call `triton.compile` in the context of the launch. `manager` is that of a `compiling.Setup`."""
 
     def enter_thread(self) -> None:
         """Give this thread the launch's device."""

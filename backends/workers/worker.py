@@ -99,8 +99,8 @@ def _compile(request: Request, collector: _Collector) -> None:
     if request.target.backend != "cpu":  # A stage may ask the driver for its target.
         triton.drivers().set_active(AbsentDevice(request.target))
     source = request.source if isinstance(request.source, str) else front_end.source_from(*request.source)
-    preset = compiling.Preset(source, manager=collector.manager, own_knobs=request.own_knobs)
-    with preset.applied(), blocks.scope({"compilation.listener": collector.finish}):
+    setup = compiling.Setup(source, manager=collector.manager, own_knobs=request.own_knobs)
+    with setup.applied(), blocks.scope({"compilation.listener": collector.finish}):
         triton.compiler().compile(source, target=request.target, options=request.options)
 
 

@@ -21,7 +21,7 @@ from knobs.backends.bridge.patching import Group, Stage
 from knobs.backends.bridge.triton.compile import launchers
 from knobs.backends.bridge.triton.launch import recorder
 from knobs.backends.kernels import reads
-from knobs.backends.kernels.compiling import Compile, NotCached, Preset
+from knobs.backends.kernels.compiling import Compile, NotCached, Setup
 from knobs.backends.kernels.functions import Stop, clone, stopping_at_the_compile
 from knobs.backends.kernels.key import Key
 from knobs.backends.kernels.pre_hooks import only_sets_block_shapes
@@ -329,15 +329,15 @@ class _Candidate:
         return True
 
     def prepare(self, missing: Callable[[str], None]) -> Any:
-        self._preset = Preset(self.src, shared_runs=self._shared_runs, missing=missing)
-        with contextlib.suppress(NotCached), self._preset.applied(), recorder.as_candidate():
+        self._setup = Setup(self.src, shared_runs=self._shared_runs, missing=missing)
+        with contextlib.suppress(NotCached), self._setup.applied(), recorder.as_candidate():
             return self._function.compile(self.src, **self._arguments)
         return None
 
     def compile(self, manager: Callable[[Compile, Any], Any]) -> Any:
         def with_frozen_knobs() -> Any:
-            preset = Preset(self.src, self._preset.source, self._preset.knobs, manager=manager)
-            with self._frozen, preset.applied():
+            setup = Setup(self.src, self._setup.source, self._setup.knobs, manager=manager)
+            with self._frozen, setup.applied():
                 self._frozen = FrozenKnobs()  # for another attempt
                 return self._function.compile(self.src, **self._arguments)
 

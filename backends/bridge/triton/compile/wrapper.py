@@ -123,24 +123,24 @@ def _for_the_caller(call: Compile, kernel: triton.CompiledKernel) -> Any:
 
 
 def _source_key(call: Compile) -> SourceKey | None:
-    preset = call.preset
+    setup = call.setup
     if not isinstance(call.src, triton.compiler().ASTSource):
         return None
     if not triton.is_target(call.target):  # Triton says what is wrong.
         return None
     if front_end.is_text(call.src):
         return TextKey(call.src)
-    if preset.source is None:
-        runs = None if preset.shared_runs is None else preset.shared_runs.setdefault(str(call.snapshot), {})
+    if setup.source is None:
+        runs = None if setup.shared_runs is None else setup.shared_runs.setdefault(str(call.snapshot), {})
         return SourceKey(call.src, call.target, _options_of(call), runs)
-    if preset.knobs != str(call.snapshot):
+    if setup.knobs != str(call.snapshot):
         raise LeftToTheLaunch
-    return preset.source
+    return setup.source
 
 
 def _sources_to_try(call: _Watched) -> Iterator[Any]:
     """Yield the sources to give to Triton's `compile`, until that returns. All but the last only look in the cache."""
-    source, only_prepares = call.source, call.preset.shared_runs is not None
+    source, only_prepares = call.source, call.setup.shared_runs is not None
     if source is None:
         yield call.src
         return
@@ -150,15 +150,15 @@ def _sources_to_try(call: _Watched) -> Iterator[Any]:
         yield source.stand_in(source.hash)
         key, call.under_former_hash = call.hash, True
         yield from map(source.stand_in, source.former_hashes)
-        call.preset.missing(key)
+        call.setup.missing(key)
     call.reach, call.under_former_hash = Reach.COMPILE, False
     if not only_prepares:
         yield source.stand_in(source.hash)
     source.output()
     if source.is_outdated() or call.watch.saw_a_change():
-        (call.preset.shared_runs or {}).clear()
+        (call.setup.shared_runs or {}).clear()
         raise LeftToTheLaunch
-    call.preset.source, call.preset.knobs = source, str(call.snapshot)
+    call.setup.source, call.setup.knobs = source, str(call.snapshot)
     raise NotCached
 
 
@@ -186,7 +186,7 @@ def _keyed(stock: Mapping[str, str]) -> dict[str, str]:
         if not item.text and item.source is None:
             del fields[item.field]
     if call is not None:
-        fields |= call.preset.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
+        fields |= call.setup.own_knobs | ({"KNOBS_UNSETTLED": call.salt} if call.salt else {})
     return {name: text for name, text in stock.items() if name not in _known} | fields
 
 
@@ -209,7 +209,7 @@ def _proxying(factory: Callable[[str], Any]) -> Callable[[str], Any]:
             return factory(key)
         call.hash = key
         manager = _Manager(factory(key), call)
-        return call.preset.manager(call, manager) if call.reach is Reach.COMPILE else manager
+        return call.setup.manager(call, manager) if call.reach is Reach.COMPILE else manager
 
     return get_cache_manager
 
@@ -222,7 +222,7 @@ class _Manager:
 
     def __init__(self, manager: Any, call: _Watched) -> None:
         self._manager, self._call = manager, call
-        self._front_end_ran_here = call.preset.source is None
+        self._front_end_ran_here = call.setup.source is None
         log.debug("key %s of %s: %s", call.hash, getattr(call.src, "name", call.src), call.snapshot)
 
     def __getattr__(self, name: str) -> Any:
