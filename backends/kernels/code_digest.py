@@ -82,7 +82,7 @@ class _Describer(Describer):
 
 
 def _jit_text(function: Any) -> str:
-    """Return a `@triton.jit` function's syntax, with its decorator's options and the dtypes of its parameters."""
+    """Return a `@triton.jit` function's syntax, with its decorator's options and what its parameters are declared as."""
     options = {name: getattr(function, name, None) for name in _DECORATOR_OPTIONS}
     given = {
         name: sorted(map(str, each)) if isinstance(each, list | tuple | set) else each
@@ -91,7 +91,8 @@ def _jit_text(function: Any) -> str:
     }
     dtype = triton.language().dtype
     dtypes = {name: str(each) for name, each in function.fn.__annotations__.items() if isinstance(each, dtype)}
-    return ascii((_syntax_digest(function.src), given, dtypes))
+    constants = [name for name, each in function.fn.__annotations__.items() if "constexpr" in str(each)]
+    return ascii((_syntax_digest(function.src), given, dtypes, constants))
 
 
 @functools.lru_cache(1024)

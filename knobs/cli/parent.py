@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from typing import NoReturn
+
+from knobs.cli import output
 
 Start = Callable[[dict[str, str]], NoReturn]
 """Replaces this process by the program, which gets these variables."""
@@ -33,6 +36,15 @@ def run_in_a_child(start: Start, variables: dict[str, str]) -> int:
         info = signal.sigwaitinfo(_AWAITED)
         if info.si_signo in _PASSED_ON and info.si_code <= 0:  # The terminal's signals reach the program anyway.
             os.kill(child, info.si_signo)
+
+
+def say(line: str) -> None:
+    """Print a line of the report. If standard error is closed or full, the exit status must stay the program's."""
+    if sys.stderr is not None:
+        try:
+            output.echo(output.Styled("knobs: ", "dim"), line, err=True)
+        except OSError:
+            sys.stderr = None  # or Python fails to flush it at exit, and ends with 120
 
 
 def exit_with(status: int) -> NoReturn:

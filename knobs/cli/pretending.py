@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from knobs.cli import output, parent
+from knobs.cli import parent
 from knobs.core.blocks import Scope
 from knobs.namespaces import runtime
 
@@ -50,14 +50,11 @@ def around(start: parent.Start, pretend: str | None, skip_launches: bool, max_sp
 def _run_and_report(start: parent.Start, card: Any, max_spills: int | None, variables: dict[str, str]) -> NoReturn:
     from knobs.backends.pretend import findings, pretence
 
-    def say(line: str) -> None:
-        output.echo(output.Styled("knobs: ", "dim"), line, err=True)
-
-    say(pretence.announcement(card, runtime.skip_launches))
+    parent.say(pretence.announcement(card, runtime.skip_launches))
     with findings.new_job_file() as path:
         status = parent.run_in_a_child(start, variables | {findings.VARIABLE: path})
         report = findings.Report(findings.read(path), max_spills)
     if status not in (126, 127):
         for line in report.lines(card.name):
-            say(line)
+            parent.say(line)
     parent.exit_with(status or int(bool(report.failures)))

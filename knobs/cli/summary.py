@@ -26,14 +26,16 @@ def run_and_sum_up(start: parent.Start, variables: dict[str, str], *, summary: b
         began = time.monotonic_ns()
         status = parent.run_in_a_child(start, variables | {JOB_FOLDER: folder})
         recorded = spans.read(timeline)
-        if summary and status not in (126, 127):
+        has_started = bool(recorded) or status not in (126, 127)
+        if summary and has_started:
             for line in (*_time_lines(breakdown.of(recorded, began)), *_count_lines(folder)):
-                output.echo(output.Styled("knobs: ", "dim"), line, err=True)
-        if trace is not None:
+                parent.say(line)
+        if trace is not None and has_started:
             try:
+                chrome.check(trace)  # The program may have written a file of that name.
                 chrome.write(trace, recorded, began)
             except KnobError as error:  # The status stays the program's.
-                output.warning(str(error))
+                parent.say(f"warning: {error}")
     parent.exit_with(status)
 
 

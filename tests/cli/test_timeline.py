@@ -3,13 +3,14 @@
 import itertools
 import json
 import re
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.cli.installed import knobs_command
+from tests.cli.installed import KNOBS, knobs_command
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,15 +29,22 @@ def tracks(events):
     return [(title, [each["name"] for each in spans if each["pid"] == pid]) for pid, title in titles.items()]
 
 
-def test_the_summary_adds_up_and_each_rank_and_worker_has_a_track(tmp_path):
+def test_the_summary_adds_up_each_rank_and_worker_has_a_track_and_launches_add_nothing(tmp_path):
     code = """
+        import os, knobs
         from tests.backends.autotune.kernels import Tuned
 
-        tuned = Tuned(blocks=(16, 32, 64))
+        knobs.runtime.fast_launch = False  # Its module would be built after some launches.
+        tuned, path = Tuned(blocks=(16, 32, 64)), os.path.join(os.environ["KNOBS_JOB_FOLDER"], "timeline-v1")
         tuned()
+        size = os.path.getsize(path)
+        for _ in range(50):
+            tuned()
+        print(os.path.getsize(path) - size)
     """
     command = f"RANK=10 {sys.executable} job.py; RANK=2 {sys.executable} job.py; exit 3"
     done, events = run(tmp_path, code, "--summary", "--set", "compilation.jobs=2", command=command, status=3)
+    assert done.stdout == "0\n0\n"
     total = re.search(r"knobs: ([\d.]+) s until the last compile or load", done.stderr)[1]
     parts = {part: float(time) for time, part in re.findall(r"([\d.]+) s +\d+%  ([a-z ]*[a-z])", done.stderr)}
     assert list(parts) == ["imports", "waiting for compiles", "tuning", "loading", "the rest"]
@@ -57,23 +65,6 @@ def test_the_summary_adds_up_and_each_rank_and_worker_has_a_track(tmp_path):
             assert other["ts"] + other["dur"] <= one["ts"] + one["dur"] + 0.01
 
 
-def test_launches_add_nothing_to_the_timeline(tmp_path):
-    code = """
-        import os, knobs
-        from tests.backends.autotune.kernels import Tuned
-
-        knobs.runtime.fast_launch = False  # Its module would be built after some launches.
-        tuned, path = Tuned(blocks=(16, 32)), os.path.join(os.environ["KNOBS_JOB_FOLDER"], "timeline-v1")
-        tuned()
-        size = os.path.getsize(path)
-        for _ in range(50):
-            tuned()
-        print(size > 0, os.path.getsize(path) - size)
-    """
-    done, _ = run(tmp_path, code)
-    assert done.stdout == "True 0\n" and "knobs:" not in done.stderr
-
-
 def test_timed_imports_warn_and_fail_as_any_other(tmp_path):
     (tmp_path / "old.py").write_text("import warnings, decimal; warnings.warn('old', FutureWarning, stacklevel=2)")
     code = """
@@ -87,6 +78,7 @@ def test_timed_imports_warn_and_fail_as_any_other(tmp_path):
     """
     done, events = run(tmp_path, code)
     assert done.stdout == "['<module>']\n" and "job.py:3: FutureWarning: old" in done.stderr
+    assert "knobs:" not in done.stderr
     ((title, names),) = tracks(events)
     assert title == "job.py" and names.count("import old") == 1 and "import decimal" not in names
 
@@ -99,6 +91,19 @@ def test_a_trace_that_cannot_be_written_is_refused_before_the_job(tmp_path, path
     assert (tmp_path / "train.py").read_text() == "print(1)"
 
 
-def test_a_trace_replaces_an_earlier_one(tmp_path):
-    run(tmp_path, "import decimal")
+def test_a_trace_replaces_an_earlier_one_if_the_program_has_started(tmp_path):
+    _, events = run(tmp_path, "import decimal")
+    assert events and run(tmp_path, "", command="exit 127", status=127)[1] == events
     assert run(tmp_path, "", command="true")[1] == []
+
+
+def test_a_file_that_the_program_wrote_is_not_replaced(tmp_path):
+    done = knobs_command("run", "--trace", "t.json", "sh", "-c", "echo mine > t.json", cwd=tmp_path)
+    assert "would overwrite" in done.stderr and (tmp_path / "t.json").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_a_summary_that_cannot_be_printed_costs_neither_the_status_nor_the_trace(tmp_path, redirection):
+    line = f"'{KNOBS}' run --summary --trace t.json sh -c 'exit 7' {redirection}"
+    assert subprocess.run(line, shell=True, cwd=tmp_path).returncode == 7
+    assert json.loads((tmp_path / "t.json").read_text())["traceEvents"] == []

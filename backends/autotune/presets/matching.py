@@ -54,8 +54,19 @@ def index_of(winner: str, candidates: Sequence[str]) -> int | None:
     """Return the position of a preset's winner among the candidates. Their constants may be in another order now."""
     if winner in candidates:
         return candidates.index(winner)
-    parts = sorted(winner.split(", "))
-    return next((index for index, text in enumerate(candidates) if sorted(text.split(", ")) == parts), None)
+    settings = settings_of(winner)
+    return next((index for index, text in enumerate(candidates) if settings_of(text) == settings), None)
+
+
+def settings_of(candidate: str) -> set[str]:
+    """Return each "name=value" in the text of a candidate. A value in brackets stays whole."""
+    settings: list[str] = []
+    for piece in candidate.split(", "):
+        if settings and sum(map(settings[-1].count, "({")) > sum(map(settings[-1].count, ")}")):
+            settings[-1] += f", {piece}"
+        else:
+            settings.append(piece)
+    return set(settings)
 
 
 def _of_this_kernel(address: Address, module: str) -> list[Preset]:

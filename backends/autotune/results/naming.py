@@ -18,6 +18,7 @@ from knobs.backends.kernels import code_digest, functions
 from knobs.backends.kernels.python_code import source_digest, unkeyed
 from knobs.backends.kernels.values import is_library
 from knobs.core.digests import content_digest
+from knobs.core.printable import has_password
 
 _DEEPEST = 16
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -29,7 +30,7 @@ class Style(NamedTuple):
     source: Callable[[Any], str]
     """Gives the digest of a `@triton.jit` function."""
     masks: bool
-    """Whether a text inside an object of a key stands as its digest, since it may be a secret."""
+    """Whether a key's text that may be a secret stands as its digest: one inside an object, or with a password."""
     has_paths: bool
     """Whether a candidate's text has the path of its `ir_override`, beside the digest of that file."""
 
@@ -90,7 +91,7 @@ def _name(value: Any, style: Style, depth: int = 0, *, is_field: bool = False) -
         raise Unwritable(f"a value in its key or candidates is nested more than {_DEEPEST} deep. Flatten it")
     has_fields = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
     inner = functools.partial(_name, style=style, depth=depth + 1, is_field=is_field or has_fields)
-    if style.masks and is_field and kind in (str, bytes):
+    if style.masks and kind in (str, bytes) and (is_field or has_password(value)):
         return _masked(repr(value))
     if value is None or kind in (bool, int, float, str, bytes):
         return repr(value)

@@ -30,7 +30,7 @@ def root() -> str:
     return places.absolute(autotuning.dir or os.path.join(cache.dir, _FOLDER))
 
 
-def _roots() -> list[str]:
+def roots() -> list[str]:
     """Return every folder from which results are read, the first to count first."""
     others = *places.layers(), *moves.also_read(places.shared_store())
     return [root(), *(os.path.join(store.root, _FOLDER) for store in others)]
@@ -76,7 +76,7 @@ def _read_or_warn(path: str, key: str | None = None) -> Results:
 def stored(configuration: Configuration, key: str | None = None) -> Results:
     """Return a configuration's results in the root and the layers: all, or those for one key."""
     found: Results = {}
-    for top in reversed(_roots()):
+    for top in reversed(roots()):
         found |= _read_or_warn(file_of(configuration, top), key)
     return found
 
@@ -85,7 +85,7 @@ def everything(*, layers: bool = False, moved: bool = True) -> Results:
     """Return the results of all configurations. `moved` adds the folders to which programs moved `cache.dir`."""
     found: Results = {}
     tops = [os.path.join(store.root, _FOLDER) for store in moves.destinations(places.shared_store()) if moved]
-    for top in reversed(tops + (_roots() if layers else [root()])):
+    for top in reversed(tops + (roots() if layers else [root()])):
         for name in sorted(files.names_in(top)):
             if os.path.isdir(os.path.join(top, name)):
                 found |= _read_or_warn(os.path.join(top, name, STORE_FILE))

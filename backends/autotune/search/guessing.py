@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from knobs.backends.adapters import triton
@@ -82,16 +82,23 @@ def _nearest_winner(contest: Contest) -> list[triton.Config]:
     """
     if contest.address is None:
         return []
-    parts = _PART.findall(contest.address.key)
-    arguments = contest.trial.arguments
-    tensors = sum(hasattr(arguments.get(name), "dtype") for name in contest.call.tuner.arg_names)
+    distance_to = distances_from(contest)
     found = []
     for at, result in resume.of_this_kernel(contest, session.known).items():
-        distance = _distance(parts, _PART.findall(at.key), len(parts) - tensors)
+        distance = distance_to(at.key)
         if math.isfinite(distance):
             found.append((distance, at.key, at.kernel.candidates[result.winner]))
     winner = min(found)[2] if found else None
     return [config for config, name in contest.names.items() if name == winner]
+
+
+def distances_from(contest: Contest) -> Callable[[str], float]:
+    """Return a function that tells how far a key is from the contest's own. Other dtypes are infinitely far."""
+    assert contest.address is not None
+    parts = _PART.findall(contest.address.key)
+    arguments = contest.trial.arguments
+    tensors = sum(hasattr(arguments.get(name), "dtype") for name in contest.call.tuner.arg_names)
+    return lambda key: _distance(parts, _PART.findall(key), len(parts) - tensors)
 
 
 def _distance(parts: list[str], other_parts: list[str], values: int) -> float:

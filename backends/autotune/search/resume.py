@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
@@ -9,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from knobs.backends.adapters import triton
-from knobs.backends.autotune.results import naming, session, store
+from knobs.backends.autotune.results import configuration, naming, session, store
 from knobs.backends.autotune.results.model import Address, Result, Results, Unwritable, timing_of
 from knobs.backends.autotune.search.contest import Contest
 from knobs.backends.disk import files, logs
@@ -90,13 +91,21 @@ def of_this_kernel(contest: Contest, held: Results, key: str | None = None) -> R
     The kernel may have moved within its file since.
     """
     assert contest.address is not None
-    configuration, kernel, _ = contest.address
+    present, kernel, _ = contest.address
     code = naming.name_code(contest.call.function)
-    stored = store.stored(configuration, key) if contest.call.persistent else {}
-    held = {at: result for at, result in held.copy().items() if key in (None, at.key)}
-    return {
-        at: result
-        for at, result in (stored | held).items()
-        if (at.configuration, at.kernel.name, at.kernel.keyed_by) == (configuration, kernel.name, kernel.keyed_by)
-        and (at.kernel.source == kernel.source or result.code == code)
-    }
+    first_released = configuration.as_first_released(present)
+    former_source = functools.cache(lambda: naming.FORMER.source(contest.call.function))
+
+    def belongs(at: Address, result: Result) -> bool:
+        if (at.kernel.name, at.kernel.keyed_by) != (kernel.name, kernel.keyed_by):
+            return False
+        if at.kernel.has_former_source and not result.code:  # as knobs 0.1 stored it
+            return at.configuration in (present, first_released) and at.kernel.source == former_source()
+        return at.configuration == present and (at.kernel.source == kernel.source or result.code == code)
+
+    found: Results = {}
+    if contest.call.persistent:
+        for each in dict.fromkeys([first_released, present]):
+            found |= store.stored(each, key)
+    found |= {at: result for at, result in held.copy().items() if key in (None, at.key)}
+    return {at: result for at, result in found.items() if belongs(at, result)}

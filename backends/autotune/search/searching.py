@@ -21,7 +21,7 @@ def should_check() -> bool:
 
 
 @contextlib.contextmanager
-def _backed_up(contest: Contest) -> Iterator[Backups]:
+def backed_up(contest: Contest) -> Iterator[Backups]:
     """Copy what each candidate may write before it runs in the block. Either all ranks do so, or none."""
     with Backups(contest.trial) as backups, contest.trial.before_each_run(backups.back_up):
         backups.off = next(filter(None, contest.on_every_rank("Copying for", lambda: backups.off)), "")
@@ -32,7 +32,7 @@ def _backed_up(contest: Contest) -> Iterator[Backups]:
 
 def fastest(contest: Contest) -> Any:
     """Return the fastest candidate that may win, or None if none ran. Raises `WouldSpoil` if they cannot be timed."""
-    with progress.shown(contest), _backed_up(contest) as backups:
+    with progress.shown(contest), backed_up(contest) as backups:
         ranking = _by_timing(contest, backups) or _retry_lost(contest, lambda: _by_timing(contest, backups)) or []
         contest.tried_check = autotuning.check is not False and not triton.is_capturing()
         if not contest.tried_check or (len(ranking) < 2 and not autotuning.check):
@@ -72,7 +72,7 @@ def first_right(contest: Contest, ranking: Callable[[], Iterable[Any]]) -> Any:
     It times nothing, and checks only if the user asks for that.
     """
     contest.tried_check = should_check()
-    with _backed_up(contest) as backups:
+    with backed_up(contest) as backups:
         if not contest.tried_check:
             return next(iter(ranking()), None) or _retry_lost(contest, lambda: next(iter(ranking()), None))
         check = Check(contest, backups)

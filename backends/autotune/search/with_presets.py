@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterator
 
 from knobs.backends.adapters import triton
-from knobs.backends.autotune.presets import matching
+from knobs.backends.autotune.presets import matching, passed_checks
 from knobs.backends.autotune.results import session
+from knobs.backends.autotune.results.model import PASSED
 from knobs.backends.autotune.search import guessing, resume, searching
 from knobs.backends.autotune.search.checking import Check
 from knobs.backends.autotune.search.contest import Contest
@@ -32,15 +33,26 @@ def passes_check(contest: Contest, winner: triton.Config) -> bool:
     if autotuning.check:
         searching.first_right(contest, lambda: [winner])
     else:
-
-        def that_fit(configs: list[triton.Config]) -> list[triton.Config]:
-            return [config for config in contest.compile(configs) if searching.fits(contest, config)]
-
-        with searching._backed_up(contest) as backups:
-            check = Check(contest, backups)
-            contest.trial.within_own_bench(lambda: check.vote(lambda: [winner, *witnesses(contest, winner, that_fit)]))
-            check.first_steady([winner])
+        _check_against_witnesses(contest, winner)
     return winner not in contest.wrong
+
+
+def _check_against_witnesses(contest: Contest, winner: triton.Config) -> None:
+    """Let the winner and two other candidates vote, unless the winner has passed that at an earlier start."""
+    address, name, is_kept = contest.address, contest.names[winner], contest.call.persistent
+    assert address is not None
+    if all(contest.on_every_rank("Looking for the check of", lambda: is_kept and passed_checks.has(address, name))):
+        return
+
+    def that_fit(configs: list[triton.Config]) -> list[triton.Config]:
+        return [config for config in contest.compile(configs) if searching.fits(contest, config)]
+
+    with searching.backed_up(contest) as backups:
+        check = Check(contest, backups)
+        contest.trial.within_own_bench(lambda: check.vote(lambda: [winner, *witnesses(contest, winner, that_fit)]))
+        check.first_steady([winner])
+    if is_kept and contest.check == PASSED and not contest.wrong:
+        passed_checks.add(address, name)
 
 
 def witnesses(
@@ -61,7 +73,7 @@ def _most_unlike_first(contest: Contest, winner: triton.Config) -> list[triton.C
 
     Candidates that differ in little may share their binary, or a fault of the compiler.
     """
-    parts = {config: set(name.split(", ")) for config, name in contest.names.items()}
+    parts = {config: matching.settings_of(name) for config, name in contest.names.items()}
     unlikeness = {config: len(parts[config] ^ parts[winner]) for config in contest.order if config != winner}
     ordered = []
     while unlikeness:
@@ -91,12 +103,7 @@ def _nearest_preset(contest: Contest) -> int | None:
     presets = matching.for_guesses(address, contest.call.function.__module__)
     if not presets:
         return None
-    parts = guessing._PART.findall(address.key)
-    tensors = sum(hasattr(contest.trial.arguments.get(name), "dtype") for name in contest.call.tuner.arg_names)
-
-    def distance(key: str) -> float:
-        return guessing._distance(parts, guessing._PART.findall(key), len(parts) - tensors)
-
+    distance = guessing.distances_from(contest)
     to_beat = min((distance(at.key) for at in resume.of_this_kernel(contest, session.known)), default=math.inf)
     nearest = None
     for preset in presets:

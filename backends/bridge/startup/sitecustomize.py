@@ -62,14 +62,31 @@ def _install():
     from importlib.util import find_spec
 
     try:
-        folders = getattr(find_spec("knobs"), "submodule_search_locations", None) or ()
+        spec = find_spec("knobs")
+        if spec is None:
+            return
+        folders = list(spec.submodule_search_locations or ())
         # A program's own module may have our name, and must not be run.
         if not any(os.path.isdir(os.path.join(folder, "backends", "bridge")) for folder in folders):
+            _say_that_knobs_is_hidden(folders[0] if folders else spec.origin)
             return
         from knobs.backends.bridge import install
     except (ImportError, ValueError):
         return
     install()
+
+
+def _say_that_knobs_is_hidden(path):
+    # type: (object) -> None
+    """Say on standard error that this process runs without knobs. A warning could be filtered out, or stop the job."""
+    message = (
+        "knobs: warning: " + ascii(path) + " has the name of the package `knobs` and hides it, so this process runs "
+        "without knobs' cache, tuning, backends and --pretend. Rename it.\n"
+    )
+    try:  # noqa: SIM105
+        sys.stderr.write(message)
+    except (AttributeError, OSError, ValueError):
+        pass
 
 
 def _time_imports(path):

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune.results import naming, session, store
+from knobs.backends.autotune.results import configuration, naming, session, store
 from knobs.backends.kernels import code_digest
 from knobs.cli import tune
 from tests import process_state
@@ -37,6 +37,7 @@ settings = types.ModuleType("settings")
 settings.offset = tl.constexpr(0)
 settings.unread = 1
 rounded = tl.floor
+SIZE = int
 
 @triton.jit
 def scaled(value, more=FACTOR - 2):
@@ -52,7 +53,7 @@ def edited(source, out, block, count, KIND: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(block, BLOCK)
 
 @triton.jit
-def with_python(out):
+def with_python(out, size: SIZE):
     tl.store(out, settings.table["choose"]())
 
 settings.table = dict(choose=choose)
@@ -84,6 +85,7 @@ REAL = [
     ("edited", "    tl.store(out + index", "        tl.store(out + index"),
     ("edited", "jit\ndef scaled", "jit(noinline=True)\ndef scaled"),
     ("edited", "jit\ndef edited", "jit(do_not_specialize=['count'])\ndef edited"),
+    ("with_python", "SIZE = int", "SIZE = tl.constexpr"),
     ("with_python", "first > second", "first < second"),
     ("with_python", "first=1", "first=3"),
     ("with_python", "a=first, b=second", "b=first, a=second"),
@@ -127,7 +129,7 @@ def test_only_a_change_of_code_or_of_a_value_changes_the_digest(load):
 @pytest.mark.contract
 def test_the_digest_is_the_same_in_every_python_and_triton(load):
     """Presets hold it, so a change here would have them all checked again."""
-    assert code_digest.of(load(SOURCE).edited) == "3e3ebf3211a71440262250ee383e6469"
+    assert code_digest.of(load(SOURCE).edited) == "f8a6348274d28e8a94070ff58003a969"
 
 
 def test_after_an_edit_that_changes_no_code_only_the_winner_is_compiled(caching, load):
@@ -159,6 +161,15 @@ def test_a_former_result_serves_its_unchanged_kernel_and_from_then_on_outlasts_e
         process_state.forget_tuning()
         assert Tuned(16, blocks=(16, 32), function=load(text).edited)() == 32
     assert CliRunner().invoke(tune.command, ["ls"]).output.count("edited") == 1
+
+
+def test_a_result_of_the_first_release_feeds_a_guess_for_its_unchanged_kernel(load):
+    ((address, result),) = as_former(Tuned(32, blocks=(16, 32), function=load(SOURCE).edited)).items()
+    address = address._replace(configuration=configuration.as_first_released(address.configuration))
+    store.write({address: result._replace(code="")})
+    with knobs.autotuning.scope(cache=True, on_miss="nearest"):
+        assert Tuned(blocks=(16, 32), function=load(SOURCE).edited)(112) == 32
+        assert Tuned(blocks=(16, 32), function=load(SOURCE.replace("tl.floor", "tl.ceil")).edited)(112) == 16
 
 
 def test_loading_a_former_result_replaces_a_pick():

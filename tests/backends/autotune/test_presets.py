@@ -1,5 +1,6 @@
 """Presets: their file, when one answers a call, and a library that ships them."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -12,16 +13,16 @@ from click.testing import CliRunner
 
 import knobs
 from knobs.backends import autotune
-from knobs.backends.autotune.presets import preset_file
+from knobs.backends.autotune.presets import matching, preset_file
 from knobs.backends.autotune.results import session, store
 from knobs.backends.autotune.results.model import Origin
 from knobs.cli.main import cli
 from tests import process_state
-from tests.backends.autotune.kernels import Tuned, made_up
+from tests.backends.autotune.kernels import Tuned, Vector, made_up
 from tests.backends.autotune.test_checking import Faulty
 from tests.cli.test_diff import RELEASES
 from tests.support import run_python
-from tests.test_installing import OFFLINE, PIP, wheel_from
+from tests.test_installing import OFFLINE, PIP
 
 
 def on_triton(address, release):
@@ -153,6 +154,40 @@ def test_a_winner_that_has_become_wrong_is_not_used_and_the_check_changes_no_dat
     assert len(caught) == 1
 
 
+def test_with_the_cache_on_a_passed_check_is_not_repeated_and_makes_no_result(preset):
+    def launches(*errors):
+        process_state.forget_tuning()
+        launched = []
+        kernel = Faulty(*errors, post_hook=lambda *_, **__: launched.append(1))
+        assert kernel()[1] < 1e-5 and not kernel.timed
+        return len(launched)
+
+    errors = (0.0, 1e-6, 2e-6)
+    Faulty(*errors)()
+    path = preset(triton="3.0.0")
+    assert launches(*errors) == launches(*errors) > 0
+    knobs.autotuning.cache = True
+    assert launches(*errors) > 0 and launches(*errors) == 0 and store.everything() == {}
+    with knobs.autotuning.scope(tag="another"):
+        assert launches(*errors) > 0
+    path.write_text(path.read_text().replace("error=0.0", "error=1e-06").replace("num_stages=1", "num_stages=2"))
+    assert launches(*errors) > 0
+
+
+def test_a_winner_is_known_with_its_constants_in_another_order_but_not_with_their_values_mixed():
+    candidates = ["A=(1, 4), B=(3, 2)", "A=(1, 2), B=(3, 4)"]
+    assert matching.index_of("B=(3, 4), A=(1, 2)", candidates) == 1
+    assert matching.index_of(candidates[1], candidates[:1]) is None
+
+
+def test_a_password_in_a_key_reaches_neither_the_store_nor_a_preset(caching, preset):
+    url = "redis://me:hunter2@localhost"
+    Tuned(32, blocks=(16, 32))(96, url)
+    assert "hunter2" not in repr(store.everything()) + preset().read_text()
+    knobs.autotuning.cache = False
+    assert untimed(Tuned(16, blocks=(16, 32)), 96, url) == 32
+
+
 def test_a_preset_chooses_only_among_the_candidates_that_are_left_and_fit(preset):
     Tuned(64)()
     path = preset()
@@ -269,7 +304,7 @@ quick_kernels = "quick_kernels.presets"
 JOB = """
     import knobs, triton, quick_kernels
     from tests.backends.autotune.kernels import Vector
-    knobs.runtime.backend = "cpu"
+    knobs.runtime.backend, knobs.runtime.fast_launch, knobs.compilation.jobs = "cpu", False, 1
     compiled, out = [], Vector([0] * 8)
     knobs.compilation.listener = lambda **_: compiled.append(1)
     quick_kernels.fill[(1,)](out, 8)
@@ -278,19 +313,23 @@ JOB = """
 """
 
 
-def test_a_wheel_ships_presets_that_serve_an_edited_kernel_on_another_triton(tmp_path):
+def test_a_wheel_ships_presets_that_serve_an_edited_kernel_on_another_triton(caching, tmp_path):
     package = tmp_path / "project/quick_kernels"
     package.mkdir(parents=True)
     (package / "__init__.py").write_text(LIBRARY)
     (package.parent / "pyproject.toml").write_text(PROJECT)
-    author = {"PYTHONPATH": package.parent, "TRITON_CACHE_AUTOTUNING": 1, "PYTHONDONTWRITEBYTECODE": 1}
-    release, *tuned = run_python(JOB, env=author).stdout.split()
-    assert tuned == ["32", "4", "4"]
+    spec = importlib.util.spec_from_file_location(package.name, package / "__init__.py")
+    library = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(library)
+    library.fill[(1,)](Vector([0] * 8), 8)
+    assert (library.fill.best_config.kwargs["BLOCK"], len(library.timed)) == (32, 4)
     export(package / "presets/cpu.json")
     (package / "__init__.py").write_text(LIBRARY.replace("1.5", "0.5 + 1"))
-    wheel = wheel_from(package.parent, tmp_path / "wheels")
-    subprocess.run([*PIP, "install", "-q", *OFFLINE, "--target", tmp_path / "site", wheel], check=True)
+    run_python("from setuptools import build_meta; build_meta.build_wheel('dist')", cwd=package.parent)
+    (wheel,) = package.parent.glob("dist/*.whl")
+    subprocess.run([*PIP, "install", "-q", "--no-compile", *OFFLINE, "--target", tmp_path / "site", wheel], check=True)
     other_triton = RELEASES / f"3.6.0-{sys.implementation.cache_tag}"
     user = {"PYTHONPATH": f"{tmp_path / 'site'}:{other_triton}", "KNOBS_AUTOTUNING_DIR": tmp_path / "empty"}
     done = run_python(JOB, env=user | {"KNOBS_AUTOTUNING_ON_MISS": "error"})
-    assert release != "3.6.0" and done.stdout.split() == ["3.6.0", "32", "0", "3"] and "Warning" not in done.stderr
+    assert triton.__version__ != "3.6.0"
+    assert done.stdout.split() == ["3.6.0", "32", "0", "3"] and "Warning" not in done.stderr

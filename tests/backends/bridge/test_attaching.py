@@ -236,7 +236,8 @@ def test_a_child_loads_nothing_for_a_look_at_triton_and_never_a_module_that_has_
     (tmp_path / "knobs.py").write_text("print('their knobs')")
     code = "import importlib.util as u, sys; u.find_spec('triton'); print('knobs' in sys.modules); import triton"
     done = subprocess.run([sys.executable, "-c", code], env=children.variables(), cwd=tmp_path, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"False\ntheir triton\n", b"")
+    assert done.stdout == b"False\ntheir triton\n"
+    assert done.stderr.count(b"knobs.py' has the name of the package `knobs` and hides it") == 1
 
 
 def test_a_knob_of_our_cache_warns_while_triton_uses_its_own(recwarn):
