@@ -35,6 +35,7 @@ def test_the_summary_adds_up_each_rank_and_worker_has_a_track_and_launches_add_n
         from tests.backends.autotune.kernels import Tuned
 
         knobs.runtime.fast_launch = False  # Its module would be built after some launches.
+        knobs.build.cflags = "-O0"
         tuned, path = Tuned(blocks=(16, 32, 64)), os.path.join(os.environ["KNOBS_JOB_FOLDER"], "timeline-v1")
         tuned()
         size = os.path.getsize(path)

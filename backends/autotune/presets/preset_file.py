@@ -13,6 +13,7 @@ from knobs.backends.autotune.results.model import DEFAULT_KNOBS, Address, Result
 from knobs.backends.disk import files, formats
 from knobs.backends.disk.locks import Lock
 from knobs.core.errors import KnobError
+from knobs.core.printable import has_password
 
 FORMAT = document.PRESETS_FORMAT
 VERSION = 1
@@ -100,14 +101,17 @@ def add(path: str, results: Results) -> int:
 
     Return their number. A file that holds something else raises, and stays as it is.
     """
+    if path.endswith(os.sep):
+        raise KnobError(f"{path} names a folder. Name a file in it, such as {path}winners.json.")
     path = os.path.realpath(path)
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
-    new = _by_key([_preset_of(*item) for item in sorted(results.items(), key=_precedence)])
+    harmless = [item for item in results.items() if not has_password(item[0].key)]  # Earlier releases kept those.
+    new = _by_key([_preset_of(*item) for item in sorted(harmless, key=_precedence)])
     with Lock(os.path.join(folder, f".{name}.lock")).held(_LONGEST_WAIT) as held:
         if not held:
             raise KnobError(f"Another process has been writing {path} for {_LONGEST_WAIT:g} s. Try again later.")
-        old = read(path) if os.path.exists(path) and os.path.getsize(path) else []
+        old = read(path) if os.path.exists(path) and files.read_file(path, MAX_SIZE).strip() else []
         data = _dumps(_by_key([*old, *new])).encode()
         if len(data) > MAX_SIZE:
             raise KnobError(f"{path} would pass {MAX_SIZE} bytes. Divide its kernels among files, with --kernel.")

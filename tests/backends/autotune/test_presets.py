@@ -89,6 +89,14 @@ def test_the_file_has_a_sorted_line_for_each_winner_and_an_export_merges(tmp_pat
     assert os.listdir(path.parent) == ["preset.json"]
 
 
+def test_an_export_fills_a_blank_file_leaves_out_a_stored_password_and_refuses_a_folder(tmp_path):
+    store.write(made_up(512) | made_up("'redis://me:hunter2@localhost'"))
+    path = tmp_path / "preset.json"
+    path.write_text("\r\n")
+    assert "Exported 1 winner" in export(path) and "hunter2" not in path.read_text()
+    assert "names a folder" in export(f"{tmp_path}/new/", status=1) and not (tmp_path / "new").exists()
+
+
 @pytest.mark.parametrize("latest", [0, 1])
 def test_of_two_versions_of_a_kernel_the_one_that_was_tuned_last_is_exported(tmp_path, latest):
     for winner in (0, 1):
@@ -328,8 +336,8 @@ def test_a_wheel_ships_presets_that_serve_an_edited_kernel_on_another_triton(cac
     run_python("from setuptools import build_meta; build_meta.build_wheel('dist')", cwd=package.parent)
     (wheel,) = package.parent.glob("dist/*.whl")
     subprocess.run([*PIP, "install", "-q", "--no-compile", *OFFLINE, "--target", tmp_path / "site", wheel], check=True)
-    other_triton = RELEASES / f"3.6.0-{sys.implementation.cache_tag}"
+    other_triton = RELEASES / f"3.4.0-{sys.implementation.cache_tag}"  # It needs no import of torch, which is slow.
     user = {"PYTHONPATH": f"{tmp_path / 'site'}:{other_triton}", "KNOBS_AUTOTUNING_DIR": tmp_path / "empty"}
     done = run_python(JOB, env=user | {"KNOBS_AUTOTUNING_ON_MISS": "error"})
-    assert triton.__version__ != "3.6.0"
-    assert done.stdout.split() == ["3.6.0", "32", "0", "3"] and "Warning" not in done.stderr
+    assert triton.__version__ != "3.4.0"
+    assert done.stdout.split() == ["3.4.0", "32", "0", "3"] and "Warning" not in done.stderr
