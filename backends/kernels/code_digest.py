@@ -82,7 +82,7 @@ class _Describer(Describer):
 
 
 def _jit_text(function: Any) -> str:
-    """Return a `@triton.jit` function's syntax, with its decorator's options and what its parameters are declared as."""
+    """Return a `@triton.jit` function's syntax, with its decorator's options and its parameters' declared types."""
     options = {name: getattr(function, name, None) for name in _DECORATOR_OPTIONS}
     given = {
         name: sorted(map(str, each)) if isinstance(each, list | tuple | set) else each
