@@ -20,7 +20,7 @@ from knobs.backends.cache.entry import (
     is_key,
     is_plain_name,
 )
-from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local import cache_folders, inventory, limits
 from knobs.backends.cache.local.inventory import Wanted
 from knobs.backends.cache.local.items import ENTRY, EntryItem
 from knobs.backends.cache.local.store import Store
@@ -40,9 +40,14 @@ class Tunings(Protocol):
     VALUE_NAME: str
     MAX_VALUE_SIZE: int
 
-    def values(self, *, layers: bool = ..., moved: bool = ...) -> dict[str, bytes]: ...
-    def in_value(self, key: str, data: bytes) -> dict[Any, Any]: ...
-    def write(self, results: dict[Any, Any]) -> None: ...
+    def values(self, *, layers: bool = ..., moved: bool = ...) -> dict[str, bytes]:
+        """Return each stored result as a server would keep it, by key."""
+
+    def in_value(self, key: str, data: bytes) -> dict[Any, Any]:
+        """Return the results in a server's value."""
+
+    def write(self, results: dict[Any, Any]) -> None:
+        """Add results to the store."""
 
 
 @dataclass
@@ -97,9 +102,9 @@ class Transfer:
                     send(key, self._tunings.VALUE_NAME, results[key], self._tunings.MAX_VALUE_SIZE, summary.results)
                     return
                 for entry in inventory.load_all(folders[key], key):
-                    if is_kernel(entry.record) and entry.origin == STOCK:
+                    if is_kernel(entry.manifest_name) and entry.origin == STOCK:
                         raise Damaged("Triton stored it without knobs; `knobs cache verify --repair` adopts it")
-                    item = EntryItem(key, entry.record)
+                    item = EntryItem(key, entry.manifest_name)
                     send(key, item.name, item.pack(entry), item.max_size, summary.entries)
 
         self._each(push_one, [*folders, *results])
@@ -107,7 +112,7 @@ class Transfer:
 
     def pull(self, store: Store, wanted: Wanted) -> Summary:
         """Download the wanted entries and the results that `store` lacks."""
-        config, known, summary = places.config(store), self._tunings.values(moved=False), self._summary
+        config, known, summary = cache_folders.config(store), self._tunings.values(moved=False), self._summary
         results: dict[Any, Any] = {}
 
         def pull_one(listed: Listed) -> None:
@@ -186,6 +191,7 @@ class Transfer:
         return self._tunings.in_value(key, signing.unseal(key, name, blob, self._tunings.MAX_VALUE_SIZE))
 
     def _verdict(self, listed: Listed) -> Verdict:
+        """Download one value, and return whether it passes its checks."""
         try:
             return Verdict(listed.key, "skipped" if self._fetch(listed) is None else "ok")
         except NewerFormat as error:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import click
 
-from knobs.backends.cache.local import inventory, places
+from knobs.backends.cache.local import cache_folders, inventory
 from knobs.backends.cache.local.inventory import Item, Wanted
 from knobs.backends.cache.local.store import Store
 from knobs.backends.kernels import cards
@@ -25,10 +25,10 @@ layers_option = click.option("--layers", is_flag=True, help="Also look at cache.
 
 def folders(layers: bool) -> list[Store]:
     """Return `cache.dir`, the folders to which programs have moved it, and the layers if asked."""
-    stores = places.with_destinations()
+    stores = cache_folders.with_destinations()
     if not layers:
         return stores
-    for layer in places.layers():
+    for layer in cache_folders.layers():
         if os.path.isdir(layer.root):
             stores.append(layer)
         else:
@@ -37,6 +37,7 @@ def folders(layers: bool) -> list[Store]:
 
 
 def roots(stores: list[Store]) -> str:
+    """Return the folders' paths as one text, for a message."""
     return ", ".join(store.root for store in stores)
 
 
@@ -50,6 +51,7 @@ def each_key(store: Store, description: str) -> Iterator[str]:
 
 
 def items_of(store: Store) -> Iterator[Item]:
+    """Yield a folder's entries, with a progress bar."""
     for key in each_key(store, "Reading"):
         item = inventory.inspect(store.root, key)
         if item:
@@ -74,6 +76,7 @@ def target_name(text: str) -> str:
 
 
 def wanted(pattern: str | None, targets: tuple[str, ...]) -> Wanted:
+    """Return what `--name` and `--target` select. A card stands for its target."""
     return Wanted(pattern, set(map(target_name, targets)))
 
 
@@ -89,7 +92,7 @@ def matching(stores: list[Store], pattern: str | None, targets: tuple[str, ...])
 
 def one_for_each_key(rows: Iterable[Row]) -> list[Row]:
     """Return the finished entries. Of a key in several folders, the one used last counts, and a layer's least."""
-    layers = {layer.root for layer in places.layers()}
+    layers = {layer.root for layer in cache_folders.layers()}
     ordered = sorted(rows, key=lambda row: (row.dir not in layers, row.last_use))
     return list({row.key: row for row in ordered if row.kind != "unfinished"}.values())
 
@@ -114,10 +117,12 @@ def warn_of_skipped(skipped: Iterable[str]) -> None:
 
 
 def entries(count: int) -> str:
+    """Return a count with its noun: `1 entry`, `2 entries`."""
     return f"{count} {'entry' if count == 1 else 'entries'}"
 
 
 def ago(seconds: float) -> str:
+    """Return an age as people read it: `just now`, `3.5 h ago`."""
     return "just now" if seconds < 1 else f"{output.duration(seconds)} ago"
 
 
