@@ -13,8 +13,10 @@ from knobs.backends.pretend.torch.places import Place, is_on_card, tensors_in
 from knobs.namespaces import runtime
 
 _torch = torch.package()
+LARGE_PRODUCT = 1 << 27  # multiplications
 _LOW_PRECISION = (_torch.float16, _torch.bfloat16)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_MADE_OF_PRODUCTS = ("linear", "matmul", "einsum")  # Only under inference mode do they get here whole.
 _ON_ONE_DEVICE = (*_PRODUCTS, "cat", "embedding", "gather", "index_select", "convolution", "native_layer_norm")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
@@ -24,6 +26,7 @@ class _Traits(NamedTuple):
 
     name: str
     is_custom: bool
+    is_made_of_products: bool
     is_random: bool
     wants_one_device: bool
 
@@ -34,6 +37,7 @@ def _traits(operator: Any) -> _Traits:
     return _Traits(
         name,
         torch_modes.is_custom_operator(operator),
+        name in _MADE_OF_PRODUCTS and torch_modes.composite_overload(operator) is not None,
         _torch.Tag.nondeterministic_seeded in tags,
         name in _ON_ONE_DEVICE or (_torch.Tag.pointwise in tags and not name.startswith("copy")),
     )
@@ -55,7 +59,8 @@ class Operators(torch_modes.dispatch_mode_class()):  # type: ignore[misc]
             tensors = list(tensors_in((*args, *kwargs.values())))
             on_host = [each for each in tensors if not is_on_card(each)]
             is_for_card = _runs_on_card(traits, tensors, on_host)
-            if not (traits.is_custom and (is_for_card or not tensors) and _has_portable_kernel(operator)):
+            is_the_programs = traits.is_custom and (is_for_card or not tensors) and _has_portable_kernel(operator)
+            if not (is_the_programs or (is_for_card and traits.is_made_of_products)):
                 return (
                     _run_on_cpu(operator, traits, args, kwargs, on_host) if is_for_card else operator(*args, **kwargs)
                 )
@@ -114,16 +119,24 @@ def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
 
 
 def _multiply(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Multiply matrices of 16 bits in 32, as the card does. Most processors take far longer over the short types."""
+    """Multiply matrices of 16 bits in 32, as the card does. Most processors take far longer over the short types.
+
+    While launches are skipped, a large product is zeros too.
+    """
     tensors = [each for each in args if torch.is_tensor(each)]
+    left, right, out = *tensors[-2:], kwargs.get("out")
     given = [each for each in (*args, *kwargs.values()) if isinstance(each, _torch.dtype)]  # `out_dtype`
-    same_types = tensors[-2:] if given else tensors
-    is_short = tensors[-1].dtype in _LOW_PRECISION and len({each.dtype for each in same_types}) == 1
-    out = kwargs.get("out")
-    if not given and (not is_short or (out is not None and out.dtype != tensors[-1].dtype)):
+    dtype = given[0] if given else right.dtype
+    dtypes = {each.dtype for each in ((left, right) if given else tensors_in([*tensors, out]))}
+    if len(dtypes) > 1 or left.dim() != right.dim() or left.dim() < 2 or left.shape[-1] != right.shape[-2]:
+        return operator(*args, **kwargs)  # It raises.
+    if runtime.skip_launches and left.numel() * right.shape[-1] >= LARGE_PRODUCT:
+        product = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=dtype)
+    elif given or dtype in _LOW_PRECISION:
+        scales = {key: kwargs[key] for key in ("alpha", "beta") if key in kwargs}
+        product = getattr(_torch, name)(*[each.float() for each in tensors], **scales)
+    else:
         return operator(*args, **kwargs)
-    scales = {key: kwargs[key] for key in ("alpha", "beta") if key in kwargs}
-    product = getattr(_torch, name)(*[each.float() for each in tensors], **scales)
     if out is None:
-        return product.to(given[0] if given else tensors[-1].dtype)
-    return out.resize_(product.shape).copy_(product) if out.shape != product.shape else out.copy_(product)
+        return product.to(dtype)
+    return (out if out.shape == product.shape else out.resize_(product.shape)).copy_(product)

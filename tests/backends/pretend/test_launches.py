@@ -128,6 +128,9 @@ def test_skipped_launches_leave_zeros_and_give_their_kernel_on_demand():
         out, kernel = torch.empty(4096, device="cuda"), tuned(TOO_WIDE, (32, 1))
         compiled = launch(kernel, out, 64)
         assert not out.any() and compiled.metadata.num_warps == 1 and compiled.n_regs > 1
+        with torch.inference_mode():
+            small, large = (torch.ones(size, size, device="cuda") for size in (2, 512))
+            assert (small @ small).sum() == 8 and not torch.nn.functional.linear(large[None], large).any()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             launch(kernel, out, 64)
         graph.replay()
