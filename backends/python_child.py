@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
+from knobs.core.secret_store import memory_file
+
 # A command line has a limit, which a build system's `sys.path` may pass. So that comes in a file.
 _PROGRAM = """
 import sys
@@ -79,7 +81,7 @@ def _wait(process: subprocess.Popen[bytes], timeout: float) -> int | None:
 
 def scratch_file() -> IO[bytes]:
     """Return an empty file in memory, for a child to read or write."""
-    return open(os.memfd_create("knobs"), "r+b", buffering=0)
+    return open(memory_file("knobs"), "r+b", buffering=0)
 
 
 def search_path() -> list[str]:

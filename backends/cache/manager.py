@@ -21,7 +21,7 @@ from knobs.backends.cache.entry import (
     is_kernel,
     key_of,
 )
-from knobs.backends.cache.local import counters, places, removals
+from knobs.backends.cache.local import cache_folders, counters, removals
 from knobs.backends.cache.local.home import Home
 from knobs.backends.cache.local.items import EntryItem
 from knobs.backends.cache.local.plain import PlainFolder
@@ -55,7 +55,7 @@ class FileCacheManager(CacheManager):
         self._group_since: float | None = None
         self._found: EntryItem | None = None
         self._origin = UNCONFIRMED
-        self._config = places.config()
+        self._config = cache_folders.config()
         self._home = Home(key, self._config)
         self._storage = Storage(self._home, self._config)
         call = compiling.current.get()
@@ -96,7 +96,7 @@ class FileCacheManager(CacheManager):
             return self._plain.put(content, filename)
         if self._group_since is not None and not self._written and self._found:
             # A forced recompile is no miss, so it keeps the notes of the entry that it replaces.
-            self._notes = self._found.store.notes(self.key, self._found.record) or self._notes
+            self._notes = self._found.store.notes(self.key, self._found.manifest_name) or self._notes
         self._written[filename] = content
         self._lent.discard(filename)
         if self._group_since is not None:
@@ -112,6 +112,10 @@ class FileCacheManager(CacheManager):
         return self._get_group(filename, Reach.FOLDERS)
 
     def _get_group(self, filename: str, reach: Reach) -> dict[str, str] | None:
+        """Look a group up as far as `reach` goes, or as the running compile's does, and count the hit or miss.
+
+        After a miss under `Reach.COMPILE`, the key's lock stays held.
+        """
         manifest = GROUP + check_name(filename)
         if self._plain:
             return self._plain.get_group(manifest)
@@ -207,6 +211,7 @@ class FileCacheManager(CacheManager):
         return call
 
     def _end(self, failed: bool) -> None:
+        """Release the locks and let the entry be evicted. If the work `failed`, first remove its unfinished files."""
         if failed:
             self.abort()
         self._release()
@@ -214,6 +219,7 @@ class FileCacheManager(CacheManager):
         self._found = None
 
     def _release(self) -> None:
+        """Release the key's lock and any lease, so that those who wait for it go on."""
         self._storage.release()
         self._home.unlock()
 
@@ -240,7 +246,7 @@ class FileCacheManager(CacheManager):
 
     def _publish(self, entry: Entry) -> dict[str, str]:
         """Store the entry in every tier, release the key's lock, and return the paths of its files."""
-        item = EntryItem(self.key, entry.record)
+        item = EntryItem(self.key, entry.manifest_name)
         self._storage.put(item, entry)
         self._release()
         return _serve(item.store.folder(self.key), entry.files)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from knobs.backends.cache.entry import GROUP, MAX_RECORD_SIZE, Damaged, parse_json
+from knobs.backends.cache.entry import GROUP, MAX_MANIFEST_SIZE, Damaged, parse_json
 from knobs.backends.cache.local.store import Store
 from knobs.backends.kernels.identity import triton_build
 from knobs.backends.why.nearest import NOTE
@@ -19,6 +19,8 @@ INSTALLED = "installed"
 
 
 class Build(NamedTuple):
+    """One build of Triton: its version, and the start of the digest of its files."""
+
     version: str
     digest: str = ""
     """Empty for an entry that stock Triton wrote, which tells only the version."""
@@ -33,6 +35,7 @@ class Build(NamedTuple):
         return f"{self.version} (build {self.digest})" if self.digest else self.version
 
     def is_installed(self) -> bool:
+        """Return whether this is the installed Triton. Without a digest, only the version is compared."""
         same_version = self.version == Build.parse(release.full_version() or "").version
         return same_version and (not self.digest or self == _installed())
 
@@ -57,7 +60,7 @@ def of_kernel(store: Store, key: str, kernel: str) -> Build | None:
     with suppress(Damaged, OSError, LookupError, TypeError):
         return Build.parse(str(parse_json(store.notes(key, GROUP + name)[NOTE], NOTE)["system"]["triton"]))
     with suppress(Damaged, OSError, LookupError):
-        return Build.parse(str(parse_json(store.read(key, name, MAX_RECORD_SIZE), name)["triton_version"]))
+        return Build.parse(str(parse_json(store.read(key, name, MAX_MANIFEST_SIZE), name)["triton_version"]))
     return None
 
 

@@ -26,7 +26,7 @@ from knobs.backends.cache.adopt import ELF_SUFFIXES
 from knobs.backends.cache.bundle import archive
 from knobs.backends.cache.copying import add_missing
 from knobs.backends.cache.entry import VERSION, Damaged, Entry, check_version, is_kernel, is_key, parse_json
-from knobs.backends.cache.local import inventory, limits, places
+from knobs.backends.cache.local import cache_folders, inventory, limits
 from knobs.backends.cache.local.store import Store
 from knobs.backends.disk import files
 from knobs.backends.disk.formats import NewerFormat
@@ -150,6 +150,7 @@ def _folders_of_earlier(path: str, sections: Sections) -> set[str]:
 
 
 def _refuse_to_replace_newer(path: str, header: bytes) -> None:
+    """Raise `KnobError` if this header is that of a bundle in a newer format."""
     try:
         check_version(parse_json(header, HEADER), "it")
     except NewerFormat as error:
@@ -179,7 +180,7 @@ def _entries(
 def _drop_stages(entry: Entry) -> None:
     """Drop all of a kernel's files but its binary and metadata, unless we cannot tell which is the binary."""
     kept = {name: data for name, data in entry.files.items() if name.endswith((".json", *ELF_SUFFIXES))}
-    if is_kernel(entry.record) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
+    if is_kernel(entry.manifest_name) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
         entry.front_end, entry.files = trust.front_end_digest(entry), kept
 
 
@@ -195,6 +196,7 @@ def _others(sections: Sections, summary: Summary) -> Iterator[tuple[str, bytes]]
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    """Write one file to the archive, which then keeps no list of its members in memory."""
     member = tarfile.TarInfo(name)
     member.size = len(data)
     tar.addfile(member, io.BytesIO(data))
@@ -203,7 +205,7 @@ def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
 
 def import_bundle(store: Store, path: str, sections: Sections, progress: Progress) -> Summary:
     """Add a bundle's entries to `store`. Nothing is written before all of it has passed its checks."""
-    summary, config = Summary(signed=bool(cache.signing_key)), places.config(store)
+    summary, config = Summary(signed=bool(cache.signing_key)), cache_folders.config(store)
     staging = Store(store.state(f"tmp/{files.unique_name()}"))
     if path != STREAM and not os.path.isfile(path):
         raise KnobError(f"Cannot read the bundle {path}: there is no such regular file.")
@@ -289,7 +291,7 @@ def _unpacked(members: Iterable[tuple[str, bytes]], folder: str) -> Iterator[tup
         yield name, data
 
 
-def _import_entry(source: Store, config: places.Config, key: str, summary: Summary) -> None:
+def _import_entry(source: Store, config: cache_folders.Config, key: str, summary: Summary) -> None:
     """Move one key's entries from the unpacked bundle into the cache, and count them in `summary`."""
     where = ""
     try:
@@ -305,6 +307,7 @@ def _import_entry(source: Store, config: places.Config, key: str, summary: Summa
 
 
 def _import_sections(folder: str, sections: Sections, summary: Summary) -> None:
+    """Hand each unpacked file to its section. Unknown sections and refused files are listed as skipped."""
     for section in sorted(set(files.names_in(folder)) - {HEADER, SEAL, ENTRIES}):
         if section not in sections:
             summary.skipped.append(f"{section}: this triton-knobs does not know the section")

@@ -40,13 +40,12 @@ class Transport:
     else after `cache.transfer_timeout`."""
 
     def get(self, key: str, names: Sequence[str]) -> dict[str, object]:
+        """Return the key's values by name. A missing one is left out, or is `None`."""
         raise NotImplementedError
 
     def put(self, key: str, name: str, data: bytes) -> None:
+        """Store a value, in place of any that the key has under this name."""
         raise NotImplementedError
-
-    def remove(self, key: str, name: str) -> None:
-        """Delete a value, on a server where we may."""
 
     def listing(self) -> Iterator[Listed]:
         """Yield every value, in no order. Each page must come within a time limit."""
@@ -133,6 +132,7 @@ class RedisTransport(Transport):
                 raise KnobError("the redis package is missing; pip install 'triton-knobs[redis]'") from None
 
     def _connect(self) -> Any:
+        """Return the client, which is made at the first need."""
         with self._connecting:
             if self._client is None:
                 self.prepare()
@@ -195,9 +195,6 @@ class RedisTransport(Transport):
         ttl = settings.ttl
         self._run(lambda client: client.set(self._address(key, name), data, px=_milliseconds(ttl) if ttl else None))
 
-    def remove(self, key: str, name: str) -> None:
-        self._run(lambda client: client.pexpire(self._address(key, name), 0))
-
     def listing(self) -> Iterator[Listed]:
         shape = self._address("\0", "\1")
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", shape).replace("\0", "*").replace("\1", "*")
@@ -229,7 +226,7 @@ class RedisTransport(Transport):
         else:
             with suppress(self._library.ResponseError):  # an ACL may leave PTTL out
                 if self._run(lambda client: client.pttl(address)) == -1:
-                    self.remove(key, name)
+                    self._run(lambda client: client.pexpire(address, 0))
         return False
 
     def extend(self, key: str, name: str, token: bytes, seconds: float) -> None:

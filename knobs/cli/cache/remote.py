@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from knobs.backends.cache.local import moves, places
+from knobs.backends.cache.local import cache_folders, moves
 from knobs.cli import output
 from knobs.cli.cache.common import (
     ago,
@@ -85,6 +85,7 @@ def _on_each_server(
 
 
 def _report(summaries: dict[str, Summary], as_json: bool, verb: str, preposition: str) -> None:
+    """Print what a push or a pull did with each server, and warn of what it skipped."""
     rows: list[dict[str, Any]] = [
         {"server": server, **{name: len(keys) for name, keys in vars(summary).items()}, "skipped": summary.skipped}
         for server, summary in summaries.items()
@@ -137,7 +138,7 @@ def push(pattern: str | None, targets: tuple[str, ...], layers: bool, repair: bo
 @output.json_option
 def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool) -> None:
     """Download the entries and tuning results that cache.dir lacks, from Redis and cache.remote."""
-    store = places.shared_store()
+    store = cache_folders.shared_store()
     summaries = dict(
         _on_each_server("Pulling", lambda source: source.pull(store, wanted(pattern, targets)), jobs, needs_all=False)
     )
@@ -151,6 +152,7 @@ def pull(pattern: str | None, targets: tuple[str, ...], jobs: int, as_json: bool
 
 
 def _refuse_layers(layers: bool) -> None:
+    """Raise a usage error if `--layers` was given along with `--remote`."""
     if layers:
         raise click.UsageError("--remote and --layers contradict each other. Give one.")
 

@@ -158,13 +158,13 @@ def compile_ahead(
 
 def _cache_has_fewer_entries_than(count: int) -> bool:
     """Return whether the only tier is too empty to hold `count` candidates, so that misses are to come."""
-    from knobs.backends.cache.local import inventory, places
+    from knobs.backends.cache.local import cache_folders, inventory
     from knobs.backends.workers import pool
 
     if pool.is_running() or cache.layers or cache.remote or redis.url:
         return False
     with contextlib.suppress(OSError):
-        return len(list(itertools.islice(inventory.keys(places.own_store().root), count))) < count
+        return len(list(itertools.islice(inventory.keys(cache_folders.own_store().root), count))) < count
     return False
 
 
@@ -287,7 +287,7 @@ def _run_as(
 
 
 def _nothing(arguments: dict[str, Any]) -> None:
-    pass
+    """Stand in for the `pre_hook` of a candidate that has none."""
 
 
 def _copied(value: Any) -> Any:
@@ -320,6 +320,7 @@ class _Candidate:
         raise Stop
 
     def is_lost(self) -> bool:
+        """Return whether this compile has crashed or hung a worker before. With `compilation.jobs` at 1, none has."""
         return self._id in _announced and _announced[self._id].is_lost and compilation.jobs != 1
 
     def announce(self) -> bool:
