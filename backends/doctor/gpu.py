@@ -29,7 +29,7 @@ def check_gpus(cuda: Facts) -> list[Check]:
     """Return the checks of NVIDIA's and AMD's drivers and GPUs, with a note if there is no GPU."""
     checks = [*_nvidia(cuda), *_amd()]
     if not any(check.name == "gpu" or check.status == "fail" for check in checks):
-        summary = 'none found; kernels still compile for any target, and run with runtime.backend = "cpu"'
+        summary = "none found; `knobs run --pretend h100` runs a CUDA program without one"
         checks.append(Check("gpu", "note", summary))
     return checks
 

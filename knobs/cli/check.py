@@ -6,7 +6,7 @@ import warnings
 
 import click
 
-from knobs.cli import options, output
+from knobs.cli import options, output, pretending
 from knobs.cli.output import Styled
 from knobs.core import registry
 from knobs.core.errors import KnobError
@@ -38,6 +38,9 @@ def command(strict: bool, as_json: bool) -> None:
             found.append(Finding("invalid", "--set", str(error)))
     file = files[-1] if files else None
     found += findings()
+    about_the_card = pretending.fault()
+    if about_the_card and not any(finding.message == about_the_card for finding in found):
+        found.append(Finding("invalid", "runtime.pretend", about_the_card))
     for message, category in dict.fromkeys((str(each.message), each.category) for each in caught):
         if not any(finding.kind == "unsupported" and message.startswith(f"{finding.name} ") for finding in found):
             kind = "deprecated" if issubclass(category, FutureWarning | DeprecationWarning) else "warning"

@@ -1,4 +1,4 @@
-"""`knobs run --pretend`: its options, and the report at the job's end."""
+"""Pretending on the command line: the options of `knobs run`, and the report at the job's end."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import click
 
 from knobs.cli import output, parent
 from knobs.core.blocks import Scope
+from knobs.core.errors import KnobValueError
 from knobs.namespaces import runtime
 
 
@@ -45,6 +46,19 @@ def around(start: parent.Start, pretend: str | None, skip_launches: bool, max_sp
         values["runtime.skip_launches"] = True
     click.get_current_context().with_resource(Scope(None, values, "--pretend"))
     return functools.partial(_run_and_report, start, card, max_spills)
+
+
+def fault() -> str | None:
+    """Return why `runtime.pretend` names no card, for `knobs check`; or `None` if it does, or is unset."""
+    if not runtime.pretend:
+        return None
+    from knobs.backends.kernels import cards
+
+    try:
+        cards.load(runtime.pretend)
+    except KnobValueError as error:
+        return f"runtime.pretend (KNOBS_RUNTIME_PRETEND): {error}"
+    return None
 
 
 def _run_and_report(start: parent.Start, card: Any, max_spills: int | None, variables: dict[str, str]) -> NoReturn:

@@ -127,13 +127,6 @@ for _target, _name in (
 
 
 @card.wrap("torch.distributed.distributed_c10d:_new_process_group_helper", when=lambda: bool(torch.distributed()))
-<<<<<<< HEAD
-def _refusing_nccl(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Make a process group, but raise `CannotPretend` for one that uses NCCL."""
-    if "nccl" in str(args[3:4]).lower():
-        raise refusal("A process group with NCCL, unlike one with gloo,")
-    return original(*args, **kwargs)
-=======
 def _with_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Make a group that would use NCCL with gloo, which takes tensors on the CPU."""
     bound = inspect.signature(original).bind(*args, **kwargs).arguments
@@ -142,7 +135,6 @@ def _with_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         bound.pop("backend_options", None)
     bound.pop("device_id", None)
     return original(**bound)
->>>>>>> pretend
 
 
 def _enter_the_modes() -> None:

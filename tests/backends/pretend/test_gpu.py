@@ -19,7 +19,6 @@ from knobs.testing import count_compiles
 from tests.backends.pretend.kernels import *
 
 out, kernel = torch.zeros(64, device="cuda"), tuned((32, 1), TOO_WIDE, (64, 2))
-launch(kernel, out, 64)
 compiled = [*kernel.warmup(out, 64, grid=(1,))[::2], crowded[(1,)](out.repeat(32), 2048, num_warps=1, maxnreg=24)]
 for each in compiled:
     each._init_handles()

@@ -104,6 +104,10 @@ def test_wrong_options_are_refused(tmp_path):
 
     assert "--skip-launches needs a card" in refusal("--skip-launches", status=2)
     assert "Name one of a100, b200" in refusal("--pretend", "sm90", status=1)
+    assert (
+        "'h10' is not a card"
+        in knobs_command("check", cwd=tmp_path, env={"KNOBS_RUNTIME_PRETEND": "h10"}, status=1).stdout
+    )
 
 
 def test_a_suite_passes_as_on_the_card_and_skips_what_needs_it(tmp_path):
