@@ -12,7 +12,7 @@ TRITON = (
     *("cache", "settings.unknown_knobs", "settings.views", "settings.native", "settings.interpreter"),
     *("compile.wrapper", "compile.process_state", "compile.listeners", "compile.launchers"),
     *("launch.memory", "launch.hooks", "launch.loading", "launch.recorder"),
-    *("toolchain.ptxas", "toolchain.libraries", "toolchain.builder", "toolchain.cpu_backend"),
+    *("toolchain.ptxas", "toolchain.libraries", "toolchain.builder", "toolchain.driver", "toolchain.cpu_backend"),
     *("autotune.tuner", "autotune.precompile", "run"),
 )
 

@@ -27,15 +27,12 @@ group = Group(
 )
 
 
-@group.custom("triton.runtime.driver:driver")
-def _activate(changes: Changes, module: object, name: str) -> None:
-    """Make ours the driver. Reading `driver.active` would start a GPU's, so this goes by the attributes behind it."""
+@group.setup
+def _activate(changes: Changes) -> None:
+    from knobs.backends.bridge.triton.toolchain import driver
     from knobs.backends.pretend.driver import Driver
 
-    attributes = vars(getattr(module, name))
-    ours = Driver(pretence.card(), displaced=attributes.get("_active", attributes.get("active")))
-    for each in [each for each in attributes if each.lstrip("_") in ("active", "default")]:
-        changes.set_item(attributes, each, ours)
+    driver.activate(changes, lambda displaced: Driver(pretence.card(), displaced=displaced))
 
 
 def _untimed(original: object) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from knobs.backends.adapters import torch, triton
 from knobs.backends.bridge.patching import Group, Stage
 from knobs.backends.bridge.replacing import Changes
+from knobs.backends.bridge.triton.toolchain import driver
 from knobs.namespaces import runtime
 
 _LOST = "the CPU backend cannot be selected"
@@ -53,13 +54,9 @@ def _register(changes: Changes, backends: Any, name: str) -> None:
     changes.set_item(getattr(backends, name), "cpu", backends.Backend(CPUBackend, CPUDriver))
 
 
-@selection.custom("triton.runtime.driver:driver")
-def _activate(changes: Changes, module: object, name: str) -> None:
-    """Activate the CPU driver. Reading `driver.active` would start a GPU's, so this sets the attributes behind it."""
+@selection.setup
+def _activate(changes: Changes) -> None:
     from knobs.backends.cpu.driver import CPUDriver
 
-    attributes = vars(getattr(module, name))
-    driver = CPUDriver(displaced=attributes.get("_active", attributes.get("active")))
-    for each in [each for each in attributes if each.lstrip("_") in ("active", "default")]:
-        changes.set_item(attributes, each, driver)
+    driver.activate(changes, lambda displaced: CPUDriver(displaced=displaced))
     torch.forget_triton()
