@@ -116,6 +116,7 @@ def run_pytest(options, source, tests, pretend):
         files = sorted({test.partition("::")[0] for test in tests}) if tests else options.tests
         command = [sys.executable, "-m", "knobs", "run", "--no-file", *(["--pretend", options.card] if pretend else [])]
         command += ["--", sys.executable, "-m", "pytest", "-q", "-p", Path(__file__).stem, "-p", "no:cacheprovider"]
+        command += ["-o", f"pythonpath={source} ."]  # The suite's own setting would hide the copy with the faults.
         command += ["-o", "addopts=", "--tb=line", "--continue-on-collection-errors", *files]
         with open(output, "w") as file:
             streams = {"stdout": file, "stderr": file}

@@ -8,16 +8,21 @@ from typing import Any, NamedTuple
 from knobs.backends.adapters import torch, torch_modes
 from knobs.backends.pretend import pretence
 from knobs.backends.pretend.errors import refusal
-from knobs.backends.pretend.torch import calls, places, random
+from knobs.backends.pretend.torch import arithmetic, calls, places, random
 from knobs.backends.pretend.torch.places import Place, is_on_card, tensors_in
 from knobs.namespaces import runtime
 
 _torch = torch.package()
-LARGE_PRODUCT = 1 << 27  # multiplications
-_LOW_PRECISION = (_torch.float16, _torch.bfloat16)
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _MADE_OF_PRODUCTS = ("linear", "matmul", "einsum")  # Only under inference mode do they get here whole.
-_ON_ONE_DEVICE = (*_PRODUCTS, "cat", "embedding", "gather", "index_select", "convolution", "native_layer_norm")
+_ON_ONE_DEVICE = (
+    *arithmetic.PRODUCTS,
+    "cat",
+    "embedding",
+    "gather",
+    "index_select",
+    "convolution",
+    "native_layer_norm",
+)
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
 
@@ -97,8 +102,10 @@ def _has_portable_kernel(operator: Any) -> bool:
 def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any], on_host: list[Any]) -> Any:
     """Run an operator, and mark its results, unless they are views of its inputs that are `on_host`."""
     try:
-        if traits.name in _PRODUCTS and not traits.is_custom:
-            result = _multiply(operator, traits.name, args, kwargs)
+        if traits.name in arithmetic.PRODUCTS and not traits.is_custom:
+            result = arithmetic.multiply(operator, traits.name, args, kwargs)
+        elif traits.name in arithmetic.SOFTMAXES and not traits.is_custom:
+            result = arithmetic.softmax(operator, traits.name, args, kwargs)
         elif traits.is_random and kwargs.get("generator") is None:
             with random.drawing_from_the_card():
                 result = operator(*args, **kwargs)
@@ -107,36 +114,11 @@ def _run_on_cpu(operator: Any, traits: _Traits, args: Any, kwargs: dict[str, Any
     except NotImplementedError as error:
         cause = str(error).split(". ")[0]
         raise refusal(f"The operator {operator}, which torch cannot run on the CPU ({cause}),") from None
-    of_host = (
-        [] if traits.name == "lift_fresh" else list(map(torch_modes.memory_of, on_host))
-    )  # `torch.tensor` ends so.
+    is_from_data = traits.name == "lift_fresh"  # It returns its input, which `torch.tensor` has just filled.
+    of_host = [] if is_from_data else list(map(torch_modes.memory_of, on_host))
     for tensor in tensors_in([result]):
         if not any(torch_modes.memory_of(tensor) is memory for memory in of_host):
             places.put_on_card(tensor)
     if traits.name in _UNINITIALISED and runtime.skip_launches and is_on_card(result):
         result.untyped_storage().fill_(0)  # No kernel will write it.
     return result
-
-
-def _multiply(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Multiply matrices of 16 bits in 32, as the card does. Most processors take far longer over the short types.
-
-    While launches are skipped, a large product is zeros too.
-    """
-    tensors = [each for each in args if torch.is_tensor(each)]
-    left, right, out = *tensors[-2:], kwargs.get("out")
-    given = [each for each in (*args, *kwargs.values()) if isinstance(each, _torch.dtype)]  # `out_dtype`
-    dtype = given[0] if given else right.dtype
-    dtypes = {each.dtype for each in ((left, right) if given else tensors_in([*tensors, out]))}
-    if len(dtypes) > 1 or left.dim() != right.dim() or left.dim() < 2 or left.shape[-1] != right.shape[-2]:
-        return operator(*args, **kwargs)  # It raises.
-    if runtime.skip_launches and left.numel() * right.shape[-1] >= LARGE_PRODUCT:
-        product = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=dtype)
-    elif given or dtype in _LOW_PRECISION:
-        scales = {key: kwargs[key] for key in ("alpha", "beta") if key in kwargs}
-        product = getattr(_torch, name)(*[each.float() for each in tensors], **scales)
-    else:
-        return operator(*args, **kwargs)
-    if out is None:
-        return product.to(dtype)
-    return (out if out.shape == product.shape else out.resize_(product.shape)).copy_(product)
