@@ -167,9 +167,9 @@ def test_autocast():
 def test_a_softmax_over_a_vocabulary_is_exact(function):
     def with_gradient(scores):
         out = function(scores.requires_grad_(), 1)
-        return out, *torch.autograd.grad(out, scores, torch.full_like(out, 0.1).index_fill(1, first.to(out.device), 1))
+        return out, *torch.autograd.grad(out, scores, scores.detach().cos())
 
-    scores, first = torch.linspace(-3, 3, 1 << 16)[None], torch.tensor([0])
+    scores = torch.linspace(-3, 3, 1 << 16)[None]
     for found, exact in zip(with_gradient(scores.cuda()), with_gradient(scores.double()), strict=True):
         assert found.is_cuda and (found.cpu() - exact).abs().max() < 4e-6 * exact.abs().max()
 
