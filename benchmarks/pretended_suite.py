@@ -3,8 +3,9 @@
     pip download --no-deps --no-binary :all: liger-kernel==0.8.7 && tar xf liger_kernel-0.8.7.tar.gz
     python benchmarks/pretended_suite.py liger_kernel-0.8.7 test/transformers --count 60
 
-It runs a seeded sample of the tests, unmodified. Then it spoils every floating-point `tl.store` in a copy of the
-library, and runs again the tests that passed and launched a kernel: each should now fail. With `--gpu` the sample also
+It runs a seeded sample of the tests, unmodified. Then it spoils every floating-point store in a copy of the
+library, and runs again the tests that passed and launched a kernel: each should now fail, unless it
+compares a kernel only with itself. With `--gpu` the sample also
 runs on the real card, and only the tests that pass there count.
 """
 
@@ -132,11 +133,11 @@ def run_pytest(options, source, tests, pretend):
 
 
 def plant_faults(folder):
-    """Spoil the value of every `tl.store` and `tl.atomic_add` in the Python files under `folder`."""
+    """Spoil the value of every `store`, also a descriptor's, and `tl.atomic_add` in the Python files under `folder`."""
     for path in folder.rglob("*.py"):
         tree = ast.parse(path.read_text())
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and len(node.args) > 1]
-        stores = [call for call in calls if ast.unparse(call.func) in ("tl.store", "tl.atomic_add")]
+        stores = [call for call in calls if ast.unparse(call.func).endswith((".store", "tl.atomic_add"))]
         for call in stores:
             call.args[1] = ast.Call(ast.Name("_spoil"), [call.args[1]], [])
         if stores:
