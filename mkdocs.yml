@@ -1,5 +1,5 @@
 site_name: triton-knobs
-site_description: Typed settings, a safe compile cache and a backend builder for unmodified Triton
+site_description: Typed settings that unmodified Triton obeys, with a safe compile cache and parallel autotuning
 theme:
   name: material
   font: false
@@ -34,7 +34,6 @@ nav:
       - cache-sharing.md
       - serving.md
       - torch-compile.md
-      - warming.md
       - slower-or-wrong.md
       - why.md
       - cpu.md
@@ -48,13 +47,10 @@ nav:
       - triton.md
       - cache.md
       - autotuning-reference.md
-      - metrics.md
       - backends.md
-      - probes.md
       - troubleshooting.md
       - performance.md
       - comparison.md
   - Internals:
       - architecture.md
-      - remote.md
       - cache-formats.md
