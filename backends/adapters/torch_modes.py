@@ -86,7 +86,7 @@ def without_function_modes() -> contextlib.AbstractContextManager[Any]:
 
 
 def factories() -> set[Any]:
-    """Return the functions that make a tensor on the default device."""
+    """Return the functions that make a tensor on the default device, if one is set."""
     return set(import_module("torch.utils._device")._device_constructors()) - {parser_of_to()}
 
 
@@ -139,6 +139,13 @@ def eager_stance() -> Any:
 # Operators
 
 
+def is_operator(function: Any) -> bool:
+    """Return whether a function or method has the name of one of torch's operators that returns a tensor."""
+    name = getattr(function, "__name__", "").strip("_").partition(".")[0]
+    schemas = package()._C._jit_get_schemas_for_operator(f"aten::{name}")
+    return name != "detach" and any("Tensor" in str(each.type) for schema in schemas for each in schema.returns)
+
+
 def is_custom_operator(value: object) -> bool:
     """Return whether this is an operator that a library has defined, or all overloads of one."""
     operators = package()._ops
@@ -168,6 +175,12 @@ def has_kernel(operator: Any, device: str) -> bool:
     """Return whether an operator can run on "CPU" or "CUDA", also by a kernel for all devices."""
     keys = (device, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return any(_is_registered(operator.name(), key) for key in keys)
+
+
+def is_written_for_each_device(operator: Any) -> bool:
+    """Return whether this is one of torch's own operators, with a kernel that is only for the CPU."""
+    is_torchs = isinstance(operator, package()._ops.OpOverload) and operator.namespace == "aten"
+    return is_torchs and _is_registered(operator.name(), "CPU")
 
 
 def has_native_kernel(operator: Any, device: str) -> bool:

@@ -7,6 +7,7 @@ from importlib import import_module, util
 from typing import Any
 
 from knobs.backends.bridge.patching import Group, groups
+from knobs.namespaces import runtime
 
 TRITON = (
     *("cache", "settings.unknown_knobs", "settings.views", "settings.native", "settings.interpreter"),
@@ -45,18 +46,27 @@ def all_groups() -> list[Group]:
 
 
 def try_all() -> Iterator[dict[str, Any]]:
-    """Apply every group that the installed releases need, and yield what `knobs doctor` reports. It undoes nothing."""
+    """Apply every group that the installed releases need, and yield what `knobs doctor` reports.
+
+    It undoes nothing but the pretence, which it begins to try that one's groups too.
+    """
     import_module("knobs").install()
     for library in ("triton", "torch"):
         if util.find_spec(library) is not None:
             import_module(library)
             chosen = [group for group in all_groups() if group.after.startswith("torch") == (library == "torch")]
-            needed = [group for group in chosen if group.when is None or group.when()]
-            faults = [(group, _try(group)) for group in needed]
-            misfits = [[group.lost, fault] for group, fault in faults if fault]
-            applied = [patch for group in needed if group.is_applied for patch in group.patches]
+            faults = {group: _try(group) for group in _needed(chosen)}
+            with runtime.scope(pretend="h100", backend="auto"):
+                faults |= {group: _try(group) for group in _needed(chosen) if group not in faults}
+                applied = [patch for group in faults if group.is_applied for patch in group.patches]
+            misfits = [[group.lost, fault] for group, fault in faults.items() if fault]
             count = sum(patch.when is None or patch.when() for patch in applied)
             yield {library: {"applied": count, "misfits": misfits}}
+
+
+def _needed(chosen: list[Group]) -> list[Group]:
+    """Return the groups whose `when` holds now."""
+    return [group for group in chosen if group.when is None or group.when()]
 
 
 def _try(group: Group) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import types
@@ -24,7 +25,8 @@ def _group(name: str, lost: str, after: str) -> Group:
 card = _group("pretended card", "runtime.pretend does not reach torch", "torch")
 eager = _group("pretended compile", "torch.compile writes code for the CPU under runtime.pretend", "torch._dynamo")
 building = _group("pretended nvcc", "a missing nvcc is not explained", "torch.utils.cpp_extension")
-GROUPS = (card, eager, building)
+profiling = _group("pretended profiler", "torch's profiler looks for a GPU under runtime.pretend", "torch")
+GROUPS = (card, eager, building, profiling)
 
 
 def _ours(path: str) -> Any:
@@ -88,6 +90,8 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("_accelerator_getDeviceIndex", "_accelerator_setDeviceIndex"), "cuda.select"),
         **dict.fromkeys(("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"), "cuda.select"),
         **dict.fromkeys(("_accelerator_synchronizeDevice", "_host_emptyCache"), "cuda.nothing"),
+        "_scatter": "cuda.scatter",
+        "_gather": "cuda.gather",
         "_accelerator_getStream": "cuda.current_stream",
         "_accelerator_setStream": "cuda.set_stream",
         "_accelerator_getMemoryInfo": "cuda.free_and_total_memory",
@@ -106,12 +110,25 @@ def _fresh(stand_in: Any) -> Callable[[Any], Callable[..., Any]]:
     return lambda _: lambda *args, **kwargs: _resolved(stand_in)(*args, **kwargs)
 
 
+def _while_pretending(stand_in: Any, real: Any) -> Any:
+    """Return a stand-in. A function calls the `real` one after the pretence, for a module that imported it by name."""
+    ours = _resolved(stand_in)
+    if real is None or not inspect.isfunction(ours):
+        return ours
+    return lambda *args, **kwargs: (real if pretence.current is None else ours)(*args, **kwargs)
+
+
 for _module, _stand_ins in _FUNCTIONS.items():
     for _name, _stand_in in _stand_ins.items():
         card.replace(f"{_module}:{_name}")(_fresh(_stand_in))
 for _module, _stand_ins in _ATTRIBUTES.items():
     for _name, _stand_in in _stand_ins.items():
-        card.assign(f"{_module}:{_name}", lambda _, each=_stand_in: _resolved(each), is_new=True)  # type: ignore[misc]
+        card.assign(f"{_module}:{_name}", functools.partial(_while_pretending, _stand_in), is_new=True)
+
+for _name in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
+    card.assign(f"torch.cuda:{_name}Tensor", lambda real: _ours("cuda.tensor_type")(real.__name__))
+for _name in ("Stream", "Event"):
+    card.assign(f"torch:{_name}", lambda real: _ours("cuda.for_any_device")(real, _ours(f"cuda.{real.__name__}")))
 
 card.assign("torch.cuda:default_generators", lambda _: (_generator(),))
 card.assign("torch.version:cuda", lambda real: _ours("cuda.version_of_cuda")(real))
@@ -181,6 +198,13 @@ def _pretend_in_this_thread(changes: Changes) -> None:
     changes.on_undo(lambda: torch_modes.leave_modes(_ours("calls.Calls"), _ours("operators.Operators")))
     assert pretence.current is not None
     pretence.current.announce()
+
+
+@profiling.wrap("torch.autograd.profiler:profile.__init__")
+def _profiling_the_cpu(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Make a profiler that records only the CPU, where all the work is done."""
+    kwargs.pop("use_cuda", None)
+    original(*args, **{**kwargs, "use_device": None, "use_cpu": True})
 
 
 eager.assign("torch._dynamo.eval_frame:_stance", lambda _: torch_modes.eager_stance())

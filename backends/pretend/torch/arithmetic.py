@@ -28,6 +28,8 @@ def multiply(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any
     dtypes = {each.dtype for each in ((left, right) if given else tensors_in([*tensors, out]))}
     if len(dtypes) > 1 or left.dim() != right.dim() or left.dim() < 2 or left.shape[-1] != right.shape[-2]:
         return operator(*args, **kwargs)  # It raises.
+    if not (right.is_floating_point() or right.is_complex()) and left.numel() and right.numel():
+        raise RuntimeError(f'"{name}_cuda" not implemented for {right.dtype}')
     if runtime.skip_launches and left.numel() * right.shape[-1] >= LARGE_PRODUCT:
         product = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=dtype)
     elif given or dtype in _LOW_PRECISION:

@@ -26,12 +26,13 @@ _TO_FLOAT32 = frozenset(
     soft_margin_loss triplet_margin_loss binary_cross_entropy_with_logits interpolate""".split()  # noqa: SIM905
 )
 _TO_FLOAT32_WITHOUT_DTYPE = frozenset(
-    """sum prod cumsum cumprod softmax softmin log_softmax linalg_vector_norm linalg_matrix_norm""".split()  # noqa: SIM905
+    """sum prod cumsum cumprod softmax softmin log_softmax linalg_norm linalg_vector_norm
+    linalg_matrix_norm""".split()  # noqa: SIM905
 )
 _TO_WIDEST = frozenset(
     """addcdiv addcmul atan2 bilinear cross dot vdot grid_sample index_put tensordot scatter_add""".split()  # noqa: SIM905
 )
-_MADE_OF_OTHERS = ("square", "linalg_matmul")
+_MADE_OF_OTHERS = ("square", "linalg_matmul", "linalg_norm")
 
 
 def cast(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -41,6 +42,8 @@ def cast(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[st
         return args, kwargs
     name = getattr(function, "__name__", "")
     name = name[2:-2] if name.startswith("__") else name.removesuffix(".default")
+    if name == "binary_cross_entropy":
+        raise RuntimeError("torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.")
     has_dtype = any(isinstance(each, package.dtype) for each in (*args, *kwargs.values()))
     if name in _TO_LOW_PRECISION and not has_dtype:
         dtype = package.get_autocast_dtype("cuda")

@@ -17,6 +17,8 @@ Tensor = _torch.Tensor
 CPU, CARD = _torch.device("cpu"), _torch.device("cuda", 0)
 _FACTORIES = torch_modes.factories()
 _FROM_DATA = (_torch.tensor, _torch.as_tensor, _torch.asarray)
+_ON_THE_HOST = {each for each in _FACTORIES if each not in _FROM_DATA and not each.__name__.startswith("sparse_")}
+"""The functions whose result is on the host unless a device is given, wherever their arguments are."""
 
 Handler = Callable[..., Any]
 _handlers: dict[object, Handler] = {}  # Each gets the function, and then its arguments.
@@ -43,7 +45,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if composite is not None:  # It is the program's code, which must not be told that its tensors are on the CPU.
         return with_calls_seen(torch_modes.call_cuda_kernel, composite, args, kwargs)
     device = None if is_custom else _device_argument(function, kwargs)
-    if device is None and function in _FACTORIES and function not in _FROM_DATA:
+    if device is None and function in _ON_THE_HOST:
         place = Place.HOST
     elif device is None:
         has_one_on_card = any(map(is_on_card, tensors_in((*args, *kwargs.values()))))
@@ -53,9 +55,15 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     else:
         place = Place.HOST
     if place is Place.CARD:
-        _check_generator(kwargs.get("generator"))
-        args, kwargs = autocast.cast(function, args, kwargs)
+        _check_generator(kwargs.get("generator"), "cuda")
+        args, kwargs = autocast.cast(function, _with_scalars_that_learn(args), kwargs)
+    elif place is Place.HOST and str(device) != "meta":
+        _check_generator(kwargs.get("generator"), "cpu")
+    elif torch_modes.is_tracing():
+        _check_fake_tensors(function, args, kwargs)
     wants_pinned = kwargs.pop("pin_memory", False)
+    if place is Place.CARD and _torch.is_autocast_enabled("cpu"):
+        function = _torch.autocast("cpu", enabled=False)(function)
     result = call_in(place, function, *args, **kwargs)
     if wants_pinned:
         places.pin(result)
@@ -68,9 +76,37 @@ def _device_argument(function: Any, kwargs: dict[str, Any]) -> Any:
     return torch_modes.default_device() if device is None and function in _FACTORIES else device
 
 
-def _check_generator(generator: Any) -> None:
-    if generator is not None and generator.device.type != "cuda":
-        raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{generator.device.type}'")
+def _check_generator(generator: Any, kind: str) -> None:
+    if generator is not None and generator.device.type != kind:
+        raise RuntimeError(f"Expected a '{kind}' device type for generator but found '{generator.device.type}'")
+
+
+def _check_fake_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse an operator on fake tensors for which autograd would ask the GPU for a stream, and abort the process."""
+    tensors = tensors_in((*args, *kwargs.values()))
+    is_recorded = _torch.is_grad_enabled() and any(each.requires_grad and each.is_cuda for each in tensors)
+    if is_recorded and torch_modes.is_operator(function):
+        raise refusal("Tracing with gradients on cuda, as torch.export does outside torch.no_grad(),")
+
+
+def _with_scalars_that_learn(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments of a call on the card, such that a scalar on the host gets its gradient there."""
+    return tuple(_keeping_its_gradient(each) if _learns(each, False) and not each.dim() else each for each in args)
+
+
+def _learns(value: Any, on_card: bool) -> bool:
+    """Return whether this is a tensor that a call would give a gradient, and is on the card or is not."""
+    return (
+        isinstance(value, Tensor) and value.requires_grad and _torch.is_grad_enabled() and is_on_card(value) == on_card
+    )
+
+
+def _keeping_its_gradient(tensor: Any) -> Any:
+    """Return a view of a tensor, whose gradient is moved to where the tensor is."""
+    view, to_card = call_in(Place.OF_INPUTS, Tensor.view_as, tensor, tensor), is_on_card(tensor)
+    if view.requires_grad:
+        view.register_hook(lambda gradient: _copy(gradient, to_card))
+    return view
 
 
 def _handles(*functions: object) -> Callable[[Handler], Handler]:
@@ -111,6 +147,11 @@ _answer_on_card(Tensor.__array__, _refuse_numpy)
 _answer_on_card(Tensor.__dlpack__, _refuse_dlpack)
 _answer_on_card(Tensor.__repr__, lambda tensor, **kwargs: with_calls_seen(torch_modes.text_of, tensor, **kwargs))
 _handlers[Tensor.is_pinned] = lambda function, tensor, *_, **__: places.is_pinned(tensor)
+
+
+@_handles(Tensor.__format__)
+def _format(function: Any, tensor: Any, /, spec: str) -> Any:
+    return with_calls_seen(object.__format__, tensor, spec) if tensor.dim() else function(tensor, spec)
 
 
 def with_calls_seen(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -213,6 +254,13 @@ def _cuda(function: Any, tensor: Any, /, device: Any = None, non_blocking: bool 
 @_handles(Tensor.cpu)
 def _cpu(function: Any, tensor: Any, /, **kwargs: Any) -> Any:
     return _moved(tensor, False, lambda: function(tensor, **kwargs))
+
+
+@_handles(Tensor.copy_, Tensor.__setitem__)
+def _write(function: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Write into a tensor. A source in the other place gets its gradient there."""
+    sources = [_keeping_its_gradient(each) if _learns(each, not is_on_card(tensor)) else each for each in args]
+    return _call(function, tensor, *sources, **kwargs)
 
 
 @_handles(Tensor.type_as)

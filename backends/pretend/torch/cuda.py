@@ -85,8 +85,18 @@ def start_cuda() -> None:
     raise refusal("This call of torch, or the thread that makes it (one that began before the pretence),")
 
 
+def _is_outdated(cls: type) -> bool:
+    """Return whether this is a class of ours that a module imported by name, in a pretence that is over."""
+    return pretence.current is None and cls.__module__ == __name__
+
+
 class Event:
-    def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
+    device = _torch.device("cuda", 0)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _torch.cuda.Event(*args, **kwargs) if _is_outdated(cls) else super().__new__(cls)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
         self._seconds: float | None = None
 
     def record(self, stream: Any = None) -> None:
@@ -110,7 +120,9 @@ class Stream(_torch.Stream):  # type: ignore[name-defined,misc]
     device, device_index = _torch.device("cuda", 0), 0
     _numbers = itertools.count()
 
-    def __new__(cls, *_: Any, **__: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if _is_outdated(cls):
+            return getattr(_torch.cuda, cls.__name__)(*args, **kwargs)
         return super().__new__(cls, device="cpu")
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
@@ -181,6 +193,48 @@ def current_stream(device: Any = None) -> Stream:
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
         _this_thread.stream = stream
+
+
+def for_any_device(real: Any, of_card: Any) -> Any:
+    """Return the stand-in for `torch.Stream` or `torch.Event`, which makes an `of_card` unless told another device."""
+
+    class Kind(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:  # a subclass of the program's
+                return super().__call__(*args, **kwargs)
+            device = args[0] if args else kwargs.get("device")
+            is_for_card = pretence.current is not None and (device is None or means_the_card(device))
+            return (of_card if is_for_card else real)(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real | of_card) if cls is stand_in else super().__instancecheck__(value)
+
+    stand_in = Kind(real.__name__, (real,), {"__module__": real.__module__})
+    return stand_in
+
+
+def tensor_type(name: str) -> Any:
+    """Return the stand-in for an old type of tensors, such as `torch.cuda.FloatTensor`."""
+    of_host = getattr(_torch, name)
+
+    class Kind(type):
+        def __call__(cls, *args: Any, device: Any = None) -> Any:
+            return of_host(*args).cuda(device)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, of_host) and value.is_cuda
+
+    return Kind(name, (), {"__module__": "torch.cuda", "dtype": of_host.dtype, "is_cuda": True})
+
+
+def scatter(tensor: Any, devices: Any, *_: Any) -> list[Any]:
+    """Return a tensor's part for each GPU, as `DataParallel` asks. There is only one."""
+    return [tensor.cuda(device) for device in devices]
+
+
+def gather(tensors: Any, dim: int, destination: int | None) -> Any:
+    """Return the parts of `scatter` as one tensor. The destination -1 is the host."""
+    return _torch.cat(tensors, dim).to("cpu" if destination == -1 else "cuda")
 
 
 class Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -14,14 +15,11 @@ from knobs.namespaces import runtime
 
 _torch = torch.package()
 _MADE_OF_PRODUCTS = ("linear", "matmul", "einsum")  # Only under inference mode do they get here whole.
+# torch checks the devices of a public operator that has code for each device. These are the exceptions, either way.
+_ON_ANY_DEVICES = ("index", "set", "is_set_to", "bernoulli", "copy")
 _ON_ONE_DEVICE = (
-    *arithmetic.PRODUCTS,
-    "cat",
-    "embedding",
-    "gather",
-    "index_select",
-    "convolution",
-    "native_layer_norm",
+    *("stack", "mv", "embedding", "convolution", "allclose", "binary_cross_entropy_with_logits"),
+    "_scaled_dot_product_flash_attention_for_cpu",
 )
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
@@ -44,8 +42,17 @@ def _traits(operator: Any) -> _Traits:
         torch_modes.is_custom_operator(operator),
         name in _MADE_OF_PRODUCTS and torch_modes.composite_overload(operator) is not None,
         _torch.Tag.nondeterministic_seeded in tags,
-        name in _ON_ONE_DEVICE or (_torch.Tag.pointwise in tags and not name.startswith("copy")),
+        _wants_one_device(operator, name, tags),
     )
+
+
+def _wants_one_device(operator: Any, name: str, tags: Any) -> bool:
+    """Return whether the card refuses a call of this operator that also has a CPU tensor, other than a scalar."""
+    if name.removesuffix("_") in _ON_ANY_DEVICES:
+        return False
+    if name in _ON_ONE_DEVICE or _torch.Tag.pointwise in tags:
+        return True
+    return not name.startswith("_") and torch_modes.is_written_for_each_device(operator)
 
 
 class Operators(torch_modes.dispatch_mode_class()):  # type: ignore[misc]
@@ -65,10 +72,11 @@ class Operators(torch_modes.dispatch_mode_class()):  # type: ignore[misc]
             on_host = [each for each in tensors if not is_on_card(each)]
             is_for_card = _runs_on_card(traits, tensors, on_host)
             is_the_programs = traits.is_custom and (is_for_card or not tensors) and _has_portable_kernel(operator)
-            if not (is_the_programs or (is_for_card and traits.is_made_of_products)):
-                return (
-                    _run_on_cpu(operator, traits, args, kwargs, on_host) if is_for_card else operator(*args, **kwargs)
-                )
+            if not (is_the_programs or is_for_card):
+                with random.drawing if traits.is_random else contextlib.nullcontext():
+                    return operator(*args, **kwargs)
+            if not (is_the_programs or traits.is_made_of_products):
+                return _run_on_cpu(operator, traits, args, kwargs, on_host)
         with torch_modes.dispatch_mode_pushed(self):
             return calls.with_calls_seen(torch_modes.call_cuda_kernel, operator, args, kwargs)
 
@@ -84,6 +92,8 @@ def _runs_on_card(traits: _Traits, tensors: list[Any], on_host: list[Any]) -> bo
         raise RuntimeError(
             "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
         )
+    if place is Place.CARD and traits.name == "index" and not is_on_card(tensors[0]):
+        raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
     return True
 
 

@@ -125,6 +125,9 @@ def test_all_that_changes_in_triton_and_torch_is_declared():
         before, owners = everything()
         reports = list(catalog.try_all())
         assert not any(each["misfits"] for report in reports for each in report.values()), reports
+        due = [group for group in groups if group.name.startswith("pretended") or not group.when or group.when()]
+        tried = sum(each["applied"] for report in reports for each in report.values())
+        assert tried == sum(not patch.when or patch.when() for group in due for patch in group.patches)
         after = everything()[0]
         changed = {key[1] for key in after if key[0] in owners and before.get(key) != after[key]}
         declared = {patch.target.replace(":", ".").split(".")[-1] for group in groups for patch in group.patches}

@@ -117,6 +117,48 @@ def test_mistakes_raise():
         double[(1, 65536)](card, card, 4, BLOCK=64)
     with pytest.raises(RuntimeError, match="device type for generator"):
         torch.rand(1, device="cuda", generator=torch.Generator())
+    with pytest.raises(RuntimeError, match="device type for generator"):
+        torch.rand(1, generator=torch.Generator("cuda"))
+    with pytest.raises(RuntimeError, match="unsafe to autocast"), torch.autocast("cuda"):
+        F.binary_cross_entropy(card, card)
+    with pytest.raises(RuntimeError, match="not implemented for"):
+        card.long()[:, None] @ card.long()[None]
+
+
+def test_a_tensor_that_was_left_on_the_host_raises():
+    host, card, index = torch.ones(4, 4), torch.ones(4, 4, device="cuda"), torch.arange(4)
+    mistakes = [
+        *(lambda: F.cross_entropy(card, index), lambda: F.mse_loss(card, host), lambda: torch.stack([card, host])),
+        *(lambda: card.index_add(0, index, card), lambda: torch.allclose(card, host), lambda: host[index.cuda()]),
+        *(lambda: card @ host, lambda: torch.cat([card, host]), lambda: torch.nn.GroupNorm(2, 4)(card)),
+    ]
+    for mistake in mistakes:
+        with pytest.raises(RuntimeError, match="same device"):
+            mistake()
+    card[index] = card[index] + 1
+    card[0] = host[0]
+    assert card[:, 0].tolist() == [1, 2, 2, 2]
+
+
+def test_a_gradient_is_where_its_tensor_is():
+    scalar, host = torch.tensor(2.0, requires_grad=True), torch.ones(2, requires_grad=True)
+    card = torch.ones(2, device="cuda", requires_grad=True)
+    (torch.empty(2, device="cuda").copy_(host) * scalar).sum().backward()
+    torch.empty(2).copy_(card).sum().backward()
+    assert (scalar.grad.is_cpu, host.grad.is_cpu, card.grad.is_cuda) == (True, True, True)
+    assert (scalar.grad.item(), host.grad.tolist(), card.grad.tolist()) == (2, [2, 2], [1, 1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_older_and_newer_ways_to_reach_the_card():
+    card = torch.cuda.FloatTensor([1, 2])
+    assert f"{card}" == "tensor([1., 2.], device='cuda:0')" and card.type(torch.cuda.HalfTensor).is_cuda
+    assert isinstance(card, torch.cuda.FloatTensor) and not isinstance(card.cpu(), torch.cuda.FloatTensor)
+    assert torch.nn.DataParallel(torch.nn.LazyLinear(1, device="cuda"), [0])(card.cpu()[None]).is_cuda
+    assert torch.sparse_coo_tensor(card.long()[None], card).is_cuda
+    assert torch.Generator("cuda").clone_state().device.type == "cuda"
+    with torch.Stream("cuda") as stream:
+        assert isinstance(stream, torch.Stream) and isinstance(stream.record_event(torch.Event("cuda")), torch.Event)
 
 
 def test_too_many_threads_raise():
@@ -158,6 +200,8 @@ def test_autocast():
         widened += [torch.addcmul(single, low, low), 1 / low, F.normalize(low), torch.ones(2, 2) @ torch.ones(2, 2)]
         with torch.autocast("cuda", enabled=False):
             widened.append(single @ single)
+    with torch.autocast("cpu"):
+        widened.append(single @ single)
     assert [each.dtype for each in lowered] == [torch.bfloat16] * len(lowered)
     assert [each.dtype for each in widened] == [torch.float32] * len(widened)
     assert torch.mm(low, low, out_dtype=torch.float32).dtype == torch.float32

@@ -2,10 +2,12 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import triton
+from torch._subclasses import FakeTensorMode
 from triton.runtime.errors import OutOfResources
 
 import knobs
@@ -62,6 +64,18 @@ def test_it_ends_with_its_scope_in_every_thread():
     with pytest.raises(CannotPretend, match="no longer set"):
         compiled.run(1, 1, 1, 0, None, None, None, None, None, tensor, 16, 16)
     assert not any(kernel.device_caches.values())
+
+
+def test_what_a_module_imported_by_name_is_real_again_afterwards(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 77, raising=False)  # as a CUDA build has
+    with pretending():
+        from torch._C import _cuda_getCurrentRawStream as raw_stream
+        from torch.cuda import Event, Stream
+
+        assert raw_stream(0) == 0
+    monkeypatch.setattr(torch.cuda, "Event", list)
+    monkeypatch.setattr(torch.cuda, "Stream", dict)
+    assert (raw_stream(0), Event(), Stream()) == (77, [], {})
 
 
 @pytest.mark.parametrize("name", cards.names())
@@ -171,6 +185,34 @@ def test_what_cannot_be_pretended_says_so():
             with pytest.raises(CannotPretend, match=words):
                 attempt()
         assert extension.same(1) == 1 and "KNOBS_JOB_FINDINGS" not in os.environ
+
+
+def test_tracing_with_gradients_is_refused_where_torch_would_abort():
+    with pretending():
+        weight = torch.ones(2, device="cuda", requires_grad=True)
+        with FakeTensorMode() as mode:
+            fake = mode.from_tensor(weight)
+            with pytest.raises(CannotPretend, match="Tracing with gradients"):
+                fake * 2
+            with torch.no_grad():
+                assert (fake * 2).is_cuda
+
+
+def test_the_profiler_records_the_cpu(capfd):
+    with pretending(), torch.autograd.profiler.profile(use_device="cuda") as profile:
+        torch.ones(1, device="cuda")
+    assert "aten::ones" in [each.name for each in profile.function_events] and "CUDA" not in capfd.readouterr().err
+
+
+def test_a_thread_that_draws_on_the_host_keeps_its_own_numbers():
+    def draws(device):
+        return [torch.rand(1 << 12, device=device)[0].item() for _ in range(200)]
+
+    with pretending(), ThreadPoolExecutor(2) as pool:
+        torch.manual_seed(0)
+        alone = [draws("cpu"), draws("cuda")]
+        torch.manual_seed(0)
+        assert list(pool.map(draws, ["cpu", "cuda"])) == alone
 
 
 def test_gloo_stands_in_for_nccl():
