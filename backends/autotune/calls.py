@@ -42,10 +42,13 @@ class Trial(Protocol):
     def default_bench(self, bench: Callable[..., list[float]]) -> AbstractContextManager[None]:
         """Replace the driver's default benchmark by `bench`, for this thread's calls that set no duration."""
 
-    def compiles(self, configs: Sequence[triton.Config], most_pressure: float | None = None) -> Compiles:
+    def compiles(
+        self, configs: Sequence[triton.Config], most_pressure: float | None = None, *, is_awaited: bool = True
+    ) -> Compiles:
         """Begin to compile these candidates ahead of their launches.
 
         One is stopped early if it needs too much shared memory, or its register pressure is above `most_pressure`.
+        Compiles that are not awaited go to workers at once, and give way to those that are.
         """
 
     def pressure(self, config: triton.Config) -> float | None:

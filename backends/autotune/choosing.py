@@ -255,13 +255,16 @@ class _Choice:
     def _make_a_guess(self, mode: str) -> None:
         from knobs.backends.autotune.search import guessing, searching, with_presets
         from knobs.backends.autotune.search.arrivals import MOST_PRESSURE, Arrivals
+        from knobs.backends.workers.batch import serving_a_launch
 
         contest, call = self.contest, self._call
-        config = searching.first_right(contest, lambda: with_presets.guesses(contest, mode)) or call.configs[0]
-        guess = guessing.Guess(config, guessing.asking_knobs(), searching.should_check())
-        if mode == "background":
-            most_pressure = MOST_PRESSURE if contest.trial.may_race else None
-            guess.others = Arrivals(contest.trial.compiles(list(dict.fromkeys(call.configs)), most_pressure))
+        with serving_a_launch():
+            config = searching.first_right(contest, lambda: with_presets.guesses(contest, mode)) or call.configs[0]
+            guess = guessing.Guess(config, guessing.asking_knobs(), searching.should_check())
+            if mode == "background":
+                others = list(dict.fromkeys(call.configs))
+                most_pressure = MOST_PRESSURE if contest.trial.may_race else None
+                guess.others = Arrivals(contest.trial.compiles(others, most_pressure, is_awaited=False))
         memory = call.memory_for_guesses()
         memory.guesses[call.key] = guess
         if contest.address is not None:

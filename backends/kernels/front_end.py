@@ -98,7 +98,7 @@ def run(src: triton.Source, target: triton.Target, options: Any) -> Output:
             context.disable_multithreading()
     fields = vars(options)
     reads_them_all = bool(names - fields.keys() - {"__class__"})  # A method, or `__dict__`, may lead to any option.
-    return Output(text, dict(fields) if reads_them_all else {name: fields[name] for name in names})
+    return Output(text, dict(fields) if reads_them_all else {name: fields[name] for name in names & fields.keys()})
 
 
 @contextlib.contextmanager

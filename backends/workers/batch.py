@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import os
 import threading
 import time
+from collections.abc import Iterator, Sequence
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels.compiling import LeftToTheLaunch
@@ -21,18 +23,21 @@ from knobs.core.errors import KnobError, warn
 
 START_SECONDS = 0.6  # what starting workers costs
 QUICK_SECONDS = 0.1  # the least that a compile takes
+_NEXT_LAUNCH_SECONDS = 0.5  # A model that has just missed one kernel misses the next this soon.
 
 _changed = threading.Condition()
 _open: list[Batch] = []
 _threads: dict[Job, threading.Thread] = {}
 _working: set[Job] = set()  # the jobs that count towards the width, which a job that waits for a lock does not
 _seconds_lost = 0.0  # the seconds that workers would have saved so far
+_waiting_launches = 0
+_last_wait = -math.inf  # when the last of them went on
 
 
 def _forget_in_child() -> None:
     """Reset the batches in a forked child, leaving their candidates to their launches."""
-    global _changed
-    _changed = threading.Condition()
+    global _changed, _waiting_launches
+    _changed, _waiting_launches = threading.Condition(), 0
     for batch in _open:  # Their threads stayed in the parent.
         batch._queued = []
         batch._ready = list(batch._pending)
@@ -54,6 +59,22 @@ def _stop_all() -> None:
         _changed.notify_all()
     for thread in threads.values():
         thread.join()
+
+
+@contextlib.contextmanager
+def serving_a_launch() -> Iterator[None]:
+    """Mark a block that a launch waits for. Batches that no one awaits keep to a quarter of their width meanwhile.
+
+    Free cores are not enough: their threads also compete with the launch for the interpreter.
+    """
+    global _waiting_launches, _last_wait
+    with _changed:
+        _waiting_launches += 1
+    try:
+        yield
+    finally:
+        with _changed:
+            _waiting_launches, _last_wait = max(_waiting_launches - 1, 0), time.monotonic()
 
 
 def _dispatch() -> None:
@@ -104,6 +125,13 @@ class Batch:
             (self._unbegun if job.needs_compiling else self._ready).append(job)
         if self._unbegun and (self._is_eager or self._uses_workers or self._pays(QUICK_SECONDS)):
             self._begin()
+
+    def put_in_order(self, configs: Sequence[triton.Config]) -> None:
+        """Sort the jobs that are not with workers as their candidates were declared."""
+        position = {id(config): index for index, config in enumerate(configs)}
+        with _changed:
+            for jobs in (self._pending, self._ready, self._unbegun):
+                jobs.sort(key=lambda job: position[id(job.config)])
 
     @property
     def pending(self) -> list[triton.Config]:
@@ -190,7 +218,10 @@ class Batch:
 
     def _has_room(self) -> bool:
         """Return whether another job may work. An awaited batch may always run one, and so never queues last."""
-        return len(_working) < self._width or (self._is_awaited and _working.isdisjoint(self._pending))
+        if self._is_awaited:
+            return len(_working) < self._width or _working.isdisjoint(self._pending)
+        gives_way = _waiting_launches or time.monotonic() - _last_wait < _NEXT_LAUNCH_SECONDS
+        return len(_working) < (max(self._width // 4, 1) if gives_way else self._width)
 
     def _run(self, job: Job) -> None:
         """Run one job in its own thread, and make it ready."""

@@ -48,8 +48,8 @@ def race(contest: Contest, resumes: bool = True) -> list[triton.Config]:
     fresh = [each for each in contest.order if each not in contest.timings and each not in contest.skipped]
     entrants = [each for each in dict.fromkeys([*rivals, *fresh]) if each not in contest.wrong]
     if len(entrants) > 1 or fresh:
-        clock = Clock()
-        contenders = _time_on_arrival(contest, entrants, clock, journal)
+        contenders = _time_on_arrival(contest, entrants, Clock(), journal)
+        clock = Clock()  # The first has slowed down for a host that was busy compiling.
         contest.trial.within_own_bench(lambda: run_rounds(list(dict.fromkeys(contenders.values())), clock.times))
         contest.timings |= {config: contender.timing for config, contender in contenders.items()}
         log.info("raced %s: %d candidates, %d distinct", contest, len(contenders), len(set(contenders.values())))

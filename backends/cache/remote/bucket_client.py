@@ -78,7 +78,7 @@ class Client:
     def _spawn(self) -> socket.socket:
         """Start the process, wait until it is ready, and return its socket. Raises `KnobError` without obstore."""
         if not self._url.startswith("file:") and importlib.util.find_spec("obstore") is None:
-            raise KnobError("the obstore package is missing; pip install 'triton-knobs[s3]'")
+            raise KnobError("the obstore package is missing; pip install obstore")
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours.setblocking(True)  # whatever socket.setdefaulttimeout() says
         theirs.setblocking(True)

@@ -129,7 +129,7 @@ class RedisTransport(Transport):
             try:
                 self._library = importlib.import_module("redis")
             except ImportError:
-                raise KnobError("the redis package is missing; pip install 'triton-knobs[redis]'") from None
+                raise KnobError("the redis package is missing; pip install redis") from None
 
     def _connect(self) -> Any:
         """Return the client, which is made at the first need."""

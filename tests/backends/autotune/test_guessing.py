@@ -103,14 +103,14 @@ class Held(InPlace):
 
 
 def test_background_begins_with_the_candidate_that_compiles_soonest(monkeypatch):
-    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Held(configs))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more, **named: Held(configs))
     knobs.autotuning.on_miss = "background"
     assert Tuned(blocks=(128, 16, 32))() == 16
 
 
 @pytest.mark.contract
 def test_background_tunes_in_the_first_call_after_the_compiles_that_is_not_captured(caching, monkeypatch):
-    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Held(configs))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more, **named: Held(configs))
     knobs.autotuning.on_miss, kernel = "background", Tuned(blocks=(16, 32))
     assert (kernel(), kernel()) == (16, 16)
     monkeypatch.setattr(Held, "released", True)

@@ -68,7 +68,7 @@ def test_without_install_only_the_knob_itself_turns_racing_on():
 
 
 def test_an_own_benchmark_gets_each_candidate_once_in_the_declared_order(caching, monkeypatch):
-    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: InPlace(configs[::-1]))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more, **named: InPlace(configs[::-1]))
     Tuned(blocks=(64, 16))()
     kernel = Tuned(blocks=(64, 16, 32, 16))
     assert kernel() == 32 and kernel.timed == [64, 16, 32, 16]
@@ -239,7 +239,7 @@ def test_only_a_straggler_on_a_gpu_is_not_waited_for(caching, monkeypatch, late,
     if on_gpu:
         monkeypatch.setattr(arrivals, "_stragglers_lose", lambda: True)
     monkeypatch.setattr(arrivals, "_FEWEST_SIBLINGS", 3)
-    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Uneven(configs, late, pressure))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more, **named: Uneven(configs, late, pressure))
     kernel = Paced(dict(zip(BLOCKS, (3.0, 2.0, 3.0, 1.0), strict=True)))
     if own_bench:
         kernel.kernel._do_bench = lambda launch, quantiles: triton.testing.do_bench(launch, 1, 1, quantiles=quantiles)
@@ -250,7 +250,7 @@ def test_only_a_straggler_on_a_gpu_is_not_waited_for(caching, monkeypatch, late,
 
 @pytest.mark.parametrize("search", ["race", "exhaustive"])
 def test_a_candidate_whose_worker_is_lost_is_never_launched(monkeypatch, search):
-    def losing_the_first(_, configs, *more):
+    def losing_the_first(_, configs, *more, **named):
         compiles = InPlace(configs[1:])
         compiles.lost = configs[:1]
         return compiles

@@ -269,7 +269,7 @@ def test_without_obstore_only_a_folder_works(bucket, tmp_path, monkeypatch, new_
     (tmp_path / "obstore.py").write_text("raise ImportError")
     monkeypatch.syspath_prepend(tmp_path)  # for the process that makes the requests
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with one_warning(r"pip install 'triton-knobs\[s3\]'"):
+    with one_warning("pip install obstore"):
         assert read(store()) == contents()
     knobs.cache.remote = (tmp_path / "bucket").as_uri()
     store(1)

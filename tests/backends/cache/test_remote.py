@@ -271,7 +271,7 @@ def test_a_listener_that_does_not_speak_redis(tmp_path):
 
 def test_without_the_redis_package(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    with pytest.warns(KnobWarning, match=r"triton-knobs\[redis\]"):
+    with pytest.warns(KnobWarning, match="pip install redis"):
         assert read(store()) == contents()
 
 

@@ -278,7 +278,7 @@ def test_a_function_that_does_more_than_look_names_up_gets_every_argument(out):
 
 
 def test_a_guess_takes_the_short_path_and_gives_way_to_the_later_race(out, monkeypatch):
-    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more: Held(configs))
+    monkeypatch.setattr(precompile, "compile_ahead", lambda _, configs, *more, **named: Held(configs))
     knobs.autotuning.on_miss = "background"
     launch = launcher(kernel := tuner(), out)
     launch()

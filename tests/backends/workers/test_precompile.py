@@ -7,6 +7,7 @@ import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import triton
@@ -14,6 +15,7 @@ import triton.language as tl
 from triton.compiler.errors import CompileTimeAssertionFailure
 
 import knobs
+from knobs.backends.bridge.triton.autotune.precompile import compile_ahead
 from knobs.backends.cache.entry import key_of
 from knobs.backends.cache.local import cache_folders, counters
 from knobs.backends.cache.trust import Judge
@@ -116,18 +118,10 @@ def test_no_worker_starts_where_none_would_pay(monkeypatch):
     assert not pool._shared
 
 
-def test_of_those_that_wait_the_largest_begin_first(monkeypatch):
-    def run(job, *more):
-        begun.append(job.config.kwargs["BLOCK"])
-        all_are_prepared.wait(120)
-        original(job, *more)
-
-    begun, all_are_prepared, original = [], threading.Event(), jobs.Job.run
-    monkeypatch.setattr(jobs.Job, "run", run)
-    with ahead(tuned(fresh(), (2, 4, 8, 16, 32, 64))) as compiles:
-        all_are_prepared.set()
-        assert len(list(arrivals(compiles))) == 6
-    assert set(begun[:2]) == {2, 4} and 64 in begun[2:4] and 8 in begun[4:]
+def test_the_largest_begin_first():
+    with knobs.compilation.scope(jobs=2), ahead(tuned(fresh(), (2, 4, 8, 16, 32, 64, 128, 256, 512))) as compiles:
+        assert [config.kwargs["BLOCK"] for config in compiles.pending[:2]] == [2, 4]
+        assert compiles.next(120).kwargs["BLOCK"] >= 256
 
 
 def test_the_wait_for_a_worker_is_no_part_of_a_compiles_time(monkeypatch):
@@ -390,3 +384,27 @@ def test_a_python_without_memfd_create_compiles_ahead_too(monkeypatch, caplog):
     assert sorted(finish(tuned(fresh()))) == [8, 16, 32] and not stayed(caplog)
     with knobs.compilation.scope(jobs=1):
         assert list(finish(tuned(fresh()))) == [8, 16, 32]
+
+
+def test_a_front_end_that_asks_for_the_class_of_its_options():
+    def make_ir(*arguments):
+        return arguments[-4].__class__.__name__ and arguments[-4].num_warps
+
+    target = triton.runtime.driver.active.get_current_target()
+    options = triton.compiler.make_backend(target).parse_options({})
+    assert front_end.run(SimpleNamespace(make_ir=make_ir), target, options).options_read["num_warps"] == 4
+
+
+def test_compiles_that_no_one_awaits_give_way_to_a_launch(monkeypatch):
+    def run(job, *more):
+        may_go_on.wait(120)
+        original(job, *more)
+
+    may_go_on, original = threading.Event(), jobs.Job.run
+    monkeypatch.setattr(jobs.Job, "run", run)
+    tuners = [tuned(fresh()) for _ in range(2)]
+    with knobs.compilation.scope(jobs=4), batch.serving_a_launch():
+        batches = [compile_ahead(each, each.configs, (OUT,), {"grid": (1,)}, is_awaited=False) for each in tuners]
+        working = len(batch._working)
+        may_go_on.set()
+    assert working == 1 and [len(list(arrivals(each))) for each in batches] == [3, 3]

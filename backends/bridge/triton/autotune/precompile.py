@@ -28,7 +28,7 @@ from knobs.backends.kernels.pre_hooks import only_sets_block_shapes
 from knobs.backends.kernels.snapshot import Snapshot
 from knobs.backends.kernels.source_key import SharedRuns
 from knobs.core.frozen_knobs import FrozenKnobs
-from knobs.namespaces import autotuning, cache, compilation, redis, runtime
+from knobs.namespaces import cache, compilation, redis, runtime
 
 if TYPE_CHECKING:
     from knobs.backends.workers.compiles import Compiles
@@ -111,7 +111,7 @@ def compile_ahead(
 
     A candidate that is past the `limits` is stopped early. Unless the batch `is_awaited`, it goes to workers at once.
     """
-    from knobs.backends.workers.compiles import InPlace
+    from knobs.backends.workers.compiles import InPlace, compile_cost
 
     if not group.is_applied:
         return InPlace(configs)
@@ -129,15 +129,16 @@ def compile_ahead(
         return InPlace(configs)
     if workers_pay(len(configs), most) and _cache_has_fewer_entries_than(len(configs)):
         sending.start_workers()  # They import Triton while the front end runs here.
-    is_background = autotuning.on_miss == "background"
-    if is_background and chosen is None:
-        most = max(most - 1, 1)  # A launch that waits for its own compile gets a free core.
-    is_eager = chosen != 1 and (is_background or not is_awaited or (chosen is not None and len(configs) > 2))
+    is_eager = chosen != 1 and (not is_awaited or (chosen is not None and len(configs) > 2))
     batch = Batch(most, is_eager, is_awaited)
     shared_runs = SharedRuns()
     has_missed = False
+    in_order = configs
+    uses_workers = is_eager or workers_pay(len(configs), most)
+    if uses_workers and runtime.jit_cache_hook is None:  # A hook hears of them as they were declared.
+        in_order = sorted(configs, key=compile_cost, reverse=True)  # The longest compiles hide the others' front ends.
     try:
-        for done, config in enumerate(configs):
+        for done, config in enumerate(in_order):
             candidate = _capture(tuner, config, args, kwargs, shared_runs)
             if candidate is not None and candidate.is_lost():
                 batch.lost.append(config)
@@ -153,6 +154,7 @@ def compile_ahead(
     except BaseException:
         batch.cancel()
         raise
+    batch.put_in_order(configs)
     return batch
 
 

@@ -236,12 +236,16 @@ class Trial:
         """Return the arguments as a hook gets them."""
         return {**self.arguments, **config.all_kwargs()}
 
-    def compiles(self, configs: Sequence[triton.Config], most_pressure: float | None = None) -> Compiles:
+    def compiles(
+        self, configs: Sequence[triton.Config], most_pressure: float | None = None, *, is_awaited: bool = True
+    ) -> Compiles:
         from knobs.backends.workers.limits import Limits
 
         limits = Limits(triton.shared_memory_of_the_device(), most_pressure)
         with precompile.as_part_of_a_tuning(self._rejected):
-            compiles = precompile.compile_ahead(self._tuner, configs, self._args, self._kwargs, limits)
+            compiles = precompile.compile_ahead(
+                self._tuner, configs, self._args, self._kwargs, limits, is_awaited=is_awaited
+            )
         self._lost.append(compiles.lost)
         return compiles
 

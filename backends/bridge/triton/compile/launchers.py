@@ -40,9 +40,11 @@ class _BuildsTheLauncher(Listener):
     _thread: threading.Thread | None = None
 
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
-        src = self.call.src
-        if not compiles or id(getattr(src, "fn", None)) != _launching.get() or build.impl is not None:
-            return
+        if compiles and id(getattr(self.call.src, "fn", None)) == _launching.get() and build.impl is None:
+            with contextlib.suppress(RuntimeError):  # There may be no driver, or the process may have no more threads.
+                self._begin(self.call.src)
+
+    def _begin(self, src: triton.Source) -> None:
         launcher = getattr(triton.driver(), "launcher_cls", None)
         signature = repr(list(src.signature.values()))
         # The launcher for a descriptor depends on what the compile makes of it.
@@ -55,9 +57,8 @@ class _BuildsTheLauncher(Listener):
         _begun.add(signature)
         thread = threading.Thread(target=contextvars.copy_context().run, args=(self._build, launcher, FrozenKnobs()))
         thread.name = "knobs"
-        with contextlib.suppress(RuntimeError):  # The process may have no more threads.
-            thread.start()
-            self._thread = thread
+        thread.start()
+        self._thread = thread
 
     def _build(self, launcher: type, knobs: FrozenKnobs) -> None:
         """Fill the cache with the launcher's module. What it then lacks of the kernel's metadata does not matter."""
@@ -66,5 +67,6 @@ class _BuildsTheLauncher(Listener):
             launcher(self.call.src, types.SimpleNamespace(warp_size=self.call.target.warp_size))
 
     def ended(self, kernel: triton.CompiledKernel | None) -> None:
+        _launching.set(0)
         if self._thread is not None:
             self._thread.join()
