@@ -58,7 +58,7 @@ def try_all() -> Iterator[dict[str, Any]]:
             faults = {group: _try(group) for group in _needed(chosen)}
             with runtime.scope(pretend="h100", backend="auto"):
                 faults |= {group: _try(group) for group in _needed(chosen) if group not in faults}
-                applied = [patch for group in faults if group.is_applied for patch in group.patches]
+            applied = [patch for group, fault in faults.items() if not fault for patch in group.patches]
             misfits = [[group.lost, fault] for group, fault in faults.items() if fault]
             count = sum(patch.when is None or patch.when() for patch in applied)
             yield {library: {"applied": count, "misfits": misfits}}

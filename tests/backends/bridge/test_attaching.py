@@ -125,7 +125,7 @@ def test_all_that_changes_in_triton_and_torch_is_declared():
         before, owners = everything()
         reports = list(catalog.try_all())
         assert not any(each["misfits"] for report in reports for each in report.values()), reports
-        due = [group for group in groups if group.name.startswith("pretended") or not group.when or group.when()]
+        due = groups + [group for group in catalog.all_groups() if group.name.startswith("pretended")]
         tried = sum(each["applied"] for report in reports for each in report.values())
         assert tried == sum(not patch.when or patch.when() for group in due for patch in group.patches)
         after = everything()[0]
