@@ -1,5 +1,5 @@
 # Tells us of a Triton or torch that does not fit, before a user does.
-name: newest and oldest Triton and torch
+name: weekly
 
 on:
   schedule:
@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        releases: [newest, oldest]
+        releases: [newest, oldest, rest]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -71,12 +71,12 @@ class _Owner:
             if value.__name__ == name and value.__globals__.get("__name__") == self._module:
                 return False
         elif kind is triton.language().dtype:
-            return not name.startswith("_") and value.codegen_name() != name
+            return inspect.ismodule(self._owner) and not name.startswith("_") and value.codegen_name() != name
         elif kind.__name__ in _NATIVE_FUNCTIONS and self._module.startswith(_NATIVE):
             return not name.startswith("_") and getattr(value, "__name__", name) != name
         if not (callable(value) or isinstance(value, _ALSO_CODE)):
             return self._is_another_constant(name, value)
-        if isinstance(value, functools.partial) and self._source_has(rf"\b{name} = (functools\.)?partial\("):
+        if isinstance(value, functools.partial) and _source_has(self._module, rf"\b{name} = (functools\.)?partial\("):
             value = value.func
         if not is_stock(value):
             return name not in ("__loader__", "__spec__")
@@ -88,7 +88,12 @@ class _Owner:
             return False
         if home.startswith("triton.language") and home.endswith("libdevice") != self._module.endswith("libdevice"):
             return True
-        return inner.__name__.strip("_") != name.strip("_") and self._defines(name)
+        if inner.__name__.strip("_") == name.strip("_") or not self._defines(name):
+            return False
+        value_in_the_source = r"property\(lambda" if inner.__name__ == "<lambda>" else rf"{inner.__name__}$"
+        return not _source_has(
+            home, rf"(?m)^(\w+\.)?{name} = {value_in_the_source}"
+        )  # unless Triton itself put it here
 
     def _is_another_constant(self, name: str, value: Any) -> bool:
         """Return whether one of C++'s constants, such as a level of optimisation, stands under another's name."""
@@ -102,12 +107,13 @@ class _Owner:
         """Return whether Triton has a function of this name here, so that another in its place is no alias."""
         if self._module.startswith(_NATIVE) or name in getattr(self._owner, "__all__", ()):
             return True
-        return self._source_has(rf"\bdef {name}\(")
+        return _source_has(self._module, rf"\bdef {name}\(")
 
-    def _source_has(self, pattern: str) -> bool:
-        """Return whether the source file of this module matches the pattern."""
-        file = getattr(sys.modules[self._module], "__file__", None) or ""
-        return file.endswith(".py") and bool(re.search(pattern, "".join(linecache.getlines(file))))
+
+def _source_has(module: str, pattern: str) -> bool:
+    """Return whether the source file of a loaded module matches the pattern."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return file.endswith(".py") and bool(re.search(pattern, "".join(linecache.getlines(file))))
 
 
 def _wrappers(value: Any) -> Iterator[Any]:

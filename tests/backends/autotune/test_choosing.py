@@ -42,6 +42,7 @@ def reused(kernel, *arguments):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_a_second_process_benchmarks_nothing_and_compiles_only_the_winner(caching, tmp_path):
     first = Tuned(blocks=(16, 32), do_bench=None)  # on Triton's own clock
     winner = first()

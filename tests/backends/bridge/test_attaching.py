@@ -101,6 +101,7 @@ def test_each_patched_thing_has_one_owner():
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_all_that_changes_in_triton_and_torch_is_declared():
     """By comparing every function and class before and after, so a patch that is made on the side shows."""
     code = """

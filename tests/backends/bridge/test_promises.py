@@ -94,6 +94,7 @@ def test_a_plugin_that_is_loaded_by_a_call_is_keyed_by_content(tmp_path):
 
 
 @contract
+@pytest.mark.slow
 def test_effects_that_triton_leaves_behind_reach_no_later_key_or_compile():
     code = """
         import torch, triton, triton.language as tl, knobs
@@ -199,6 +200,7 @@ def test_a_later_tritons_defaults_and_new_knobs_are_followed(tmp_path):
 
 
 @contract
+@pytest.mark.slow
 def test_a_nightly_build_with_the_last_releases_number_works(tmp_path):
     major, minor = release.version()
     code = """

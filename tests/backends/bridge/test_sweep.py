@@ -87,6 +87,7 @@ def from_cold(target, folder):
 
 
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.slow
 def test_whatever_changes_the_code_changes_the_key(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     backend = kernels.TARGETS[target].backend

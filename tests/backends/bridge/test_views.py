@@ -91,6 +91,7 @@ def test_what_was_done_before_the_bridge_attached_stays_in_force():
     """)
 
 
+@pytest.mark.slow
 def test_interpret_works_after_import_and_says_when_it_is_too_late():
     code = """
         import warnings, torch, triton, triton.language as tl, knobs

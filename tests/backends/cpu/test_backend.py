@@ -47,6 +47,7 @@ def test_the_first_case(copy, compiles):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_it_changes_nothing_until_selected_and_can_be_left():
     done = run_python("""
         import gc, triton, knobs

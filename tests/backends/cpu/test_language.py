@@ -414,6 +414,7 @@ def test_device_print(capfd):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_device_assert():
     @triton.jit
     def kernel(x):

@@ -33,7 +33,9 @@ class Runs:
         return self.python("-m", "knobs", "run", *settings, "--", sys.executable, self.script, value, cache=cache)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.contract), 1])
+@pytest.mark.contract
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.weekly)])
+@pytest.mark.slow
 def test_generated_kernels_from_workers_and_from_a_warm_cache(tmp_path, seed):
     (script := tmp_path / "program.py").write_text(generated.program(seed))
     runs = Runs(tmp_path, script)
@@ -45,7 +47,7 @@ def test_generated_kernels_from_workers_and_from_a_warm_cache(tmp_path, seed):
     assert runs.ours(2, "--set=cache.on_miss=error") == stock[2]
 
 
-@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize("seed", [2, pytest.param(3, marks=pytest.mark.weekly)])
 def test_generated_kernels_from_a_record(tmp_path, seed):
     (script := tmp_path / "program.py").write_text(generated.program(seed))
     runs = Runs(tmp_path, script)

@@ -132,6 +132,7 @@ def test_each_route_is_in_the_key_and_only_while_it_differs(program):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_after_any_edit_a_warm_cache_gives_what_an_empty_one_does(program, tmp_path, seed, compile_counter):
     chance = random.Random(seed)
     names = sorted(ROUTES)[seed::2]

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import warnings
 from unittest import mock
 
 import pytest
@@ -130,8 +131,8 @@ def test_a_stage_that_fetches_from_outside_is_never_served_to_another_process(tm
         assert done.stdout == f"{bool(text)}\n" and "add_coalesce" in done.stderr and "it calls open" in done.stderr
 
 
-@pytest.mark.filterwarnings("ignore:runtime.add_stages_inspection_hook")
 def test_a_hook_that_gives_no_key_gets_one_where_triton_calls_it():
+    warnings.filterwarnings("ignore", "runtime.add_stages_inspection_hook")  # It has no effect before 3.6.
     before = compile_for().hash
     knobs.runtime.add_stages_inspection_hook = lambda *stages: ("", "")
     assert (compile_for().hash != before) == release.has("3.6+")

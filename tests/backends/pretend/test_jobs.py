@@ -66,6 +66,7 @@ ROOT_AND_TRITON = ":".join([str(ROOT), *(path for path in sys.path if Path(path,
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_the_card_then_compiles_and_builds_nothing(tmp_path):
     flags = {"KNOBS_BUILD_CFLAGS": "-O0"}
     said = run(tmp_path, JOB, "--set", "build.cflags=-O0")

@@ -30,6 +30,7 @@ def fill(x, n, BLOCK: tl.constexpr = 16):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_a_script_and_a_module_on_another_target(tmp_path):
     write(tmp_path, LIBRARY, "library.py", "")
     write(

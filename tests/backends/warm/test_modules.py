@@ -35,6 +35,7 @@ def record(known_triton, tmp_path, absent_gpu):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_a_machine_with_libcuda_and_no_compiler_uses_what_one_without_libcuda_built(record, tmp_path):
     libcuda = described_libcuda(tmp_path / "driver").parent
     knobs.build.cflags = "-O0"
