@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from knobs.backends.adapters import triton
 
@@ -26,24 +27,29 @@ class Clock:
         self._overtaken = 0
 
     def times(self, launches: Sequence[Callable[[], None]]) -> list[float]:
-        """Run each launch once, and return their times in ms."""
-        device = self._device
-        spans = [(device.Event(enable_timing=True), device.Event(enable_timing=True)) for _ in launches]
+        """Run each launch, and return their times in ms."""
         for _ in range(_HEAD_START):
             self._driver.clear_cache(self._scratch)
-        for launch, (start, end) in zip(launches, spans, strict=True):
+        spans = [self._span_of(launch) for launch in launches]
+        self._device.synchronize()
+        return [start.elapsed_time(end) for start, end in spans]
+
+    def _span_of(self, launch: Callable[[], None]) -> tuple[Any, Any]:
+        """Return the events around a launch. It runs again if the device caught up, unless that keeps happening."""
+        while True:
+            start, end = (self._device.Event(enable_timing=True) for _ in range(2))
             for _ in range(self._clears if self._overtaken < _HOPELESS else 1):
                 self._driver.clear_cache(self._scratch)
             start.record()
             launch()
             end.record()
-            if hasattr(start, "query") and start.query():
-                self._clears = min(2 * self._clears, _MOST_CLEARS)
-                self._overtaken += 1
-            else:
+            if not (hasattr(start, "query") and start.query()):
                 self._overtaken = 0
-        device.synchronize()
-        return [start.elapsed_time(end) for start, end in spans]
+                return start, end
+            self._clears = min(2 * self._clears, _MOST_CLEARS)
+            self._overtaken += 1
+            if self._overtaken >= _HOPELESS:
+                return start, end
 
 
 def affordable(runs: int, each_ms: float) -> int:

@@ -49,7 +49,7 @@ def race(contest: Contest, resumes: bool = True) -> list[triton.Config]:
     entrants = [each for each in dict.fromkeys([*rivals, *fresh]) if each not in contest.wrong]
     if len(entrants) > 1 or fresh:
         contenders = _time_on_arrival(contest, entrants, Clock(), journal)
-        clock = Clock()  # The first has slowed down for a host that was busy compiling.
+        clock = Clock()  # On a host that was busy compiling, the first may have given up staying ahead.
         contest.trial.within_own_bench(lambda: run_rounds(list(dict.fromkeys(contenders.values())), clock.times))
         contest.timings |= {config: contender.timing for config, contender in contenders.items()}
         log.info("raced %s: %d candidates, %d distinct", contest, len(contenders), len(set(contenders.values())))

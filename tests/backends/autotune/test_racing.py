@@ -13,6 +13,7 @@ import knobs
 from knobs.backends.autotune.results import store
 from knobs.backends.autotune.search import arrivals, racing
 from knobs.backends.bridge.triton.autotune import precompile
+from knobs.backends.cpu.driver import Event
 from knobs.backends.workers.compiles import InPlace
 from knobs.namespaces import release
 from tests import process_state
@@ -259,3 +260,21 @@ def test_a_candidate_whose_worker_is_lost_is_never_launched(monkeypatch, search)
     knobs.autotuning.search = search
     kernel = Paced({16: 10.0, 32: 20.0, 64: 30.0})
     assert kernel() == 32 and 16 not in kernel.launched
+
+
+def test_a_host_that_lags_while_it_compiles_does_not_spoil_the_rounds(monkeypatch):
+    """The device catches up, and so times the host, at each of the first launches and now and then later."""
+
+    def has_caught_up(event):
+        return kernel.lagged
+
+    class Lagging(Paced):
+        def ran(self, arguments, exception):
+            self.lagged = len(self.launched) < 20 or len(self.launched) % 3 == 0
+            Paced.now += self.lagged * chance.random() / 1000
+            super().ran(arguments, exception)
+
+    monkeypatch.setattr(Event, "query", has_caught_up, raising=False)
+    chance, kernel = random.Random(0), Lagging({16: 0.013, 32: 0.012, 64: 0.010, 128: 0.011})
+    assert kernel() == 64
+    assert kernel.kernel.configs_timings[kernel.kernel.best_config] == pytest.approx([0.010] * 3)
