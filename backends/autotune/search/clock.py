@@ -16,10 +16,12 @@ _BRIEF_RUNS = (3, 60)
 class Clock:
     """Times launches on the device.
 
-    A device that waits for the host would count the host's time. So if it catches up, it gets more cache clears to do.
+    A device that waits for the host would count the host's time. So if it catches up, it gets more cache clears to do,
+    and the launch runs again. Ranks in step must launch equally often, so theirs may not repeat.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_repeat: bool = True) -> None:
+        self._may_repeat = may_repeat
         self._driver = triton.driver()
         self._device = self._driver.get_device_interface()
         self._scratch = self._driver.get_empty_cache_for_benchmark()
@@ -35,7 +37,7 @@ class Clock:
         return [start.elapsed_time(end) for start, end in spans]
 
     def _span_of(self, launch: Callable[[], None]) -> tuple[Any, Any]:
-        """Return the events around a launch. It runs again if the device caught up, unless that keeps happening."""
+        """Return the events around a launch. It is not repeated once the device keeps catching up."""
         while True:
             start, end = (self._device.Event(enable_timing=True) for _ in range(2))
             for _ in range(self._clears if self._overtaken < _HOPELESS else 1):
@@ -48,7 +50,7 @@ class Clock:
                 return start, end
             self._clears = min(2 * self._clears, _MOST_CLEARS)
             self._overtaken += 1
-            if self._overtaken >= _HOPELESS:
+            if self._overtaken >= _HOPELESS or not self._may_repeat:
                 return start, end
 
 

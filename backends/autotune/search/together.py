@@ -209,6 +209,6 @@ def _fixed_bench(runs: int) -> Callable[..., list[float]]:
 
     def bench(launch: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
         launch()
-        return quantiles_of(Clock().times([launch] * runs), quantiles)
+        return quantiles_of(Clock(may_repeat=False).times([launch] * runs), quantiles)
 
     return bench

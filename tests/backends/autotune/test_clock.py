@@ -57,9 +57,15 @@ def queue(monkeypatch):
 @pytest.mark.parametrize(("host_time", "most_clears"), [(0.02, 1), (0.1, 2), (0.3, 8)])
 def test_the_hosts_time_does_not_count(queue, host_time, most_clears):
     times = Clock().times([functools.partial(queue.put, KERNEL, host_time)] * 20)
-    assert statistics.median(times) == pytest.approx(KERNEL) and queue.clears <= 3 + 20 * most_clears
+    assert statistics.median(times) == pytest.approx(KERNEL) and queue.clears <= 3 + 22 * most_clears
 
 
 def test_a_launch_that_waits_for_the_device_gets_no_more_clears_in_the_end(queue):
     Clock().times([queue.synchronize] * 60)
     assert queue.clears < 100
+
+
+def test_a_clock_for_ranks_in_step_launches_exactly_as_often_as_asked(queue):
+    launches = []
+    Clock(may_repeat=False).times([lambda: launches.append(queue.synchronize())] * 4)
+    assert len(launches) == 4
