@@ -104,9 +104,11 @@ def matmuls():
     kernel, size = triton.autotune(configs, ["rows"])(multiply_rows), 4096
     left, right, out = (torch.randn(rows, size, device="cuda", dtype=torch.float16) for rows in (8192, size, 8192))
 
+    def grid(meta):
+        return triton.cdiv(meta["rows"], meta["ROWS"]), size // meta["COLUMNS"]
+
     def call():
         for rows in (16, 128, 1024, 8192):
-            grid = lambda meta: (triton.cdiv(rows, meta["ROWS"]), size // meta["COLUMNS"])  # noqa: B023, E731
             kernel[grid](left, right, out, rows, size)
 
     return call, lambda _: out.allclose(left @ right, atol=0.5, rtol=0.01)
