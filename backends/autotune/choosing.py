@@ -66,15 +66,18 @@ def compile_for_preset(call: Call, fits: Callable[[triton.Config], bool]) -> tri
     """Compile by `fits` just what `choose` would need to answer this call from a preset, and return that winner.
 
     Return `None` if no preset would answer it, or if every candidate would be needed. Nothing is launched or picked.
+    A call that `choose` would have to tune warns or raises, as `autotuning.on_miss` says.
     """
     from knobs.backends.autotune.search import with_presets
 
     choice = _Choice(call, None)
     result = choice.find_result_or_preset()
-    if result is None or not result.preset or autotuning.check:
+    if result is not None and (not result.preset or autotuning.check):
         return None
-    winner = choice.contest.configs[result.winner]
-    if not fits(winner):
+    winner = None if result is None else choice.contest.configs[result.winner]
+    if result is None or not fits(winner):
+        if autotuning.on_miss in ("warn", "error"):
+            misses.report(choice.contest, choice.reason_for_miss(result), "The card would benchmark its candidates")
         return None
     if _needs_check(result) and cache.on_miss != "error":
         with_presets.witnesses(choice.contest, winner, lambda configs: list(filter(fits, configs)))
@@ -126,7 +129,7 @@ class _Choice:
         if result is not None and autotuning.together != "off":  # The ranks have not compared their `on_miss`.
             mode = together.agree_on_hit(contest, lambda: None)[1]
         if mode in ("warn", "error"):
-            misses.report(contest, self._reason_for_miss(result))
+            misses.report(contest, self.reason_for_miss(result))
         left_out = self._guess.close() if self._guess else None
         if left_out is not None and mode == "background":
             contest.skipped |= left_out
@@ -137,7 +140,8 @@ class _Choice:
             self._tune()
         return False
 
-    def _reason_for_miss(self, rejected: Result | None) -> str:
+    def reason_for_miss(self, rejected: Result | None) -> str:
+        """Return why no result or preset answers this call. `rejected` is one that was found, and would not do."""
         from knobs.backends.autotune.presets import matching
 
         address, call = self.contest.address, self._call

@@ -10,7 +10,7 @@ from knobs.namespaces import autotuning
 _KEYS_SHOWN = 3
 
 
-def report(subject: object, reason: str) -> None:
+def report(subject: object, reason: str, what_follows: str = "Benchmarking its candidates now") -> None:
     """Raise or warn that `subject` has no result, as `autotuning.on_miss` says. That must be "error" or "warn"."""
     message = f"There is no autotune result for {subject}: {reason}."
     if autotuning.on_miss == "error":
@@ -18,7 +18,7 @@ def report(subject: object, reason: str) -> None:
             f"{message} autotuning.on_miss is 'error', so nothing was benchmarked. Run this call once with "
             "autotuning.on_miss = 'tune' and autotuning.cache on, or bring its result with `knobs tune import`."
         )
-    warn(f"{message} Benchmarking its candidates now (autotuning.on_miss is 'warn').")
+    warn(f"{message} {what_follows} (autotuning.on_miss is 'warn').")
 
 
 def note_lost_agreement(address: Address) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from knobs.backends.adapters import triton
 from knobs.backends.kernels import cards, front_end, resources, targets
 from knobs.backends.kernels.compiling import Compile, LeftToTheLaunch, Listener, NotCached
+from knobs.backends.kernels.source_key import SourceKey
 from knobs.backends.pretend import findings, pretence
 from knobs.backends.pretend.findings import Finding, Outcome
 from knobs.backends.warm.record import modules
@@ -137,7 +138,7 @@ class Follower(Listener):
 
     def _prepare_for_launches(self, kernel: triton.CompiledKernel) -> None:
         kernel._knobs_borrows = True  # No real driver may be asked to unload it.
-        vars(kernel.src).setdefault("_knobs_outputs", {})[kernel.hash] = kernel.asm.get("source")
+        vars(kernel.src).setdefault("_knobs_outputs", {})[kernel.hash] = kernel.asm.get("source") or self.call.source
         if not type(self).builds_modules():
             return
         src = kernel.src
@@ -153,8 +154,14 @@ class Follower(Listener):
 
 
 def front_end_output(src: triton.Source, key: str) -> str | None:
-    """Return the IR from which the kernel with this key was compiled, if the front end made that."""
-    return vars(src).get("_knobs_outputs", {}).get(key)  # type: ignore[no-any-return]
+    """Return the IR from which the kernel with this key was compiled, if the front end made that.
+
+    For an entry that has only its binary, the front end runs now.
+    """
+    found = vars(src).get("_knobs_outputs", {}).get(key)
+    if isinstance(found, SourceKey):
+        return None if found.is_outdated() else found.text()
+    return found  # type: ignore[no-any-return]
 
 
 def _build_modules(kernel: triton.CompiledKernel, knobs: FrozenKnobs) -> None:

@@ -135,6 +135,8 @@ class Launcher:
         if self._run is None and not self._refusal:
             text = compiles.front_end_output(self._src, metadata.hash)
             try:
+                if getattr(metadata, "ir_override", None) or getattr(metadata, "TRITON_KERNEL_OVERRIDE", None):
+                    raise UnsupportedError("A file overrides its code, and the CPU would run its Python instead.")
                 if text is None or not isinstance(self._src, triton.compiler().ASTSource):
                     raise UnsupportedError("It was not compiled from Python in this process.")
                 options = {"debug": bool(metadata.debug), "enable_fp_fusion": metadata.enable_fp_fusion}

@@ -256,7 +256,10 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 class KernelOnDemand:
-    """What a launch returns that did not wait for its kernel. The first use of an attribute waits."""
+    """What a launch returns that did not wait for its kernel. The first use of an attribute waits.
+
+    It does so by a dry launch, since launches may no longer be skipped by then.
+    """
 
     def __init__(self, launch_and_wait: Callable[[], Any]) -> None:
         self._launch_and_wait: Callable[[], Any] | None = launch_and_wait
@@ -272,5 +275,7 @@ class KernelOnDemand:
 
     def _wait(self) -> Any:
         if self._launch_and_wait is not None:
-            self._kernel, self._launch_and_wait = self._launch_and_wait(), None
+            pretence.card()  # It raises once the pretence is over.
+            with _setting(driver.is_dry, True):
+                self._kernel, self._launch_and_wait = self._launch_and_wait(), None
         return self._kernel

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import triton
+from click.testing import CliRunner
 from torch._subclasses import FakeTensorMode
 from triton.runtime.errors import OutOfResources
 
@@ -16,6 +17,7 @@ from knobs.backends.build import load_module
 from knobs.backends.doctor.card import of_this_gpu
 from knobs.backends.kernels import cards
 from knobs.backends.pretend import CannotPretend
+from knobs.cli.main import cli
 from knobs.testing import count_compiles
 from tests import process_state
 from tests.backends.pretend import kernels
@@ -157,6 +159,50 @@ def test_too_much_shared_memory_raises_what_triton_raises():
     ):
         tensor = torch.zeros(1, device="cuda", dtype=torch.float16)
         kernels.product[(1,)](tensor, tensor, tensor, 64, 512, num_warps=16)
+
+
+def test_a_kernel_on_demand_is_not_run_once_launches_are_no_longer_skipped():
+    knobs.install()
+    with pretending():
+        out = torch.zeros(16, device="cuda")
+        with knobs.runtime.scope(skip_launches=True):
+            asked_now, asked_later = (launch(tuned(TOO_WIDE, (block, 1)), out) for block in (64, 128))
+        assert asked_now.n_regs > 1 and not out.any()
+    with pytest.raises(CannotPretend, match="no longer set"):
+        _ = asked_later.n_regs
+
+
+def test_an_overridden_kernel_does_not_run_as_its_python(tmp_path):
+    with pretending():
+        out, kernel = torch.zeros(16, device="cuda"), triton.jit(kernels.fill)
+        path = tmp_path / "fill.ttir"
+        path.write_text(kernel[(1,)](out, 16, BLOCK=16).asm["ttir"])
+        with pytest.raises(CannotPretend, match="A file overrides"):
+            kernel[(1,)](out, 16, BLOCK=16, ir_override=str(path))
+        overriding = {"compilation.override": True, "cache.override_dir": tmp_path}
+        with knobs.scope(overriding), pytest.warns(knobs.KnobWarning), pytest.raises(CannotPretend, match="overrides"):
+            kernel[(1,)](out, 16, BLOCK=16)
+
+
+def test_a_kernel_from_a_binary_only_bundle_runs(tmp_path):
+    knobs.install()
+    bundle = str(tmp_path / "kernels.tar.gz")
+    with pretending():
+        out = torch.zeros(16, device="cuda")
+        triton.jit(kernels.fill)[(1,)](out, 16, BLOCK=16)
+        assert CliRunner().invoke(cli, ["cache", "export", bundle, "--binary-only"]).exit_code == 0
+        knobs.cache.dir = tmp_path / "image"
+        assert CliRunner().invoke(cli, ["cache", "import", bundle]).exit_code == 0
+        compiled = triton.jit(kernels.fill)[(1,)](out.zero_(), 16, BLOCK=16)
+    assert "source" not in compiled.asm and out.tolist() == [16] * 16
+
+
+def test_a_call_that_the_card_would_tune_obeys_on_miss():
+    with pretending(skip_launches=True):
+        with knobs.autotuning.scope(on_miss="error"), pytest.raises(knobs.KnobError, match="no autotune result"):
+            launch(tuned(TOO_WIDE, (32, 1)))
+        with knobs.autotuning.scope(on_miss="warn"), pytest.warns(knobs.KnobWarning, match="The card would benchmark"):
+            launch(tuned(TOO_WIDE, (32, 1)))
 
 
 def test_a_kernel_for_amd_runs():

@@ -47,6 +47,7 @@ def test_what_is_compiled(tmp_path, compiled, winner, changes, needed):
     knobs.install()
     knobs.compilation.listener = lambda src, **_: blocks.add(src.constants[1,])
     settings = {"autotuning.presets": [path], "cache.dir": compiled, "compilation.jobs": 1, "build.cflags": "-O0"}
+    settings["autotuning.on_miss"] = "error" if winner in needed else "tune"
     with knobs.scope(settings), knobs.runtime.scope(pretend="h100", skip_launches=True):
         assert configuration.current().device == preset["device"]
         kernel[(1,)](torch.empty(8, device="cuda"))
