@@ -86,6 +86,16 @@ def test_candidates_are_listed_even_if_nothing_is_tuned(path):
     assert out.sum() == 56
 
 
+def test_candidates_that_the_cache_has_are_not_recorded_as_direct_compiles(path):
+    knobs.install()
+    knobs.runtime.backend = "cpu"
+    tuned([8, 16])[(1,)](torch.ones(64))
+    zero.device_caches.clear()
+    knobs.cache.record = path
+    tuned([8, 16])[(1,)](torch.ones(64))
+    assert sorted(line.get("autotune", "direct") for line in variants(path)) == ["candidate", "candidate", "winner"]
+
+
 def test_winners_or_all_candidates(path):
     with knobs.scope({"runtime.backend": "cpu", "cache.record": path}):
         tuned([8, 16, 64])[(1,)](torch.ones(64))

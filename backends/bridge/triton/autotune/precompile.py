@@ -333,7 +333,7 @@ class _Candidate:
 
     def prepare(self, missing: Callable[[str], None]) -> Any:
         self._setup = Setup(self.src, shared_runs=self._shared_runs, missing=missing)
-        with contextlib.suppress(NotCached), self._setup.applied(), recorder.as_candidate():
+        with contextlib.suppress(NotCached), self._setup.applied(), recorder.left_to_the_launch():
             return self._function.compile(self.src, **self._arguments)
         return None
 

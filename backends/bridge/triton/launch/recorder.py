@@ -51,6 +51,11 @@ def as_candidate() -> contextlib.AbstractContextManager[None]:
     return _within(role=_BENCHMARKED)
 
 
+def left_to_the_launch() -> contextlib.AbstractContextManager[None]:
+    """Return a block whose compiles are not recorded as direct ones, since they are made ahead of a launch."""
+    return _within(compiled=[])
+
+
 group = Group("recorder", lost="cache.record has no effect")
 
 
