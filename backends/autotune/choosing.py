@@ -74,11 +74,11 @@ def compile_for_preset(call: Call, fits: Callable[[triton.Config], bool]) -> tri
     result = choice.find_result_or_preset()
     if result is not None and (not result.preset or autotuning.check):
         return None
-    winner = None if result is None else choice.contest.configs[result.winner]
-    if result is None or not fits(winner):
+    if result is None or not fits(choice.contest.configs[result.winner]):
         if autotuning.on_miss in ("warn", "error"):
             misses.report(choice.contest, choice.reason_for_miss(result), "The card would benchmark its candidates")
         return None
+    winner = choice.contest.configs[result.winner]
     if _needs_check(result) and cache.on_miss != "error":
         with_presets.witnesses(choice.contest, winner, lambda configs: list(filter(fits, configs)))
     return winner
