@@ -35,6 +35,7 @@ _BACKEND_OF_FOLDER = {"nvidia": "cuda", "amd": "hip"}
 _PACKAGES = frozenset({"triton", "knobs", *sys.stdlib_module_names}) - {"unittest", "__main__"}
 _NATIVE_FUNCTIONS = ("builtin_function_or_method", "instancemethod", "nb_func", "nb_method")
 _ALSO_CODE = (property, classmethod, functools.partialmethod, types.ModuleType)
+_PLAIN_DATA = frozenset({type(None), bool, int, str, tuple, list, dict})
 _MAX_WRAPPERS = 32
 
 SOURCE_METHODS = ("parse", "repr", "get_capture_scope")
@@ -67,8 +68,10 @@ class _Owner:
     def _is_foreign(self, name: str, value: Any) -> bool:
         """Return whether the attribute `name` holds something other than what Triton put there."""
         kind = type(value)
-        if kind is types.FunctionType and not hasattr(value, "__wrapped__"):  # by far the most frequent
-            if value.__name__ == name and value.__globals__.get("__name__") == self._module:
+        if kind in _PLAIN_DATA:
+            return False
+        if kind is types.FunctionType:  # by far the most frequent
+            if self._is_plainly_tritons(name, value):
                 return False
         elif kind is triton.language().dtype:
             return inspect.ismodule(self._owner) and not name.startswith("_") and value.codegen_name() != name
@@ -94,6 +97,15 @@ class _Owner:
         return not _source_has(
             home, rf"(?m)^(\w+\.)?{name} = {value_in_the_source}"
         )  # unless Triton itself put it here
+
+    def _is_plainly_tritons(self, name: str, function: types.FunctionType) -> bool:
+        """Return quickly whether Triton defined a function under this name, and wrapped it at most once itself."""
+        inner = vars(function).get("__wrapped__", function)
+        if type(inner) is not types.FunctionType or inner.__name__ != name or "__wrapped__" in vars(inner):
+            return False
+        outer_home, home = str(function.__globals__.get("__name__")), str(inner.__globals__.get("__name__"))
+        is_tritons = outer_home.startswith("triton.") and home.startswith("triton.")
+        return is_tritons and home.endswith("libdevice") == self._module.endswith("libdevice")
 
     def _is_another_constant(self, name: str, value: Any) -> bool:
         """Return whether one of C++'s constants, such as a level of optimisation, stands under another's name."""
