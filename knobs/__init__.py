@@ -36,7 +36,7 @@ from knobs.core.namespace import base_knobs
 from knobs.core.registry import register
 from knobs.core.slots import Env, env
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The names that load on first use, beside the namespaces and the hooks' types. Type checkers read the imports below.
 _LAZY = {

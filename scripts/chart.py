@@ -8,9 +8,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # The rows of the page's tables, and their titles in the picture.
 ROWS = {
-    "`chunk_gla`, tuned": "First call of an autotuned model layer",
-    "a warm start, against stock's default": "The next start of an autotuned matmul",
-    "8 ranks compile 18 matmuls, CPU time": "CPU time for 8 ranks to compile",
+    "the model, tuned from an empty cache": "A model's first step",
+    "the model, with presets and that build": "The same, with presets and a built image",
+    "8 ranks compile 4 matmuls, CPU time": "CPU time for 8 ranks to compile",
     "the first result from a warm cache": "First kernel from a warm cache",
     "a launch with 20 arguments": "One launch",
 }
