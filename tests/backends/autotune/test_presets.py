@@ -336,8 +336,8 @@ def test_a_wheel_ships_presets_that_serve_an_edited_kernel_on_another_triton(cac
     run_python("from setuptools import build_meta; build_meta.build_wheel('dist')", cwd=package.parent)
     (wheel,) = package.parent.glob("dist/*.whl")
     subprocess.run([*PIP, "install", "-q", "--no-compile", *OFFLINE, "--target", tmp_path / "site", wheel], check=True)
-    other_triton = RELEASES / f"3.4.0-{sys.implementation.cache_tag}"  # It needs no import of torch, which is slow.
+    other_triton = RELEASES / f"3.6.0-{sys.implementation.cache_tag}"
     user = {"PYTHONPATH": f"{tmp_path / 'site'}:{other_triton}", "KNOBS_AUTOTUNING_DIR": tmp_path / "empty"}
     done = run_python(JOB, env=user | {"KNOBS_AUTOTUNING_ON_MISS": "error"})
-    assert triton.__version__ != "3.4.0"
-    assert done.stdout.split() == ["3.4.0", "32", "0", "3"] and "Warning" not in done.stderr
+    assert triton.__version__ != "3.6.0"
+    assert done.stdout.split() == ["3.6.0", "32", "0", "3"] and "Warning" not in done.stderr
