@@ -67,13 +67,17 @@ def discover(only: str | None = None) -> None:
     if _discovered:
         return
     _discovered = only is None
-    if not any(map(_may_declare, sys.path)):
+    folders = [each for each in sys.path if isinstance(each, str) and "\0" not in each]
+    if not any(map(_may_declare, folders)):
         return
-    from importlib.metadata import entry_points
+    from importlib.metadata import distributions
 
-    for entry in entry_points(group=ENTRY_POINTS):
-        if only not in (None, entry.name):
+    seen = set()  # A package may be on the path twice.
+    declared = [package.entry_points.select(group=ENTRY_POINTS) for package in distributions(path=folders)]
+    for entry in (each for entries in declared for each in entries):
+        if only not in (None, entry.name) or (entry.name, entry.value) in seen:
             continue
+        seen.add((entry.name, entry.value))
         try:
             found = entry.load()
             if entry.name not in registered or type(registered[entry.name]) is not found:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import threading
-import time
 import types
 import warnings
 
@@ -15,6 +14,7 @@ from knobs.backends.cache import FileCacheManager
 from tests import kernels
 from tests.backends.cache.servers import redis_server
 from tests.backends.cache.support import key, wait_until
+from tests.backends.workers.support import is_alive, until
 from tests.support import executable, handler_after
 
 # Each sets a wait up, and gives the call that runs into it.
@@ -45,9 +45,9 @@ def anothers_build(folder):
 
 @contextlib.contextmanager
 def hung_program(folder):
-    yield executable(folder / "hung", f'sleep 0.5; touch "{folder}/outlived"')
-    time.sleep(0.3)
-    assert not (folder / "outlived").exists()
+    yield executable(folder / "hung", f'echo $$ > "{folder}/pid"; exec sleep 100')
+    pids = [pid for file in folder.glob("pid") for pid in file.read_text().split()]
+    until(lambda: not any(map(is_alive, pids)), seconds=20)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-import sys
 
-from knobs.backends import log
+from knobs.backends import log, python_child
 from knobs.backends.autotune.presets import preset_file
 from knobs.backends.autotune.presets.preset_file import OtherFormat, Preset
 from knobs.backends.autotune.results.document import Unreadable
@@ -29,7 +28,7 @@ def of_kernel(module: str, name: str) -> list[Preset]:
     if not autotuning.presets_enabled:
         return []
     paths = [(cache_folders.absolute(path), "autotuning.presets") for path in autotuning.presets]
-    paths += _shipped_for(module.partition(".")[0], tuple(sys.path))
+    paths += _shipped_for(module.partition(".")[0], tuple(python_child.search_path()))
     return [preset for path, named_by in paths for preset in _by_name(path, named_by).get(name, ())]
 
 
@@ -90,11 +89,11 @@ def _shipped_for(library: str, search_path: tuple[str, ...]) -> list[tuple[str, 
 
 @functools.lru_cache(1)
 def _entry_points(search_path: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Return the name and the package of each entry point in the group. `search_path` only keys the memo."""
+    """Return the name and the package of each entry point in the group, on this search path."""
     from importlib import metadata
 
     found = []
-    for distribution in metadata.distributions():
+    for distribution in metadata.distributions(path=list(search_path)):
         try:
             if GROUP in (distribution.read_text("entry_points.txt") or ""):  # far quicker than parsing each
                 found += [(each.name, each.module) for each in distribution.entry_points if each.group == GROUP]

@@ -17,6 +17,7 @@ from knobs.backends.autotune.presets import matching, preset_file
 from knobs.backends.autotune.results import session, store
 from knobs.backends.autotune.results.model import Origin
 from knobs.cli.main import cli
+from knobs.core import registry
 from tests import process_state
 from tests.backends.autotune.kernels import Tuned, Vector, made_up
 from tests.backends.autotune.test_checking import Faulty
@@ -341,3 +342,11 @@ def test_a_wheel_ships_presets_that_serve_an_edited_kernel_on_another_triton(cac
     done = run_python(JOB, env=user | {"KNOBS_AUTOTUNING_ON_MISS": "error"})
     assert triton.__version__ != "3.6.0"
     assert done.stdout.split() == ["3.6.0", "32", "0", "3"] and "Warning" not in done.stderr
+
+
+@pytest.mark.parametrize("odd", [None, b"/bytes", ["a list"], "a\0b"], ids=repr)
+def test_an_odd_entry_of_the_search_path_stops_neither_presets_nor_namespaces(monkeypatch, odd):
+    monkeypatch.setattr(sys, "path", [odd, *sys.path])
+    monkeypatch.setattr(registry, "_discovered", False)
+    registry.discover()
+    assert Tuned()() == 32
