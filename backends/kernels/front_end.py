@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from knobs.backends.adapters import triton
-from knobs.backends.kernels import reads
+from knobs.backends.kernels import functions, reads
 from knobs.core.secret_store import memory_file
 
 _HELPER = re.compile(r'^\s*tt\.func private (@"(?:[^"\\]|\\.)*"|@[\w.$]+)(.*)$', re.MULTILINE)
@@ -83,10 +83,11 @@ def _with_helpers_renamed(text: str, keep: Callable[[str, str], bool]) -> str:
 def run(src: triton.Source, target: triton.Target, options: Any) -> Output:
     """Run the front end on an `ASTSource`, in this thread. `options` are the backend's, already parsed."""
     compiler, ir = triton.compiler(), triton.native().ir
-    backend, context, names = compiler.make_backend(target), ir.context(), set[str]()
+    backend, context = compiler.make_backend(target), ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    watched = _noting_reads(options, names)
+    watched = functions.clone(options)
+    names = note_reads(watched)
     arguments = (watched, backend.get_codegen_implementation(watched), backend.get_module_map(), context)
     try:
         text = str(src.make_ir(target, *arguments) if triton.front_end_takes_target() else src.make_ir(*arguments))
@@ -122,23 +123,18 @@ def noting_visits() -> Iterator[set[Any]]:
         sys.setprofile(None)
 
 
-def _noting_reads(options: Any, names: set[str]) -> Any:
-    """Return a copy of the options that adds to `names` each attribute that is read of it."""
-    watched: Any = object.__new__(_watched_class(options.__class__))
-    object.__setattr__(watched, "__dict__", dict(vars(options)))
-    object.__setattr__(watched, "_knobs_names", names)
-    return watched
-
-
-@functools.lru_cache(8)
-def _watched_class(kind: type) -> type:
-    """Return a subclass of an options class that adds each attribute that is read to `_knobs_names`."""
+def note_reads(options: Any) -> set[str]:
+    """Return a set that gets the name of each attribute that is read of these options from now on."""
+    names: set[str] = set()
 
     def __getattribute__(self: Any, name: str) -> Any:
-        object.__getattribute__(self, "_knobs_names").add(name)
+        names.add(name)
         return object.__getattribute__(self, name)
 
-    return type(kind.__name__, (kind,), {"__getattribute__": __getattribute__, "__slots__": ("_knobs_names",)})
+    kind = type(options)
+    watched = type(kind.__name__, (kind,), {"__getattribute__": __getattribute__, "__slots__": ()})
+    object.__setattr__(options, "__class__", watched)
+    return names
 
 
 def parse(text: str, context: Any) -> Any:
@@ -186,20 +182,6 @@ def source_from(text: str, interface: dict[str, Any], source_hash: str) -> Any:
     src.signature = {name: _as_tuples(kind) for name, kind in interface["signature"].items()}
     src.constants, src.attrs = dict.fromkeys(map(tuple, interface["constants"])), {}
     return src
-
-
-def note_reads_from_now(src: Any) -> set[str]:
-    """Return a set that gets each option that the running compile of a `source_from` source reads from now on."""
-    names: set[str] = set()
-
-    def __getattribute__(options: Any, name: str) -> Any:
-        names.add(name)
-        return object.__getattribute__(options, name)
-
-    kind = type(src.options)
-    watched = type(kind.__name__, (kind,), {"__getattribute__": __getattribute__, "__slots__": ()})
-    object.__setattr__(src.options, "__class__", watched)
-    return names
 
 
 def is_text(src: triton.Source) -> bool:

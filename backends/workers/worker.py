@@ -53,7 +53,7 @@ class _Collector:
             digest = hashlib.sha256(self._files[filename]).hexdigest()
             if not connection.ask_the_caller(Midway(digest, self._limits.measure(self._call, data))):
                 raise _Done(Reply(refusal="it was stopped after its TTGIR", early_files=self._files))
-            self._options_read_late = front_end.note_reads_from_now(self._call.src)
+            self._options_read_late = front_end.note_reads(self._call.src.options)
         return filename
 
     def get_file(self, filename: str) -> str:

@@ -105,6 +105,14 @@ def assert_no_path_of_this_machine(folder):
         assert not [each for each in ours if os.fsencode(each) in path.read_bytes()], path
 
 
+def in_the_work_folder(make):
+    WORK.mkdir()
+    try:
+        make()
+    finally:
+        shutil.rmtree(WORK)
+
+
 def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
@@ -127,8 +135,4 @@ def main():
 
 
 if __name__ == "__main__":
-    WORK.mkdir()
-    try:
-        main()
-    finally:
-        shutil.rmtree(WORK)
+    in_the_work_folder(main)

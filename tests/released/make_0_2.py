@@ -4,7 +4,7 @@ import json
 import shutil
 import tarfile
 
-from tests.released.make import TRITONS, WORK, assert_no_path_of_this_machine, without_owner
+from tests.released.make import TRITONS, WORK, assert_no_path_of_this_machine, in_the_work_folder, without_owner
 from tests.released.support import HERE, RELEASED_0_2, SIGNING_KEY, STORED_JOB_0_2, Machine, unpack_released_code
 
 
@@ -48,8 +48,4 @@ def main():
 
 
 if __name__ == "__main__":
-    WORK.mkdir()
-    try:
-        main()
-    finally:
-        shutil.rmtree(WORK)
+    in_the_work_folder(main)

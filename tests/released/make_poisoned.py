@@ -4,7 +4,7 @@ import json
 import shutil
 import tarfile
 
-from tests.released.make import TRITONS, WORK, without_owner
+from tests.released.make import TRITONS, WORK, in_the_work_folder, without_owner
 from tests.released.support import HERE, RELEASED_0_2, Machine, unpack_released_code
 
 # Its workers must see the same digest of Triton as the program does.
@@ -29,8 +29,4 @@ def main():
 
 
 if __name__ == "__main__":
-    WORK.mkdir()
-    try:
-        main()
-    finally:
-        shutil.rmtree(WORK)
+    in_the_work_folder(main)

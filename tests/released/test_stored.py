@@ -1,6 +1,5 @@
 """The files in `stored.tar.xz`, which knobs 0.1 wrote on Triton 3.9.0."""
 
-import json
 import shutil
 import tarfile
 
@@ -15,12 +14,6 @@ def machine(tmp_path):
     with tarfile.open(HERE / "stored.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return Machine(tmp_path)
-
-
-@pytest.fixture
-def said(machine):
-    """What the released code said of these files."""
-    return json.loads((machine.folder / "said.json").read_text())
 
 
 @pytest.fixture

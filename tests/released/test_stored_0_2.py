@@ -1,6 +1,5 @@
 """The files in `stored-0.2.tar.xz`, which knobs 0.2 wrote on Triton 3.9.0 and torch 2.13."""
 
-import json
 import shutil
 import tarfile
 
@@ -16,12 +15,6 @@ def machine(tmp_path):
     machine = Machine(tmp_path)
     machine.variables["KNOBS_RUNTIME_FAST_LAUNCH"] = 0  # It stores nothing that these tests read, and is slow to build.
     return machine
-
-
-@pytest.fixture
-def said(machine):
-    """What knobs 0.2 said of these files."""
-    return json.loads((machine.folder / "said.json").read_text())
 
 
 @pytest.fixture

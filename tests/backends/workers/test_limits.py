@@ -214,5 +214,5 @@ def test_an_option_that_the_later_stages_read_is_not_shared_over(compiled, monke
 
 def test_the_later_stages_reads_of_options_are_seen():
     src = SimpleNamespace(options=triton.compiler.make_backend(kernels.TARGETS["sm80"]).parse_options({}))
-    names = front_end.note_reads_from_now(src)
+    names = front_end.note_reads(src.options)
     assert src.options.num_stages == 3 and names == {"num_stages"}

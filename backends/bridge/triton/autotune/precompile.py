@@ -127,15 +127,15 @@ def compile_ahead(
     if reason:
         log.info("compiling the candidates of %s one by one: %s", tuner.base_fn.__name__, reason)
         return InPlace(configs)
-    if workers_pay(len(configs), most) and _cache_has_fewer_entries_than(len(configs)):
+    would_pay = workers_pay(len(configs), most)
+    if would_pay and _cache_has_fewer_entries_than(len(configs)):
         sending.start_workers()  # They import Triton while the front end runs here.
     is_eager = chosen != 1 and (not is_awaited or (chosen is not None and len(configs) > 2))
     batch = Batch(most, is_eager, is_awaited)
     shared_runs = SharedRuns()
     has_missed = False
     in_order = configs
-    uses_workers = is_eager or workers_pay(len(configs), most)
-    if uses_workers and runtime.jit_cache_hook is None:  # A hook hears of them as they were declared.
+    if (is_eager or would_pay) and runtime.jit_cache_hook is None:  # A hook hears of them as they were declared.
         in_order = sorted(configs, key=compile_cost, reverse=True)  # The longest compiles hide the others' front ends.
     try:
         for done, config in enumerate(in_order):
