@@ -72,6 +72,10 @@ def inductor_config() -> Any:
     return _module("torch._inductor.config")
 
 
+def autograd_config() -> Any:
+    return _module("torch._functorch.config")
+
+
 def codecache() -> Any:
     return _module("torch._inductor.codecache")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from typing import Any
 
 from knobs.backends.adapters import torch
@@ -16,6 +17,7 @@ from knobs.core.errors import warn_once
 
 _MAX_INPUTS = 500
 _SETTINGS = ("cache_key_tag", "cuda_matmul_settings", "deterministic_algorithms_settings", "default_dtype")
+_ON_IN_CI = "error_on_custom_op_aliasing"  # torch takes its default from the environment, so it never looks changed.
 
 
 def describe(kind: str, details: torch.GraphDetails) -> Ingredients:
@@ -35,12 +37,7 @@ def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
     name = f"{kind}:{code.co_name}" if code else kind
     items = Key(Snapshot()).select(Use.GRAPH)
     knobs = [(item, item.source) for item in items if item.source and item.source.origin != "default"]
-    defaults = torch.inductor_config()._config
-    options = {
-        option: text_of(value)
-        for option, value in details.inductor_config.items()
-        if option in defaults and value != defaults[option].default
-    }
+    options = _changed(details.inductor_config, torch.inductor_config()) | _autograd_options(details)
     options |= {setting: text_of(getattr(details, setting)) for setting in _SETTINGS if hasattr(details, setting)}
     return ingredients(
         name,
@@ -58,6 +55,26 @@ def _describe(kind: str, details: torch.GraphDetails) -> Ingredients:
         },
         places={item.name: place_of(source) for item, source in knobs},
     )
+
+
+def _changed(values: dict[str, Any], config: Any) -> dict[str, str]:
+    """Return, as text, the values that differ from their default in one of torch's `config` modules."""
+    defaults = config._config
+    return {
+        name: text_of(value) for name, value in values.items() if name in defaults and value != defaults[name].default
+    }
+
+
+def _autograd_options(details: torch.GraphDetails) -> dict[str, str]:
+    """Return the changed options of AOTAutograd. Inductor's own keys have none."""
+    if not hasattr(details, "autograd_config"):
+        return {}
+    values = pickle.loads(details.autograd_config)  # torch has just made these bytes, in this process.
+    is_on_as_in_ci = values.pop(_ON_IN_CI, False)
+    options = _changed(values, torch.autograd_config())
+    if is_on_as_in_ci:
+        options[f"{_ON_IN_CI} (which the variable CI turns on)"] = text_of(True)
+    return options
 
 
 def _input(value: Any) -> str:

@@ -25,6 +25,7 @@ from knobs.backends.cache.local import counters as our_counters
 from knobs.backends.why import history
 
 DEVICE = sys.argv[1]
+ON_IN_CI = "error_on_custom_op_aliasing"
 report, calls = {}, Counter()
 
 
@@ -106,6 +107,14 @@ def second():
         infer(17)
     with scene("other knob"), knobs.language.scope(default_fp_fusion=False):
         infer()
+    with scene("other autograd option"), torch._functorch.config.patch(max_dist_from_bw=7):
+        infer()
+    if hasattr(torch._functorch.config, ON_IN_CI):
+        with (
+            scene("other side of CI", on_miss="warn"),
+            torch._functorch.config.patch({ON_IN_CI: not os.environ.get("CI")}),
+        ):
+            infer()
     with scene("no guards"):
         report["served without guards"] = served_without_guards()
     with machine("damaged", layers=[os.environ["DAMAGED"]]):

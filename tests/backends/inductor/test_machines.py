@@ -148,6 +148,16 @@ def test_a_refused_graph_says_what_changed(seen):
     assert seen["other knob"]["misses"] == {"knob": 1}
 
 
+def test_a_refused_trace_names_the_option_of_aotautograd(seen):
+    assert "autograd:cube is not in the cache: max_dist_from_bw None → 7." in seen["other autograd option"]["error"]
+
+
+@pytest.mark.torch213
+def test_a_trace_that_misses_on_the_other_side_of_ci_says_so(seen):
+    (warning,) = seen["other side of CI"]["warnings"]
+    assert "autograd:cube is not in the cache: error_on_custom_op_aliasing (which the variable CI turns on)" in warning
+
+
 def test_a_refused_benchmark_names_the_kernel_and_the_knob(seen):
     error = seen["not tuned"]["error"]
     assert "tuning:triton_poi" in error and "KNOBS_AUTOTUNING_ON_MISS" in error and not seen["not tuned"]["benchmarks"]

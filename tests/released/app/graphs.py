@@ -26,6 +26,7 @@ codecache.torch_key.set(b"torch on any machine")
 CachingAutotuner.bench = counting(CachingAutotuner.bench)
 config.cpu_backend, config.compile_threads = "triton", 1
 config.cpp.threads = 1  # or else the number of cores is in each key
+torch._functorch.config.error_on_custom_op_aliasing = False  # or else it is in a key whether the variable CI is set
 knobs.install()
 knobs.runtime.backend = "cpu"
 
