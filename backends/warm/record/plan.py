@@ -16,6 +16,9 @@ from knobs.core import environ, rules
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release
 
+# Calls whose values the record leaves out differ only in `output`, which has the front end's output and the key.
+_WHAT_TELLS_CALLS_APART = ("of", "arguments", "source", "options", "knobs", "output")
+
 
 class Plan:
     """The compiles of a record for the targets or cards in `names`; without any, for the recorded targets."""
@@ -67,10 +70,7 @@ class Plan:
                     or (line.get("autotune") == "candidate") != candidates
                 ):
                     continue
-                call = identity(
-                    [line.get(each) for each in ("of", "arguments", "source", "options", "knobs")]
-                    + [_held_digest(line)]
-                )
+                call = identity([line.get(each) for each in _WHAT_TELLS_CALLS_APART])
                 if call not in seen and (everything or line["target"] == target):
                     seen.add(call)
                     yield running.Task(target, number, self._definitions[line["of"]], line)
@@ -130,11 +130,6 @@ class Plan:
                 unknown.setdefault(task.variant["variant"], outcome.problem)
             advance()
         return found, unknown
-
-
-def _held_digest(variant: record_file.Line) -> str | None:
-    """Return the digest of the front end's output if the variant holds that. Such variants may differ in no more."""
-    return variant.get("front_end") if "output" in variant else None
 
 
 def _check_machine() -> None:

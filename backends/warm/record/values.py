@@ -23,6 +23,7 @@ from knobs.backends.kernels.functions import is_tritons
 from knobs.backends.kernels.reads import has_text_in_a_tuple
 from knobs.backends.kernels.replacements import is_stock
 from knobs.core.errors import KnobError
+from knobs.core.printable import has_password
 
 MAX_DEPTH = 32
 SCRIPTS = ("__main__", "__mp_main__")
@@ -161,6 +162,8 @@ class Encoder:
         def inner(member: Any) -> Any:
             return self.constant(member, depth + 1)
 
+        if type(value) is str and has_password(value):
+            return self.opaque("a URL with a password")
         if value is None or type(value) in (bool, int, str):
             return value
         if depth >= MAX_DEPTH:
