@@ -94,16 +94,29 @@ def is_tensor(value: object) -> bool:
 
 
 @contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    """Pause `torch.jit.trace` for the block."""
+    native = package()._C
+    tracing = native._get_tracing_state()
+    native._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        native._set_tracing_state(tracing)
+
+
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the block's work on tensors from the program's tracers and modes, such as selective checkpointing."""
     torch = package()
-    tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-            yield
-    finally:
-        torch._C._set_tracing_state(tracing)
+    with _untraced(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+@_untraced()
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    """Return a tensor's shape as integers. Under `torch.jit.trace`, its own `shape` holds tensors."""
+    return tuple(tensor.shape)
 
 
 def is_shared(tensor: Any) -> bool:

@@ -165,7 +165,7 @@ def _with_memory(path: ArgumentPath, value: Any) -> Iterator[tuple[ArgumentPath,
         for position, member in enumerate(value):
             yield from _with_memory((*path, position), member)
     elif torch.is_tensor(value):
-        if value.numel() and not value.is_meta:
+        if 0 not in torch.shape_of(value) and not value.is_meta:
             yield path, value
     elif hasattr(getattr(value, "base", None), "data_ptr"):
         yield from _with_memory(path, value.base)
@@ -175,7 +175,9 @@ def _with_memory(path: ArgumentPath, value: Any) -> Iterator[tuple[ArgumentPath,
 
 def _memory_of(value: Any) -> object:
     """Return a value that is equal for two arguments that are the same elements."""
-    return (value.data_ptr(), value.dtype, value.shape, value.stride()) if torch.is_tensor(value) else id(value)
+    if not torch.is_tensor(value):
+        return id(value)
+    return value.data_ptr(), value.dtype, torch.shape_of(value), value.stride()
 
 
 def _overlap(one: Any, other: Any) -> bool:
@@ -188,7 +190,7 @@ def _extent(value: Any) -> tuple[int, int]:
     start = value.data_ptr()
     if not torch.is_tensor(value):
         return start, start + 1
-    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    last = sum((size - 1) * stride for size, stride in zip(torch.shape_of(value), value.stride(), strict=True))
     return start, start + (last + 1) * value.element_size()
 
 

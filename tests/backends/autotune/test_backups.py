@@ -242,6 +242,7 @@ def test_the_authors_hooks_stand_around_every_launch_of_the_check():
     assert x.sum() == 64 and not saved
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:`torch.jit.trace` is deprecated")
 def test_the_programs_modes_and_tracers_see_nothing_of_it():
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
