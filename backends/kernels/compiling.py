@@ -79,6 +79,11 @@ class Compile:
         self.is_given_up: Callable[[], bool] = lambda: False
         """Tells whether a tuning has stopped this compile, which is no failure."""
 
+    @property
+    def uses_our_cache(self) -> bool:
+        """Whether one of knobs' cache managers has taken part so far."""
+        return bool(self.clean_ups)
+
 
 class Busy(BaseException):
     """Ends a compile that would have to wait for another process or machine."""

@@ -31,7 +31,7 @@ def refuse_url(text: str) -> None:
 
 
 def as_path(val: Any) -> str:
-    """Return a `str` or `Path` as text, with `~` expanded. Raise `Invalid` for anything that is no path."""
+    """Return a `str` or `Path` as text, with `~` expanded. Raise `Invalid` for another type, blank text or a URL."""
     if not isinstance(val, str | os.PathLike):
         raise Invalid("is not a path", "Assign a str or a Path.")
     text = os.fsdecode(val)

@@ -178,7 +178,7 @@ def _entries(
 
 
 def _drop_stages(entry: Entry) -> None:
-    """Drop all of a kernel's files but its binary and metadata, unless we cannot tell which is the binary."""
+    """Keep only a kernel's binary, its metadata and its front end's digest, unless no file is known as its binary."""
     kept = {name: data for name, data in entry.files.items() if name.endswith((".json", *ELF_SUFFIXES))}
     if is_kernel(entry.manifest_name) and any(name.endswith(tuple(ELF_SUFFIXES)) for name in kept):
         entry.front_end, entry.files = trust.front_end_digest(entry), kept

@@ -172,7 +172,10 @@ class TilePlan:
         return None
 
     def _borrow(self, load: Op) -> None:
-        """Borrow a loaded tile if its rows are long enough, and note the writes that happen while it is needed."""
+        """Mark a loaded tile to be read in place, and note the writes before its last read.
+
+        A tile is copied instead if its rows are short, it is regrouped or volatile, or a reader is outside its block.
+        """
         tile = load.result
         if tile.type.row_length < MIN_RUN or tile in self._regrouped or load.flag("isVolatile"):
             return

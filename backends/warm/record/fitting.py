@@ -63,7 +63,7 @@ class Judge:
         return variant["of"], arguments, variant["knobs"]
 
     def finish(self, report: Report) -> None:
-        """Count as failed the variants of each call that has no good one, and list what does not fit."""
+        """Fail each call whose variants all misfit or spill too much on one of the cards, and list the misfits."""
         found: dict[tuple[str, str, str, str], list[tuple[_Fault, int]]] = {}
         for (target, _), variants in self._calls.items():
             has_failed = False

@@ -38,7 +38,7 @@ group = Group("listeners", lost="cache.on_miss has no effect, and `knobs why` le
 
 @group.setup
 def _listen(changes: Changes) -> None:
-    changes.listen(_OtherManager)
+    changes.listen(_OtherManagerWarning)
     changes.listen(_Counter)
     if getenv(KERNEL_NAMES_VARIABLE):
         changes.listen(_KernelNames)
@@ -47,11 +47,11 @@ def _listen(changes: Changes) -> None:
         changes.listen(_Timeline)
 
 
-class _OtherManager(Listener):
+class _OtherManagerWarning(Listener):
     """Warns when our cache is asked for while Triton uses another cache manager."""
 
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
-        if self.call.clean_ups:
+        if self.call.uses_our_cache:
             return
         if cache.manager_class is not None:
             fix = "Unset cache.manager_class."
@@ -122,7 +122,7 @@ class _Why(Listener):
 
     def looked_up(self, name: str, found: bool, compiles: bool) -> None:
         was_told, self._was_told = self._was_told, False
-        if found and compiles and self.call.clean_ups:
+        if found and compiles and self.call.uses_our_cache:
             self._begin().forced(name)
         elif found:
             self._explained = None

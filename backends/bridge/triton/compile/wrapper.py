@@ -272,7 +272,7 @@ class _Manager:
         call = self._call
         if filename not in group or _is_forced(call):
             return False
-        if call.clean_ups or not call.under_former_hash or call.source is None:
+        if call.uses_our_cache or not call.under_former_hash or call.source is None:
             return True
         try:
             stored = Path(group[filename.removesuffix("json") + "source"]).read_text(encoding="utf-8")
