@@ -65,7 +65,7 @@ def make_record(folder, count):
     python(folder, "knobs.install(); variant(1)", KNOBS_CACHE_RECORD=path)
     with open(path) as file:
         *head, line = map(json.loads, file)
-    del line["hash"]
+    del line["hash"], line["front_end"]  # These are of the one real width.
     lines = [line | {"arguments": line["arguments"] | {"WIDTH": 1024 - n}} for n in range(count)]
     with open(path, "w") as file:
         file.writelines(json.dumps(each) + "\n" for each in head + lines)
