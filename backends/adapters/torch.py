@@ -119,6 +119,12 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.shape)
 
 
+@unobserved()
+def buffer_of(nested: Any) -> Any:
+    """Return the flat tensor that holds a nested tensor's elements. A nested tensor itself has no shape."""
+    return nested.values()
+
+
 def is_shared(tensor: Any) -> bool:
     """Return whether a tensor is in symmetric memory, or shared between processes."""
     try:

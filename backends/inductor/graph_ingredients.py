@@ -70,6 +70,7 @@ def _autograd_options(details: torch.GraphDetails) -> dict[str, str]:
     if not hasattr(details, "autograd_config"):
         return {}
     values = pickle.loads(details.autograd_config)  # torch has just made these bytes, in this process.
+    values.pop("unlift_effect_tokens", None)  # Inductor turns it on for every trace.
     is_on_as_in_ci = values.pop(_ON_IN_CI, False)
     options = _changed(values, torch.autograd_config())
     if is_on_as_in_ci:

@@ -106,7 +106,7 @@ def add(path: str, results: Results) -> int:
     path = os.path.realpath(path)
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
-    harmless = [item for item in results.items() if not has_password(item[0].key)]  # Earlier releases kept those.
+    harmless = [item for item in results.items() if not _shows_a_password(item[0])]
     new = _by_key([_preset_of(*item) for item in sorted(harmless, key=_precedence)])
     with Lock(os.path.join(folder, f".{name}.lock")).held(_LONGEST_WAIT) as held:
         if not held:
@@ -118,6 +118,11 @@ def add(path: str, results: Results) -> int:
         with files.replacing(path, folder, access_of=path) as file:
             file.write(data)
     return len(new)
+
+
+def _shows_a_password(address: Address) -> bool:
+    """Return whether a key or candidate has a URL's password in clear, as earlier releases stored them."""
+    return any(map(has_password, (address.key, *address.kernel.candidates)))
 
 
 def _precedence(item: tuple[Address, Result]) -> tuple[object, ...]:

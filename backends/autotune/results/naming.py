@@ -30,7 +30,7 @@ class Style(NamedTuple):
     source: Callable[[Any], str]
     """Gives the digest of a `@triton.jit` function."""
     masks: bool
-    """Whether a key's text that may be a secret stands as its digest: one inside an object, or with a password."""
+    """Whether a text that may be a secret stands as its digest: one inside an object, or with a password."""
     has_paths: bool
     """Whether a candidate's text has the path of its `ir_override`, beside the digest of that file."""
 
@@ -52,7 +52,7 @@ def name_kernel(
     seen = Counter[str]()
     named = {}
     for config in configs:
-        text = _name_config(config, style._replace(masks=False))
+        text = _name_config(config, style)
         seen[text] += 1
         named[text if seen[text] == 1 else f"{text} #{seen[text]}"] = config
     candidates = tuple(sorted(named))
@@ -74,7 +74,7 @@ def name_code(function: triton.JITFunction) -> str:
 def _name_config(config: triton.Config, style: Style) -> str:
     """Return the text of a candidate. A hook is only named: whoever reuses the result has the function itself."""
     values = {name: value for name, value in config.all_kwargs().items() if style.has_paths or name != "ir_override"}
-    parts = [f"{name}={_name(value, style)}" for name, value in values.items()]
+    parts = [f"{name}={_name_choice(value, style)}" for name, value in values.items()]
     path = getattr(config, "ir_override", None)
     if path:
         parts.append(f"holding {content_digest(str(path))[:16]}")
@@ -82,6 +82,12 @@ def _name_config(config: triton.Config, style: Style) -> str:
     if hook is not None:
         parts.append(f"pre_hook={getattr(hook, '__qualname__', type(hook).__qualname__)}")
     return ", ".join(parts)
+
+
+def _name_choice(value: Any, style: Style) -> str:
+    """Return the text of one of a candidate's values. People compare those, so only one with a password is masked."""
+    text = _name(value, style._replace(masks=False))
+    return _masked(text) if style.masks and has_password(text) else text
 
 
 def _name(value: Any, style: Style, depth: int = 0, *, is_field: bool = False) -> str:

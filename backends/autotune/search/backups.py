@@ -164,6 +164,9 @@ def _with_memory(path: ArgumentPath, value: Any) -> Iterator[tuple[ArgumentPath,
     if isinstance(value, tuple | list):
         for position, member in enumerate(value):
             yield from _with_memory((*path, position), member)
+    elif torch.is_tensor(value) and value.is_nested:
+        if value.data_ptr():
+            yield from _with_memory(path, torch.buffer_of(value))
     elif torch.is_tensor(value):
         if 0 not in torch.shape_of(value) and not value.is_meta:
             yield path, value

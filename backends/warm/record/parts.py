@@ -18,7 +18,9 @@ def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> A
     """Return `value` as a constant in JSON, less the items and attributes that no chain leads to."""
     members = _members(encoder, value, read) if depth < MAX_DEPTH else None
     if members is None:
-        return encoder.opaque("a text inside a tuple") if has_text_in_a_tuple(value) else encoder.constant(value, depth)
+        if has_text_in_a_tuple(value):
+            return encoder.hidden("a text inside a tuple", value)
+        return encoder.constant(value, depth)
     kept = {
         name: encode(encoder, member, [chain[1:] for chain in read if chain[0][1] == name], depth + 1)
         for name, member in members.items()

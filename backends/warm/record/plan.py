@@ -16,9 +16,6 @@ from knobs.core import environ, rules
 from knobs.core.errors import KnobError
 from knobs.namespaces import cache, release
 
-# Calls whose values the record leaves out differ only in `output`, which has the front end's output and the key.
-_WHAT_TELLS_CALLS_APART = ("of", "arguments", "source", "options", "knobs", "output")
-
 
 class Plan:
     """The compiles of a record for the targets or cards in `names`; without any, for the recorded targets."""
@@ -30,12 +27,15 @@ class Plan:
         self._chooses: dict[str, set[str]] = {}
         self._definitions: dict[str, record_file.Line] = {}
         self._damaged: list[int] = []
+        self._with_output: set[tuple[str, str]] = set()  # the target and call of each line that serves only that target
         recorded: dict[str, None] = {}
         for number, line in record_file.read(self.path):
             if line and "definition" in line:
                 self._definitions[line["definition"]] = line
             elif line and line["of"] in self._definitions:
                 recorded[line["target"]] = None
+                if "output" in line:
+                    self._with_output.add((line["target"], _call_of(line)))
                 with contextlib.suppress(KeyError, TypeError):
                     chosen = set(line["tuner"]["chooses"])
                     self._chooses.setdefault(line["of"], set()).update(chosen)
@@ -70,8 +70,9 @@ class Plan:
                     or (line.get("autotune") == "candidate") != candidates
                 ):
                     continue
-                call = identity([line.get(each) for each in _WHAT_TELLS_CALLS_APART])
-                if call not in seen and (everything or line["target"] == target):
+                call = _call_of(line)
+                serves = line["target"] == target or (everything and (target, call) not in self._with_output)
+                if serves and call not in seen:
                     seen.add(call)
                     yield running.Task(target, number, self._definitions[line["of"]], line)
 
@@ -130,6 +131,11 @@ class Plan:
                 unknown.setdefault(task.variant["variant"], outcome.problem)
             advance()
         return found, unknown
+
+
+def _call_of(variant: record_file.Line) -> str:
+    """Return a digest of what a variant compiles. If the record leaves values out, only `output` may differ."""
+    return identity([variant.get(each) for each in ("of", "arguments", "source", "options", "knobs", "output")])
 
 
 def _check_machine() -> None:

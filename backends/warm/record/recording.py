@@ -161,6 +161,8 @@ def _front_end(call: Call, target: triton.Target, encoder: Encoder, is_candidate
         return {}
     if not holds_output:
         return {"front_end": output.digest}
+    if has_password(output.anonymous):
+        raise KnobError("its IR holds a URL with a password.")
     held = {
         "text": output.anonymous,
         "interface": front_end.interface_of(call.src),

@@ -119,12 +119,26 @@ class Replayer:
     def _forms(self, definition: Line, variant: Line) -> tuple[Sequence[Functions | None], list[str]]:
         """Return the kernel's forms to compile, and notes. `None` stands for the front end's output in the variant."""
         self._select_device()
-        if "output" in variant and variant["target"] == self._target and not is_edited(definition):
+        if self._can_use_output(definition, variant):
             return [None], []
         try:
             return self._rebuilt_forms(definition)
         except Irreproducible as error:
             raise _with_advice(error, variant) from None
+
+    def _can_use_output(self, definition: Line, variant: Line) -> bool:
+        """Return whether the variant holds its front end's output, and that may be compiled here.
+
+        A direct key claims what the front end makes under this Triton and these knobs, so both must be the record's.
+        Any other key is the output's own digest, and is never wrong.
+        """
+        if "output" not in variant or variant["target"] != self._target or is_edited(definition):
+            return False
+        if not variant["output"]["hash"]:
+            return True
+        is_same_release = definition["triton"].partition(" ")[0] == triton_build().partition(" ")[0]
+        with self._knobs(variant, [], None) as as_recorded:
+            return as_recorded and is_same_release
 
     def _rebuilt_forms(self, definition: Line) -> tuple[list[Functions], list[str]]:
         """Return a definition's forms and notes. The latest are remembered, since variants come in runs."""
@@ -228,7 +242,9 @@ class Replayer:
         try:
             return self._compile(functions, variant)
         except Exception as error:
-            if functions is not None and functions.gaps:
+            if functions is None:
+                raise
+            if functions.gaps:
                 raise _with_advice(Irreproducible(functions.gaps[0]), variant) from None
             if isinstance(error, Irreproducible):
                 raise _with_advice(error, variant) from None

@@ -20,7 +20,8 @@ from typing import Any
 
 from knobs.backends.adapters import triton
 from knobs.backends.kernels.functions import is_tritons
-from knobs.backends.kernels.reads import has_text_in_a_tuple
+from knobs.backends.kernels.identity import digest
+from knobs.backends.kernels.reads import has_text_in_a_tuple, is_plain
 from knobs.backends.kernels.replacements import is_stock
 from knobs.core.errors import KnobError
 from knobs.core.printable import has_password
@@ -120,6 +121,10 @@ class Encoder:
         self.is_complete = False
         return {"opaque": what}
 
+    def hidden(self, what: str, value: Any) -> Any:
+        """Return what stands for a value with text that may be a secret. A digest tells plain values apart."""
+        return self.opaque(what) | ({"digest": digest(repr(value))} if is_plain(value) else {})
+
     def table(self, items: dict[Any, Any] | None) -> Any:
         """Encode a dictionary of Triton's, such as a signature, of which all is read."""
         if items is None:
@@ -152,7 +157,7 @@ class Encoder:
         if dataclasses.is_dataclass(value) and hasattr(value, "block_shape") and hasattr(value, "base"):
             return self._descriptor(value)
         if has_text_in_a_tuple(value, depth > 0):
-            return self.opaque("a text inside a tuple")
+            return self.hidden("a text inside a tuple", value)
         return self.constant(value, depth)
 
     def constant(self, value: Any, depth: int = 0) -> Any:
@@ -163,7 +168,7 @@ class Encoder:
             return self.constant(member, depth + 1)
 
         if type(value) is str and has_password(value):
-            return self.opaque("a URL with a password")
+            return self.hidden("a URL with a password", value)
         if value is None or type(value) in (bool, int, str):
             return value
         if depth >= MAX_DEPTH:

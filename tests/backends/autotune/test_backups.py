@@ -256,6 +256,14 @@ def test_the_programs_modes_and_tracers_see_nothing_of_it():
     assert (seen, x.sum(), str(traced.graph).count("aten::")) == ([], 128, 1)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_nested_tensor_is_put_back(transposed):
+    x = torch.nested.nested_tensor([torch.zeros(2, 8), torch.zeros(6, 8)])
+    Tuned(increment)(x.transpose(1, 2) if transposed else x, 1)
+    assert x.values().unique().tolist() == [1]
+
+
 def test_read_only_memory_that_is_passed_to_a_helper(tmp_path):
     @triton.jit(noinline=True)
     def first_of(source):

@@ -92,6 +92,9 @@ def test_the_file_has_a_sorted_line_for_each_winner_and_an_export_merges(tmp_pat
 
 def test_an_export_fills_a_blank_file_leaves_out_a_stored_password_and_refuses_a_folder(tmp_path):
     store.write(made_up(512) | made_up("'redis://me:hunter2@localhost'"))
+    ((address, result),) = made_up(8).items()
+    candidates = tuple(f"{each}, URL='redis://me:hunter2@localhost'" for each in address.kernel.candidates)
+    store.write({address._replace(kernel=address.kernel._replace(candidates=candidates)): result})
     path = tmp_path / "preset.json"
     path.write_text("\r\n")
     assert "Exported 1 winner" in export(path) and "hunter2" not in path.read_text()

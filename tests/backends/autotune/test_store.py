@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +20,7 @@ from knobs.backends import autotune
 from knobs.backends.autotune.results import document, merging, naming, session, store
 from knobs.backends.autotune.results.model import Address, Configuration, Kernel, Result, Timings
 from knobs.backends.disk import files
-from tests import process_state
+from tests import kernels, process_state
 from tests.backends.autotune.kernels import Tuned, made_up
 from tests.support import run_python
 
@@ -317,6 +318,13 @@ def test_a_text_inside_an_object_of_the_key_is_stored_only_as_a_digest():
     assert len(set(names)) == 4 and all("'relu'" in name and "sesame" not in name for name in names)
     unquoted = type("Unquoted", (), {"__repr__": lambda self: "key=sesame"})
     assert "sesame" not in naming.name_key([settings(4, {"key": "sesame"}), unquoted()])
+
+
+def test_a_password_in_a_candidate_is_stored_only_as_a_digest():
+    configs = [triton.Config({"URL": f"redis://me:swordfish{n}@home", "KIND": "relu"}) for n in range(2)]
+    kernel, _ = naming.name_kernel(kernels.add, [], configs)
+    assert len({name.removesuffix(" #2") for name in kernel.candidates}) == 2
+    assert all("KIND='relu'" in name and "swordfish" not in name for name in kernel.candidates)
 
 
 @pytest.mark.parametrize(

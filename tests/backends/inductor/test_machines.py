@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from knobs.backends.why import nearest
 from tests.support import ROOT
 
 JOB = Path(__file__).with_name("job.py")
@@ -156,6 +157,13 @@ def test_a_refused_trace_names_the_option_of_aotautograd(seen):
 def test_a_trace_that_misses_on_the_other_side_of_ci_says_so(seen):
     (warning,) = seen["other side of CI"]["warnings"]
     assert "autograd:cube is not in the cache: error_on_custom_op_aliasing (which the variable CI turns on)" in warning
+
+
+@pytest.mark.torch213
+def test_a_trace_under_default_settings_lists_no_option_that_its_graph_lacks(seen):
+    notes = [json.loads(path.read_text()) for path in seen["top"].glob(f"first/.triton/cache/*/*{nearest.NOTE}*")]
+    options = {note["kernel"]: {name for name in note["options"] if "variable CI" not in name} for note in notes}
+    assert options["autograd:cube"] <= options["graph:cube"]
 
 
 def test_a_refused_benchmark_names_the_kernel_and_the_knob(seen):

@@ -1,6 +1,5 @@
 """A warmed cache holds exactly the keys that the program asks for."""
 
-import os
 import sys
 
 import pytest
@@ -101,28 +100,6 @@ def test_of_a_programs_settings_only_what_kernels_read_is_kept(tmp_path):
     knobs.cache.layers = [*knobs.cache.layers, tmp_path / "recorded"]
     report = warm(path)
     assert (counts(report), report["notes"]) == ({"sm80": {"present": 2}}, [])
-
-
-def test_a_urls_password_is_left_out_and_each_variant_is_warmed(tmp_path):
-    write(
-        tmp_path,
-        """
-        import os
-        HOME = tl.constexpr(f"redis://me:{os.environ['APP_TOKEN']}@home/0")
-
-        @triton.jit
-        def put(x, URL: tl.constexpr):
-            tl.store(x, URL == HOME)
-
-        for url in (HOME.value, HOME.value.replace("@", "1@"), HOME.value.replace("@", "2@")):
-            put.warmup(Tensor(), url, grid=(1,))
-        """,
-    )
-    os.environ["APP_TOKEN"] = "swordfish"
-    path = take_record(tmp_path)
-    assert "swordfish" not in path.read_text()
-    assert counts(warm(path)) == {"sm80": {"compiled": 3}}
-    run_strictly(tmp_path, "sm80")
 
 
 @pytest.mark.contract
