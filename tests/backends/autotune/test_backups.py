@@ -242,8 +242,7 @@ def test_the_authors_hooks_stand_around_every_launch_of_the_check():
     assert x.sum() == 64 and not saved
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:`torch.jit.trace` is deprecated")
-def test_the_programs_modes_and_tracers_see_nothing_of_it():
+def test_the_programs_modes_see_nothing_of_it():
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             seen.append(function)
@@ -252,8 +251,15 @@ def test_the_programs_modes_and_tracers_see_nothing_of_it():
     x, seen = torch.zeros(64), []
     with Noting():
         Tuned(increment)(x, 1)
+    assert (seen, x.sum()) == ([], 64)
+
+
+@pytest.mark.torch213  # Later releases drop `torch.jit.trace`.
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:`torch.jit.trace` is deprecated")
+def test_a_tracer_sees_nothing_of_it():
+    x = torch.zeros(64)
     traced = torch.jit.trace(lambda y: Tuned(increment)(y, 1) or y + 1, x, check_trace=False)
-    assert (seen, x.sum(), str(traced.graph).count("aten::")) == ([], 128, 1)
+    assert (x.sum(), str(traced.graph).count("aten::")) == (64, 1)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
