@@ -94,9 +94,8 @@ class _Owner:
         if inner.__name__.strip("_") == name.strip("_") or not self._defines(name):
             return False
         value_in_the_source = r"property\(lambda" if inner.__name__ == "<lambda>" else rf"{inner.__name__}$"
-        return not _source_has(
-            home, rf"(?m)^(\w+\.)?{name} = {value_in_the_source}"
-        )  # unless Triton itself put it here
+        triton_put_it_here = _source_has(home, rf"(?m)^(\w+\.)?{name} = {value_in_the_source}")
+        return not triton_put_it_here
 
     def _is_plainly_tritons(self, name: str, function: types.FunctionType) -> bool:
         """Return quickly whether Triton defined a function under this name, and wrapped it at most once itself."""

@@ -39,11 +39,9 @@ class env_input(env_opt_path):
         self.bundled = bundled
 
     def key_text(self, val: Any, holder: Any) -> str | None:
-        return (
-            None
-            if val is None or (self.bundled and _is_same_file(val, release.bundled(self.bundled)))
-            else content(val)
-        )
+        if val is None or (self.bundled and _is_same_file(val, release.bundled(self.bundled))):
+            return None
+        return content(val)
 
 
 class env_inputs(env_path_list):

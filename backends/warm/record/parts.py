@@ -9,7 +9,7 @@ import enum
 import inspect
 from typing import Any
 
-from knobs.backends.kernels.reads import has_text_in_a_tuple, is_plain
+from knobs.backends.kernels.reads import is_plain
 from knobs.backends.kernels.sources import Chain
 from knobs.backends.warm.record.values import MAX_DEPTH, Encoder
 
@@ -18,9 +18,7 @@ def encode(encoder: Encoder, value: Any, read: list[Chain], depth: int = 0) -> A
     """Return `value` as a constant in JSON, less the items and attributes that no chain leads to."""
     members = _members(encoder, value, read) if depth < MAX_DEPTH else None
     if members is None:
-        if has_text_in_a_tuple(value):
-            return encoder.hidden("a text inside a tuple", value)
-        return encoder.constant(value, depth)
+        return encoder.constant_or_hidden(value, depth)
     kept = {
         name: encode(encoder, member, [chain[1:] for chain in read if chain[0][1] == name], depth + 1)
         for name, member in members.items()

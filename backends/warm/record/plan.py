@@ -70,9 +70,11 @@ class Plan:
                     or (line.get("autotune") == "candidate") != candidates
                 ):
                     continue
+                is_for_target = line["target"] == target
+                if not (is_for_target or everything):
+                    continue
                 call = _call_of(line)
-                serves = line["target"] == target or (everything and (target, call) not in self._with_output)
-                if serves and call not in seen:
+                if call not in seen and (is_for_target or (target, call) not in self._with_output):
                     seen.add(call)
                     yield running.Task(target, number, self._definitions[line["of"]], line)
 

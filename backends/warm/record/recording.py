@@ -61,10 +61,8 @@ class Recorder:
         """
         if call.kernel is not None:
             # One compiled kernel serves calls that differ only in the size of a tensor, where AMD's need two.
-            traits, seen = (
-                (role, *_which_are_large((*args, *kwargs.values()))),
-                self._seen.setdefault(call.kernel, set()),
-            )
+            traits = (role, *_which_are_large((*args, *kwargs.values())))
+            seen = self._seen.setdefault(call.kernel, set())
             if traits in seen:
                 return False
             seen.add(traits)

@@ -38,7 +38,7 @@ from knobs.backends.warm.record.values import Irreproducible, decode, resolve
 from knobs.backends.workers.absent_device import AbsentDevice
 from knobs.core import blocks, registry, rules, transfer
 from knobs.core.errors import KnobError, KnobWarning
-from knobs.namespaces import cache, runtime
+from knobs.namespaces import cache, release, runtime
 
 _REJECTIONS = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")  # what Triton's autotuner passes over
 SET_HERE = ("cache.on_miss", "cache.manager_class", "runtime.backend")
@@ -136,7 +136,7 @@ class Replayer:
             return False
         if not variant["output"]["hash"]:
             return True
-        is_same_release = definition["triton"].partition(" ")[0] == triton_build().partition(" ")[0]
+        is_same_release = definition["triton"].partition(" ")[0] == release.full_version()
         with self._knobs(variant, [], None) as as_recorded:
             return as_recorded and is_same_release
 

@@ -121,7 +121,7 @@ class Encoder:
         self.is_complete = False
         return {"opaque": what}
 
-    def hidden(self, what: str, value: Any) -> Any:
+    def _hidden(self, what: str, value: Any) -> Any:
         """Return what stands for a value with text that may be a secret. A digest tells plain values apart."""
         return self.opaque(what) | ({"digest": digest(repr(value))} if is_plain(value) else {})
 
@@ -156,8 +156,12 @@ class Encoder:
             return self.sequence(value, [self.argument(member, depth + 1) for member in value])
         if dataclasses.is_dataclass(value) and hasattr(value, "block_shape") and hasattr(value, "base"):
             return self._descriptor(value)
-        if has_text_in_a_tuple(value, depth > 0):
-            return self.hidden("a text inside a tuple", value)
+        return self.constant_or_hidden(value, depth, is_member=depth > 0)
+
+    def constant_or_hidden(self, value: Any, depth: int, *, is_member: bool = False) -> Any:
+        """Encode a value as a constant, unless it has a text inside a tuple. `is_member` says that it is in one."""
+        if has_text_in_a_tuple(value, is_member):
+            return self._hidden("a text inside a tuple", value)
         return self.constant(value, depth)
 
     def constant(self, value: Any, depth: int = 0) -> Any:
@@ -168,7 +172,7 @@ class Encoder:
             return self.constant(member, depth + 1)
 
         if type(value) is str and has_password(value):
-            return self.hidden("a URL with a password", value)
+            return self._hidden("a URL with a password", value)
         if value is None or type(value) in (bool, int, str):
             return value
         if depth >= MAX_DEPTH:
